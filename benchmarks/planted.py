@@ -1,0 +1,90 @@
+"""Models whose cost is known by construction: equal layers in series, so 44 cost 10% more than 40."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+FAMILIES = ("matrix", "convolution", "loop", "memory")
+BASE = 40
+
+
+class _Builder:
+    """New weights and new names for every seed."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.nodes, self.weights = [], []
+
+    def name(self):
+        return "n" + self.random.bytes(int(self.random.integers(4, 16))).hex()
+
+    def constant(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), self.name()))
+        return self.weights[-1].name
+
+    def weight(self, *shape, fan_in):
+        return self.constant(self.random.standard_normal(shape, np.float32) * np.float32(1.2 / fan_in**0.5))
+
+    def node(self, op, *inputs, **attributes):
+        self.nodes.append(helper.make_node(op, inputs, [self.name()], self.name(), **attributes))
+        return self.nodes[-1].output[0]
+
+    def dense(self, value, width):
+        return self.node("Tanh", self.node("MatMul", value, self.weight(width, width, fan_in=width)))
+
+    def loop(self, value, shape, trips):
+        outer, self.nodes = self.nodes, []
+        carried, condition = self.name(), self.name()
+        outputs = [_flag(self.node("Identity", condition)), _floats(self.dense(carried, shape[-1]), shape)]
+        inputs = [helper.make_tensor_value_info(self.name(), TensorProto.INT64, []), _flag(condition)]
+        body = helper.make_graph(self.nodes, self.name(), [*inputs, _floats(carried, shape)], outputs)
+        self.nodes = outer
+        return self.node("Loop", trips, self.constant(True), value, body=body)
+
+    def model(self, shape, output):
+        graph = helper.make_graph(self.nodes, self.name(), [_floats("x", shape)], [_floats(output, None)], self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def _floats(name, shape):
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+
+
+def _flag(name):
+    return helper.make_tensor_value_info(name, TensorProto.BOOL, [])
+
+
+def build(family, layers, seed):
+    """`stalling` is `loop` with one call in ten, at random, six times as long. `tiny` takes about 10 µs."""
+    builder, value = _Builder(seed), "x"
+    if family == "convolution":
+        shape = [1, 32, 28, 28]
+        for _ in range(layers):
+            value = builder.node("Conv", value, builder.weight(32, 32, 3, 3, fan_in=288), pads=[1] * 4)
+            value = builder.node("Tanh", value)
+    elif family in ("loop", "stalling"):
+        shape, trips = [192, 128], builder.constant(np.int64(layers))
+        if family == "stalling":
+            rare = builder.node("Less", builder.node("RandomUniform", shape=[1]), builder.constant(np.float32(0.1)))
+            trips = builder.node("Where", rare, builder.constant(np.int64(6 * layers)), trips)
+        value = builder.loop(value, shape, trips)
+    else:
+        # Forty of the memory family's weights come to 20 MB, each read once a call.
+        shape = {"matrix": [192, 128], "memory": [1, 352], "tiny": [1, 16]}[family]
+        for _ in range(layers):
+            value = builder.dense(value, shape[-1])
+    return builder.model(shape, value)
+
+
+def write(path, family, layers, seed):
+    onnx.save(build(family, layers, seed), path)
+    return path
+
+
+def resave(source, path, seed):
+    """The same model with other bytes: every node renamed, and a note added."""
+    model, builder = onnx.load(source), _Builder(seed)
+    for node in model.graph.node:
+        node.name = builder.name()
+    model.doc_string = builder.name()
+    onnx.save(model, path)

@@ -1,0 +1,1 @@
+"""The ortperf command: whatever is not a test run."""

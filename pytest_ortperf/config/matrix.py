@@ -1,0 +1,242 @@
+"""The matrix of cases, their ids, and which flag values found a case."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from pytest_ortperf.config import model_refs, options, providers
+from pytest_ortperf.config.axes import Axes, Choice, ProviderChoice, Table
+from pytest_ortperf.config.markers import Marked
+from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
+from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+
+MOST_CASES = 10_000
+"""For one test or model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    provider: Provider = CPU
+    threads: str = "1"
+    """As written: a number, `max` or `default`."""
+    model: ModelRef | None = None
+    runtime: RuntimeSpec = CURRENT
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    options: Mapping[str, str] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    rules: Rules = field(default_factory=Rules)
+    axes: Mapping[str, str] = field(default_factory=dict)
+    fixed_options: frozenset[str] = frozenset()
+    optional_names: frozenset[str] = frozenset()
+    """Dimensions and inputs that the file sets for the whole project, which this model needn't have."""
+    label: str = ""
+    """Our part of the id, between the brackets."""
+    named: bool = True
+    """False for a provider that is here only because it was found."""
+    required: bool = False
+    selected: bool = True
+
+
+class FreeNames(NamedTuple):
+    dims: frozenset[str]
+    inputs: frozenset[str]
+
+
+class _Setting(NamedTuple):
+    kind: str
+    name: str
+    choice: Choice[str | None]
+
+
+class Matrix:
+    def __init__(
+        self,
+        settings: Settings,
+        found_providers: Callable[[RuntimeSpec], Sequence[Provider]],
+        free_names: Callable[[ModelRef], FreeNames | None],
+    ) -> None:
+        self._settings = settings
+        self._flags = settings.flag_axes
+        self._found_providers = found_providers
+        self._free_names = free_names
+        self._matched: set[tuple[str, str, str | None]] = set()
+        self._seen_names: set[str] = set()
+
+    @functools.cached_property
+    def default_models(self) -> Choice[ModelRef] | None:
+        settings = self._settings
+        if self._flags.models:
+            return self._expand(self._flags.models, from_flags=True)
+        return self._expand(settings.file_axes.models) if settings.file_axes.models else None
+
+    def _expand(self, typed: Choice[str], from_flags: bool = False) -> Choice[ModelRef]:
+        root = self._settings.root
+        base = self._settings.working_folder if from_flags else root
+        refs = [ref for text in typed.values for ref in model_refs.expand(text, base, root)]
+        is_axis = typed.is_axis or any(model_refs.names_many(text, base) for text in typed.values)
+        return Choice(tuple(model_refs.distinct(refs)), is_axis)
+
+    def for_model(self, model: ModelRef) -> list[Case]:
+        return self._cases(Marked(), Choice((model,), False), model.name)
+
+    def for_test(self, marked: Marked, name: str, brings_model: bool = False) -> list[Case]:
+        if marked.axes.models:
+            models: Choice[ModelRef] | None = self._expand(marked.axes.models)
+        else:
+            models = None if brings_model else self.default_models
+        return self._cases(marked, models, name)
+
+    def _cases(self, marked: Marked, models: Choice[ModelRef] | None, owner: str) -> list[Case]:
+        merged = marked.axes.over(self._flags).over(self._settings.file_axes)
+        rules = functools.reduce(Rules.updated, marked.rules, self._settings.rules)
+        cases: list[Case] = []
+        for model in (models.values if models else ()) or (None,):
+            prefix = f"{model.name}-" if model and models and models.is_axis else ""
+            for base, settings in self._bases(model, merged, marked, rules):
+                if len(cases) + math.prod(len(item.choice.values) for item in settings) > MOST_CASES:
+                    raise UsageError(
+                        f"{owner} has more than {MOST_CASES:,} cases, which is the limit. "
+                        "Give its axes fewer values, or search them with `ortperf tune`."
+                    )
+                for values in itertools.product(*(item.choice.values for item in settings)):
+                    cases.append(self._case(base, list(zip(settings, values, strict=True)), prefix))
+        for label, uses in Counter(case.label for case in cases).items():
+            if uses > 1:
+                raise UsageError(f"Duplicate id {owner}[{label}]: an axis has the same value twice. Remove one.")
+        return cases
+
+    def _bases(
+        self, model: ModelRef | None, merged: Axes, marked: Marked, rules: Rules
+    ) -> Iterator[tuple[Case, list[_Setting]]]:
+        """A case for each runtime, provider and thread count, with the settings still to multiply in."""
+        own_names = {*marked.axes.dims, *(name for layer in marked.rules for name in layer.get("shape", ()))}
+        free = self._free_names(model) if model and (merged.dims or rules.shape) else None
+        dims = merged.dims
+        if free:
+            self._seen_names |= free.dims | free.inputs
+            dims = {name: choice for name, choice in dims.items() if name in free.dims | own_names}
+            shapes = {name: shape for name, shape in rules.shape.items() if name in free.inputs | own_names}
+            rules = replace(rules, shape=shapes)
+        optional = {*dims, *rules.shape} - own_names - {*self._flags.dims, *self._settings.flag_shapes}
+        required = [*self._settings.require_eps, *(choice.provider for choice in self._flags.eps or ())]
+        for runtime, is_axis, (provider, own_options) in self._providers(merged):
+            applicable = {
+                key: choice
+                for key, choice in {**merged.options, **own_options}.items()
+                if options.provider_of(key) in (None, provider.name)
+            }
+            if not marked.axes.eps and merged.eps:  # options inside the file's eps yield to closer ones
+                closer = marked.axes.over(self._flags).options
+                applicable |= {key: choice for key, choice in closer.items() if key in applicable}
+            tables = {"env": merged.env, "option": applicable, "dim": dims}
+            settings = [_Setting(kind, *item) for kind, table in tables.items() for item in sorted(table.items())]
+            for threads in merged.threads or (("1", "max") if provider == CPU else ("default",)):
+                case = Case(
+                    provider=provider,
+                    threads=threads,
+                    model=model,
+                    runtime=runtime,
+                    rules=rules,
+                    axes={"runtime": str(runtime)} if is_axis else {},
+                    optional_names=frozenset(optional),
+                    named=bool(merged.eps) or provider in required or provider.name in runtime.eps,
+                    required=provider in required,
+                )
+                yield case, settings
+
+    def _providers(self, merged: Axes) -> Iterator[tuple[RuntimeSpec, bool, ProviderChoice]]:
+        tied = {name: spec for spec in self._settings.runtimes.values() for name in spec.eps}
+        runtimes = merged.runtime or Choice((CURRENT,), False)
+        for index, runtime in enumerate(runtimes.values):
+            if merged.eps:
+                choices = _told_apart(merged.eps)
+            else:
+                found = [*self._found_providers(runtime), *self._settings.require_eps]
+                found += [provider for name in tied if (provider := providers.lookup(name))]
+                choices = [ProviderChoice(provider, {}) for provider in dict.fromkeys(found)]
+            for choice in choices:
+                if choice.provider.name not in tied:
+                    yield runtime, runtimes.is_axis, choice
+                elif index == 0:
+                    yield tied[choice.provider.name], False, choice
+
+    def _case(self, base: Case, chosen: list[tuple[_Setting, str | None]], prefix: str) -> Case:
+        def of(kind: str) -> dict[str, str | None]:
+            return {item.name: value for item, value in chosen if item.kind == kind}
+
+        axes = dict(base.axes)
+        for item, value in chosen:
+            if item.choice.is_axis:
+                name = item.name.removeprefix(f"{base.provider.name}.") if item.kind == "option" else item.name
+                axes[name] = "unset" if value is None else value
+        axes = dict(sorted(axes.items()))
+        case = replace(
+            base,
+            env=of("env"),
+            options={key: value for key, value in of("option").items() if value is not None},
+            dims={name: int(value or 0) for name, value in of("dim").items()},
+            axes=axes,
+            fixed_options=frozenset(
+                item.name for item, _ in chosen if item.kind == "option" and not item.choice.is_axis
+            ),
+            label=prefix + "-".join([base.provider.name, f"t{base.threads}", *map(":".join, axes.items())]),
+        )
+        on_axes = {("eps", "", base.provider.name), ("threads", "", base.threads)}
+        on_axes |= {(item.kind, item.name, value) for item, value in chosen if item.choice.is_axis}  # type: ignore[misc]
+        flagged = self._flag_values()
+        narrowed = {(kind, name) for kind, name, _ in flagged}
+        if any(value[:2] in narrowed and value not in flagged for value in on_axes):
+            return replace(case, selected=False)
+        self._matched |= on_axes | {(item.kind, item.name, value) for item, value in chosen}
+        self._matched |= {("shape", name, None) for name in case.rules.shape}
+        self._matched.add(("require-eps", "", case.provider.name))
+        return case
+
+    @functools.cache  # noqa: B019 (there is one matrix in a run)
+    def _flag_values(self) -> dict[tuple[str, str, str | None], None]:
+        flags = self._flags
+        values: list[tuple[str, str, str | None]] = [("eps", "", item.provider.name) for item in flags.eps or ()]
+        values += [("threads", "", threads) for threads in flags.threads or ()]
+        for kind, table in (("env", flags.env), ("option", flags.options), ("dim", flags.dims)):
+            values += [(kind, name, value) for name, choice in table.items() for value in choice.values]
+        return dict.fromkeys(values)
+
+    def check_flags_matched(self, prefix: str = "--ort-") -> None:
+        """A flag value that no case has would be a green run of something else."""
+        wanted = [*self._flag_values(), *(("shape", name, None) for name in self._settings.flag_shapes)]
+        wanted += [("require-eps", "", provider.name) for provider in self._settings.require_eps]
+        for kind, name, value in wanted:
+            if (kind, name, value) in self._matched:
+                continue
+            typed = f"{prefix}{kind} " + (name if kind == "shape" else f"{name}={value or ''}" if name else f"{value}")
+            if kind in ("dim", "shape") and name not in self._seen_names:
+                raise UsageError(
+                    f"{typed} matches no case: no model has {'a free dimension' if kind == 'dim' else 'an input'} "
+                    f"named {name!r}.{did_you_mean(name, self._seen_names)} "
+                    f"Inputs and free dimensions: {', '.join(sorted(self._seen_names)[:30]) or 'none'}."
+                )
+            raise UsageError(
+                f"{typed} matches no case: a marker or the choice of providers leaves it out. "
+                "Add the value there, or drop it from the flag."
+            )
+
+
+def _told_apart(choices: Sequence[ProviderChoice]) -> list[ProviderChoice]:
+    """When a provider is listed twice, the options that differ become axes, and so enter the id."""
+
+    def with_axes(choice: ProviderChoice) -> Table:
+        twins = [other.options for other in choices if other.provider == choice.provider]
+        return {
+            key: replace(own, is_axis=True) if any(twin.get(key) != own for twin in twins) else own
+            for key, own in choice.options.items()
+        }
+
+    return [ProviderChoice(choice.provider, with_axes(choice)) for choice in choices]

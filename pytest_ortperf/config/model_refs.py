@@ -1,0 +1,102 @@
+"""From what the user typed to models, each with the name that it goes by in ids."""
+
+import glob
+import os
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_ortperf.config.project import absolute, relative_name
+from pytest_ortperf.core.errors import UsageError
+
+HUB_PREFIX = "hf://"
+SUFFIXES = (".onnx", ".ort")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    file: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    name: str
+    path: Path | None = None
+    hub: HubFile | None = None
+
+
+def parse_hub(text: str) -> HubFile:
+    # The revision may follow the file, or the repository as the hub's own URLs have it.
+    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?/([^@\\]+)(?:@([\w./-]+))?", text)
+    if not match or ".." in text.split("/"):
+        raise UsageError(f"{text} doesn't name a file on the hub. Write hf://org/repo/file.onnx[@revision].")
+    return HubFile(match[1], match[3], match[4] or match[2])
+
+
+def file_ref(path: Path, root: Path) -> ModelRef:
+    # macOS hands out accents decomposed, and the baseline may be read elsewhere.
+    return ModelRef(unicodedata.normalize("NFC", relative_name(path, root) or path.name), path)
+
+
+def names_many(text: str, base: Path) -> bool:
+    path = absolute(text, base)
+    return os.path.isdir(path) or (not os.path.lexists(path) and any(char in text for char in "*?["))
+
+
+def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
+    """The models that a file, folder, glob or hub address stands for. A missing file is left for later."""
+    if text.startswith(HUB_PREFIX):
+        hub = parse_hub(text)
+        return [ModelRef(f"{HUB_PREFIX}{hub.repo}/{hub.file}", hub=hub)]
+    if not text.strip():
+        raise UsageError("The model's path is empty. Give a file, a folder, a glob or hf://org/repo/file.")
+    path = absolute(text, base)
+    if not names_many(text, base):
+        return [file_ref(path, root)]
+    if path.is_dir():
+        found = _models_under(path)
+    else:
+        pattern = os.path.expanduser(text).replace("\\", "/")
+        matches = [absolute(match, base) for match in glob.glob(pattern, root_dir=base, recursive=True)]
+        found = [model for match in matches for model in (_models_under(match) if match.is_dir() else [match])]
+    found = sorted({model for model in found if model.suffix.lower() in SUFFIXES})
+    if not found:
+        raise UsageError(f"No .onnx or .ort file matches {text}. Check the path, which starts from {base}.")
+    refs = [file_ref(model, root) for model in found]
+    uses = Counter(ref.name for ref in refs)
+    top = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    # Outside the project, a zoo of model.onnx files is told apart by its folders.
+    return [
+        ref if uses[ref.name] == 1 else ModelRef(model.relative_to(top).as_posix(), model)
+        for ref, model in zip(refs, found, strict=True)
+    ]
+
+
+def _models_under(top: Path) -> list[Path]:
+    found = []
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith(".")
+            and name not in ("node_modules", "site-packages")
+            and not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
+        ]
+        found += [Path(folder, name) for name in names if not name.startswith("._")]
+    return found
+
+
+def distinct(refs: list[ModelRef]) -> list[ModelRef]:
+    by_name: dict[str, ModelRef] = {}
+    for ref in refs:
+        first = by_name.setdefault(ref.name, ref)
+        if first != ref:
+            raise UsageError(
+                f"Two models would have the same id, {ref.name}: {first.path or first.hub} and "
+                f"{ref.path or ref.hub}. Rename one, link both into the project, or name a folder that holds both."
+            )
+    return list(by_name.values())

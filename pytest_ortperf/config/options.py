@@ -1,0 +1,129 @@
+"""Session and provider options: their names, their values, and what they mean to onnxruntime."""
+
+import re
+from collections.abc import Mapping
+
+from pytest_ortperf.config import providers
+from pytest_ortperf.core import units
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.core.results import Json
+
+CUSTOM_OPS = "custom_ops"
+_LEVELS = {
+    "disable": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "layout": "ORT_ENABLE_LAYOUT",
+    "all": "ORT_ENABLE_ALL",
+}
+_MODES = {"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"}
+_SPELLINGS = {
+    "opt_level": {
+        **{name: name for name in _LEVELS},
+        **{constant.lower(): name for name, constant in _LEVELS.items()},
+        **dict.fromkeys(("none", "off", "disabled", "0"), "disable"),
+        "1": "basic",
+        "2": "extended",
+        "3": "all",
+        "99": "all",
+    },
+    "execution_mode": {**{name: name for name in _MODES}, **{v.lower(): name for name, v in _MODES.items()}},
+}
+_SWITCHES = ("spinning", "flush_denormals", "mem_arena", "mem_pattern", "io_binding")
+_NAMES = (*_SPELLINGS, "inter_threads", *_SWITCHES, CUSTOM_OPS)
+_OTHER_NAMES = {
+    **dict.fromkeys(("graph_optimization_level", "optimization_level"), "opt_level"),
+    **dict.fromkeys(("enable_cpu_mem_arena", "cpu_mem_arena", "memory_arena", "arena"), "mem_arena"),
+    **dict.fromkeys(("enable_mem_pattern", "memory_pattern"), "mem_pattern"),
+    **dict.fromkeys(("custom_op_library", "custom_op_libraries"), CUSTOM_OPS),
+    "inter_op_num_threads": "inter_threads",
+}
+_ENTRY_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
+_TENSORRT_SWITCH = re.compile(r"tensorrt\.trt_\w*(_enable|_fallback|_log|force_\w+|dump_\w+)")
+_NAMES_A_PLACE = re.compile(r"path|file|dir|folder|librar|_lib|dump|prefix|config|table_name|stream$|device_id")
+_PLAIN_VALUE = re.compile(r"[\w:;,+ -]{0,200}|\d+\.\d+", re.ASCII)
+
+
+def parse_key(text: str, what: str) -> str:
+    key = text.strip()
+    if key.startswith(_ENTRY_PREFIXES):
+        return key
+    prefix, dot, rest = key.partition(".")
+    if dot and rest and (provider := providers.lookup(prefix)):
+        return f"{provider.name}.{rest}"
+    name = key.lower().replace("-", "_")
+    name = _OTHER_NAMES.get(name, name)
+    if name in _NAMES:
+        return name
+    if name in ("threads", "intra_threads", "intra_op_num_threads"):
+        raise UsageError(f"{what}: threads are an axis of their own. Use --ort-threads or ort_threads.")
+    raise UsageError(
+        f"{what}: unknown option {key!r}.{did_you_mean(name, _NAMES)} Options: {', '.join(_NAMES)}, "
+        "any session.* entry, or a provider's own, such as cuda.device_id."
+    )
+
+
+def parse_value(key: str, value: object, what: str) -> str:
+    """One spelling for each value, so that ids and recipes don't depend on how it was typed."""
+    what = f"{what} {key}"
+    if key in _SPELLINGS:
+        text = str(value).strip().lower().rpartition(".")[2]  # onnxruntime's own enums too
+        if text not in _SPELLINGS[key]:
+            choices = list(dict.fromkeys(_SPELLINGS[key].values()))
+            raise UsageError(
+                f"{what}: unknown value {str(value)!r}.{did_you_mean(text, choices)} Use {', '.join(choices)}."
+            )
+        return _SPELLINGS[key][text]
+    if key in _SWITCHES:
+        return str(units.parse_switch(value, what)).lower()
+    if key == "inter_threads" or key.endswith(".device_id"):
+        return str(units.parse_count(value, what, least=0))
+    if _TENSORRT_SWITCH.fullmatch(key):
+        return str(units.parse_switch(value, what))  # TensorRT throws on "1"
+    if str(value).lower() in ("true", "false") and not key.startswith("openvino."):
+        return "1" if str(value).lower() == "true" else "0"
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+
+def provider_of(key: str) -> str | None:
+    return key.partition(".")[0] if "." in key and not key.startswith(_ENTRY_PREFIXES) else None
+
+
+def is_portable(key: str, value: object) -> bool:
+    """Whether a baseline may carry this option. None may name a file, a library or a device."""
+    return (
+        key != CUSTOM_OPS
+        and not _NAMES_A_PLACE.search(key.lower())
+        and isinstance(value, str)
+        and _PLAIN_VALUE.fullmatch(value) is not None
+    )
+
+
+def session_settings(options: Mapping[str, str], threads: int | None) -> Json:
+    """`SessionOptions` attributes and config entries; an enum is its type's name and its own."""
+    attributes: Json = {"intra_op_num_threads": threads} if threads else {}
+    entries = {}
+    for key, value in options.items():
+        on = value == "true"
+        if key == "opt_level":
+            attributes["graph_optimization_level"] = ["GraphOptimizationLevel", _LEVELS[value]]
+        elif key == "execution_mode":
+            attributes["execution_mode"] = ["ExecutionMode", _MODES[value]]
+        elif key == "inter_threads":
+            attributes["inter_op_num_threads"] = int(value)
+        elif key == "mem_arena":
+            attributes["enable_cpu_mem_arena"] = on
+        elif key == "mem_pattern":
+            attributes["enable_mem_pattern"] = on
+        elif key == "spinning":
+            entries["session.intra_op.allow_spinning"] = str(int(on))
+            entries["session.inter_op.allow_spinning"] = str(int(on))
+        elif key == "flush_denormals":
+            entries["session.set_denormal_as_zero"] = str(int(on))
+    entries |= {key: value for key, value in options.items() if key.startswith(_ENTRY_PREFIXES)}
+    return {
+        "attributes": attributes,
+        "entries": entries,
+        "custom_ops": options.get(CUSTOM_OPS, "").splitlines(),
+        "io_binding": options.get("io_binding") == "true",
+    }

@@ -1,0 +1,85 @@
+"""Execution providers, by every name that people use for them."""
+
+import re
+from typing import NamedTuple
+
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+
+_SUFFIX = "ExecutionProvider"
+
+
+class Provider(NamedTuple):
+    name: str
+    """As in ids."""
+    full_name: str
+    package: str | None = None
+    """What to install for it, where a wheel exists."""
+    vendor: str | None = None
+    """Whose GPU it needs."""
+    device: str = "cpu"
+    """Where IO binding leaves its tensors."""
+
+
+CPU = Provider("cpu", "CPU" + _SUFFIX, "onnxruntime")
+CUDA = Provider("cuda", "CUDA" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda")
+TENSORRT = Provider("tensorrt", "Tensorrt" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda")
+KNOWN = (
+    CPU,
+    CUDA,
+    TENSORRT,
+    Provider("tensorrt_rtx", "NvTensorRTRTX" + _SUFFIX, "onnxruntime-ep-nv-tensorrt-rtx", "nvidia", "cuda"),
+    Provider("openvino", "OpenVINO" + _SUFFIX, "onnxruntime-openvino"),
+    Provider("webgpu", "WebGpu" + _SUFFIX, "onnxruntime-ep-webgpu", device="webgpu"),
+    Provider("dnnl", "Dnnl" + _SUFFIX),
+    Provider("directml", "Dml" + _SUFFIX, "onnxruntime-directml", device="dml"),
+    Provider("coreml", "CoreML" + _SUFFIX),
+    Provider("rocm", "ROCM" + _SUFFIX, "onnxruntime-rocm", "amd", "cuda"),
+    Provider("migraphx", "MIGraphX" + _SUFFIX, "onnxruntime-migraphx", "amd", "cuda"),
+    Provider("qnn", "QNN" + _SUFFIX, "onnxruntime-qnn"),
+    Provider("xnnpack", "Xnnpack" + _SUFFIX),
+)
+_BY_NAME = {
+    name: provider
+    for provider in KNOWN
+    for name in (provider.name, provider.full_name.lower(), provider.full_name.removesuffix(_SUFFIX).lower())
+}
+_BY_NAME |= {"trt": TENSORRT, "onednn": _BY_NAME["dnnl"]}
+_SUCCESSORS = {
+    "mkldnn": "dnnl",
+    "mkldnn_openmp": "dnnl",
+    "ngraph": "openvino",
+    "cpu_openmp": "cpu",
+    "mklml": "cpu",
+}
+
+
+def lookup(text: str) -> Provider | None:
+    name = text.strip()
+    if known := _BY_NAME.get(name.lower().replace("-", "_")):
+        return known
+    if re.fullmatch(rf"\w+{_SUFFIX}", name, re.ASCII):
+        return Provider(name.removesuffix(_SUFFIX).lower(), name)
+    return None
+
+
+def parse_provider(value: object, what: str, notices: list[str]) -> Provider:
+    text = str(value).strip()
+    if successor := _SUCCESSORS.get(text.lower()):
+        notices.append(f"The provider {text} no longer exists; its successor, {successor}, is used.")
+        text = successor
+    provider = lookup(text)
+    names = [known.name for known in KNOWN]
+    if provider and provider not in KNOWN and _looks_misspelled(provider.name):
+        provider, text = None, text.removesuffix(_SUFFIX)
+    if provider is None:
+        raise UsageError(
+            f"{what}: unknown provider {str(value)!r}.{did_you_mean(text, names)} "
+            f"Use one of {', '.join(names)}, or a full name such as VitisAI{_SUFFIX}."
+        )
+    return provider
+
+
+def _looks_misspelled(name: str) -> bool:
+    import difflib
+
+    return bool(difflib.get_close_matches(name, [known.name for known in KNOWN], cutoff=0.85))

@@ -1,0 +1,114 @@
+"""How one case is fed, measured and judged: what the file, the flags and `ort_gate` can all set."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pytest_ortperf.config.axes import as_list, assignments
+from pytest_ortperf.config.project import absolute
+from pytest_ortperf.core import units
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.core.metrics import METRICS, metric_name
+
+DEFAULT_TOLERANCE = 0.05
+_METHODS = ("auto", "replay", "stored")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    tolerance: Mapping[str, float] = field(default_factory=dict)
+    budget: Mapping[str, float] = field(default_factory=dict)
+    stored_tolerance: float = 0.25
+    method: str = "auto"
+    strict: bool = False
+    placement: bool = True
+    explain: bool = False
+    callers: int | None = None
+    max_time: float | None = None
+    timeout: float = 600.0
+    seed: int = 0
+    shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    inputs: tuple[Path, ...] = ()
+
+    @property
+    def tolerances(self) -> dict[str, float]:
+        """Every gated metric. The mean follows the median unless it has its own."""
+        median = self.tolerance.get("median", DEFAULT_TOLERANCE)
+        return {"median": median, "mean": median, **self.tolerance}
+
+    @property
+    def watched(self) -> frozenset[str]:
+        return frozenset({*self.tolerances, *self.budget, *(["throughput"] if self.callers else [])})
+
+    def updated(self, parsed: Mapping[str, Any]) -> "Rules":
+        tables = {key: {**getattr(self, key), **value} for key, value in parsed.items() if isinstance(value, dict)}
+        return replace(self, **{**parsed, **tables})
+
+
+def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
+    """`5%`, `p99=20%`, `p99=20%, load=50%`, a list of those, or a table. A bare value has no name."""
+    pairs: list[tuple[str, Any]] = []
+    for item in as_list(value):
+        if isinstance(item, Mapping):
+            pairs += [(str(name), limit) for name, limit in item.items()]
+        else:
+            for part in re.split(r",\s*(?=[A-Za-z])", str(item)):
+                name, _, limit = part.rpartition("=")
+                pairs.append((name.strip(), limit.strip()))
+    return pairs
+
+
+def _tolerances(value: Any, what: str, base: Path) -> dict[str, float]:
+    parsed = {}
+    for name, limit in sorted(_limit_pairs(value), key=lambda pair: bool(pair[0])):
+        for metric in [metric_name(name, what)] if name else ["median", "mean"]:
+            parsed[metric] = units.parse_fraction(limit, what)
+    return parsed
+
+
+def _budgets(value: Any, what: str, base: Path) -> dict[str, float]:
+    parsed = {}
+    for name, limit in _limit_pairs(value):
+        if not name:
+            raise UsageError(f"{what}: {limit!r} needs a metric. Write it like median=20ms.")
+        metric = metric_name(name, what)
+        parsed[metric] = METRICS[metric].parse(limit, f"{what} {metric}")
+    return parsed
+
+
+def _shapes(value: Any, what: str, base: Path) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for name, sizes in assignments(value, what, "input=1x3x224x224"):
+        words = re.sub("[xX\u00d7*,()\\[\\]]", " ", " ".join(map(str, as_list(sizes)))).split()
+        shapes[name] = tuple(units.parse_count(word, f"{what} {name}", least=0) for word in words)
+    return shapes
+
+
+def _method(value: Any, what: str, base: Path) -> str:
+    text = str(value).strip().lower()
+    if text not in _METHODS:
+        raise UsageError(f"{what}: unknown method {text!r}.{did_you_mean(text, _METHODS)} Use {', '.join(_METHODS)}.")
+    return text
+
+
+def _plain(parse: Callable[[object, str], object]) -> Callable[[Any, str, Path], object]:
+    return lambda value, what, base: parse(value, what)
+
+
+PARSERS: dict[str, Callable[[Any, str, Path], object]] = {
+    "tolerance": _tolerances,
+    "budget": _budgets,
+    "stored_tolerance": _plain(units.parse_fraction),
+    "method": _method,
+    "strict": _plain(units.parse_switch),
+    "placement": _plain(units.parse_switch),
+    "explain": _plain(units.parse_switch),
+    "callers": _plain(units.parse_count),
+    "max_time": _plain(units.parse_seconds),
+    "timeout": _plain(units.parse_seconds),
+    "seed": lambda value, what, base: units.parse_count(value, what, least=0),
+    "shape": _shapes,
+    "inputs": lambda value, what, base: tuple(absolute(path, base) for path in as_list(value)),
+}

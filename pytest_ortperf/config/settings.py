@@ -1,0 +1,201 @@
+"""The settings of a run, from `[tool.ortperf]` and the flags."""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pytest_ortperf.config import axes, rules
+from pytest_ortperf.config.axes import Axes, Choice, as_list, is_list
+from pytest_ortperf.config.flags import FLAGS
+from pytest_ortperf.config.project import absolute, find_root
+from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.config.runtime_specs import RuntimeSpec, parse_runtime
+from pytest_ortperf.core import units
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.core.text import read_text
+
+REPORTS = ("json", "markdown", "html", "csv")
+_FILE_KEYS = [*FLAGS, "models", "runtimes"]
+_PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    root: Path
+    working_folder: Path
+    baselines: Path
+    file_axes: Axes = field(default_factory=Axes)
+    flag_axes: Axes = field(default_factory=Axes)
+    rules: Rules = field(default_factory=Rules)
+    flag_shapes: frozenset[str] = frozenset()
+    runtimes: Mapping[str, RuntimeSpec] = field(default_factory=dict)
+    require_eps: tuple[Provider, ...] = ()
+    update: bool = False
+    offline: bool = False
+    store: str | None = None
+    base: str | None = None
+    against: str | None = None
+    """`git:REF`, a hub address or an absolute path."""
+    cache_limit: float = 10e9
+    reports: Mapping[str, Path] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+
+
+def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = "--ort-") -> Settings:
+    """`flags` holds those that were given, by their names in `FLAGS`."""
+    root = find_root(working_folder)
+    table = _read_table(root)
+    notices: list[str] = []
+    named = _named_runtimes(table.pop("runtimes", {}), root, notices)
+    settings = Settings(root=root, working_folder=working_folder, baselines=root / "baselines", runtimes=named)
+    from_file = _Source(table, lambda key: f"[tool.ortperf] {key}", root, notices)
+    from_flags = _Source(flags, lambda key: prefix + key, working_folder, notices)
+    runtimes = flags.get("runtime") or []
+    if len(runtimes) == 1 and runtimes[0] not in named:
+        # Ids never hold a version, so only a named runtime can be an axis.
+        from_flags.values["runtime"] = runtimes[0]
+    settings = from_flags.applied_to(from_file.applied_to(settings))
+    if settings.against and settings.update:
+        raise UsageError(f"{prefix}against compares two models and writes no baseline. Drop {prefix}update.")
+    if settings.against and settings.rules.method == "stored":
+        raise UsageError(f"{prefix}against has no stored times to use. Drop {prefix}method.")
+    if "against" in flags and "base" in flags:
+        raise UsageError(f"{prefix}against and {prefix}base both say what to compare with. Drop one.")
+    return replace(
+        settings,
+        file_axes=from_file.axes(named),
+        flag_axes=from_flags.axes(named),
+        flag_shapes=frozenset(from_flags.rules().get("shape", ())),
+        notices=tuple(dict.fromkeys(notices)),
+    )
+
+
+class _Source:
+    def __init__(
+        self, values: Mapping[str, Any], describe: Callable[[str], str], base: Path, notices: list[str]
+    ) -> None:
+        self.values = dict(values)
+        self._describe = describe
+        self._base = base
+        self._notices = notices
+
+    def _get(self, key: str, parse: Callable[[Any, str], Any], default: Any = None) -> Any:
+        return parse(self.values[key], self._describe(key)) if key in self.values else default
+
+    def _path(self, value: Any, what: str) -> Path:
+        return absolute(_text(value, what), self._base)
+
+    def _eps(self, value: Any, what: str) -> tuple[axes.ProviderChoice, ...]:
+        return axes.parse_eps(value, what, self._base, self._notices)
+
+    def _place(self, value: Any, what: str) -> str:
+        text = _text(value, what)
+        return text if "://" in text or text.startswith("git:") else str(absolute(text, self._base))
+
+    def axes(self, named: Mapping[str, RuntimeSpec]) -> Axes:
+        def runtime(value: Any, what: str) -> Choice[RuntimeSpec]:
+            specs = tuple(parse_runtime(item, what, self._base, named) for item in as_list(value))
+            if is_list(value) and not (specs and all(spec.name for spec in specs)):
+                raise UsageError(f"{what}: to run several runtimes, name each in [tool.ortperf.runtimes].")
+            return Choice(specs, is_list(value))
+
+        def models(value: Any, what: str) -> Choice[str] | None:
+            paths = tuple(_text(item, what) for item in as_list(value))
+            return Choice(paths, is_list(value)) if paths else None
+
+        return Axes(
+            models=self._get("model", models),
+            eps=self._get("eps", self._eps),
+            threads=self._get("threads", axes.parse_threads),
+            runtime=self._get("runtime", runtime),
+            env=self._get("env", axes.parse_env, {}),
+            options=self._get("option", lambda value, what: axes.parse_options(value, what, self._base), {}),
+            dims=self._get("dim", axes.parse_dims, {}),
+        )
+
+    def rules(self) -> dict[str, Any]:
+        return {
+            name: parse(self.values[key], self._describe(key), self._base)
+            for name, parse in rules.PARSERS.items()
+            if (key := name.replace("_", "-")) in self.values
+        }
+
+    def applied_to(self, settings: Settings) -> Settings:
+        required = self._get("require-eps", self._eps)
+        reports = {kind: self._get(kind, self._path) for kind in REPORTS if kind in self.values}
+        for kind, path in reports.items():
+            if path.is_dir():
+                raise UsageError(f"{self._describe(kind)}: {path} is a folder. Give the name of a file.")
+        return replace(
+            settings,
+            rules=settings.rules.updated(self.rules()),
+            require_eps=tuple(choice.provider for choice in required) if required else settings.require_eps,
+            baselines=self._get("baselines", self._path, settings.baselines),
+            update=self._get("update", units.parse_switch, settings.update),
+            offline=self._get("offline", units.parse_switch, settings.offline),
+            store=self._get("store", self._place, settings.store),
+            base=self._get("base", _text, settings.base),
+            against=self._get("against", self._place, settings.against),
+            cache_limit=self._get("cache-limit", units.parse_bytes, settings.cache_limit),
+            reports={**settings.reports, **reports},
+        )
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise UsageError(f"{what} needs text, and got {value!r}. Give it a value, or leave it out.")
+    return value.strip()
+
+
+def read_pyproject(root: Path) -> dict[str, Any]:
+    path = root / "pyproject.toml"
+    if not path.is_file():
+        return {}
+    try:
+        return tomllib.loads(read_text(path).replace("\r\n", "\n").replace("\r", "\n"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _read_table(root: Path) -> dict[str, Any]:
+    tools = read_pyproject(root).get("tool", {})
+    table = tools.get("ortperf", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise UsageError("tool.ortperf in pyproject.toml is not a table. Write it under [tool.ortperf].")
+    values: dict[str, Any] = {}
+    for written, value in table.items():
+        key = _PLURALS.get(written, written.replace("_", "-"))
+        if key not in _FILE_KEYS:
+            raise UsageError(
+                f"[tool.ortperf] in {root / 'pyproject.toml'}: unknown key {written!r}."
+                f"{did_you_mean(key.removeprefix('ort-'), _FILE_KEYS)} Keys are the flags' names without --ort-."
+            )
+        if key in values:
+            raise UsageError(f"[tool.ortperf] sets {key} twice, under two spellings. Keep one.")
+        values[key] = value
+    return values
+
+
+def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, RuntimeSpec]:
+    if not isinstance(table, dict):
+        raise UsageError('[tool.ortperf.runtimes] must be a table, with lines like old = "onnxruntime==1.21.0".')
+    named: dict[str, RuntimeSpec] = {}
+    for name, entry in table.items():
+        what = f"[tool.ortperf.runtimes] {name}"
+        fields = dict(entry) if isinstance(entry, dict) else {"install": entry}
+        eps = axes.parse_eps(fields.pop("eps"), what, root, notices) if "eps" in fields else ()
+        if list(fields) not in (["install"], ["python"]):
+            odd = next((key for key in fields if key not in ("install", "python")), "")
+            raise UsageError(
+                f"{what} takes either install or python, and optionally eps; it has {', '.join(fields) or 'neither'}."
+                + did_you_mean(odd, ("install", "python", "eps"))
+            )
+        tied = tuple(choice.provider.name for choice in eps)
+        for other in named.values():
+            if shared := set(tied) & set(other.eps):
+                raise UsageError(f"{what}: {min(shared)} is already tied to {other.name}. Keep it in one.")
+        named[name] = replace(parse_runtime(fields.popitem()[1], what, root, {}), name=name, eps=tied)
+    return named

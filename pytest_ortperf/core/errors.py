@@ -1,0 +1,47 @@
+"""Errors whose text is the whole message for the user: the cause, then the remedy."""
+
+from collections.abc import Iterable
+
+
+class OrtperfError(Exception):
+    """Shown without a traceback."""
+
+
+class UsageError(OrtperfError):
+    """A flag, setting or file is wrong."""
+
+
+class WorkerError(OrtperfError):
+    """A worker crashed or hung, or onnxruntime refused what it was given."""
+
+    subject: object = None
+    """What the worker was measuring, so that an old side's fault isn't laid on the new one."""
+
+
+class RunError(WorkerError):
+    """The model loaded, but would not run on its inputs."""
+
+
+class DeviceFull(WorkerError):
+    """The accelerator ran out of memory."""
+
+
+class Absent(OrtperfError):
+    """This machine lacks the provider, the device or the cores."""
+
+
+class Unobtainable(OrtperfError):
+    """An old model or runtime can't be had."""
+
+
+class DifferentWork(Unobtainable):
+    """The old and the new model can't be given the same work."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the closest choice, with a leading space; empty if none is close."""
+    import difflib
+
+    by_folded = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.6)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""

@@ -1,0 +1,1 @@
+"""Warm-up, turns, runs alone and profiles."""

@@ -1,0 +1,1 @@
+"""Model files, their signatures and their inputs."""

@@ -1,0 +1,1 @@
+"""Options, markers, fixtures and collection: the only code that imports pytest."""

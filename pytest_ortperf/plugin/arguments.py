@@ -1,0 +1,57 @@
+"""Our flags on the command line."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+
+from pytest_ortperf.config.flags import FLAGS
+
+_TAKING_VALUES = {f"--ort-{name}" for name, (metavar, _, _) in FLAGS.items() if metavar}
+
+
+def given_flags(config: pytest.Config) -> dict[str, Any]:
+    values = {name: getattr(config.option, f"ort_{name.replace('-', '_')}", None) for name in FLAGS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def joined(words: Iterable[object]) -> list[str]:
+    """`--ort-model PATH` as `--ort-model=PATH`."""
+    result: list[str] = []
+    for word in map(str, words):
+        if result and result[-1] in _TAKING_VALUES and not word.startswith("-"):
+            result[-1] += f"={word}"
+        else:
+            result.append(word)
+    return result
+
+
+def must_restart(config: pytest.Config) -> bool:
+    """Whether pytest has mistaken one of our values for a test path.
+
+    It picks its rootdir and configuration file before it knows our flags. A path in another folder
+    moves both, and only starting again, with the values joined to their flags, undoes that.
+    """
+    words = [str(word) for word in config.invocation_params.args]
+    here = config.invocation_params.dir
+    return any(
+        flag in _TAKING_VALUES
+        and not value.startswith("-")
+        and os.path.exists(path := here / value.partition("::")[0])
+        and (path.parent != here or path.is_dir() or any(os.path.exists(word) for word in joined(words)))
+        for flag, value in itertools.pairwise(words)
+    )
+
+
+def typed_flags(config: pytest.Config, leaving_out: Iterable[str] = ()) -> list[str]:
+    """Ours, as typed; those from addopts apply again by themselves."""
+    dropped = {f"--ort-{name}" for name in leaving_out}
+    words = joined(config.invocation_params.args)
+    return [word for word in words if word.startswith("--ort-") and word.partition("=")[0] not in dropped]
+
+
+def is_remote(node: Any) -> bool:
+    """Whether an xdist worker has a folder of its own."""
+    return bool(not node.gateway.spec.popen or node.gateway.spec.chdir)

@@ -1,0 +1,53 @@
+"""Our cases in pytest-benchmark's table and files.
+
+It has no public way to take samples from outside, so its private session is used, here and nowhere else.
+"""
+
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_ortperf.core.results import Json
+
+
+def add_case(config: pytest.Config, nodeid: str, sent: Json) -> str | None:
+    """Returns a notice if pytest-benchmark's internals aren't as we know them."""
+    session = getattr(config, "_benchmarksession", None)
+    is_off = config.getoption("benchmark_disable", False) and not config.getoption("benchmark_enable", False)
+    if session is None or is_off or not sent["samples_ns"]:
+        return None
+    case = sent["case"]
+    try:
+        from pytest_benchmark.stats import Metadata
+
+        fixture = SimpleNamespace(
+            name=sent["name"],
+            fullname=nodeid,
+            group=sent["group"],
+            param=sent["name"].partition("[")[2].removesuffix("]"),
+            params={
+                "model": case["model"],
+                "provider": case["provider"],
+                "threads": case["threads"],
+                **case["axes"],
+            },
+            extra_info={key: case[key] for key in ("id", "verdict", "method", "ratio", "provider", "runtime")},
+            cprofile_stats=None,
+            has_error=False,
+        )
+        options = {
+            "disable_gc": True,
+            "timer": "perf_counter",
+            "min_rounds": 1,
+            "max_time": 0,
+            "min_time": 0,
+            "warmup": True,
+        }
+        entry = Metadata(fixture, iterations=1, options=options)
+        for sample in sent["samples_ns"]:
+            entry.update(sample / 1e9)
+        entry.as_dict()
+        session.benchmarks.append(entry)
+    except (ImportError, AttributeError, TypeError) as error:
+        return f"This version of pytest-benchmark can't list our cases ({error}). The gate is not affected."
+    return None

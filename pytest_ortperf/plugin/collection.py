@@ -1,0 +1,274 @@
+"""From markers and flags to test items."""
+
+import ast
+import inspect
+import os
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Collection as Names
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ortperf.config import project
+from pytest_ortperf.config.markers import parse_markers
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.model_refs import ModelRef, file_ref
+from pytest_ortperf.core.errors import OrtperfError, UsageError, did_you_mean
+from pytest_ortperf.plugin import arguments
+
+if TYPE_CHECKING:
+    from pytest_ortperf.plugin.run import Run
+
+_MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    owner: str
+    case: Case
+    sibling_ids: tuple[str, ...]
+
+
+IDENTITY = pytest.StashKey[Identity]()
+
+
+class _Parameter(str):
+    """Other plugins print and save parameters, so ours reads as its label."""
+
+    case: Case
+    labels: tuple[str, ...]
+
+
+class ModelItem(pytest.Item):
+    """A case that needs no test file."""
+
+    def __init__(self, *, run: "Run", identity: Identity, **keywords: Any) -> None:
+        super().__init__(nodeid=identity.id, **keywords)
+        self._run = run
+        self.stash[IDENTITY] = identity
+        self.fixturenames: list[str] = []
+        self.add_marker("ortperf")
+
+    def runtest(self) -> None:
+        self._run.execution.gate(self)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class Collection:
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._config = run.config
+        self._problems: list[str] = []
+        self._fixture_name = ""
+        self._has_cases = False
+
+    @property
+    def _has_path_arguments(self) -> bool:
+        return self._config.args_source == pytest.Config.ArgsSource.ARGS
+
+    @property
+    def _only_flag_models(self) -> bool:
+        return bool(self._run.settings.flag_axes.models) and not self._has_path_arguments
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """With only --ort-model, modules that can't use our fixtures aren't even imported."""
+        if not self._only_flag_models or collection_path.suffix != ".py" or collection_path.name == "__init__.py":
+            return None
+        root = self._run.settings.root
+        conftests = [folder / "conftest.py" for folder in collection_path.parents if folder.is_relative_to(root)]
+        for path in filter(os.path.isfile, (collection_path, *conftests)):
+            if _MENTION.search(path.read_bytes()):
+                return None
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            try:
+                report.result[:0] = [
+                    item for model in self.standalone_models() for item in self._items(collector, model)
+                ]
+            except OrtperfError as error:
+                self._problems.append(str(error))
+        return report
+
+    def standalone_models(self) -> Sequence[ModelRef]:
+        """Those that are gated without a test. The file's are left out when other paths were asked for."""
+        settings = self._run.settings
+        if settings.flag_axes.models:
+            wants_one_test = self._has_path_arguments and all("::" in word for word in self._config.args)
+            models = self._run.matrix.default_models
+            return models.values if models and not (wants_one_test and self._config.option.keyword) else ()
+        folders = [project.absolute(word, settings.working_folder) for word in self._config.args if os.path.isdir(word)]
+        if (self._has_path_arguments and not folders) or not settings.file_axes.models:
+            return ()
+        return [
+            model
+            for model in (self._run.matrix.default_models.values if self._run.matrix.default_models else ())
+            if not self._has_path_arguments
+            or any(
+                (model.path or settings.root).is_relative_to(folder) or folder == settings.root for folder in folders
+            )
+        ]
+
+    def _items(self, session: pytest.Session, model: ModelRef) -> list[ModelItem]:
+        cases = self._run.matrix.for_model(model)
+        ids = tuple(f"{model.name}[{case.label}]" for case in cases)
+        path = self._run.settings.root / model.name.replace("://", "/")
+        return [
+            ModelItem.from_parent(
+                session,
+                name=case_id,
+                path=path,
+                run=self._run,
+                identity=Identity(case_id, model.name, case, ids),
+            )
+            for case_id, case in zip(ids, cases, strict=True)
+        ]
+
+    def parametrize(self, metafunc: pytest.Metafunc, fixture_name: str, known: Names[str]) -> None:
+        self._fixture_name = fixture_name
+        definition, cases = metafunc.definition, []
+        try:
+            marks = [mark for mark in definition.iter_markers() if mark.name.startswith("ort_")]
+            for mark in marks:
+                if mark.name not in known and not self._is_registered(mark.name):
+                    raise UsageError(
+                        f"unknown marker {mark.name}.{did_you_mean(mark.name, known)} Ours are {', '.join(known)}."
+                    )
+            ours = [(mark.name, mark.args, mark.kwargs) for mark in marks if mark.name in known]
+            marked = parse_markers(ours, self._run.settings.root, self._run.notices)
+            brings_model = _passes_a_model(metafunc.function)
+        except OrtperfError as error:
+            self._problems.append(f"{definition.nodeid}: {error}")
+        else:
+            try:
+                cases = self._run.matrix.for_test(marked, definition.nodeid, brings_model)
+            except OrtperfError as error:
+                self._problems.append(str(error))
+        labels, parameters = tuple(case.label for case in cases), []
+        for case in cases:
+            parameter = _Parameter(case.label)
+            parameter.case, parameter.labels = case, labels
+            parameters.append(pytest.param(parameter, id=case.label, marks=pytest.mark.ortperf))
+        if parameters:
+            metafunc.parametrize(fixture_name, parameters, indirect=True)
+
+    def _is_registered(self, name: str) -> bool:
+        return any(re.match(rf"{re.escape(name)}\b", line) for line in self._config.getini("markers"))
+
+    def refuse_idle_markers(self, metafunc: pytest.Metafunc) -> None:
+        self._problems.append(
+            f"{metafunc.definition.nodeid} has ort_ markers and none of their fixtures, so it would measure nothing. "
+            "Give it the argument `ortperf`, and call it."
+        )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        for item in items:
+            self._identify(item)
+        self._has_cases = any(IDENTITY in item.stash for item in items)
+        ids = Counter(item.stash[IDENTITY].id for item in items if IDENTITY in item.stash)
+        self._problems += [
+            f"Duplicate id {name}: two tests would share a baseline. Rename one."
+            for name, uses in ids.items()
+            if uses > 1
+        ]
+        if not self._problems and (dropped := [item for item in items if not self._is_wanted(item)]):
+            self._config.hook.pytest_deselected(items=dropped)
+            items[:] = filter(self._is_wanted, items)
+        disguised = self._disguise_as_benchmarks(items)
+        yield
+        for item in disguised:
+            item.fixturenames = [name for name in item.fixturenames if name != "benchmark"]
+        try:
+            if self._problems:
+                raise UsageError(self._problems[0])
+            if not session.testsfailed:  # a module that failed to import may have held the missing cases
+                self._check([item for item in items if IDENTITY in item.stash])
+        except OrtperfError as error:
+            items.clear()
+            if not self._run.is_worker:
+                raise pytest.UsageError(str(error)) from None
+            self._config.workeroutput["ortperf"] = {"error": str(error)}  # type: ignore[attr-defined]
+
+    def _identify(self, item: pytest.Item) -> None:
+        callspec = getattr(item, "callspec", None)
+        parameter = callspec.params.get(self._fixture_name) if callspec else None
+        if not isinstance(item, pytest.Function) or callspec is None or not isinstance(parameter, _Parameter):
+            return
+        owner = file_ref(item.path, self._run.settings.root).name
+        names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+        # pytest escapes what isn't ASCII in its ids; ours keep it.
+        escaped = parameter.encode("unicode_escape").decode()
+        theirs = callspec.id.removesuffix(escaped if callspec.id.endswith(escaped) else parameter)
+        start = "::".join([owner, *names, item.originalname]) + f"[{theirs}"
+        siblings = tuple(f"{start}{label}]" for label in parameter.labels) if not parameter.case.named else ()
+        item.stash[IDENTITY] = Identity(f"{start}{parameter}]", owner, parameter.case, siblings)
+
+    def _is_wanted(self, item: pytest.Item) -> bool:
+        if IDENTITY not in item.stash:
+            return not self._only_flag_models
+        case, models = item.stash[IDENTITY].case, self._only_flag_models and self._run.matrix.default_models
+        return case.selected and (not models or case.model in models.values)
+
+    def _disguise_as_benchmarks(self, items: list[pytest.Item]) -> list[Any]:
+        """--benchmark-only and --benchmark-skip look for pytest-benchmark's fixture."""
+        if not (self._config.getoption("benchmark_only", False) or self._config.getoption("benchmark_skip", False)):
+            return []
+        ours: list[Any] = [item for item in items if IDENTITY in item.stash]
+        ours = [
+            item
+            for item in ours
+            if "benchmark" not in item.fixturenames and (isinstance(item, ModelItem) or "ortperf" in item.fixturenames)
+        ]
+        for item in ours:
+            item.fixturenames = [*item.fixturenames, "benchmark"]
+        return ours
+
+    def _check(self, items: list[pytest.Item]) -> None:
+        """Whatever can be refused before anything is measured."""
+        run = self._run
+        if not self._has_cases:
+            if typed := arguments.typed_flags(self._config):
+                raise UsageError(
+                    f"{typed[0]} matches no case: no model was named, and no collected test uses ortperf. "
+                    "Add --ort-model PATH, or the tests' path."
+                )
+            return
+        identities = [item.stash[IDENTITY] for item in items]
+        for item, identity in zip(items, identities, strict=True):
+            if isinstance(item, ModelItem) and identity.case.model:
+                run.workspace.check_model(identity.case.model, identity.case.rules.inputs)
+        run.matrix.check_flags_matched()
+        if items and not self._config.option.collectonly:
+            run.workspace.check(
+                {identity.case.runtime for identity in identities if not identity.case.runtime.eps},
+                [(identity.owner, identity.id) for identity in identities],
+            )
+
+
+def _passes_a_model(function: Any) -> bool:
+    """Whether the test calls `ortperf(model=...)`. If so, it isn't run once for each of the project's models."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return False
+    return any(
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and node.func.id == "ortperf"
+        and (node.args or any(keyword.arg == "model" for keyword in node.keywords))
+        for node in ast.walk(tree)
+    )

@@ -1,0 +1,175 @@
+"""What the fixtures hand to a test."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ortperf.config import model_refs
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.core.errors import OrtperfError
+from pytest_ortperf.core.results import CaseResult
+from pytest_ortperf.gate.cases import open_trial, runnable_feeds
+from pytest_ortperf.measure.subjects import thread_count
+from pytest_ortperf.models.elements import pack
+from pytest_ortperf.plugin.collection import IDENTITY
+from pytest_ortperf.plugin.execution import OUTCOME
+from pytest_ortperf.runtimes.sessions import session_spec
+
+if TYPE_CHECKING:
+    from pytest_ortperf.plugin.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(CaseResult):
+    outputs: dict[str, Any] = field(repr=False)
+    """Of the first feed, by name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseValues:
+    id: str
+    model: Path | None
+    provider: str
+    threads: int | str
+    thread_count: int | None
+    env: dict[str, str | None]
+    options: dict[str, str]
+    dims: dict[str, int]
+
+
+class Fixtures:
+    def __init__(self, run: "Run", item: pytest.Item) -> None:
+        self._run, self._item = run, item
+        self._identity = item.stash[IDENTITY]
+        self._case = self._identity.case
+        self._called = False
+        if OUTCOME in item.stash:  # the test is being run again
+            del item.stash[OUTCOME]
+        if "ortperf" not in getattr(item, "fixturenames", ()):
+            with self._failing():
+                run.workspace.admit(self._case, self._identity.owner, self._identity.id)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except OrtperfError as error:
+            message = str(error)
+        else:
+            return
+        raise pytest.fail.Exception(message, pytrace=False) from None
+
+    def gate(self) -> Callable[..., Result]:
+        def ortperf(model: Any = None, inputs: Any = None) -> Result:
+            __tracebackhide__ = True
+            if self._called:
+                pytest.fail(
+                    "ortperf() is called once in a test, since a test has one baseline. Use parametrize, or two tests.",
+                    False,
+                )
+            self._called = True
+            with contextlib.ExitStack() as stack:
+                try:
+                    case, problem = self._case if model is None else self._with_model(model, stack), None
+                except OrtperfError as error:
+                    problem = error
+                if problem:
+                    self._run.execution.fail(self._item, problem)
+                outcome = self._run.execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
+            return Result(**outcome.result.to_json(), outputs=outcome.outputs or {})
+
+        return ortperf
+
+    def _with_model(self, model: Any, stack: contextlib.ExitStack) -> Case:
+        root = self._run.settings.root
+        if hasattr(model, "SerializeToString"):
+            model = model.SerializeToString()
+        if isinstance(model, bytes):
+            path = self._run.lab.scratch / "model.onnx"
+            path.write_bytes(model)
+            stack.callback(path.unlink)
+            refs = [ModelRef(path.name, path)]
+        elif isinstance(model, str | os.PathLike):
+            refs = model_refs.expand(os.fspath(model), root, root)
+        else:
+            raise OrtperfError(
+                f"ortperf(model=...) takes a path, bytes or an onnx.ModelProto, and got {type(model).__name__}."
+            )
+        if len(refs) > 1:
+            raise OrtperfError(
+                f"ortperf(model=...) takes one model, and {model} holds {len(refs)}. Use the ort_model marker."
+            )
+        own = self._case.model
+        if own and own != refs[0] and self._case.label.startswith(f"{own.name}-"):
+            raise OrtperfError(
+                f"This case's id names {own.name}, and the test passed another model. "
+                "Mark the test with an empty ort_model() to say that it brings its own."
+            )
+        return replace(self._case, model=refs[0])
+
+    def values(self) -> CaseValues:
+        case = self._case
+        with self._failing():
+            model = self._run.workspace.archive.path_of(case.model) if case.model else None
+        return CaseValues(
+            id=self._identity.id,
+            model=model,
+            provider=case.provider.full_name,
+            threads=int(case.threads) if case.threads.isdigit() else case.threads,
+            thread_count=thread_count(case.threads),
+            env=dict(case.env),
+            options=dict(case.options),
+            dims=dict(case.dims),
+        )
+
+    def inputs(self) -> dict[str, Any]:
+        with (
+            self._failing(),
+            open_trial(self._run.workspace, self._run.execution.job(self._item)) as (trial, _),
+        ):
+            feed = runnable_feeds(trial)[0]
+        if "ort_session" not in getattr(self._item, "fixturenames", ()):
+            return feed
+        with self._variables():
+            from pytest_ortperf.worker import sessions
+
+            return sessions.prepare({name: pack(value) for name, value in feed.items()})
+
+    @contextlib.contextmanager
+    def _variables(self) -> Iterator[None]:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {
+                "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"),
+                **self._case.env,
+            }.items():
+                patch.delenv(name, raising=False) if value is None else patch.setenv(name, value)
+            yield
+
+    def session(self) -> Iterator[Any]:
+        case, workspace = self._case, self._run.workspace
+        with self._variables():
+            with self._failing():
+                runtime = self._run.lab.builds.get(case.runtime)
+                if runtime.python != sys.executable:
+                    raise OrtperfError(
+                        f"ort_session lives in pytest's own process, which can't be the runtime {case.runtime}. "
+                        "Use ortperf and its result's outputs, or run pytest in that environment."
+                    )
+                with open_trial(workspace, self._run.execution.job(self._item)) as (trial, _):
+                    spec = session_spec(runtime, case.provider, case.options, thread_count(case.threads))
+                from pytest_ortperf.worker import sessions
+
+                try:
+                    session = sessions.create(spec, str(trial.model.path))
+                except Exception as error:  # onnxruntime's exceptions share no narrower base
+                    raise OrtperfError(
+                        f"{runtime.label} can't load the model on {case.provider.name}: {error}"
+                    ) from None
+            yield session

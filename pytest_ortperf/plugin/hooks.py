@@ -1,0 +1,140 @@
+"""The entry point. Every pytest run loads this, so the rest is imported only when a run needs it."""
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ortperf.config import project
+from pytest_ortperf.config.flags import FLAGS
+from pytest_ortperf.plugin import arguments
+
+if TYPE_CHECKING:
+    from pytest_ortperf.plugin.fixtures import CaseValues
+    from pytest_ortperf.plugin.run import Run
+
+CASE_FIXTURE = "_ortperf_case"
+MARKERS = {
+    "ort_model": "(*paths): the model, relative to the project root; several are an axis",
+    "ort_eps": '(*providers): execution providers, each a name or (name, {"option": value})',
+    "ort_threads": '(*counts): intra-op threads: numbers, "max" or "default"',
+    "ort_env": "(**variables): environment variables; a list is an axis, and None is unset",
+    "ort_options": "(**options): session options; a list is an axis",
+    "ort_dims": "(**sizes): free dimensions; a list is an axis",
+    "ort_gate": '(tolerance="5%", budget={"p99": "20ms"}, ...): how the case is judged',
+    "ortperf": ": set on every test that uses an ortperf fixture, for -m",
+}
+_RUN = pytest.StashKey["Run"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ortperf", "ONNX model latency gate (pytest-ortperf)")
+    for name, (metavar, repeatable, text) in FLAGS.items():
+        kind: dict[str, Any] = {"action": "store_true"} if metavar is None else {"metavar": metavar}
+        kind |= {"action": "append"} if repeatable else {}
+        group.addoption(f"--ort-{name}", default=None, help=text.replace("%", "%%"), **kind)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
+    if arguments.must_restart(early_config):
+        # Nothing that was found from the wrong rootdir may take effect.
+        early_config.known_args_namespace.noconftest = True
+        args.clear()
+    return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not arguments.must_restart(config):
+        return None
+    invocation = config.invocation_params
+    return pytest.main(arguments.joined(invocation.args), invocation.plugins)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for name, text in MARKERS.items():
+        config.addinivalue_line("markers", name + text)
+    is_wanted = arguments.given_flags(config) or project.may_have_settings(
+        project.find_root(config.invocation_params.dir)
+    )
+    if is_wanted and not config.option.help:
+        active_run(config)
+    elif getattr(config.option, "dist", "no") != "no":
+        config.pluginmanager.register(_Listener(config))
+
+
+class _Listener:
+    """The xdist controller collects nothing, so only what its workers send shows that we are in use."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "ortperf") and (ledger := active_run(self._config).ledger):
+            ledger.pytest_runtest_logreport(report)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if "ortperf" in getattr(node, "workeroutput", {}) and (ledger := active_run(self._config).ledger):
+            ledger.pytest_testnodedown(node)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        has_baselines = (project.find_root(self._config.invocation_params.dir) / "baselines").is_dir()
+        if has_baselines and arguments.is_remote(node) and (ledger := active_run(self._config).ledger):
+            ledger.pytest_configure_node(node)
+
+
+def active_run(config: pytest.Config) -> "Run":
+    if _RUN not in config.stash:
+        from pytest_ortperf.plugin.run import Run
+
+        config.stash[_RUN] = Run(config)
+    return config.stash[_RUN]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+    yield  # pytest's own parameters come first in an id
+    if CASE_FIXTURE in metafunc.fixturenames:
+        active_run(metafunc.config).collection.parametrize(metafunc, CASE_FIXTURE, MARKERS)
+    elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in metafunc.definition.own_markers):
+        active_run(metafunc.config).collection.refuse_idle_markers(metafunc)
+
+
+@pytest.fixture(name=CASE_FIXTURE)
+def case_fixture(request: pytest.FixtureRequest) -> Any:
+    """Internal: ties a test to its case."""
+    if not hasattr(request, "param"):
+        pytest.fail("The ortperf fixtures must be arguments of a pytest test function, to be parametrized.", False)
+    from pytest_ortperf.plugin.fixtures import Fixtures
+
+    return Fixtures(active_run(request.config), request.node)
+
+
+@pytest.fixture
+def ortperf(_ortperf_case: Any) -> Any:
+    """Call once, as ortperf(model=None, inputs=None): measures, judges, and fails the test on a regression."""
+    return _ortperf_case.gate()
+
+
+@pytest.fixture
+def ort_case(_ortperf_case: Any) -> "CaseValues":
+    """This case's model, provider, threads, variables, options and dimensions."""
+    values: CaseValues = _ortperf_case.values()
+    return values
+
+
+@pytest.fixture
+def ort_inputs(_ortperf_case: Any) -> dict[str, Any]:
+    """The feed that this case is timed on."""
+    return dict(_ortperf_case.inputs())
+
+
+@pytest.fixture
+def ort_session(_ortperf_case: Any) -> Iterator[Any]:
+    """An InferenceSession for this case, in the test's own process."""
+    yield from _ortperf_case.session()

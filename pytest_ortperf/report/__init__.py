@@ -1,0 +1,1 @@
+"""Renderers of the JSON report. They format, and decide nothing."""

@@ -1,0 +1,71 @@
+"""Markdown for a pull-request comment or a job summary."""
+
+import re
+
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.core.text import one_line
+from pytest_ortperf.report import document as doc
+
+MOST_BYTES = 60_000
+"""GitHub refuses a comment of more than 65,536 characters."""
+_ROOM_FOR_THE_END = 300
+_MOST_NOTES = 15
+
+
+def _code(text: str, in_table: bool = False) -> str:
+    """A code span, in which links, mentions and HTML are only text."""
+    text = one_line(text)[:500]
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    if in_table:  # cells are split before spans are read, and a backslash could undo the escape
+        text = re.sub(r"\\*\|", r"\\|", text)
+    return f"{fence} {text} {fence}"
+
+
+def _block(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return "\n".join([f"{fence}text", *(one_line(line)[:600] for line in text.splitlines()[:20]), fence])
+
+
+def _row(case: Json) -> str:
+    verdict = f"**{doc.verdict_text(case)}**" if case["failed"] or case["accepted"] else doc.verdict_text(case)
+    cells = [
+        _code(doc.title(case), True),
+        verdict,
+        doc.latency_text(case),
+        doc.change_text(case),
+        doc.method_text(case),
+    ]
+    return "| " + " | ".join(cells) + " |"
+
+
+def _within(pieces: list[str], room: int) -> list[str]:
+    kept = []
+    for piece in pieces:
+        room -= len(piece.encode()) + 2
+        if room < 0:
+            break
+        kept.append(piece)
+    return kept
+
+
+def render(document: Json) -> str:
+    cases = doc.worst_first(document["cases"])
+    head = [f"### ortperf: {doc.tally(cases)}"]
+    if document["base"]:
+        head.append(f"Compared with {_code(document['base']['ref'])}.")
+    notes = doc.run_notes(document)
+    notes = [
+        f"- {_code(note)}" for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])
+    ]
+    details = [f"{_code(doc.title(case))}\n\n{_block(case['message'])}" for case in cases if doc.needs_attention(case)]
+    room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes]).encode())
+    shown_details = _within(details, room // 2)
+    rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))
+    table = ["| case | verdict | median | change | method |", "|---|---|--:|--:|---|", *rows]
+    parts = [*head, "\n".join(table) if rows else ""]
+    if len(rows) < len(cases) or len(shown_details) < len(details):
+        parts.append(
+            f"Left out for size: {len(cases) - len(rows)} rows and {len(details) - len(shown_details)} messages. "
+            "The JSON and HTML reports have them all."
+        )
+    return "\n\n".join(filter(None, [*parts, *shown_details, "\n".join(notes)])) + "\n"

@@ -1,0 +1,45 @@
+"""CSV, one row a case."""
+
+import csv
+import io
+
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.report import document as doc
+
+_FIELDS = (
+    "id",
+    "verdict",
+    "accepted",
+    "failed",
+    "method",
+    "model",
+    "provider",
+    "threads",
+    "runtime",
+    "worker",
+)
+_RATIOS = ("ratio", "ratio_low", "ratio_high")
+_LATENCIES = ("median", "mean", "p90", "p95", "p99", "min")
+_METRICS = (
+    *("load_ms", "first_run_ms", "build_ms", "memory_bytes", "device_memory_bytes", "size_bytes"),
+    *("throughput_per_s", "cpu_percent", "gpu_percent", "outputs_difference", "calls"),
+)
+
+
+def as_text(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def render(document: Json) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_FIELDS, *_RATIOS, *(f"{name}_ms" for name in _LATENCIES), *_METRICS, "message"])
+    for case in doc.worst_first(document["cases"]):
+        row = [case[name] for name in (*_FIELDS, *_RATIOS)]
+        row += [(case["latency_ms"] or {}).get(name) for name in _LATENCIES]
+        row += [case["metrics"].get(name) for name in _METRICS]
+        writer.writerow(map(as_text, [*row, case["message"]]))
+    return text.getvalue()

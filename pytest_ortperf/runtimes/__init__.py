@@ -1,0 +1,1 @@
+"""Builds of onnxruntime, their providers, and facts about this machine."""

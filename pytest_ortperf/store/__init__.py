@@ -1,0 +1,1 @@
+"""Baseline files, and finding an old model again."""

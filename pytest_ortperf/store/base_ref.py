@@ -1,0 +1,80 @@
+"""The commit whose baselines a branch is judged by."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.system import files
+from pytest_ortperf.system.git import GitError, Repository
+
+FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
+
+
+class Base(NamedTuple):
+    ref: str
+    commit: str
+
+
+def find_base(repository: Repository, ref: str | None, offline: bool) -> Base | None:
+    """`ref`, or on a pull request its base. None when the work tree's baselines are to be used."""
+    if ref and ref.lower() == "none":
+        return None
+    if ref:
+        tip = resolve(repository, ref, offline, "--ort-base")
+        # What the base gained since the branch left it is no part of the branch's change.
+        return Base(ref, repository.text("merge-base", "HEAD", tip) or tip)
+    if not (found := _pull_request_base(repository)):
+        return None
+    name, commit = found
+    tip = resolve(repository, commit or f"origin/{name}", offline, "The pull request's base")
+    return Base(name, repository.text("merge-base", "HEAD", tip) or tip)
+
+
+def _pull_request_base(repository: Repository) -> tuple[str, str | None] | None:
+    """The target branch, and its commit if the CI service gives one."""
+    get = os.environ.get
+    github, gitlab = get("GITHUB_BASE_REF"), get("CI_MERGE_REQUEST_TARGET_BRANCH_NAME")
+    gitlab_commit = get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA") or get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
+    if not (github or gitlab or gitlab_commit) or not repository.exists():
+        return None
+    if not github:
+        return gitlab or str(gitlab_commit)[:9], gitlab_commit
+    request = {}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
+    # GitHub checks out a trial merge, whose first parent is newer than the event's base may be.
+    header = (repository.text("cat-file", "commit", "HEAD") or "").split("\n\n")[0].splitlines()
+    parents = [line.split()[1] for line in header if line.startswith("parent ")]
+    if len(parents) == 2 and parents[1] == request.get("head", {}).get("sha"):
+        return github, parents[0]
+    return github, request.get("base", {}).get("sha")
+
+
+def resolve(repository: Repository, ref: str, offline: bool, what: str) -> str:
+    """A ref's commit, fetched if this clone lacks it."""
+    if not repository.exists():
+        raise UsageError(f"{what} needs a git repository, and {repository.root} isn't in one.")
+    remote = repository.remote()
+    branch = ref.removeprefix(f"{remote}/")
+    for name in (ref, f"{remote}/{branch}", *([] if remote else [ref.removeprefix("origin/")])):
+        if commit := repository.commit(name):
+            return commit
+    cause = "the run is offline" if offline else "there is no remote to fetch it from"
+    if remote and not offline and not branch.startswith("-") and ":" not in branch:
+        back = branch.startswith("HEAD") and repository.is_shallow()
+        depth = ["--deepen=50"] if back else ["--depth=1"] if repository.is_shallow() else []
+        try:
+            with files.locked(repository.root / ".git", 600):
+                repository.run("fetch", "--quiet", "--no-tags", *depth, remote, *([] if back else [branch]))
+                if commit := repository.commit(ref if back else "FETCH_HEAD"):
+                    return commit
+        except GitError as error:
+            cause = str(error)
+    known = (repository.text("for-each-ref", "--format=%(refname:short)") or "").split()
+    raise UsageError(
+        f"{what}: {ref!r} isn't in this clone ({cause}).{did_you_mean(ref, known)} "
+        f"Check the name, or clone the whole history ({FULL_HISTORY})."
+    )

@@ -1,0 +1,135 @@
+"""The text of a baseline file. Records that aren't changed keep their bytes, however they were laid out."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.store import records
+
+FORMAT = 1
+MOST_BYTES = 64 << 20
+_EMPTY = f'{{\n  "format": {FORMAT},\n  "cases": {{}}\n}}\n'
+_SPACE = re.compile(r"[ \t\r\n]*")
+_CONFLICT = re.compile(r"^<{7}(?: |\r?$)", re.MULTILINE)
+_DECODER = json.JSONDecoder()
+
+
+class _Member(NamedTuple):
+    value: Any
+    start: int
+    """Of its key."""
+    end: int
+
+
+def has_conflict(text: str) -> bool:
+    return "<<<<<<<" in text and _CONFLICT.search(text) is not None
+
+
+class BaselineText:
+    def __init__(self, text: str | None, name: str) -> None:
+        """`text` is None for a file that isn't there; `name` is for messages."""
+        self.name = name
+        self._text = _EMPTY if text is None else text
+        self._cases: dict[str, _Member] = {}
+        if has_conflict(self._text):
+            raise UsageError(f"The baseline {name} has a git conflict in it. Run `ortperf baselines merge`.")
+        try:
+            self._top: dict[str, _Member] = {}
+            if self._skip(self._read_object(self._skip(0), self._top)) != len(self._text):
+                raise ValueError("there is text after its end")
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(str(error) if self._text.strip() else "it is empty") from None
+        version = self._top["format"].value if "format" in self._top else None
+        if type(version) is not int or version < 1:
+            raise self._damaged("it has no format number")
+        if version > FORMAT:
+            raise UsageError(
+                f"The baseline {name} has format {version}, and this release reads up to {FORMAT}. "
+                "Upgrade pytest-ortperf."
+            )
+        if "cases" not in self._top or self._top["cases"].value is not self._cases:
+            raise self._damaged("it has no cases")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cases)
+
+    def __contains__(self, case_id: str) -> bool:
+        return case_id in self._cases
+
+    def get(self, case_id: str) -> Json | None:
+        """Records are checked as they are asked for: a file may hold thousands."""
+        if case_id not in self._cases:
+            return None
+        record: Json = self._cases[case_id].value
+        if fault := records.fault_in(record):
+            raise self._damaged(f"in {case_id}, {fault}")
+        return record
+
+    def all(self) -> dict[str, Json]:
+        return {case_id: record for case_id in self if (record := self.get(case_id))}
+
+    def with_changes(self, changes: Mapping[str, Json | None]) -> str:
+        """The text with these records set, or removed where None."""
+        newline = "\r\n" if "\r\n" in self._text else "\n"
+        indented = re.search(r'\n([ \t]+)"', self._text)
+        step = indented[1] if indented else "  "
+        pieces = {case_id: self._text[member.start : member.end] for case_id, member in self._cases.items()}
+        for case_id, record in changes.items():
+            if record is None:
+                pieces.pop(case_id, None)
+            elif case_id not in self._cases or self._cases[case_id].value != record:
+                body = json.dumps(record, indent=step, sort_keys=True, allow_nan=False)
+                pieces[case_id] = f"{json.dumps(case_id)}: {body}".replace("\n", newline + step * 2)
+        listed = ",".join(f"{newline}{step * 2}{pieces[case_id]}" for case_id in sorted(pieces))
+        cases = self._top["cases"]
+        return f'{self._text[: cases.start]}"cases": {{{listed}{newline}{step}}}{self._text[cases.end :]}'
+
+    def _damaged(self, cause: str) -> UsageError:
+        return UsageError(
+            f"The baseline {self.name} is damaged: {cause}. Restore it from git, or delete it and run with --ort-update."
+        )
+
+    def _skip(self, position: int) -> int:
+        match = _SPACE.match(self._text, position)
+        return match.end() if match else position
+
+    def _expect(self, characters: str, position: int) -> int:
+        if not self._text.startswith(tuple(characters), position):
+            raise json.JSONDecodeError(f"Expecting {' or '.join(characters)}", self._text, position)
+        return position + 1
+
+    def _read_object(self, position: int, members: dict[str, _Member]) -> int:
+        """Like json.loads, for one object, but noting where each member lies. Returns where it ends."""
+        position = self._skip(self._expect("{", position))
+        while not self._text.startswith("}", position):
+            self._expect('"', position)
+            key, after = _DECODER.raw_decode(self._text, position)
+            after = self._skip(self._expect(":", self._skip(after)))
+            if key in members:
+                raise ValueError(f"{key} is in it twice")
+            if members is self._top and key == "cases" and self._text.startswith("{", after):
+                value, after = self._cases, self._read_object(after, self._cases)
+            else:
+                value, after = _DECODER.raw_decode(self._text, after)
+            members[key] = _Member(value, position, after)
+            position = self._skip(after)
+            if not self._text.startswith("}", position):
+                position = self._skip(self._expect(",", position))
+        return position + 1
+
+
+def conflict_sides(text: str) -> tuple[str, str]:
+    """Ours and theirs, from a file with git's conflict markers."""
+    sides: tuple[list[str], list[str]] = ([], [])
+    keeping = {"<<<<<<<": (0,), "|||||||": (), "=======": (1,), ">>>>>>>": (0, 1)}
+    into: tuple[int, ...] = (0, 1)
+    for line in text.splitlines(keepends=True):
+        if line[:7] in keeping:
+            into = keeping[line[:7]]
+        else:
+            for index in into:
+                sides[index].append(line)
+    return "".join(sides[0]), "".join(sides[1])

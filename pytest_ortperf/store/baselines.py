@@ -1,0 +1,134 @@
+"""A project's baseline files: in the work tree, at a git commit, or as sent to a remote worker."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from pytest_ortperf.config.model_refs import HUB_PREFIX
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.core.text import decode, read_text
+from pytest_ortperf.models.files import stays_inside
+from pytest_ortperf.store import records
+from pytest_ortperf.store.baseline_text import MOST_BYTES, BaselineText
+from pytest_ortperf.system import files
+from pytest_ortperf.system.git import Repository
+
+_SUFFIX = ".json"
+_OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
+
+
+def file_name(owner: str) -> str:
+    """The baseline of a model or a test module, relative to the baselines' folder."""
+    return owner.replace(HUB_PREFIX, "hf/", 1) + _SUFFIX
+
+
+def owner_of(name: str, case_id: str) -> str:
+    """The model or module that a file is for, as that case's id names it."""
+    owner = name.removesuffix(_SUFFIX)
+    return HUB_PREFIX + owner.removeprefix("hf/") if case_id.startswith(HUB_PREFIX) else owner
+
+
+class Baselines:
+    """Each file is read once."""
+
+    def __init__(self, label: str, names: Callable[[], list[str]], text: Callable[[str], str | None]) -> None:
+        self._label = label
+        self.names = names
+        self.text = text
+        self._parsed: dict[str, BaselineText] = {}
+
+    def read(self, name: str) -> BaselineText:
+        if name not in self._parsed:
+            self._parsed[name] = BaselineText(self.text(name), f"{self._label}/{name}")
+        return self._parsed[name]
+
+    def readable(self) -> tuple[dict[str, BaselineText], list[str]]:
+        """Every file that reads, and what is wrong with the others that look like ours."""
+        found, faults = {}, []
+        for name in self.names():
+            try:
+                found[name] = self.read(name)
+            except UsageError as error:
+                faults += [str(error)] if _OWNER_SUFFIX.search(name) else []
+        return found, faults
+
+    def whole(self) -> dict[str, BaselineText]:
+        found, faults = self.readable()
+        if faults:
+            raise UsageError(faults[0])
+        return found
+
+
+def as_sent(label: str, texts: Mapping[str, str]) -> Baselines:
+    return Baselines(label, lambda: sorted(texts), texts.get)
+
+
+def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
+    def names() -> list[str]:
+        paths = repository.files(commit, folder)
+        return [path.removeprefix(f"{folder}/") for path in paths if path.endswith(_SUFFIX)]
+
+    def text(name: str) -> str | None:
+        data = repository.read(commit, f"{folder}/{name}")
+        return None if data is None else decode(data)
+
+    return Baselines(f"{commit[:9]}:{folder}", names, text)
+
+
+class BaselineFolder(Baselines):
+    def __init__(self, folder: Path, root: Path) -> None:
+        super().__init__(
+            os.path.relpath(folder, root) if folder.is_relative_to(root) else str(folder),
+            self._names,
+            self._text,
+        )
+        self.folder = folder
+        self._root = root
+
+    def path(self, name: str) -> Path:
+        """Neither a name nor a committed symlink may lead out of the project."""
+        path = self.folder / name
+        bound = os.path.realpath(self._root if self.folder.is_relative_to(self._root) else self.folder)
+        if not (stays_inside(name) and name.endswith(_SUFFIX) and Path(os.path.realpath(path)).is_relative_to(bound)):
+            raise UsageError(
+                f"The baseline {name} leads outside {bound}. To keep baselines elsewhere, name the folder with --ort-baselines."
+            )
+        return path
+
+    def _names(self) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob(f"*{_SUFFIX}"))
+
+    def _text(self, name: str) -> str | None:
+        path = self.path(name)
+        return read_text(path, MOST_BYTES) if os.path.exists(path) else None
+
+    def accept(self, name: str, results: list[tuple[str, Json]]) -> list[str]:
+        """Merge results into what the file holds now, which another run may have changed."""
+
+        def changes(current: BaselineText) -> dict[str, Json | None]:
+            updated: dict[str, Json | None] = {}
+            for case_id, record in results:
+                updated[case_id] = records.merged(updated.get(case_id) or current.get(case_id), record)
+            return updated
+
+        return self.rewrite(name, changes)
+
+    def rewrite(self, name: str, changes: Callable[[BaselineText], Mapping[str, Json | None]]) -> list[str]:
+        """Returns the ids that changed."""
+        path = self.path(name)
+        with files.locked(path):
+            current = BaselineText(self._text(name), f"{self._label}/{name}")
+            changed = {key: record for key, record in changes(current).items() if record != current.get(key)}
+            if changed and all(key in changed and changed[key] is None for key in (*current, *changed)):
+                path.unlink()
+            elif changed:
+                data = current.with_changes(changed).encode(errors="backslashreplace")
+                if len(data) > MOST_BYTES:
+                    raise UsageError(
+                        f"{path} would pass the limit of {MOST_BYTES >> 20} MiB. Run `ortperf baselines prune`."
+                    )
+                files.write_atomically(path, data)
+        self._parsed.pop(name, None)
+        return sorted(changed)

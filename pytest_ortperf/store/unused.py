@@ -1,0 +1,56 @@
+"""Records whose model or test is gone. When in doubt, a record is in use."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.system.git import GitError, Repository
+
+
+def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Repository) -> dict[str, str]:
+    """Each such id, with the name of its baseline file."""
+    unused: dict[str, dict[str, str]] = {}
+    for name, text in texts.items():
+        owner = name.removesuffix(".json")
+        if os.path.isfile(root / owner):
+            source = (root / owner).read_text(errors="replace") if owner.endswith(".py") else None
+            gone = [
+                case_id
+                for case_id in text
+                if not case_id.startswith(owner)
+                or (source is not None and _test_is_gone(case_id[len(owner) :], source))
+            ]
+        else:
+            gone = list(text) if owner.endswith(".py") or _was_in_the_project(text) else []
+        if gone:
+            unused[owner] = dict.fromkeys(gone, name)
+    # A model that git ignores is built, and may just not be built yet.
+    built = _ignored([owner for owner in unused if not os.path.isfile(root / owner)], repository)
+    return {case_id: name for owner, ids in unused.items() if owner not in built for case_id, name in ids.items()}
+
+
+def _was_in_the_project(text: BaselineText) -> bool:
+    try:
+        record = text.get(next(iter(text), ""))
+    except UsageError:
+        return False
+    return record is not None and "path" in record["recipe"]["model"]
+
+
+def _test_is_gone(test_id: str, source: str) -> bool:
+    *classes, function = test_id.partition("[")[0].split("::")[1:] or [""]
+    if any(name not in source for name in classes):
+        return True
+    may_inherit = "import *" in source or any(re.search(rf"class {re.escape(name)}\(", source) for name in classes)
+    return not may_inherit and not re.search(rf"\b{re.escape(function)}\b", source)
+
+
+def _ignored(paths: list[str], repository: Repository) -> set[str]:
+    try:
+        listed = repository.run("check-ignore", "-z", "--stdin", stdin=os.fsencode("\0".join(paths))) if paths else b""
+    except GitError:  # which is also how it says "none"
+        return set()
+    return set(os.fsdecode(listed).split("\0"))

@@ -1,0 +1,100 @@
+"""The cache folder, scratch space, locks and writes that are whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_ortperf.core.errors import OrtperfError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_ABANDONED_AFTER_S = 2 * 24 * 3600
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ORTPERF_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("ortperf")
+
+
+def scratch_folder() -> Path:
+    """A new temporary folder. Those that killed runs left behind are removed on the way."""
+    remove_abandoned(Path(tempfile.gettempdir()), "ortperf-run-*")
+    return Path(tempfile.mkdtemp(prefix="ortperf-run-"))
+
+
+def remove_abandoned(folder: Path, pattern: str) -> None:
+    for path in folder.glob(pattern):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
+                shutil.rmtree(path)
+
+
+def machine_lock(name: str) -> "BaseFileLock":
+    """A lock that every user and project on this machine shares. It is freed when its holder dies."""
+    from filelock import FileLock
+
+    # Not TMPDIR, which differs between users and between jobs.
+    shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    folder = Path(os.environ.get("ORTPERF_LOCKS") or Path(shared, "ortperf-locks"))
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            folder.chmod(0o777)
+    return FileLock(folder / f"{name}.lock", mode=0o666)
+
+
+@contextlib.contextmanager
+def locked(path: Path, timeout_s: float = 120) -> Iterator[None]:
+    """Keep other runs off `path`, without leaving a lock file beside it."""
+    lock = machine_lock("path-" + hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:3])
+    try:
+        lock.acquire(timeout=timeout_s)
+    except TimeoutError:
+        raise OrtperfError(f"Another run has held {path} for {timeout_s:g} s. Try again when it ends.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path = Path(os.path.realpath(path)) if path.is_symlink() and path.is_file() else path
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.unlink(missing_ok=True)  # left by a killed run
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        raise OrtperfError(
+            f"Can't write {path}: {error.strerror}. Nothing in it has changed; "
+            "free some space or make the folder writable, and run again."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())

@@ -1,0 +1,100 @@
+"""The git commands that we need. None touches the work tree or the index."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from pytest_ortperf.core.errors import OrtperfError
+from pytest_ortperf.core.text import last_lines
+
+_TIMEOUT_S = 600
+
+
+class GitError(OrtperfError):
+    pass
+
+
+class Repository:
+    """Paths are relative to `root`, which may lie below the top of the work tree."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def run(
+        self,
+        *arguments: str,
+        stdin: bytes = b"",
+        stdout: IO[bytes] | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> bytes:
+        try:
+            done = subprocess.run(
+                ["git", "-c", "core.quotepath=off", "-c", "log.showSignature=false", *arguments],
+                cwd=self.root,
+                env={
+                    **os.environ,
+                    "GIT_TERMINAL_PROMPT": "0",
+                    "GIT_OPTIONAL_LOCKS": "0",
+                    **(variables or {}),
+                },
+                input=stdin,
+                stdout=stdout or subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                timeout=_TIMEOUT_S,
+            )
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            raise GitError(f"git failed: {error}") from None
+        if done.returncode:
+            raise GitError(f"git failed: {last_lines(os.fsdecode(done.stderr), 2)}")
+        return done.stdout or b""
+
+    def text(self, *arguments: str) -> str | None:
+        """The command's output, or None if it failed."""
+        try:
+            return os.fsdecode(self.run(*arguments)).strip("\n")
+        except GitError:
+            return None
+
+    def exists(self) -> bool:
+        return self.text("rev-parse", "--is-inside-work-tree") == "true"
+
+    def is_shallow(self) -> bool:
+        return self.text("rev-parse", "--is-shallow-repository") == "true"
+
+    def commit(self, ref: str) -> str | None:
+        return self.text("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+
+    def ignores(self, path: str) -> bool:
+        return self.text("check-ignore", "--quiet", "--", f"./{path}") is not None
+
+    def read(self, commit: str, path: str) -> bytes | None:
+        if self.text("cat-file", "-t", f"{commit}:./{path}") != "blob":
+            return None
+        return self.run("cat-file", "blob", f"{commit}:./{path}")
+
+    def files(self, commit: str, folder: str) -> list[str]:
+        listing = self.text("ls-tree", "-r", "-z", "--name-only", commit, "--", literal(folder)) or ""
+        return [path for path in listing.split("\0") if path]
+
+    def objects(self, names: Sequence[str]) -> list[tuple[str, int] | None]:
+        """The id and size of each `COMMIT:./PATH`; None where there is no such file."""
+        answer = self.run("cat-file", "--batch-check", stdin=os.fsencode("".join(f"{name}\n" for name in names)))
+        rows = [line.split() for line in answer.splitlines()]
+        return [(row[0].decode(), int(row[2])) if len(row) == 3 and row[1] == b"blob" else None for row in rows]
+
+    def renamed_from(self, commit: str, path: str) -> str | None:
+        """What `path` was called at that commit, by git's own rename detection."""
+        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=R", commit, "--")
+        words = (changes or "").split("\0")
+        return next((old for old, new in zip(words[1::3], words[2::3], strict=False) if new == path), None)
+
+    def remote(self) -> str | None:
+        remotes = (self.text("remote") or "").split()
+        return "origin" if "origin" in remotes else next(iter(remotes), None)
+
+
+def literal(path: str) -> str:
+    """A pathspec in which `*` and `[` are only characters."""
+    return f":(literal){path}"

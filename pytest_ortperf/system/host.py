@@ -1,0 +1,185 @@
+"""The one seam for what differs by operating system. Each call has a fallback for macOS and Windows."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+CAN_FORK = sys.platform == "linux"
+"""macOS's frameworks don't survive a fork, and Windows has none."""
+CAN_SUSPEND = sys.platform != "win32"
+_SPIN_DOWN_S = 0.05
+_STOP_POLLS = 2000
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def allowed_cores() -> list[int]:
+    """The cores that this process may run on; second hardware threads come last."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0), key=lambda core: (_is_second_thread(core), core))
+
+
+@functools.cache
+def _is_second_thread(core: int) -> bool:
+    first = re.match(r"\d+", _read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"))
+    return first is not None and int(first[0]) != core
+
+
+def _cgroup_folders(controller: str, root: Path) -> list[Path]:
+    """This process's control groups and their ancestors: a limit on any of them binds."""
+    folders = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents)]
+    return folders
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    quotas = []
+    for folder in _cgroup_folders("cpu", root):
+        words = (
+            _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        ).split()
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def usable_cores() -> int:
+    quota, allowed = cpu_quota(), len(allowed_cores())
+    return allowed if quota is None else max(1, min(allowed, int(quota)))
+
+
+@functools.cache
+def total_memory() -> int:
+    if hasattr(os, "sysconf"):
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        import psutil
+
+        physical = int(psutil.virtual_memory().total)
+    limits = [
+        _read(folder / name).strip()
+        for folder in _cgroup_folders("memory", Path("/"))
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+@functools.cache
+def processor() -> tuple[str, frozenset[str]]:
+    """The CPU's model and feature flags."""
+    first = _read("/proc/cpuinfo").split("\n\n")[0]
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+    flags = frozenset((facts.get("flags") or facts.get("Features") or "").split())
+    if "model name" in facts and "cpu family" in facts:
+        # Hypervisors give several generations one name.
+        return f"{facts['model name']} ({facts['cpu family']}/{facts.get('model')})", flags
+    if "CPU part" in facts:
+        return f"Arm {facts.get('CPU implementer')}/{facts['CPU part']}", flags
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True, timeout=5).strip(), flags
+    return platform.processor() or platform.machine(), flags
+
+
+def has_device_file(vendor: str) -> bool:
+    """Whether the vendor's kernel driver shows a device, for when its management library is missing."""
+    paths = {"nvidia": ["/dev/nvidiactl", "/dev/dxg", "C:/Windows/System32/nvcuda.dll"], "amd": ["/dev/kfd"]}
+    return any(os.path.exists(path) for path in paths[vendor])
+
+
+def interpreter_of(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def own_group() -> dict[str, Any]:
+    """Popen arguments that keep the terminal's Ctrl-C from a child.
+
+    A stopped process in an orphaned group is also hung up by the kernel, so none stays suspended.
+    """
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"process_group": 0}
+
+
+def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
+    """The pipes that have data or have been closed."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        def ready(descriptor: int) -> bool:
+            try:
+                return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
+            except OSError:
+                return True
+
+        deadline = time.monotonic() + timeout_s
+        while not (found := [item for item in descriptors if ready(item)]) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return found
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(min(max(timeout_s, 0), 3600) * 1000)]
+
+
+def suspend(pid: int) -> None:
+    """Stop a process, and return only when all of its threads have stopped."""
+    if not CAN_SUSPEND:
+        time.sleep(_SPIN_DOWN_S)  # its threads stop spinning by themselves
+        return
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGSTOP)
+        for _ in range(_STOP_POLLS):
+            if _has_stopped(pid):
+                return
+            time.sleep(0.00005)
+
+
+def _has_stopped(pid: int) -> bool:
+    if not os.path.isdir("/proc/self/task"):
+        time.sleep(0.001)
+        return True
+    tasks = f"/proc/{pid}/task"
+    return all(_read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1] in "TtZX" for task in os.listdir(tasks))
+
+
+def resume(pid: int) -> None:
+    if CAN_SUSPEND:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def kill(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"
+    return f"was killed by {name}" + (" (usually the out-of-memory killer)" if name == "SIGKILL" else "")

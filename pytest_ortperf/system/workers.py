@@ -1,0 +1,237 @@
+"""Starting worker processes, talking to them and ending them."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytest_ortperf.core.errors import WorkerError
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.core.text import last_lines
+from pytest_ortperf.system import host
+
+_SCRIPT = Path(__file__).parents[1] / "worker" / "__main__.py"
+_STDERR_KEPT = 16 << 10
+_PARENTS_KEPT = 4
+START_TIMEOUT_S = 120.0
+
+
+class Refusal(WorkerError):
+    """The worker is alive, and answered with an error."""
+
+    def __init__(self, reply: Json, stderr: str) -> None:
+        super().__init__(last_lines(reply["error"], width=1500))
+        self.missing_module: str | None = reply.get("missing")
+        self.stderr = stderr
+
+
+class Worker:
+    def __init__(self, pid: int, pipes: tuple[int, int, int], reap: Callable[[], int | None]) -> None:
+        self.pid = pid
+        self._requests, self._replies, self._errors = pipes
+        self._reap = reap
+        self._open = [self._replies, self._errors]
+        self._received = b""
+        self._stderr = b""
+        self._exit_code: int | None = None
+        self.closed = False
+
+    def send(self, command: str, **arguments: Any) -> None:
+        data = json.dumps({"do": command, **arguments}).encode() + b"\n"
+        with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
+            while data and not self.closed:
+                data = data[os.write(self._requests, data) :]
+
+    def poll(self, wait_s: float) -> Json | None:
+        """The next message, if it comes in time."""
+        deadline = time.monotonic() + wait_s
+        while b"\n" not in self._received:
+            if self.closed or self._replies not in self._open:
+                self.close()
+                raise WorkerError(self._with_stderr(f"The worker {host.describe_exit(self._exit_code)}."))
+            self._read(deadline - time.monotonic())
+            if time.monotonic() >= deadline and b"\n" not in self._received:
+                return None
+        line, _, self._received = self._received.partition(b"\n")
+        message: Json = json.loads(line)
+        if "error" in message:
+            self._read(0)
+            raise Refusal(message, self.stderr)
+        return message
+
+    def receive(self, timeout_s: float, doing: str = "one call") -> Json:
+        """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
+        while (message := self.poll(timeout_s)) is not None:
+            if "alive" not in message:
+                return message
+        raise self.timed_out(timeout_s, doing)
+
+    def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
+        self.close()
+        return WorkerError(
+            self._with_stderr(
+                f"The worker was stopped: {doing} took longer than the limit of {timeout_s:g} s. "
+                "If it needs that long, raise --ort-timeout."
+            )
+        )
+
+    def ask(self, command: str, timeout_s: float, **arguments: Any) -> Json:
+        self.send(command, **arguments)
+        return self.receive(timeout_s)
+
+    def suspend(self) -> None:
+        host.suspend(self.pid)
+
+    def resume(self) -> None:
+        host.resume(self.pid)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        # A worker that is already ending keeps its own exit status.
+        host.kill(self.pid)
+        self._exit_code = self._reap()
+        for _ in range(4):
+            self._read(0)
+        for descriptor in (self._requests, self._replies, self._errors):
+            os.close(descriptor)
+        self._open.clear()
+
+    @property
+    def stderr(self) -> str:
+        return last_lines(self._stderr.decode(errors="replace").replace("\0", ""))
+
+    def _with_stderr(self, message: str) -> str:
+        return f"{message} The end of its stderr:\n{self.stderr}" if self.stderr else message
+
+    def _read(self, wait_s: float) -> None:
+        for descriptor in host.readable(self._open, wait_s):
+            data = os.read(descriptor, 1 << 16)
+            if not data:
+                self._open.remove(descriptor)
+            elif descriptor == self._replies:
+                self._received += data
+            else:
+                self._stderr = (self._stderr + data)[-_STDERR_KEPT:]
+
+
+def _pipes() -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """Our ends and the worker's, for requests, replies and stderr."""
+    requests, replies, errors = os.pipe(), os.pipe(), os.pipe()
+    return (requests[1], replies[0], errors[0]), (requests[0], replies[1], errors[1])
+
+
+def _spawn(python: str, environment: Mapping[str, str], folder: Path, passage: int | None = None) -> Worker:
+    ours, theirs = _pipes()
+    passed = [] if passage is None else [passage]
+    try:
+        process = subprocess.Popen(
+            [python, str(_SCRIPT), str(os.getpid()), *map(str, passed)],
+            stdin=theirs[0],
+            stdout=theirs[1],
+            stderr=theirs[2],
+            pass_fds=passed,
+            env=environment,
+            cwd=folder,
+            **host.own_group(),
+        )
+    except (OSError, ValueError) as error:
+        for descriptor in ours:
+            os.close(descriptor)
+        raise WorkerError(f"Can't start {python}: {error}. Check that it is a Python interpreter.") from None
+    finally:
+        for descriptor in theirs:
+            os.close(descriptor)
+    return Worker(process.pid, ours, process.wait)
+
+
+class _Parent:
+    """A process that has imported numpy and onnxruntime and made no session, to fork workers from."""
+
+    def __init__(self, python: str, environment: Mapping[str, str], folder: Path) -> None:
+        self._passage, theirs = socket.socketpair()
+        with theirs:
+            self._process = _spawn(python, environment, folder, theirs.fileno())
+        self.children = 0
+
+    def fork(self) -> Worker:
+        ours, theirs = _pipes()
+        try:
+            with contextlib.suppress(OSError):
+                socket.send_fds(self._passage, [b"."], theirs)
+            pid = self._ask("fork")["pid"]
+        except BaseException:
+            for descriptor in ours:
+                os.close(descriptor)
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        self.children += 1
+        return Worker(pid, ours, lambda: self._reap(pid))
+
+    def _reap(self, pid: int) -> int | None:
+        self.children -= 1
+        try:
+            return int(self._ask("reap", pid=pid)["code"])
+        except WorkerError:
+            return None
+
+    def _ask(self, command: str, **arguments: Any) -> Json:
+        try:
+            return self._process.ask(command, START_TIMEOUT_S, **arguments)
+        except BaseException:
+            # After an interruption, the next reply would belong to this request.
+            self.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return self._process.closed
+
+    def close(self) -> None:
+        self._process.close()
+        self._passage.close()
+
+
+class Launcher:
+    """Gives fresh workers, keeping one parent for each interpreter and environment."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._parents: dict[tuple[str, frozenset[tuple[str, str]]], _Parent] = {}
+
+    def start(self, python: str, environment: Mapping[str, str], forkable: bool = True) -> Worker:
+        if not (forkable and host.CAN_FORK):
+            return _spawn(python, environment, self._folder)
+        try:
+            return self._parent(python, environment).fork()
+        except Refusal:
+            raise
+        except WorkerError:  # the parent was killed while it idled
+            return self._parent(python, environment).fork()
+
+    def warm(self, python: str, environment: Mapping[str, str]) -> None:
+        """Begin importing now, while pytest collects."""
+        if host.CAN_FORK:
+            self._parent(python, environment)
+
+    def _parent(self, python: str, environment: Mapping[str, str]) -> _Parent:
+        key = (python, frozenset(environment.items()))
+        parent = self._parents.pop(key, None)
+        if parent is None or parent.closed:
+            parent = _Parent(python, environment, self._folder)
+        for idle in [other for other, kept in self._parents.items() if not kept.children][:-_PARENTS_KEPT]:
+            self._parents.pop(idle).close()
+        self._parents[key] = parent
+        return parent
+
+    def close(self) -> None:
+        while self._parents:
+            self._parents.popitem()[1].close()

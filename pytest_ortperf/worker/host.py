@@ -1,0 +1,78 @@
+"""What differs by operating system, on the worker's side."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+_SYNCHRONIZE = 0x00100000
+
+
+def die_with(parent: int) -> None:
+    """End this process when its parent ends, even in the middle of a call."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if not os.path.exists(f"/proc/{parent}") or os.getppid() == 1 != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    if sys.platform == "win32":
+        import _winapi
+
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_SYNCHRONIZE, False, parent), _winapi.INFINITE)
+    else:
+        while os.getppid() == parent:
+            time.sleep(1)
+    os._exit(1)
+
+
+def thread_ids() -> list[int]:
+    try:
+        return sorted(int(name) for name in os.listdir("/proc/self/task"))
+    except OSError:
+        return []
+
+
+def confine(cores: list[int], thread: int = 0) -> None:
+    if cores and hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids it
+            os.sched_setaffinity(thread, cores)
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def queued_ns(threads: list[int]) -> list[int]:
+    """How long each thread has waited for a core that another process held; 0 where unknown."""
+    return [int((_read(f"/proc/self/task/{thread}/schedstat") or "0 0").split()[1]) for thread in threads]
+
+
+def peak_memory(reset: bool = False) -> int | None:
+    """Peak resident bytes, less the code of shared libraries."""
+    if reset:
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+    peak = re.search(r"VmHWM:\s+(\d+)", _read("/proc/self/status"))
+    if peak:
+        code = re.findall(r"\.so[.\d]*\n(?:.*\n){1,4}?Rss:\s+(\d+)", _read("/proc/self/smaps"))
+        return (int(peak[1]) - sum(map(int, code))) * 1024
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None

@@ -1,0 +1,128 @@
+"""Building an InferenceSession that runs on the provider asked for, or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from typing import Any, Callable
+
+import numpy as np
+import onnxruntime as ort
+
+from .values import Packed
+
+CPU = "CPUExecutionProvider"
+NO_DEVICE = "found no device"
+_PACKED = ("bfloat16", "float8", "float4", "int4", "int2")
+_registered: set[str] = set()
+
+
+def create(spec: dict[str, Any], model: str | bytes) -> Any:
+    options = ort.SessionOptions()
+    for name, value in spec["attributes"].items():
+        if isinstance(value, list):
+            enum = getattr(ort, value[0])
+            if not hasattr(enum, value[1]):
+                raise ValueError(f"onnxruntime {ort.__version__} has no {value[1]}")
+            value = getattr(enum, value[1])
+        setattr(options, name, value)
+    for key, value in spec["entries"].items():
+        options.add_session_config_entry(key, value)
+    for library in spec["custom_ops"]:
+        options.register_custom_ops_library(library)
+    wanted = spec["providers"][0][0]
+    if spec["preload"] and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
+    if spec["plugin"]:
+        options.add_provider_for_devices(_plugin_devices(spec["plugin"], spec["device_id"]), spec["providers"][0][1])
+        session = ort.InferenceSession(model, options, enable_fallback=False)
+    else:
+        providers = [tuple(provider) for provider in spec["providers"]]
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    session.disable_fallback()
+    # A provider that fails to load is dropped with only a line on stderr, whatever the fallback setting.
+    if wanted not in session.get_providers():
+        raise RuntimeError(f"{wanted} did not load; onnxruntime fell back to {session.get_providers()[0]}")
+    return session
+
+
+def _plugin_devices(module_name: str, device_id: int) -> list[Any]:
+    if not hasattr(ort, "register_execution_provider_library"):
+        raise RuntimeError(f"onnxruntime {ort.__version__} can't load plugin providers; use 1.23 or later")
+    module = importlib.import_module(module_name)
+    if module_name not in _registered:
+        ort.register_execution_provider_library(module_name, module.get_library_path())
+        _registered.add(module_name)
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+    if len(devices) <= device_id:
+        raise RuntimeError(f"{module_name} {NO_DEVICE}" + (f" {device_id}" if device_id else ""))
+    return [devices[device_id]]
+
+
+def prepare(feed: dict[str, Any]) -> dict[str, Any]:
+    """A feed as `InferenceSession.run` takes it."""
+    return {name: _unpack(value) if isinstance(value, Packed) else value for name, value in feed.items()}
+
+
+def _unpack(value: Packed) -> Any:
+    if not hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+        raise RuntimeError(f"onnxruntime {ort.__version__} can't be fed this element type; use 1.20 or later")
+    tensor = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape), value.onnx_type)
+    ctypes.memmove(tensor.data_ptr(), value.data.ctypes.data, value.data.nbytes)
+    return tensor
+
+
+def _is_packed(type_name: str) -> bool:
+    return any(name in type_name for name in _PACKED)
+
+
+def _as_ort_value(value: Any) -> Any:
+    return value if isinstance(value, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(value)
+
+
+def _from_ort_value(value: Any) -> Any:
+    if not isinstance(value, ort.OrtValue):
+        return value
+    if not _is_packed(value.data_type()):
+        return value.numpy()
+    data = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
+    return Packed(value.element_type(), tuple(value.shape()), data)
+
+
+class Call:
+    """One feed, ready to run. `run` is all that is timed."""
+
+    def __init__(self, session: Any, feed: dict[str, Any], spec: dict[str, Any]) -> None:
+        self._names = [output.name for output in session.get_outputs()]
+        self._binding = None
+        self.run: Callable[[], Any]
+        if spec["io_binding"]:
+            self._binding = self._bind(session, feed, spec["device"], spec["device_id"])
+            self.run = functools.partial(session.run_with_iobinding, self._binding)
+        elif any(_is_packed(output.type) for output in session.get_outputs()):
+            values = {name: _as_ort_value(value) for name, value in feed.items()}
+            self.run = functools.partial(session.run_with_ort_values, None, values)
+        else:
+            self.run = functools.partial(session.run, None, feed)
+
+    def _bind(self, session: Any, feed: dict[str, Any], device: str, device_id: int) -> Any:
+        binding = session.io_binding()
+        self._kept = []
+        for name, value in feed.items():
+            if isinstance(value, (list, dict)) or getattr(value, "dtype", None) == np.dtype(object):
+                raise ValueError(f"io_binding needs numeric tensors, and the input {name!r} is not one")
+            if device == "cuda" and isinstance(value, np.ndarray):
+                value = ort.OrtValue.ortvalue_from_numpy(value, device, device_id)
+            # Binding a host tensor copies it, once, to the device that reads it.
+            self._kept.append(_as_ort_value(value))
+            binding.bind_ortvalue_input(name, self._kept[-1])
+        for name in self._names:
+            binding.bind_output(name, device, device_id if device != "cpu" else 0)
+        binding.synchronize_inputs()
+        return binding
+
+    def named(self, result: Any) -> dict[str, Any]:
+        """What `run` returned, on the host and by name."""
+        values = self._binding.copy_outputs_to_cpu() if self._binding else result
+        return {name: _from_ort_value(value) for name, value in zip(self._names, values)}
