@@ -1,1 +1,23 @@
-"""A pytest plugin that fails when an ONNX model gets slower. Every module here is private."""
+"""A pytest plugin that fails when an ONNX model gets slower. Every module here is private.
+
+PYTEST_DONT_REWRITE
+"""
+
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+
+class _PlainImports:
+    """Keeps our modules from pytest's assertion rewriter.
+
+    It claims every module of a plugin's package, ignores their compiled files, and where bytecode
+    can't be written (as in most containers) compiles them again in every run: about a second.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("pytest_ortperf.") else None
+
+
+sys.meta_path.insert(0, _PlainImports)

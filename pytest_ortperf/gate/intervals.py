@@ -2,11 +2,11 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 _TRIM = 0.15
+_ROUNDING = 1e-9
 
 
 class Interval(NamedTuple):
@@ -41,19 +41,33 @@ def t_multiplier(confidence: float, freedom: int) -> float:
     return high
 
 
-def trimmed_interval(values: Sequence[float], confidence: float, least_deviation: float = 0.0) -> Interval:
+def trimmed_interval(
+    values: Sequence[float], confidence: float, least_deviation: float = 0.0, weights: Sequence[float] | None = None
+) -> Interval:
     """The trimmed mean, with Tukey and McLaughlin's interval from the winsorised variance.
 
-    A few values can agree by luck, so their deviation counts as `least_deviation` at least.
+    With weights, the count is Kish's effective sample size. A few values can agree by luck, so their
+    deviation counts as `least_deviation` at least.
     """
-    ordered, count = sorted(values), len(values)
-    if count < 2:
-        return Interval(ordered[0], -math.inf, math.inf)
-    cut = int(count * _TRIM)
-    kept = ordered[cut : count - cut]
-    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-    centre = statistics.fmean(winsorised)
-    deviation = math.sqrt(sum((value - centre) ** 2 for value in winsorised) / (count - 1)) * count / len(kept)
-    margin = t_multiplier(confidence, len(kept) - 1) * max(deviation, least_deviation) / math.sqrt(count)
-    estimate = statistics.fmean(kept)
+    if len(values) < 2:
+        return Interval(values[0], -math.inf, math.inf)
+    weights = weights or [1.0] * len(values)
+    # No value outweighs the third heaviest, so that one or two never decide alone.
+    cap = sorted(weights, reverse=True)[:3][-1]
+    total = sum(min(weight, cap) for weight in weights)
+    ordered = sorted((value, min(weight, cap) / total) for value, weight in zip(values, weights, strict=True))
+    concentration = sum(share**2 for _, share in ordered)
+    count = 1 / concentration
+    cut = int(count * _TRIM + _ROUNDING) / count
+    kept, below = [], 0.0
+    for value, share in ordered:
+        if (inside := min(below + share, 1 - cut) - max(below, cut)) > _ROUNDING:
+            kept.append((value, inside))
+        below += share
+    estimate = sum(value * share for value, share in kept) / sum(share for _, share in kept)
+    winsorised = [(max(kept[0][0], min(kept[-1][0], value)), share) for value, share in ordered]
+    centre = sum(value * share for value, share in winsorised)
+    variance = sum((share * (value - centre)) ** 2 for value, share in winsorised) / concentration * count / (count - 1)
+    deviation = max(math.sqrt(variance) / (1 - 2 * cut), least_deviation)
+    margin = t_multiplier(confidence, max(1, round(count * (1 - 2 * cut)) - 1)) * deviation / math.sqrt(count)
     return Interval(estimate, estimate - margin, estimate + margin)

@@ -7,11 +7,14 @@ from typing import NamedTuple, get_args
 from pytest_ortperf.core.metrics import METRICS
 from pytest_ortperf.core.results import Comparison, Verdict
 from pytest_ortperf.gate.intervals import Interval, trimmed_interval
+from pytest_ortperf.measure.pairs import SPREAD
 
 # The interval is looked at after every pair. At 99% for each look, the last one holds 95% of the time or more.
 _CONFIDENCE = 0.99
 _MEAN_CONFIDENCE = 0.999
 _LEAST_DEVIATION = 0.007
+_PROCESS_BIAS = 0.015
+_NOT_FROM_TURNS = ("load", "first_run", "memory")
 _WANTED_HALF_WIDTH = 0.028
 _POLISH_S = 4.0
 _PLAINLY_DIFFERENT = math.log(1.5)
@@ -38,7 +41,12 @@ def comparison(interval: Interval, tolerance: float | None = None, verdict: Verd
     return Comparison(ratio, low, high, tolerance, verdict)
 
 
-def _judge(name: str, scores: Sequence[float], tolerance: float) -> Verdict:
+def _weight(pair: Mapping[str, float]) -> float:
+    """A pair that met a storm says little. Its spread shows that, and says nothing of which side was faster."""
+    return 1 / (pair.get(SPREAD, 0) ** 2 / 2 + _PROCESS_BIAS**2)
+
+
+def _judge(name: str, scores: Sequence[float], weights: Sequence[float] | None, tolerance: float) -> Verdict:
     """`inconclusive` until the evidence is in."""
     limit = math.log1p(tolerance)
     if METRICS[name].more_is_better:
@@ -46,12 +54,12 @@ def _judge(name: str, scores: Sequence[float], tolerance: float) -> Verdict:
     if name == "mean":
         # One stall of the machine moves a mean a long way. So it must be surer to fail a case,
         # and it holds a case open only while it points at a slowdown.
-        mean = trimmed_interval(scores, _MEAN_CONFIDENCE, _LEAST_DEVIATION)
+        mean = trimmed_interval(scores, _MEAN_CONFIDENCE, _LEAST_DEVIATION, weights)
         if mean.low > limit:
             return "regressed"
-        is_noise = len(scores) >= _PAIRS_TO_CLEAR_THE_MEAN and trimmed_interval(scores, 0.9).low <= 0
+        is_noise = len(scores) >= _PAIRS_TO_CLEAR_THE_MEAN and trimmed_interval(scores, 0.9, 0, weights).low <= 0
         return "ok" if mean.estimate <= limit or is_noise else "inconclusive"
-    interval = trimmed_interval(scores, _CONFIDENCE, _LEAST_DEVIATION)
+    interval = trimmed_interval(scores, _CONFIDENCE, _LEAST_DEVIATION, weights)
     if interval.low > limit:
         return "regressed"
     if interval.high > limit:
@@ -70,9 +78,10 @@ def decide(
     verdicts: dict[str, Verdict] = {}
     for name in METRICS:
         if scores := [pair[name] for pair in pairs if name in pair]:
-            intervals[name] = trimmed_interval(scores, _CONFIDENCE, _LEAST_DEVIATION)
+            weights = None if name in _NOT_FROM_TURNS else [_weight(pair) for pair in pairs if name in pair]
+            intervals[name] = trimmed_interval(scores, _CONFIDENCE, _LEAST_DEVIATION, weights)
             if name in tolerances:
-                verdicts[name] = _judge(name, scores, tolerances[name])
+                verdicts[name] = _judge(name, scores, weights, tolerances[name])
             comparisons[name] = comparison(intervals[name], tolerances.get(name), verdicts.get(name))
     # Only latency makes a case `improved`.
     verdict = worst([own if name == "median" or own != "improved" else "ok" for name, own in verdicts.items()])

@@ -60,8 +60,7 @@ class Trial:
         self.entry = records.machine_entry(record, self.machine_class) if record else None
         self.notes = advice.ineffective_settings(case, self.runtime)
         self.old: Subject | None = None
-        self._old_side: OldSide | None = None
-        self._obstacle: Unobtainable | None = None
+        self.obstacle: Unobtainable | None = None
 
     def feed(self, given: Any, old: Graph | None = None) -> None:
         """Make the workload, and with it the new side."""
@@ -89,8 +88,10 @@ class Trial:
             gpu=self._gpu,
         )
 
-    def run(self, given: Any, keep_outputs: bool) -> Finding:
+    def run(self, given: Any = None, keep_outputs: bool = False, old: OldSide | None = None) -> Finding:
+        """`old` is what to compare with, in place of what the baseline or the settings name."""
         rules = self.case.rules
+        self._old_side = old
         self._outputs_limit = None if keep_outputs or "outputs" in rules.watched else _OUTPUTS_COMPARED_UNASKED
         if self._workspace.settings.against or (
             self.record and rules.method != "stored" and (self.changes or rules.method == "replay")
@@ -98,7 +99,7 @@ class Trial:
             try:
                 self._old_side = self._obtain_old_side()
             except Unobtainable as obstacle:
-                self._obstacle = obstacle
+                self.obstacle = obstacle
         self.feed(given, self._old_side.graph if self._old_side else None)
         try:
             finding = self._measure()
@@ -140,7 +141,7 @@ class Trial:
             model = self.model
             if self.old_recipe.model["digest"] != model.digest:
                 model = workspace.archive.find(self.old_recipe.model, [workspace.base.commit] if workspace.base else [])
-            runtime = self._lab.builds.recorded(self.old_recipe.runtime, case.provider, self.runtime)
+            runtime = self._lab.builds.recorded(self.old_recipe.runtime, self.runtime)
             options = recipes.replay_options(case, self.old_recipe)
             if runtime.python != self.runtime.python:
                 self.notes.append(f"The old side ran on {runtime.label}, as recorded, in an environment of its own.")
@@ -169,11 +170,11 @@ class Trial:
                 old_placement = placement.look(self._lab, self.old)[0] if look else None
                 finding = self._replay(self.old)
             except DifferentWork as obstacle:
-                self._obstacle = obstacle
+                self.obstacle = obstacle
             except WorkerError as error:
                 if error.subject is not self.old:
                     raise
-                self.old, self._obstacle = None, Unobtainable(f"the old side doesn't run here ({error})")
+                self.old, self.obstacle = None, Unobtainable(f"the old side doesn't run here ({error})")
         finding = finding or self._without_replay()
         if look:
             finding.placement, finding.figures["build_ms"] = look
@@ -216,7 +217,7 @@ class Trial:
         return finding
 
     def _without_replay(self) -> Finding:
-        method, obstacle = self.case.rules.method, self._obstacle
+        method, obstacle = self.case.rules.method, self.obstacle
         has_times = bool(self.record and self.entry and self.record["workload"]["inputs"] == self.inputs_digest)
         why_no_times = (
             "the inputs differ from the recorded ones" if self.entry else "none are stored for this kind of machine"

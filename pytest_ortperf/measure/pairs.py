@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.core.errors import DeviceFull
 from pytest_ortperf.core.metrics import TAILS
 from pytest_ortperf.measure import alone
@@ -18,6 +19,8 @@ from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.turns import take_turns
 from pytest_ortperf.runtimes.lab import Lab
 
+SPREAD = "spread"
+"""Among a pair's scores: how much its turns disagreed, and so how little it is to be trusted."""
 _LEAST_MEMORY = 4e6  # below this, differences are the allocator's
 
 
@@ -33,7 +36,7 @@ class Sample:
     def _unhindered_ns(self, turn: Turn) -> float:
         """A turn's time, less what another process took. With more threads, that can't be told."""
         total = sum(turn.times_ns)
-        return max(total - turn.queued_ns, total / 10) if self.single_threaded else total
+        return max(total - turn.lost_ns, total / 10) if self.single_threaded else total
 
     def typical_ns(self) -> list[float]:
         """Each turn's fastest call: the one with warm caches that nothing interrupted."""
@@ -62,10 +65,9 @@ def score(first: Sample, second: Sample, needs: Needs) -> dict[str, float]:
     a, b = first.typical_ns(), second.typical_ns()
     # A turn is compared with the one before and the one after, which cancels a steady drift.
     neighbours = [*zip(a, b, strict=True), *zip(a[1:], b, strict=False)]
-    scores = {
-        "median": middle_mean([math.log(y / x) for x, y in neighbours]),
-        "mean": math.log(second.mean_ns() / first.mean_ns()),
-    }
+    ratios = [math.log(y / x) for x, y in neighbours]
+    scores = {"median": middle_mean(ratios), "mean": math.log(second.mean_ns() / first.mean_ns())}
+    scores[SPREAD] = middle_mean([abs(ratio - scores["median"]) for ratio in ratios])
     for name, share in TAILS.items():
         if name in needs.metrics:
             tails = [alone.quantile(sample.warm_times_ns(), share) for sample in (first, second)]
@@ -145,7 +147,7 @@ class Pairs:
             figures[index]["throughput"] = figures[index].get("throughput", 0) + alone.serve(sides[index], callers)[0]
             sides[index].pause()
         samples = [
-            Sample(own_turns, own, side.subject.feed_count, side.threads == 1)
+            Sample(own_turns, own, side.subject.feed_count, side.threads == 1 and side.subject.provider == CPU)
             for own_turns, own, side in zip(turns, figures, sides, strict=True)
         ]
         return self._pair(samples, step, sides[::-step])
@@ -182,6 +184,7 @@ class Pairs:
         return self._pair(samples, step, [], runs[::-step][1])
 
     def _pair(self, samples: list[Sample], step: int, live: Sequence[Side], run: Run | None = None) -> Pair:
-        scores = {name: -step * value for name, value in score(samples[0], samples[1], self._needs).items()}
+        scores = score(samples[0], samples[1], self._needs)
+        scores = {name: value if name == SPREAD else -step * value for name, value in scores.items()}
         old, new = samples[::-step]
         return Pair(self._lab, old, new, scores, live, self._needs, run)

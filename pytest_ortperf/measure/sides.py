@@ -39,8 +39,8 @@ class OutputFile:
 class Turn:
     times_ns: list[int]
     cpu_ns: int = 0
-    queued_ns: int = 0
-    """How long a thread waited for its core while another process held it."""
+    lost_ns: int = 0
+    """Time in which the process wanted to run and had no core. It is known only for a single thread."""
     began_ns: int = 0
     ended_ns: int = 0
 

@@ -23,7 +23,7 @@ def _calls_in_a_turn(call_ns: float) -> int:
     return max(least, round(_TURN_NS / call_ns))
 
 
-def take_turns(sides: Sequence[Side], least_calls: int = 0) -> list[list[Turn]]:
+def take_turns(sides: Sequence[Side], least_calls: int = 0, most_rounds: int | None = None) -> list[list[Turn]]:
     """Each side's turns, taken in the order given, round after round. The sides start and end paused.
 
     A side always follows another, so every turn starts with caches equally cold.
@@ -33,7 +33,7 @@ def take_turns(sides: Sequence[Side], least_calls: int = 0) -> list[list[Turn]]:
     alike = slowest < fastest * _ALIKE or feeds > 1
     calls = [_calls_in_a_turn(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
-    rounds = max(1, min(_TURNS, round(_ALL_TURNS_NS * len(sides) / 2 / round_ns)))
+    rounds = max(1, min(most_rounds or _TURNS, round(_ALL_TURNS_NS * len(sides) / 2 / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = 1
     if feeds > 1:

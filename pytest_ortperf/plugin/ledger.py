@@ -80,8 +80,7 @@ class Ledger:
             workspace = self._run.workspace
             try:
                 for _, record in results if self._has_remote_workers else ():
-                    if model := workspace.archive.in_work_tree(record["recipe"]["model"]):
-                        workspace.archive.keep(model)
+                    self._run.notices += workspace.archive.keep_recorded(record["recipe"]["model"])
                 self._written += workspace.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")

@@ -54,6 +54,10 @@ class Runtime:
             record["libraries"] = libraries
         return record
 
+    def is_as_recorded(self, record: Json) -> bool:
+        plugins = [None, *self.facts["plugins"].values()]
+        return any(describe(self.facts | {"plugin": plugin}) == describe(record) for plugin in plugins)
+
 
 def describe(record: Json) -> str:
     """A runtime's identity, in words. Two records are the same runtime when these are equal."""
@@ -92,7 +96,7 @@ def pinned_wheels(record: Json, numpy_version: str) -> list[str]:
 class Builds:
     def __init__(self, launcher: Launcher, root: Path, offline: bool, announce: Callable[[str], None]) -> None:
         self._launcher = launcher
-        self._environments = environments.Environments(root, offline, announce)
+        self.environments = environments.Environments(root, offline, announce)
         self._by_python: dict[str, Runtime] = {}
         self._by_spec: dict[RuntimeSpec, Runtime] = {}
 
@@ -111,23 +115,23 @@ class Builds:
                 ) from None
         return self._by_spec[spec]
 
-    def recorded(self, record: Json, provider: Provider, today: Runtime) -> Runtime:
+    def recorded(self, record: Json, today: Runtime) -> Runtime:
         """The runtime that a baseline names: one that is at hand, or else installed now."""
         for runtime in (today, *self._by_python.values()):
-            if describe(runtime.record(provider)) == describe(record):
+            if runtime.is_as_recorded(record):
                 return runtime
         try:
             if record.get("build"):
-                runtime = self._own_build(record, provider)
+                runtime = self._own_build(record)
             else:
                 runtime = self._installed(pinned_wheels(record, today.facts["numpy"]), exact=True)
         except WorkerError as error:
             raise Unobtainable(f"{describe(record)} doesn't start here: {error}") from None
-        if describe(runtime.record(provider)) != describe(record):
+        if not runtime.is_as_recorded(record):
             raise Unobtainable(f"installing {describe(record)} gave {runtime.label}")
         return runtime
 
-    def _own_build(self, record: Json, provider: Provider) -> Runtime:
+    def _own_build(self, record: Json) -> Runtime:
         pythons = [sys.executable] + [
             str(host.interpreter_of(folder))
             for folder, install in environments.cached()
@@ -135,7 +139,7 @@ class Builds:
         ]
         for python in pythons:
             try:
-                if describe(self._at(python).record(provider)) == describe(record):
+                if self._at(python).is_as_recorded(record):
                     return self._at(python)
             except WorkerError:
                 continue
@@ -145,12 +149,12 @@ class Builds:
         )
 
     def _installed(self, install: list[str], exact: bool) -> Runtime:
-        folder = self._environments.provide(install, exact)
+        folder = self.environments.provide(install, exact)
         try:
             return self._at(str(host.interpreter_of(folder)))
         except WorkerError:  # damaged since it was made
             environments.remove(folder)
-            return self._at(str(host.interpreter_of(self._environments.provide(install, exact))))
+            return self._at(str(host.interpreter_of(self.environments.provide(install, exact))))
 
     def _at(self, python: str) -> Runtime:
         if python not in self._by_python:

@@ -4,10 +4,12 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from pytest_ortperf.system import files, host
 
 _MANIFEST = "ortperf.json"
 _INSTALL_TIMEOUT_S = 1800
+_MOST_RELEASES = 200
 # Without these, uv spends most of a minute on a network that isn't there.
 _IMPATIENCE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
 
@@ -63,6 +66,23 @@ class Environments:
             raise Unobtainable(self._failures[folder])
         return folder
 
+    def releases(self, distribution: str, after: str, before: str) -> list[str]:
+        """The versions between two that have a wheel for this Python, oldest first."""
+        found: list[str] = []
+        with tempfile.TemporaryDirectory() as folder:
+            wanted = Path(folder, "wanted.txt")
+            while len(found) < _MOST_RELEASES:
+                wanted.write_text(f"{distribution}>{after},<{found[0] if found else before}")
+                try:
+                    command = ["pip", "compile", "--python", sys.executable, "--no-deps", "--only-binary", ":all:"]
+                    self._uv([*command, "--upgrade", "--output-file", f"{folder}/found.txt"], [str(wanted)])
+                except Unobtainable as error:
+                    if "No solution found" in str(error) or "unsatisfiable" in str(error):
+                        break
+                    raise
+                found.insert(0, re.findall(r"(?m)^[\w-]+==(\S+)", Path(folder, "found.txt").read_text())[0])
+        return found
+
     def _build(self, folder: Path, install: Sequence[str], exact: bool) -> None:
         if self._offline:
             raise Unobtainable("it isn't in the cache, and the run is offline")
@@ -85,7 +105,7 @@ class Environments:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def _uv(self, arguments: list[str], install: Sequence[str] = ()) -> str:
+    def _uv(self, arguments: list[str], install: Sequence[str] = ()) -> None:
         from uv import find_uv_bin
 
         variables, options = package_index.uv_settings(self._root)
@@ -106,7 +126,6 @@ class Environments:
             raise Unobtainable(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
         if done.returncode:
             raise Unobtainable(" ".join(last_lines(done.stderr, 8, 300).split()))
-        return done.stdout
 
 
 def _is_whole(folder: Path) -> bool:

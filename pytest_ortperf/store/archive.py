@@ -54,7 +54,7 @@ class Archive:
         assert wanted is not None
         if wanted not in self._downloads:
             self._lab.progress(f"fetching {wanted.repo}")
-            self._downloads[wanted] = hub.download(wanted, self._settings.offline)
+            self._downloads[wanted] = hub.download(wanted, self._lab.builds.environments, self._settings.offline)
         return self._downloads[wanted]
 
     def describe(self, model: ModelFiles) -> Json:
@@ -182,6 +182,16 @@ class Archive:
                 notes += self._who_keeps(model)
             self._kept[model.digest] = notes
         return self._kept[model.digest]
+
+    def keep_recorded(self, recorded: Json) -> list[str]:
+        """Like `keep`, for a model that was measured elsewhere and may not be here."""
+        if model := self.in_work_tree(recorded) or self.cache.get(recorded["digest"]):
+            return [] if "hub" in recorded else self.keep(model)
+        try:
+            self.find(recorded, [])
+        except Unobtainable as error:
+            return [f"It can't be replayed from here: {error}. Where it is built, run --ort-update with --ort-store."]
+        return []
 
     def _who_keeps(self, model: ModelFiles) -> list[str]:
         root = self._settings.root

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.core.errors import OrtperfError
+from pytest_ortperf.system import host
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -21,9 +22,7 @@ _ABANDONED_AFTER_S = 2 * 24 * 3600
 def cache_folder() -> Path:
     if chosen := os.environ.get("ORTPERF_CACHE"):
         return Path(chosen).expanduser().absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("ortperf")
+    return host.user_cache() / "ortperf"
 
 
 def scratch_folder() -> Path:

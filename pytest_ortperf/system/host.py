@@ -108,6 +108,15 @@ def has_device_file(vendor: str) -> bool:
     return any(os.path.exists(path) for path in paths[vendor])
 
 
+def user_cache() -> Path:
+    # Not platformdirs, whose pytest plugin would then load in every test run.
+    variable, default = {
+        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
+        "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
+    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
+    return Path(os.path.abspath(os.environ.get(variable) or os.path.expanduser(default)))
+
+
 def interpreter_of(environment: Path) -> Path:
     return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 

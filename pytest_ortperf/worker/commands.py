@@ -20,7 +20,6 @@ class Commands:
     def __init__(self, heartbeat: Callable[[], None]) -> None:
         self._heartbeat = heartbeat
         self._calls: list[sessions.Call] = []
-        self._threads: list[int] = []
         self._idle_memory: int | None = None
 
     def ready(self) -> dict[str, Any]:
@@ -59,11 +58,11 @@ class Commands:
     def pin(self, cores: list[int], each: bool) -> dict[str, Any]:
         """Give each of the session's threads its own core, where there are enough."""
         pool = [thread for thread in host.thread_ids() if thread not in self._earlier_threads]
-        self._threads = [os.getpid(), *pool]
-        own_core = each and len(self._threads) <= len(cores)
-        for index, thread in enumerate(self._threads):
+        threads = [os.getpid(), *pool]
+        own_core = each and len(threads) <= len(cores)
+        for index, thread in enumerate(threads):
             host.confine([cores[index]] if own_core else cores, thread)
-        return {"threads": len(self._threads) if self._earlier_threads else None}
+        return {"threads": len(threads) if self._earlier_threads else None}
 
     def first_calls(self, outputs: str | None = None, most_bytes: int | None = None) -> dict[str, Any]:
         """Try every feed once. With `outputs`, check the results, and save them there unless too large."""
@@ -87,11 +86,11 @@ class Commands:
         runs = [call.run for call in self._calls]
         times = []
         beat = _clock()
-        queued = host.queued_ns(self._threads)
+        sleeps = host.sleeps()
         began, cpu_began = _clock(), time.process_time_ns()
         for index in range(offset - discard, offset + calls):
             if index == offset and discard:
-                queued = host.queued_ns(self._threads)
+                sleeps = host.sleeps()
                 began, cpu_began = _clock(), time.process_time_ns()
             run = runs[index % len(runs)]
             start = _clock()
@@ -104,11 +103,11 @@ class Commands:
             if stop_ns and index >= offset and end - began > stop_ns:
                 break
         cpu_ns = time.process_time_ns() - cpu_began
-        waits = [after - before for before, after in zip(queued, host.queued_ns(self._threads))]
+        never_slept = sleeps is not None and sleeps == host.sleeps()
         return {
             "times_ns": times[discard:],
             "cpu_ns": cpu_ns,
-            "queued_ns": max(waits, default=0),
+            "lost_ns": max(0, end - began - cpu_ns) if never_slept else 0,
             "began_ns": began,
             "ended_ns": end,
         }

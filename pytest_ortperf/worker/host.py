@@ -57,9 +57,13 @@ def _read(path: str) -> str:
         return ""
 
 
-def queued_ns(threads: list[int]) -> list[int]:
-    """How long each thread has waited for a core that another process held; 0 where unknown."""
-    return [int((_read(f"/proc/self/task/{thread}/schedstat") or "0 0").split()[1]) for thread in threads]
+def sleeps() -> int | None:
+    """How often this process has given up its core by choice; None where that isn't known."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def peak_memory(reset: bool = False) -> int | None:

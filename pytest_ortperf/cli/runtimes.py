@@ -1,0 +1,84 @@
+"""`ortperf runtimes`"""
+
+import argparse
+import os
+import shutil
+
+from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
+from pytest_ortperf.config import providers
+from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec, parse_runtime
+from pytest_ortperf.core.errors import OrtperfError, UsageError
+from pytest_ortperf.core.text import counted
+from pytest_ortperf.core.units import format_bytes
+from pytest_ortperf.gate.workspace import Workspace
+from pytest_ortperf.runtimes import builds, environments, machine
+from pytest_ortperf.store import records
+from pytest_ortperf.system import files
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    sync = actions.add_parser("sync", help="install the project's runtimes, and those that its baselines name")
+    sync.add_argument("--runtime", action="append", default=[], metavar="SPEC", help="install this one too")
+    add_flags(sync, "baselines", "offline")
+    sync.set_defaults(run=_sync)
+    actions.add_parser("list", help="show the project's runtimes and the cached ones").set_defaults(run=_list)
+    actions.add_parser("clean", help="remove every cached runtime and TensorRT engine").set_defaults(run=_clean)
+
+
+def configured(workspace: Workspace) -> list[RuntimeSpec]:
+    settings = workspace.settings
+    chosen = settings.flag_axes.runtime or settings.file_axes.runtime
+    return list(dict.fromkeys([*(chosen.values if chosen else [CURRENT]), *settings.runtimes.values()]))
+
+
+def _sync(arguments: argparse.Namespace) -> int:
+    with open_workspace(given_flags(arguments)) as workspace:
+        settings, lab, faults = workspace.settings, workspace.lab, 0
+        extra = [
+            parse_runtime(text, "--runtime", settings.working_folder, settings.runtimes) for text in arguments.runtime
+        ]
+        ready = []
+        for spec in dict.fromkeys([*configured(workspace), *extra]):
+            try:
+                ready.append(lab.builds.get(spec))
+                say(f"{spec}: {ready[-1].label}")
+            except UsageError as error:
+                faults += spec != CURRENT or not (settings.runtimes or extra)
+                say(f"{spec}: {error}")
+        wanted = {}
+        for text in workspace.own.whole().values():
+            for record in text.all().values():
+                for runtime in ready:
+                    old = records.old_runtime(record, runtime.record(providers.CPU), machine.machine_class())
+                    if old and builds.describe(old) not in wanted and not any(one.is_as_recorded(old) for one in ready):
+                        wanted[builds.describe(old)] = (old, runtime)
+        for label, (old, today) in wanted.items():
+            try:
+                lab.builds.recorded(old, today)
+                say(f"from the baselines: {label}")
+            except OrtperfError as error:
+                faults += 1
+                say(f"from the baselines: {error}")
+    return int(faults > 0)
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    with open_workspace({}) as workspace:
+        for spec in workspace.settings.runtimes.values():
+            tied = f", for {', '.join(spec.eps)}" if spec.eps else ""
+            say(f"{spec.name}: {spec.python or ' '.join(spec.install)}{tied}")
+    rows = [
+        (" ".join(map(os.path.basename, install)), format_bytes(files.size_of(folder)), folder)
+        for folder, install in environments.cached()
+    ]
+    say_table([("cached", "size", "folder"), *sorted(rows)] if rows else [("No runtime is cached.",)], right=[1])
+
+
+def _clean(arguments: argparse.Namespace) -> None:
+    cached = environments.cached()
+    for folder, _ in cached:
+        environments.remove(folder)
+    files.remove_abandoned(environments.home(), "*")
+    shutil.rmtree(files.cache_folder() / "tensorrt", ignore_errors=True)
+    say(f"Removed {counted(len(cached), 'runtime')}.")

@@ -1,0 +1,215 @@
+"""`ortperf tune`"""
+
+import argparse
+import csv
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from pytest_ortperf.cli.context import one_model, open_workspace, say, table_text
+from pytest_ortperf.cli.tune_arguments import TuneArguments, define_arguments, read_arguments
+from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.core.text import counted, one_line, shell_command
+from pytest_ortperf.gate.cases import runnable_feeds
+from pytest_ortperf.gate.trial import Trial
+from pytest_ortperf.gate.workspace import Workspace
+from pytest_ortperf.report import html, table
+from pytest_ortperf.report.writers import write_text
+from pytest_ortperf.system.files import write_atomically
+from pytest_ortperf.tune import code, results, setup
+from pytest_ortperf.tune.search import Search, Tuning
+from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.tune.track import Goal, WorkerTrack
+
+_ROWS_SHOWN = 10
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    define_arguments(parser)
+    parser.set_defaults(run=lambda arguments: _run(read_arguments(arguments)))
+
+
+def _run(arguments: TuneArguments) -> int:
+    with open_workspace(arguments.flags) as workspace:
+        settings, lab, notes = workspace.settings, workspace.lab, list(arguments.notes)
+        model = one_model(arguments.model, settings)
+        case = setup.reference_case(settings, model)
+        trial = Trial(workspace, case, workspace.archive.today(model), None, lab.scratch)
+        feeds = runnable_feeds(trial)
+        space = setup.make_space(lab, settings, case, trial.graph, len(feeds), arguments.objective, notes)
+        try:
+            arguments.result.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"--result: can't make the folder {arguments.result}: {error.strerror}. Name another."
+            ) from None
+        goal = Goal(
+            arguments.objective,
+            arguments.calls,
+            arguments.duration_s,
+            case.rules.tolerance.get("outputs", Goal.outputs_limit),
+        )
+        track = WorkerTrack(lab, trial.new, trial.model.size, goal)
+        for note in (*notes, *filter(None, [trial.workload.describe()]), *track.notes):
+            say(f"note: {note}")
+        lab.progress = lambda text: None  # the bar has the line now
+        with tqdm(
+            total=100,
+            disable=None,
+            leave=False,
+            bar_format="{percentage:3.0f}%|{bar:20}| {elapsed} {desc}",
+            dynamic_ncols=True,
+        ) as bar:
+
+            def progress(share: float, text: str) -> None:
+                bar.n = max(bar.n, 100 * share)
+                bar.set_description_str(one_line(text))
+
+            tuning = Search(
+                space,
+                track,
+                Candidate(runtime=case.runtime),
+                defaults_can_win=setup.includes_defaults(space),
+                fixed=bool(goal.calls or goal.duration_s),
+                budget_s=case.rules.max_time if "max-time" in arguments.flags else None,
+                latency_limit_ms=arguments.latency_limit_ms,
+                progress=progress,
+            ).run()
+        return _Handover(arguments, workspace, trial, track, tuning).deliver()
+
+
+class _Handover:
+    def __init__(
+        self, arguments: TuneArguments, workspace: Workspace, trial: Trial, track: WorkerTrack, tuning: Tuning
+    ) -> None:
+        self._arguments, self._workspace, self._trial, self._track, self._tuning = (
+            arguments,
+            workspace,
+            trial,
+            track,
+            tuning,
+        )
+        self._folder = arguments.result
+        self._entries = results.entries(tuning, arguments.objective, self._command)
+
+    def _command(self, candidate: Candidate) -> str:
+        flags = self._arguments.flags
+        same = [f"--{name}={value}" for name in ("dim", "shape", "inputs", "runtime") for value in flags.get(name, [])]
+        return shell_command(["ortperf", "tune", self._arguments.model, *code.flags(candidate), *same])
+
+    def deliver(self) -> int:
+        tuning = self._tuning
+        self._remove_earlier_results()
+        best = list(dict.fromkeys([*tuning.standings.ranked()[: self._arguments.top], *filter(None, [tuning.pick])]))
+        for candidate in best:
+            self._entries[candidate]["code_snippet"] = results.code_snippet(self._track, candidate)
+        if tuning.pick:
+            self._write_best(tuning.pick)
+        try:
+            for candidate in () if tuning.interrupted else best:
+                self._look_closer(candidate)
+        except KeyboardInterrupt:
+            tuning.interrupted = True
+        entries, conclusion = list(self._entries.values()), results.conclusion(tuning, self._arguments.objective)
+        write_text(self._folder / "latencies.json", json.dumps(entries, indent=1) + "\n")
+        write_text(self._folder / "latencies.txt", "\n".join([self._table(entries), "", *conclusion, ""]))
+        write_text(
+            self._folder / "report.html",
+            html.render_tuning(self._arguments.model, self._arguments.objective, entries, conclusion),
+        )
+        ran = [entry for entry in entries if "avg" in entry]
+        shown = [
+            entry for index, entry in enumerate(entries) if index < _ROWS_SHOWN or "error" in entry or entry["defaults"]
+        ]
+        say("\n".join([self._table(shown), "", f"{counted(len(ran), 'configuration')} measured.", *conclusion]))
+        if tuning.pick:
+            say(
+                f"\n{self._folder / 'best.py'} builds it. To gate it from now on, put this in pyproject.toml:\n\n{self._settings(tuning.pick)}"
+            )
+        return 130 if tuning.interrupted else 0 if tuning.pick and tuning.standings.overshoot(tuning.pick) == 1 else 1
+
+    def _remove_earlier_results(self) -> None:
+        """Only files that an earlier search lists as its own."""
+        try:
+            names = [
+                results.file_stem(entry["name"]) for entry in json.loads((self._folder / "latencies.json").read_bytes())
+            ]
+        except (OSError, ValueError, KeyError, TypeError):
+            return
+        for name in ("best.py", *(f"profile_{name}.{kind}" for name in names for kind in ("json", "tsv"))):
+            (self._folder / name).unlink(missing_ok=True)
+
+    def _write_best(self, pick: Candidate) -> None:
+        feed = self._trial.workload.feeds[0]
+        is_plain = all(isinstance(value, np.ndarray) and value.dtype.kind in "biufO" for value in feed.values())
+        if is_plain:
+            saved = io.BytesIO()
+            np.savez(saved, *(value.astype(str) if value.dtype.kind == "O" else value for value in feed.values()))
+            write_atomically(self._folder / "inputs.npz", saved.getvalue())
+        source = code.python_source(
+            self._track.subject(pick), f"The best configuration found: {pick.name}", list(feed) if is_plain else None
+        )
+        write_text(self._folder / "best.py", source)
+
+    def _look_closer(self, candidate: Candidate) -> None:
+        entry = self._entries[candidate]
+        usage, rows = results.look_closer(
+            self._workspace.lab, self._track, candidate, self._folder / f"profile_{entry['name']}.json"
+        )
+        entry |= usage
+        text = io.StringIO()
+        csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
+            [
+                ["node", "operator", "provider", "runs", "microseconds"],
+                *([table.as_text(cell) for cell in row] for row in rows),
+            ]
+        )
+        write_text(self._folder / f"profile_{entry['name']}.tsv", text.getvalue())
+
+    def _table(self, entries: list[Json]) -> str:
+        extra = [] if self._arguments.objective == "median" else [self._arguments.objective]
+        columns = ["avg", "p90", "p95", *extra]
+        marks: dict[str, Callable[[Json], object]] = {
+            "best": lambda entry: entry["recommended"],
+            "tie": lambda entry: entry["tied"],
+            "defaults": lambda entry: entry["defaults"],
+            "over the limit": lambda entry: not entry["within_limit"],
+        }
+        rows = [
+            [
+                entry["configuration"],
+                *(f"{entry[name]:.4g}" for name in columns),
+                ", ".join(name for name, holds in marks.items() if holds(entry)),
+            ]
+            for entry in entries
+            if "error" not in entry
+        ]
+        header = ["configuration", *(f"{name} {'/s' if name == 'throughput' else 'ms'}" for name in columns), ""]
+        failures = [
+            f"error: {entry['configuration']}: {entry['error'].splitlines()[0]}"
+            for entry in entries
+            if "error" in entry
+        ]
+        return "\n".join([table_text([header, *rows], right=range(1, 1 + len(columns))), *failures])
+
+    def _settings(self, pick: Candidate) -> str:
+        case, root = self._trial.case, self._workspace.settings.root
+        assert case.model is not None
+
+        def from_root(path: Path) -> str:
+            return relative_name(path, root) or str(path)
+
+        return code.gate_settings(
+            pick,
+            self._track.subject(pick),
+            from_root(case.model.path) if case.model.path else self._arguments.model,
+            dict(case.dims),
+            {name: "x".join(map(str, shape)) for name, shape in case.rules.shape.items()},
+            [Path(from_root(path)) for path in case.rules.inputs],
+        )

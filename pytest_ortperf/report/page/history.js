@@ -1,0 +1,41 @@
+// Each case's latency along its history.
+
+const last = (series) => series.points.at(-1);
+const chart = element("div", { id: "chart" });
+const chartTitle = element("h2");
+
+function showSeries({ id, points }) {
+  chartTitle.textContent = id;
+  const x = points.map((_, index) => index);
+  const hover = (point) => [point.when.slice(0, 10), point.subject, ...point.changes, `measured ${figure(point.measured_ms)} ms on ${point.machine}`];
+  draw(chart, () => [[
+    {
+      name: "chained by paired ratios", x, y: points.map((point) => point.latency_ms),
+      mode: "lines+markers+text", line: { color: colour("new"), shape: "hv" }, textposition: "top center", cliponaxis: false,
+      text: points.map((point, index) => (point.step ? percent(point.ratio) : index && point.ratio === null ? "not compared" : "")),
+      marker: {
+        size: points.map((point) => (point.step ? 11 : 6)),
+        color: points.map((point) => colour(!point.step ? "new" : point.ratio > 1 ? "bad" : "good")),
+      },
+      hovertext: points.map((point) => hover(point).filter(Boolean).map(label).join("<br>")), hoverinfo: "y+text",
+    },
+    { name: "as measured, on whichever machine", x, y: points.map((point) => point.measured_ms), mode: "markers", marker: { color: colour("old"), symbol: "x-thin-open", size: 8 } },
+  ], {
+    height: 420,
+    xaxis: { tickvals: x, ticktext: points.map((point) => label(point.source)), zeroline: false },
+    yaxis: { title: { text: "median, ms" }, rangemode: "tozero" },
+  }]);
+}
+
+const table = sortableTable([
+  { name: "case", cell: (series) => series.id, key: (series) => series.id },
+  { name: "now, ms", figure: true, cell: (series) => figure(last(series).latency_ms), key: (series) => last(series).latency_ms },
+  { name: "since the first record", figure: true, cell: (series) => percent(last(series).relative), key: (series) => last(series).relative },
+  { name: "steps", figure: true, cell: (series) => series.points.filter((point) => point.step).length, key: (series) => series.points.filter((point) => point.step).length },
+], showSeries);
+
+startPage("ortperf history", "A change of machine is no step: only paired comparisons move the line.");
+document.body.append(card(null, chartTitle, chart), card(null, table.node));
+data.sort((a, b) => last(b).relative - last(a).relative);
+table.show(data);
+if (data.length) table.select(data[0]);

@@ -1,0 +1,143 @@
+// The report of a run.
+
+const cases = data.cases;
+const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.accepted || one.verdict === "inconclusive" ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
+const median = (one) => one.latency_ms?.median;
+const axesText = (one) => Object.entries(one.axes).map(([name, value]) => `-${name}:${value}`).join("");
+const configuration = (one) => `${one.provider.replace("ExecutionProvider", "").toLowerCase()}-t${one.threads}${axesText(one)}${one.worker ? ` on ${one.worker}` : ""}`;
+// The id without the axes, which the heat map lays across.
+function subject(one) {
+  const end = `-t${one.threads}${axesText(one)}]`;
+  return one.id.endsWith(end) ? one.id.slice(0, -end.length).replace(/\w+$/, "").replace(/-$/, "]").replace(/\[$/, "") : one.id;
+}
+
+function intervalBar(one) {
+  if (one.ratio === null) return "";
+  // Linear near zero and compressed far from it, so that +3% and 300x both show.
+  const place = (ratio) => Math.max(2, Math.min(98, 40 + 15 * Math.asinh(Math.log(ratio) / 0.04)));
+  const mark = (className, ratio) => {
+    const node = element("div", { className });
+    node.style.left = `${place(ratio)}%`;
+    return node;
+  };
+  const span = mark("span", one.ratio_low ?? one.ratio);
+  span.style.width = `${place(one.ratio_high ?? one.ratio) - place(one.ratio_low ?? one.ratio)}%`;
+  const limit = mark("limit", 1 + (one.comparisons.median?.tolerance ?? 0));
+  return element("div", { className: `interval ${tone(one)}` }, mark("zero", 1), limit, span, mark("point", one.ratio));
+}
+
+const table = sortableTable([
+  { name: "case", cell: (one) => one.title, key: (one) => one.title },
+  { name: "verdict", cell: (one) => element("span", { className: tone(one) }, one.verdict_text), key: (one) => cases.indexOf(one) },
+  { name: "median", figure: true, cell: (one) => one.latency_text, key: median },
+  { name: "change", figure: true, cell: (one) => one.change_text, key: (one) => one.ratio },
+  { name: "interval and limit", cell: intervalBar, key: (one) => one.ratio_low },
+  { name: "method", cell: (one) => one.method_text, key: (one) => one.method_text },
+], showCase);
+const search = element("input", { id: "search", type: "search", placeholder: "Filter cases", oninput: refresh });
+const verdicts = ["all verdicts", ...new Set(cases.map((one) => one.verdict))];
+const verdict = element("select", { id: "verdict", onchange: refresh }, ...verdicts.map((name) => element("option", {}, name)));
+const count = element("span", { id: "count", className: "faint" });
+const shade = element("select", { id: "shade", onchange: refresh }, element("option", {}, "change"), element("option", {}, "latency"));
+const detail = element("section", { id: "detail" });
+const heatMap = element("div", { id: "heat-map" });
+
+function refresh() {
+  const words = search.value.toLowerCase().split(/\s+/);
+  const shown = cases.filter((one) => (verdict.selectedIndex === 0 || one.verdict === verdict.value) && words.every((word) => one.title.toLowerCase().includes(word)));
+  table.show(shown);
+  count.textContent = `${shown.length} of ${cases.length}`;
+  drawHeatMap(shown.filter(median));
+}
+
+function drawHeatMap(shown) {
+  const distinct = (name) => [...new Set(shown.map(name))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  let [rowOf, columnOf] = [subject, configuration];
+  if (distinct(columnOf).length > Math.max(8, distinct(rowOf).length)) [rowOf, columnOf] = [columnOf, rowOf];
+  const [rows, columns] = [distinct(rowOf), distinct(columnOf)];
+  const grid = rows.map(() => columns.map(() => null));
+  for (const one of shown) grid[rows.indexOf(rowOf(one))][columns.indexOf(columnOf(one))] = one;
+  const byChange = shade.value === "change";
+  const each = (value) => grid.map((row) => row.map((one) => (one ? value(one) : null)));
+  const ticks = (names, most) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => label(shorten(name, most))), showgrid: false, zeroline: false, fixedrange: true });
+  draw(heatMap, () => [[{
+    type: "heatmap",
+    z: each((one) => (byChange ? Math.log(one.ratio ?? 1) : Math.log(median(one)))),
+    text: each((one) => (!byChange ? one.latency_text : one.ratio === null ? label(one.verdict) : percent(one.ratio))),
+    hovertext: each((one) => `${label(one.title)}<br>${one.latency_text} ${one.change_text} ${label(one.verdict_text)}`),
+    hoverinfo: "text", hoverongaps: false, texttemplate: columns.length <= 16 ? "%{text}" : "", textfont: { size: 12 },
+    xgap: 2, ygap: 2, showscale: false,
+    ...(byChange
+      ? { zmin: -0.2, zmax: 0.2, colorscale: [[0, colour("new")], [0.5, colour("even")], [1, colour("bad")]] }
+      : { colorscale: [[0, colour("even")], [1, colour("warn")]] }),
+  }], {
+    height: (columns.length > 6 ? 150 : 50) + 28 * rows.length,
+    xaxis: { ...ticks(columns, 32), side: "top" },
+    yaxis: { ...ticks(rows, 60), autorange: "reversed" },
+  }]).then(() => {
+    heatMap.removeAllListeners("plotly_click");
+    heatMap.on("plotly_click", ({ points: [point] }) => {
+      if (!grid[point.y][point.x]) return;
+      table.select(grid[point.y][point.x]);
+      detail.scrollIntoView({ block: "nearest" });
+    });
+  });
+}
+
+function distributions(one) {
+  const traces = Object.entries(one.distribution_ms).map(([side, values]) => ({
+    name: label(side), x: values, y: values.map((_, index) => (100 * (index + 0.5)) / values.length),
+    mode: "lines", line: { color: colour(side === "old" ? "old" : "new"), width: 2.5 },
+  }));
+  const all = traces.flatMap((trace) => trace.x);
+  const type = Math.max(...all) > 8 * Math.min(...all) ? "log" : "linear";
+  return [traces, { showlegend: true, xaxis: { title: { text: "latency, ms" }, type }, yaxis: { title: { text: "calls this fast" }, ticksuffix: "%" } }];
+}
+
+function operators(one) {
+  const rows = one.explanation.operators;
+  const bars = (side) => ({ type: "bar", orientation: "h", name: side, y: rows.map((row) => label(row.op)), x: rows.map((row) => row[`${side}_ms`]), marker: { color: colour(side) } });
+  return [[bars("old"), bars("new")], { xaxis: { title: { text: "ms in a profiled call" } }, yaxis: { type: "category", autorange: "reversed" } }];
+}
+
+function scaling(kin) {
+  const points = [...kin].sort((a, b) => a.thread_count - b.thread_count);
+  const x = points.map((one) => one.thread_count);
+  const line = (name, y, more) => ({ name, x, y, mode: "lines+markers", line: { color: colour(name === "new" ? "new" : "old"), ...more } });
+  const traces = [line("new", points.map(median))];
+  if (points.every((one) => one.ratio !== null)) traces.push(line("old", points.map((one) => median(one) / one.ratio)));
+  traces.push({ ...line("perfect scaling", x.map((threads) => (median(points[0]) * x[0]) / threads), { dash: "dot", width: 1 }), mode: "lines" });
+  return [traces, { xaxis: { title: { text: "threads" }, tickvals: x }, yaxis: { title: { text: "median, ms" }, rangemode: "tozero" } }];
+}
+
+function showCase(one) {
+  for (const node of detail.querySelectorAll(".js-plotly-plot")) Plotly.purge(node);
+  const kin = cases.filter((other) => median(other) && other.thread_count && subject(other) === subject(one) && other.provider === one.provider && other.worker === one.worker && axesText(other) === axesText(one));
+  const charts = [
+    Object.keys(one.distribution_ms).length && ["Distribution", () => distributions(one)],
+    one.explanation?.operators.length && ["Operators that differ", () => operators(one)],
+    new Set(kin.map((other) => other.thread_count)).size > 1 && ["Scaling with threads", () => scaling(kin)],
+  ].filter(Boolean).map(([title, describe]) => ({ title, describe, node: element("div") }));
+  const figures = [...Object.entries(one.latency_ms ?? {}).map(([name, value]) => [`${name}_ms`, value]), ...Object.entries(one.metrics)];
+  const listed = figures.filter(([, value]) => typeof value === "number").map(([name, value]) => `${name} ${figure(value)}`);
+  detail.replaceChildren(
+    element("h2", {}, `${one.title}: `, element("span", { className: tone(one) }, one.verdict_text)),
+    element("pre", {}, [one.message, ...one.notes].join("\n")),
+    element("div", { className: "columns" }, ...charts.map(({ title, node }) => element("div", {}, element("h2", { className: "faint" }, title), node))),
+    element("div", { className: "faint" }, [one.runtime, ...listed].filter(Boolean).join(" · ")),
+  );
+  for (const { node, describe } of charts) draw(node, describe);
+}
+
+startPage(`ortperf: ${data.tally}`, data.facts.join(" · "));
+if (!cases.some((one) => one.ratio !== null)) shade.value = "latency";
+if (cases.length) {
+  document.body.append(
+    card(null, element("div", { className: "controls" }, search, verdict, count), table.node),
+    detail,
+    card(null, element("div", { className: "controls" }, element("h2", {}, "Matrix"), shade), element("div", { className: "scroll" }, heatMap)),
+  );
+  refresh();
+  table.select(cases[0]);
+}
+if (data.notes.length) document.body.append(card("Notes", element("ul", { className: "scroll" }, ...data.notes.map((note) => element("li", {}, note)))));

@@ -1,0 +1,40 @@
+"""Resolving a git conflict in a baseline file, record by record."""
+
+from collections.abc import Callable
+
+from pytest_ortperf.core.results import Json
+from pytest_ortperf.store import records
+from pytest_ortperf.store.baseline_text import BaselineText
+
+
+def resolve(
+    ancestor: BaselineText, ours: BaselineText, theirs: BaselineText, is_current: Callable[[Json], bool]
+) -> tuple[str, list[str]]:
+    """The merged text, and the ids for which neither side recorded the model that is in the work tree."""
+    changes: dict[str, Json | None] = {}
+    stale = []
+    for case_id in sorted({*ours, *theirs}):
+        was, mine, other = ancestor.get(case_id), ours.get(case_id), theirs.get(case_id)
+        if other in (was, mine):
+            continue
+        if mine == was or mine is None or other is None:
+            changes[case_id] = other if mine == was else mine or other
+        elif records.same_subject(mine, other):
+            changes[case_id] = records.merged(mine, _news(other, was))
+        elif is_current(other) and not is_current(mine):
+            changes[case_id] = other
+        elif not is_current(mine):
+            stale.append(case_id)
+    return ours.with_changes(changes), stale
+
+
+def _news(record: Json, was: Json | None) -> Json:
+    """Without what it only inherited, which would undo the other side's news."""
+    if was is None or not records.same_subject(record, was):
+        return record
+    runtimes = [runtime for runtime in record["recipe"]["runtimes"] if runtime not in was["recipe"]["runtimes"]]
+    news = record | {
+        "recipe": record["recipe"] | {"runtimes": runtimes},
+        "machines": [entry for entry in record["machines"] if entry not in was["machines"]],
+    }
+    return {key: value for key, value in news.items() if key != "lineage" or value != was.get("lineage")}

@@ -1,0 +1,113 @@
+"""A configuration as things to run: Python, a tuner command, and settings for the gate."""
+
+import json
+from pathlib import Path
+
+from pytest_ortperf.config.options import CUSTOM_OPS
+from pytest_ortperf.core.text import one_line
+from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.runtimes.sessions import session_spec
+from pytest_ortperf.tune.space import Candidate
+
+_RUN = """
+def run(session, feed):
+    return session.run(None, feed)
+"""
+_RUN_BOUND = '''
+def bind(session, feed):
+    """Bind once for each set of buffers; only run_with_iobinding was timed."""
+    binding = session.io_binding()
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, {device!r}, {device_id})
+    return binding
+
+
+def run(session, feed):
+    binding = bind(session, feed)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+'''
+_MAIN = """
+if __name__ == "__main__":
+    session = create_session()
+    print("Running on", session.get_providers()[0])
+"""
+_TRY_FEED = """\
+    with np.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), "inputs.npz")) as saved:
+        feed = {{name: saved[f"arr_{{index}}"] for index, name in enumerate({names!r})}}
+    for output, value in zip(session.get_outputs(), run(session, feed)):
+        print(output.name, getattr(value, "shape", type(value).__name__))
+"""
+
+
+def python_source(subject: Subject, title: str, input_names: list[str] | None) -> str:
+    """A program that stands alone. With `input_names`, it also runs the inputs.npz beside it."""
+    spec = session_spec(subject.runtime, subject.provider, subject.options, subject.threads)
+    lines = [f"# {one_line(title)}", f"# Measured on {subject.runtime.label}.", "import os", ""]
+    lines.append('os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")')
+    for name, value in subject.env.items():
+        lines.append(f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}")
+    lines += ["", *(["import numpy as np"] if input_names is not None else []), "import onnxruntime as ort"]
+    lines += [
+        *([f"import {spec['plugin']} as plugin"] if spec["plugin"] else []),
+        "",
+        f"MODEL = {str(subject.model)!r}",
+    ]
+    body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts["libraries"] else []
+    body.append("options = ort.SessionOptions()")
+    for name, value in spec["attributes"].items():
+        body.append(f"options.{name} = " + (f"ort.{'.'.join(value)}" if isinstance(value, list) else repr(value)))
+    body += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in spec["entries"].items()]
+    body += [f"options.register_custom_ops_library({path!r})" for path in spec["custom_ops"]]
+    if spec["plugin"]:
+        lines += ["", "ort.register_execution_provider_library(plugin.__name__, plugin.get_library_path())"]
+        body += [
+            "devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]",
+            f"options.add_provider_for_devices([devices[{spec['device_id']}]], {spec['providers'][0][1]!r})",
+            "return ort.InferenceSession(model, options)",
+        ]
+    else:
+        providers = [(name, own) if own else name for name, own in spec["providers"]]
+        body.append(f"return ort.InferenceSession(model, options, providers={providers!r})")
+    lines += ["", "", "def create_session(model=MODEL):", *(f"    {line}" for line in body), ""]
+    lines.append(_RUN_BOUND.format(**spec) if spec["io_binding"] else _RUN)
+    lines.append(_MAIN + ("" if input_names is None else _TRY_FEED.format(names=input_names)))
+    return "\n".join(lines)
+
+
+def flags(candidate: Candidate) -> list[str]:
+    """The tuner's flags that leave only this candidate's axes."""
+    words = [f"--eps={candidate.provider.name}", f"--threads={candidate.threads or 'default'}"]
+    options = {"execution_mode": "sequential", "opt_level": "all", "spinning": "true", "io_binding": "false"}
+    for kind, settings in (("option", options | candidate.settings("option")), ("env", candidate.settings("env"))):
+        words += [f"--{kind}={key}=" + value.replace(",", "\\,") for key, value in settings.items()]
+    return words + ([f"--callers={candidate.callers}"] if candidate.callers > 1 else [])
+
+
+def gate_settings(
+    candidate: Candidate, subject: Subject, model: str, dims: dict[str, int], shapes: dict[str, str], inputs: list[Path]
+) -> str:
+    """The lines of pyproject.toml that gate this configuration."""
+
+    def text(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    lines = ["[tool.ortperf]", f"models = [{text(model)}]", f"eps = [{text(candidate.provider.name)}]"]
+    lines.append(f"threads = [{text(candidate.threads or 'default')}]")
+    if candidate.runtime.name and not candidate.runtime.eps:
+        lines.append(f"runtime = {text(candidate.runtime.name)}")
+    elif not candidate.runtime.name and (candidate.runtime.install or candidate.runtime.python):
+        lines.append(f"runtime = {text(str(candidate.runtime))}")
+    lines += [f"callers = {candidate.callers}"] if candidate.callers > 1 else []
+    lines += [f"inputs = {text([path.as_posix() for path in inputs])}"] if inputs else []
+    options = {key: value.splitlines() if key == CUSTOM_OPS else value for key, value in subject.options.items()}
+    env = {name: value or "" for name, value in subject.env.items()}
+    tables: dict[str, dict[str, object]] = {"option": {**options}, "env": {**env}, "dim": {**dims}, "shape": {**shapes}}
+    for key, table in tables.items():
+        if table:
+            lines.append(
+                f"{key} = {{ " + ", ".join(f"{text(name)} = {text(value)}" for name, value in table.items()) + " }"
+            )
+    return "\n".join(lines)

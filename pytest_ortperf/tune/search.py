@@ -1,0 +1,222 @@
+"""The search, given a way to measure: explore, race the contenders, then confirm the pick afresh."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from pytest_ortperf.gate.intervals import Interval
+from pytest_ortperf.tune.space import Candidate, Space
+from pytest_ortperf.tune.standings import Observation, Standings
+
+Effort = Literal["glance", "thorough", "fixed"]
+_EXPANDED_WITHIN = 1.25
+_CONTENDING_WITHIN = 1.15
+_TIE = math.log(1.01)
+_MOST_EXPANSIONS = 12
+_MOST_RACES = 10
+_CONFIRMATIONS = (4, 8)
+# The shares of a time budget at which exploring and racing stop.
+_EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
+
+
+class Track(Protocol):
+    lanes: int
+    """How many candidates can be alive at once."""
+
+    def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | str]:
+        """Each in a fresh process, taking turns. A string says why a candidate is out."""
+
+    def now(self) -> float: ...
+
+
+@dataclass
+class Tuning:
+    standings: Standings
+    defaults: Candidate
+    pick: Candidate | None = None
+    ties: list[Candidate] = field(default_factory=list)
+    gain: Interval | None = None
+    """The log of the pick's cost over the defaults', from heats that had no part in picking it."""
+    out_of_time: bool = False
+    interrupted: bool = False
+
+    @property
+    def beats_defaults(self) -> bool:
+        return self.gain is not None and self.gain.high < 0 and self.gain.estimate < -_TIE
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Search:
+    def __init__(
+        self,
+        space: Space,
+        track: Track,
+        defaults: Candidate,
+        *,
+        defaults_can_win: bool = True,
+        fixed: bool = False,
+        budget_s: float | None = None,
+        latency_limit_ms: float | None = None,
+        progress: Callable[[float, str], None] = lambda share, text: None,
+    ) -> None:
+        self._space, self._track, self._defaults = space, track, defaults
+        self._defaults_can_win, self._fixed, self._budget_s, self._progress = (
+            defaults_can_win,
+            fixed,
+            budget_s,
+            progress,
+        )
+        self._standings = Standings(latency_limit_ms)
+        self._tuning = Tuning(self._standings, defaults)
+        self._tried: list[Candidate] = []
+        self._began = track.now()
+
+    def run(self) -> Tuning:
+        tuning = self._tuning
+        try:
+            for phase in (self._measure_all if self._fixed else self._explore, self._race, self._confirm):
+                try:
+                    phase()
+                except _OutOfTime:
+                    tuning.out_of_time = True
+        except KeyboardInterrupt:
+            tuning.interrupted = True
+        if tuning.pick is None or tuning.pick in self._standings.failures:
+            tuning.pick, tuning.gain = next(iter(self._eligible()), None), None
+        return tuning
+
+    def _eligible(self) -> list[Candidate]:
+        return [one for one in self._standings.ranked() if self._defaults_can_win or one != self._defaults]
+
+    def _heat(self, candidates: Sequence[Candidate], effort: Effort, until: float) -> None:
+        if self._budget_s and self._eligible() and self._track.now() - self._began > self._budget_s * until:
+            raise _OutOfTime
+        alive = [one for one in dict.fromkeys(candidates) if one not in self._standings.failures]
+        self._tried += [one for one in alive if one not in self._tried]
+        results = self._track.heat(alive, effort)
+        self._standings.failures |= {one: result for one, result in results.items() if isinstance(result, str)}
+        if observed := {one: result for one, result in results.items() if not isinstance(result, str)}:
+            self._standings.add(observed)
+
+    def _say(self, share: float, doing: str) -> None:
+        leader = next(iter(self._eligible()), None)
+        self._progress(share, f"{doing}, {len(self._tried)} tried" + (f", best {leader.name}" if leader else ""))
+
+    def _glance_at(self, newcomers: Sequence[Candidate], share: float) -> None:
+        """The leader runs in every heat, which ties the heats together."""
+        waiting = list(newcomers)
+        while waiting:
+            self._say(share, "exploring")
+            anchor = self._standings.ranked()[:1]
+            room = self._track.lanes - len(anchor)
+            self._heat([*anchor, *waiting[:room]], "glance", _EXPLORE_UNTIL)
+            waiting = waiting[room:]
+
+    def _measure_all(self) -> None:
+        candidates = list(dict.fromkeys([self._defaults, *self._space.everything()]))
+        for index, candidate in enumerate(candidates):
+            self._say(0.7 * index / len(candidates), "measuring")
+            self._heat([candidate], "fixed", _RACE_UNTIL)
+
+    def _explore(self) -> None:
+        self._glance_at(list(dict.fromkeys([self._defaults, *self._space.seeds()])), 0.05)
+        for step in range(_MOST_EXPANSIONS):
+            # One look can be unlucky, and a wrong centre would waste a whole expansion.
+            self._glance_at(
+                [one for one in self._second_looks() if len(self._standings.seen(one)) < 2], 0.6 - 0.5 / (step + 1)
+            )
+            fresh = [one for centre in self._centres() for one in self._space.neighbours(centre, self._tried)]
+            if not fresh:
+                return
+            self._glance_at(list(dict.fromkeys(fresh)), 0.6 - 0.5 / (step + 1.5))
+
+    def _second_looks(self) -> list[Candidate]:
+        standings, ranked = self._standings, self._standings.ranked()
+        near = [one for one in ranked[1:] if standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _CONTENDING_WITHIN]
+        return [one for one in near if standings.overshoot(one) < 2][: self._track.lanes - 1]
+
+    def _centres(self) -> list[Candidate]:
+        """Each provider's best, since one option can double its speed; and each executor's, if it is close."""
+        standings = self._standings
+        ranked = [one for one in standings.ranked() if one != self._defaults]
+        centres: list[Candidate] = []
+        for candidate in ranked:
+            is_close = standings.cost_ms(candidate) < standings.cost_ms(ranked[0]) * _EXPANDED_WITHIN
+            scope = 3 if is_close else 2
+            if all(candidate.family[:scope] != centre.family[:scope] for centre in centres):
+                centres.append(candidate)
+        # Don't chase a twin that leads by less than the noise: its neighbours are the last centre's over again.
+        return [self._plainest_equal(centre, ranked) for centre in centres]
+
+    def _plainest_equal(self, centre: Candidate, ranked: Sequence[Candidate]) -> Candidate:
+        standings = self._standings
+        equals = [
+            one
+            for one in ranked
+            if (one.family, one.threads, one.callers) == (centre.family, centre.threads, centre.callers)
+            and standings.overshoot(one) <= standings.overshoot(centre)
+            and math.log(standings.cost_ms(one) / standings.cost_ms(centre)) < 2 * _TIE
+        ]
+        return min(equals, key=lambda one: len(one.knobs))
+
+    def _contenders(self) -> list[Candidate]:
+        """The leader, and those not yet shown to be slower, or to be no faster by enough to matter."""
+        standings, ranked = self._standings, self._eligible()
+        contenders = ranked[:1]
+        for one in ranked[1:]:
+            behind = standings.versus(one, ranked[0], confidence=0.9)
+            is_near = standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _CONTENDING_WITHIN
+            is_cheaper = one.cost(self._space.cores) < ranked[0].cost(self._space.cores)
+            is_settled = behind is not None and (behind.low > 0 or (behind.low > -2 * _TIE and not is_cheaper))
+            if is_near and not is_settled and standings.overshoot(one) <= standings.overshoot(ranked[0]):
+                contenders.append(one)
+        return contenders
+
+    def _race(self) -> None:
+        try:
+            for step in range(_MOST_RACES):
+                # The field narrows as the race goes on.
+                contenders = self._contenders()[: max(3, self._track.lanes - step // 2)][: self._track.lanes]
+                if len(contenders) < 2:
+                    break
+                self._say(0.7 + 0.15 * step / _MOST_RACES, f"racing {len(contenders)}")
+                self._heat(contenders, "thorough", _RACE_UNTIL)
+        finally:
+            self._choose()
+
+    def _choose(self) -> None:
+        standings, ranked = self._standings, self._eligible()
+        tied, equal = ranked[:1], ranked[:1]
+        for one in ranked[1:]:
+            behind = standings.versus(one, ranked[0])
+            if behind and math.isfinite(behind.low) and standings.overshoot(one) <= standings.overshoot(ranked[0]):
+                gap = math.log(standings.cost_ms(one) / standings.cost_ms(ranked[0]))
+                tied += [one] if (behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
+                equal += [one] if gap < _TIE else []
+        pick = min(equal, key=lambda one: one.cost(self._space.cores), default=None)
+        self._tuning.pick, self._tuning.ties = pick, [one for one in tied if one != pick]
+
+    def _confirm(self) -> None:
+        """The pick was picked for having done well, so its heats so far flatter it."""
+        tuning, standings, since = self._tuning, self._standings, len(self._standings.heats)
+        pick = tuning.pick
+        if pick is None or pick == self._defaults or self._defaults in standings.failures:
+            return
+        for step in range(1, _CONFIRMATIONS[1] + 1):
+            self._say(0.85 + 0.15 * step / _CONFIRMATIONS[1], "confirming")
+            self._heat([pick, self._defaults], "thorough", 1.0)
+            gain = standings.versus(pick, self._defaults, since)
+            tuning.gain = gain if gain and math.isfinite(gain.high) else None
+            if pick in standings.failures or (
+                step >= _CONFIRMATIONS[0] and gain and (gain.high < 0 or gain.low > -2 * _TIE)
+            ):
+                break
+        is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
+        if self._defaults_can_win and tuning.gain and standings.overshoot(self._defaults) <= standings.overshoot(pick):
+            if tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
+                tuning.ties = [one for one in (pick, *tuning.ties) if one != self._defaults]
+                tuning.pick, tuning.gain = self._defaults, None

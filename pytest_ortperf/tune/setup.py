@@ -1,0 +1,150 @@
+"""From settings and a model to the space to search and the case to start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_ortperf.config import options as option_names
+from pytest_ortperf.config import providers
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
+from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.measure.subjects import thread_count
+from pytest_ortperf.models.elements import ELEMENTS
+from pytest_ortperf.models.graph import Graph
+from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.system import host
+from pytest_ortperf.tune.space import BUILT_IN, Knob, Space, Values, ladder
+
+_HEAVY = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Attention", "Einsum", "Loop", "Pool")
+
+
+def reference_case(settings: Settings, model: ModelRef) -> Case:
+    """onnxruntime's defaults on the CPU, with whatever the project fixes that isn't ours to tune."""
+    axes = settings.flag_axes.over(settings.file_axes)
+    for name, choice in settings.flag_axes.dims.items():
+        if len(choice.values) > 1:
+            raise UsageError(f"--dim {name} has several values, and a search is for one workload. Tune each in turn.")
+    runtimes = axes.runtime.values if axes.runtime else (CURRENT,)
+    return Case(
+        model=model,
+        threads="default",
+        runtime=runtimes[0],
+        env={name: None if choice.is_axis else choice.values[0] for name, choice in axes.env.items()},
+        options={
+            key: value
+            for key, choice in axes.options.items()
+            if not choice.is_axis and key not in BUILT_IN and (value := choice.values[0]) is not None
+        },
+        dims={name: int(choice.values[0] or 0) for name, choice in axes.dims.items()},
+        rules=settings.rules,
+        optional_names=frozenset(
+            {*settings.file_axes.dims, *settings.rules.shape} - {*settings.flag_axes.dims, *settings.flag_shapes}
+        ),
+    )
+
+
+def has_branches(graph: Graph) -> bool:
+    """Whether two heavy nodes could run at once. A graph that we can't see may have any."""
+    depth: dict[str, int] = {}
+    heavy_at: set[int] = set()
+    for node in graph.nodes:
+        own = max((depth.get(name, 0) for name in node.inputs), default=0)
+        if any(name in node.op for name in _HEAVY):
+            own += 1
+            if own in heavy_at:
+                return True
+            heavy_at.add(own)
+        depth |= dict.fromkeys(node.outputs, own)
+    return not heavy_at
+
+
+def _working(lab: Lab, settings: Settings, case: Case, notes: list[str]) -> list[tuple[Provider, RuntimeSpec]]:
+    axes = settings.flag_axes.over(settings.file_axes)
+    tied = {name: spec for spec in settings.runtimes.values() for name in spec.eps}
+    named = [choice.provider for choice in settings.flag_axes.eps or ()]
+    found = {}
+    for spec in axes.runtime.values if axes.runtime else (CURRENT,):
+        installed = lab.availability.installed(lab.builds.get(spec))
+        for provider in named or [*installed, *filter(None, map(providers.lookup, tied))]:
+            home = tied.get(provider.name, spec)
+            status = lab.availability.status(lab.builds.get(home), provider, case.options, case.env)
+            if status.state == "works":
+                found[provider, home] = None
+            elif named and len(named) == 1:
+                raise UsageError(f"{provider.name} was asked for, but {status.reason}.")
+            else:
+                notes.append(f"Left out: {status.reason}.")
+    if not found:
+        raise UsageError("None of the providers asked for works here. See `ortperf doctor`.")
+    return list(found)
+
+
+def make_space(
+    lab: Lab, settings: Settings, case: Case, graph: Graph, feed_count: int, objective: str, notes: list[str]
+) -> Space:
+    flags, cores = settings.flag_axes, host.usable_cores()
+    merged = flags.over(settings.file_axes)
+    axes: dict[Knob, Values] = {("env", name): choice.values for name, choice in merged.env.items() if choice.is_axis}
+    axes |= {
+        ("option", key): choice.values
+        for key, choice in merged.options.items()
+        if choice.is_axis and key not in BUILT_IN
+    }
+    axes = {
+        knob: values if knob[1].endswith(".device_id") else tuple(dict.fromkeys([None, *values]))
+        for knob, values in axes.items()
+    }
+    narrowed = {key: choice.values for key, choice in flags.options.items() if key in BUILT_IN}
+    modes, inter = narrowed.pop("execution_mode", None), narrowed.pop("inter_threads", None)
+    usual = {"opt_level": "all", "spinning": "true", "io_binding": "false"}
+    axes |= {
+        ("option", key): tuple(None if value == usual.get(key) else value for value in values)
+        for key, values in narrowed.items()
+    }
+    threads: Sequence[int | None] | None = None
+    if flags.threads:
+        threads = [count for count in dict.fromkeys(map(thread_count, flags.threads)) if (count or 1) <= cores]
+        if not threads:
+            raise UsageError(f"--threads asks for more than the {cores} cores that are usable here. Ask for fewer.")
+    callers = [settings.rules.callers] if settings.rules.callers else ladder(cores)
+    space = Space(
+        cores=cores,
+        providers=_working(lab, settings, case, notes),
+        threads=threads,
+        inter_threads=[int(count or 0) or cores for count in inter] if inter else None,
+        modes=[mode or "sequential" for mode in modes]
+        if modes
+        else ["sequential", *(["parallel"] if inter or has_branches(graph) else [])],
+        callers=callers if objective == "throughput" else [1],
+        axes=axes,
+        can_bind=all(
+            item.kind == "tensor"
+            and item.element in ELEMENTS
+            and ELEMENTS[item.element].native
+            and ELEMENTS[item.element].family != "string"
+            for item in graph.inputs
+        ),
+        fixed_shapes=feed_count == 1,
+    )
+    for key in flags.options:
+        if (owner := option_names.provider_of(key)) and all(provider.name != owner for provider, _ in space.providers):
+            raise UsageError(
+                f"--option {key} is for {owner}, which isn't being tuned. Drop it, or add {owner} to --eps."
+            )
+    if list(space.modes) == ["parallel"] and not space.inter_threads and cores == 1:
+        return replace(space, inter_threads=[2])
+    return space
+
+
+def includes_defaults(space: Space) -> bool:
+    """Whether onnxruntime's defaults are among what the user would accept."""
+    return (
+        any(provider == CPU for provider, _ in space.providers)
+        and (space.threads is None or None in space.threads)
+        and "sequential" in space.modes
+        and 1 in space.callers
+        and all(None in values for values in space.axes.values())
+    )
