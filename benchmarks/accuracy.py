@@ -165,7 +165,8 @@ def show(results):
             if row["row"] == name:
                 runs[row["neighbour"], row["batch"]].append(row["failed"])
         print(
-            f"{name}: {sum(map(any, runs.values()))} of {len(runs)} runs of {max(map(len, runs.values()), default=0)} cases had a failure"
+            f"{name}: {sum(map(any, runs.values()))} of {len(runs)} runs of "
+            f"{max(map(len, runs.values()), default=0)} cases had a failure"
         )
 
 

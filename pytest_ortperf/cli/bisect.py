@@ -1,6 +1,7 @@
 """`ortperf bisect`"""
 
 import argparse
+import functools
 import posixpath
 import re
 from collections.abc import Callable
@@ -90,7 +91,8 @@ def _run(arguments: argparse.Namespace) -> int:
         trial, finding = _replay(workspace, case, culprit.last_good, culprit.first_bad, tolerance)
         step = finding.comparisons["median"]
         say(
-            f"First slow: {culprit.first_bad.label}, {format_change(step.ratio, step.low, step.high)} over {culprit.last_good.label}"
+            f"First slow: {culprit.first_bad.label}, "
+            f"{format_change(step.ratio, step.low, step.high)} over {culprit.last_good.label}"
         )
         if culprit.skipped:
             say(f"Or one of those that couldn't be run: {', '.join(version.label for version in culprit.skipped)}")
@@ -155,9 +157,9 @@ def _commits(workspace: Workspace, case: Case, model: ModelRef, good: str, bad: 
     versions = [
         _Version(
             repository.text("log", "-1", "--format=%h %s", commit) or commit,
-            lambda commit=commit: archive.at_commit(commit, path),
+            functools.partial(archive.at_commit, commit, path),
             case.runtime,
-        )  # type: ignore[misc]
+        )
         for commit in (start, *commits)
     ]
     if bad is None and archive.today(model).digest != archive.at_commit(end, path).digest:

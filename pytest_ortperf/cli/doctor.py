@@ -34,7 +34,8 @@ def _run(arguments: argparse.Namespace) -> int:
                 healthy = False
             else:
                 say(
-                    f"\n{spec}: {working[-1].label}, Python {working[-1].facts['python']}, numpy {working[-1].facts['numpy']}"
+                    f"\n{spec}: {working[-1].label}, Python {working[-1].facts['python']}, "
+                    f"numpy {working[-1].facts['numpy']}"
                 )
                 healthy &= _describe_runtime(workspace, working[-1])
         if working and not arguments.quick:
@@ -68,7 +69,8 @@ def _describe_runtime(workspace: Workspace, runtime: Runtime) -> bool:
     availability, healthy = workspace.lab.availability, True
     if len(wheels := runtime.facts["wheels"]) > 1:
         say(
-            f"  CLASH: {' and '.join(wheels)} share one folder and overwrite each other. Uninstall them all, then install one."
+            f"  CLASH: {' and '.join(wheels)} share one folder and overwrite each other. Uninstall them all, "
+            "then install one."
         )
         healthy = False
     env = {name: choice.values[0] for name, choice in workspace.settings.file_axes.env.items()}

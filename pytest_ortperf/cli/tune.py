@@ -130,7 +130,8 @@ class _Handover:
         say("\n".join([self._table(shown), "", f"{counted(len(ran), 'configuration')} measured.", *conclusion]))
         if tuning.pick:
             say(
-                f"\n{self._folder / 'best.py'} builds it. To gate it from now on, put this in pyproject.toml:\n\n{self._settings(tuning.pick)}"
+                f"\n{self._folder / 'best.py'} builds it. To gate it from now on, "
+                f"put this in pyproject.toml:\n\n{self._settings(tuning.pick)}"
             )
         return 130 if tuning.interrupted else 0 if tuning.pick and tuning.standings.overshoot(tuning.pick) == 1 else 1
 

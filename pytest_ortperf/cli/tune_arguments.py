@@ -101,7 +101,8 @@ def read_arguments(arguments: argparse.Namespace) -> TuneArguments:
     objective = arguments.objective.lower()
     if objective not in _OBJECTIVES:
         raise UsageError(
-            f"--objective: unknown objective {objective!r}.{did_you_mean(objective, _OBJECTIVES)} Use {', '.join(_OBJECTIVES)}."
+            f"--objective: unknown objective {objective!r}.{did_you_mean(objective, _OBJECTIVES)} Use "
+            f"{', '.join(_OBJECTIVES)}."
         )
     mode = old.get(
         "mode", "times" if "repeated_times" in old else "duration" if "duration_times" in old else ""

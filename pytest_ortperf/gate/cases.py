@@ -78,7 +78,8 @@ def not_measured(job: Job, error: OrtperfError) -> Outcome:
 def open_trial(workspace: Workspace, job: Job) -> Iterator[tuple[Trial, Standing]]:
     if job.case.model is None:
         raise OrtperfError(
-            "This test has no model. Name one with @pytest.mark.ort_model(PATH), --ort-model PATH or ortperf(model=...)."
+            "This test has no model. Name one with @pytest.mark.ort_model(PATH), "
+            "--ort-model PATH or ortperf(model=...)."
         )
     folder = None
     try:
@@ -299,7 +300,8 @@ class _Conclusion:
         lines = [headline, *wording.details(changes, explanation, self._job.command if is_notable else None)]
         if accepted and not self._update:
             lines.append(
-                f"accepted: this branch updated its baseline; the comparison is with {self._workspace.base and self._workspace.base.ref}"
+                "accepted: this branch updated its baseline; "
+                f"the comparison is with {self._workspace.base and self._workspace.base.ref}"
             )
         elif failed and finding.verdict != "over_budget" and not self._workspace.settings.against:
             lines.append(f"accept:  {self._job.how_to_accept}")

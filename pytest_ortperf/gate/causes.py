@@ -179,14 +179,12 @@ class Differences:
         gained = self._counts[1] - self._counts[0]
         structural = sum(shift.delta_ms for shift in self.operators if shift.op in gained)
         changes = self.graph_changes()
-        if (
-            changes
-            and (structural >= half / 2 or not changes[0].startswith("added"))
-            and (structural >= half / 2 or self._counts[0] == self._counts[1])
-        ):
-            top = next(shift for shift in self.operators or self.nodes)
-            if not changes[0].startswith("added") or top.op.startswith(_OVERHEAD):
-                return changes[0]
+        if changes and changes[0].startswith("added"):
+            is_to_blame = (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
+        else:
+            is_to_blame = structural >= half / 2 or not gained
+        if changes and is_to_blame:
+            return changes[0]
         reshaped = [
             shift
             for shift in self._by_node
@@ -223,7 +221,10 @@ class Differences:
             return f"{added} ({len(top.old)} -> {len(top.new)}, {cost})"
         runs = [sum(node.runs for node in nodes) for nodes in (top.old, top.new)]
         if runs[1] > runs[0] * 1.01:
-            return f"{top.op} runs {runs[1]:.4g} times a call inside {top.node.inside or 'the graph'}, up from {runs[0]:.4g} ({cost})"
+            return (
+                f"{top.op} runs {runs[1]:.4g} times a call inside {top.node.inside or 'the graph'}, "
+                f"up from {runs[0]:.4g} ({cost})"
+            )
         subject = top.op
         if (
             len(top.new) > 1

@@ -1,5 +1,6 @@
 """How records changed: between two versions of one, and along the history of a baseline."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
@@ -94,7 +95,7 @@ def chain(versions: Sequence[Version]) -> list[Json]:
         for index, version in enumerate(versions)
         if version.record["machines"] and (index == 0 or version.record != versions[index - 1].record)
     ]
-    ratios = [None, *(paired_ratio(old.record, new.record) for old, new in zip(kept, kept[1:], strict=False))]
+    ratios = [None, *(paired_ratio(old.record, new.record) for old, new in itertools.pairwise(kept))]
     levels = [1.0]
     for ratio in ratios[1:]:
         levels.append(levels[-1] * (ratio or 1))

@@ -38,8 +38,10 @@ def look(lab: Lab, subject: Subject) -> tuple[Json, float]:
     if subject.provider.full_name not in placement:
         ops = sorted({node.op for node in profile.nodes})[:6]
         error = WorkerError(
-            f"{subject.provider.full_name} loaded but took none of the model's nodes ({', '.join(ops) or 'it has none'}), "
-            f"so this would time {' and '.join(placement) or 'the CPU'}. Check its operators and types, or drop the provider."
+            f"{subject.provider.full_name} loaded but took none of the model's nodes "
+            f"({', '.join(ops) or 'it has none'}), "
+            f"so this would time {' and '.join(placement) or 'the CPU'}. Check its operators and types, "
+            "or drop the provider."
         )
         error.subject = subject
         raise error

@@ -4,6 +4,7 @@ Noise only ever adds time. So the fastest call is compared, one fast call clears
 case that looks slow is watched for long.
 """
 
+import math
 from collections.abc import Sequence
 
 from pytest_ortperf.config.rules import Rules
@@ -36,13 +37,16 @@ class Rounds:
         self.lab, self.subject, self.rules = lab, subject, rules
         self._model_bytes, self._outputs = model_bytes, outputs
         self.runs: list[Run] = []
+        self._spent_s = 0.0
         self._reference: Reference | None = None
-        self._reference_ms: Json = {}
+        self._reference_ms: dict[str, float] = {}
 
     def add(self) -> None:
         self.lab.progress(f"measuring, run {len(self.runs) + 1}")
         needs = Needs(self.rules.watched, self.rules.callers)
+        began = self.lab.now()
         self.runs.append(run_alone(self.lab, self.subject, needs, self._outputs, long=not self.runs))
+        self._spent_s += self.lab.now() - began
 
     def time_reference(self, like: Json | None = None) -> Json:
         """The best times so far. `like` is a stored reference, whose shape is then used."""
@@ -54,7 +58,7 @@ class Rounds:
             )
             self._reference = Reference.like(*shape)
         for name, time in self._reference.measure(self.lab, self.subject).items():
-            self._reference_ms[name] = min(time, self._reference_ms.get(name, time))
+            self._reference_ms[name] = min(time, self._reference_ms.get(name, math.inf))
         return {
             "window_ms": self._reference.window_ms,
             "working_bytes": self._reference.working_bytes,
@@ -63,12 +67,9 @@ class Rounds:
 
     def complete(self, to_store: bool) -> Json:
         """Measure enough for a record, and return its reference."""
-        began = self.lab.now()
-        if not self.runs:
-            self.add()
         reference = self.time_reference()
         while to_store and len(self.runs) < _RECORDING_RUNS:
-            if self.lab.now() - began > min(_RECORDING_S, self.rules.max_time or _RECORDING_S):
+            if self._spent_s > min(_RECORDING_S, self.rules.max_time or _RECORDING_S):
                 break
             self.add()
             reference = self.time_reference()

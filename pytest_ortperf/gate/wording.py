@@ -43,10 +43,7 @@ def details(changes: list[str], explanation: Json | None, command: str | None) -
     if explanation:
 
         def listed(key: str, count: int) -> str:
-            return ", ".join(
-                f"{row['op']}{_named(row)} {'+' if (delta := row['new_ms'] - row['old_ms']) > 0 else ''}{format_ms(delta)}"
-                for row in explanation[key][:count]
-            )
+            return ", ".join(_shift(row) for row in explanation[key][:count])
 
         if shares := explanation["shares"]:
             rows.append(("shares", ", ".join(f"the {name} {format_change(ratio)}" for name, ratio in shares.items())))
@@ -57,5 +54,8 @@ def details(changes: list[str], explanation: Json | None, command: str | None) -
     return [f"{label + ':':8} {text}" for label, text in rows if text]
 
 
-def _named(row: Json) -> str:
-    return (f" {row['name']!r}" if "name" in row else "") + (f" in {row['inside']}" if row.get("inside") else "")
+def _shift(row: Json) -> str:
+    name = f" {row['name']!r}" if "name" in row else ""
+    inside = f" in {row['inside']}" if row.get("inside") else ""
+    delta = row["new_ms"] - row["old_ms"]
+    return f"{row['op']}{name}{inside} {'+' if delta > 0 else ''}{format_ms(delta)}"

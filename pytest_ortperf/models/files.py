@@ -102,7 +102,8 @@ def graph_of(path: Path) -> Graph | None:
     for location in graph.external_files:
         if not stays_inside(location):
             raise UsageError(
-                f"The model {path} keeps data at {location!r}, outside its folder. Save it again with the data beside it."
+                f"The model {path} keeps data at {location!r}, outside its folder. "
+                "Save it again with the data beside it."
             )
     return graph
 

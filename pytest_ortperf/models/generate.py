@@ -136,9 +136,9 @@ class Generator:
             return self._length(item, name)
         if size == 1 and re.search(r"^sr$|sampl(e|ing) rate", name):
             return conventions.DEFAULT_SIZES["audio"]
-        if shape and shape[-1] == 2 and size <= 128 and re.search(r"\b(sizes?|shapes?)\b", name):
-            if pictures := [other for other in self._shapes.by_input.values() if len(other) == 4]:
-                return np.array(sorted(pictures[0])[-2:] if pictures[0][-1] <= 4 else pictures[0][-2:])
+        picture = next((other for other in self._shapes.by_input.values() if len(other) == 4), None)
+        if picture and shape[-1:] == (2,) and size <= 128 and re.search(r"\b(sizes?|shapes?)\b", name):
+            return np.array(picture[1:3] if picture[-1] <= 4 else picture[2:])
         if family == "float":
             if size <= 16 and re.search(_UNIT_FLOATS, name):
                 return 1

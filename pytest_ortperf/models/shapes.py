@@ -178,9 +178,9 @@ class _Chooser:
             return (self._first("past") or 0) + (self._token_count() or 1)
         if conventions.is_anonymous(symbol):
             follows = conventions.role_of(item) in ("mask", "segments", "positions")
-            if follows and self._inputs[0] != item and len(lead := self._declared[self._inputs[0].name]) == rank:
-                if isinstance(lead[axis], int) or lead[axis] in self.result.dims:
-                    return self._resolve(lead[axis])
+            lead = self._declared[(self._tokens() or item).name]
+            if follows and len(lead) == rank and (isinstance(lead[axis], int) or lead[axis] in self.result.dims):
+                return self._resolve(lead[axis])
             if kind in ("batch", "past") and (known := self._first(kind)) is not None:
                 return known
         defaults = {**conventions.DEFAULT_SIZES, **self._wishes.defaults}

@@ -95,7 +95,8 @@ class Ledger:
             stored.update(*texts.values())
             if source is workspace.own and (unused := workspace.unused(texts)):
                 notices.append(
-                    f"{counted(len(unused), 'baseline record')} outlived a model or test; see `ortperf baselines prune`."
+                    f"{counted(len(unused), 'baseline record')} outlived a model or test; "
+                    "see `ortperf baselines prune`."
                 )
         base = workspace.base._asdict() if workspace.base else None
         commit = workspace.archive.repository.commit("HEAD") if self._run.settings.reports else None

@@ -1,7 +1,6 @@
 """The summary at the end of a run, as lines with a colour each."""
 
 import re
-import statistics
 from collections.abc import Iterator, Sequence
 
 from pytest_ortperf.core.results import Json
@@ -46,8 +45,8 @@ def summary(document: Json, verbose: bool = False) -> list[Line]:
 
 def _rows(cases: Sequence[Json]) -> Iterator[Line]:
     medians = [case["latency_ms"]["median"] for case in cases if case["latency_ms"]]
-    # One unit for the table, unless that would round a case to nothing.
-    like = min(medians, default=0) if min(medians, default=0) < 0.1 else statistics.median_low(medians)
+    # One unit for the table, unless no one unit can show it.
+    like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
     cells = [(one_line(doc.title(case)), doc.latency_text(case, like), doc.change_text(case)) for case in cases]
     widths = [min(70, max(map(len, column))) for column in zip(*cells, strict=True)]
     said: dict[str, str] = {}

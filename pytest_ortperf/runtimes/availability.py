@@ -82,7 +82,7 @@ class Availability:
 
 def loader_cause(error: WorkerError) -> str:
     """onnxruntime often gives the real cause only on stderr."""
-    stderr = error.stderr if isinstance(error, Refusal) and str(error) not in error.stderr else ""
+    stderr = error.stderr if isinstance(error, Refusal) and str(error)[-60:] not in error.stderr else ""
     return f"{error}\nIts stderr ends:\n{stderr}" if stderr else str(error)
 
 

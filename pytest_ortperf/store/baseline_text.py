@@ -89,7 +89,8 @@ class BaselineText:
 
     def _damaged(self, cause: str) -> UsageError:
         return UsageError(
-            f"The baseline {self.name} is damaged: {cause}. Restore it from git, or delete it and run with --ort-update."
+            f"The baseline {self.name} is damaged: {cause}. Restore it from git, "
+            "or delete it and run with --ort-update."
         )
 
     def _skip(self, position: int) -> int:

@@ -93,7 +93,8 @@ class BaselineFolder(Baselines):
         bound = os.path.realpath(self._root if self.folder.is_relative_to(self._root) else self.folder)
         if not (stays_inside(name) and name.endswith(_SUFFIX) and Path(os.path.realpath(path)).is_relative_to(bound)):
             raise UsageError(
-                f"The baseline {name} leads outside {bound}. To keep baselines elsewhere, name the folder with --ort-baselines."
+                f"The baseline {name} leads outside {bound}. To keep baselines elsewhere, "
+                "name the folder with --ort-baselines."
             )
         return path
 

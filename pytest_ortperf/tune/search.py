@@ -216,7 +216,7 @@ class Search:
             ):
                 break
         is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
-        if self._defaults_can_win and tuning.gain and standings.overshoot(self._defaults) <= standings.overshoot(pick):
-            if tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
-                tuning.ties = [one for one in (pick, *tuning.ties) if one != self._defaults]
-                tuning.pick, tuning.gain = self._defaults, None
+        defaults_will_do = self._defaults_can_win and standings.overshoot(self._defaults) <= standings.overshoot(pick)
+        if defaults_will_do and tuning.gain and tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
+            tuning.ties = [pick] if tuning.gain.low <= 0 else []
+            tuning.pick, tuning.gain = self._defaults, None

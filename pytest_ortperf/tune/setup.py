@@ -65,7 +65,7 @@ def _working(lab: Lab, settings: Settings, case: Case, notes: list[str]) -> list
     axes = settings.flag_axes.over(settings.file_axes)
     tied = {name: spec for spec in settings.runtimes.values() for name in spec.eps}
     named = [choice.provider for choice in settings.flag_axes.eps or ()]
-    found = {}
+    found: dict[tuple[Provider, RuntimeSpec], None] = {}
     for spec in axes.runtime.values if axes.runtime else (CURRENT,):
         installed = lab.availability.installed(lab.builds.get(spec))
         for provider in named or [*installed, *filter(None, map(providers.lookup, tied))]:

@@ -1,0 +1,72 @@
+"""Loaded even by `pytest --ort-model X` in a clone, so it imports only what a user has."""
+
+import importlib
+import os
+import pkgutil
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+_CI_VARIABLES = ("CI", "GITHUB_", "GITLAB_", "CI_", "GIT_DIR", "GIT_WORK_TREE", "PYTEST_XDIST")
+
+
+def pytest_collection_modifyitems(config, items):
+    ours = [item for item in items if Path(__file__).parent in item.path.parents]
+    if dropped := [item for item in ours if ("extended" in item.keywords) != config.getoption("extended")]:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session")
+def _imported():
+    """pytester forgets the modules that a run imported, and numpy can't be imported twice."""
+    import pytest_ortperf
+
+    for module in pkgutil.walk_packages(pytest_ortperf.__path__, "pytest_ortperf."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    for name in ("ml_dtypes", "filelock", "fsspec", "numpy.ma", "packaging.requirements", "packaging.version"):
+        importlib.import_module(name)
+
+
+@pytest.fixture
+def project(_imported, request, monkeypatch, tmp_path_factory):
+    """An empty project, with a cache of its own, outside CI."""
+    from tests.project import Project
+
+    home = Path.home()
+    for name in os.environ:
+        if name == "CI" or name.startswith(_CI_VARIABLES[1:]):
+            monkeypatch.delenv(name)
+    # pytester moves HOME, and with it the caches that make installs and downloads quick.
+    for name, folder in (("UV_CACHE_DIR", ".cache/uv"), ("HF_HOME", ".cache/huggingface")):
+        monkeypatch.setenv(name, os.environ.get(name, str(home / folder)))
+    pytester = request.getfixturevalue("pytester")
+    outside = tmp_path_factory.mktemp("outside")
+    monkeypatch.setenv("ORTPERF_CACHE", str(outside / "cache"))
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:cacheprovider")
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.invalid")
+    return Project(pytester, monkeypatch, outside)
+
+
+@pytest.fixture
+def script(project, monkeypatch):
+    """Real workers whose clocks are scripted: a call takes what its model says that it costs."""
+    from tests.scripted import Script
+
+    return Script(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def mischief(tmp_path_factory):
+    """A real custom-op library that does, while it is registered, what $MISCHIEF says."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    library = tmp_path_factory.mktemp("library") / "mischief.so"
+    source = Path(__file__).with_name("data") / "mischief.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=120)
+    return library

@@ -1,0 +1,157 @@
+"""Markers, flags and the file make the matrix; ids don't depend on how pytest was started."""
+
+from pathlib import Path
+
+import pytest
+
+from pytest_ortperf.system import host
+from tests import graphs
+
+
+def test_markers_on_modules_classes_and_functions(project):
+    project.tests("""
+        pytestmark = [pytest.mark.ort_model("model.onnx"), pytest.mark.ort_threads(1), pytest.mark.ort_env(A="fixed")]
+
+        @pytest.mark.ort_eps("CUDA", "trt")
+        class TestGroup:
+            @pytest.mark.parametrize("size", [3])
+            @pytest.mark.ort_threads("max")
+            def test_one(self, ortperf, size): ...
+
+        @pytest.mark.ort_env(B=["0", None])
+        @pytest.mark.ort_options({"session.x": [True]}, opt_level=["BASIC"], spinning=False)
+        @pytest.mark.ort_dims(batch=[8])
+        def test_two(ortperf): ...
+    """)
+    assert project.ids() == [
+        "test_it.py::TestGroup::test_one[3-cuda-tmax]",
+        "test_it.py::TestGroup::test_one[3-tensorrt-tmax]",
+        "test_it.py::test_two[cpu-t1-B:0-batch:8-opt_level:basic-session.x:1]",
+        "test_it.py::test_two[cpu-t1-B:unset-batch:8-opt_level:basic-session.x:1]",
+    ]
+    assert len(project.ids("-k", "B:unset", "-m", "ortperf")) == 1
+
+
+def test_the_marker_wins_then_the_flag_then_the_file(project):
+    project.model()
+    project.settings('models = ["model.onnx"]\nthreads = [1, 2]\nenv.A = ["file"]')
+    project.tests("""
+        @pytest.mark.ort_model("model.onnx")
+        @pytest.mark.ort_threads(3, 4)
+        def test_marked(ortperf): ...
+    """)
+    assert project.ids("--ort-threads", "4, 5", "--ort-env=A=flag,") == [
+        *(f"model.onnx[cpu-t{threads}-A:{value}]" for threads in (4, 5) for value in ("flag", "unset")),
+        *(f"test_it.py::test_marked[cpu-t4-A:{value}]" for value in ("flag", "unset")),
+    ]
+    assert len(project.ids("test_it.py")) == 2
+
+
+def test_provider_options_and_devices_are_axes(project):
+    project.tests("""
+        @pytest.mark.ort_eps("cpu", ("cuda", {"device_id": 0}), ("cuda", {"device_id": 1}))
+        @pytest.mark.ort_options({"cuda.prefer_nhwc": [True]})
+        @pytest.mark.ort_threads(1)
+        def test_it(ortperf): ...
+    """)
+    labels = ["cpu-t1", "cuda-t1-device_id:0-prefer_nhwc:1", "cuda-t1-device_id:1-prefer_nhwc:1"]
+    assert project.ids() == [f"test_it.py::test_it[{label}]" for label in labels]
+
+
+def test_a_model_flag_runs_only_that_model_and_the_tests_that_take_it(project):
+    project.model()
+    project.write("test_broken.py", "import not_installed")
+    project.tests("""
+        def test_plain(): ...
+        def test_takes(ortperf): ...
+        def test_brings(ortperf): ortperf(model="built.onnx")
+        @pytest.mark.ort_model("other.onnx")
+        def test_other(ortperf): ...
+    """)
+    assert project.ids("--ort-model", "model.onnx", "--ort-threads=1") == [
+        "model.onnx[cpu-t1]",
+        "test_it.py::test_takes[model.onnx-cpu-t1]",
+    ]
+
+
+@pytest.mark.parametrize("joiner", [" ", "="])
+@pytest.mark.parametrize("inside", [True, False])
+def test_ids_settings_and_baselines_are_the_same_from_anywhere(project, script, joiner, inside):
+    project.write("pyproject.toml", '[tool.ortperf]\nthreads = 1\n[tool.pytest.ini_options]\naddopts = "--ort-env=A=1"')
+    model = project.model(name="sub dir/modèle.ONNX" if inside else project.outside / "modèle.ONNX")
+    (project.outside / "conftest.py").write_text("raise SystemExit('a stranger')")
+    (project.outside / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
+    project.enter(project.write("elsewhere/file", "").parent)
+    ran = project.pytest(*(["--ort-model", model] if joiner == " " else [f"--ort-model={model}"]))
+    name = "sub dir/modèle.ONNX" if inside else "modèle.ONNX"
+    assert list(ran.cases) == list(project.records(name)) == [f"{name}[cpu-t1-A:1]"]
+
+
+def test_folders_globs_and_models_with_one_file_name(project):
+    for name in ("zoo/a/model.onnx", "zoo/b/model.onnx", "zoo/.hidden/model.onnx"):
+        project.model(name=name)
+        project.model(name=project.outside / name)
+    expected = ["zoo/a/model.onnx[cpu-t1]", "zoo/b/model.onnx[cpu-t1]"]
+    assert project.ids("--ort-model=zoo", "--ort-threads=1") == expected
+    assert project.ids("--ort-model=zoo/*/*.onnx", "--ort-threads=1") == expected
+    assert project.ids(f"--ort-model={project.outside}", "--ort-threads=1") == expected
+    twins = [f"--ort-model={project.outside}/zoo/{folder}/model.onnx" for folder in "ab"]
+    assert project.pytest(*twins).refused("same id")
+
+
+def test_a_dimension_applies_to_the_models_that_have_it(project):
+    project.model(name="a.onnx")
+    project.model(name="b.onnx", shape="2, 4")
+    ids = project.ids("--ort-model=.", "--ort-threads=1", "--ort-dim=batch=1,8")
+    assert ids == ["a.onnx[cpu-t1-batch:1]", "a.onnx[cpu-t1-batch:8]", "b.onnx[cpu-t1]"]
+
+
+def test_missing_providers_skip_with_the_reason_unless_asked_for(project):
+    project.model()
+    project.tests("""
+        @pytest.mark.ort_model("model.onnx")
+        @pytest.mark.ort_eps("dnnl", "qnn")
+        def test_it(ortperf): ortperf()
+    """)
+    ran = project.pytest("-rs")
+    assert (ran.code, [case["verdict"] for case in ran.cases.values()]) == (0, ["skipped"] * 2)
+    assert "built without QNNExecutionProvider" in ran.text and "Nothing was measured" in ran.text
+    assert project.pytest("--ort-eps=qnn").outcome == (1, "error", "none")
+    assert "1 failed, 1 skipped" in project.pytest("--ort-require-eps=qnn").text
+
+
+def test_more_threads_than_cores_skip(project):
+    project.model()
+    ran = project.pytest("--ort-model=model.onnx", f"--ort-threads={host.usable_cores() + 1}")
+    assert ran.outcome == (0, "skipped", "none")
+
+
+def test_the_names_of_2019_lead_to_their_successors(project):
+    project.model()
+    ran = project.gate("--ort-eps=mkldnn,mkldnn_openmp,ngraph")
+    assert list(ran.cases) == ["model.onnx[dnnl-t1]", "model.onnx[openvino-t1]"]
+    assert "its successor, openvino" in ran.text
+
+
+def test_a_run_that_does_not_use_us_imports_nearly_nothing(project):
+    project.write(
+        "test_plain.py",
+        """
+        import sys
+        def test_modules():
+            assert not {"numpy", "onnxruntime", "filelock"} & set(sys.modules)
+            assert len([name for name in sys.modules if name.startswith("pytest_ortperf")]) <= 7
+        """,
+    )
+    ran = project.pytest("-p", "no:anyio", separately=True, report=False)
+    assert ran.code == 0, ran.text
+    assert "= ortperf =" not in ran.text
+
+
+def test_a_clone_of_this_repository_gates_a_model_without_running_our_tests(project):
+    model = project.write(project.outside / "model.onnx", graphs.layers(1))
+    project.enter(Path(__file__).parents[1])
+    flags = ["--ort-model", model, "--ort-threads=1", f"--ort-baselines={project.outside}/baselines"]
+    ran = project.pytest(*flags, separately=True)
+    assert ran.outcome == (0, "new", "none")
+    assert "collected 1 item" in ran.text

@@ -1,0 +1,240 @@
+"""A team's CI, with real repositories."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import graphs
+
+REGRESSED = (1, "regressed", "replay")
+
+
+@pytest.fixture
+def repo(project, script):
+    project.model(1.0)
+    project.gate()
+    project.commit("record")
+    return project
+
+
+def test_a_fresh_clone_finds_the_old_model_in_history(repo):
+    repo.model(1.5)
+    repo.commit()
+    repo.clone()
+    assert repo.gate().outcome == REGRESSED
+    assert repo.gate("--ort-against=git:HEAD~1").outcome == REGRESSED
+    assert repo.git("status", "--porcelain") == ""
+
+
+def test_a_shallow_clone_fetches_what_it_needs_or_names_the_setting(repo):
+    for cost in (1.2, 1.3, 1.5):
+        repo.model(cost)
+        repo.commit()
+    repo.clone("--depth=1")
+    ran = repo.gate("--ort-offline")
+    assert ran.outcome == (1, "incomparable", "none") and "fetch-depth: 0" in ran.case["message"]
+    assert repo.gate().outcome == REGRESSED
+
+
+def test_external_data_is_in_the_digest_the_cache_and_git(project, script):
+    path = graphs.save_external(graphs.layers(2), project.root / "models/m.onnx")
+    flags = ["--ort-model=models", "--ort-threads=1", "--ort-tolerance=outputs=1%"]
+    project.pytest(*flags)
+    project.commit()
+    data = path.with_name("weights.data")
+    data.write_bytes(data.read_bytes()[4:] + bytes(4))
+    assert "differs from the old side's" in project.pytest(*flags).case["message"]
+    project.commit()
+    project.clone()
+    ran = project.pytest(*flags)
+    assert ran.outcome == REGRESSED and "differs from the old side's" in ran.case["message"]
+
+
+@pytest.fixture
+def slowed_branch(repo):
+    repo.git("switch", "-c", "feature")
+    repo.model(1.5)
+    repo.gate("--ort-update")
+    repo.commit()
+    repo.git("switch", "main")
+    return repo
+
+
+def test_a_branch_is_not_judged_by_its_own_update(slowed_branch):
+    repo = slowed_branch
+    repo.clone("--branch=feature")
+    assert repo.gate().outcome == (0, "ok", "stored")
+    ran = repo.gate("--ort-base=main", f"--ort-markdown={repo.outside}/r.md")
+    assert (*ran.outcome, ran.case["accepted"]) == (0, "regressed", "replay", True)
+    assert "1 regressed (accepted)" in (repo.outside / "r.md").read_text().splitlines()[0]
+    repo.model(2.0)
+    assert repo.gate("--ort-base=main").outcome == REGRESSED
+
+
+def test_deleting_the_baseline_does_not_escape_the_base(slowed_branch):
+    slowed_branch.git("switch", "feature")
+    slowed_branch.baseline_path().unlink()
+    assert slowed_branch.gate("--ort-base=main").outcome == REGRESSED
+    assert slowed_branch.gate("--ort-base=mian").refused("Did you mean 'main'?")
+
+
+def test_an_update_does_not_excuse_an_old_model_that_was_not_found(project, script):
+    project.write(".gitignore", "*.onnx")
+    for cost in (1.0, 2.0):
+        project.model(cost)
+        project.gate("--ort-update")
+        project.commit()
+    project.forget_cache()
+    project.setenv(CI="true")
+    assert project.gate("--ort-base=HEAD~1").outcome == (1, "incomparable", "none")
+
+
+@pytest.mark.parametrize("service", ["github", "github without an event", "gitlab"])
+def test_a_pull_requests_base_is_found_in_a_shallow_clone(slowed_branch, service):
+    repo = slowed_branch
+    base, head = repo.git("rev-parse", "main"), repo.git("rev-parse", "feature")
+    repo.git("switch", "-c", "trial")
+    repo.git("merge", "--no-ff", "feature")
+    repo.clone("--depth=1", "--branch=trial")
+    event = repo.write(
+        repo.outside / "event.json", json.dumps({"pull_request": {"head": {"sha": head}, "base": {"sha": "0" * 40}}})
+    )
+    if service == "gitlab":
+        repo.setenv(CI_MERGE_REQUEST_TARGET_BRANCH_NAME="main", CI_MERGE_REQUEST_DIFF_BASE_SHA=base)
+    else:
+        repo.setenv(GITHUB_BASE_REF="main", GITHUB_EVENT_PATH=event if service == "github" else "")
+    ran = repo.gate()
+    assert (*ran.outcome, ran.case["accepted"]) == (0, "regressed", "replay", True)
+    assert ran.report["base"] == {"ref": "main", "commit": base}
+
+
+@pytest.mark.parametrize("how", ["git mv, then slowed", "moved and slowed at once", "with its baseline"])
+def test_moving_a_model_does_not_escape_the_gate(repo, how):
+    name = "models/model.onnx" if how == "moved and slowed at once" else "renamed.onnx"
+    (repo.root / "models").mkdir()
+    repo.git("mv", "model.onnx", name)
+    if how == "with its baseline":
+        repo.git("mv", "baselines/model.onnx.json", f"baselines/{name}.json")
+    elif how == "git mv, then slowed":
+        repo.commit()
+    repo.model(1.5, name, note="x" * 500)
+    repo.commit()
+    repo.clone()
+    flags = [f"--ort-model={name}", "--ort-threads=1"]
+    assert repo.pytest(*flags).outcome == REGRESSED
+    assert "outlived" in repo.pytest(*flags, "--ort-update").text
+    assert "- model.onnx[cpu-t1]" in repo.ortperf("baselines", "prune").text
+    assert [path.name for path in repo.root.glob("baselines/**/*.json")] == [f"{name.split('/')[-1]}.json"]
+    assert list(repo.records(name)) == [f"{name}[cpu-t1]"]
+
+
+def test_a_store_keeps_a_model_that_git_ignores(project, script):
+    project.write(".gitignore", "*.onnx")
+    project.model(1.0)
+    project.commit()
+    assert "is ignored by git" in project.gate().text
+    store = project.outside / "store"
+    project.settings(f'store = "{store}"')
+    assert "is ignored by git" not in project.gate("--ort-update").text
+    project.commit()
+    project.clone()
+    project.model(1.5)
+    assert project.gate().outcome == REGRESSED
+    project.forget_cache()
+    next(store.glob("*/model")).write_bytes(graphs.costing(1.5).SerializeToString())
+    ran = project.gate()
+    assert ran.outcome == (1, "incomparable", "none") and "doesn't match its digest" in ran.case["message"]
+
+
+def test_a_store_that_cannot_be_written_records_nothing(project, script):
+    project.model()
+    project.write("store", "a file")
+    ran = project.gate("--ort-store=store")
+    assert ran.outcome == (1, "error", "none") and not project.baseline_path().exists()
+
+
+def test_reports_of_shards_and_machines_are_accepted_without_measuring(repo, script):
+    repo.model(1.5)
+    repo.model(name="second.onnx")
+    repo.setenv(CI="true")
+    for cpu, model in (("runner", "model.onnx"), ("gpu runner", "model.onnx"), ("runner", "second.onnx")):
+        script.become(cpu)
+        assert repo.pytest(f"--ort-model={model}", "--ort-threads=1").code == 1
+        shutil.copy(repo.outside / "report.json", repo.outside / f"shard {cpu} {model}.json")
+    script.loads.clear()
+    ran = repo.ortperf("baselines", "accept", *repo.outside.glob("shard*"))
+    assert (ran.code, script.loads) == (0, []) and "Wrote 2 records" in ran.text
+    assert [entry["class"]["cpu"] for entry in repo.record()["machines"]] == ["gpu runner", "runner"]
+    assert repo.gate().outcome == (0, "ok", "stored")
+    diff = repo.ortperf("baselines", "diff").text
+    assert "~ model.onnx[cpu-t1]  +50.0%, paired" in diff and "+ second.onnx[cpu-t1]" in diff
+    assert repo.ortperf("baselines", "list").text.count("1.50 ms") == 2
+
+
+def test_a_report_cannot_write_outside_the_baselines(repo):
+    report = repo.gate().report
+    report["cases"][0] |= {"baseline": "../escaped.json", "id": "../escaped[cpu-t1]"}
+    path = repo.write(repo.outside / "forged.json", json.dumps(report))
+    assert repo.ortperf("baselines", "accept", path).refused("leads outside")
+
+
+@pytest.mark.parametrize("with_stages", [True, False])
+def test_a_conflict_is_merged(repo, script, with_stages):
+    for branch in ("one", "two"):
+        repo.git("switch", "-c", branch, "main")
+        script.become(f"machine {branch}")
+        repo.gate("--ort-update")
+        repo.gate(f"--ort-env=BRANCH={branch}")
+        repo.commit()
+    repo.git("merge", "one", check=False)
+    assert repo.gate().refused("ortperf baselines merge")
+    if not with_stages:
+        repo.commit("the conflict, committed")
+    assert repo.ortperf("baselines", "merge").code == 0
+    assert len(repo.records()) == 3
+    assert len(repo.records()["model.onnx[cpu-t1]"]["machines"]) == 3
+
+
+def test_prune_removes_only_what_is_gone_or_asked_for(project, script):
+    project.model()
+    head = 'pytestmark = [pytest.mark.ort_model("model.onnx"), pytest.mark.ort_threads(1)]\n'
+    project.tests(head + "".join(f"def test_{name}(ortperf): ortperf()\n" for name in "abc"))
+    project.pytest()
+    project.tests(head + "def test_a(ortperf): ortperf()\ndef test_b(ortperf): ortperf()")
+    project.pytest("-k", "test_a", "--ort-update")
+    assert "Would remove 1 record" in project.ortperf("baselines", "prune", "--dry-run").text
+    assert len(project.records("test_it.py")) == 3
+    project.ortperf("baselines", "prune", "--match", "*test_b[cpu-*")
+    assert list(project.records("test_it.py")) == ["test_it.py::test_a[cpu-t1]"]
+
+
+def test_history_shows_creep_and_not_a_change_of_machine(repo, script):
+    for step in range(1, 11):
+        if step == 5:
+            script.become("slower")
+            script.busy = 3
+        repo.model(round(1.04**step, 6))
+        assert repo.gate("--ort-update", "--ort-max-time=2").code == 0
+        if step != 7:  # an update that was never committed on its own
+            repo.commit(f"step {step}")
+    ran = repo.ortperf("history", "--json", repo.outside / "h.json")
+    assert "model.onnx[cpu-t1]: +48.0% over 9 changes" in ran.text
+    points = json.loads((repo.outside / "h.json").read_text())["cases"][0]["points"]
+    assert [round(point["ratio"], 2) for point in points[1:]] == [1.04] * 6 + [1.08] + [1.04] * 2
+    assert all(point["step"] for point in points[1:])
+    repo.model(round(2 * 1.04**10, 6))
+    repo.gate()
+    assert "+196.0% over 10 changes" in repo.ortperf("history", "model", repo.outside / "report.json").text
+
+
+def test_bisect_finds_the_commit_and_leaves_the_work_tree_alone(repo):
+    good = repo.git("rev-parse", "HEAD")
+    for index, cost in enumerate((1.0, 1.01, None, 1.02, 1.6, 1.61, 1.62)):
+        repo.model(cost, note=str(index)) if cost else repo.write("model.onnx", b"broken")
+        repo.commit(f"commit {index}")
+    before = repo.snapshot()
+    ran = repo.ortperf("bisect", "model.onnx", "--good", good)
+    assert ran.code == 0 and "commit 4, +56.9%" in ran.text.split("First slow:")[1]
+    assert repo.snapshot() == before
+    assert repo.ortperf("bisect", "model.onnx", "--good", good, "--bad", "HEAD~5").code == 1

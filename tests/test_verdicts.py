@@ -1,0 +1,223 @@
+"""Every situation and verdict, decided exactly under a scripted clock."""
+
+import pytest
+
+from pytest_ortperf.models.conventions import DEFAULT_SIZES
+
+pytestmark = pytest.mark.usefixtures("script")
+
+
+@pytest.fixture
+def recorded(project, script):
+    project.model(1.0)
+    assert project.gate().outcome == (0, "new", "none")
+    return project
+
+
+@pytest.mark.parametrize(
+    ("cost", "code", "verdict"), [(1.10, 1, "regressed"), (1.025, 0, "ok"), (1.0, 0, "ok"), (0.8, 0, "improved")]
+)
+def test_a_changed_model_is_replayed(recorded, cost, code, verdict):
+    recorded.model(cost, note="new bytes")
+    before = recorded.snapshot()
+    ran = recorded.gate()
+    assert ran.outcome == (code, verdict, "replay")
+    assert ran.case["ratio_low"] < ran.case["ratio"] == pytest.approx(cost) and cost < ran.case["ratio_high"]
+    assert ran.case["latency_ms"]["median"] == pytest.approx(cost)
+    assert recorded.snapshot() == before
+
+
+def test_a_replay_cancels_what_the_machine_does(recorded, script):
+    script.busy = 3
+    recorded.model(1.0, note="new bytes")
+    assert recorded.gate().outcome == (0, "ok", "replay")
+
+
+def test_an_update_accepts_a_regression_and_keeps_its_ratio(recorded):
+    recorded.model(1.5)
+    ran = recorded.gate("--ort-update")
+    assert (*ran.outcome, ran.case["accepted"]) == (0, "regressed", "replay", True)
+    assert recorded.record()["lineage"]["ratio"] == pytest.approx(1.5)
+    assert recorded.gate().outcome == (0, "ok", "stored")
+
+
+def test_an_update_leaves_what_did_not_change_byte_identical(recorded, script):
+    before = recorded.snapshot()
+    script.busy = 1.1
+    assert recorded.gate("--ort-update").outcome == (0, "ok", "stored")
+    assert recorded.snapshot() == before
+
+
+def test_a_slowdown_at_the_limit_is_inconclusive(recorded):
+    recorded.model(1.05)
+    ran = recorded.gate("--ort-max-time=2")
+    assert ran.outcome == (0, "inconclusive", "replay")
+    assert "smallest change" in ran.case["message"]
+    assert recorded.gate("--ort-max-time=2", "--ort-strict").outcome == (1, "inconclusive", "replay")
+
+
+def test_one_slow_call_in_ten_fails_on_the_mean(recorded, script):
+    script.factor = lambda load, call: 6 if load["cost"] > 1 and call % 10 == 9 else 1
+    recorded.model(1.001)
+    ran = recorded.gate()
+    assert ran.outcome == (1, "regressed", "replay")
+    assert ran.case["comparisons"]["median"]["verdict"] == "ok"
+    assert "mean latency" in ran.case["message"]
+
+
+def test_one_unlucky_process_is_no_regression(recorded, script):
+    first = len(script.loads)
+    script.factor = lambda load, call: 2 if load["index"] == first else 1
+    recorded.model(1.0, note="new bytes")
+    assert recorded.gate().outcome == (0, "ok", "replay")
+
+
+def test_warm_up_lasts_until_calls_stop_getting_faster(project, script):
+    script.factor = lambda load, call: max(1, 30 * 0.85**call)
+    project.model(5.0)
+    assert project.gate().case["latency_ms"]["p90"] == pytest.approx(5.0)
+
+
+def test_a_model_of_twenty_seconds_gets_its_verdict_in_a_few_calls(project, script):
+    project.model(20_000)
+    project.gate()
+    assert script.calls == 1
+    project.model(20_000, note="new bytes")
+    assert project.gate().outcome == (0, "ok", "replay")
+    assert script.calls - 1 <= 8
+
+
+def test_a_huge_regression_is_not_run_the_usual_number_of_times(recorded, script):
+    slow_calls = []
+    script.factor = lambda load, call: (
+        slow_calls.append(call) or 1 if load["cost"] > 1 and "enable_profiling" not in load["spec"]["attributes"] else 1
+    )
+    recorded.model(300)
+    assert recorded.gate().outcome == (1, "regressed", "replay")
+    assert len(slow_calls) <= 10
+
+
+def test_ci_records_nothing_and_says_how_to(project):
+    project.setenv(CI="true")
+    project.model()
+    ran = project.gate()
+    assert ran.outcome == (1, "new", "none")
+    assert "ortperf baselines accept report.json" in ran.case["message"]
+    assert not project.baseline_path().exists()
+    assert project.gate("--ort-update").outcome == (0, "new", "none")
+    assert project.baseline_path().exists()
+
+
+def test_another_machine_compares_nothing_until_it_has_times(recorded, script):
+    script.become("another")
+    script.busy = 4
+    ran = recorded.gate()
+    assert (*ran.outcome, ran.case["ratio"]) == (0, "unchanged", "none", None)
+    assert "Nothing was compared" in ran.case["message"]
+    assert recorded.gate("--ort-method=stored").outcome == (1, "incomparable", "none")
+    assert recorded.gate("--ort-method=replay").outcome == (0, "ok", "replay")
+    recorded.gate("--ort-update")
+    assert sorted(entry["metrics"]["median_ms"] for entry in recorded.record()["machines"]) == [1, 4]
+
+
+def test_a_new_model_drops_other_machines_times_and_keeps_their_runtimes(recorded, script):
+    script.become("a Mac", platform="darwin-aarch64")
+    recorded.model(0.9)
+    assert recorded.gate("--ort-update").outcome == (0, "improved", "replay")
+    assert [entry["class"]["cpu"] for entry in recorded.record()["machines"]] == ["a Mac"]
+    assert len(recorded.record()["recipe"]["runtimes"]) == 2
+
+
+def test_stored_times_catch_a_change_in_the_system(recorded, script):
+    script.factor = lambda load, call: 1.5
+    began = script.seconds
+    assert recorded.gate().outcome == (1, "regressed", "stored")
+    assert script.seconds - began >= 12
+
+
+def test_stored_times_wait_out_a_slow_spell(recorded, script):
+    until = script.seconds + 8
+    script.factor = lambda load, call: 1.6 if script.seconds < until else 1
+    assert recorded.gate().outcome == (0, "ok", "stored")
+
+
+def test_a_busy_machine_is_not_a_slow_model(recorded, script):
+    script.busy = 1.5
+    assert recorded.gate().outcome == (0, "inconclusive", "stored")
+    script.busy = 0.6
+    assert recorded.gate().outcome == (0, "ok", "stored")
+
+
+def test_a_case_that_looks_fine_is_measured_once(recorded, script):
+    script.loads.clear()
+    assert recorded.gate().outcome == (0, "ok", "stored")
+    assert len(script.loads) == 1
+
+
+def test_stored_times_hold_only_for_the_same_inputs(recorded):
+    ran = recorded.gate("--ort-seed=1")
+    assert ran.outcome == (0, "unchanged", "none")
+    assert "inputs differ" in ran.case["message"]
+
+
+def test_without_the_old_model_only_stored_times_are_left(recorded):
+    recorded.forget_cache()
+    recorded.model(8)
+    ran = recorded.gate()
+    assert ran.outcome == (1, "regressed", "stored")
+    assert "isn't in the cache or git history" in ran.text
+    assert recorded.gate("--ort-method=replay").outcome == (1, "incomparable", "none")
+    recorded.setenv(CI="1")
+    ran = recorded.gate()
+    assert ran.outcome == (1, "incomparable", "none")
+    assert "--ort-store" in ran.case["message"]
+    assert recorded.gate("--ort-method=stored").outcome == (1, "regressed", "stored")
+    assert recorded.gate("--ort-update").outcome == (0, "incomparable", "none")
+    assert "ratio" not in recorded.record()["lineage"]
+
+
+def test_a_changed_fixed_option_is_replayed_with_its_old_value(recorded, script):
+    script.factor = lambda load, call: 2 if "graph_optimization_level" in load["spec"]["attributes"] else 1
+    recorded.settings('option = { opt_level = "basic" }')
+    ran = recorded.gate()
+    assert ran.outcome == (1, "regressed", "replay")
+    assert ran.case["changes"] == ["opt_level unset -> basic"]
+
+
+def test_against_needs_and_writes_no_baseline(project):
+    project.setenv(CI="true")
+    project.model(1.0, "old.onnx")
+    project.model(1.2)
+    assert project.gate("--ort-against=old.onnx").outcome == (1, "regressed", "replay")
+    assert project.gate("--ort-against=old.onnx", "--ort-tolerance", "30 %").outcome == (0, "ok", "replay")
+    assert not (project.root / "baselines").exists()
+
+
+def test_renamed_inputs_get_the_same_work(recorded):
+    recorded.model(1.0, input_name="features")
+    assert recorded.gate("--ort-tolerance=outputs=0%").outcome == (0, "ok", "replay")
+
+
+def test_different_work_is_never_compared(recorded):
+    recorded.model(1.0, shape="batch, 8")
+    ran = recorded.gate()
+    assert ran.outcome == (1, "incomparable", "none")
+    assert "same work" in ran.case["message"]
+
+
+def test_the_baseline_keeps_the_sizes_that_were_chosen(recorded, monkeypatch):
+    monkeypatch.setitem(DEFAULT_SIZES, "batch", 5)
+    ran = recorded.gate()
+    assert ran.outcome == (0, "ok", "stored")
+    assert "chose batch=1" in ran.text
+
+
+def test_an_improvement_that_is_not_recorded_is_pointed_out(recorded):
+    recorded.model(0.5)
+    assert "A later slowdown could hide" in recorded.gate().text
+
+
+def test_the_summary_counts_baselined_cases_that_did_not_run(recorded):
+    ran = recorded.pytest("--ort-model=model.onnx", "--ort-threads=default")
+    assert ran.report["not_run"] == ["model.onnx[cpu-t1]"]
+    assert "1 baselined case didn't run" in ran.text
