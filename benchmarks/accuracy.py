@@ -145,6 +145,8 @@ def show(results):
     for name in (*ROWS, "1 in 10 stalls", "re-saved"):
         rows = [row for row in results if row["row"] == name]
         line(f"{name}: fails", rows, count("failed"))
+        if name in ("+2.5%", "stored +50%"):
+            line("... of them memory-bound", [row for row in rows if row["family"] == "memory"], count("failed"))
         for field in ("median", "min"):
             line(
                 f"... pytest-benchmark, {field}:5%",
@@ -159,6 +161,15 @@ def show(results):
         replayed,
         lambda rows: f"{statistics.median(math.log(row['ratio_high'] / row['ratio_low']) * 50 for row in rows):.1f}%",
     )
+    for name in ("+10%", "+2.5%", "+5% at 2%"):
+        ratios = {
+            family: [row["ratio"] for row in results if (row["row"], row["family"]) == (name, family)]
+            for family in planted.FAMILIES
+        }
+        print(
+            f"{name} really cost:",
+            ", ".join(f"{family} {statistics.median(own) - 1:+.1%}" for family, own in ratios.items() if own),
+        )
     for name in ("same cost", "unchanged"):
         runs = defaultdict(list)
         for row in results:

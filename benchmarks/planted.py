@@ -68,6 +68,14 @@ def build(family, layers, seed):
             rare = builder.node("Less", builder.node("RandomUniform", shape=[1]), builder.constant(np.float32(0.1)))
             trips = builder.node("Where", rare, builder.constant(np.int64(6 * layers)), trips)
         value = builder.loop(value, shape, trips)
+    elif family == "branches":
+        # Each product is too small to be worth splitting between threads, but the branches can run at once.
+        shape, ends = [24, 64], []
+        for _ in range(8):
+            ends.append("x")
+            for _ in range(layers):
+                ends[-1] = builder.dense(ends[-1], shape[-1])
+        value = builder.node("Sum", *ends)
     else:
         # Forty of the memory family's weights come to 20 MB, each read once a call.
         shape = {"matrix": [192, 128], "memory": [1, 352], "tiny": [1, 16]}[family]

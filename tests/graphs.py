@@ -44,7 +44,7 @@ def layers(count, width=96, rows=64, seed=0, widened=None, activation="Tanh"):
 def looping(trips, width=96):
     return parsed(
         f"""g (float[64, {width}] x) => (float[64, {width}] y) {{
-            y = Loop(trips, yes, x) <body = b (int64 i, bool c, float[64, {width}] v) => (bool d, float[64, {width}] u) {{
+            y = Loop(trips, yes, x) <body = b (int64 i, bool c, float[M, N] v) => (bool d, float[M, N] u) {{
                 d = Identity(c)
                 u = MatMul(v, w)
             }}>

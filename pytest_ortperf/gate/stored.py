@@ -13,21 +13,21 @@ from pytest_ortperf.core.results import Comparison, Json, Verdict
 from pytest_ortperf.core.units import format_change
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.findings import Finding
-from pytest_ortperf.measure.alone import Needs, Run, run_alone, summarise
+from pytest_ortperf.measure.alone import Needs, Run, fastest_ns, run_alone, summarise
 from pytest_ortperf.measure.reference import Reference
 from pytest_ortperf.measure.sides import OutputFile
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.runtimes.lab import Lab
 
-_RECORDING_RUNS = 6
+_RECORDING_RUNS = (6, 12)
 _RECORDING_S = 6.0
 _WATCH_RUNS = 8
 _WATCH_S = 12.0
 _PAUSE_S = 0.3
 _LEAST_RUNS = 3
 _BEYOND_NOISE = 3.0
-# A model can suffer more from a busy machine than the reference does.
-_REFERENCE_POWER = 1.5
+_SETTLED = 1.03
+_CALM = 1.12
 
 
 class Rounds:
@@ -65,10 +65,17 @@ class Rounds:
             **self._reference_ms,
         }
 
+    def _is_settled(self) -> bool:
+        """Times recorded in a slow spell would hide a later slowdown, so such a spell is waited out a little."""
+        best = sorted(fastest_ns(run.times_ns, run.feed_count) for run in self.runs)[:2]
+        now = self._reference_ms["compute_ms"]
+        self.lab.best_reference_ms = min(now, self.lab.best_reference_ms)
+        return best[-1] <= best[0] * _SETTLED and now <= self.lab.best_reference_ms * _CALM
+
     def complete(self, to_store: bool) -> Json:
         """Measure enough for a record, and return its reference."""
         reference = self.time_reference()
-        while to_store and len(self.runs) < _RECORDING_RUNS:
+        while to_store and len(self.runs) < _RECORDING_RUNS[0 if self._is_settled() else 1]:
             if self._spent_s > min(_RECORDING_S, self.rules.max_time or _RECORDING_S):
                 break
             self.add()
@@ -120,9 +127,9 @@ def compare(rounds: Rounds, entry: Json) -> Finding:
             shifts = [now[name] / stored_reference[name] for name in ("compute_ms", "memory_ms")]
             slowdown = max(shifts) if worse else min(shifts)
         if not worse:
-            verdict: Verdict = "improved" if ratio < min(1, slowdown) ** _REFERENCE_POWER / limit else "ok"
+            verdict: Verdict = "improved" if ratio < min(1, slowdown) / limit else "ok"
             return Finding(verdict, "stored", rounds.runs, comparisons)
-        excused = max(1, slowdown) ** _REFERENCE_POWER
+        excused = max(1, slowdown)
         is_plain = count >= _LEAST_RUNS and (ratio > limit * excused * _BEYOND_NOISE or list(worse) == ["memory"])
         is_watched = is_plain or (
             elapsed >= _WATCH_S and count >= (_WATCH_RUNS if elapsed < rule.DEFAULT_MAX_TIME_S else _LEAST_RUNS)

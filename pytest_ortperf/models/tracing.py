@@ -28,6 +28,7 @@ _KEEPS_VALUES = _REARRANGING | {
     "SplitToSequence",
 }
 _KEEPS_VALUES |= {"StringNormalizer", "Tokenizer", "StringSplit", "Imputer", "Compress"}
+_KEEPS_LENGTHS = _REARRANGING | {"Shape", "Gather", "Slice", "Concat", "Add", "Equal", "Not"}
 _KEEPS_WEIGHTS = {"Cast", "Identity", "DequantizeLinear", "QuantizeLinear"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _KEEPS_AXES = _ARITHMETIC | _KEEPS_WEIGHTS | {"Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Clip", "Dropout", "Pow"}
@@ -201,13 +202,26 @@ def longest_sequence(graph: Graph) -> int | None:
     for node in graph.nodes:
         if node.op == "Slice" and len(node.inputs) > 3 and not _operand(graph, node, 2):
             axes = _operand(graph, node, 3)
-            if axes and len(axes.integers) == 1:
+            if axes and len(axes.integers) == 1 and _follows_an_input(graph, node.inputs[2:3]):
                 limits.append(_size(_operand(graph, node, 0), axes.integers[0]))
         elif node.op.endswith("EmbedLayerNormalization"):
             limits.append(_size(_operand(graph, node, 3), 0))
-        elif node.op in ("Range", "CumSum") and node.outputs and not all(constant(graph, n) for n in node.inputs):
+        elif node.op in ("Range", "CumSum") and node.outputs and _follows_an_input(graph, node.inputs[:2]):
             limits.append(_rows_counted_into(graph, node))
     return min((limit for limit in limits if limit and limit >= 4), default=None)
+
+
+def _follows_an_input(graph: Graph, names: list[str]) -> bool:
+    """Whether a length is an input's own, and not that of something computed deep in the model."""
+    inputs, queue = {item.name for item in graph.inputs}, deque(names)
+    for _ in range(60):
+        if not queue:
+            break
+        if (name := queue.popleft()) in inputs:
+            return True
+        if (node := graph.producers.get(name)) and node.op in _KEEPS_LENGTHS:
+            queue.extend(node.inputs)
+    return False
 
 
 def _rows_counted_into(graph: Graph, counter: Node) -> int | None:

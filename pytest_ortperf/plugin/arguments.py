@@ -36,11 +36,13 @@ def must_restart(config: pytest.Config) -> bool:
     """
     words = [str(word) for word in config.invocation_params.args]
     here = config.invocation_params.dir
+    # xdist, too, takes any word that is a path for a test, when it sends the words to another machine.
+    has_paths = any(os.path.exists(word) or word.startswith("--tx") for word in joined(words))
     return any(
         flag in _TAKING_VALUES
         and not value.startswith("-")
         and os.path.exists(path := here / value.partition("::")[0])
-        and (path.parent != here or path.is_dir() or any(os.path.exists(word) for word in joined(words)))
+        and (path.parent != here or path.is_dir() or has_paths)
         for flag, value in itertools.pairwise(words)
     )
 

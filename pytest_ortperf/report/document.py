@@ -4,6 +4,7 @@ import datetime
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import get_args
 
@@ -29,7 +30,9 @@ _CASE = {
     "changes?": [str],
     "axes?": {"*": str},
     "metrics?": {},
-    "comparisons?": {"*": {"ratio": float}},
+    "accepted?": bool,
+    "failed?": bool,
+    "comparisons?": {"*": {"ratio": float, "tolerance?": Real}},
     "distribution_ms?": {"*": [float]},
     "explanation?": {
         "operators": [{"op": str}],

@@ -48,7 +48,7 @@ def _rows(cases: Sequence[Json]) -> Iterator[Line]:
     # One unit for the table, unless no one unit can show it.
     like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
     cells = [(one_line(doc.title(case)), doc.latency_text(case, like), doc.change_text(case)) for case in cases]
-    widths = [min(70, max(map(len, column))) for column in zip(*cells, strict=True)]
+    widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
     said: dict[str, str] = {}
     for case, (name, latency, change) in zip(cases, cells, strict=True):
         method = f" ({text})" if (text := doc.method_text(case)) else ""

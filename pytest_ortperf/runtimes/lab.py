@@ -1,6 +1,7 @@
 """Everything that a run holds open on this machine."""
 
 import functools
+import math
 import shutil
 import sys
 import time
@@ -25,6 +26,8 @@ class Lab:
         self.gpus = Gpus()
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus)
+        self.best_reference_ms = math.inf
+        """How fast this machine has been seen to be, in this run."""
         self._standing: dict[str, Worker] = {}
 
     @functools.cached_property

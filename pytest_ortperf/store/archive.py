@@ -201,7 +201,7 @@ class Archive:
         elif any(self.repository.ignores(str(name)) for name in names[:20]):
             why = "is ignored by git"
         elif self.repository.text("ls-files", "--error-unmatch", "--", f":(literal){names[0]}") is None:
-            return [f"{names[0]} isn't in git yet. Commit it with its baseline, or set --ort-store."]
+            return ["This model isn't in git yet. Commit it with its baseline, or set --ort-store."]
         else:
             return []
         return [

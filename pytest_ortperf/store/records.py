@@ -6,6 +6,7 @@ Records stay plain JSON, so that keys from a later release survive an update.
 import json
 import math
 import re
+from numbers import Real
 from typing import Any
 
 from pytest_ortperf.core.results import Json
@@ -52,8 +53,10 @@ def fault_in(value: Any, shape: Any = _SHAPE, where: str = "") -> str | None:
         for key in shape:
             if key[-1] not in "?*" and key not in value:
                 return f"{where}.{key} is missing".lstrip(".")
-        parts = [(item, shape.get(key) or shape.get(f"{key}?") or shape.get("*"), key) for key, item in value.items()]
-        faults = (fault_in(item, inner, f"{where}.{key}".lstrip(".")) for item, inner, key in parts if inner)
+        parts = [(item, shape.get(key, shape.get(f"{key}?", shape.get("*"))), key) for key, item in value.items()]
+        faults = (
+            fault_in(item, inner, f"{where}.{key}".lstrip(".")) for item, inner, key in parts if inner is not None
+        )
         return next(filter(None, faults), None)
     if isinstance(shape, list):
         if not isinstance(value, list):
@@ -61,6 +64,8 @@ def fault_in(value: Any, shape: Any = _SHAPE, where: str = "") -> str | None:
         return next(filter(None, (fault_in(item, shape[0], where) for item in value)), None)
     if shape is float:
         right = type(value) in (int, float) and 0 <= value < 1e30 and (value > 1e-9 or "_percent" in where)
+    elif shape in (bool, Real):
+        right = isinstance(value, shape) and abs(value) < 1e30
     elif shape is int:
         right = type(value) is int and 0 <= value < 2**63
     else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from pytest_ortperf.gate.intervals import Interval
@@ -130,9 +130,19 @@ class Search:
                 [one for one in self._second_looks() if len(self._standings.seen(one)) < 2], 0.6 - 0.5 / (step + 1)
             )
             fresh = [one for centre in self._centres() for one in self._space.neighbours(centre, self._tried)]
+            fresh = fresh or [one for one in self._transplants() if one not in self._tried]
             if not fresh:
                 return
             self._glance_at(list(dict.fromkeys(fresh)), 0.6 - 0.5 / (step + 1.5))
+
+    def _transplants(self) -> list[Candidate]:
+        """The best knobs, on the thread counts that ran as well as the best before its knobs were turned."""
+        standings, ranked = self._standings, self._eligible()
+        leader = self._plainest_equal(ranked[0], ranked) if ranked else self._defaults
+        plain = [one for one in ranked if one.family == leader.family and len(one.knobs) < len(leader.knobs)]
+        plain = [one for one in plain if len(one.knobs) == min(len(other.knobs) for other in plain)]
+        near = [one for one in plain[:3] if standings.cost_ms(one) < standings.cost_ms(plain[0]) * 1.05]
+        return list(filter(self._space.applies, (replace(one, knobs=leader.knobs) for one in near)))
 
     def _second_looks(self) -> list[Candidate]:
         standings, ranked = self._standings, self._standings.ranked()
@@ -174,7 +184,10 @@ class Search:
             is_settled = behind is not None and (behind.low > 0 or (behind.low > -2 * _TIE and not is_cheaper))
             if is_near and not is_settled and standings.overshoot(one) <= standings.overshoot(ranked[0]):
                 contenders.append(one)
-        return contenders
+        # The cheapest that may tie gets a lane before the rest, or it could never show that it does.
+        close = [one for one in contenders if standings.cost_ms(one) < standings.cost_ms(ranked[0]) * 1.03]
+        cheapest = sorted(close, key=lambda one: one.cost(self._space.cores))[:1]
+        return list(dict.fromkeys([*contenders[:1], *cheapest, *contenders]))
 
     def _race(self) -> None:
         try:

@@ -1,0 +1,130 @@
+"""How good the tuner's pick is, and how soon it comes, beside 20 calls each and the lowest mean.
+
+    python benchmarks/tuner.py [minilm] [minilm-int8] [squeezenet] [branches]
+
+The truth is a long paired run of every candidate, in heats of six, and then many more heats of the best.
+Those heats are spread between the tuner's runs, so that both meet the same moods of the machine.
+"""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import commands
+import onnx
+import planted
+from huggingface_hub import hf_hub_download
+
+from pytest_ortperf.cli.context import one_model, open_workspace
+from pytest_ortperf.gate.cases import runnable_feeds
+from pytest_ortperf.gate.trial import Trial
+from pytest_ortperf.measure.sides import Side
+from pytest_ortperf.measure.subjects import lease
+from pytest_ortperf.tune import setup
+from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.tune.standings import Standings
+from pytest_ortperf.tune.track import Goal, WorkerTrack
+
+RUNS, SWEEPS, FINALS, NAIVE_RUNS = 10, 3, 20, 5
+MODELS = {
+    "minilm": lambda path: shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path),
+    "minilm-int8": lambda path: shutil.copy(
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), path
+    ),
+    "squeezenet": lambda path: shutil.copy(
+        Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx", path
+    ),
+    "branches": lambda path: planted.write(path, "branches", 40, 0),
+}
+
+
+def tune(project):
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "pytest_ortperf.cli", "tune", "models/model.onnx"]
+    subprocess.run(command, cwd=project, check=True, capture_output=True, timeout=3600)
+    entries = json.loads((project / "ortperf-result/latencies.json").read_text())
+    return next(entry["configuration"] for entry in entries if entry.get("recommended")), time.perf_counter() - began
+
+
+def lowest_mean(lab, track, candidates):
+    began, means = time.perf_counter(), {}
+    for candidate in candidates:
+        subject = track.subject(candidate)
+        with lease(lab, subject) as cores, Side(lab, subject, cores) as side:
+            side.load()
+            side.first_calls()
+            means[candidate.name] = statistics.fmean(side.run(20).times_ns)
+    return min(means, key=means.get), time.perf_counter() - began
+
+
+def gate_all(project, candidates):
+    """Seconds to gate every candidate against a re-saved copy of the model."""
+    planted.resave(project / "models/model.onnx", project / "old.onnx", 0)
+    tests = "".join(
+        f"@pytest.mark.ort_threads({one.threads})\n@pytest.mark.ort_options({one.settings('option')})\n"
+        f"def test_{index}(ortperf): ortperf()\n"
+        for index, one in enumerate(candidates)
+    )
+    (project / "test_all.py").write_text(
+        f"import pytest\npytestmark = pytest.mark.ort_model('models/model.onnx')\n{tests}"
+    )
+    return commands.pytest(project, "test_all.py", "--ort-against=old.onnx")[1]
+
+
+def run_heats(track, standings, field):
+    for start in range(0, len(field), 6):
+        results = track.heat(field[start : start + 6], "thorough")
+        standings.failures |= {one: seen for one, seen in results.items() if isinstance(seen, str)}
+        if observed := {one: seen for one, seen in results.items() if not isinstance(seen, str)}:
+            standings.add(observed)
+
+
+def measure(name, project):
+    MODELS[name](project / "models/model.onnx")
+    with contextlib.chdir(project), open_workspace({}) as workspace:
+        lab, model = workspace.lab, one_model("models/model.onnx", workspace.settings)
+        case = setup.reference_case(workspace.settings, model)
+        trial = Trial(workspace, case, workspace.archive.today(model), None, lab.scratch)
+        runnable_feeds(trial)
+        candidates = list(setup.make_space(lab, workspace.settings, case, trial.graph, 1, "median", []).everything())
+        by_name = {one.name: one for one in (Candidate(), *candidates)}
+        track, standings = WorkerTrack(lab, trial.new, trial.model.size, Goal()), Standings()
+        generator, picks, naive = random.Random(0), [], []
+        for run in range(RUNS):
+            picks.append(tune(project))
+            naive += [lowest_mean(lab, track, candidates)] if run < NAIVE_RUNS else []
+            if run < SWEEPS:
+                run_heats(track, standings, generator.sample(list(by_name.values()), len(by_name)))
+                continue
+            for _ in range(-(-FINALS // (RUNS - SWEEPS))):
+                picked = [by_name[pick] for pick, _ in (*picks, *naive)]
+                field = list(dict.fromkeys([*standings.ranked()[:8], *picked]))
+                run_heats(track, standings, generator.sample(field, len(field)))
+            if run == RUNS // 2:
+                gating_s = gate_all(project, candidates)
+    best = next(one for one in standings.ranked() if len(standings.seen(one)) >= FINALS / 2)
+    print(f"{name}: {len(candidates)} candidates, gated in {gating_s:.0f} s; the best is {best.name}")
+    for label, found in (("tuner", picks), ("20 calls each", naive)):
+        gaps = sorted(standings.cost_ms(by_name[pick]) / standings.cost_ms(best) - 1 for pick, _ in found)
+        seconds = statistics.median(seconds for _, seconds in found)
+        print(
+            f"  {label}: within 3% in {sum(gap <= 0.03 for gap in gaps)} of {len(gaps)}, worst {gaps[-1]:+.1%}; "
+            f"{seconds:.0f} s, {seconds / gating_s:.2f} of gating",
+            [f"{gap:+.1%}" for gap in gaps],
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    for model_name in sys.argv[1:] or MODELS:
+        with tempfile.TemporaryDirectory() as temporary:
+            measure(model_name, commands.new_project(Path(temporary)))

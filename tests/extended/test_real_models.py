@@ -1,0 +1,71 @@
+"""Models that people ship, with no flag but the model."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime as ort
+import pytest
+
+from pytest_ortperf.config.model_refs import parse_hub
+from pytest_ortperf.models import hub
+from pytest_ortperf.runtimes.environments import Environments
+
+pytestmark = pytest.mark.extended
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/"
+PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+QUICK = ("--ort-threads=1", "--ort-max-time=0.01")
+
+
+def loads(path):
+    try:
+        return bool(ort.InferenceSession(path, providers=["CPUExecutionProvider"]))
+    except Exception:  # training operators, or a locale that this machine lacks
+        return False
+
+
+def test_every_model_of_the_onnx_and_onnxruntime_wheels(project):
+    data = Path(onnx.__file__).parent / "backend/test/data"
+    iris = Path(ort.__file__).parent / "datasets/logreg_iris.onnx"
+    ran = project.pytest(f"--ort-model={data}/light", f"--ort-model={data}/simple", f"--ort-model={iris}", *QUICK)
+    failed = [case["model"] for case in ran.cases.values() if case["failed"]]
+    assert len(ran.cases) - len(failed) >= 27
+    assert not [name for name in failed if loads(data / "simple" / name)]
+
+
+def test_hub_models_by_address(project):
+    ran = project.pytest(f"--ort-model={MINILM}model_quantized.onnx@main", f"--ort-model={PIPER}", *QUICK)
+    assert (ran.code, list(ran.cases)) == (0, [f"{MINILM}model_quantized.onnx[cpu-t1]", f"{PIPER}[cpu-t1]"])
+    assert "chose batch_size=1, sequence_length=128" in ran.text and "not finite" not in ran.text
+    assert len(ran.cases[f"{PIPER}[cpu-t1]"]["record"]["recipe"]["model"]["hub"]["revision"]) == 40
+    assert project.pytest(f"--ort-model={MINILM}missing.onnx", "--ort-offline").refused("isn't in the hub's cache")
+
+
+def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
+    environments = Environments(project.root, False, print)
+    int8, full = (
+        hub.download(parse_hub(MINILM + name), environments, False)[0]
+        for name in ("model_quantized.onnx", "model.onnx")
+    )
+    project.write("model.onnx", int8.read_bytes())
+    project.gate()
+    project.commit()
+    project.write("model.onnx", full.read_bytes())
+    project.commit()
+    project.clone()
+    ran = project.gate()
+    assert ran.outcome == (1, "regressed", "replay") and "from int8 to float32" in ran.case["message"].splitlines()[0]
+    assert project.ortperf("baselines", "accept", project.outside / "report.json").code == 0
+    project.write("model.onnx", int8.read_bytes())
+    assert project.gate().outcome == (0, "improved", "replay")
+
+
+def test_the_examples_pass_against_their_baselines(project):
+    """Stored times are left out: on a kind of machine that has some, they would make this a timed test."""
+    command = [sys.executable, "-m", "pytest", "examples", "--ort-method=replay", "--ort-tolerance=50%"]
+    project.setenv(CI="true")
+    report = project.outside / "examples.json"
+    subprocess.run([*command, f"--ort-json={report}"], cwd=Path(__file__).parents[2], check=True, timeout=600)
+    assert {case["method"] for case in json.loads(report.read_text())["cases"] if case["latency_ms"]} == {"replay"}

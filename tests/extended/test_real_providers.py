@@ -1,0 +1,102 @@
+"""OpenVINO, WebGPU on a software adapter, and the GPU wheel, each from its real wheel."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_ortperf.system import host
+from tests import graphs
+
+pytestmark = pytest.mark.extended
+SWIFTSHADER = "/usr/lib/chromium/vk_swiftshader_icd.json"
+RUNTIMES = """
+[tool.ortperf.runtimes]
+intel = { install = ["onnxruntime-openvino"], eps = ["openvino"] }
+web = { install = ["onnxruntime", "onnxruntime-ep-webgpu"], eps = ["webgpu"] }
+nvidia = { install = ["onnxruntime-gpu"], eps = ["cuda", "tensorrt"] }
+"""
+IN_DOUBLE = "d = Cast <to = 11> (p)\n s = Sigmoid(d)\n q = Cast <to = 1> (s)"
+no_gpu = pytest.mark.skipif(host.has_device_file("nvidia"), reason="is about machines without an NVIDIA GPU")
+
+
+@pytest.fixture
+def fleet(project):
+    assert Path(SWIFTSHADER).exists(), "install Debian's chromium and libvulkan1"
+    project.setenv(VK_ICD_FILENAMES=SWIFTSHADER, ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1)
+    project.write("pyproject.toml", RUNTIMES)
+    project.write("model.onnx", graphs.convolving())
+    return project
+
+
+@no_gpu
+def test_one_matrix_holds_every_wheel(fleet):
+    flags = ["--ort-option=io_binding=false,true", "--ort-tolerance=outputs=1%", "--ort-max-time=0.1"]
+    ran = fleet.gate(*flags)
+    verdicts = {(case["provider"].removesuffix("ExecutionProvider"), case["verdict"]) for case in ran.cases.values()}
+    assert verdicts == {
+        ("CPU", "new"),
+        ("OpenVINO", "new"),
+        ("WebGpu", "new"),
+        ("CUDA", "skipped"),
+        ("Tensorrt", "skipped"),
+    }
+    assert "CUDAExecutionProvider is installed, but this machine has no NVIDIA GPU" in ran.text
+    placement = fleet.records()["model.onnx[webgpu-t1-io_binding:true]"]["machines"][0]["placement"]
+    assert placement["WebGpuExecutionProvider"]["MaxPool"] == 1 and "CPUExecutionProvider" not in placement
+    assert list(fleet.records()["model.onnx[openvino-t1-io_binding:true]"]["machines"][0]["placement"].values()) == [
+        {"Compiled": 1}
+    ]
+    assert fleet.gate("--ort-eps=cuda").outcome == (1, "error", "none")
+    doctor = fleet.ortperf("doctor", "--quick").text
+    assert "openvino: works" in doctor and "webgpu: works" in doctor and "tensorrt: absent" in doctor
+
+
+def test_nodes_that_move_to_the_cpu_fail_whatever_the_clock_says(fleet):
+    flags = ["--ort-eps=webgpu", "--ort-tolerance=10000%", "--ort-max-time=0.1"]
+    fleet.gate(*flags)
+    fleet.write("model.onnx", graphs.convolving(IN_DOUBLE))
+    ran = fleet.gate(*flags)
+    assert ran.outcome == (1, "regressed", "replay")
+    assert "Nodes moved from the accelerator to the CPU" in ran.case["message"] and "1 Sigmoid" in ran.case["message"]
+    assert fleet.gate(*flags, "--ort-placement=off").code == 0
+    fleet.write("model.onnx", graphs.parsed("g (double[4] x) => (double[4] y) { y = Sigmoid(x) }"))
+    assert "took none of the model's nodes" in fleet.gate(*flags).case["message"]
+
+
+def test_a_regression_on_openvino_is_replayed(fleet):
+    fleet.write("old.onnx", graphs.layers(2))
+    fleet.write("model.onnx", graphs.layers(40))
+    assert fleet.gate("--ort-eps=openvino", "--ort-against=old.onnx").outcome == (1, "regressed", "replay")
+
+
+def test_webgpu_without_an_adapter_skips(fleet):
+    fleet.setenv(VK_ICD_FILENAMES="/nowhere.json")
+    fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["webgpu"]' + RUNTIMES)
+    assert fleet.gate().outcome == (0, "skipped", "none")
+
+
+@no_gpu
+def test_a_provider_that_has_hardware_and_fails_to_load_quotes_the_loader(fleet, monkeypatch):
+    monkeypatch.setattr(host, "has_device_file", lambda vendor: True)
+    fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["cuda"]' + RUNTIMES)
+    ran = fleet.gate()
+    assert ran.outcome == (1, "error", "none") and "cannot open shared object file" in ran.case["message"]
+
+
+@pytest.mark.parametrize("provider", ["openvino", "webgpu"])
+def test_the_tuner_hands_over_code_for_other_providers(fleet, provider):
+    flags = ["--threads=1", "--option=opt_level=all", "--option=io_binding=true", "-s", "1"]
+    assert fleet.ortperf("tune", "model.onnx", f"--eps={provider}", *flags).code == 0
+    assert not [
+        entry for entry in json.loads((fleet.root / "ortperf-result/latencies.json").read_text()) if "error" in entry
+    ]
+    (python,) = [
+        path.parent / "bin/python"
+        for path in fleet.cache.glob("runtimes/*/ortperf.json")
+        if provider in path.read_text()
+    ]
+    output = subprocess.check_output([python, "ortperf-result/best.py"], text=True, timeout=120)
+    assert provider in output.lower() and "y (1, 8, 8, 8)" in output and python != sys.executable

@@ -1,0 +1,138 @@
+"""The baseline format, and that a baseline file is never trusted."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from pytest_ortperf.core.errors import Unobtainable
+from pytest_ortperf.report import document
+from pytest_ortperf.runtimes.builds import pinned_wheels
+from pytest_ortperf.store import records
+from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.store.baselines import BaselineFolder
+
+FORMAT_1 = Path(__file__).with_name("data") / "format-1"
+
+
+@pytest.fixture
+def record():
+    return json.loads((FORMAT_1 / "baselines/model.onnx.json").read_text())["cases"]["model.onnx[cpu-t1]"]
+
+
+def test_files_written_by_format_1_open_whole(project):
+    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+    for path in project.root.glob("baselines/*.json"):
+        text = BaselineText(path.read_text(), path.name)
+        assert text.all() == json.loads(path.read_text())["cases"]
+        assert text.with_changes({}) == path.read_text()
+    stored = json.loads((FORMAT_1 / "report.json").read_text())
+    assert document.read(FORMAT_1 / "report.json") == stored
+    outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
+    assert project.ortperf("report", "report.json", *outputs).code == 0
+    assert all(case["id"] in (project.root / "out.csv").read_text() for case in stored["cases"])
+    assert project.ortperf("baselines", "accept", "report.json").code == 0
+
+
+def test_a_format_1_baseline_still_gates(project, script):
+    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+    with project.editing() as stored:
+        inputs = stored["workload"]["inputs"]
+        stored["recipe"]["runtimes"][0]["version"] = pytest.importorskip("onnxruntime").__version__
+    project.commit()
+    project.model(1.5)
+    ran = project.gate()
+    assert ran.outcome == (1, "regressed", "replay")
+    assert ran.case["record"]["workload"]["inputs"] == inputs
+
+
+def test_other_records_keep_their_bytes_however_they_are_laid_out(record):
+    odd = json.dumps(record, separators=(" ,", " : "))
+    text = BaselineText(f'{{"later": [1], "cases": {{"b": {odd}}}, "format": 1}}', "file")
+    changed = text.with_changes({"a": record})
+    assert odd in changed
+    assert json.loads(changed) == {"later": [1], "format": 1, "cases": {"a": record, "b": record}}
+    assert list(json.loads(changed)["cases"]) == ["a", "b"]
+
+
+def test_keys_from_a_later_release_survive_an_update(record):
+    stored = json.loads(json.dumps(record))
+    for place in (stored, stored["recipe"], stored["recipe"]["runtimes"][0], stored["machines"][0], stored["workload"]):
+        place["later"] = 1
+    assert records.merged(stored, record) == stored
+
+
+def test_two_updates_at_once_keep_both_sets_of_cases(project, record):
+    def update(name):
+        for index in range(10):
+            BaselineFolder(project.root / "baselines", project.root).accept("m.onnx.json", [(f"{name}{index}", record)])
+
+    threads = [threading.Thread(target=update, args=(name,)) for name in "ab"]
+    for action in (threading.Thread.start, lambda thread: thread.join(60)):
+        for thread in threads:
+            action(thread)
+    assert len(project.records("m.onnx")) == 20
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"distribution": "onnxruntime-evil"},
+        {"version": "1.21.0 --index-url https://example.invalid"},
+        {"version": "1.21.0\n"},
+        {"version": "1.*"},
+        {"plugin": {"distribution": "onnxruntime-ep-evil", "version": "1.0"}},
+        {"libraries": {"nvidia-evil": "1.0"}},
+    ],
+    ids=str,
+)
+def test_a_baseline_installs_only_official_releases(change):
+    official = {"distribution": "onnxruntime-gpu", "version": "1.18.1", "libraries": {"nvidia-cudnn-cu12": "9.1.0.70"}}
+    assert pinned_wheels(official, "2.0.0") == [
+        "onnxruntime-gpu==1.18.1",
+        "nvidia-cudnn-cu12==9.1.0.70",
+        "numpy==1.26.4",
+    ]
+    with pytest.raises(Unobtainable):
+        pinned_wheels(official | change, "2.0.0")
+
+
+def test_a_baseline_cannot_name_files_libraries_or_variables(project, script, mischief):
+    project.model(1.0)
+    project.gate()
+    outside = project.model(1.0, project.outside / "m.onnx")
+    with project.editing() as stored:
+        stored["recipe"]["options"] = {"custom_ops": str(mischief), "ep.context_file_path": "x", "session.a": "../x"}
+        stored["machines"][0]["context"]["$LD_PRELOAD"] = "x"
+    script.loads.clear()
+    assert project.gate("--ort-method=replay").outcome == (0, "ok", "replay")
+    assert not any(load["spec"]["custom_ops"] or load["spec"]["entries"] for load in script.loads)
+    project.forget_cache()
+    project.model(2.0)
+    (project.root / "link.onnx").symlink_to(outside)
+    for path in (str(outside), f"../../{outside.parent.name}/m.onnx", "link.onnx"):
+        with project.editing() as stored:
+            stored["recipe"]["model"]["path"] = path
+        assert project.gate("--ort-method=replay").outcome == (1, "incomparable", "none")
+    with project.editing() as stored:
+        stored["recipe"]["model"]["digest"] = "../../x"
+    assert project.gate().refused("is damaged")
+
+
+def test_a_committed_symlink_cannot_lead_a_write_outside(project):
+    project.model()
+    (project.root / "baselines").symlink_to(project.outside)
+    assert project.gate().refused("leads outside")
+
+
+def test_variables_that_the_matrix_did_not_name_reach_no_file(project, script):
+    project.setenv(TOKEN="hunter2")
+    project.settings('env = { FIXED = "/home/someone/secret" }')
+    project.model()
+    project.gate()
+    project.model(2.0)
+    project.gate("--ort-html=r.html", "--ort-csv=r.csv", "--ort-markdown=r.md")
+    for path in (project.baseline_path(), project.outside / "report.json", *project.root.glob("r.*")):
+        assert "hunter2" not in path.read_text() and "someone" not in path.read_text().split("<script>")[0]

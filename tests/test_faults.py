@@ -1,0 +1,116 @@
+"""Each fault ends with the old or the new baseline whole, no stray process, and a clear message."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from pytest_ortperf.system import files
+from tests import graphs
+
+
+def wait_until(condition):
+    for _ in range(3000):
+        if result := condition():
+            return result
+        time.sleep(0.01)
+    raise AssertionError("it never happened")
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_while_a_side_is_suspended_leaves_no_process(project, number):
+    project.write("model.onnx", graphs.layers(8))
+    flags = ["--ort-model=model.onnx", "--ort-threads=default"]
+    project.pytest(*flags, "--ort-max-time=0.01")
+    before = project.baseline_path().read_bytes()
+    project.write("model.onnx", graphs.layers(8, seed=1))
+    command = [sys.executable, "-m", "pytest", *flags, "--ort-update", "--ort-tolerance=0%"]
+
+    def stopped_family():
+        family = psutil.Process(run.pid).children(recursive=True)
+        return (
+            family
+            if len(family) >= 3 and any(is_running(one) and one.status() == "stopped" for one in family)
+            else None
+        )
+
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as run:
+        family = wait_until(lambda: _ignoring_ended(stopped_family))
+        run.send_signal(number)
+        output = run.communicate(timeout=60)[0]
+    wait_until(lambda: not any(map(is_running, family)))
+    assert project.baseline_path().read_bytes() == before
+    assert number == signal.SIGKILL or (run.returncode == 2 and b"KeyboardInterrupt" in output)
+
+
+def _ignoring_ended(look):
+    try:
+        return look()
+    except psutil.NoSuchProcess:
+        return None
+
+
+@pytest.fixture
+def changed(project, script):
+    project.model(1.0)
+    project.gate()
+    project.commit()
+    project.model(2.0)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("call", "code"), [("fsync", errno.ENOSPC), ("replace", errno.EROFS)], ids=["full", "read-only"]
+)
+def test_a_baseline_that_cannot_be_written_stays_whole(changed, monkeypatch, call, code):
+    def refuse(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    before = changed.snapshot()
+    monkeypatch.setattr(files.os, call, refuse)
+    ran = changed.gate("--ort-update", report=False)
+    assert ran.code == 1 and f"Not recorded. Can't write {changed.baseline_path()}: {os.strerror(code)}" in ran.text
+    assert changed.snapshot() == before
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_gate(changed):
+    changed.setenv(ORTPERF_CACHE=changed.write(changed.outside / "a file", "") / "cache")
+    ran = changed.gate("--ort-update")
+    assert ran.outcome == (0, "regressed", "replay") and "couldn't be cached" in ran.text
+
+
+def test_a_damaged_cache_entry_is_replaced(changed):
+    (entry,) = changed.cache.glob("models/*/*.onnx")
+    entry.write_bytes(graphs.costing(2.0, note="not what was recorded").SerializeToString())
+    assert changed.gate().outcome == (1, "regressed", "replay")
+    assert b"cost=1.0;" in entry.read_bytes()
+
+
+def test_a_model_that_changes_during_the_run_is_not_recorded(changed, script):
+    before = changed.baseline_path().read_bytes()
+    script.factor = lambda load, call: 1 if call else changed.model(2.0, note=str(load["index"])) and 1
+    ran = changed.gate("--ort-update")
+    assert ran.outcome == (1, "error", "none") and "changed while it was being measured" in ran.case["message"]
+    assert changed.baseline_path().read_bytes() == before
+
+
+def test_an_old_model_that_no_longer_loads_is_incomparable(project, script):
+    project.write("old.onnx", graphs.parsed("g (float[1, 4] x) => (float[1, 4] y) { y = NoSuchOperator(x) }"))
+    project.model()
+    ran = project.gate("--ort-against=old.onnx")
+    assert ran.outcome == (1, "incomparable", "none") and "NoSuchOperator" in ran.case["message"]
+    assert project.pytest("--ort-model=old.onnx", "--ort-threads=1").outcome == (1, "error", "none")

@@ -1,0 +1,234 @@
+"""Accelerators, as far as that goes without one. tests/gpu and tests/extended have the real ones."""
+
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_ortperf.config.options import parse_value
+from pytest_ortperf.config.providers import CUDA, TENSORRT
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.gate.placement import lost_to_cpu
+from pytest_ortperf.runtimes import availability, gpus, package_index, sessions
+from pytest_ortperf.runtimes.builds import Runtime
+from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.store import records
+from pytest_ortperf.system.workers import Refusal, Worker
+
+GPU_WHEEL = Runtime("python", {"providers": [TENSORRT.full_name, CUDA.full_name], "plugins": {}})
+SMI = "0, GPU-aaa, 50, 1000, 100, 900, 550.1, Stand-in, 1, Off, Off, 40\n"
+SMI += "1, GPU-bbb, [N/A], 1000, 7, 9, 550.1, Other, 2, Off, Off, 40"
+
+
+def test_cuda_stands_behind_tensorrt_on_the_same_device_and_graphs_get_io_binding():
+    options = {"tensorrt.device_id": "1", "tensorrt.trt_cuda_graph_enable": "True"}
+    spec = sessions.session_spec(GPU_WHEEL, TENSORRT, options, None)
+    assert spec["providers"][1:] == [[CUDA.full_name, {"device_id": "1"}], ["CPUExecutionProvider", {}]]
+    assert (spec["io_binding"], spec["preload"], spec["device_id"]) == (True, True, 1)
+    assert parse_value("tensorrt.trt_fp16_enable", "1", "") == "True"
+
+
+def test_tensorrts_caches_do_not_cancel_its_variables():
+    bare, variables = sessions.session_spec(GPU_WHEEL, TENSORRT, {}, None), {"ORT_TENSORRT_FP16_ENABLE": "1"}
+    old, new = (sessions.engine_folders(bare, variables, model, "gpu") for model in ("old", "new"))
+    assert old[0] != new[0] and old[1] == new[1]
+    assert sessions.engine_folders(bare, {}, "old", "gpu")[0] != old[0]
+    spec, environment = sessions.with_engine_cache(bare, variables, *old)
+    assert (spec["providers"][0][1], environment["ORT_TENSORRT_CACHE_PATH"]) == ({}, str(old[0]))
+    assert sessions.with_engine_cache(bare, {}, *old)[0]["providers"][0][1]["trt_timing_cache_path"] == str(old[1])
+    with pytest.raises(UsageError, match="would ignore ORT_TENSORRT_FP16_ENABLE"):
+        sessions.with_engine_cache(
+            sessions.session_spec(GPU_WHEEL, TENSORRT, {"tensorrt.device_id": "1"}, None), variables, *old
+        )
+
+
+@pytest.fixture
+def smi(project, monkeypatch):
+    """GPUtil, against a stand-in for nvidia-smi."""
+    pytest.importorskip("GPUtil")
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    project.setenv(PATH=f"{project.outside}:{os.environ['PATH']}")
+    return lambda body: project.write(project.outside / "nvidia-smi", f"#!/bin/sh\n{body}\n").chmod(0o755)
+
+
+def test_gputil_serves_where_nvml_is_missing_and_visible_devices_are_honoured(smi):
+    smi(f"echo '{SMI}'")
+    found = gpus.Gpus()
+    for listed, names in (
+        (None, ["Stand-in", "Other"]),
+        ("1,0", ["Other", "Stand-in"]),
+        ("GPU-b", ["Other"]),
+        ("", []),
+        ("-1,0", []),
+    ):
+        assert [gpu.name for gpu in found.visible({} if listed is None else {"CUDA_VISIBLE_DEVICES": listed})] == names
+    assert [found.read(gpu).load_percent for gpu in found.installed] == [50, None]
+
+
+@pytest.mark.parametrize("body", ["echo 'Failed to initialize NVML'", "sleep 3"])
+def test_a_sick_driver_neither_fails_nor_hangs_a_run(smi, body):
+    smi(body)
+    began = time.monotonic()
+    assert gpus.Gpus(patience_s=0.5).installed == []
+    assert time.monotonic() - began < 2.5
+
+
+def test_nvml_gives_memory_throttling_and_other_processes(monkeypatch):
+    nvml = SimpleNamespace(
+        NVMLError=OSError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: [SimpleNamespace(pid=7, usedGpuMemory=100)],
+        nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0x21,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    assert gpus.Gpus().read(gpus.Gpu(0, "", "", "")) == gpus.Reading(None, None, {7: 100}, ("heat",))
+
+
+@pytest.mark.parametrize(
+    ("new", "named"),
+    [
+        ({"Gpu": {"Conv": 2}, "CPUExecutionProvider": {"Conv": 1, "LRN": 1}}, "1 Conv"),
+        ({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1, "TopK": 2}}, "2 TopK"),
+        ({"Gpu": {"Conv": 6}, "CPUExecutionProvider": {"LRN": 2}}, None),
+    ],
+)
+def test_nodes_that_move_to_the_cpu_are_named(new, named):
+    moved = lost_to_cpu({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1}}, new)
+    assert moved == (named and f"Nodes moved from the accelerator to the CPU: {named}.")
+
+
+@pytest.fixture
+def accelerator(project, script, monkeypatch):
+    """A provider that is found here. Its sessions are the CPU's, since there is no other."""
+    monkeypatch.setattr(Lab, "found_providers", lambda lab, spec: [sessions.CPU, TENSORRT])
+    state = SimpleNamespace(status=availability.Status("works"), looks=[])
+    monkeypatch.setattr(
+        availability.Availability,
+        "status",
+        lambda self, runtime, provider, *rest: state.status if provider == TENSORRT else availability.Status("works"),
+    )
+    real = sessions.session_spec
+    monkeypatch.setattr(sessions, "session_spec", lambda runtime, provider, *rest: real(runtime, sessions.CPU, *rest))
+    monkeypatch.setattr(sessions, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
+    project.model()
+    return state
+
+
+@pytest.fixture
+def placed(accelerator, monkeypatch):
+    def look(lab, subject):
+        accelerator.looks.append(subject)
+        return {TENSORRT.full_name: {"Compiled": 1}}, 1234.0
+
+    monkeypatch.setattr("pytest_ortperf.gate.placement.look", look)
+    return accelerator
+
+
+def test_a_provider_that_got_no_node_is_an_error(project, accelerator):
+    ran = project.gate("--ort-eps=trt")
+    assert ran.outcome == (1, "error", "none") and "took none of the model's nodes (Mul)" in ran.case["message"]
+
+
+def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
+    def verdicts(*flags):
+        return [case["verdict"] for case in project.gate("--ort-max-time=0.01", *flags).cases.values()]
+
+    project.gate("--ort-eps=cpu")
+    project.setenv(CI="true")
+    assert verdicts() == ["ok", "skipped"]
+    placed.status = availability.Status("broken", "libnvinfer is missing")
+    assert verdicts("--ort-update") == ["ok", "skipped"]
+    placed.status = availability.Status("works")
+    assert verdicts("--ort-update") == ["ok", "new"]
+    placed.status = availability.Status("broken", "libnvinfer is missing")
+    assert verdicts() == ["ok", "error"]
+
+
+def test_an_engine_is_rebuilt_before_it_is_blamed(project, script, placed):
+    project.model(1.001, "new.onnx")
+    script.factor = lambda load, call: 1.5 if load["cost"] > 1 and len(placed.looks) < 3 else 1
+    ran = project.pytest("--ort-model=new.onnx", "--ort-against=model.onnx", "--ort-eps=trt", "--ort-threads=1")
+    assert ran.outcome == (0, "ok", "replay") and "built again" in ran.text
+    assert ran.case["metrics"]["build_ms"] == 1234
+
+
+def test_sides_that_do_not_fit_together_take_turns_alone(project, script, placed, monkeypatch):
+    loaded, send = [], Worker.send
+
+    def crowded(worker, command, **arguments):
+        if command == "load":
+            if any(not other.closed for other in loaded):
+                raise Refusal({"error": "CUDA failure 2: out of memory"}, "")
+            loaded.append(worker)
+        send(worker, command, **arguments)
+
+    monkeypatch.setattr(Worker, "send", crowded)
+    project.model(0.5, "new.onnx")
+    ran = project.pytest("--ort-model=new.onnx", "--ort-against=model.onnx", "--ort-eps=trt", "--ort-threads=1")
+    assert (*ran.outcome, ran.case["ratio"]) == (0, "improved", "replay", 0.5) and "alone on the device" in ran.text
+
+
+def test_settings_that_do_nothing_are_pointed_out(project, script):
+    project.model()
+    options = "--ort-option=session.intra_op.alow_spinning=0", "--ort-option=session.intra_op.allow_spinning=0"
+    notes = project.gate("--ort-env=OMP_NUM_THREADS=2", *options).case["notes"]
+    assert any("OMP_NUM_THREADS does nothing" in note and "--ort-threads" in note for note in notes)
+    (unknown,) = [note for note in notes if "doesn't seem to know" in note]
+    assert "Did you mean 'session.intra_op.allow_spinning'" in unknown
+
+
+@pytest.mark.parametrize(
+    ("today", "known_machine", "expected"),
+    [
+        (("linux", "onnxruntime", "1.30.0"), False, ("linux", "onnxruntime", "1.20.0")),
+        (("windows", "onnxruntime", "1.30.0"), False, ("mac", "onnxruntime", "1.21.0")),
+        (("windows", "onnxruntime", "1.20.0"), False, ("windows", "onnxruntime", "1.20.0")),
+        (("linux", "onnxruntime-gpu", "1.30.0"), False, None),
+        (("linux", "onnxruntime-gpu", "1.30.0"), True, ("linux", "onnxruntime", "1.20.0")),
+    ],
+)
+def test_which_recorded_runtime_is_the_old_one(today, known_machine, expected):
+    def runtime(values):
+        return values and dict(zip(("platform", "distribution", "version"), values, strict=True))
+
+    recorded = [runtime(("linux", "onnxruntime", "1.20.0")), runtime(("mac", "onnxruntime", "1.21.0"))]
+    record = {"recipe": {"runtimes": recorded}, "machines": [{"class": {"known": True}, "runtime": recorded[0]}]}
+    assert records.old_runtime(record, runtime(today), {"known": known_machine}) == runtime(expected)
+
+
+def test_offline_an_upgrade_falls_back_and_says_so(project, script):
+    project.model()
+    project.gate()
+    with project.editing() as stored:
+        stored["recipe"]["runtimes"][0]["version"] = "1.17.0"
+    ran = project.gate("--ort-offline")
+    assert ran.outcome == (0, "ok", "stored") and "the run is offline" in ran.text
+    project.setenv(CI="true")
+    assert project.gate("--ort-offline").outcome == (1, "incomparable", "none")
+
+
+def test_uv_is_given_pips_index_unless_it_has_its_own(project, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("UV_", "PIP_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(package_index, "_config_folders", lambda: [project.outside])
+    project.write(
+        project.outside / "pip/pip.conf", "[global]\nindex_url = https://example.invalid/simple\n".encode("utf-16")
+    )
+    assert package_index.uv_settings(project.root)[0]["UV_DEFAULT_INDEX"] == "https://example.invalid/simple"
+    project.write("uv.toml", 'index-url = "https://example.invalid/other"')
+    assert package_index.uv_settings(project.root) == ({}, [])
+
+
+def test_the_doctor_describes_this_machine(project, monkeypatch):
+    monkeypatch.setattr("pytest_ortperf.gate.selftest._PERCENTS", (400,))
+    ran = project.ortperf("doctor")
+    assert "cpu: works" in ran.text and "usable" in ran.text
+    assert "The smallest slowdown caught here is 400%" in ran.text
+    for name in ("onnxruntime_gpu", "onnxruntime_openvino"):
+        project.write(project.outside / f"{name}-1.0.dist-info/RECORD", "onnxruntime/__init__.py,,\n")
+    project.setenv(PYTHONPATH=project.outside)
+    ran = project.ortperf("doctor", "--quick")
+    assert ran.code == 1 and "CLASH: onnxruntime-gpu and onnxruntime-openvino" in ran.text

@@ -1,0 +1,69 @@
+"""The public names are exactly those that docs/reference.md lists."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from pytest_ortperf.config import options, rules
+from pytest_ortperf.config.flags import FLAGS
+from pytest_ortperf.core.metrics import METRICS
+from pytest_ortperf.core.results import CaseResult
+from pytest_ortperf.plugin import hooks
+from pytest_ortperf.plugin.fixtures import CaseValues
+from pytest_ortperf.report import document
+
+ROOT = Path(__file__).parents[1]
+
+
+def listed(heading):
+    """The first word of each code span in the first column of that section's table."""
+    section = (ROOT / "docs/reference.md").read_text().split(f"# {heading}\n")[1].split("\n#")[0]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.M)
+    return {re.match(r"[\w-]+", span)[0] for cell in cells for span in re.findall(r"`([^`]+)`", cell)}
+
+
+@pytest.mark.parametrize(
+    ("heading", "names"),
+    [
+        ("Flags", [f"--ort-{name}" for name in FLAGS]),
+        ("Markers", hooks.MARKERS),
+        ("Fixtures", [name for name in vars(hooks) if name.startswith("ort")]),
+        ("Options", options._NAMES),
+        ("Metrics", METRICS),
+        ("Verdicts", document.VERDICTS),
+        ("The JSON report", document.make([], [], [], None, None)),
+        ("A case", [field.name for field in fields(CaseResult)]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_reference_lists_them_all_and_no_others(heading, names):
+    assert listed(heading) == set(names)
+
+
+def test_keywords_and_attributes_are_listed():
+    text = (ROOT / "docs/reference.md").read_text()
+    for opening, names in (
+        ("`ort_gate` takes", rules.PARSERS),
+        ("`ort_case` has", [field.name for field in fields(CaseValues)]),
+    ):
+        assert set(re.findall(r"`(\w+)`", text.split(opening)[1].split(".")[0])) == set(names)
+
+
+@pytest.mark.parametrize(
+    "command", ["doctor", "runtimes sync", "baselines accept", "baselines prune", "tune", "report", "history", "bisect"]
+)
+def test_every_flag_of_the_command_is_in_the_docs(command, capsys):
+    from pytest_ortperf.cli.main import main
+
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    docs = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    assert [flag for flag in set(re.findall(r"--[\w-]+", capsys.readouterr().out)) if flag not in docs] == []
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"

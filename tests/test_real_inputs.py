@@ -1,0 +1,106 @@
+"""Inputs from files and arrays, and text files as people save them."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.models import real_inputs, workloads
+from pytest_ortperf.models.graph import Graph, Input
+
+GRAPH = Graph([Input("ids", 7, ("b", "s")), Input("attention_mask", 1, ("b", "s"))])
+FEED = {"ids": [[5, 6, 7]], "attention_mask": [[1.0, 1.0, 0.0]]}
+SAVED_AS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "re-indented": lambda text: text.replace("  ", "\t").encode(),
+}
+
+
+def read(*paths):
+    feeds = real_inputs.from_files(paths, GRAPH)
+    assert all([value.dtype for value in feed.values()] == [np.int64, np.float32] for feed in feeds)
+    return [{name: value.tolist() for name, value in feed.items()} for feed in feeds]
+
+
+def test_every_kind_of_file_gives_the_same_feed(tmp_path):
+    np.savez(tmp_path / "named.npz", **FEED)
+    np.savez_compressed(tmp_path / "unnamed.npz", *FEED.values())
+    (tmp_path / "two.json").write_text(json.dumps([FEED, FEED]))
+    for folder in ("npy", "zoo/test_data_set_0", "zoo/test_data_set_1"):
+        (tmp_path / folder).mkdir(parents=True)
+    for index, ((name, value), item) in enumerate(zip(FEED.items(), GRAPH.inputs, strict=True)):
+        np.save(tmp_path / "npy" / name, value)
+        raw, listed = numpy_helper.from_array(np.array(value)), helper.make_tensor(name, item.element, [1, 3], value[0])
+        (tmp_path / f"zoo/test_data_set_0/input_{index}.pb").write_bytes(raw.SerializeToString())
+        (tmp_path / f"zoo/test_data_set_1/input_{1 - index}.pb").write_bytes(listed.SerializeToString())
+    assert read(*sorted(tmp_path.iterdir())) == [FEED] * 7
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (open, (str(tmp_path / "sprung"), "w"))
+
+    np.savez(tmp_path / "objects.npz", ids=np.array([Trap()]))
+    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(Trap()))
+    for name in ("objects.npz", "pickle.npy"):
+        with pytest.raises(UsageError, match="pickled"):
+            read(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "phrase"),
+    [
+        ({"idz": [[1]]}, "Did you mean 'ids'"),
+        ({"ids": [1, 2]}, "is 2, and the model takes bxs"),
+        ({"ids": [[1.5]]}, "fractions"),
+        ({"ids": [[1], [1, 2]]}, "takes a tensor of int64"),
+        ({"attention_mask": [[None]]}, "nulls"),
+        (np.ones((1, 3)), "Give each array its input's name"),
+        ({}, "no value for any input"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_refused(tmp_path, given, phrase):
+    with pytest.raises(UsageError, match=phrase):
+        real_inputs.from_argument(given, GRAPH, tmp_path)
+
+
+def test_what_is_not_given_is_generated_to_match():
+    feeds = [{"ids": np.ones((1, length), np.int64)} for length in (3, 9)]
+    workload = workloads.build(GRAPH, workloads.Request(real=feeds))
+    assert [feed["attention_mask"].shape for feed in workload.feeds] == [(1, 3), (1, 9)]
+
+
+def test_test_data_beside_a_model_is_found_and_cycled(project, script):
+    project.model()
+    for index in range(3):
+        tensor = numpy_helper.from_array(np.ones((index + 1, 4), np.float32))
+        project.write(f"test_data_set_{index}/input_0.pb", tensor.SerializeToString())
+    ran = project.gate()
+    assert "3 feeds from test_data_set_0" in ran.text and ran.case["metrics"]["calls"] % 3 == 0
+    assert "feeds" not in project.gate("--ort-dim=batch=2").text
+    ran = project.gate("--ort-dim=batch=2", "--ort-inputs=test_data_set_0")
+    assert ran.code == 1 and "batch is set to 2" in ran.case["message"]
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_text_files_read_the_same_however_they_were_saved(project, script, save):
+    project.model()
+    project.settings('inputs = "in.json"\ntolerance = "7%"\n')
+    # pytest itself refuses a pyproject.toml that isn't plain UTF-8, unless it is told to read another file.
+    project.setenv(PYTEST_ADDOPTS=f"-c {project.write('pytest.ini', '')}")
+    project.write("in.json", json.dumps({"x": [[1, 2, 3, 4]]}, indent=2))
+    project.gate()
+    for path in (project.root / "pyproject.toml", project.root / "in.json", project.baseline_path()):
+        path.write_bytes(save(path.read_text()))
+    assert project.gate().outcome == (0, "ok", "stored")
+    project.model(1.06)
+    assert project.gate("--ort-update").outcome == (0, "ok", "replay")
+    assert project.record()["lineage"]["level"] == 1.06

@@ -1,0 +1,127 @@
+"""The tuner's search, against a scripted machine."""
+
+import math
+import random
+
+import pytest
+
+from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
+from pytest_ortperf.config.runtime_specs import CURRENT
+from pytest_ortperf.tune.search import Search
+from pytest_ortperf.tune.space import Candidate, Space
+from pytest_ortperf.tune.standings import Observation
+
+DEFAULTS = Candidate()
+
+
+class Machine:
+    """It drifts by tens of percent between heats, and each process has a bias of its own."""
+
+    lanes = 6
+
+    def __init__(self, cost, seed=0, noise=0.01):
+        self.cost, self.random, self.noise = cost, random.Random(seed), noise
+        self.heats = []
+
+    def now(self):
+        return sum(map(len, self.heats))
+
+    def heat(self, candidates, effort):
+        self.heats.append(candidates)
+        drift = self.random.uniform(1, 1.5)
+        costs = {candidate: self.cost(candidate) for candidate in candidates}
+        return {
+            candidate: cost
+            if isinstance(cost, str)
+            else self._seen(candidate, cost * drift * self.random.lognormvariate(0, self.noise))
+            for candidate, cost in costs.items()
+        }
+
+    @staticmethod
+    def _seen(candidate, cost):
+        return Observation(cost, [cost], cost * candidate.callers)
+
+
+def many_cores(best):
+    def cost(candidate):
+        threads, options = candidate.threads or 64, candidate.settings("option")
+        penalties = {"opt_level": 1.2, "spinning": 0.9, "execution_mode": 1.1, "io_binding": 1.0}
+        return (best / threads + threads / best) * math.prod(penalties.get(key, 1) for key in options)
+
+    return cost
+
+
+@pytest.mark.parametrize("best", [3, 12, 23, 47])
+def test_sixty_four_cores_are_searched_without_trying_every_count(best):
+    cost = many_cores(best)
+    for seed in range(5):
+        machine = Machine(cost, seed)
+        tuning = Search(Space(cores=64), machine, DEFAULTS).run()
+        assert cost(tuning.pick) <= 1.03 * 2 * 0.9
+        assert len({one.threads for heat in machine.heats for one in heat}) <= 22
+        assert machine.now() < 250
+        assert tuning.beats_defaults
+
+
+def test_clear_losers_are_dropped_after_one_look():
+    machine = Machine(many_cores(12))
+    Search(Space(cores=64), machine, DEFAULTS).run()
+    assert sum(Candidate(threads=1) in heat for heat in machine.heats) == 1
+
+
+def test_among_equals_no_gain_is_claimed():
+    tunings = [Search(Space(cores=4), Machine(lambda one: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(40)]
+    assert sum(tuning.beats_defaults for tuning in tunings) <= 3
+    gains = [tuning.gain.estimate for tuning in tunings if tuning.gain]
+    assert abs(sum(gains) / len(gains)) < 0.015
+
+
+def test_of_two_that_tie_the_cheaper_wins():
+    tuning = Search(Space(cores=8), Machine(lambda one: max(1, 2 / (one.threads or 8)), noise=0.002), DEFAULTS).run()
+    assert (tuning.pick, tuning.beats_defaults) == (Candidate(threads=2), False)
+    assert tuning.ties
+
+
+def test_defaults_that_nothing_beats_are_the_pick():
+    assert Search(Space(cores=4), Machine(lambda one: 1 if one == DEFAULTS else 1.2), DEFAULTS).run().pick == DEFAULTS
+
+
+def test_a_slow_providers_own_options_are_still_tried_and_a_crash_is_listed():
+    def cost(candidate):
+        if "cuda.enable_cuda_graph" in candidate.settings("option"):
+            return "it crashed"
+        fp16 = "tensorrt.trt_fp16_enable" in candidate.settings("option")
+        return {CPU: 9, CUDA: 1, TENSORRT: 0.6 if fp16 else 2}[candidate.provider]
+
+    space = Space(cores=2, providers=[(provider, CURRENT) for provider in (CPU, CUDA, TENSORRT)])
+    tuning = Search(space, Machine(cost), DEFAULTS).run()
+    assert tuning.pick.name == "tensorrt-tdefault-trt_fp16_enable:True"
+    assert set(tuning.standings.failures.values()) == {"it crashed"}
+
+
+def test_throughput_keeps_within_the_latency_limit():
+    machine = Machine(lambda one: 10 / one.callers**0.5 / (one.threads or 1) ** 0.1)
+    tuning = Search(Space(cores=16, callers=[1, 2, 4, 8, 16]), machine, DEFAULTS, latency_limit_ms=25).run()
+    assert tuning.pick.callers == 4
+
+
+def test_a_time_budget_and_an_interruption_give_the_best_so_far():
+    machine = Machine(many_cores(12))
+    tuning = Search(Space(cores=64), machine, DEFAULTS, budget_s=30).run()
+    assert tuning.out_of_time and machine.now() <= 36 and tuning.pick.threads in (8, 16)
+
+    def interrupting(candidate):
+        if len(machine.heats) > 2:
+            raise KeyboardInterrupt
+        return many_cores(8)(candidate)
+
+    machine = Machine(interrupting)
+    tuning = Search(Space(cores=64), machine, DEFAULTS).run()
+    assert (tuning.interrupted, tuning.pick, tuning.gain) == (True, Candidate(threads=8), None)
+
+
+def test_what_cannot_apply_is_pruned():
+    everything = list(Space(cores=2).everything())
+    assert len(everything) == len(set(everything)) == 56
+    assert not any("spinning" in one.name for one in everything if one.threads == 1 and not one.inter_threads)
+    assert not any("io_binding" in one.name for one in Space(cores=2, can_bind=False).everything())

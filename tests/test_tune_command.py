@@ -1,0 +1,98 @@
+"""`ortperf tune`, on real workers."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests import graphs
+
+NARROW = ["--threads=1", "--option=io_binding=false", "--option=execution_mode=sequential"]
+
+
+def listed(project, folder="ortperf-result"):
+    return json.loads((project.root / folder / "latencies.json").read_text())
+
+
+def test_it_hands_over_results_code_that_runs_and_settings_that_gate(project, script, mischief):
+    def factor(load, call):
+        spec = load["spec"]
+        return (0.5 if "BASIC" in str(spec["attributes"]) else 1) * (0.7 if spec["io_binding"] else 1)
+
+    script.factor = factor
+    project.model(4.0, "my model.onnx")
+    project.settings(f'option.custom_ops = "{mischief}"')
+    ran = project.ortperf("tune", "my model.onnx", "--threads=1", "--env=MISCHIEF=crash", "-s", "2")
+    assert "Best: cpu-t1-io_binding:true-opt_level:basic, median 1.40 ms" in ran.text
+    assert "in fresh processes: median -65.0%" in ran.text
+    entries, folder = listed(project), project.root / "ortperf-result"
+    timed = [entry["avg"] for entry in entries if "avg" in entry]
+    assert timed == sorted(timed) and "SIGSEGV" in entries[-1]["error"] and entries[-1]["result"] == "error"
+    for entry in entries[:2]:
+        assert {"name", "command", "avg", "p90", "p95", "cpu_usage", "gpu_usage", "memory_util"} <= entry.keys()
+        assert entry["code_snippet"].keys() == {"execution_provider", "environment_variables", "code"}
+        assert json.loads((folder / f"profile_{entry['name']}.json").read_text())
+        assert "\tMul\t" in (folder / f"profile_{entry['name']}.tsv").read_text()
+    assert "code_snippet" not in entries[2] and "opt_level:basic" in (folder / "latencies.txt").read_text()
+    output = subprocess.check_output([sys.executable, folder / "best.py"], cwd=project.outside, text=True, timeout=60)
+    assert "y (1, 4)" in output and "ORT_ENABLE_BASIC" in (folder / "best.py").read_text()
+    assert project.ortperf(*shlex.split(entries[0]["command"])[1:], "--result=again").code == 0
+    assert listed(project, "again")[0]["name"] == entries[0]["name"]
+    project.write("pyproject.toml", ran.text[ran.text.index("[tool.ortperf]") :])
+    assert project.pytest().case["latency_ms"]["median"] == pytest.approx(1.4)
+
+
+def test_a_configuration_whose_outputs_differ_is_disqualified(project, script):
+    # Denormals, scaled up: flushing them to zero changes the result.
+    text = "g (float[1, 4] x) => (float[1, 4] y) { t = Mul(x, tiny)\n r = Relu(t)\n y = Mul(r, huge) }"
+    project.write("model.onnx", graphs.parsed(text, tiny=graphs.ones(1) * 1e-40, huge=graphs.ones(1) * 1e38))
+    script.factor = lambda load, call: 0.1 if load["spec"]["entries"] else 1
+    ran = project.ortperf("tune", "model.onnx", *NARROW, "--option=opt_level=all", "--option=flush_denormals=true")
+    assert "error: cpu-t1-flush_denormals:true: Disqualified" in ran.text
+    assert "Best: cpu-t1, " in ran.text and "Nothing beats" in ran.text
+
+
+def test_the_arguments_of_2019(project, script):
+    project.model()
+    arguments = {
+        "model": "model.onnx",
+        "result": "out",
+        "execution_provider": "mklml",
+        "mode": "times",
+        "config": "Release",
+        "repeated_times": "7",
+        "duration_time": "",
+        "threadpool_size": "",
+        "num_threads": 1,
+        "top_n": "1",
+        "parallel": "False",
+        "optimization_level": "1",
+    }
+    project.write("arguments.json", json.dumps(arguments).encode("utf-16"))
+    ran = project.ortperf("tune", "--input_json", "arguments.json")
+    assert ran.code == 0 and "--config has no effect" in ran.text and "its successor, cpu" in ran.text
+    names = {"cpu-tdefault", "cpu-t1-opt_level_basic", "cpu-t1-io_binding_true-opt_level_basic"}
+    assert {entry["name"] for entry in listed(project, "out")} == names
+    assert project.ortperf("tune", "--model", "model.onnx", "-m", "forever").refused("Use times or duration")
+    project.write("arguments.json", '{"topn": "3"}')
+    assert project.ortperf("tune", "--input_json", "arguments.json").refused("Did you mean 'top_n'?")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-m", "duration", "-t", "0.05", "-P", "-x", "2", "-o", "3"],
+        ["--objective=p99"],
+        ["--objective=throughput", "--latency-limit=1s"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_every_way_of_measuring_runs_for_real(project, flags):
+    project.write("model.onnx", graphs.layers(2))
+    ran = project.ortperf(
+        "tune", "model.onnx", "-n", "1", "--option=io_binding=false", "-s", "1", "--max-time=1.5", *flags
+    )
+    assert ran.code == 0, ran.text
+    assert sum(entry.get("recommended", False) for entry in listed(project)) == 1
