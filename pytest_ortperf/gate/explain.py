@@ -40,6 +40,10 @@ def _row(shift: Shift, by_node: bool) -> Json:
     return row | {"old_count": len(shift.old), "new_count": len(shift.new)}
 
 
+def _largest(shifts: list[Shift]) -> list[Shift]:
+    return sorted(shifts, key=lambda shift: -abs(shift.delta_ms))[:_ROWS]
+
+
 def explain(lab: Lab, key: str, old: Subject | None, new: Subject, ratio: float, model_changed: bool) -> Json:
     """With no old side, it says where the time goes, and names no cause."""
     lab.progress("profiling")
@@ -61,8 +65,8 @@ def explain(lab: Lab, key: str, old: Subject | None, new: Subject, ratio: float,
     return {
         "cause": differences.cause(" and ".join(blamed) or None) if old else None,
         "shares": shares,
-        "operators": [_row(shift, False) for shift in differences.operators[:_ROWS]],
-        "nodes": [_row(shift, True) for shift in differences.nodes[:_ROWS]],
+        "operators": [_row(shift, False) for shift in _largest(differences.operators)],
+        "nodes": [_row(shift, True) for shift in _largest(differences.nodes)],
         "graph": differences.graph_changes() if old else [],
         "profiles": dict(zip(subjects, map(str, paths), strict=True)),
     }

@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from pytest_ortperf.core.metrics import METRICS
 from pytest_ortperf.core.results import Comparison, Verdict
+from pytest_ortperf.core.units import rounded
 from pytest_ortperf.gate.intervals import Interval, trimmed_interval
 from pytest_ortperf.measure.pairs import SPREAD
 
@@ -37,7 +38,7 @@ def worst(verdicts: Sequence[Verdict]) -> Verdict:
 
 
 def comparison(interval: Interval, tolerance: float | None = None, verdict: Verdict | None = None) -> Comparison:
-    ratio, low, high = (math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, value))) for value in interval)
+    ratio, low, high = (rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, value)))) for value in interval)
     return Comparison(ratio, low, high, tolerance, verdict)
 
 

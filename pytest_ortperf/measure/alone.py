@@ -16,7 +16,7 @@ RUN_NS = 100_000_000
 _GPU_RUN_NS = 500_000_000  # NVML averages its load over about this long
 _SETTLE_NS = 10_000_000
 _SERVE_NS = 100_000_000
-_LONGEST_FOR_P99_NS = 200_000_000
+_LONGEST_FOR_A_TAIL_NS = {"p90": 8e8, "p95": 4e8, "p99": 3e8}
 _MOST_CALLS = 20_000
 
 
@@ -57,7 +57,7 @@ def run_alone(lab: Lab, subject: Subject, needs: Needs, outputs: OutputFile | No
 
 
 def finish_alone(lab: Lab, side: Side, needs: Needs, long: bool = True, idle_gpu: Reading | None = None) -> Run:
-    """With `long`, a quick model gets enough calls for every percentile."""
+    """With `long`, a model gets enough calls for the percentiles, if that is cheap."""
     subject, feeds = side.subject, side.subject.feed_count
     figures = {"load_ms": side.load_ns / 1e6}
     if side.first_ns:
@@ -67,8 +67,9 @@ def finish_alone(lab: Lab, side: Side, needs: Needs, long: bool = True, idle_gpu
     else:
         calls = max(needs.least_calls, round((_GPU_RUN_NS if subject.gpu else RUN_NS) / side.call_ns))
         calls = max(calls, 3 if side.call_ns < 3 * RUN_NS else 1)
-        if long and side.call_ns * CALLS_TO_REPORT["p99"] < _LONGEST_FOR_P99_NS:
-            calls = max(calls, CALLS_TO_REPORT["p99"])
+        for name, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
+            if side.call_ns * CALLS_TO_REPORT[name] < longest_ns:
+                calls = max(calls, CALLS_TO_REPORT[name])
         turn = side.run(feeds * math.ceil(min(calls, _MOST_CALLS) / feeds), discard=int(_SETTLE_NS / side.call_ns))
         times = turn.times_ns
         figures["cpu_percent"] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)

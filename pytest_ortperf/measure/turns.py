@@ -33,7 +33,9 @@ def take_turns(sides: Sequence[Side], least_calls: int = 0, most_rounds: int | N
     alike = slowest < fastest * _ALIKE or feeds > 1
     calls = [_calls_in_a_turn(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
-    rounds = max(1, min(most_rounds or _TURNS, round(_ALL_TURNS_NS * len(sides) / 2 / round_ns)))
+    # Processes that were dear to start are worth keeping for longer.
+    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, sum(side.load_ns for side in sides))
+    rounds = max(1, min(most_rounds or _TURNS, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = 1
     if feeds > 1:

@@ -40,7 +40,7 @@ _CASE = {
         "graph": [str],
         "profiles": {"*": str},
     },
-    "record?": {},
+    "record?": {"workload": {"inputs": str}},
 }
 
 
@@ -158,7 +158,7 @@ def latency_text(case: Json, like: float | None = None) -> str:
 def method_text(case: Json) -> str:
     if case["method"] == "none":
         return "nothing compared" if case["latency_ms"] else ""
-    limit = case["comparisons"].get("median", {}).get("tolerance")
+    limit = (case["comparisons"].get("median") or {}).get("tolerance")
     how = "replayed" if case["method"] == "replay" else "stored times"
     return how if limit is None else f"limit {format_fraction(limit)}, {how}"
 

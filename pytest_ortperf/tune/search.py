@@ -140,6 +140,7 @@ class Search:
         standings, ranked = self._standings, self._eligible()
         leader = self._plainest_equal(ranked[0], ranked) if ranked else self._defaults
         plain = [one for one in ranked if one.family == leader.family and len(one.knobs) < len(leader.knobs)]
+        plain = [one for one in plain if one != self._defaults]
         plain = [one for one in plain if len(one.knobs) == min(len(other.knobs) for other in plain)]
         near = [one for one in plain[:3] if standings.cost_ms(one) < standings.cost_ms(plain[0]) * 1.05]
         return list(filter(self._space.applies, (replace(one, knobs=leader.knobs) for one in near)))
@@ -231,5 +232,6 @@ class Search:
         is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
         defaults_will_do = self._defaults_can_win and standings.overshoot(self._defaults) <= standings.overshoot(pick)
         if defaults_will_do and tuning.gain and tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
-            tuning.ties = [pick] if tuning.gain.low <= 0 else []
+            tied = (pick, *tuning.ties) if tuning.gain.low <= 0 else ()
+            tuning.ties = [one for one in tied if one != self._defaults]
             tuning.pick, tuning.gain = self._defaults, None

@@ -38,7 +38,7 @@ def bucket(project):
     server.start()
     project.setenv(AWS_ENDPOINT_URL="http://{}:{}".format(*server.get_host_and_port()), AWS_DEFAULT_REGION="eu-west-1")
     project.setenv(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
-    s3fs.S3FileSystem(skip_instance_cache=True).mkdir("models")
+    s3fs.S3FileSystem(skip_instance_cache=True).mkdir("models", region_name="eu-west-1")
     yield "s3://models/team"
     server.stop()
 

@@ -57,18 +57,19 @@ function drawHeatMap(shown) {
   const [rows, columns] = [distinct(rowOf), distinct(columnOf)];
   const grid = rows.map(() => columns.map(() => null));
   for (const one of shown) grid[rows.indexOf(rowOf(one))][columns.indexOf(columnOf(one))] = one;
+  // A change is shaded by its own limit, since stored times are coarser than a replay.
   const byChange = shade.value === "change";
   const each = (value) => grid.map((row) => row.map((one) => (one ? value(one) : null)));
   const ticks = (names, most) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => label(shorten(name, most))), showgrid: false, zeroline: false, fixedrange: true });
   draw(heatMap, () => [[{
     type: "heatmap",
-    z: each((one) => (byChange ? Math.log(one.ratio ?? 1) : Math.log(median(one)))),
+    z: each((one) => (byChange ? Math.log(one.ratio ?? 1) / Math.max(0.01, one.comparisons.median?.tolerance ?? 0.05) : Math.log(median(one)))),
     text: each((one) => (!byChange ? one.latency_text : one.ratio === null ? label(one.verdict) : percent(one.ratio))),
     hovertext: each((one) => `${label(one.title)}<br>${one.latency_text} ${one.change_text} ${label(one.verdict_text)}`),
     hoverinfo: "text", hoverongaps: false, texttemplate: columns.length <= 16 ? "%{text}" : "", textfont: { size: 12 },
     xgap: 2, ygap: 2, showscale: false,
     ...(byChange
-      ? { zmin: -0.2, zmax: 0.2, colorscale: [[0, colour("new")], [0.5, colour("even")], [1, colour("bad")]] }
+      ? { zmin: -4, zmax: 4, colorscale: [[0, colour("new")], [0.5, colour("even")], [1, colour("bad")]] }
       : { colorscale: [[0, colour("even")], [1, colour("warn")]] }),
   }], {
     height: (columns.length > 6 ? 150 : 50) + 28 * rows.length,
