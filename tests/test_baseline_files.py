@@ -117,6 +117,9 @@ def test_a_baseline_cannot_name_files_libraries_or_variables(project, script, mi
             stored["recipe"]["model"]["path"] = path
         assert project.gate("--ort-method=replay").outcome == (1, "incomparable", "none")
     with project.editing() as stored:
+        stored["recipe"]["model"]["hub"] = {"repo": "some/one", "file": "m.onnx", "revision": "main"}
+    assert "some/one" not in project.gate("--ort-method=replay", "--ort-offline").case["message"]
+    with project.editing() as stored:
         stored["recipe"]["model"]["digest"] = "../../x"
     assert project.gate().refused("is damaged")
 

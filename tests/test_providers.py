@@ -139,6 +139,7 @@ def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
     project.gate("--ort-eps=cpu")
     project.setenv(CI="true")
     assert verdicts() == ["ok", "skipped"]
+    assert verdicts("--ort-env=OTHER=case") == ["new", "skipped"]
     placed.status = availability.Status("broken", "libnvinfer is missing")
     assert verdicts("--ort-update") == ["ok", "skipped"]
     placed.status = availability.Status("works")

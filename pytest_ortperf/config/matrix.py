@@ -37,12 +37,20 @@ class Case:
     fixed_options: frozenset[str] = frozenset()
     optional_names: frozenset[str] = frozenset()
     """Dimensions and inputs that the file sets for the whole project, which this model needn't have."""
-    label: str = ""
-    """Our part of the id, between the brackets."""
+    model_in_id: bool = False
     named: bool = True
     """False for a provider that is here only because it was found."""
     required: bool = False
     selected: bool = True
+
+    @property
+    def configuration(self) -> str:
+        return "-".join([self.provider.name, f"t{self.threads}", *map(":".join, self.axes.items())])
+
+    @property
+    def label(self) -> str:
+        """Our part of the id, between the brackets."""
+        return f"{self.model.name}-{self.configuration}" if self.model and self.model_in_id else self.configuration
 
 
 class FreeNames(NamedTuple):
@@ -99,7 +107,6 @@ class Matrix:
         rules = functools.reduce(Rules.updated, marked.rules, self._settings.rules)
         cases: list[Case] = []
         for model in (models.values if models else ()) or (None,):
-            prefix = f"{model.name}-" if model and models and models.is_axis else ""
             for base, settings in self._bases(model, merged, marked, rules):
                 if len(cases) + math.prod(len(item.choice.values) for item in settings) > MOST_CASES:
                     raise UsageError(
@@ -107,7 +114,9 @@ class Matrix:
                         "Give its axes fewer values, or search them with `ortperf tune`."
                     )
                 for values in itertools.product(*(item.choice.values for item in settings)):
-                    cases.append(self._case(base, list(zip(settings, values, strict=True)), prefix))
+                    cases.append(
+                        self._case(base, list(zip(settings, values, strict=True)), bool(models and models.is_axis))
+                    )
         for label, uses in Counter(case.label for case in cases).items():
             if uses > 1:
                 raise UsageError(f"Duplicate id {owner}[{label}]: an axis has the same value twice. Remove one.")
@@ -168,7 +177,7 @@ class Matrix:
                 elif index == 0:
                     yield tied[choice.provider.name], False, choice
 
-    def _case(self, base: Case, chosen: list[tuple[_Setting, str | None]], prefix: str) -> Case:
+    def _case(self, base: Case, chosen: list[tuple[_Setting, str | None]], model_in_id: bool) -> Case:
         def of(kind: str) -> dict[str, str | None]:
             return {item.name: value for item, value in chosen if item.kind == kind}
 
@@ -187,7 +196,7 @@ class Matrix:
             fixed_options=frozenset(
                 item.name for item, _ in chosen if item.kind == "option" and not item.choice.is_axis
             ),
-            label=prefix + "-".join([base.provider.name, f"t{base.threads}", *map(":".join, axes.items())]),
+            model_in_id=model_in_id,
         )
         on_axes = {("eps", "", base.provider.name), ("threads", "", base.threads)}
         on_axes |= {(item.kind, item.name, value) for item, value in chosen if item.choice.is_axis}  # type: ignore[misc]

@@ -40,7 +40,9 @@ _OTHER_NAMES = {
 }
 _ENTRY_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
 _TENSORRT_SWITCH = re.compile(r"tensorrt\.trt_\w*(_enable|_fallback|_log|force_\w+|dump_\w+)")
-_NAMES_A_PLACE = re.compile(r"path|file|dir|folder|librar|_lib|dump|prefix|config|table_name|stream$|device_id")
+_NAMES_A_PLACE = re.compile(
+    r"path|file|dir|folder|librar|_lib|dump|debug|context_enable|prefix|config|table_name|stream$|device_id"
+)
 _PLAIN_VALUE = re.compile(r"[\w:;,+ -]{0,200}|\d+\.\d+", re.ASCII)
 
 

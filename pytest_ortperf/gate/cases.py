@@ -32,7 +32,6 @@ class Job:
     owner: str
     """The model or test module whose baseline file holds this case."""
     case: Case
-    sibling_ids: tuple[str, ...] = ()
     inputs: Any = None
     keep_outputs: bool = False
     command: str | None = None
@@ -110,7 +109,7 @@ def runnable_feeds(trial: Trial, given: Any = None) -> list[dict[str, Any]]:
 
 def run_case(workspace: Workspace, job: Job) -> Outcome:
     try:
-        workspace.admit(job.case, job.owner, job.id, job.sibling_ids)
+        workspace.admit(job.case, job.owner, job.id)
         with open_trial(workspace, job) as (trial, standing):
             finding = trial.run(job.inputs, job.keep_outputs)
             return _Conclusion(workspace, job, trial, standing, finding).outcome()

@@ -140,7 +140,8 @@ class Trial:
             assert self.old_recipe is not None
             model = self.model
             if self.old_recipe.model["digest"] != model.digest:
-                model = workspace.archive.find(self.old_recipe.model, [workspace.base.commit] if workspace.base else [])
+                commits = [workspace.base.commit] if workspace.base else []
+                model = workspace.archive.find(self.old_recipe.model, commits, model.hub.repo if model.hub else None)
             runtime = self._lab.builds.recorded(self.old_recipe.runtime, self.runtime)
             options = recipes.replay_options(case, self.old_recipe)
             if runtime.python != self.runtime.python:

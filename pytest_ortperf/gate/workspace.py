@@ -151,8 +151,13 @@ class Workspace:
             return None
         return FreeNames(frozenset(shapes.free_dims(graph)), frozenset(item.name for item in graph.inputs))
 
-    def admit(self, case: Case, owner: str, case_id: str, sibling_ids: tuple[str, ...] = ()) -> None:
-        """Raises Absent for a case that is to be skipped. `sibling_ids` are its test's cases on other providers."""
+    def _providers_with_baselines(self, owner: str, start_of_id: str) -> set[str]:
+        texts = [source.read(baselines.file_name(owner)) for source in (self.own, self.judged_by)]
+        rests = (stored[len(start_of_id) :] for text in texts for stored in text if stored.startswith(start_of_id))
+        return {rest.partition("-")[0] for rest in rests}
+
+    def admit(self, case: Case, owner: str, case_id: str) -> None:
+        """Raises Absent for a case that is to be skipped."""
         runtime = self.lab.builds.get(case.runtime)
         status = self.lab.availability.status(runtime, case.provider, case.options, case.env)
         if status.state == "absent" and not case.required:
@@ -160,13 +165,11 @@ class Workspace:
         if status.state == "absent":
             raise OrtperfError(f"{case.provider.name} was asked for, but {status.reason}.")
         if not case.named and (status.state == "broken" or self.in_ci):
-            stored = [source.read(baselines.file_name(owner)) for source in (self.own, self.judged_by)]
-            if not any(case_id in text for text in stored):
-                if status.state == "broken":
-                    raise Absent(status.reason)
-                is_gated = any(other in text for other in sibling_ids for text in stored)
-                if is_gated and not self.settings.update and not self.settings.against:
-                    raise Absent(f"{case.provider.name} has no baseline, and nobody named it. Add it to eps to gate it")
+            gated = self._providers_with_baselines(owner, case_id.removesuffix(f"{case.configuration}]"))
+            if case.provider.name not in gated and status.state == "broken":
+                raise Absent(status.reason)
+            if gated and case.provider.name not in gated and not (self.settings.update or self.settings.against):
+                raise Absent(f"{case.provider.name} has no baseline, and nobody named it. Add it to eps to gate it")
         if status.state == "broken":
             raise OrtperfError(status.reason)
         if (thread_count(case.threads) or 1) > host.usable_cores():

@@ -145,6 +145,8 @@ class Side:
             try:
                 yield
             except Refusal as refusal:
+                if refusal.is_the_systems:
+                    raise WorkerError(f"The worker can't write its files: {refusal}. Make room in TMPDIR.") from None
                 raise RunError(f"The model failed on its inputs: {refusal}") from None
 
     @contextlib.contextmanager

@@ -32,7 +32,6 @@ class Identity:
     id: str
     owner: str
     case: Case
-    sibling_ids: tuple[str, ...]
 
 
 IDENTITY = pytest.StashKey[Identity]()
@@ -42,7 +41,6 @@ class _Parameter(str):
     """Other plugins print and save parameters, so ours reads as its label."""
 
     case: Case
-    labels: tuple[str, ...]
 
 
 class ModelItem(pytest.Item):
@@ -104,10 +102,8 @@ class Collection:
     def standalone_models(self) -> Sequence[ModelRef]:
         """Those that are gated without a test. The file's are left out when other paths were asked for."""
         settings = self._run.settings
-        if settings.flag_axes.models:
-            wants_one_test = self._has_path_arguments and all("::" in word for word in self._config.args)
-            models = self._run.matrix.default_models
-            return models.values if models and not (wants_one_test and self._config.option.keyword) else ()
+        if settings.flag_axes.models and (models := self._run.matrix.default_models):
+            return models.values
         folders = [project.absolute(word, settings.working_folder) for word in self._config.args if os.path.isdir(word)]
         if (self._has_path_arguments and not folders) or not settings.file_axes.models:
             return ()
@@ -130,7 +126,7 @@ class Collection:
                 name=case_id,
                 path=path,
                 run=self._run,
-                identity=Identity(case_id, model.name, case, ids),
+                identity=Identity(case_id, model.name, case),
             )
             for case_id, case in zip(ids, cases, strict=True)
         ]
@@ -155,10 +151,10 @@ class Collection:
                 cases = self._run.matrix.for_test(marked, definition.nodeid, brings_model)
             except OrtperfError as error:
                 self._problems.append(str(error))
-        labels, parameters = tuple(case.label for case in cases), []
+        parameters = []
         for case in cases:
             parameter = _Parameter(case.label)
-            parameter.case, parameter.labels = case, labels
+            parameter.case = case
             parameters.append(pytest.param(parameter, id=case.label, marks=pytest.mark.ortperf))
         if parameters:
             metafunc.parametrize(fixture_name, parameters, indirect=True)
@@ -214,8 +210,7 @@ class Collection:
         escaped = parameter.encode("unicode_escape").decode()
         theirs = callspec.id.removesuffix(escaped if callspec.id.endswith(escaped) else parameter)
         start = "::".join([owner, *names, item.originalname]) + f"[{theirs}"
-        siblings = tuple(f"{start}{label}]" for label in parameter.labels) if not parameter.case.named else ()
-        item.stash[IDENTITY] = Identity(f"{start}{parameter}]", owner, parameter.case, siblings)
+        item.stash[IDENTITY] = Identity(f"{start}{parameter}]", owner, parameter.case)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
         if IDENTITY not in item.stash:
@@ -252,7 +247,7 @@ class Collection:
             if isinstance(item, ModelItem) and identity.case.model:
                 run.workspace.check_model(identity.case.model, identity.case.rules.inputs)
         run.matrix.check_flags_matched()
-        if items and not self._config.option.collectonly:
+        if not self._config.option.collectonly:
             run.workspace.check(
                 {identity.case.runtime for identity in identities if not identity.case.runtime.eps},
                 [(identity.owner, identity.id) for identity in identities],

@@ -40,7 +40,6 @@ class Execution:
             id=identity.id,
             owner=identity.owner,
             case=identity.case,
-            sibling_ids=identity.sibling_ids,
             command=self._command(item),
             how_to_accept=self.how_to_accept(self._command(item)),
         )
@@ -59,7 +58,7 @@ class Execution:
         path = self._typed_path(ModelRef("", item.path))
         words = [f"{path}::{item.nodeid.partition('::')[2]}", *flags]
         takes_flag_models = any(flag.startswith("--ort-model=") for flag in flags)
-        return shell_command(["pytest", *words, *(["-k", "ortperf"] if takes_flag_models else [])])
+        return shell_command(["pytest", *words, *(["-k", item.name.partition("[")[0]] if takes_flag_models else [])])
 
     def _typed_path(self, model: ModelRef) -> str:
         if model.path is None:
@@ -114,7 +113,6 @@ class Execution:
                     identity.case,
                     identity.owner,
                     identity.id,
-                    identity.sibling_ids if _is_gated(item) else (),
                 )
             except Absent as absence:
                 item.add_marker(pytest.mark.skip(reason=str(absence)))

@@ -107,7 +107,7 @@ class Fixtures:
                 f"ortperf(model=...) takes one model, and {model} holds {len(refs)}. Use the ort_model marker."
             )
         own = self._case.model
-        if own and own != refs[0] and self._case.label.startswith(f"{own.name}-"):
+        if own and own != refs[0] and self._case.model_in_id:
             raise OrtperfError(
                 f"This case's id names {own.name}, and the test passed another model. "
                 "Mark the test with an empty ort_model() to say that it brings its own."

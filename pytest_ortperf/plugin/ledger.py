@@ -1,5 +1,6 @@
 """The controller's part: gathering results, writing baselines and reports, and the summary."""
 
+import contextlib
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -36,7 +37,8 @@ class Ledger:
         from pytest_ortperf.plugin.run import as_usage_error
 
         self._has_remote_workers |= arguments.is_remote(node)
-        with as_usage_error():
+        # A local worker can find the base for itself, and refuses only if one of its tests needs it.
+        with as_usage_error() if arguments.is_remote(node) else contextlib.suppress(OrtperfError):
             node.workerinput["ortperf"] = self._run.workspace.to_send(arguments.is_remote(node))
 
     @pytest.hookimpl(optionalhook=True)

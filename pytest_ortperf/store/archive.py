@@ -78,9 +78,14 @@ class Archive:
         self._at_commits[commit, path] = model.digest
         return model
 
-    def find(self, recorded: Json, commits: list[str]) -> ModelFiles:
-        """The recorded model, checked against its digest. `commits` are likely to have it."""
+    def find(self, recorded: Json, commits: list[str], hub_repo: str | None = None) -> ModelFiles:
+        """The recorded model, checked against its digest. `commits` are likely to have it.
+
+        A baseline can't make us download from any repository but `hub_repo`, which the user has named.
+        """
         digest = recorded["digest"]
+        if recorded.get("hub", {}).get("repo") != hub_repo:
+            recorded = {key: value for key, value in recorded.items() if key != "hub"}
         if digest not in self._lost:
             obstacles: list[str] = []
             for model in self._search(recorded, commits, obstacles):
@@ -185,8 +190,10 @@ class Archive:
 
     def keep_recorded(self, recorded: Json) -> list[str]:
         """Like `keep`, for a model that was measured elsewhere and may not be here."""
+        if "hub" in recorded:
+            return []
         if model := self.in_work_tree(recorded) or self.cache.get(recorded["digest"]):
-            return [] if "hub" in recorded else self.keep(model)
+            return self.keep(model)
         try:
             self.find(recorded, [])
         except Unobtainable as error:

@@ -27,6 +27,7 @@ class Refusal(WorkerError):
     def __init__(self, reply: Json, stderr: str) -> None:
         super().__init__(last_lines(reply["error"], width=1500))
         self.missing_module: str | None = reply.get("missing")
+        self.is_the_systems: bool = reply.get("system", False)
         self.stderr = stderr
 
 

@@ -52,7 +52,7 @@ def _serve(make_commands: Any, requests: int, replies: int, passage: int | None)
                 else:
                     reply = getattr(commands, name)(**request)
             except Exception as error:  # onnxruntime's exceptions share no narrower base
-                reply = {"error": str(error).strip() or type(error).__name__}
+                reply = {"error": str(error).strip() or type(error).__name__, "system": isinstance(error, OSError)}
             send(reply)
 
 
