@@ -13,7 +13,7 @@ from scipy import stats
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.intervals import t_multiplier, trimmed_interval
 from pytest_ortperf.measure.alone import Needs, quantile
-from pytest_ortperf.measure.pairs import Sample, score
+from pytest_ortperf.measure.scores import Sample, score
 from pytest_ortperf.measure.sides import Turn
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

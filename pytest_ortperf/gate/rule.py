@@ -8,16 +8,17 @@ from pytest_ortperf.core.metrics import METRICS
 from pytest_ortperf.core.results import Comparison, Verdict
 from pytest_ortperf.core.units import rounded
 from pytest_ortperf.gate.intervals import Interval, trimmed_interval
-from pytest_ortperf.measure.pairs import SPREAD
+from pytest_ortperf.measure.scores import SPREAD
 
-# The interval is looked at after every pair. At 99% for each look, the last one holds 95% of the time or more.
-_CONFIDENCE = 0.99
+# The interval is looked at after every pair. At 98% for each look, the last one holds 95% of the time or more.
+_CONFIDENCE = 0.98
 _MEAN_CONFIDENCE = 0.999
 _LEAST_DEVIATION = 0.007
 _PROCESS_BIAS = 0.015
 _NOT_FROM_TURNS = ("load", "first_run", "memory")
-_WANTED_HALF_WIDTH = 0.028
+_WANTED_HALF_WIDTH = 0.03
 _POLISH_S = 4.0
+_POLISH_PAIRS = 5
 _PLAINLY_DIFFERENT = math.log(1.5)
 _LEAST_IMPROVEMENT = 0.02
 _PAIRS_TO_CLEAR_THE_MEAN = 10
@@ -44,7 +45,7 @@ def comparison(interval: Interval, tolerance: float | None = None, verdict: Verd
 
 def _weight(pair: Mapping[str, float]) -> float:
     """A pair that met a storm says little. Its spread shows that, and says nothing of which side was faster."""
-    return 1 / (pair.get(SPREAD, 0) ** 2 / 2 + _PROCESS_BIAS**2)
+    return 1 / (pair.get(SPREAD, 0) ** 2 / 4 + _PROCESS_BIAS**2)
 
 
 def _judge(name: str, scores: Sequence[float], weights: Sequence[float] | None, tolerance: float) -> Verdict:
@@ -93,5 +94,5 @@ def decide(
         if max_time_s
         else elapsed_s >= DEFAULT_MAX_TIME_S and len(pairs) >= _LEAST_PAIRS_BY_DEFAULT
     )
-    is_open = verdict == "inconclusive" or (is_rough and elapsed_s < _POLISH_S)
+    is_open = verdict == "inconclusive" or (is_rough and elapsed_s < _POLISH_S and len(pairs) < _POLISH_PAIRS)
     return Decision(verdict, comparisons, len(pairs) >= 2 and (not is_open or out_of_time or len(pairs) >= MOST_PAIRS))

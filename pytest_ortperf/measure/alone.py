@@ -13,10 +13,11 @@ from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 
 RUN_NS = 100_000_000
+_FURTHER_RUN_NS = 60_000_000
 _GPU_RUN_NS = 500_000_000  # NVML averages its load over about this long
 _SETTLE_NS = 10_000_000
 _SERVE_NS = 100_000_000
-_LONGEST_FOR_A_TAIL_NS = {"p90": 8e8, "p95": 4e8, "p99": 3e8}
+_LONGEST_FOR_A_TAIL_NS = {"p90": 8e8, "p95": 4e8, "p99": 2e8}
 _MOST_CALLS = 20_000
 
 
@@ -65,7 +66,8 @@ def finish_alone(lab: Lab, side: Side, needs: Needs, long: bool = True, idle_gpu
     if side.is_very_slow and side.first_ns and not needs.least_calls:
         times = side.first_ns
     else:
-        calls = max(needs.least_calls, round((_GPU_RUN_NS if subject.gpu else RUN_NS) / side.call_ns))
+        run_ns = _GPU_RUN_NS if subject.gpu else RUN_NS if long else _FURTHER_RUN_NS
+        calls = max(needs.least_calls, round(run_ns / side.call_ns))
         calls = max(calls, 3 if side.call_ns < 3 * RUN_NS else 1)
         for name, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
             if side.call_ns * CALLS_TO_REPORT[name] < longest_ns:

@@ -4,78 +4,17 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
-import math
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.core.errors import DeviceFull
-from pytest_ortperf.core.metrics import TAILS
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs, Run
+from pytest_ortperf.measure.scores import SPREAD, Sample, score
 from pytest_ortperf.measure.sides import OutputFile, Side, Turn
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.turns import take_turns
+from pytest_ortperf.measure.turns import BRISK, SETTLED, take_turns
 from pytest_ortperf.runtimes.lab import Lab
-
-SPREAD = "spread"
-"""Among a pair's scores: how much its turns disagreed, and so how little it is to be trusted."""
-_LEAST_MEMORY = 4e6  # below this, differences are the allocator's
-
-
-@dataclass(frozen=True)
-class Sample:
-    """What one side of a pair showed."""
-
-    turns: list[Turn]
-    figures: dict[str, float]
-    feed_count: int = 1
-    single_threaded: bool = False
-
-    def _unhindered_ns(self, turn: Turn) -> float:
-        """A turn's time, less what another process took. With more threads, that can't be told."""
-        total = sum(turn.times_ns)
-        return max(total - turn.lost_ns, total / 10) if self.single_threaded else total
-
-    def typical_ns(self) -> list[float]:
-        """Each turn's fastest call: the one with warm caches that nothing interrupted."""
-        return [
-            min(
-                alone.fastest_ns(turn.times_ns, self.feed_count),
-                self._unhindered_ns(turn) / len(turn.times_ns),
-            )
-            for turn in self.turns
-        ]
-
-    def mean_ns(self) -> float:
-        return sum(map(self._unhindered_ns, self.turns)) / sum(len(turn.times_ns) for turn in self.turns)
-
-    def warm_times_ns(self) -> list[int]:
-        return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
-
-
-def middle_mean(values: Sequence[float]) -> float:
-    ordered, cut = sorted(values), len(values) // 4
-    return statistics.fmean(ordered[cut : len(ordered) - cut])
-
-
-def score(first: Sample, second: Sample, needs: Needs) -> dict[str, float]:
-    """Log ratios, second over first, where `first` is the side that began each round."""
-    a, b = first.typical_ns(), second.typical_ns()
-    # A turn is compared with the one before and the one after, which cancels a steady drift.
-    neighbours = [*zip(a, b, strict=True), *zip(a[1:], b, strict=False)]
-    ratios = [math.log(y / x) for x, y in neighbours]
-    scores = {"median": middle_mean(ratios), "mean": math.log(second.mean_ns() / first.mean_ns())}
-    scores[SPREAD] = middle_mean([abs(ratio - scores["median"]) for ratio in ratios])
-    for name, share in TAILS.items():
-        if name in needs.metrics:
-            tails = [alone.quantile(sample.warm_times_ns(), share) for sample in (first, second)]
-            scores[name] = math.log(tails[1] / tails[0])
-    for name in first.figures.keys() & second.figures.keys():
-        floor = _LEAST_MEMORY if name == "memory" else 0
-        scores[name] = math.log(max(second.figures[name], floor) / max(first.figures[name], floor))
-    return scores
 
 
 class Pair:
@@ -134,7 +73,8 @@ class Pairs:
             self._start(sides[-1])
             sides[-1].pause()
         figures: list[dict[str, float]] = [{"load": side.load_ns} for side in sides]
-        turns = take_turns(sides, self._needs.least_calls)
+        least_calls = self._needs.least_calls
+        turns = take_turns(sides, BRISK if self._new.provider == CPU and not least_calls else SETTLED, least_calls)
         for side, own in zip(sides, figures, strict=True):
             if side.first_ns and (side not in self._very_slow.values() or "first_run" in self._needs.metrics):
                 own["first_run"] = side.first_ns[0]

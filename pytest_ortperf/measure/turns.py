@@ -3,14 +3,12 @@
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.measure.sides import Side, Turn
 from pytest_ortperf.system import host
 
-# Long enough for the caches to recover from the other side, short beside the machine's drift.
-_TURN_NS = 12_000_000
-_TURNS = 6
 _ALL_TURNS_NS = 500_000_000
 _SLICED_FROM_NS = 100_000_000
 _SLICE_S = 0.025
@@ -18,12 +16,24 @@ _ALIKE = 1.5
 _FAR_APART = 4
 
 
-def _calls_in_a_turn(call_ns: float) -> int:
-    least = 4 if call_ns < 6e6 else 3 if call_ns < 12e6 else 2 if call_ns < 40e6 else 1
-    return max(least, round(_TURN_NS / call_ns))
+class Pace(NamedTuple):
+    turn_ns: int
+    least_calls: int
+    rounds: int
+
+    def calls(self, call_ns: float) -> int:
+        # The longer a call, the less of it goes to refilling caches.
+        enough = 4 if call_ns < 6e6 else 3 if call_ns < 12e6 else 2 if call_ns < 40e6 else 1
+        return max(min(self.least_calls, enough), round(self.turn_ns / call_ns))
 
 
-def take_turns(sides: Sequence[Side], least_calls: int = 0, most_rounds: int | None = None) -> list[list[Turn]]:
+BRISK = Pace(3_000_000, 2, 10)
+"""A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
+SETTLED = Pace(12_000_000, 4, 6)
+"""Caches and devices recover from the other side, so that the times mean something by themselves."""
+
+
+def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[list[Turn]]:
     """Each side's turns, taken in the order given, round after round. The sides start and end paused.
 
     A side always follows another, so every turn starts with caches equally cold.
@@ -31,11 +41,11 @@ def take_turns(sides: Sequence[Side], least_calls: int = 0, most_rounds: int | N
     slowest, fastest = max(side.call_ns for side in sides), min(side.call_ns for side in sides)
     feeds = sides[0].subject.feed_count
     alike = slowest < fastest * _ALIKE or feeds > 1
-    calls = [_calls_in_a_turn(fastest if alike else side.call_ns) for side in sides]
+    calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
     # Processes that were dear to start are worth keeping for longer.
     allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, sum(side.load_ns for side in sides))
-    rounds = max(1, min(most_rounds or _TURNS, round(allowance_ns / round_ns)))
+    rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = 1
     if feeds > 1:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_ortperf.gate.intervals import Interval, trimmed_interval
-from pytest_ortperf.measure.pairs import middle_mean
+from pytest_ortperf.measure.scores import middle_mean
 from pytest_ortperf.tune.space import Candidate
 
 _LEAST_DEVIATION = 0.007

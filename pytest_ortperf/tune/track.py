@@ -11,10 +11,10 @@ from pytest_ortperf.core.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.core.metrics import CALLS_TO_GATE, CALLS_TO_REPORT
 from pytest_ortperf.gate import outputs, placement
 from pytest_ortperf.measure import alone
-from pytest_ortperf.measure.pairs import middle_mean
+from pytest_ortperf.measure.scores import middle_mean
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, gpu_for, lease
-from pytest_ortperf.measure.turns import take_turns
+from pytest_ortperf.measure.turns import SETTLED, take_turns
 from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 from pytest_ortperf.tune.search import Effort
@@ -130,8 +130,9 @@ class WorkerTrack:
             times = [self._fixed(side) for side in sides.values()]
         else:
             least = 0 if goal.objective != "p99" else (CALLS_TO_REPORT if effort == "glance" else CALLS_TO_GATE)["p99"]
-            turns = take_turns(list(sides.values()), least, _GLANCE_ROUNDS if effort == "glance" else None)
-            # Configurations differ in how much their calls vary, so the fastest call won't do here.
+            pace = SETTLED._replace(rounds=_GLANCE_ROUNDS) if effort == "glance" else SETTLED
+            turns = take_turns(list(sides.values()), pace, least)
+            # A turn's first calls meet cold caches.
             whole = self._base.feed_count > 1
             times = [
                 [time for turn in own for time in turn.times_ns[0 if whole else (len(turn.times_ns) + 1) // 3 :]]

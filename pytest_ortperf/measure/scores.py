@@ -1,0 +1,81 @@
+"""From the turns that two sides took to one log ratio for each metric."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_ortperf.core.metrics import TAILS
+from pytest_ortperf.measure import alone
+from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.sides import Turn
+
+SPREAD = "spread"
+"""Among a pair's scores: how much its turns disagreed, and so how little it is to be trusted."""
+_LEAST_SPREAD = 0.001
+_LEAST_MEMORY = 4e6  # below this, differences are the allocator's
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one side of a pair showed."""
+
+    turns: list[Turn]
+    figures: dict[str, float]
+    feed_count: int = 1
+    single_threaded: bool = False
+
+    def _unhindered_ns(self, turn: Turn) -> float:
+        """A turn's time, less what another process took. With more threads, that can't be told."""
+        total = sum(turn.times_ns)
+        return max(total - turn.lost_ns, total / 10) if self.single_threaded else total
+
+    def quartiles_ns(self, turn: Turn) -> tuple[float, float]:
+        """A turn's fast call and its slow one. What another process took is charged to the slowest calls."""
+        left = self._unhindered_ns(turn)
+        if self.feed_count > 1:
+            mean = left / len(turn.times_ns)
+            return min(alone.fastest_ns(turn.times_ns, self.feed_count), mean), mean
+        ordered: list[float] = []
+        for time in sorted(turn.times_ns):
+            ordered.append(min(time, left / (len(turn.times_ns) - len(ordered))))
+            left -= ordered[-1]
+        return ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]
+
+    def mean_ns(self) -> float:
+        return sum(map(self._unhindered_ns, self.turns)) / sum(len(turn.times_ns) for turn in self.turns)
+
+    def warm_times_ns(self) -> list[int]:
+        return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
+
+
+def middle_mean(values: Sequence[float]) -> float:
+    ordered, cut = sorted(values), len(values) // 4
+    return statistics.fmean(ordered[cut : len(ordered) - cut])
+
+
+def _neighbours(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """The typical log ratio, and its weight. Comparing a turn with the one before and after cancels a steady drift."""
+    ratios = [math.log(y / x) for x, y in (*zip(first, second, strict=True), *zip(first[1:], second, strict=False))]
+    centre = middle_mean(ratios)
+    return centre, 1 / (middle_mean([abs(ratio - centre) for ratio in ratios]) ** 2 + _LEAST_SPREAD**2)
+
+
+def score(first: Sample, second: Sample, needs: Needs) -> dict[str, float]:
+    """Log ratios, second over first, where `first` is the side that began each round."""
+    a, b = (zip(*map(sample.quartiles_ns, sample.turns), strict=True) for sample in (first, second))
+    # Interruptions spoil the slow calls, and lucky moments the fast ones. Whichever agree better count for more.
+    centres, weights = zip(*map(_neighbours, a, b), strict=True)
+    scores = {
+        "median": statistics.fmean(centres, weights),
+        "mean": math.log(second.mean_ns() / first.mean_ns()),
+        SPREAD: statistics.fmean(weights) ** -0.5,
+    }
+    for name, share in TAILS.items():
+        if name in needs.metrics:
+            tails = [alone.quantile(sample.warm_times_ns(), share) for sample in (first, second)]
+            scores[name] = math.log(tails[1] / tails[0])
+    for name in first.figures.keys() & second.figures.keys():
+        floor = _LEAST_MEMORY if name == "memory" else 0
+        scores[name] = math.log(max(second.figures[name], floor) / max(first.figures[name], floor))
+    return scores
