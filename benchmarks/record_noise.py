@@ -19,7 +19,7 @@ from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.worker import values
 
-PAIRS = 80
+PAIRS = 60
 
 
 def series(lab, family, threads):

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pytest_ortperf.gate.causes import Differences
+from pytest_ortperf.measure.profiles import NodeTimes, Profile
 from tests import graphs
 
 
@@ -81,3 +83,16 @@ def test_on_request_a_passing_case_is_profiled_too(project):
     flags = ["--ort-max-time=0.01", "--ort-stored-tolerance=10000%"]
     assert project.gate(*flags).case["explanation"] is None
     assert project.gate(*flags, "--ort-explain").case["explanation"]["operators"][0]["op"] == "MatMul"
+
+
+def test_added_layers_are_named_even_while_the_machine_drifts():
+    def profile(layers, speeds):
+        nodes = [
+            NodeTimes(f"{op}{index}", op, "CPUExecutionProvider", (), (), runs=1, turns_us=[us * s for s in speeds])
+            for index in range(layers)
+            for op, us in (("MatMul", 30), ("Tanh", 10))
+        ]
+        return Profile(Path(), nodes, 0)
+
+    differences = Differences(profile(40, [1, 1, 2, 2, 2, 1, 1, 2]), profile(44, [1, 1, 2, 2, 1, 1, 1, 2]))
+    assert differences.cause(None).startswith("4 more MatMul nodes (40 -> 44, +0.15 ms)")

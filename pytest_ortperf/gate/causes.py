@@ -1,6 +1,7 @@
 """From two profiles to where the time went, and the one sentence that says why."""
 
 import difflib
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pytest_ortperf.core.units import format_change, format_ms
 from pytest_ortperf.gate import placement
 from pytest_ortperf.gate.intervals import trimmed_interval
 from pytest_ortperf.measure.profiles import NodeTimes, Profile, Tensors
+from pytest_ortperf.measure.scores import middle_mean
 
 _FUSED = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention", "RotaryEmbedding"),
@@ -45,11 +47,16 @@ class Shift:
 
     @property
     def new_ms(self) -> float:
-        return _typical_ms(self.new)
+        return max(0.0, self.old_ms + self.delta_ms)
+
+    @functools.cached_property
+    def _differences_us(self) -> list[float]:
+        """Turn by turn, which cancels the machine's drift."""
+        return [new - old for old, new in zip(_turns_us(self.old), _turns_us(self.new), strict=False)]
 
     @property
     def delta_ms(self) -> float:
-        return self.new_ms - self.old_ms
+        return middle_mean(self._differences_us) / 1e3 if self._differences_us else _typical_ms(self.new) - self.old_ms
 
     @property
     def node(self) -> NodeTimes:
@@ -58,10 +65,12 @@ class Shift:
     def is_beyond_noise(self, least_ms: float) -> bool:
         if abs(self.delta_ms) < least_ms:
             return False
-        differences = [new - old for old, new in zip(_turns_us(self.old), _turns_us(self.new), strict=False)]
-        if len(differences) < 3 or not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms:
+        runs_more = sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
+        if abs(runs_more) >= 1 and runs_more * self.delta_ms > 0:
             return True
-        interval = trimmed_interval(differences, 0.95)
+        if len(self._differences_us) < 3 or not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms:
+            return True
+        interval = trimmed_interval(self._differences_us, 0.95)
         return interval.low > 0 or interval.high < 0
 
 
@@ -121,7 +130,7 @@ class Differences:
     def __init__(self, old: Profile, new: Profile) -> None:
         self._old, self._new = old, new
         self._counts = [Counter(node.op for node in profile.nodes) for profile in (old, new)]
-        self.total_ms = _typical_ms(new.nodes) - _typical_ms(old.nodes)
+        self.total_ms = Shift("", old.nodes, new.nodes).delta_ms
         least_ms = _LEAST_SHARE * max(_typical_ms(old.nodes), abs(self.total_ms))
         by_op = [
             Shift(

@@ -10,8 +10,8 @@ from pytest_ortperf.core.units import rounded
 from pytest_ortperf.gate.intervals import Interval, trimmed_interval
 from pytest_ortperf.measure.scores import SPREAD
 
-# The interval is looked at after every pair. At 98% for each look, the last one holds 95% of the time or more.
-_CONFIDENCE = 0.98
+# The interval is looked at after every pair. At 97% for each look, the last one holds 95% of the time or more.
+_CONFIDENCE = 0.97
 _MEAN_CONFIDENCE = 0.999
 _LEAST_DEVIATION = 0.007
 _PROCESS_BIAS = 0.015
