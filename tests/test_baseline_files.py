@@ -10,7 +10,7 @@ import pytest
 from pytest_ortperf.core.errors import Unobtainable
 from pytest_ortperf.report import document
 from pytest_ortperf.runtimes.builds import pinned_wheels
-from pytest_ortperf.store import records
+from pytest_ortperf.store import conflicts, records
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.store.baselines import BaselineFolder
 
@@ -139,3 +139,9 @@ def test_variables_that_the_matrix_did_not_name_reach_no_file(project, script):
     project.gate("--ort-html=r.html", "--ort-csv=r.csv", "--ort-markdown=r.md")
     for path in (project.baseline_path(), project.outside / "report.json", *project.root.glob("r.*")):
         assert "hunter2" not in path.read_text() and "someone" not in path.read_text().split("<script>")[0]
+
+
+@pytest.mark.parametrize("ancestor", ["", "||||||| base\nwas\n"])
+def test_without_git_the_sides_of_a_conflict_come_from_its_markers(ancestor):
+    marked = f"top\n<<<<<<< HEAD\nours\n{ancestor}=======\ntheirs\n>>>>>>> other\nend\n"
+    assert conflicts.versions(None, None, marked) == [None, "top\nours\nend\n", "top\ntheirs\nend\n"]

@@ -179,8 +179,8 @@ def test_a_report_cannot_write_outside_the_baselines(repo):
     assert repo.ortperf("baselines", "accept", path).refused("leads outside")
 
 
-@pytest.mark.parametrize("with_stages", [True, False])
-def test_a_conflict_is_merged(repo, script, with_stages):
+@pytest.mark.parametrize("state", ["unmerged", "added", "committed"])
+def test_a_conflict_is_merged(repo, script, state):
     for branch in ("one", "two"):
         repo.git("switch", "-c", branch, "main")
         script.become(f"machine {branch}")
@@ -189,7 +189,9 @@ def test_a_conflict_is_merged(repo, script, with_stages):
         repo.commit()
     repo.git("merge", "one", check=False)
     assert repo.gate().refused("ortperf baselines merge")
-    if not with_stages:
+    if state == "added":
+        repo.git("add", "-A")
+    if state == "committed":
         repo.commit("the conflict, committed")
     assert repo.ortperf("baselines", "merge").code == 0
     assert len(repo.records()) == 3

@@ -9,7 +9,7 @@ from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, s
 from pytest_ortperf.config.project import absolute, relative_name
 from pytest_ortperf.core.errors import UsageError
 from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import counted, decode, read_text
+from pytest_ortperf.core.text import counted, read_text
 from pytest_ortperf.core.units import format_change, format_ms
 from pytest_ortperf.gate.history import describe_machine, paired_ratio, what_changed
 from pytest_ortperf.gate.workspace import Workspace
@@ -158,11 +158,7 @@ def _merge(workspace: Workspace, arguments: argparse.Namespace) -> None:
     conflicted = [name for name in names if baseline_text.has_conflict(read_text(folder.path(name)))]
     for name in conflicted:
         path, in_git = folder.path(name), relative_name(folder.path(name), settings.root)
-        # git's own three versions are whole; the marked-up file may mix the two sides' lines.
-        stages = [repository.read(f":{stage}", in_git) if in_git else None for stage in (1, 2, 3)]
-        texts = [None if data is None else decode(data) for data in stages]
-        if None in texts[1:]:
-            texts = [None, *baseline_text.conflict_sides(read_text(path))]
+        texts = conflicts.versions(repository, in_git, read_text(path))
         ancestor, ours, theirs = (BaselineText(text, name) for text in texts)
         merged, stale = conflicts.resolve(
             ancestor, ours, theirs, lambda record: workspace.archive.in_work_tree(record["recipe"]["model"]) is not None

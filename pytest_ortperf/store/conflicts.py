@@ -3,8 +3,30 @@
 from collections.abc import Callable
 
 from pytest_ortperf.core.results import Json
+from pytest_ortperf.core.text import decode
 from pytest_ortperf.store import records
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.store.baseline_text import BaselineText, conflict_sides
+from pytest_ortperf.system.git import Repository, literal
+
+
+def versions(repository: Repository, path: str | None, marked: str) -> list[str | None]:
+    """The ancestor, ours and theirs. git's own are whole; the marked-up text may mix the two sides' lines."""
+    if path:
+        for commits in ([":1", ":2", ":3"], _merged_commits(repository, path, marked)):
+            found = [repository.read(commit, path) if commit else None for commit in commits]
+            if found and None not in found[1:]:
+                return [None if data is None else decode(data) for data in found]
+    return [None, *conflict_sides(marked)]
+
+
+def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]:
+    """For a conflict that was added, or even committed, with its markers still in it."""
+    parents = ["HEAD", "MERGE_HEAD"]
+    if not repository.commit("MERGE_HEAD"):
+        last, *parents = (repository.text("log", "-1", "--format=%H %P", "--", literal(path)) or "-").split()
+        if len(parents) != 2 or decode(repository.read(last, path) or b"").splitlines() != marked.splitlines():
+            return []
+    return [repository.text("merge-base", *parents) or "", *parents]
 
 
 def resolve(
