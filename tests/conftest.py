@@ -61,6 +61,15 @@ def script(project, monkeypatch):
     return Script(monkeypatch)
 
 
+@pytest.fixture
+def repo(project, script):
+    """A project with one model and its baseline, committed."""
+    project.model(1.0)
+    project.gate()
+    project.commit("record")
+    return project
+
+
 @pytest.fixture(scope="session")
 def mischief(tmp_path_factory):
     """A real custom-op library that does, while it is registered, what $MISCHIEF says."""

@@ -135,3 +135,29 @@ def test_without_onnxruntime_one_line_says_what_to_install(project, monkeypatch)
     monkeypatch.setattr(sys, "executable", str(project.outside / "bare/bin/python"))
     project.model()
     assert project.gate().refused("onnxruntime is not installed: pip install 'pytest-ortperf[cpu]'")
+
+
+@pytest.mark.parametrize("target", ["model.onnx", "baselines/model.onnx.json", "pyproject.toml"])
+def test_a_report_overwrites_nothing_but_a_report(repo, target):
+    repo.gate("--ort-json=report.json", report=False)
+    before = repo.snapshot()
+    assert repo.gate(f"--ort-html={target}").refused("would overwrite")
+    for path in (target, "report.json"):
+        assert repo.ortperf("report", "report.json", f"--html={path}").refused("would overwrite")
+    assert repo.snapshot() == before
+    assert repo.gate("--ort-json=report.json", report=False).code == 0
+
+
+def test_a_budget_that_nothing_would_check_is_refused(project):
+    project.model()
+    test = "@pytest.mark.ort_model('model.onnx')\ndef test_it(ort_session): pass"
+    project.tests(test)
+    assert project.pytest("--ort-budget=median=1us").refused("matches no case")
+    project.tests("@pytest.mark.ort_gate(budget={'median': '1us'})\n" + test)
+    assert project.pytest().refused("nothing would check its ort_gate")
+
+
+def test_settings_below_the_working_folder_are_said_to_be_unread(project):
+    project.write("package/pyproject.toml", "[tool.pytest.ini_options]\n[tool.ortperf]\nmodels = ['m.onnx']")
+    project.tests("def test_it(): pass", "package/test_it.py")
+    assert "was not read" in project.pytest("package", report=False).text

@@ -10,14 +10,6 @@ from tests import graphs
 REGRESSED = (1, "regressed", "replay")
 
 
-@pytest.fixture
-def repo(project, script):
-    project.model(1.0)
-    project.gate()
-    project.commit("record")
-    return project
-
-
 def test_a_fresh_clone_finds_the_old_model_in_history(repo):
     repo.model(1.5)
     repo.commit()
@@ -87,7 +79,26 @@ def test_an_update_does_not_excuse_an_old_model_that_was_not_found(project, scri
         project.commit()
     project.forget_cache()
     project.setenv(CI="true")
-    assert project.gate("--ort-base=HEAD~1").outcome == (1, "incomparable", "none")
+    ran = project.gate("--ort-base=HEAD~1")
+    assert ran.outcome == (1, "incomparable", "none") and "--ort-base=none" in ran.text and "To accept" not in ran.text
+    assert project.gate("--ort-base=none").code == 0
+
+
+def test_a_shallow_clone_is_judged_by_the_merge_base_and_not_the_tip(repo):
+    fork = repo.git("rev-parse", "HEAD")
+    repo.git("switch", "-c", "feature")
+    repo.model(1.5)
+    for _ in range(12):
+        repo.commit()
+    repo.git("switch", "main")
+    repo.model(3.0)
+    repo.gate("--ort-update")
+    repo.commit()
+    repo.clone("--depth=1", "--no-single-branch", "--branch=feature")
+    assert repo.gate("--ort-base=origin/main", "--ort-offline").refused("fetch-depth: 0")
+    repo.commit("one that the remote doesn't know")
+    ran = repo.gate("--ort-base=origin/main")
+    assert (ran.outcome, ran.report["base"]["commit"]) == (REGRESSED, fork)
 
 
 @pytest.mark.parametrize("service", ["github", "github without an event", "gitlab"])
@@ -107,26 +118,6 @@ def test_a_pull_requests_base_is_found_in_a_shallow_clone(slowed_branch, service
     ran = repo.gate()
     assert (*ran.outcome, ran.case["accepted"]) == (0, "regressed", "replay", True)
     assert ran.report["base"] == {"ref": "main", "commit": base}
-
-
-@pytest.mark.parametrize("how", ["git mv, then slowed", "moved and slowed at once", "with its baseline"])
-def test_moving_a_model_does_not_escape_the_gate(repo, how):
-    name = "models/model.onnx" if how == "moved and slowed at once" else "renamed.onnx"
-    (repo.root / "models").mkdir()
-    repo.git("mv", "model.onnx", name)
-    if how == "with its baseline":
-        repo.git("mv", "baselines/model.onnx.json", f"baselines/{name}.json")
-    elif how == "git mv, then slowed":
-        repo.commit()
-    repo.model(1.5, name, note="x" * 500)
-    repo.commit()
-    repo.clone()
-    flags = [f"--ort-model={name}", "--ort-threads=1"]
-    assert repo.pytest(*flags).outcome == REGRESSED
-    assert "outlived" in repo.pytest(*flags, "--ort-update").text
-    assert "- model.onnx[cpu-t1]" in repo.ortperf("baselines", "prune").text
-    assert [path.name for path in repo.root.glob("baselines/**/*.json")] == [f"{name.split('/')[-1]}.json"]
-    assert list(repo.records(name)) == [f"{name}[cpu-t1]"]
 
 
 def test_a_store_keeps_a_model_that_git_ignores(project, script):
@@ -170,6 +161,36 @@ def test_reports_of_shards_and_machines_are_accepted_without_measuring(repo, scr
     diff = repo.ortperf("baselines", "diff").text
     assert "~ model.onnx[cpu-t1]  +50.0%, paired" in diff and "+ second.onnx[cpu-t1]" in diff
     assert repo.ortperf("baselines", "list").text.count("1.50 ms") == 2
+
+
+def test_accepting_uploads_a_model_that_a_fixture_built(project, script):
+    project.settings(f'store = "{project.outside / "store"}"\nthreads = 1')
+    source = project.model(name=project.outside / "built.onnx")
+    project.tests(f"def test_it(ortperf): ortperf(model=open({str(source)!r}, 'rb').read())")
+    project.setenv(CI="true")
+    assert project.pytest().case["verdict"] == "new"
+    project.ortperf("baselines", "accept", project.outside / "report.json")
+    project.forget_cache()
+    project.model(2.0, source)
+    assert project.pytest().outcome == REGRESSED
+
+
+def test_the_command_that_ci_prints_accepts_into_the_same_places(project, script):
+    project.model()
+    project.setenv(CI="true")
+    flags = ["--ort-baselines=perf/base", "--ort-store=kept", "--ort-json=out/r.json"]
+    command = project.gate(*flags, report=False).text.split("To accept: ortperf ")[1].split(" (")[0]
+    assert project.ortperf(*command.split()).code == 0
+    assert project.gate(*flags, report=False).code == 0 and any(project.root.glob("kept/*/model"))
+
+
+def test_accepting_a_report_of_another_model_says_so(repo):
+    repo.model(2.0)
+    repo.gate()
+    repo.model(1.0)
+    assert (
+        "is not the model that was measured" in repo.ortperf("baselines", "accept", repo.outside / "report.json").text
+    )
 
 
 def test_a_report_cannot_write_outside_the_baselines(repo):

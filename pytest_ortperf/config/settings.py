@@ -1,5 +1,7 @@
 """The settings of a run, from `[tool.ortperf]` and the flags."""
 
+import contextlib
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,7 @@ from pytest_ortperf.core.errors import UsageError, did_you_mean
 from pytest_ortperf.core.text import read_text
 
 REPORTS = ("json", "markdown", "html", "csv")
+_NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
 _FILE_KEYS = [*FLAGS, "models", "runtimes"]
 _PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
 
@@ -127,8 +130,7 @@ class _Source:
         required = self._get("require-eps", self._eps)
         reports = {kind: self._get(kind, self._path) for kind in REPORTS if kind in self.values}
         for kind, path in reports.items():
-            if path.is_dir():
-                raise UsageError(f"{self._describe(kind)}: {path} is a folder. Give the name of a file.")
+            check_report_path(path, self._describe(kind))
         return replace(
             settings,
             rules=settings.rules.updated(self.rules()),
@@ -142,6 +144,20 @@ class _Source:
             cache_limit=self._get("cache-limit", units.parse_bytes, settings.cache_limit),
             reports={**settings.reports, **reports},
         )
+
+
+def check_report_path(path: Path, what: str) -> None:
+    if path.is_dir():
+        raise UsageError(f"{what}: {path} is a folder. Give the name of a file.")
+    if path.is_file() and (path.suffix.lower() in _NEVER_REPORTS or _is_a_baseline(path)):
+        raise UsageError(f"{what} would overwrite {path}, which is no report. Give another name.")
+
+
+def _is_a_baseline(path: Path) -> bool:
+    """A baseline's cases are a mapping, and a report's a list."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return re.search(rb'"cases"\s*:\s*{', file.read(4096).replace(b"\0", b"")) is not None
+    return False
 
 
 def _text(value: Any, what: str) -> str:

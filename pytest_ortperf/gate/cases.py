@@ -45,6 +45,8 @@ class Outcome:
     write: bool = False
     samples_ns: list[int] = field(default_factory=list)
     outputs: dict[str, Any] | None = None
+    former_id: str | None = None
+    """The id of the record that judged it, if that is another."""
 
 
 def blank_result(job: Job) -> CaseResult:
@@ -83,7 +85,7 @@ def open_trial(workspace: Workspace, job: Job) -> Iterator[tuple[Trial, Standing
     folder = None
     try:
         model = workspace.archive.today(job.case.model)
-        standing = workspace.standing(job.owner, job.id, lambda: model.digest)
+        standing = workspace.standing(job.owner, job.id, job.case, lambda: model.digest)
         folder = Path(tempfile.mkdtemp(dir=workspace.lab.scratch))
         yield Trial(workspace, job.case, model, standing.judged_by, folder), standing
     except (OSError, MemoryError) as error:
@@ -157,6 +159,8 @@ class _Conclusion:
         ]
         if write or (self._update and not failed):
             notes += self._workspace.archive.keep(trial.model)
+        elif record is None and "json" in self._workspace.settings.reports and not self._workspace.settings.against:
+            self._workspace.archive.hold_for_accept(trial.model)
         if record is None and not self._workspace.settings.against:
             finding.reference = trial.rounds.complete(to_store=write)
         figures = summarise(finding.runs) | finding.figures | {"size_bytes": trial.model.size}
@@ -203,7 +207,9 @@ class _Conclusion:
             record=record,
         )
         kept = outputs.read_outputs(trial.output_file.path)[0] if self._job.keep_outputs else None
-        return Outcome(result, write, samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1], kept)
+        return Outcome(
+            result, write, samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1], kept, self._standing.former_id
+        )
 
     def _is_accepted(self) -> bool:
         finding, trial = self._finding, self._trial
@@ -214,6 +220,13 @@ class _Conclusion:
         by_branch = by_branch and bool(trial.changes or (self._own_entry and self._own_entry != trial.entry))
         return by_branch and (
             finding.verdict == "regressed" or (finding.verdict == "incomparable" and finding.different_work)
+        )
+
+    def _is_beyond_an_update(self) -> bool:
+        return (
+            not self._finding.different_work
+            and self._standing.own is not self._standing.judged_by
+            and bool(self._workspace.base)
         )
 
     def _unchanged_record(self) -> Json | None:
@@ -302,6 +315,8 @@ class _Conclusion:
                 "accepted: this branch updated its baseline; "
                 f"the comparison is with {self._workspace.base and self._workspace.base.ref}"
             )
+        elif failed and finding.verdict == "incomparable" and self._trial.obstacle and self._is_beyond_an_update():
+            lines.append("accept:  no update excuses this; to judge by the branch's own baseline, pass --ort-base=none")
         elif failed and finding.verdict != "over_budget" and not self._workspace.settings.against:
             lines.append(f"accept:  {self._job.how_to_accept}")
         return "\n".join(lines)

@@ -62,11 +62,14 @@ class Shift:
     def node(self) -> NodeTimes:
         return (self.new or self.old)[0]
 
+    @property
+    def more_runs(self) -> float:
+        return sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
+
     def is_beyond_noise(self, least_ms: float) -> bool:
         if abs(self.delta_ms) < least_ms:
             return False
-        runs_more = sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
-        if abs(runs_more) >= 1 and runs_more * self.delta_ms > 0:
+        if abs(self.more_runs) >= 1 and self.more_runs * self.delta_ms > 0:
             return True
         if len(self._differences_us) < 3 or not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms:
             return True
@@ -223,7 +226,9 @@ class Differences:
         return f"the {top.op} node {top.node.name!r} {change} (+{format_ms(top.delta_ms)}){others}"
 
     def _slower_operator(self, blamed: str | None) -> str:
-        top = next(shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0)
+        slower = [shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0]
+        # More trips also cost the Loop itself, but it is its body that shows them.
+        top = next((shift for shift in slower if shift.node.inside == slower[0].op and shift.more_runs >= 1), slower[0])
         cost = f"+{format_ms(top.delta_ms)}"
         if len(top.new) > len(top.old):
             added = counted(len(top.new) - len(top.old), f"{'more ' if top.old else 'new '}{top.op} node")

@@ -247,6 +247,8 @@ class Trial:
             finding.reasons = [
                 f"{_NOTHING_COMPARED}: the model, runtime and options are as recorded; as for times, {why_no_times}."
             ]
+            if self.entry:
+                finding.notes.append(f"{_NOTHING_COMPARED}: {why_no_times}. Record the new ones with --ort-update.")
         return finding
 
     def _remedy(self, obstacle: Unobtainable, has_times: bool) -> str:

@@ -33,6 +33,7 @@ class Standing:
     own: Json | None = None
     """The work tree's, which on a branch may be newer."""
     note: str | None = None
+    former_id: str | None = None
 
 
 class Workspace:
@@ -84,18 +85,16 @@ class Workspace:
     def _renames(self) -> Renames:
         return Renames(self.settings.root, self.judged_by, self.archive.repository, self.base and self.base.commit)
 
-    def standing(self, owner: str, case_id: str, digest: Callable[[], str]) -> Standing:
+    def standing(self, owner: str, case_id: str, case: Case, digest: Callable[[], str]) -> Standing:
         if self.settings.against:
             return Standing()
         name = baselines.file_name(owner)
         own = self.own.read(name).get(case_id)
         if record := self.judged_by.read(name).get(case_id):
             return Standing(record, own)
-        if former := self._renames.former(owner, case_id, digest):
-            moved = (
-                f"Judged by the baseline of {former[0]}, its name before it moved. --ort-update records the new name."
-            )
-            return Standing(former[1], own, moved)
+        if former := self._renames.former(owner, case_id, case, digest):
+            moved = f"Judged by the baseline of {former[0]}, its former id. --ort-update records the new one."
+            return Standing(former[1], own, moved, former[0])
         note = (
             f"{self.base.ref} has no baseline for this case, so it is judged by the branch's own."
             if self.base and own

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pytest_ortperf.plugin.run import Run
 
 _MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
+_NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class ModelItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
+
+
+def is_gated(item: pytest.Item) -> bool:
+    return IDENTITY in item.stash and (isinstance(item, ModelItem) or "ortperf" in getattr(item, "fixturenames", ()))
 
 
 class Collection:
@@ -143,6 +148,9 @@ class Collection:
                     )
             ours = [(mark.name, mark.args, mark.kwargs) for mark in marks if mark.name in known]
             marked = parse_markers(ours, self._run.settings.root, self._run.notices)
+            limits = [mark for mark in definition.own_markers if {"budget", "tolerance"} & mark.kwargs.keys()]
+            if any(mark.name == "ort_gate" for mark in limits) and "ortperf" not in metafunc.fixturenames:
+                raise UsageError("nothing would check its ort_gate. Give it the argument `ortperf`, and call it.")
             brings_model = _passes_a_model(metafunc.function)
         except OrtperfError as error:
             self._problems.append(f"{definition.nodeid}: {error}")
@@ -242,6 +250,9 @@ class Collection:
                     "Add --ort-model PATH, or the tests' path."
                 )
             return
+        limits = [flag for flag in arguments.typed_flags(self._config) if flag.startswith(_NEED_A_VERDICT)]
+        if limits and items and not any(map(is_gated, items)):
+            raise UsageError(f"{limits[0]} matches no case: no selected test calls ortperf(), so none is judged.")
         identities = [item.stash[IDENTITY] for item in items]
         for item, identity in zip(items, identities, strict=True):
             if isinstance(item, ModelItem) and identity.case.model:

@@ -12,7 +12,7 @@ from pytest_ortperf.config.settings import REPORTS
 from pytest_ortperf.core.errors import Absent, OrtperfError
 from pytest_ortperf.core.text import shell_command
 from pytest_ortperf.plugin import arguments
-from pytest_ortperf.plugin.collection import IDENTITY, ModelItem
+from pytest_ortperf.plugin.collection import IDENTITY, ModelItem, is_gated
 from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 OUTCOME = pytest.StashKey["Outcome"]()
 _OWN_FAULT = pytest.StashKey[str]()
 _PLAIN_KEYWORD = re.compile(r"[\w:+.\[\]/-]+", re.ASCII)
-
-
-def _is_gated(item: pytest.Item) -> bool:
-    return IDENTITY in item.stash and (isinstance(item, ModelItem) or "ortperf" in getattr(item, "fixturenames", ()))
 
 
 class Execution:
@@ -70,7 +66,10 @@ class Execution:
         if not self._run.workspace.in_ci:
             return f"{command} --ort-update"
         report = self._run.settings.reports.get("json")
-        accept = shell_command(["ortperf", "baselines", "accept", report.name if report else "REPORT.json"])
+        given = arguments.given_flags(self._run.config)
+        places = [f"--{name}={given[name]}" for name in ("baselines", "store") if name in given]
+        typed = self._typed_path(ModelRef("", report)) if report else "REPORT.json"
+        accept = shell_command(["ortperf", "baselines", "accept", typed, *places])
         source = "with this job's report" if report else "with a report from --ort-json=REPORT.json"
         return f"{accept} ({source}), or {command} --ort-update; then commit the baseline"
 
@@ -125,13 +124,13 @@ class Execution:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         yield
-        if _is_gated(item) and OUTCOME not in item.stash:
+        if is_gated(item) and OUTCOME not in item.stash:
             self.fail(item, OrtperfError("The test never called ortperf(), so nothing was measured. Call it once."))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        if _is_gated(item):
+        if is_gated(item):
             outcome = item.stash.get(OUTCOME, None)
             is_ours = outcome is not None and outcome.result.failed and call.when == "call"
             if not report.passed and not is_ours and _OWN_FAULT not in item.stash:
@@ -176,6 +175,7 @@ class Execution:
         report.ortperf = {
             "case": result.to_json(),
             "write": outcome.write,
+            "former_id": outcome.former_id,
             "samples_ns": outcome.samples_ns,
             "name": item.name,
             "group": marker.kwargs.get("group") if marker else None,

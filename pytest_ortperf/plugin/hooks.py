@@ -65,6 +65,15 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Listener(config))
 
 
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    theirs = config.rootpath
+    if theirs != project.find_root(config.invocation_params.dir) and project.may_have_settings(theirs):
+        terminalreporter.write_line(
+            f"ortperf: [tool.ortperf] in {theirs} was not read, and its models were not gated. Run pytest from there.",
+            yellow=True,
+        )
+
+
 class _Listener:
     """The xdist controller collects nothing, so only what its workers send shows that we are in use."""
 

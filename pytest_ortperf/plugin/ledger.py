@@ -26,6 +26,7 @@ class Ledger:
         self._run = run
         self._cases: list[Json] = []
         self._to_write: dict[str, list[tuple[str, Json]]] = {}
+        self._former_ids: dict[str, str] = {}
         self._refusals: list[str] = []
         self._faults: list[str] = []
         self._written: list[str] = []
@@ -55,6 +56,8 @@ class Ledger:
         if getattr(self._run.config.option, "dist", None) == "each":
             case["worker"] = report.node.gateway.id
         self._cases.append(case)
+        if sent["former_id"]:
+            self._former_ids[case["id"]] = sent["former_id"]
         if sent["write"]:
             self._to_write.setdefault(case["baseline"], []).append((case["id"], case["record"]))
         if notice := benchmark_bridge.add_case(self._run.config, report.nodeid, sent):
@@ -90,12 +93,14 @@ class Ledger:
     def _make_document(self) -> Json:
         workspace, notices = self._run.workspace, self._run.notices
         ran = {case["id"] for case in self._cases if case["latency_ms"]}
+        ran.update(self._former_ids.values())
+        in_use = {former for case_id, former in self._former_ids.items() if case_id not in self._written}
         stored: set[str] = set()
         for source in {workspace.own, workspace.judged_by} if not self._run.settings.against else ():
             texts, faults = source.readable()
             notices += faults
             stored.update(*texts.values())
-            if source is workspace.own and (unused := workspace.unused(texts)):
+            if source is workspace.own and (unused := workspace.unused(texts).keys() - in_use):
                 notices.append(
                     f"{counted(len(unused), 'baseline record')} outlived a model or test; "
                     "see `ortperf baselines prune`."
@@ -136,7 +141,8 @@ class Ledger:
         if self._written:
             folder = os.path.relpath(run.settings.baselines, run.settings.working_folder)
             line += f" Wrote {counted(len(self._written), 'record')} in {folder}{os.sep}."
-        if any(case["failed"] and case["record"] and case["verdict"] != "over_budget" for case in self._cases):
+        hopeless = ("over_budget", "incomparable") if document["base"] else ("over_budget",)
+        if any(case["failed"] and case["record"] and case["verdict"] not in hopeless for case in self._cases):
             command = shell_command(["pytest", *arguments.joined(run.config.invocation_params.args)])
             line += f" To accept: {run.execution.how_to_accept(command)}"
         return line

@@ -1,5 +1,6 @@
 """Getting models: today's, and old ones by digest from wherever they were kept."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator
@@ -166,6 +167,12 @@ class Archive:
     def _fetch(self, fill: Fill, digest: str | None) -> ModelFiles | None:
         return self.cache.fetch(fill, digest, self._lab.scratch)
 
+    def hold_for_accept(self, model: ModelFiles) -> None:
+        """A model that a fixture built is gone by the time that its report is accepted."""
+        if not model.hub and relative_name(model.path, self._settings.root) is None:
+            with contextlib.suppress(OSError):
+                self.cache.keep(model)
+
     def keep(self, model: ModelFiles) -> list[str]:
         """Save a model that is being recorded. Returns what the user should know."""
         if model.digest not in self._kept:
@@ -192,13 +199,23 @@ class Archive:
         """Like `keep`, for a model that was measured elsewhere and may not be here."""
         if "hub" in recorded:
             return []
-        if model := self.in_work_tree(recorded) or self.cache.get(recorded["digest"]):
+        if model := self.in_work_tree(recorded):
             return self.keep(model)
+        notes, path = [], recorded.get("path", "")
+        if stays_inside(path) and os.path.isfile(self._settings.root / path):
+            notes.append(
+                f"{path} here is not the model that was measured ({recorded['digest'][:6]}). "
+                "If the result is from another commit, restore the baseline from git."
+            )
         try:
-            self.find(recorded, [])
+            model = self.find(recorded, [])
         except Unobtainable as error:
-            return [f"It can't be replayed from here: {error}. Where it is built, run --ort-update with --ort-store."]
-        return []
+            notes.append(
+                f"It can't be replayed from here: {error}. Where it is built, run --ort-update with --ort-store."
+            )
+        else:
+            notes += self.keep(model) if self.store or not path else []
+        return notes
 
     def _who_keeps(self, model: ModelFiles) -> list[str]:
         root = self._settings.root

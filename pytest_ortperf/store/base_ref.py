@@ -11,6 +11,7 @@ from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, Repository
 
 FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
+_DEEPENINGS = (8, 64, 512, 4096)
 
 
 class Base(NamedTuple):
@@ -23,14 +24,35 @@ def find_base(repository: Repository, ref: str | None, offline: bool) -> Base | 
     if ref and ref.lower() == "none":
         return None
     if ref:
-        tip = resolve(repository, ref, offline, "--ort-base")
-        # What the base gained since the branch left it is no part of the branch's change.
-        return Base(ref, repository.text("merge-base", "HEAD", tip) or tip)
+        return Base(ref, _merge_base(repository, resolve(repository, ref, offline, "--ort-base"), ref, offline))
     if not (found := _pull_request_base(repository)):
         return None
     name, commit = found
     tip = resolve(repository, commit or f"origin/{name}", offline, "The pull request's base")
-    return Base(name, repository.text("merge-base", "HEAD", tip) or tip)
+    is_merge_base = tip == os.environ.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
+    return Base(name, tip if is_merge_base else _merge_base(repository, tip, name, offline))
+
+
+def _merge_base(repository: Repository, tip: str, name: str, offline: bool) -> str:
+    """What the base gained since the branch left it is no part of the branch's change."""
+    if tip in repository.parents():
+        return tip
+    remote = None if offline else repository.remote()
+    for commits in (*_DEEPENINGS, None):
+        if (found := repository.text("merge-base", "HEAD", tip)) or not repository.is_shallow():
+            return found or tip
+        if not (remote and commits):
+            break
+        deepen = ("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote)
+        with files.locked(repository.root / ".git", 600):
+            # The remote doesn't know a commit that was made here.
+            if repository.text(*deepen, tip, repository.commit("HEAD") or tip) is None:
+                repository.text(*deepen)
+                repository.text(*deepen, tip)
+    raise UsageError(
+        f"This clone is too shallow to show where the branch left {name}, and no more of it could be fetched. "
+        f"Clone the whole history ({FULL_HISTORY})."
+    )
 
 
 def _pull_request_base(repository: Repository) -> tuple[str, str | None] | None:
@@ -46,8 +68,7 @@ def _pull_request_base(repository: Repository) -> tuple[str, str | None] | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
     # GitHub checks out a trial merge, whose first parent is newer than the event's base may be.
-    header = (repository.text("cat-file", "commit", "HEAD") or "").split("\n\n")[0].splitlines()
-    parents = [line.split()[1] for line in header if line.startswith("parent ")]
+    parents = repository.parents()
     if len(parents) == 2 and parents[1] == request.get("head", {}).get("sha"):
         return github, parents[0]
     return github, request.get("base", {}).get("sha")

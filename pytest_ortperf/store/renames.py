@@ -1,17 +1,26 @@
-"""Following a model or a test module that was moved, so that moving it doesn't escape the gate."""
+"""Following a model or a test that was moved, so that moving it doesn't escape the gate."""
 
 import os
 import posixpath
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import HUB_PREFIX
 from pytest_ortperf.core.results import Json
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baselines import Baselines
+from pytest_ortperf.store.unused import is_test_gone
 from pytest_ortperf.system.git import Repository, literal
 
 _MOST_RENAMES = 10
+Former = tuple[str, Json]
+"""The id that a case once had, and its record."""
+
+
+def _model_name(record: Json) -> str | None:
+    model = record["recipe"]["model"]
+    return f"{HUB_PREFIX}{model['hub']['repo']}/{model['hub']['file']}" if "hub" in model else model.get("path")
 
 
 class Renames:
@@ -23,57 +32,88 @@ class Renames:
         self._former_names: dict[str, list[str]] = {}
         self._orphans: list[str] | None = None
 
-    def former(self, owner: str, case_id: str, digest: Callable[[], str]) -> tuple[str, Json] | None:
-        """The id that this case had before its file moved, and its record."""
+    def former(self, owner: str, case_id: str, case: Case, digest: Callable[[], str]) -> Former | None:
         if owner.startswith(HUB_PREFIX):
             return None
+        former = self._in_another_file(owner, case_id, digest)
+        if former is None and owner.endswith(".py") and case.model:
+            former = self._with_another_model_part(owner, case_id, case, digest)
+            former = former or self._under_another_test(owner, case_id, case.model.name, digest)
+        return former
+
+    def _in_another_file(self, owner: str, case_id: str, digest: Callable[[], str]) -> Former | None:
         rest = case_id.removeprefix(owner)
-        found: dict[str, Json] = {}
         own = self._judged_by.read(baselines.file_name(owner))
         for stored_id in own:  # the baseline was moved along with it
             if stored_id.endswith(rest) and not stored_id.startswith(owner) and (record := own.get(stored_id)):
                 return stored_id, record
+        found: dict[str, Former] = {}
         for orphan in self._orphaned():
             record = self._judged_by.read(baselines.file_name(orphan)).get(orphan + rest)
             # A model outside the project has no path here to lose.
             if record and (orphan.endswith(".py") or "path" in record["recipe"]["model"]):
-                found[orphan] = record
-        if not found:
+                found[orphan] = orphan + rest, record
+        return self._moved_to(owner, found, digest)
+
+    def _with_another_model_part(
+        self, owner: str, case_id: str, case: Case, digest: Callable[[], str]
+    ) -> Former | None:
+        """A test's id names its model only while it has several, and then changes when that model moves."""
+        assert case.model is not None
+        start, end = case_id.removesuffix(f"{case.label}]"), f"{case.configuration}]"
+        stored = self._judged_by.read(baselines.file_name(owner))
+        found: dict[str, Former] = {}
+        for stored_id in stored:
+            record = stored.get(stored_id) if stored_id.startswith(start) and stored_id.endswith(end) else None
+            if record and (name := _model_name(record)) and stored_id[len(start) : -len(end)] in ("", f"{name}-"):
+                found[name] = stored_id, record
+        gone = {name: former for name, former in found.items() if self._is_gone(name)}
+        return found.get(case.model.name) or self._moved_to(case.model.name, gone, digest)
+
+    def _under_another_test(self, owner: str, case_id: str, model: str, digest: Callable[[], str]) -> Former | None:
+        """The one record, of the same model and configuration, whose test is no longer in the module."""
+        if not (self._root / owner).is_file():
             return None
+        source = (self._root / owner).read_text(errors="replace")
+        stored, label = self._judged_by.read(baselines.file_name(owner)), case_id[len(owner) :].partition("[")[2]
+        found = [
+            (stored_id, record)
+            for stored_id in stored
+            if stored_id.removeprefix(owner).partition("[")[2] == label
+            and is_test_gone(stored_id.removeprefix(owner), source)
+            and (record := stored.get(stored_id))
+            and (_model_name(record) == model or record["recipe"]["model"]["digest"] == digest())
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def _moved_to(self, path: str, gone: dict[str, Former], digest: Callable[[], str]) -> Former | None:
         for is_it in (
-            lambda orphan: orphan in self._names_in_git(owner),
-            lambda orphan: not orphan.endswith(".py") and found[orphan]["recipe"]["model"]["digest"] == digest(),
-            lambda orphan: posixpath.basename(orphan) == posixpath.basename(owner),
+            lambda old: not path.startswith(HUB_PREFIX) and old in self._names_in_git(path),
+            lambda old: not old.endswith(".py") and gone[old][1]["recipe"]["model"]["digest"] == digest(),
+            # A model that git ignores is built, and may just not be built here.
+            lambda old: posixpath.basename(old) == posixpath.basename(path) and not self._repository.ignores(old),
         ):
-            if len(matches := list(filter(is_it, found))) == 1:
-                return matches[0] + rest, found[matches[0]]
+            if len(matches := list(filter(is_it, gone))) == 1:
+                return gone[matches[0]]
         return None
+
+    def _is_gone(self, name: str) -> bool:
+        return not name.startswith(HUB_PREFIX) and not os.path.lexists(self._root / name)
 
     def _orphaned(self) -> list[str]:
         if self._orphans is None:
             owners = [name.removesuffix(".json") for name in self._judged_by.names() if not name.startswith("hf/")]
-            missing = {baselines.file_name(owner) for owner in owners if not os.path.lexists(self._root / owner)}
+            missing = {baselines.file_name(owner) for owner in owners if self._is_gone(owner)}
             readable = self._judged_by.readable()[0] if missing else {}
             self._orphans = [name.removesuffix(".json") for name in readable if name in missing]
         return self._orphans
 
-    def _names_in_git(self, owner: str) -> list[str]:
-        if owner not in self._former_names:
-            names = [
-                self._repository.renamed_from(commit, owner) for commit in filter(None, ["HEAD", self._base_commit])
-            ]
-            log = self._repository.text(
-                *(
-                    "log",
-                    f"-{_MOST_RENAMES}",
-                    "--follow",
-                    "--relative",
-                    "--diff-filter=R",
-                    "--name-status",
-                    "--format=",
-                ),
-                *("--", literal(next(filter(None, names), owner))),
-            )
+    def _names_in_git(self, path: str) -> list[str]:
+        if path not in self._former_names:
+            commits = filter(None, ["HEAD", self._base_commit])
+            names = [name for commit in commits if (name := self._repository.renamed_from(commit, path))]
+            renames = ("--follow", "--relative", "--diff-filter=R", "--name-status", "--format=")
+            log = self._repository.text("log", f"-{_MOST_RENAMES}", *renames, "--", literal(next(iter(names), path)))
             names += [line.split("\t")[1] for line in (log or "").splitlines() if line.count("\t") == 2]
-            self._former_names[owner] = [name for name in names if name]
-        return self._former_names[owner]
+            self._former_names[path] = names
+        return self._former_names[path]

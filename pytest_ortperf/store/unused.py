@@ -1,13 +1,15 @@
 """Records whose model or test is gone. When in doubt, a record is in use."""
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baseline_text import BaselineText
-from pytest_ortperf.system.git import GitError, Repository
+from pytest_ortperf.system.git import GitError, Repository, literal
 
 
 def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Repository) -> dict[str, str]:
@@ -20,8 +22,11 @@ def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Re
             gone = [
                 case_id
                 for case_id in text
-                if not case_id.startswith(owner)
-                or (source is not None and _test_is_gone(case_id[len(owner) :], source))
+                if (
+                    source is not None and is_test_gone(case_id[len(owner) :], source)
+                    if case_id.startswith(owner)
+                    else any(other.startswith(owner) for other in text)  # or it still judges the file that moved
+                )
             ]
         else:
             gone = list(text) if owner.endswith(".py") or _was_in_the_project(text) else []
@@ -29,7 +34,21 @@ def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Re
             unused[owner] = dict.fromkeys(gone, name)
     # A model that git ignores is built, and may just not be built yet.
     built = _ignored([owner for owner in unused if not os.path.isfile(root / owner)], repository)
-    return {case_id: name for owner, ids in unused.items() if owner not in built for case_id, name in ids.items()}
+    return {
+        case_id: name
+        for owner, ids in unused.items()
+        if owner not in built and (os.path.isfile(root / owner) or not _judges_its_successor(owner, texts, repository))
+        for case_id, name in ids.items()
+    }
+
+
+def _judges_its_successor(gone: str, texts: Mapping[str, BaselineText], repository: Repository) -> bool:
+    """A file that moved is judged by its old records until it has its own."""
+    removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
+    successors = [(repository.renames(f"{removal}^", removal) if removal else repository.renames("HEAD")).get(gone)]
+    tracked = (repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split("\0")
+    successors += [path for path in tracked if posixpath.basename(path) == posixpath.basename(gone) and path != gone]
+    return any(path and baselines.file_name(path) not in texts for path in successors)
 
 
 def _was_in_the_project(text: BaselineText) -> bool:
@@ -40,7 +59,7 @@ def _was_in_the_project(text: BaselineText) -> bool:
     return record is not None and "path" in record["recipe"]["model"]
 
 
-def _test_is_gone(test_id: str, source: str) -> bool:
+def is_test_gone(test_id: str, source: str) -> bool:
     *classes, function = test_id.partition("[")[0].split("::")[1:] or [""]
     if any(name not in source for name in classes):
         return True

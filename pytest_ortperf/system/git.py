@@ -84,11 +84,19 @@ class Repository:
         rows = [line.split() for line in answer.splitlines()]
         return [(row[0].decode(), int(row[2])) if len(row) == 3 and row[1] == b"blob" else None for row in rows]
 
-    def renamed_from(self, commit: str, path: str) -> str | None:
-        """What `path` was called at that commit, by git's own rename detection."""
-        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=R", commit, "--")
+    def renames(self, *commits: str) -> dict[str, str]:
+        """Each renamed file's name at the first commit, and at the second or now, by git's own detection."""
+        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=R", *commits, "--")
         words = (changes or "").split("\0")
-        return next((old for old, new in zip(words[1::3], words[2::3], strict=False) if new == path), None)
+        return dict(zip(words[1::3], words[2::3], strict=False))
+
+    def renamed_from(self, commit: str, path: str) -> str | None:
+        return next((old for old, new in self.renames(commit).items() if new == path), None)
+
+    def parents(self) -> list[str]:
+        """HEAD's, which a shallow clone knows even though it lacks them."""
+        header = (self.text("cat-file", "commit", "HEAD") or "").split("\n\n")[0].splitlines()
+        return [line.split()[1] for line in header if line.startswith("parent ")]
 
     def remote(self) -> str | None:
         remotes = (self.text("remote") or "").split()
