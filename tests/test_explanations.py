@@ -85,6 +85,19 @@ def test_on_request_a_passing_case_is_profiled_too(project):
     assert project.gate(*flags, "--ort-explain").case["explanation"]["operators"][0]["op"] == "MatMul"
 
 
+def test_a_fusion_lost_elsewhere_is_not_blamed_for_a_wider_layer():
+    def profile(*nodes):
+        timed = [
+            NodeTimes(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
+            for name, op, width, us in nodes
+        ]
+        return Profile(Path(), timed, 0)
+
+    old = profile(("big", "Gemm", 128, 50), ("small", "FusedGemm", 4, 2))
+    new = profile(("big", "Gemm", 2048, 900), ("small", "Gemm", 4, 2), ("activation", "Erf", 4, 1))
+    assert "'big' grew" in Differences(old, new).cause(None)
+
+
 def test_added_layers_are_named_even_while_the_machine_drifts():
     def profile(layers, speeds):
         nodes = [

@@ -9,7 +9,7 @@ from onnx import helper
 
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.core.errors import DifferentWork, UsageError
-from pytest_ortperf.models import workloads
+from pytest_ortperf.models import real_inputs, workloads
 from pytest_ortperf.models.elements import ELEMENTS, pack
 from pytest_ortperf.models.files import graph_of
 from pytest_ortperf.models.shapes import Wishes
@@ -72,6 +72,8 @@ def test_every_element_type(feed, number):
         ("float[num_samples, 4] x", (1, 4)),
         ("float[batch, 80, frames] audio_features", (1, 80, 128)),
         ("string[N] text", (1,)),
+        ("float[num_nodes, 16] x", (128, 16)),
+        ("float[batch, num_heads, past_length, kv_cache_dim] past_key", (1, 12, 127, 64)),
         ("float x", ()),
     ],
 )
@@ -91,6 +93,29 @@ def test_a_length_is_followed_through_strides_to_the_weight_that_fixes_it(feed):
         y = Add(t, positions)
     }"""
     assert feed(parsed(text, w=ones(4, 20, 3), positions=ones(150, 4)))["x"].shape == (1, 20, 300)
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [("Identity", (128, 1, 8)), ("Transpose <perm = [1, 0, 2]>", (1, 128, 8))]
+)
+def test_a_recurrent_layer_tells_time_from_batch(feed, first, expected):
+    text = f"""g (float[?, ?, 8] x, float[1, ?, 4] state) => (float[] y) {{
+        t = {first} (x)
+        y = RNN <hidden_size = 4> (t, w, r, "", "", state)
+    }}"""
+    assert shapes_of(feed(parsed(text, w=ones(1, 4, 8), r=ones(1, 4, 4)))) == {"x": expected, "state": (1, 1, 4)}
+
+
+def test_a_layer_that_cuts_frames_shows_that_it_takes_a_sound_wave(feed):
+    text = "g (float[batch, time] x) => (float[] y) { u = Unsqueeze(x, axis)\n y = Conv <strides = [160]> (u, w) }"
+    assert feed(parsed(text, axis=np.array([1]), w=ones(4, 1, 400)))["x"].shape == (1, 16000)
+
+
+def test_a_real_value_for_an_initializer_is_said_to_be_ignored(graph):
+    model = graph(taking("float[2] x, float[2] w", w=ones(2)))
+    real = real_inputs.from_argument({"x": ones(2), "w": ones(2)}, model, None)
+    workload = workloads.build(model, workloads.Request(real=real))
+    assert list(workload.feeds[0]) == ["x"] and "ignored w" in workload.describe()
 
 
 def test_tokens_stay_in_their_table_and_within_the_models_positions(feed):
@@ -198,7 +223,13 @@ def test_a_shape_that_cannot_fit_is_refused_with_its_size(feed):
         ),
         ("uint8[1, 8, 9, 3] picture", "float[1, 3, 8, 9] x", {"picture": (1, 8, 9, 3)}),
         ("float[1, 64] x", "float[b, s] x", {"x": (1, 64)}),
+        ("float[seq, batch, 8] x", "float[batch, seq, 8] x", {"x": (128, 1, 8)}),
+        ("float[n, 3, h, w] x", "float[n, h, w, 3] x", {"x": (1, 3, 224, 224)}),
+        ("float[?, 3, ?, ?] x", "float[?, ?, ?, 3] x", {"x": (1, 3, 224, 224)}),
+        ("float[n, c, h, w] x", "float[n, h, w, 3] x", {"x": (1, 3, 224, 224)}),
+        ("float[1, h] a, float[1, time] b", "float[1, time] c, float[1, h] d", {"a": (1, 224), "b": (1, 128)}),
         ("float[1, 3, 8, 8] x", "float[1, 3, 9, 9] x", None),
+        ("int64[b, s] ids", "int64[b, s] ids, float[1, 2, 64, 4] past_key", None),
         ("int64[b, s] ids", "int64[b, s] ids, float[b, 2, past, 4] past_key", None),
     ],
 )

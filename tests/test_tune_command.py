@@ -5,8 +5,10 @@ import shlex
 import subprocess
 import sys
 
+import onnxruntime as ort
 import pytest
 
+from pytest_ortperf.tune import code
 from tests import graphs
 
 NARROW = ["--threads=1", "--option=io_binding=false", "--option=execution_mode=sequential"]
@@ -52,6 +54,28 @@ def test_a_configuration_whose_outputs_differ_is_disqualified(project, script):
     ran = project.ortperf("tune", "model.onnx", *NARROW, "--option=opt_level=all", "--option=flush_denormals=true")
     assert "error: cpu-t1-flush_denormals:true: Disqualified" in ran.text
     assert "Best: cpu-t1, " in ran.text and "Nothing beats" in ran.text
+
+
+def test_the_settings_gate_what_was_tuned_for(project, script):
+    project.model()
+    flags = ["--objective=throughput", "--latency-limit=20ms", "--option=opt_level=all", "--env=OMP_NUM_THREADS=1"]
+    text = project.ortperf("tune", "model.onnx", *NARROW, *flags).text
+    assert "OMP_NUM_THREADS does nothing" in text
+    project.write("pyproject.toml", text[text.index("[tool.ortperf]") :])
+    project.pytest()
+    project.model(1.5)
+    assert project.pytest().case["comparisons"]["throughput"]["verdict"] == "regressed"
+    project.model(30.0)
+    assert "Over budget" in project.pytest().case["message"]
+
+
+def test_code_for_a_cuda_graph_keeps_its_buffers_and_sees_new_values():
+    """Run on the CPU, whose buffers behave alike."""
+    names = {"ort": ort}
+    exec(code._RUN_IN_PLACE.format(device="cpu", device_id=0), names)
+    session = ort.InferenceSession(graphs.parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString())
+    results = [names["run"](session, {"x": graphs.ones(2) * value})[0].tolist() for value in (1, 2)]
+    assert results == [[-1, -1], [-2, -2]] and len(session.bound) == 1
 
 
 def test_the_arguments_of_2019(project, script):

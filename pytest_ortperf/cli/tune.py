@@ -4,6 +4,7 @@ import argparse
 import csv
 import io
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -129,6 +130,11 @@ class _Handover:
         ]
         say("\n".join([self._table(shown), "", f"{counted(len(ran), 'configuration')} measured.", *conclusion]))
         if tuning.pick:
+            subject = self._track.subject(tuning.pick)
+            if subject.options.get("io_binding") == "true":
+                say("It was timed on buffers that are bound once. Binding or copying for each call can cost the gain.")
+            if subject.runtime.python != sys.executable:
+                say(f"It needs {subject.runtime.label}, which {subject.runtime.python} has.")
             say(
                 f"\n{self._folder / 'best.py'} builds it. To gate it from now on, "
                 f"put this in pyproject.toml:\n\n{self._settings(tuning.pick)}"
@@ -213,4 +219,6 @@ class _Handover:
             dict(case.dims),
             {name: "x".join(map(str, shape)) for name, shape in case.rules.shape.items()},
             [Path(from_root(path)) for path in case.rules.inputs],
+            self._arguments.objective,
+            self._arguments.latency_limit_ms,
         )

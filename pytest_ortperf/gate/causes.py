@@ -66,6 +66,11 @@ class Shift:
     def more_runs(self) -> float:
         return sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
 
+    @property
+    def is_resized(self) -> bool:
+        was, now = self.old[0], self.node
+        return (_shapes(was.inputs), _shapes(was.outputs)) != (_shapes(now.inputs), _shapes(now.outputs))
+
     def is_beyond_noise(self, least_ms: float) -> bool:
         if abs(self.delta_ms) < least_ms:
             return False
@@ -195,8 +200,6 @@ class Differences:
             is_to_blame = (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
         else:
             is_to_blame = structural >= half / 2 or not gained
-        if changes and is_to_blame:
-            return changes[0]
         reshaped = [
             shift
             for shift in self._by_node
@@ -204,6 +207,10 @@ class Differences:
             and shift.old
             and (shift.old[0].outputs, shift.old[0].inputs) != (shift.node.outputs, shift.node.inputs)
         ]
+        # A fusion lost elsewhere is not the cause of what a wider layer costs.
+        wider = sum(shift.delta_ms for shift in reshaped if shift.is_resized)
+        if changes and is_to_blame and (wider < 1.5 * half or changes[0] != self._lost_fusions()):
+            return changes[0]
         if reshaped and sum(shift.delta_ms for shift in reshaped) >= half:
             return self._grown(reshaped)
         return self._slower_operator(blamed)

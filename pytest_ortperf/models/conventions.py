@@ -13,6 +13,8 @@ DEFAULT_SIZES = {
     "depth": 16,
     "audio": 16_000,
     "small": 2,
+    "heads": 12,
+    "head size": 64,
 }
 
 _INPUT_ROLES = [
@@ -27,11 +29,14 @@ _INPUT_ROLES = [
 ]
 _DIM_KINDS = [
     ("total", r"\btotal\b"),
+    ("heads", r"\bheads\b"),
+    ("head size", r"\bhead (dim|size)\b|\bcache dim\b"),
     ("past", r"\bpast\b|\bcache|\bkv\b"),
     ("batch", r"batch|^(n|b|bs)$"),
     ("image", r"height|width|^(h|w)$"),
     ("channels", r"channel|^c$"),
     ("sequence", r"seq|length|\blen\b|token|time|frame|step|phoneme|word|^(t|s|l)$"),
+    ("sequence", r"\b(nodes|edges|vertices|atoms|points|boxes|rois|patches)\b"),
 ]
 
 
@@ -63,7 +68,7 @@ def kind_of(item: Input, shape: tuple[Dim, ...], axis: int) -> str:
     dim, rank, role = shape[axis], len(shape), role_of(item)
     name = words(dim) if isinstance(dim, str) and not is_anonymous(dim) else ""
     named = next((kind for kind, pattern in _DIM_KINDS if re.search(pattern, name)), None)
-    if role == "cache" and named != "batch" and axis > (shape[0] == 2):
+    if role == "cache" and named not in ("batch", "heads", "head size") and axis > (shape[0] == 2):
         # An encoder's keys are as long as its output, however many tokens have been decoded.
         return "sequence" if re.search("encoder|cross", words(item.name)) else "past"
     is_wave = family(item) == "float" and (role == "audio" or "sample" in name) and named != "batch"

@@ -18,6 +18,8 @@ def _arranged(value: Any, old: Input, new: Input) -> Any:
     if old.kind != "tensor":
         return value if old.kind == "map" or all(shapes.fits(old, item.shape) for item in value) else None
     layouts = [value]
+    if old.shape and new.shape and len(old.shape) == len(new.shape) == value.ndim:
+        layouts.insert(0, value.transpose(shapes.axis_order(old.shape, new.shape)))
     if value.ndim >= 3:
         layouts += [np.moveaxis(value, -1, 1), np.moveaxis(value, 1, -1)]
     layouts += [value[None], *([value.squeeze(0)] if value.shape[:1] == (1,) else [])]
@@ -26,16 +28,19 @@ def _arranged(value: Any, old: Input, new: Input) -> Any:
 
 
 def _partners(feed: Feed, new: Graph, old: Graph) -> list[tuple[Input, Input]]:
-    """Pairs of old and new inputs: by name, then by role and type, then by order."""
+    """Pairs of old and new inputs: by name, then by role, type and dimensions, then by order."""
+
+    def is_same_sort(a: Input, b: Input) -> bool:
+        sorts = {(conventions.role_of(item), conventions.family(item)) for item in (a, b)}
+        return len(sorts) == 1 and _arranged(feed[b.name], a, b) is not None
+
     waiting = [item for item in new.inputs if item.name in feed]
     left = list(old.inputs)
     pairs = []
     for alike in (
         lambda a, b: a.name == b.name,
-        lambda a, b: (
-            (conventions.role_of(a), conventions.family(a)) == (conventions.role_of(b), conventions.family(b))
-            and _arranged(feed[b.name], a, b) is not None
-        ),
+        lambda a, b: is_same_sort(a, b) and set(a.shape or ()) == set(b.shape or ()),
+        is_same_sort,
         lambda a, b: _arranged(feed[b.name], a, b) is not None,
     ):
         for item in list(left):
@@ -46,12 +51,19 @@ def _partners(feed: Feed, new: Graph, old: Graph) -> list[tuple[Input, Input]]:
     unmatched = [item for item in left if not item.optional]
     extra = shapes.free_dims(new, _not_following(waiting)) - shapes.free_dims(new, [pair[1] for pair in pairs])
     extra |= shapes.free_dims(old, _not_following(unmatched)) - shapes.free_dims(old, [pair[0] for pair in pairs])
+    extra |= {
+        item.name for graph, items in ((new, waiting), (old, unmatched)) for item in items if _sets_work(graph, item)
+    }
     if extra or (_not_following(waiting) and _not_following(unmatched)) or (not pairs and (waiting or unmatched)):
         raise DifferentWork(
             f"the models can't be given the same work: only the old one takes {_listed(unmatched)}, "
             f"and only the new one {_listed(waiting)}"
         )
     return pairs
+
+
+def _sets_work(graph: Graph, item: Input) -> bool:
+    return conventions.role_of(item) == "cache" or tracing.uses_of(graph, item.name).role in ("trips", "size")
 
 
 def _not_following(inputs: list[Input]) -> list[Input]:

@@ -143,7 +143,8 @@ def _conform(raw: Any, graph: Graph, source: str) -> Feed:
     feed = {name: convert(raw[name], item, source) for name, item in by_name.items() if raw.get(name) is not None}
     if required and not feed:
         raise UsageError(f"{source} has no value for any input. The model takes {', '.join(required)}.")
-    return feed
+    # Weights aren't fed. Their names stay, so that the run can say so.
+    return feed | dict.fromkeys(name for name in raw if name not in by_name)
 
 
 def convert(value: Any, item: Input, source: str) -> Any:

@@ -3,13 +3,13 @@
 import ast
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_ortperf.core.errors import UsageError
 from pytest_ortperf.models import conventions, tracing
-from pytest_ortperf.models.graph import Graph, Input
+from pytest_ortperf.models.graph import Dim, Graph, Input
 
 Shape = tuple[int, ...]
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -105,6 +105,17 @@ def fits(item: Input, shape: Shape) -> bool:
     )
 
 
+def axis_order(old: Sequence[Dim], new: Sequence[Dim]) -> list[int]:
+    """For each old axis, the new one that counts the same thing: by name or fixed size, and the rest in order."""
+
+    def is_telling(dim: Dim) -> bool:
+        is_unique = old.count(dim) == new.count(dim) == 1
+        return is_unique and dim not in (None, 1) and not conventions.is_anonymous(str(dim))
+
+    rest = (axis for axis, dim in enumerate(new) if not is_telling(dim))
+    return [new.index(dim) if is_telling(dim) else next(rest) for dim in old]
+
+
 class _Chooser:
     def __init__(self, graph: Graph, wishes: Wishes, old: Graph | None) -> None:
         self._graph, self._wishes = graph, wishes
@@ -128,6 +139,8 @@ class _Chooser:
                                 *self._declared[item.name][axis + 1 :],
                             )
                             kind = conventions.kind_of(item, shape, axis)
+                            if kind in ("batch", "sequence"):
+                                kind = tracing.kind_by_use(graph, item.name, axis, len(shape)) or kind
                             self._places.setdefault(symbol, (item, axis if plain else -1, kind))
         self._has_cache = any(kind == "past" and axis >= 0 for _, axis, kind in self._places.values())
         self._limit = min(filter(None, [_limit(graph), _limit(old) if old else None]), default=math.inf)
@@ -172,8 +185,10 @@ class _Chooser:
         if axis >= 0 and (required := tracing.required_size(self._graph, item.name, axis, rank)):
             return required
         old_shape = self._old_shapes.get(item.name) or ()
-        if axis >= 0 and len(old_shape) == rank and isinstance(was := old_shape[axis], int):
-            return was
+        if axis >= 0 and len(old_shape) == rank:
+            was = old_shape[axis_order(old_shape, self._declared[item.name]).index(axis)]
+            if isinstance(was, int):
+                return was
         if kind == "total":
             return (self._first("past") or 0) + (self._token_count() or 1)
         if conventions.is_anonymous(symbol):

@@ -1,6 +1,7 @@
 """What the graph says about an input: the table that it indexes, the size that an axis must have."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,7 @@ _ROLES = {
     **dict.fromkeys([("Expand", 1), ("Tile", 1), ("TopK", 1), ("Range", 2), ("Resize", 2), ("Upsample", 1)], "one"),
     **dict.fromkeys([("Range", 0), ("Pad", 1), ("Slice", 1), ("CumSum", 1), ("Dropout", 2)], "zero"),
     **dict.fromkeys([("SequenceAt", 1), ("GatherND", 1), ("ScatterND", 1), ("ScatterElements", 1)], "zero"),
+    ("RoiAlign", 2): "zero",
     **dict.fromkeys([("ReverseSequence", 1), *((op, 4) for op in _RECURRENT)], "lengths"),
 }
 
@@ -176,6 +178,33 @@ def _follow(node: Node, slot: int, at: int, rank: int) -> tuple[int, int] | None
         strides = _integers(node, "strides") or [1] * len(kernel)
         if len(pads) == 2 * len(kernel) == 2 * len(strides) > 2 * index and pads[index] * 2 + 1 == kernel[index]:
             return at, max(1, strides[index])
+    return None
+
+
+def _first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple[Node, int]]:
+    """The nodes that read a tensor, once it has passed through those operators."""
+    queue, seen = deque([name]), {name}
+    for _ in range(_MOST_STEPS):
+        for node, slot in graph.consumers.get(queue.popleft(), []) if queue else ():
+            if node.op not in through:
+                yield node, slot
+            elif slot == 0 or node.op in ("Concat", *_ARITHMETIC):
+                queue.extend(output for output in node.outputs if output not in seen)
+                seen.update(node.outputs)
+
+
+def kind_by_use(graph: Graph, name: str, axis: int, rank: int) -> str | None:
+    """What an axis counts, where the operator that reads it says so."""
+    for node, slot in _first_readers(graph, name, {"Identity", "Cast", "Split", "Slice"}) if rank == 3 else ():
+        if node.op in _RECURRENT and slot in (0, 5, 6) and not any(_integers(node, "layout")):
+            return "batch" if axis == 1 else "sequence" if (slot, axis) == (0, 0) else None
+    keeps_last = {"Unsqueeze", "Squeeze", "Reshape", "Pad", "Cast", "Identity", "Concat", *_ARITHMETIC}
+    for node, slot in _first_readers(graph, name, keeps_last) if axis == rank - 1 else ():
+        weight = _operand(graph, node, 1) if node.op == "Conv" else None
+        # A long, strided kernel over one or two channels cuts a sound wave into frames.
+        frames = weight and len(weight.shape) == 3 and weight.shape[1] <= 2 and weight.shape[2] >= 8
+        if slot == 0 and (node.op == "STFT" or (frames and max(_integers(node, "strides"), default=1) >= 4)):
+            return "audio"
     return None
 
 

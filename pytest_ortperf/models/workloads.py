@@ -20,8 +20,11 @@ from pytest_ortperf.worker import values
 # A feed is held by us, by each of two workers, and as a file.
 _COPIES = 4
 _OTHER_SIZES = {
-    "sequence": (64, 32, 16, 8, 1),
-    "image": (256, 299, 384, 512, 640, 128, 112, 96, 64, 32, 28),
+    "head size": (128, 256, 96, 80, 48, 32, 16),
+    "heads": (16, 32, 8, 6, 4, 2, 1),
+    "audio": (512, 1536, 48_000, 160_000, 128),
+    "sequence": (64, 32, 16, 8, 256, 512, 1),
+    "image": (256, 299, 320, 336, 384, 416, 448, 512, 518, 640, 128, 112, 96, 64, 48, 32, 28),
     "channels": (1,),
     "batch": (2,),
 }
@@ -64,9 +67,15 @@ class Workload:
         if self.request.real:
             parts.append(f"{counted(len(self.feeds), 'feed')} from {self.request.source}")
             parts += [f"generated {', '.join(self.generated[:6])}"] if self.generated else []
+            if ignored := sorted(
+                {name for feed in self.request.real for name in feed} - {name for feed in self.feeds for name in feed}
+            ):
+                parts.append(f"ignored {', '.join(ignored[:6])}: an initializer keeps the model's own value")
         if self.chosen:
             sizes = [f"{name}={self.dims[name]}" for name in self.chosen]
             parts.append("chose " + ", ".join(sizes[:8]) + (f" and {len(sizes) - 8} more" if len(sizes) > 8 else ""))
+        if self.request.wishes.defaults:
+            parts.append("the usual sizes don't run, so check these")
         if self.request.integers is not None:
             parts.append(f"integer inputs are {self.request.integers}, since others don't run")
         return "inputs: " + "; ".join(parts) if parts else None
@@ -149,11 +158,19 @@ def advice(graph: Graph, failed: Workload) -> str:
     fed = ", ".join(f"{name} {shapes.show(getattr(value, 'shape', ('*',)))}" for name, value in list(feed.items())[:6])
     if not failed.generated:
         return f"It was fed {fed} from {failed.request.source}. Check those values."
-    guessed = [item for item in graph.inputs if shapes.free_dims(graph, [item]) & set(failed.chosen)]
-    if guessed and guessed[0].name in failed.generated and hasattr(feed[guessed[0].name], "shape"):
-        name = guessed[0].name
+    if failed.request.real:
         return (
-            f"It was fed {fed}. If a size is wrong, set it, as in --ort-shape {name}={shapes.show(feed[name].shape)}; "
+            f"It was fed {fed}: {', '.join(failed.generated[:6])} generated, and the rest from "
+            f"{failed.request.source}. Check those values, or add the missing inputs to them."
+        )
+    guessed = [
+        f"--ort-shape {item.name}={shapes.show(feed[item.name].shape)}"
+        for item in graph.inputs
+        if shapes.free_dims(graph, [item]) & set(failed.chosen) and hasattr(feed.get(item.name), "shape")
+    ]
+    if guessed:
+        return (
+            f"It was fed {fed}. If a guessed size is wrong, correct it in {' or '.join(guessed[:4])}; "
             "if the values are, give real ones with --ort-inputs FILE.npz."
         )
     return f"It was fed generated values: {fed}. Give it real ones with --ort-inputs FILE.npz."

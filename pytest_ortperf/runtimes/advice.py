@@ -46,6 +46,8 @@ def ineffective_settings(case: Case, runtime: Runtime) -> list[str]:
                 f"{runtime.label} doesn't seem to know the option {key}, and ignores unknown ones."
                 + did_you_mean(key, _session_keys(folder))
             )
+        elif key.startswith("cpu."):
+            notes.append(f"{key} does nothing: the CPU provider takes no options.")
     if "inter_threads" in case.options and case.options.get("execution_mode") != "parallel":
         notes.append("inter_threads does nothing unless execution_mode is parallel.")
     return notes

@@ -13,7 +13,7 @@ from pytest_ortperf.runtimes.gpus import Gpus
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
 
-_REMOTE = "AzureExecutionProvider"  # calls a service; it computes nothing here
+_REMOTE = "AzureExecutionProvider"
 _NO_HARDWARE = re.compile(
     r"found no device|Failed to get a WebGPU adapter|No supported adapters|no CUDA-capable device"
     r"|no ROCm-capable device|Device \S+ is not available|No devices detected",
@@ -45,6 +45,8 @@ class Availability:
     ) -> Status:
         if provider == CPU:
             return Status("works")
+        if provider.full_name == _REMOTE:
+            return Status("absent", f"{_REMOTE} calls a service, and computes nothing here that could be timed")
         environment = worker_environment(runtime.python, variables)
         no_hardware = self._missing_hardware(provider, sessions.device_id(provider, options), environment)
         if provider not in self.installed(runtime):

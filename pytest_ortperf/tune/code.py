@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
+from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.core.text import one_line
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.runtimes.sessions import session_spec
@@ -26,6 +27,25 @@ def bind(session, feed):
 
 def run(session, feed):
     binding = bind(session, feed)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+'''
+_RUN_IN_PLACE = '''
+def run(session, feed):
+    """Binds once for each set of shapes. Only run_with_iobinding was timed, not the copies around it."""
+    bound = vars(session).setdefault("bound", {{}})
+    shapes = tuple(array.shape for array in feed.values())
+    if shapes not in bound:
+        binding, buffers = session.io_binding(), {{}}
+        for name, array in feed.items():
+            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array.copy(), {device!r}, {device_id})
+            binding.bind_ortvalue_input(name, buffers[name])
+        for output in session.get_outputs():
+            binding.bind_output(output.name, {device!r}, {device_id})
+        bound[shapes] = binding, buffers
+    binding, buffers = bound[shapes]
+    for name, array in feed.items():
+        buffers[name].update_inplace(array if array.flags.c_contiguous else array.copy())
     session.run_with_iobinding(binding)
     return binding.copy_outputs_to_cpu()
 '''
@@ -66,13 +86,19 @@ def python_source(subject: Subject, title: str, input_names: list[str] | None) -
         body += [
             "devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]",
             f"options.add_provider_for_devices([devices[{spec['device_id']}]], {spec['providers'][0][1]!r})",
-            "return ort.InferenceSession(model, options)",
+            "session = ort.InferenceSession(model, options)",
         ]
     else:
         providers = [(name, own) if own else name for name, own in spec["providers"]]
-        body.append(f"return ort.InferenceSession(model, options, providers={providers!r})")
+        body.append(f"session = ort.InferenceSession(model, options, providers={providers!r})")
+    if subject.provider != CPU:
+        complaint = f"{subject.provider.full_name} isn't in use. This was tuned on {subject.runtime.label}."
+        body += [f"if session.get_providers()[0] == {CPU.full_name!r}:", f"    raise RuntimeError({complaint!r})"]
+    body.append("return session")
     lines += ["", "", "def create_session(model=MODEL):", *(f"    {line}" for line in body), ""]
-    lines.append(_RUN_BOUND.format(**spec) if spec["io_binding"] else _RUN)
+    # A CUDA graph reads the addresses that it was captured with.
+    bound = _RUN_IN_PLACE if spec["device"] == "cuda" else _RUN_BOUND
+    lines.append(bound.format(**spec) if spec["io_binding"] else _RUN)
     lines.append(_MAIN + ("" if input_names is None else _TRY_FEED.format(names=input_names)))
     return "\n".join(lines)
 
@@ -87,7 +113,14 @@ def flags(candidate: Candidate) -> list[str]:
 
 
 def gate_settings(
-    candidate: Candidate, subject: Subject, model: str, dims: dict[str, int], shapes: dict[str, str], inputs: list[Path]
+    candidate: Candidate,
+    subject: Subject,
+    model: str,
+    dims: dict[str, int],
+    shapes: dict[str, str],
+    inputs: list[Path],
+    objective: str,
+    latency_limit_ms: float | None,
 ) -> str:
     """The lines of pyproject.toml that gate this configuration."""
 
@@ -105,6 +138,8 @@ def gate_settings(
     options = {key: value.splitlines() if key == CUSTOM_OPS else value for key, value in subject.options.items()}
     env = {name: value or "" for name, value in subject.env.items()}
     tables: dict[str, dict[str, object]] = {"option": {**options}, "env": {**env}, "dim": {**dims}, "shape": {**shapes}}
+    tables["tolerance"] = {} if objective == "median" else {objective: "10%"}
+    tables["budget"] = {"p99": f"{latency_limit_ms:f}".rstrip("0").rstrip(".") + "ms"} if latency_limit_ms else {}
     for key, table in tables.items():
         if table:
             lines.append(

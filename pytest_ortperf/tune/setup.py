@@ -14,6 +14,7 @@ from pytest_ortperf.core.errors import UsageError
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.models.elements import ELEMENTS
 from pytest_ortperf.models.graph import Graph
+from pytest_ortperf.runtimes import advice
 from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 from pytest_ortperf.tune.space import BUILT_IN, Knob, Space, Values, ladder
@@ -134,6 +135,12 @@ def make_space(
             raise UsageError(
                 f"--option {key} is for {owner}, which isn't being tuned. Drop it, or add {owner} to --eps."
             )
+    options = {key: "" for key in merged.options if key not in BUILT_IN and key != "inter_threads"}
+    threads_typed = "1" if space.threads and None not in space.threads else "default"
+    everything = replace(case, options=options, env=dict.fromkeys(merged.env), threads=threads_typed)
+    notes += [
+        note.replace("--ort-", "--") for note in advice.ineffective_settings(everything, lab.builds.get(case.runtime))
+    ]
     if list(space.modes) == ["parallel"] and not space.inter_threads and cores == 1:
         return replace(space, inter_threads=[2])
     return space
