@@ -83,23 +83,25 @@ def idle(folder):
         "import sys\ndef test(): assert not {'numpy', 'onnxruntime'} & set(sys.modules)\n"
     )
     added = []
-    for _ in range(60):
-        done, with_us = commands.pytest(project)
-        assert done.returncode == 0, done.stdout
-        added.append(with_us - commands.pytest(project, "-p", "no:ortperf")[1])
+    for index in range(150):
+        order = [(), ("-p", "no:ortperf")][:: 1 if index % 2 else -1]
+        runs = {bool(flags): commands.pytest(project, *flags) for flags in order}
+        assert runs[False][0].returncode == 0, runs[False][0].stdout
+        added.append(runs[False][1] - runs[True][1])
     print(f"a run that doesn't use the plugin: {statistics.median(added) * 1000:+.0f} ms (median of {len(added)})")
 
 
 def scale(folder):
     figures = []
-    for count in (20, 200):
-        project = commands.new_project(folder / str(count))
+    for run, count in enumerate((20, 200, 20)):
+        project = commands.new_project(folder / str(run))
         (project / "conftest.py").write_text(PEAK_MEMORY)
         for index in range(count):
             planted.write(project / f"models/{index}.onnx", "loop", 40, index)
         done, seconds = commands.pytest(project, "--ort-model=models", "--ort-threads=1")
         figures.append((seconds, int(done.stdout.split("peak ")[-1]) / 1000))
-    (few_s, few_mb), (many_s, many_mb) = figures
+    (before_s, few_mb), (many_s, many_mb), (after_s, _) = figures
+    few_s = (before_s + after_s) / 2
     print(
         f"recording 200 cases over 20: {many_s / few_s:.1f}x the time; peak memory {many_mb:.0f} MB and {few_mb:.0f} MB"
     )
@@ -118,7 +120,7 @@ def stored(folder):
     path.write_text(json.dumps(document, indent=2, sort_keys=True))
     for label, flags in (("reading", lambda index: []), ("writing", lambda index: [f"--ort-env=N={index}"])):
         added = []
-        for index in range(9):
+        for index in range(15):
             times = [
                 commands.ours(project, [1], "--ort-stored-tolerance=1000%", *flags(index))[1]
                 for project in (small, large)

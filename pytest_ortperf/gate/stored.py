@@ -69,8 +69,8 @@ class Rounds:
         """Times recorded in a slow spell would hide a later slowdown, so such a spell is waited out a little."""
         best = sorted(fastest_ns(run.times_ns, run.feed_count) for run in self.runs)[:2]
         now = self._reference_ms["compute_ms"]
-        self.lab.best_reference_ms = min(now, self.lab.best_reference_ms)
-        return best[-1] <= best[0] * _SETTLED and now <= self.lab.best_reference_ms * _CALM
+        self.lab.recent_reference_ms.append(now)
+        return best[-1] <= best[0] * _SETTLED and now <= min(self.lab.recent_reference_ms) * _CALM
 
     def complete(self, to_store: bool) -> Json:
         """Measure enough for a record, and return its reference."""

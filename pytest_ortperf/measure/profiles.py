@@ -16,7 +16,7 @@ from pytest_ortperf.runtimes.lab import Lab
 
 _PASS_NS = 400_000_000
 _CALLS_IN_A_TURN = 2
-_MOST_TURNS = 8
+_MOST_TURNS = 6
 _KERNEL = "_kernel_time"
 # A provider that compiles a subgraph names it by a hash or a count, which changes with the model.
 _COMPILED = re.compile(r".*[-_]\d+$")

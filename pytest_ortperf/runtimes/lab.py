@@ -1,10 +1,10 @@
 """Everything that a run holds open on this machine."""
 
 import functools
-import math
 import shutil
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,8 +26,8 @@ class Lab:
         self.gpus = Gpus()
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus)
-        self.best_reference_ms = math.inf
-        """How fast this machine has been seen to be, in this run."""
+        self.recent_reference_ms: deque[float] = deque(maxlen=60)
+        """How fast this machine has lately been. A record over the whole run would get ever harder to match."""
         self._standing: dict[str, Worker] = {}
 
     @functools.cached_property

@@ -18,9 +18,11 @@ _DECODER = json.JSONDecoder()
 
 
 class _Member(NamedTuple):
-    value: Any
+    """Values are decoded when asked for. Keeping thousands alive would slow every garbage collection."""
+
     start: int
     """Of its key."""
+    value_start: int
     end: int
 
 
@@ -42,7 +44,7 @@ class BaselineText:
                 raise ValueError("there is text after its end")
         except (ValueError, RecursionError) as error:
             raise self._damaged(str(error) if self._text.strip() else "it is empty") from None
-        version = self._top["format"].value if "format" in self._top else None
+        version = self._value(self._top["format"]) if "format" in self._top else None
         if type(version) is not int or version < 1:
             raise self._damaged("it has no format number")
         if version > FORMAT:
@@ -50,7 +52,7 @@ class BaselineText:
                 f"The baseline {name} has format {version}, and this release reads up to {FORMAT}. "
                 "Upgrade pytest-ortperf."
             )
-        if "cases" not in self._top or self._top["cases"].value is not self._cases:
+        if "cases" not in self._top or not self._text.startswith("{", self._top["cases"].value_start):
             raise self._damaged("it has no cases")
 
     def __iter__(self) -> Iterator[str]:
@@ -63,7 +65,7 @@ class BaselineText:
         """Records are checked as they are asked for: a file may hold thousands."""
         if case_id not in self._cases:
             return None
-        record: Json = self._cases[case_id].value
+        record: Json = self._value(self._cases[case_id])
         if fault := records.fault_in(record):
             raise self._damaged(f"in {case_id}, {fault}")
         return record
@@ -80,12 +82,18 @@ class BaselineText:
         for case_id, record in changes.items():
             if record is None:
                 pieces.pop(case_id, None)
-            elif case_id not in self._cases or self._cases[case_id].value != record:
+            elif case_id not in self._cases or self._value(self._cases[case_id]) != record:
                 body = json.dumps(record, indent=step, sort_keys=True, allow_nan=False)
                 pieces[case_id] = f"{json.dumps(case_id)}: {body}".replace("\n", newline + step * 2)
         listed = ",".join(f"{newline}{step * 2}{pieces[case_id]}" for case_id in sorted(pieces))
         cases = self._top["cases"]
         return f'{self._text[: cases.start]}"cases": {{{listed}{newline}{step}}}{self._text[cases.end :]}'
+
+    def reads(self, text: str | None) -> bool:
+        return self._text == (_EMPTY if text is None else text)
+
+    def _value(self, member: _Member) -> Any:
+        return _DECODER.raw_decode(self._text, member.value_start)[0]
 
     def _damaged(self, cause: str) -> UsageError:
         return UsageError(
@@ -112,11 +120,11 @@ class BaselineText:
             if key in members:
                 raise ValueError(f"{key} is in it twice")
             if members is self._top and key == "cases" and self._text.startswith("{", after):
-                value, after = self._cases, self._read_object(after, self._cases)
+                end = self._read_object(after, self._cases)
             else:
-                value, after = _DECODER.raw_decode(self._text, after)
-            members[key] = _Member(value, position, after)
-            position = self._skip(after)
+                end = _DECODER.raw_decode(self._text, after)[1]
+            members[key] = _Member(position, after, end)
+            position = self._skip(end)
             if not self._text.startswith("}", position):
                 position = self._skip(self._expect(",", position))
         return position + 1

@@ -120,7 +120,9 @@ class BaselineFolder(Baselines):
         """Returns the ids that changed."""
         path = self.path(name)
         with files.locked(path):
-            current = BaselineText(self._text(name), f"{self._label}/{name}")
+            text, current = self._text(name), self._parsed.get(name)
+            if current is None or not current.reads(text):
+                current = BaselineText(text, f"{self._label}/{name}")
             changed = {key: record for key, record in changes(current).items() if record != current.get(key)}
             if changed and all(key in changed and changed[key] is None for key in (*current, *changed)):
                 path.unlink()
