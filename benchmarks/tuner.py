@@ -34,6 +34,7 @@ from pytest_ortperf.tune.standings import Standings
 from pytest_ortperf.tune.track import Goal, WorkerTrack
 
 RUNS, SWEEPS, FINALS, NAIVE_RUNS = 10, 3, 20, 5
+FINALS_S = 25  # between two runs; a model whose heats are cheap gets more of them
 MODELS = {
     "minilm": lambda path: shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path),
     "minilm-int8": lambda path: shutil.copy(
@@ -104,7 +105,10 @@ def measure(name, project):
             if run < SWEEPS:
                 run_heats(track, standings, generator.sample(list(by_name.values()), len(by_name)))
                 continue
-            for _ in range(-(-FINALS // (RUNS - SWEEPS))):
+            began = time.perf_counter()
+            for heat in range(FINALS):
+                if heat >= FINALS / (RUNS - SWEEPS) and time.perf_counter() - began > FINALS_S:
+                    break
                 picked = [by_name[pick] for pick, _ in (*picks, *naive)]
                 field = list(dict.fromkeys([*standings.ranked()[:8], *picked]))
                 run_heats(track, standings, generator.sample(field, len(field)))

@@ -13,7 +13,7 @@ from scipy import stats
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.intervals import t_multiplier, trimmed_interval
 from pytest_ortperf.measure.alone import Needs, quantile
-from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.measure.scores import Sample, score, without_drift
 from pytest_ortperf.measure.sides import Turn
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -65,6 +65,15 @@ def test_a_pairs_score_is_blind_to_steady_drift(ratio, drift):
 
     error = score(side(0, 1), side(1, ratio), Needs())["median"] - math.log(ratio)
     assert abs(error) <= abs(math.log(drift)) / 6 + 1e-6
+
+
+def test_drift_that_hits_a_whole_round_leaves_the_sides_ratios():
+    speeds = [1, 1, 2, 1, 2, 2, 1, 2, 1]
+    turns = [[cost * speed for speed in speeds] for cost in (1.0, 1.1, 3.0)]
+    turns[1][3] *= 2  # the slow spell began in the middle of this round
+    turns[2][3] *= 2
+    first, second, third = without_drift(turns)
+    assert [second / first, third / first] == pytest.approx([1.1, 3.0], rel=0.01)
 
 
 def replayed(pairs, start, slowdown, tolerances=GATED):

@@ -37,7 +37,7 @@ def test_it_hands_over_results_code_that_runs_and_settings_that_gate(project, sc
         assert entry["code_snippet"].keys() == {"execution_provider", "environment_variables", "code"}
         assert json.loads((folder / f"profile_{entry['name']}.json").read_text())
         assert "\tMul\t" in (folder / f"profile_{entry['name']}.tsv").read_text()
-    assert "code_snippet" not in entries[2] and "opt_level:basic" in (folder / "latencies.txt").read_text()
+    assert "code_snippet" not in entries[len(timed) - 1] and "opt_level:basic" in (folder / "latencies.txt").read_text()
     output = subprocess.check_output([sys.executable, folder / "best.py"], cwd=project.outside, text=True, timeout=60)
     assert "y (1, 4)" in output and "ORT_ENABLE_BASIC" in (folder / "best.py").read_text()
     assert project.ortperf(*shlex.split(entries[0]["command"])[1:], "--result=again").code == 0

@@ -102,7 +102,7 @@ def test_ci_records_nothing_and_says_how_to(project):
     project.model()
     ran = project.gate()
     assert ran.outcome == (1, "new", "none")
-    assert "ortperf baselines accept report.json" in ran.case["message"]
+    assert f"ortperf baselines accept {project.outside / 'report.json'}" in ran.case["message"]
     assert not project.baseline_path().exists()
     assert project.gate("--ort-update").outcome == (0, "new", "none")
     assert project.baseline_path().exists()

@@ -54,6 +54,22 @@ def middle_mean(values: Sequence[float]) -> float:
     return statistics.fmean(ordered[cut : len(ordered) - cut])
 
 
+def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
+    """Each side's typical time, from its turns, less what the machine did to a whole round (Tukey's median polish)."""
+    logs = [[math.log(time) for time in own] for own in turns]
+    levels = [middle_mean(own) for own in logs]
+    for _ in range(3):
+        shifts = [
+            statistics.median(value - level for value, level in zip(one_round, levels, strict=True))
+            for one_round in zip(*logs, strict=True)
+        ]
+        centre = middle_mean(shifts)
+        levels = [
+            middle_mean([value - shift + centre for value, shift in zip(own, shifts, strict=True)]) for own in logs
+        ]
+    return [math.exp(level) for level in levels]
+
+
 def _neighbours(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
     """The typical log ratio, and its weight. Comparing a turn with the one before and after cancels a steady drift."""
     ratios = [math.log(y / x) for x, y in (*zip(first, second, strict=True), *zip(first[1:], second, strict=False))]

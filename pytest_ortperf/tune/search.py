@@ -14,7 +14,10 @@ _EXPANDED_WITHIN = 1.25
 _CONTENDING_WITHIN = 1.15
 _TIE = math.log(1.01)
 _MOST_EXPANSIONS = 12
-_MOST_RACES = 10
+_RIVAL_WITHIN = 1.35
+_HEATS_TO_DISMISS_A_RIVAL = 6
+_RACES = (10, 40)
+_RACE_S = 20.0  # where heats are cheap, a close race gets more of them
 _CONFIRMATIONS = (4, 8)
 # The shares of a time budget at which exploring and racing stop.
 _EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
@@ -106,14 +109,14 @@ class Search:
         leader = next(iter(self._eligible()), None)
         self._progress(share, f"{doing}, {len(self._tried)} tried" + (f", best {leader.name}" if leader else ""))
 
-    def _glance_at(self, newcomers: Sequence[Candidate], share: float) -> None:
+    def _glance_at(self, newcomers: Sequence[Candidate], share: float, until: float = _EXPLORE_UNTIL) -> None:
         """The leader runs in every heat, which ties the heats together."""
         waiting = list(newcomers)
         while waiting:
             self._say(share, "exploring")
             anchor = self._standings.ranked()[:1]
             room = self._track.lanes - len(anchor)
-            self._heat([*anchor, *waiting[:room]], "glance", _EXPLORE_UNTIL)
+            self._heat([*anchor, *waiting[:room]], "glance", until)
             waiting = waiting[room:]
 
     def _measure_all(self) -> None:
@@ -188,16 +191,40 @@ class Search:
         # The cheapest that may tie gets a lane before the rest, or it could never show that it does.
         close = [one for one in contenders if standings.cost_ms(one) < standings.cost_ms(ranked[0]) * 1.03]
         cheapest = sorted(close, key=lambda one: one.cost(self._space.cores))[:1]
-        return list(dict.fromkeys([*contenders[:1], *cheapest, *contenders]))
+        return list(dict.fromkeys([*contenders[:1], *self._rivals()[:2], *cheapest, *contenders]))
+
+    def _rivals(self) -> list[Candidate]:
+        """The best of each other way to use the cores. Which way wins can change with the machine's load."""
+        standings, ranked = self._standings, self._eligible()
+        best = {(one.family, one.threads, one.callers): one for one in reversed(ranked) if one != self._defaults}
+        return [
+            one
+            for one in ranked[1:]
+            if one in best.values()
+            and standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _RIVAL_WITHIN
+            and standings.overshoot(one) <= standings.overshoot(ranked[0])
+            and len(standings.seen(one)) < _HEATS_TO_DISMISS_A_RIVAL
+            and not ((behind := standings.versus(one, ranked[0], confidence=0.99)) and behind.low > 0)
+        ]
 
     def _race(self) -> None:
         try:
-            for step in range(_MOST_RACES):
+            began = self._track.now()
+            for step in range(_RACES[1]):
+                done = min(step / _RACES[0], max(step / _RACES[1], (self._track.now() - began) / _RACE_S))
+                if (
+                    step
+                    and not self._fixed
+                    and (leader := next(iter(self._eligible()), self._defaults)) != self._defaults
+                ):
+                    # A new leader may have settings that nobody has turned.
+                    centre = self._plainest_equal(leader, self._eligible())
+                    self._glance_at(self._space.neighbours(centre, self._tried), 0.7 + 0.15 * done, _RACE_UNTIL)
                 # The field narrows as the race goes on.
-                contenders = self._contenders()[: max(3, self._track.lanes - step // 2)][: self._track.lanes]
-                if len(contenders) < 2:
+                contenders = self._contenders()[: max(3, self._track.lanes - int(4 * done))][: self._track.lanes]
+                if len(contenders) < 2 or done >= 1:
                     break
-                self._say(0.7 + 0.15 * step / _MOST_RACES, f"racing {len(contenders)}")
+                self._say(0.7 + 0.15 * done, f"racing {len(contenders)}")
                 self._heat(contenders, "thorough", _RACE_UNTIL)
         finally:
             self._choose()
@@ -231,6 +258,10 @@ class Search:
                 break
         is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
         defaults_will_do = self._defaults_can_win and standings.overshoot(self._defaults) <= standings.overshoot(pick)
+        # A few noisy heats alone don't overturn a pick that is also the cheaper one.
+        overall = standings.versus(pick, self._defaults)
+        if is_cheaper and tuning.gain and tuning.gain.low <= 0 and overall and overall.estimate <= _TIE:
+            return
         if defaults_will_do and tuning.gain and tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
             tied = (pick, *tuning.ties) if tuning.gain.low <= 0 else ()
             tuning.ties = [one for one in tied if one != self._defaults]

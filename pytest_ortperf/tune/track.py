@@ -7,14 +7,15 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.core.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.core.metrics import CALLS_TO_GATE, CALLS_TO_REPORT
 from pytest_ortperf.gate import outputs, placement
 from pytest_ortperf.measure import alone
-from pytest_ortperf.measure.scores import middle_mean
+from pytest_ortperf.measure.scores import middle_mean, without_drift
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, gpu_for, lease
-from pytest_ortperf.measure.turns import SETTLED, take_turns
+from pytest_ortperf.measure.turns import SETTLED, Pace, take_turns
 from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 from pytest_ortperf.tune.search import Effort
@@ -24,7 +25,8 @@ from pytest_ortperf.tune.standings import Observation
 _MOST_LANES = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
 _TIMES_KEPT = 1000
-_GLANCE_ROUNDS = 3
+_BRISK = Pace(4_000_000, 3, 12)
+_GLANCE_NS = 40_000_000
 
 
 @dataclass(frozen=True)
@@ -128,25 +130,34 @@ class WorkerTrack:
             return self._serve(sides, 2 if effort == "glance" else 4)
         if effort == "fixed":
             times = [self._fixed(side) for side in sides.values()]
+            typical = [statistics.fmean(own) for own in times]
         else:
-            least = 0 if goal.objective != "p99" else (CALLS_TO_REPORT if effort == "glance" else CALLS_TO_GATE)["p99"]
-            pace = SETTLED._replace(rounds=_GLANCE_ROUNDS) if effort == "glance" else SETTLED
-            turns = take_turns(list(sides.values()), pace, least)
-            # A turn's first calls meet cold caches.
-            whole = self._base.feed_count > 1
-            times = [
-                [time for turn in own for time in turn.times_ns[0 if whole else (len(turn.times_ns) + 1) // 3 :]]
-                for own in turns
-            ]
+            turns = self._warm_turns(list(sides.values()), effort)
+            times = [[time for turn in own for time in turn] for own in turns]
+            average = statistics.fmean if self._base.feed_count > 1 else middle_mean
+            typical = without_drift([[average(turn) for turn in own] for own in turns])
         observed = {}
-        for candidate, own in zip(sides, times, strict=True):
+        for candidate, own, usual in zip(sides, times, typical, strict=True):
             ordered = sorted(time / 1e6 for time in own)
             tail = alone.quantile(ordered, 0.99)
-            typical = (
-                statistics.fmean(ordered) if effort == "fixed" or self._base.feed_count > 1 else middle_mean(ordered)
-            )
-            observed[candidate] = Observation(tail if goal.objective == "p99" else typical, _thinned(ordered), tail)
+            observed[candidate] = Observation(tail if goal.objective == "p99" else usual / 1e6, _thinned(ordered), tail)
         return observed
+
+    def _warm_turns(self, sides: Sequence[Side], effort: Effort) -> list[list[list[int]]]:
+        """Each side's turns, less the first calls, which meet cold caches."""
+        is_glance, least_calls, pace = effort == "glance", 0, _BRISK
+        if self._goal.objective == "p99":
+            least_calls = (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE)["p99"]
+        if least_calls or any(side.subject.provider != CPU for side in sides):
+            pace = SETTLED
+        if is_glance:
+            turn_ns = max(pace.turn_ns, pace.least_calls * min(side.call_ns for side in sides))
+            pace = pace._replace(rounds=max(3, round(_GLANCE_NS / turn_ns)))
+        whole = self._base.feed_count > 1
+        return [
+            [turn.times_ns[0 if whole else (len(turn.times_ns) + 1) // 3 :] for turn in own]
+            for own in take_turns(sides, pace, least_calls)
+        ]
 
     def _fixed(self, side: Side) -> list[int]:
         side.resume()
