@@ -71,7 +71,7 @@ def test_int8_replaced_by_float(explained):
 def test_time_inside_a_loop(explained):
     line, explanation = explained(graphs.looping(5), graphs.looping(50))
     assert "MatMul runs 50 times a call inside Loop, up from 5" in line
-    assert explanation["nodes"][0]["inside"] == "Loop"
+    assert ("MatMul", "Loop") in [(row["op"], row["inside"]) for row in explanation["nodes"]]
 
 
 def test_more_layers(explained):
