@@ -185,7 +185,9 @@ def _first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple
     """The nodes that read a tensor, once it has passed through those operators."""
     queue, seen = deque([name]), {name}
     for _ in range(_MOST_STEPS):
-        for node, slot in graph.consumers.get(queue.popleft(), []) if queue else ():
+        if not queue:
+            break
+        for node, slot in graph.consumers.get(queue.popleft(), []):
             if node.op not in through:
                 yield node, slot
             elif slot == 0 or node.op in ("Concat", *_ARITHMETIC):

@@ -12,10 +12,12 @@ from pytest_ortperf.system.git import Repository, literal
 def versions(repository: Repository, path: str | None, marked: str) -> list[str | None]:
     """The ancestor, ours and theirs. git's own are whole; the marked-up text may mix the two sides' lines."""
     if path:
-        for commits in ([":1", ":2", ":3"], _merged_commits(repository, path, marked)):
+        found = [repository.read(stage, path) for stage in (":1", ":2", ":3")]
+        if None in found[1:]:
+            commits = _merged_commits(repository, path, marked)
             found = [repository.read(commit, path) if commit else None for commit in commits]
-            if found and None not in found[1:]:
-                return [None if data is None else decode(data) for data in found]
+        if found and None not in found[1:]:
+            return [None if data is None else decode(data) for data in found]
     return [None, *conflict_sides(marked)]
 
 

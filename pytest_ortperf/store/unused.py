@@ -19,15 +19,10 @@ def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Re
         owner = name.removesuffix(".json")
         if os.path.isfile(root / owner):
             source = (root / owner).read_text(errors="replace") if owner.endswith(".py") else None
-            gone = [
-                case_id
-                for case_id in text
-                if (
-                    source is not None and is_test_gone(case_id[len(owner) :], source)
-                    if case_id.startswith(owner)
-                    else any(other.startswith(owner) for other in text)  # or it still judges the file that moved
-                )
-            ]
+            own = [case_id for case_id in text if case_id.startswith(owner)]
+            gone = [case_id for case_id in own if source is not None and is_test_gone(case_id[len(owner) :], source)]
+            # Ids from before a move still judge the file until it has its own.
+            gone += [case_id for case_id in text if own and not case_id.startswith(owner)]
         else:
             gone = list(text) if owner.endswith(".py") or _was_in_the_project(text) else []
         if gone:

@@ -25,7 +25,7 @@ from pytest_ortperf.tune.standings import Observation
 _MOST_LANES = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
 _TIMES_KEPT = 1000
-_BRISK = Pace(4_000_000, 3, 12)
+_HEAT_PACE = Pace(4_000_000, 3, 12)
 _GLANCE_NS = 40_000_000
 
 
@@ -145,7 +145,7 @@ class WorkerTrack:
 
     def _warm_turns(self, sides: Sequence[Side], effort: Effort) -> list[list[list[int]]]:
         """Each side's turns, less the first calls, which meet cold caches."""
-        is_glance, least_calls, pace = effort == "glance", 0, _BRISK
+        is_glance, least_calls, pace = effort == "glance", 0, _HEAT_PACE
         if self._goal.objective == "p99":
             least_calls = (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE)["p99"]
         if least_calls or any(side.subject.provider != CPU for side in sides):
