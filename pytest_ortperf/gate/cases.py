@@ -47,6 +47,8 @@ class Outcome:
     outputs: dict[str, Any] | None = None
     former_id: str | None = None
     """The id of the record that judged it, if that is another."""
+    acceptable: bool = False
+    """It failed, and an update would make it pass."""
 
 
 def blank_result(job: Job) -> CaseResult:
@@ -207,9 +209,8 @@ class _Conclusion:
             record=record,
         )
         kept = outputs.read_outputs(trial.output_file.path)[0] if self._job.keep_outputs else None
-        return Outcome(
-            result, write, samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1], kept, self._standing.former_id
-        )
+        thinned = samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1]
+        return Outcome(result, write, thinned, kept, self._standing.former_id, failed and self._would_an_update_pass())
 
     def _is_accepted(self) -> bool:
         finding, trial = self._finding, self._trial
@@ -224,9 +225,16 @@ class _Conclusion:
 
     def _is_beyond_an_update(self) -> bool:
         return (
-            not self._finding.different_work
+            self._finding.verdict == "incomparable"
+            and bool(self._trial.obstacle)
+            and not self._finding.different_work
             and self._standing.own is not self._standing.judged_by
             and bool(self._workspace.base)
+        )
+
+    def _would_an_update_pass(self) -> bool:
+        return not (
+            self._finding.verdict == "over_budget" or self._workspace.settings.against or self._is_beyond_an_update()
         )
 
     def _unchanged_record(self) -> Json | None:
@@ -315,9 +323,9 @@ class _Conclusion:
                 "accepted: this branch updated its baseline; "
                 f"the comparison is with {self._workspace.base and self._workspace.base.ref}"
             )
-        elif failed and finding.verdict == "incomparable" and self._trial.obstacle and self._is_beyond_an_update():
+        elif failed and self._is_beyond_an_update():
             lines.append("accept:  no update excuses this; to judge by the branch's own baseline, pass --ort-base=none")
-        elif failed and finding.verdict != "over_budget" and not self._workspace.settings.against:
+        elif failed and self._would_an_update_pass():
             lines.append(f"accept:  {self._job.how_to_accept}")
         return "\n".join(lines)
 

@@ -159,7 +159,7 @@ class Execution:
             if outcome.result.verdict != "new":
                 message += f"\n{outcome.result.message}"
             result = replace(outcome.result, failed=how == "failed", accepted=False, record=None, message=message)
-            outcome = replace(outcome, write=False, result=result)
+            outcome = replace(outcome, write=False, acceptable=False, result=result)
         result = outcome.result
         properties = {
             "id": result.id,
@@ -175,6 +175,7 @@ class Execution:
         report.ortperf = {
             "case": result.to_json(),
             "write": outcome.write,
+            "acceptable": outcome.acceptable,
             "former_id": outcome.former_id,
             "samples_ns": outcome.samples_ns,
             "name": item.name,

@@ -32,6 +32,7 @@ class Ledger:
         self._written: list[str] = []
         self._document: Json | None = None
         self._has_remote_workers = False
+        self._has_acceptable = False
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -56,6 +57,7 @@ class Ledger:
         if getattr(self._run.config.option, "dist", None) == "each":
             case["worker"] = report.node.gateway.id
         self._cases.append(case)
+        self._has_acceptable |= sent["acceptable"]
         if sent["former_id"]:
             self._former_ids[case["id"]] = sent["former_id"]
         if sent["write"]:
@@ -141,8 +143,7 @@ class Ledger:
         if self._written:
             folder = os.path.relpath(run.settings.baselines, run.settings.working_folder)
             line += f" Wrote {counted(len(self._written), 'record')} in {folder}{os.sep}."
-        hopeless = ("over_budget", "incomparable") if document["base"] else ("over_budget",)
-        if any(case["failed"] and case["record"] and case["verdict"] not in hopeless for case in self._cases):
+        if self._has_acceptable:
             command = shell_command(["pytest", *arguments.joined(run.config.invocation_params.args)])
             line += f" To accept: {run.execution.how_to_accept(command)}"
         return line
