@@ -84,6 +84,23 @@ def test_an_update_does_not_excuse_an_old_model_that_was_not_found(project, scri
     assert project.gate("--ort-base=none").code == 0
 
 
+def test_different_work_on_a_branch_can_be_accepted(repo):
+    repo.git("switch", "-c", "feature")
+    repo.model(1.0, shape="batch, 8")
+    ran = repo.gate("--ort-base=main")
+    assert ran.outcome == (1, "incomparable", "none") and "To accept" in ran.text
+    repo.gate("--ort-update")
+    assert repo.gate("--ort-base=main").code == 0
+
+
+def test_a_shallow_clone_is_deepened_behind_a_commit_that_was_made_in_it(repo):
+    repo.model(1.5)
+    repo.commit()
+    repo.clone("--depth=1")
+    repo.commit("one that the remote doesn't know")
+    assert repo.gate().outcome == REGRESSED
+
+
 def test_a_shallow_clone_is_judged_by_the_merge_base_and_not_the_tip(repo):
     fork = repo.git("rev-parse", "HEAD")
     repo.git("switch", "-c", "feature")

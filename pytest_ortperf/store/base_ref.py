@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, Repository
 
 FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
@@ -43,12 +42,8 @@ def _merge_base(repository: Repository, tip: str, name: str, offline: bool) -> s
             return found or tip
         if not (remote and commits):
             break
-        deepen = ("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote)
-        with files.locked(repository.root / ".git", 600):
-            # The remote doesn't know a commit that was made here.
-            if repository.text(*deepen, tip, repository.commit("HEAD") or tip) is None:
-                repository.text(*deepen)
-                repository.text(*deepen, tip)
+        with contextlib.suppress(GitError):
+            repository.deepen(remote, commits, tip)
     raise UsageError(
         f"This clone is too shallow to show where the branch left {name}, and no more of it could be fetched. "
         f"Clone the whole history ({FULL_HISTORY})."
@@ -88,7 +83,7 @@ def resolve(repository: Repository, ref: str, offline: bool, what: str) -> str:
         back = branch.startswith("HEAD") and repository.is_shallow()
         depth = ["--deepen=50"] if back else ["--depth=1"] if repository.is_shallow() else []
         try:
-            with files.locked(repository.root / ".git", 600):
+            with repository.fetching():
                 repository.run("fetch", "--quiet", "--no-tags", *depth, remote, *([] if back else [branch]))
                 if commit := repository.commit(ref if back else "FETCH_HEAD"):
                     return commit

@@ -8,7 +8,6 @@ from pathlib import Path
 from pytest_ortperf.core.errors import Unobtainable
 from pytest_ortperf.core.results import Json
 from pytest_ortperf.models.files import graph_of, lfs_pointer, stays_inside
-from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, Repository, literal
 
 _POINTER_BYTES = 1024
@@ -120,7 +119,4 @@ class GitModels:
     def deepen(self, commits: int) -> None:
         if self._offline or not (remote := self.repository.remote()):
             raise GitError("the run is offline" if self._offline else "there is no remote")
-        with files.locked(self.repository.root / ".git", 600):
-            # By commit, since a pull request's checkout is on no branch.
-            head = self.repository.commit("HEAD") or "HEAD"
-            self.repository.run("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote, head)
+        self.repository.deepen(remote, commits)

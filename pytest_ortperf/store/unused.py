@@ -1,5 +1,6 @@
 """Records whose model or test is gone. When in doubt, a record is in use."""
 
+import functools
 import os
 import posixpath
 import re
@@ -28,22 +29,26 @@ def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Re
         if gone:
             unused[owner] = dict.fromkeys(gone, name)
     # A model that git ignores is built, and may just not be built yet.
-    built = _ignored([owner for owner in unused if not os.path.isfile(root / owner)], repository)
-    return {
-        case_id: name
-        for owner, ids in unused.items()
-        if owner not in built and (os.path.isfile(root / owner) or not _judges_its_successor(owner, texts, repository))
-        for case_id, name in ids.items()
-    }
+    missing = [owner for owner in unused if not os.path.isfile(root / owner)]
+    in_use = _ignored(missing, repository)
+    in_use |= _judging_a_successor([owner for owner in missing if owner not in in_use], texts, repository)
+    return {case_id: name for owner, ids in unused.items() if owner not in in_use for case_id, name in ids.items()}
 
 
-def _judges_its_successor(gone: str, texts: Mapping[str, BaselineText], repository: Repository) -> bool:
+def _judging_a_successor(missing: list[str], texts: Mapping[str, BaselineText], repository: Repository) -> set[str]:
     """A file that moved is judged by its old records until it has its own."""
-    removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
-    successors = [(repository.renames(f"{removal}^", removal) if removal else repository.renames("HEAD")).get(gone)]
-    tracked = (repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split("\0")
-    successors += [path for path in tracked if posixpath.basename(path) == posixpath.basename(gone) and path != gone]
-    return any(path and baselines.file_name(path) not in texts for path in successors)
+    if not missing:
+        return set()
+    listed = repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
+    unrecorded = {posixpath.basename(path) for path in listed.split("\0") if baselines.file_name(path) not in texts}
+    renames = functools.cache(repository.renames)
+
+    def has_successor(gone: str) -> bool:
+        removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
+        renamed = (renames(f"{removal}^", removal) if removal else renames("HEAD")).get(gone)
+        return renamed is not None and baselines.file_name(renamed) not in texts
+
+    return {gone for gone in missing if posixpath.basename(gone) in unrecorded or has_successor(gone)}
 
 
 def _was_in_the_project(text: BaselineText) -> bool:

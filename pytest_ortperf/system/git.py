@@ -1,5 +1,6 @@
 """The git commands that we need. None touches the work tree or the index."""
 
+import contextlib
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import IO
 
 from pytest_ortperf.core.errors import OrtperfError
 from pytest_ortperf.core.text import last_lines
+from pytest_ortperf.system import files
 
 _TIMEOUT_S = 600
 
@@ -101,6 +103,21 @@ class Repository:
     def remote(self) -> str | None:
         remotes = (self.text("remote") or "").split()
         return "origin" if "origin" in remotes else next(iter(remotes), None)
+
+    def fetching(self) -> contextlib.AbstractContextManager[None]:
+        """Two fetches at once spoil each other's FETCH_HEAD and shallow file."""
+        return files.locked(self.root / ".git", _TIMEOUT_S)
+
+    def deepen(self, remote: str, commits: int, *tips: str) -> None:
+        """Fetch more of a shallow clone's history, behind HEAD and each tip."""
+        fetch = ("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote)
+        with self.fetching():
+            # By commit, since a pull request's checkout is on no branch.
+            if self.text(*fetch, *tips, self.commit("HEAD") or "HEAD") is None:
+                # The remote doesn't know a commit that was made here.
+                self.run(*fetch)
+                if tips:
+                    self.run(*fetch, *tips)
 
 
 def literal(path: str) -> str:
