@@ -1,6 +1,7 @@
 """The baseline format, and that a baseline file is never trusted."""
 
 import json
+import random
 import shutil
 import threading
 from pathlib import Path
@@ -27,7 +28,7 @@ def test_files_written_by_format_1_open_whole(project):
     for path in project.root.glob("baselines/*.json"):
         text = BaselineText(path.read_text(), path.name)
         assert text.all() == json.loads(path.read_text())["cases"]
-        assert text.with_changes({}) == path.read_text()
+        assert text.with_changes({}).text == path.read_text()
     stored = json.loads((FORMAT_1 / "report.json").read_text())
     assert document.read(FORMAT_1 / "report.json") == stored
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
@@ -51,10 +52,19 @@ def test_a_format_1_baseline_still_gates(project, script):
 def test_other_records_keep_their_bytes_however_they_are_laid_out(record):
     odd = json.dumps(record, separators=(" ,", " : "))
     text = BaselineText(f'{{"later": [1], "cases": {{"b": {odd}}}, "format": 1}}', "file")
-    changed = text.with_changes({"a": record})
+    changed = text.with_changes({"a": record}).text
     assert odd in changed
     assert json.loads(changed) == {"later": [1], "format": 1, "cases": {"a": record, "b": record}}
     assert list(json.loads(changed)["cases"]) == ["a", "b"]
+
+
+def test_changed_text_reads_as_if_it_were_parsed_again(record):
+    text, expected, generator = BaselineText(None, "file"), {}, random.Random(0)
+    for step in range(100):
+        changes = {key: generator.choice([None, record | {"step": step}]) for key in generator.sample('abé"😀', 2)}
+        text = text.with_changes(changes)
+        expected = {key: value for key, value in (expected | changes).items() if value}
+        assert text.all() == BaselineText(text.text, "file").all() == expected
 
 
 def test_keys_from_a_later_release_survive_an_update(record):

@@ -84,9 +84,7 @@ def test_baseline_text_reads_as_json_does():
     for data in mutations(original, 2000):
         with contextlib.suppress(UsageError):
             text = BaselineText(data.decode("latin-1"), "file")
-            assert (
-                text.all() == json.loads(data.decode("latin-1"))["cases"] == json.loads(text.with_changes({}))["cases"]
-            )
+            assert text.all() == json.loads(text.text)["cases"] == json.loads(text.with_changes({}).text)["cases"]
             read += 1
     assert 50 < read < 1900
 

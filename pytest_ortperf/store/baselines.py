@@ -126,12 +126,14 @@ class BaselineFolder(Baselines):
             changed = {key: record for key, record in changes(current).items() if record != current.get(key)}
             if changed and all(key in changed and changed[key] is None for key in (*current, *changed)):
                 path.unlink()
+                current = BaselineText(None, current.name)
             elif changed:
-                data = current.with_changes(changed).encode(errors="backslashreplace")
+                current = current.with_changes(changed)
+                data = current.text.encode(errors="backslashreplace")
                 if len(data) > MOST_BYTES:
                     raise UsageError(
                         f"{path} would pass the limit of {MOST_BYTES >> 20} MiB. Run `ortperf baselines prune`."
                     )
                 files.write_atomically(path, data)
-        self._parsed.pop(name, None)
+        self._parsed[name] = current
         return sorted(changed)

@@ -49,7 +49,7 @@ def resolve(
             changes[case_id] = other
         elif not is_current(mine):
             stale.append(case_id)
-    return ours.with_changes(changes), stale
+    return ours.with_changes(changes).text, stale
 
 
 def _news(record: Json, was: Json | None) -> Json:
