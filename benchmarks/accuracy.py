@@ -28,7 +28,7 @@ ROWS = {
     "+10%": (44, [], 1, True),
     "+2.5%": (41, [], 0.4, True),
     "+5% at 2%": (42, ["--ort-tolerance=2%"], 0.4, False),
-    "stored +50%": (60, ["--ort-method=stored"], 0.2, False),
+    "stored +50%": (60, ["--ort-method=stored"], 0.4, False),
 }
 WITH_PEER = ("same cost", "+10%")
 SPECIAL_SHARE = 0.2
@@ -54,7 +54,7 @@ def planted_batch(folder, seed, size, rows, with_peer):
 
     plant(planted.BASE, 0)
     commands.ours(folder, THREADS)
-    if with_peer:
+    if with_peer and set(rows) & set(WITH_PEER):
         commands.peer(folder, THREADS, save=True)
     for variant, row in enumerate(rows, 1):
         layers, flags, _, _ = ROWS[row]
@@ -94,7 +94,9 @@ def run(arguments):
     for index in range(batches):
         for busy in (False, True):
             rows = [
-                row for row, (_, _, share, beside) in ROWS.items() if index < batches * share and (beside or not busy)
+                row
+                for row, (_, _, share, beside) in ROWS.items()
+                if row in arguments.rows and index < batches * share and (beside or not busy)
             ]
             makers = {"planted": lambda *common, rows=rows: planted_batch(*common, rows, not arguments.no_peer)}
             if index < batches * SPECIAL_SHARE:
@@ -187,6 +189,7 @@ def main():
     parser.add_argument("--trials", type=int, default=100, help="for each row, thread count and neighbour")
     parser.add_argument("--seed", type=int, default=1000, help="seeds below 1000 are for tuning")
     parser.add_argument("--no-peer", action="store_true", help="leave pytest-benchmark out")
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS, metavar="ROW", help="of the planted")
     parser.add_argument("--skip", nargs="*", default=[], choices=["planted", "stalling", "resaved"])
     arguments = parser.parse_args()
     run(arguments)

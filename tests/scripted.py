@@ -36,6 +36,8 @@ class Script:
 
 
 class _Worker:
+    _load = None
+
     def __init__(self, script, real):
         self._script, self._real = script, real
         self._numbers = itertools.count()

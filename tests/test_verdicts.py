@@ -141,6 +141,14 @@ def test_stored_times_wait_out_a_slow_spell(recorded, script):
     assert recorded.gate().outcome == (0, "ok", "stored")
 
 
+@pytest.mark.parametrize("calm_moments, verdict", [(1, "inconclusive"), (10, "regressed")])
+def test_one_calm_moment_does_not_show_that_the_shared_cache_was_free(recorded, script, calm_moments, verdict):
+    memory = iter([2e5] * calm_moments)
+    script.replies["reference"] = lambda load: {"compute": 1e5, "memory": next(memory, 3e5)}
+    script.factor = lambda load, call: 1.5
+    assert recorded.gate().outcome[1:] == (verdict, "stored")
+
+
 def test_a_busy_machine_is_not_a_slow_model(recorded, script):
     script.busy = 1.5
     assert recorded.gate().outcome == (0, "inconclusive", "stored")

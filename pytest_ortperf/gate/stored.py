@@ -4,7 +4,7 @@ Noise only ever adds time. So the fastest call is compared, one fast call clears
 case that looks slow is watched for long.
 """
 
-import math
+import bisect
 from collections.abc import Sequence
 
 from pytest_ortperf.config.rules import Rules
@@ -28,6 +28,7 @@ _LEAST_RUNS = 3
 _BEYOND_NOISE = 3.0
 _SETTLED = 1.03
 _CALM = 1.12
+_LUCKY_SHARE = 0.1
 
 
 class Rounds:
@@ -39,7 +40,7 @@ class Rounds:
         self.runs: list[Run] = []
         self._spent_s = 0.0
         self._reference: Reference | None = None
-        self._reference_ms: dict[str, float] = {}
+        self._reference_ms: dict[str, list[float]] = {}
 
     def add(self) -> None:
         self.lab.progress(f"measuring, run {len(self.runs) + 1}")
@@ -58,17 +59,24 @@ class Rounds:
             )
             self._reference = Reference.like(*shape)
         for name, time in self._reference.measure(self.lab, self.subject).items():
-            self._reference_ms[name] = min(time, self._reference_ms.get(name, math.inf))
+            bisect.insort(self._reference_ms.setdefault(name, []), time)
         return {
             "window_ms": self._reference.window_ms,
             "working_bytes": self._reference.working_bytes,
-            **self._reference_ms,
+            **{name: times[0] for name, times in self._reference_ms.items()},
         }
+
+    def shifts_since(self, stored: Json) -> tuple[float, float]:
+        """How much slower each reference workload is than it was."""
+        now = self.time_reference(stored)
+        # The shared cache is free only for moments. A long watch meets one that the model's runs can have missed.
+        memory = self._reference_ms["memory_ms"]
+        return now["compute_ms"] / stored["compute_ms"], memory[int(len(memory) * _LUCKY_SHARE)] / stored["memory_ms"]
 
     def _is_settled(self) -> bool:
         """Times recorded in a slow spell would hide a later slowdown, so such a spell is waited out a little."""
         best = sorted(fastest_ns(run.times_ns, run.feed_count) for run in self.runs)[:2]
-        now = self._reference_ms["compute_ms"]
+        now = self._reference_ms["compute_ms"][0]
         self.lab.recent_reference_ms.append(now)
         return best[-1] <= best[0] * _SETTLED and now <= min(self.lab.recent_reference_ms) * _CALM
 
@@ -123,8 +131,7 @@ def compare(rounds: Rounds, entry: Json) -> Finding:
         worse = {name: item for name, item in comparisons.items() if item.verdict == "regressed"}
         limit = 1 + (comparisons["median"].tolerance or 0)
         if stored_reference and (worse or ratio < 1 / limit):
-            now = rounds.time_reference(stored_reference)
-            shifts = [now[name] / stored_reference[name] for name in ("compute_ms", "memory_ms")]
+            shifts = rounds.shifts_since(stored_reference)
             slowdown = max(shifts) if worse else min(shifts)
         if not worse:
             verdict: Verdict = "improved" if ratio < min(1, slowdown) / limit else "ok"

@@ -15,6 +15,8 @@ import onnxruntime as ort
 from . import graphs, host
 
 _WINDOWS = 3
+# Weights take many calls to settle in the shared cache, and until then a busy cache looks like an idle one.
+_LEAST_CALLS = {"compute": 0, "memory": 30}
 
 
 @functools.lru_cache(maxsize=4)
@@ -26,11 +28,11 @@ def _workload(rows: int, width: int, layers: int) -> Callable[[], object]:
     return functools.partial(session.run, None, feed)
 
 
-def _best_ns(call: Callable[[], object], window_ns: int) -> float:
+def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> float:
     """A window as long as the model's call is interrupted as often as that call is."""
     call()
-    best = float("inf")
-    for _ in range(_WINDOWS):
+    times: list[float] = []
+    while len(times) < _WINDOWS or least_calls > 0:
         start, calls = time.perf_counter_ns(), 0
         while True:
             call()
@@ -38,8 +40,9 @@ def _best_ns(call: Callable[[], object], window_ns: int) -> float:
             elapsed = time.perf_counter_ns() - start
             if elapsed >= window_ns:
                 break
-        best = min(best, elapsed / calls)
-    return best
+        times.append(elapsed / calls)
+        least_calls -= calls
+    return min(times)
 
 
 def measure(cores: list[int], window_ns: int, working_bytes: int) -> dict[str, float]:
@@ -52,5 +55,5 @@ def measure(cores: list[int], window_ns: int, working_bytes: int) -> dict[str, f
     for core in cores:
         host.confine([core])
         for name, call in workloads.items():
-            times[name] = max(times[name], _best_ns(call, window_ns))
+            times[name] = max(times[name], _best_ns(call, window_ns, _LEAST_CALLS[name]))
     return times
