@@ -14,6 +14,7 @@ class Script:
         self.seconds = 0.0
         self.calls = 0
         self.loads = []
+        self.reference_cores = []
         self.busy = 1.0
         """Slows everything, the reference workloads too."""
         self.factor = lambda load, call: 1.0
@@ -66,6 +67,7 @@ class _Worker:
         if command in script.replies:
             return script.replies[command](self._load)
         if command == "reference":
+            script.reference_cores.append(arguments["cores"])
             return {"compute": 1e5 * script.busy, "memory": 2e5 * script.busy}
         if command == "run":
             times = self._times(arguments["discard"] + arguments["calls"])[arguments["discard"] :]

@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_ortperf.models.conventions import DEFAULT_SIZES
+from pytest_ortperf.system import host
 
 pytestmark = pytest.mark.usefixtures("script")
 
@@ -154,6 +155,39 @@ def test_a_busy_machine_is_not_a_slow_model(recorded, script):
     assert recorded.gate().outcome == (0, "inconclusive", "stored")
     script.busy = 0.6
     assert recorded.gate().outcome == (0, "ok", "stored")
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1.0, (0, "ok")), (1.5, (1, "regressed"))])
+def test_times_recorded_in_a_slow_spell_do_not_hide_a_slowdown(project, script, factor, outcome):
+    project.model(1.0)
+    script.busy = 1.5
+    project.gate()
+    calm_moment = len(script.loads) + 1
+
+    def slow_again(load, call):
+        script.busy = 1.0 if load["index"] < calm_moment else 1.5
+        return factor
+
+    script.busy, script.factor = 1.0, slow_again
+    run = project.gate()
+    assert run.outcome == (*outcome, "stored")
+    assert run.case["ratio"] == pytest.approx(1.5 if factor > 1 else 1 / 1.5, rel=0.01)
+
+
+def test_a_model_that_gains_nothing_from_a_faster_machine_has_not_regressed(recorded, script):
+    script.replies["reference"] = lambda load: {"compute": 0.6e5, "memory": 1.2e5}
+    run = recorded.gate()
+    assert run.outcome == (0, "inconclusive", "stored")
+    assert "could hide a slowdown of +66.7%" in run.case["message"]
+
+
+def test_the_reference_runs_on_the_core_that_the_model_has_just_used(project, script):
+    project.setenv(ORTPERF_LOCKS=project.outside / "locks")
+    project.model(1.0)
+    project.gate()
+    cores = [load["cores"] for load in script.loads[-6:]]
+    assert script.reference_cores == cores
+    assert cores[0] != cores[1] or len(host.allowed_cores()) == 1
 
 
 def test_a_case_that_looks_fine_is_measured_once(recorded, script):

@@ -2,7 +2,7 @@
 
 from pytest_ortperf.core.errors import OrtperfError
 from pytest_ortperf.core.metrics import METRICS
-from pytest_ortperf.gate.stored import Rounds, best_of
+from pytest_ortperf.gate.rounds import Rounds, best_of
 
 _RUNS = 5
 _PAUSE_S = 0.4

@@ -259,9 +259,7 @@ class _Conclusion:
             "runtime": {key: value for key, value in trial.recipe.runtime.items() if key != "libraries"},
             "context": context,
             "metrics": {name: value for name, value in figures.items() if name not in ("pairs", "outputs_difference")},
-            "reference": {
-                name: value if isinstance(value, int) else rounded(value) for name, value in finding.reference.items()
-            },
+            "reference": finding.reference,
             **({"placement": finding.placement} if finding.placement else {}),
         }
         if self._is_recorded and self._standing.own and "lineage" in self._standing.own:

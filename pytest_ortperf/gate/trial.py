@@ -21,6 +21,7 @@ from pytest_ortperf.gate import budgets, feeding, outputs, placement, recipes, r
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.recipes import Recipe
 from pytest_ortperf.gate.replay import replay
+from pytest_ortperf.gate.rounds import Rounds
 from pytest_ortperf.gate.workspace import Workspace
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, gpu_for, lease, thread_count
@@ -162,7 +163,7 @@ class Trial:
 
     def _measure(self) -> Finding:
         self.output_file = OutputFile(self._folder / "new-outputs", self._outputs_limit)
-        self.rounds = stored.Rounds(self._lab, self.new, self.case.rules, self.model.size, self.output_file)
+        self.rounds = Rounds(self._lab, self.new, self.case.rules, self.model.size, self.output_file)
         look = placement.look(self._lab, self.new) if self.case.provider != CPU else None
         finding, old_placement = None, self.entry.get("placement") if self.entry else None
         if self._old_side:

@@ -45,6 +45,7 @@ class Run:
     times_ns: list[int]
     feed_count: int
     threads: int | None
+    cores: list[int]
     figures: dict[str, float]
     notes: list[str] = field(default_factory=list)
 
@@ -80,7 +81,7 @@ def finish_alone(lab: Lab, side: Side, needs: Needs, long: bool = True, idle_gpu
         figures["memory_bytes"] = max(1, memory)
     if "throughput" in needs.metrics:
         figures["throughput_per_s"] = serve(side, needs.caller_count(subject))[0]
-    return Run(times, feeds, side.threads, figures, notes)
+    return Run(times, feeds, side.threads, side.cores, figures, notes)
 
 
 def serve(side: Side, callers: int) -> tuple[float, list[int]]:

@@ -24,8 +24,9 @@ class Reference:
         megabytes = max(_WORKING_BYTES[0], min(_WORKING_BYTES[1], model_bytes)) >> 20
         return cls(max(_WINDOW_MS[0], min(_WINDOW_MS[1], call_ms)), megabytes << 20)
 
-    def measure(self, lab: Lab, subject: Subject) -> Json:
-        with lease(lab, subject) as cores:
+    def measure(self, lab: Lab, subject: Subject, used_cores: list[int]) -> Json:
+        """On the cores that the subject has just used, since each core has its own slow spells."""
+        with lease(lab, subject, prefer=used_cores) as cores:
             reply = lab.standing_worker(subject.runtime).ask(
                 "reference",
                 START_TIMEOUT_S,

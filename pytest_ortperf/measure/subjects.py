@@ -1,7 +1,7 @@
 """A subject is one thing to time: a model and its feed, on one runtime, configured one way."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,7 +74,9 @@ def gpu_for(lab: Lab, provider: Provider, options: Mapping[str, str], env: Mappi
     return visible[index] if index < len(visible) else None
 
 
-def lease(lab: Lab, *subjects: Subject, callers: int = 1) -> AbstractContextManager[list[int]]:
+def lease(
+    lab: Lab, *subjects: Subject, callers: int = 1, prefer: Sequence[int] = ()
+) -> AbstractContextManager[list[int]]:
     """The cores, and the device, that these subjects take turns on."""
     cores = min(host.usable_cores(), callers * max(subject.cores for subject in subjects))
     device = next(
@@ -87,4 +89,4 @@ def lease(lab: Lab, *subjects: Subject, callers: int = 1) -> AbstractContextMana
         ),
         None,
     )
-    return lab.leases.hold(cores, device.replace("/", "-") if device else None)
+    return lab.leases.hold(cores, device.replace("/", "-") if device else None, prefer)

@@ -39,7 +39,13 @@ _SHAPE = {
             "context": {"*": str},
             "placement?": {"*": {"*": int}},
             "metrics": {"median_ms": float, "min_ms": float, "*": float},
-            "reference?": {"compute_ms": float, "memory_ms": float, "window_ms": float, "working_bytes": int},
+            "reference?": {
+                "compute_ms": float,
+                "memory_ms": float,
+                "window_ms": float,
+                "working_bytes": int,
+                "typical?": {"min_ms": float, "over_compute": float, "over_memory": float},
+            },
         }
     ],
 }

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.core.errors import OrtperfError
@@ -22,15 +22,15 @@ class Leases:
         self._granted = 0
 
     @contextlib.contextmanager
-    def hold(self, count: int, device: str | None = None) -> Iterator[list[int]]:
-        """Wait for `count` cores, and the device if there is one."""
+    def hold(self, count: int, device: str | None = None, prefer: Sequence[int] = ()) -> Iterator[list[int]]:
+        """Wait for `count` cores, and the device if there is one. `prefer` goes back to an earlier lease's cores."""
         cores = host.allowed_cores()
         count = min(count, len(cores))
         # Cores drift separately, so successive leases start from different ones.
         span = max(count, min(len(cores), 2))
         shift = self._granted % span
-        order = cores[shift:span] + cores[:shift] + cores[span:]
-        self._granted += 1
+        order = [*prefer, *cores[shift:span], *cores[:shift], *cores[span:]]
+        self._granted += not prefer
         began = time.monotonic()
         with contextlib.ExitStack() as held:
             while device and not self._take(f"device-{device}", held):
