@@ -151,10 +151,17 @@ def test_one_calm_moment_does_not_show_that_the_shared_cache_was_free(recorded, 
 
 
 def test_a_busy_machine_is_not_a_slow_model(recorded, script):
-    script.busy = 1.5
-    assert recorded.gate().outcome == (0, "inconclusive", "stored")
+    script.busy, began = 1.5, script.seconds
+    run = recorded.gate()
+    assert (*run.outcome, run.case["ratio"]) == (0, "ok", "stored", 1)
+    assert script.seconds - began < 2
     script.busy = 0.6
     assert recorded.gate().outcome == (0, "ok", "stored")
+
+
+def test_a_busy_machine_does_not_excuse_a_slower_model(recorded, script):
+    script.busy, script.factor = 1.5, lambda load, call: 1.5
+    assert recorded.gate().outcome == (1, "regressed", "stored")
 
 
 @pytest.mark.parametrize(("factor", "outcome"), [(1.0, (0, "ok")), (1.5, (1, "regressed"))])

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.core.metrics import METRICS
@@ -19,6 +20,14 @@ _RUNS_FOR_TYPICAL = 3
 _SETTLED = 1.03
 _CALM = 1.12
 _LUCKY_SHARE = 0.1
+
+
+class Typical(NamedTuple):
+    """How much slower the typical run is: by the clock, and relative to the kinder and the harsher reference."""
+
+    by_clock: float
+    at_least: float
+    at_most: float
 
 
 class Rounds:
@@ -68,15 +77,14 @@ class Rounds:
         memory = self._ordered("memory_ms")
         return now["compute_ms"] / stored["compute_ms"], memory[int(len(memory) * _LUCKY_SHARE)] / stored["memory_ms"]
 
-    def typical_since(self, stored: dict[str, float]) -> tuple[float, float]:
-        """How much slower the typical run is: by the clock, and by the reference workload that excuses it most."""
+    def typical_since(self, stored: dict[str, float]) -> Typical:
+        def by_references(readings: list[dict[str, float]]) -> list[float]:
+            return [value / stored[name] for name, value in _typical(readings).items() if name != "min_ms"]
 
-        def by_reference(readings: list[dict[str, float]]) -> float:
-            return min(value / stored[name] for name, value in _typical(readings).items() if name != "min_ms")
-
+        least, most = sorted(by_references(self._readings))
         # A slow spell that the references can't feel may have lasted for most of the runs, and now be over.
-        lately = max(by_reference([reading]) for reading in self._readings[-_RUNS_FOR_TYPICAL:])
-        return _typical(self._readings)["min_ms"] / stored["min_ms"], min(by_reference(self._readings), lately)
+        lately = max(min(by_references([reading])) for reading in self._readings[-_RUNS_FOR_TYPICAL:])
+        return Typical(_typical(self._readings)["min_ms"] / stored["min_ms"], min(least, lately), most)
 
     def _is_settled(self) -> bool:
         """Times recorded in a slow spell would hide a later slowdown, so such a spell is waited out a little."""

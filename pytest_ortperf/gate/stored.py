@@ -4,6 +4,7 @@ Noise only ever adds time. So the fastest call is compared, and only a case that
 long. Times recorded in a slow spell would hide a slowdown from that, so the typical run is compared too.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from pytest_ortperf.core.results import Comparison, Json, Verdict
 from pytest_ortperf.core.units import format_change
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.findings import Finding
-from pytest_ortperf.gate.rounds import Rounds, best_of, field_of
+from pytest_ortperf.gate.rounds import Rounds, Typical, best_of, field_of
 from pytest_ortperf.measure.alone import Run, summarise
 
 _WATCH_RUNS = 8
@@ -21,6 +22,7 @@ _WATCH_S = 12.0
 _PAUSE_S = 0.3
 _LEAST_RUNS = 3
 _BEYOND_NOISE = 3.0
+_UNKNOWN = Typical(1.0, 1.0, math.inf)
 
 
 def _ratios(runs: Sequence[Run], stored: Json, rules: Rules) -> dict[str, Comparison]:
@@ -49,16 +51,15 @@ class _Look:
 
     comparisons: dict[str, Comparison]
     shifts: tuple[float, ...]
-    by_clock: float
-    by_reference: float
+    typical: Typical
 
     @classmethod
     def after_another_run(cls, rounds: Rounds, entry: Json) -> "_Look":
         rounds.add()
         reference = entry.get("reference", {})
         shifts = rounds.shifts_since(reference) if reference else (1.0,)
-        typical = rounds.typical_since(reference["typical"]) if "typical" in reference else (1.0, 1.0)
-        return cls(_ratios(rounds.runs, entry["metrics"], rounds.rules), shifts, *typical)
+        typical = rounds.typical_since(reference["typical"]) if "typical" in reference else _UNKNOWN
+        return cls(_ratios(rounds.runs, entry["metrics"], rounds.rules), shifts, typical)
 
     @property
     def ratio(self) -> float:
@@ -81,10 +82,12 @@ def compare(rounds: Rounds, entry: Json) -> Finding:
     lab, rules, began = rounds.lab, rounds.rules, rounds.lab.now()
     while True:
         look = _Look.after_another_run(rounds, entry)
-        if not look.worse and look.by_reference <= look.limit:
+        if not look.worse and look.typical.at_least <= look.limit:
             verdict: Verdict = "improved" if look.ratio < min(1, *look.shifts) / look.limit else "ok"
             return Finding(verdict, "stored", rounds.runs, look.comparisons)
         elapsed, count = lab.now() - began, len(rounds.runs)
+        if count >= _LEAST_RUNS and list(look.worse) == ["median"] and look.typical.at_most <= look.limit:
+            return _in_step_with_the_machine(look, rounds.runs)
         is_plain = look.ratio > look.limit * look.excused * _BEYOND_NOISE or list(look.worse) == ["memory"]
         is_watched = (is_plain and count >= _LEAST_RUNS) or (
             elapsed >= _WATCH_S and count >= (_WATCH_RUNS if elapsed < rule.DEFAULT_MAX_TIME_S else _LEAST_RUNS)
@@ -95,8 +98,15 @@ def compare(rounds: Rounds, entry: Json) -> Finding:
             lab.sleep(_PAUSE_S)
 
 
+def _in_step_with_the_machine(look: _Look, runs: list[Run]) -> Finding:
+    median = replace(look.comparisons["median"], ratio=look.typical.at_most, verdict="ok")
+    finding = Finding("ok", "stored", runs, look.comparisons | {"median": median})
+    finding.notes.append("The machine is slower than when the times were recorded; the change shown allows for that.")
+    return finding
+
+
 def _judge_slow(look: _Look, runs: list[Run], is_watched: bool) -> Finding:
-    comparisons, typical = dict(look.comparisons), min(look.by_clock, look.by_reference)
+    comparisons, typical = dict(look.comparisons), min(look.typical.by_clock, look.typical.at_least)
     unexplained = [
         name
         for name, item in look.worse.items()
@@ -119,6 +129,6 @@ def _judge_slow(look: _Look, runs: list[Run], is_watched: bool) -> Finding:
     else:
         reason = (
             "The machine is faster than when the times were recorded, and the model hasn't gained as much, which "
-            f"could hide a slowdown of {format_change(look.by_reference)}. Record it again on a quiet machine."
+            f"could hide a slowdown of {format_change(look.typical.at_least)}. Record it again on a quiet machine."
         )
     return Finding("inconclusive", "stored", runs, comparisons, [reason])
