@@ -197,6 +197,16 @@ def test_the_reference_runs_on_the_core_that_the_model_has_just_used(project, sc
     assert cores[0] != cores[1] or len(host.allowed_cores()) == 1
 
 
+@pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
+def test_a_reference_on_more_cores_does_not_make_fewer_look_busy(project, script):
+    script.replies["reference"] = lambda load: dict.fromkeys(
+        ("compute", "memory"), 1e5 / len(script.loads[-1]["cores"])
+    )
+    project.model(1.0)
+    project.pytest("--ort-model=model.onnx", "--ort-threads=2,1")
+    assert [len(load["cores"]) for load in script.loads[-12:]] == [2] * 6 + [1] * 6
+
+
 def test_a_case_that_looks_fine_is_measured_once(recorded, script):
     script.loads.clear()
     assert recorded.gate().outcome == (0, "ok", "stored")

@@ -90,8 +90,9 @@ class Rounds:
         """Times recorded in a slow spell would hide a later slowdown, so such a spell is waited out a little."""
         best = sorted(fastest_ns(run.times_ns, run.feed_count) for run in self.runs)[:2]
         now = self._ordered("compute_ms")[0]
-        self.lab.recent_reference_ms.append(now)
-        return best[-1] <= best[0] * _SETTLED and now <= min(self.lab.recent_reference_ms) * _CALM
+        recent = self.lab.recent_reference_ms[self.subject.cores]
+        recent.append(now)
+        return best[-1] <= best[0] * _SETTLED and now <= min(recent) * _CALM
 
     def complete(self, to_store: bool) -> Json:
         """Measure enough for a record, and return its reference."""

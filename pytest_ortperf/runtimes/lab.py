@@ -4,7 +4,7 @@ import functools
 import shutil
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,8 +26,8 @@ class Lab:
         self.gpus = Gpus()
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus)
-        self.recent_reference_ms: deque[float] = deque(maxlen=60)
-        """How fast this machine has lately been. A record over the whole run would get ever harder to match."""
+        self.recent_reference_ms: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=60))
+        """How fast so many cores have lately been. A record over the whole run would get ever harder to match."""
         self._standing: dict[str, Worker] = {}
 
     @functools.cached_property

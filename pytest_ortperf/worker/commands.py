@@ -56,13 +56,8 @@ class Commands:
         return {"load_ns": load_ns}
 
     def pin(self, cores: list[int], each: bool) -> dict[str, Any]:
-        """Give each of the session's threads its own core, where there are enough."""
-        pool = [thread for thread in host.thread_ids() if thread not in self._earlier_threads]
-        threads = [os.getpid(), *pool]
-        own_core = each and len(threads) <= len(cores)
-        for index, thread in enumerate(threads):
-            host.confine([cores[index]] if own_core else cores, thread)
-        return {"threads": len(threads) if self._earlier_threads else None}
+        count = host.pin_new_threads(self._earlier_threads, cores, each)
+        return {"threads": count if self._earlier_threads else None}
 
     def first_calls(self, outputs: str | None = None, most_bytes: int | None = None) -> dict[str, Any]:
         """Try every feed once. With `outputs`, check the results, and save them there unless too large."""

@@ -49,6 +49,15 @@ def confine(cores: list[int], thread: int = 0) -> None:
             os.sched_setaffinity(thread, cores)
 
 
+def pin_new_threads(earlier: set[int], cores: list[int], each: bool = True) -> int:
+    """Give the main thread and every new one a core of its own, where there are enough. Returns their number."""
+    threads = [os.getpid(), *(thread for thread in thread_ids() if thread not in earlier)]
+    own_core = each and len(threads) <= len(cores)
+    for index, thread in enumerate(threads):
+        confine([cores[index]] if own_core else cores, thread)
+    return len(threads)
+
+
 def _read(path: str) -> str:
     try:
         with open(path, errors="replace") as file:

@@ -19,11 +19,13 @@ _WINDOWS = 3
 _LEAST_CALLS = {"compute": 0, "memory": 30}
 
 
-@functools.lru_cache(maxsize=4)
-def _workload(rows: int, width: int, layers: int) -> Callable[[], object]:
+def _workload(cores: list[int], rows: int, width: int, layers: int) -> Callable[[], object]:
+    """Made afresh each time: its threads end with it, and no one layout in memory biases every reading."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = len(cores)
+    earlier = set(host.thread_ids())
     session = ort.InferenceSession(graphs.matmul_chain(rows, width, layers), options, ["CPUExecutionProvider"])
+    host.pin_new_threads(earlier, cores)
     feed = {"x": np.ones((rows, width), np.float32), "w": np.full((width, width), 1 / width, np.float32)}
     return functools.partial(session.run, None, feed)
 
@@ -46,14 +48,6 @@ def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> fl
 
 
 def measure(cores: list[int], window_ns: int, working_bytes: int) -> dict[str, float]:
-    """Times on the slowest of the cores, since that one holds up a parallel call."""
-    workloads = {
-        "compute": _workload(128, 128, 4),
-        "memory": _workload(1, int((working_bytes / 4) ** 0.5), 1),
-    }
-    times = dict.fromkeys(workloads, 0.0)
-    for core in cores:
-        host.confine([core])
-        for name, call in workloads.items():
-            times[name] = max(times[name], _best_ns(call, window_ns, _LEAST_CALLS[name]))
-    return times
+    """On all the cores at once, as the model runs: two virtual cores can be fast alone and slow together."""
+    shapes = {"compute": (128, 128, 4), "memory": (1, int((working_bytes / 4) ** 0.5), 1)}
+    return {name: _best_ns(_workload(cores, *shape), window_ns, _LEAST_CALLS[name]) for name, shape in shapes.items()}
