@@ -280,3 +280,10 @@ def test_the_summary_counts_baselined_cases_that_did_not_run(recorded):
     ran = recorded.pytest("--ort-model=model.onnx", "--ort-threads=default")
     assert ran.report["not_run"] == ["model.onnx[cpu-t1]"]
     assert "1 baselined case didn't run" in ran.text
+
+
+def test_each_run_is_read_against_the_references_once(recorded, script):
+    recorded.model(1.0, note="new bytes")
+    script.reference_cores.clear()
+    assert recorded.gate("--ort-method=stored").outcome == (0, "ok", "stored")
+    assert len(script.reference_cores) == 1

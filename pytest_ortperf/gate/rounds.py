@@ -41,6 +41,7 @@ class Rounds:
         self._reference: Reference | None = None
         self._readings: list[dict[str, float]] = []
         """A run's fastest call, and the reference workloads' times just after it."""
+        self._last_read: Run | None = None
 
     def add(self) -> None:
         self.lab.progress(f"measuring, run {len(self.runs) + 1}")
@@ -58,13 +59,15 @@ class Rounds:
                 else (summarise(self.runs)["min_ms"], self._model_bytes)
             )
             self._reference = Reference.like(*shape)
-        run = self.runs[-1]
-        times = self._reference.measure(self.lab, self.subject, run.cores)
-        self._readings.append({"min_ms": fastest_ns(run.times_ns, run.feed_count) / 1e6, **times})
+        # A run that was read twice would count double in the typical run.
+        if (run := self.runs[-1]) is not self._last_read:
+            times = self._reference.measure(self.lab, self.subject, run.cores)
+            self._readings.append({"min_ms": fastest_ns(run.times_ns, run.feed_count) / 1e6, **times})
+            self._last_read = run
         return {
             "window_ms": self._reference.window_ms,
             "working_bytes": self._reference.working_bytes,
-            **{name: self._ordered(name)[0] for name in times},
+            **{name: self._ordered(name)[0] for name in ("compute_ms", "memory_ms")},
         }
 
     def _ordered(self, name: str) -> list[float]:
