@@ -136,6 +136,16 @@ def test_stored_times_catch_a_change_in_the_system(recorded, script):
     assert script.seconds - began >= 12
 
 
+def test_an_unchanged_model_that_beats_its_stored_times_says_to_record_them_again(recorded, script):
+    script.factor = lambda load, call: 0.6
+    ran = recorded.gate()
+    assert ran.outcome == (0, "improved", "stored")
+    assert "--ort-update records them again" in ran.text
+    assert "records them again" not in recorded.gate("--ort-update").text
+    ran = recorded.gate()
+    assert (*ran.outcome, ran.case["ratio"]) == (0, "ok", "stored", 1)
+
+
 def test_stored_times_wait_out_a_slow_spell(recorded, script):
     until = script.seconds + 8
     script.factor = lambda load, call: 1.6 if script.seconds < until else 1

@@ -232,6 +232,11 @@ class Trial:
             finding = stored.compare(self.rounds, self.entry)
             if obstacle:
                 finding.notes.append(f"Judged by stored times, which are coarser, since {obstacle}.")
+            elif finding.verdict == "improved" and not self.changes and not self._workspace.settings.update:
+                finding.notes.append(
+                    "Nothing recorded has changed: either the system is faster, or the times were recorded while the "
+                    "machine was busy. A later slowdown could hide in the gap; --ort-update records them again."
+                )
             return finding
         self.rounds.add()
         finding = Finding("incomparable", "none", self.rounds.runs, different_work=isinstance(obstacle, DifferentWork))
