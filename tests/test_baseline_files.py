@@ -2,14 +2,12 @@
 
 import json
 import random
-import shutil
 import threading
 from pathlib import Path
 
 import pytest
 
 from pytest_ortperf.core.errors import Unobtainable
-from pytest_ortperf.report import document
 from pytest_ortperf.runtimes.builds import pinned_wheels
 from pytest_ortperf.store import conflicts, records
 from pytest_ortperf.store.baseline_text import BaselineText
@@ -21,32 +19,6 @@ FORMAT_1 = Path(__file__).with_name("data") / "format-1"
 @pytest.fixture
 def record():
     return json.loads((FORMAT_1 / "baselines/model.onnx.json").read_text())["cases"]["model.onnx[cpu-t1]"]
-
-
-def test_files_written_by_format_1_open_whole(project):
-    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
-    for path in project.root.glob("baselines/*.json"):
-        text = BaselineText(path.read_text(), path.name)
-        assert text.all() == json.loads(path.read_text())["cases"]
-        assert text.with_changes({}).text == path.read_text()
-    stored = json.loads((FORMAT_1 / "report.json").read_text())
-    assert document.read(FORMAT_1 / "report.json") == stored
-    outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
-    assert project.ortperf("report", "report.json", *outputs).code == 0
-    assert all(case["id"] in (project.root / "out.csv").read_text() for case in stored["cases"])
-    assert project.ortperf("baselines", "accept", "report.json").code == 0
-
-
-def test_a_format_1_baseline_still_gates(project, script):
-    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
-    with project.editing() as stored:
-        inputs = stored["workload"]["inputs"]
-        stored["recipe"]["runtimes"][0]["version"] = pytest.importorskip("onnxruntime").__version__
-    project.commit()
-    project.model(1.5)
-    ran = project.gate()
-    assert ran.outcome == (1, "regressed", "replay")
-    assert ran.case["record"]["workload"]["inputs"] == inputs
 
 
 def test_other_records_keep_their_bytes_however_they_are_laid_out(record):

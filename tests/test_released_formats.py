@@ -1,0 +1,69 @@
+"""Files that a release wrote still open, and still mean what they meant."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from pytest_ortperf.report import document
+from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.worker import graphs, reference
+
+FORMAT_1 = Path(__file__).with_name("data") / "format-1"
+
+
+def test_files_written_by_format_1_open_whole(project):
+    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+    for path in project.root.glob("baselines/*.json"):
+        text = BaselineText(path.read_text(), path.name)
+        assert text.all() == json.loads(path.read_text())["cases"]
+        assert text.with_changes({}).text == path.read_text()
+    stored = json.loads((FORMAT_1 / "report.json").read_text())
+    assert document.read(FORMAT_1 / "report.json") == stored
+    outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
+    assert project.ortperf("report", "report.json", *outputs).code == 0
+    assert all(case["id"] in (project.root / "out.csv").read_text() for case in stored["cases"])
+    assert project.ortperf("baselines", "accept", "report.json").code == 0
+
+
+def test_a_format_1_baseline_still_gates(project, script):
+    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+    with project.editing() as stored:
+        inputs = stored["workload"]["inputs"]
+        stored["recipe"]["runtimes"][0]["version"] = onnxruntime.__version__
+    project.commit()
+    project.model(1.5)
+    ran = project.gate()
+    assert ran.outcome == (1, "regressed", "replay")
+    assert ran.case["record"]["workload"]["inputs"] == inputs
+
+
+@pytest.mark.parametrize(("slowdown", "outcome"), [(1.0, (0, "ok")), (1.5, (1, "regressed"))])
+def test_times_stored_by_format_1_still_gate(project, script, slowdown, outcome):
+    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+    shutil.copy(FORMAT_1 / "model.onnx", project.root / "timed.onnx")
+    with project.editing("timed.onnx") as stored:
+        (entry,) = stored["machines"]
+        stored["recipe"]["runtimes"][0]["version"] = entry["runtime"]["version"] = onnxruntime.__version__
+    script.become(**entry["class"])
+    times = {name: entry["reference"][f"{name}_ms"] * 1e6 for name in ("compute", "memory")}
+    script.replies["reference"] = lambda load: times
+    script.factor = lambda load, call: slowdown * entry["metrics"]["min_ms"] / load["cost"]
+    ran = project.pytest("--ort-model=timed.onnx", "--ort-threads=1")
+    assert ran.outcome == (*outcome, "stored")
+    assert ran.case["ratio"] == pytest.approx(slowdown, rel=0.01)
+
+
+def test_the_reference_workloads_are_those_whose_times_were_stored(monkeypatch):
+    digests = []
+
+    def note(cores, *shape):
+        digests.append(hashlib.sha256(graphs.matmul_chain(*shape)).hexdigest()[:12])
+        return lambda: None
+
+    monkeypatch.setattr(reference, "_workload", note)
+    assert list(reference.measure([0], 1, 2**20)) == ["compute", "memory"]
+    assert digests == ["2d7cb52c448a", "75f022684e5d"]
