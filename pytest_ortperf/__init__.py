@@ -3,6 +3,7 @@
 PYTEST_DONT_REWRITE
 """
 
+import atexit
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -21,3 +22,10 @@ class _PlainImports:
 
 
 sys.meta_path.insert(0, _PlainImports)
+
+
+@atexit.register
+def _remove_finder() -> None:
+    """Left there, it keeps all of pytest alive into shutdown, which costs every run one more full collection."""
+    if _PlainImports in sys.meta_path:
+        sys.meta_path.remove(_PlainImports)

@@ -1,5 +1,7 @@
 """Markers, flags and the file make the matrix; ids don't depend on how pytest was started."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -146,6 +148,13 @@ def test_a_run_that_does_not_use_us_imports_nearly_nothing(project):
     ran = project.pytest("-p", "no:anyio", separately=True, report=False)
     assert ran.code == 0, ran.text
     assert "= ortperf =" not in ran.text
+
+
+def test_our_import_finder_is_gone_before_python_shuts_down():
+    # Exit handlers run last to first, so this one sees what ours left.
+    code = "import atexit, sys; atexit.register(lambda: print(sys.meta_path == before)); before = sys.meta_path[:]"
+    code += "; import pytest_ortperf; print(sys.meta_path == before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split() == ["False", "True"]
 
 
 def test_a_clone_of_this_repository_gates_a_model_without_running_our_tests(project):
