@@ -1,14 +1,15 @@
 """Report documents for the renderers' tests."""
 
 import json
-from pathlib import Path
+
+from tests import FORMAT_1
 
 HOSTILE = '=1+1 </script><img src=x onerror="document.title=1"> | `a` \\| [x](y) @all\n::error::x,\x1b[31m'
 
 
 def document(count=1, name="model"):
     """A real report's first case, `count` times over; every tenth has failed."""
-    report = json.loads((Path(__file__).with_name("data") / "format-1/report.json").read_text())
+    report = json.loads((FORMAT_1 / "report.json").read_text())
     case = report["cases"][0]
     cases = []
     for index in range(count):

@@ -3,7 +3,6 @@
 import json
 import random
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,7 @@ from pytest_ortperf.runtimes.builds import pinned_wheels
 from pytest_ortperf.store import conflicts, records
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.store.baselines import BaselineFolder
-
-FORMAT_1 = Path(__file__).with_name("data") / "format-1"
+from tests import FORMAT_1
 
 
 @pytest.fixture

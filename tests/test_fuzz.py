@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,9 +21,8 @@ from pytest_ortperf.models.graph import Graph, Input
 from pytest_ortperf.report import document, markdown, table, terminal
 from pytest_ortperf.store import records
 from pytest_ortperf.store.baseline_text import BaselineText
-from tests import graphs
+from tests import FORMAT_1, graphs
 
-FORMAT_1 = Path(__file__).with_name("data") / "format-1"
 ODD_VALUES = [None, True, 0, -1, 1.5, 1e308, "", "x", [], [None], {}, {"x": None}]
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -11,8 +10,7 @@ import pytest
 from pytest_ortperf.report import document
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.worker import graphs, reference
-
-FORMAT_1 = Path(__file__).with_name("data") / "format-1"
+from tests import FORMAT_1
 
 
 def test_files_written_by_format_1_open_whole(project):
