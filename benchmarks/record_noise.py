@@ -13,10 +13,10 @@ import neighbour
 import numpy as np
 import planted
 
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.worker import values
 
 PAIRS = 60

@@ -29,9 +29,9 @@ from pytest_ortperf.gate.trial import Trial
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.tune import setup
+from pytest_ortperf.tune.measuring import Goal, WorkerTrack
+from pytest_ortperf.tune.ranking import Standings
 from pytest_ortperf.tune.space import Candidate
-from pytest_ortperf.tune.standings import Standings
-from pytest_ortperf.tune.track import Goal, WorkerTrack
 
 RUNS, SWEEPS, FINALS, NAIVE_RUNS = 10, 3, 20, 5
 FINALS_S = 25  # between two runs; a model whose heats are cheap gets more of them

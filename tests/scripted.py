@@ -4,8 +4,8 @@ import itertools
 import re
 from pathlib import Path
 
-from pytest_ortperf.runtimes import machine
-from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.environments import machine
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.system.workers import Launcher
 
 

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from pytest_ortperf.core.errors import Unobtainable
-from pytest_ortperf.runtimes.builds import pinned_wheels
+from pytest_ortperf.domain.errors import Unobtainable
+from pytest_ortperf.environments.builds import pinned_wheels
 from pytest_ortperf.store import conflicts, records
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.store.baselines import BaselineFolder

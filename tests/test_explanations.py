@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_ortperf.gate.causes import Differences
-from pytest_ortperf.measure.profiles import NodeTimes, Profile
+from pytest_ortperf.targets.model.operators.causes import Differences
+from pytest_ortperf.targets.model.operators.profiles import NodeTimes, Profile
 from tests import graphs
 
 

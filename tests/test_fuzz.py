@@ -13,14 +13,14 @@ from onnx import numpy_helper
 
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.settings import load_settings
-from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.gate import history
-from pytest_ortperf.models import real_inputs, workloads
-from pytest_ortperf.models.files import graph_of
-from pytest_ortperf.models.graph import Graph, Input
 from pytest_ortperf.report import document, markdown, table, terminal
 from pytest_ortperf.store import records
 from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.targets.model.files import graph_of
+from pytest_ortperf.targets.model.graph import Graph, Input
+from pytest_ortperf.targets.model.inputs import real_inputs, workloads
 from tests import FORMAT_1, graphs
 
 ODD_VALUES = [None, True, 0, -1, 1.5, 1e308, "", "x", [], [None], {}, {"x": None}]

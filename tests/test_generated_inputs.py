@@ -8,11 +8,11 @@ import pytest
 from onnx import helper
 
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.core.errors import DifferentWork, UsageError
-from pytest_ortperf.models import real_inputs, workloads
-from pytest_ortperf.models.elements import ELEMENTS, pack
-from pytest_ortperf.models.files import graph_of
-from pytest_ortperf.models.shapes import Wishes
+from pytest_ortperf.domain.elements import ELEMENTS, pack
+from pytest_ortperf.domain.errors import DifferentWork, UsageError
+from pytest_ortperf.targets.model.files import graph_of
+from pytest_ortperf.targets.model.inputs import real_inputs, workloads
+from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.worker import sessions
 from tests.graphs import ones, parsed
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from pytest_ortperf.gate.outputs import difference
+from pytest_ortperf.measure.outputs import difference
 from tests import graphs
 
 REGRESSED = (1, "regressed", "replay")

@@ -8,9 +8,9 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.models.files import ModelReader
-from pytest_ortperf.store.model_cache import ModelCache
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.targets.model.archive.cache import ModelCache
+from pytest_ortperf.targets.model.files import ModelReader
 from pytest_ortperf.worker.graphs import _field, _varint
 from tests import graphs
 
@@ -49,7 +49,7 @@ def test_reading_a_model_does_not_load_its_weights(tmp_path):
         file.write(graphs.costing(1).SerializeToString() + b"\x3a" + _varint(len(initializer) + size) + initializer)
         file.truncate(file.tell() + size)
     code = (
-        "import sys, pathlib; from pytest_ortperf.models.files import ModelReader; path = pathlib.Path(sys.argv[1]); "
+        "import sys, pathlib; from pytest_ortperf.targets.model.files import ModelReader; path = pathlib.Path(sys.argv[1]); "
         "reader = ModelReader(); reader.files(path); assert 'big' in reader.graph(path).constants; "
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )

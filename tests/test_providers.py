@@ -9,13 +9,13 @@ import pytest
 
 from pytest_ortperf.config.options import parse_value
 from pytest_ortperf.config.providers import CUDA, TENSORRT
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.gate.placement import lost_to_cpu
-from pytest_ortperf.runtimes import availability, gpus, package_index, sessions
-from pytest_ortperf.runtimes.builds import Runtime
-from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.environments import availability, gpus, package_index, sessions
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.store import records
 from pytest_ortperf.system.workers import Refusal, Worker
+from pytest_ortperf.targets.model.operators.placement import lost_to_cpu
 
 GPU_WHEEL = Runtime("python", {"providers": [TENSORRT.full_name, CUDA.full_name], "plugins": {}})
 SMI = "0, GPU-aaa, 50, 1000, 100, 900, 550.1, Stand-in, 1, Off, Off, 40\n"
@@ -123,7 +123,7 @@ def placed(accelerator, monkeypatch):
         accelerator.looks.append(subject)
         return {TENSORRT.full_name: {"Compiled": 1}}, 1234.0
 
-    monkeypatch.setattr("pytest_ortperf.gate.placement.look", look)
+    monkeypatch.setattr("pytest_ortperf.targets.model.operators.placement.look", look)
     return accelerator
 
 

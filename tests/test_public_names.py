@@ -8,8 +8,8 @@ import pytest
 
 from pytest_ortperf.config import options, rules
 from pytest_ortperf.config.flags import FLAGS
-from pytest_ortperf.core.metrics import METRICS
-from pytest_ortperf.core.results import CaseResult
+from pytest_ortperf.domain.metrics import METRICS
+from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.plugin import hooks
 from pytest_ortperf.plugin.fixtures import CaseValues
 from pytest_ortperf.report import document

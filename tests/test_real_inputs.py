@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.models import real_inputs, workloads
-from pytest_ortperf.models.graph import Graph, Input
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.targets.model.graph import Graph, Input
+from pytest_ortperf.targets.model.inputs import real_inputs, workloads
 
 GRAPH = Graph([Input("ids", 7, ("b", "s")), Input("attention_mask", 1, ("b", "s"))])
 FEED = {"ids": [[5, 6, 7]], "attention_mask": [[1.0, 1.0, 0.0]]}

@@ -7,9 +7,9 @@ import pytest
 
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.config.runtime_specs import CURRENT
+from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Search
 from pytest_ortperf.tune.space import Candidate, Space
-from pytest_ortperf.tune.standings import Observation
 
 DEFAULTS = Candidate()
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from pytest_ortperf.domain.intervals import t_multiplier, trimmed_interval
 from pytest_ortperf.gate import rule
-from pytest_ortperf.gate.intervals import t_multiplier, trimmed_interval
 from pytest_ortperf.measure.alone import Needs, quantile
 from pytest_ortperf.measure.scores import Sample, score, without_drift
 from pytest_ortperf.measure.sides import Turn

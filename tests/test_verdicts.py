@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_ortperf.models.conventions import DEFAULT_SIZES
 from pytest_ortperf.system import host
+from pytest_ortperf.targets.model.inputs.conventions import DEFAULT_SIZES
 
 pytestmark = pytest.mark.usefixtures("script")
 

@@ -11,10 +11,10 @@ import time
 import numpy as np
 import pytest
 
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.worker import values

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
 from pytest_ortperf.config.project import absolute, relative_name
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import counted, read_text
-from pytest_ortperf.core.units import format_change, format_ms
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import counted, read_text
+from pytest_ortperf.domain.units import format_change, format_ms
+from pytest_ortperf.environments import builds
 from pytest_ortperf.gate.history import describe_machine, paired_ratio, what_changed
 from pytest_ortperf.gate.workspace import Workspace
 from pytest_ortperf.report import document as doc
-from pytest_ortperf.runtimes import builds
 from pytest_ortperf.store import base_ref, baseline_text, baselines, conflicts, records
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.system import files

@@ -12,18 +12,19 @@ from pytest_ortperf.config.matrix import Case, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
-from pytest_ortperf.core.errors import OrtperfError, UsageError
-from pytest_ortperf.core.results import Comparison
-from pytest_ortperf.core.units import format_change
-from pytest_ortperf.gate import feeding, wording
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.results import Comparison
+from pytest_ortperf.domain.units import format_change
+from pytest_ortperf.gate import wording
 from pytest_ortperf.gate.bisection import bisect
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.trial import OldSide, Trial
 from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.models.files import ModelFiles
 from pytest_ortperf.store import base_ref
 from pytest_ortperf.system.git import literal
+from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.inputs import feeding
 
 _RELEASE = re.compile(r"(?:(onnxruntime[\w-]*)==)?(\d+\.\d+(?:\.\d+)?)")
 

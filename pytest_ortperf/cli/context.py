@@ -11,11 +11,11 @@ from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import Settings, load_settings
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.text import one_line
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.text import one_line
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.gate.workspace import Workspace
 from pytest_ortperf.report.terminal import inert
-from pytest_ortperf.runtimes.lab import Lab
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str, **other_help: str) -> None:

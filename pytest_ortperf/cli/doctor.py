@@ -6,13 +6,13 @@ import os
 from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
 from pytest_ortperf.cli.runtimes import configured
 from pytest_ortperf.config import providers
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.units import format_bytes, format_change
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.units import format_bytes, format_change
+from pytest_ortperf.environments import machine
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.gate.selftest import planted_slowdowns
 from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.runtimes import machine
-from pytest_ortperf.runtimes.builds import Runtime
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import files, host
 
 

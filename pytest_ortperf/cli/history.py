@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 
 from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, table_text
-from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import counted
-from pytest_ortperf.core.units import format_change, format_ms
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.gate import history
 from pytest_ortperf.gate.history import Version
 from pytest_ortperf.report import document as doc

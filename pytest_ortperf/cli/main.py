@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pytest_ortperf.core.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
 
 _COMMANDS = {
     "doctor": "check this machine: runtimes, providers, cores, and the smallest slowdown it can catch",

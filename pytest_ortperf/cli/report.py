@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pytest_ortperf.cli.context import say
 from pytest_ortperf.config.settings import REPORTS, check_report_path
-from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.report import document as doc
 from pytest_ortperf.report import terminal
 from pytest_ortperf.report.writers import write_report

@@ -7,11 +7,11 @@ import shutil
 from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec, parse_runtime
-from pytest_ortperf.core.errors import OrtperfError, UsageError
-from pytest_ortperf.core.text import counted
-from pytest_ortperf.core.units import format_bytes
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_bytes
+from pytest_ortperf.environments import builds, machine, virtualenvs
 from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.runtimes import builds, environments, machine
 from pytest_ortperf.store import records
 from pytest_ortperf.system import files
 
@@ -70,15 +70,15 @@ def _list(arguments: argparse.Namespace) -> None:
             say(f"{spec.name}: {spec.python or ' '.join(spec.install)}{tied}")
     rows = [
         (" ".join(map(os.path.basename, install)), format_bytes(files.size_of(folder)), folder)
-        for folder, install in environments.cached()
+        for folder, install in virtualenvs.cached()
     ]
     say_table([("cached", "size", "folder"), *sorted(rows)] if rows else [("No runtime is cached.",)], right=[1])
 
 
 def _clean(arguments: argparse.Namespace) -> None:
-    cached = environments.cached()
+    cached = virtualenvs.cached()
     for folder, _ in cached:
-        environments.remove(folder)
-    files.remove_abandoned(environments.home(), "*")
+        virtualenvs.remove(folder)
+    files.remove_abandoned(virtualenvs.home(), "*")
     shutil.rmtree(files.cache_folder() / "tensorrt", ignore_errors=True)
     say(f"Removed {counted(len(cached), 'runtime')}.")

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from pytest_ortperf.cli.context import one_model, open_workspace, say, table_text
 from pytest_ortperf.cli.tune_arguments import TuneArguments, define_arguments, read_arguments
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import counted, one_line, shell_command
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import counted, one_line, shell_command
 from pytest_ortperf.gate.cases import runnable_feeds
 from pytest_ortperf.gate.trial import Trial
 from pytest_ortperf.gate.workspace import Workspace
@@ -24,9 +24,9 @@ from pytest_ortperf.report import html, table
 from pytest_ortperf.report.writers import write_text
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.tune import code, results, setup
+from pytest_ortperf.tune.measuring import Goal, WorkerTrack
 from pytest_ortperf.tune.search import Search, Tuning
 from pytest_ortperf.tune.space import Candidate
-from pytest_ortperf.tune.track import Goal, WorkerTrack
 
 _ROWS_SHOWN = 10
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.cli.context import add_flags, given_flags
-from pytest_ortperf.core import units
-from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.core.text import read_text
+from pytest_ortperf.domain import units
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.text import read_text
 
 _OBJECTIVES = ("median", "p99", "throughput")
 # name: short flag, help

@@ -10,8 +10,8 @@ from pytest_ortperf.config import options
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.config.providers import Provider, parse_provider
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
-from pytest_ortperf.core import units
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain import units
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 T = TypeVar("T")
 

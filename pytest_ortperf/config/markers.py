@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_ortperf.config import axes, rules
 from pytest_ortperf.config.axes import Axes, Choice
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 Marker = tuple[str, Sequence[Any], Mapping[str, Any]]
 

@@ -16,7 +16,7 @@ from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 MOST_CASES = 10_000
 """For one test or model."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ortperf.config.project import absolute, relative_name
-from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.domain.errors import UsageError
 
 HUB_PREFIX = "hf://"
 SUFFIXES = (".onnx", ".ort")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 from pytest_ortperf.config import providers
-from pytest_ortperf.core import units
-from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain import units
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.results import Json
 
 CUSTOM_OPS = "custom_ops"
 _LEVELS = {

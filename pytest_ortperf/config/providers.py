@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 _SUFFIX = "ExecutionProvider"
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from pytest_ortperf.config.axes import as_list, assignments
 from pytest_ortperf.config.project import absolute
-from pytest_ortperf.core import units
-from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.core.metrics import METRICS, metric_name
+from pytest_ortperf.domain import units
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.metrics import METRICS, metric_name
 
 DEFAULT_TOLERANCE = 0.05
 _METHODS = ("auto", "replay", "stored")

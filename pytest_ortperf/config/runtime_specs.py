@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ortperf.config.project import absolute
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)

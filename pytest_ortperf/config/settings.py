@@ -15,9 +15,9 @@ from pytest_ortperf.config.project import absolute, find_root
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.runtime_specs import RuntimeSpec, parse_runtime
-from pytest_ortperf.core import units
-from pytest_ortperf.core.errors import UsageError, did_you_mean
-from pytest_ortperf.core.text import read_text
+from pytest_ortperf.domain import units
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.text import read_text
 
 REPORTS = ("json", "markdown", "html", "csv")
 _NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")

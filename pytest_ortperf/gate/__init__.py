@@ -1,1 +1,1 @@
-"""Choosing a method, judging and explaining."""
+"""The steps of a case: plan, gather, explain and record. Also bisecting, and a baseline's history."""

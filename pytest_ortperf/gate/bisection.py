@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.results import Comparison
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.results import Comparison
 
 T = TypeVar("T")
 

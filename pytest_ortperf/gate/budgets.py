@@ -1,7 +1,7 @@
 """Absolute limits. They need no baseline."""
 
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.metrics import METRICS
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.metrics import METRICS
 from pytest_ortperf.gate.rounds import Rounds, best_of
 
 _RUNS = 5

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.core.errors import Absent, OrtperfError, RunError
-from pytest_ortperf.core.metrics import TAILS
-from pytest_ortperf.core.results import CaseResult, Json
-from pytest_ortperf.core.units import rounded
-from pytest_ortperf.gate import outputs, recipes, wording
+from pytest_ortperf.domain.errors import Absent, OrtperfError, RunError
+from pytest_ortperf.domain.metrics import TAILS
+from pytest_ortperf.domain.results import CaseResult, Json
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.gate import recipes, wording
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.trial import Trial
 from pytest_ortperf.gate.workspace import Standing, Workspace
+from pytest_ortperf.measure import outputs
 from pytest_ortperf.measure.alone import quantile, summarise
 from pytest_ortperf.store import baselines, records
 

@@ -6,16 +6,16 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.units import rounded
-from pytest_ortperf.gate.causes import Differences, Shift
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
-from pytest_ortperf.measure.profiles import Profile, take_profiles
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import files
+from pytest_ortperf.targets.model.operators.causes import Differences, Shift
+from pytest_ortperf.targets.model.operators.profiles import Profile, take_profiles
 
 _SHARE_PAIRS = 4
 _ROWS = 10

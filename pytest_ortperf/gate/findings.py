@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pytest_ortperf.core.results import Comparison, Json, Method, Verdict
+from pytest_ortperf.domain.results import Comparison, Json, Method, Verdict
 from pytest_ortperf.measure.alone import Run
 
 

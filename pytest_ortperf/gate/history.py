@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.units import rounded
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.environments import builds
 from pytest_ortperf.gate.recipes import differences
 from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.runtimes import builds
 from pytest_ortperf.store import baselines, records
 from pytest_ortperf.system.git import literal
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Comparison, Json
-from pytest_ortperf.core.units import rounded
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Comparison, Json
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.environments import builds
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes import builds
 from pytest_ortperf.store import records
 
 

@@ -4,14 +4,14 @@ import statistics
 from collections.abc import Mapping
 
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.core.units import format_change, format_ms
+from pytest_ortperf.domain.units import format_change, format_ms
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.sides import OutputFile
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.lab import Lab
 
 _DISAGREEMENT = 1.3
 _CALLS_KEPT = 500

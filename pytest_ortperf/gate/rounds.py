@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.core.metrics import METRICS
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.units import rounded
+from pytest_ortperf.domain.metrics import METRICS
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.alone import Needs, Run, fastest_ns, run_alone, summarise
 from pytest_ortperf.measure.reference import Reference
 from pytest_ortperf.measure.sides import OutputFile
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.lab import Lab
 
 _RECORDING_RUNS = (6, 12)
 _RECORDING_S = 6.0

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
-from pytest_ortperf.core.metrics import METRICS
-from pytest_ortperf.core.results import Comparison, Verdict
-from pytest_ortperf.core.units import rounded
-from pytest_ortperf.gate.intervals import Interval, trimmed_interval
+from pytest_ortperf.domain.intervals import Interval, trimmed_interval
+from pytest_ortperf.domain.metrics import METRICS
+from pytest_ortperf.domain.results import Comparison, Verdict
+from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.measure.scores import SPREAD
 
 # The interval is looked at after every pair. At 97% for each look, the last one holds 95% of the time or more.

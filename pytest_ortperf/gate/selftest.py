@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.replay import replay
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.builds import Runtime
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.worker import graphs, values
 
 _LAYERS = 100

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.core.metrics import METRICS
-from pytest_ortperf.core.results import Comparison, Json, Verdict
-from pytest_ortperf.core.units import format_change
+from pytest_ortperf.domain.metrics import METRICS
+from pytest_ortperf.domain.results import Comparison, Json, Verdict
+from pytest_ortperf.domain.units import format_change
 from pytest_ortperf.gate import rule
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.rounds import Rounds, Typical, best_of, field_of

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.core.errors import (
+from pytest_ortperf.domain.errors import (
     DifferentWork,
     OrtperfError,
     RunError,
@@ -16,22 +16,24 @@ from pytest_ortperf.core.errors import (
     UsageError,
     WorkerError,
 )
-from pytest_ortperf.core.results import Comparison, Json, Verdict
-from pytest_ortperf.gate import budgets, feeding, outputs, placement, recipes, rule, stored
+from pytest_ortperf.domain.results import Comparison, Json, Verdict
+from pytest_ortperf.environments import advice, machine
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.gate import budgets, recipes, rule, stored
 from pytest_ortperf.gate.findings import Finding
 from pytest_ortperf.gate.recipes import Recipe
 from pytest_ortperf.gate.replay import replay
 from pytest_ortperf.gate.rounds import Rounds
 from pytest_ortperf.gate.workspace import Workspace
+from pytest_ortperf.measure import outputs
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, gpu_for, lease, thread_count
-from pytest_ortperf.models import workloads
-from pytest_ortperf.models.files import ModelFiles
-from pytest_ortperf.models.graph import Graph
-from pytest_ortperf.models.workloads import Workload
-from pytest_ortperf.runtimes import advice, machine
-from pytest_ortperf.runtimes.builds import Runtime
 from pytest_ortperf.store import records
+from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.graph import Graph
+from pytest_ortperf.targets.model.inputs import feeding, workloads
+from pytest_ortperf.targets.model.inputs.workloads import Workload
+from pytest_ortperf.targets.model.operators import placement
 
 _OUTPUTS_COMPARED_UNASKED = 8 << 20
 _NOTHING_COMPARED = "Nothing was compared"

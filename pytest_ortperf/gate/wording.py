@@ -1,7 +1,7 @@
 """The message of a verdict: its first line says what happened and why."""
 
-from pytest_ortperf.core.results import Comparison, Json
-from pytest_ortperf.core.units import format_change, format_fraction, format_ms
+from pytest_ortperf.domain.results import Comparison, Json
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
 from pytest_ortperf.gate.findings import Finding
 
 

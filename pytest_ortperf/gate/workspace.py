@@ -11,18 +11,18 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import in_ci, relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.core.errors import Absent, OrtperfError, UsageError, did_you_mean
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.errors import Absent, OrtperfError, UsageError, did_you_mean
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.subjects import thread_count
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.store import base_ref, baselines
-from pytest_ortperf.store.archive import Archive
 from pytest_ortperf.store.base_ref import Base
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.store.baselines import BaselineFolder, Baselines
 from pytest_ortperf.store.renames import Renames
 from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import host
+from pytest_ortperf.targets.model.archive.archive import Archive
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Workspace:
         return unused_records(texts, self.settings.root, self.archive.repository)
 
     def free_names(self, ref: ModelRef) -> FreeNames | None:
-        from pytest_ortperf.models import shapes
+        from pytest_ortperf.targets.model.inputs import shapes
 
         try:
             graph = self.archive.reader.graph(self.archive.path_of(ref))

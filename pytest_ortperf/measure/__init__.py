@@ -1,1 +1,1 @@
-"""Warm-up, turns, runs alone and profiles."""
+"""Timing: warm-up, turns, and runs alone."""

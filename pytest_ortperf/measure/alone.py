@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from pytest_ortperf.core.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, TAILS
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, TAILS
+from pytest_ortperf.environments.gpus import Reading
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.runtimes.gpus import Reading
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
 
 RUN_NS = 100_000_000

@@ -7,14 +7,14 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.core.errors import DeviceFull
+from pytest_ortperf.domain.errors import DeviceFull
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs, Run
 from pytest_ortperf.measure.scores import SPREAD, Sample, score
 from pytest_ortperf.measure.sides import OutputFile, Side, Turn
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.turns import BRISK, SETTLED, take_turns
-from pytest_ortperf.runtimes.lab import Lab
 
 
 class Pair:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system.workers import START_TIMEOUT_S
 
 _MOST_CORES = 4

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.core.metrics import TAILS
+from pytest_ortperf.domain.metrics import TAILS
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.sides import Turn

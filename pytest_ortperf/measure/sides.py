@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.core.errors import DeviceFull, RunError, WorkerError
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments.availability import loader_cause
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.availability import loader_cause
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Refusal
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED|OutOfMemory", re.IGNORECASE)

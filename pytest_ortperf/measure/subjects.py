@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.runtimes import sessions
-from pytest_ortperf.runtimes.builds import Runtime, worker_environment
-from pytest_ortperf.runtimes.gpus import Gpu
-from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments import sessions
+from pytest_ortperf.environments.builds import Runtime, worker_environment
+from pytest_ortperf.environments.gpus import Gpu
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.system import host
 
 

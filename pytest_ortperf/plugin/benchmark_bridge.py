@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
 
 
 def add_case(config: pytest.Config, nodeid: str, sent: Json) -> str | None:

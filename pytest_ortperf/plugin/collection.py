@@ -18,11 +18,11 @@ from pytest_ortperf.config import project
 from pytest_ortperf.config.markers import parse_markers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef, file_ref
-from pytest_ortperf.core.errors import OrtperfError, UsageError, did_you_mean
+from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.plugin import arguments
 
 if TYPE_CHECKING:
-    from pytest_ortperf.plugin.run import Run
+    from pytest_ortperf.plugin.state import Run
 
 _MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")

@@ -9,15 +9,15 @@ import pytest
 
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import REPORTS
-from pytest_ortperf.core.errors import Absent, OrtperfError
-from pytest_ortperf.core.text import shell_command
+from pytest_ortperf.domain.errors import Absent, OrtperfError
+from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY, ModelItem, is_gated
 from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.cases import Job, Outcome
-    from pytest_ortperf.plugin.run import Run
+    from pytest_ortperf.plugin.state import Run
 
 OUTCOME = pytest.StashKey["Outcome"]()
 _OWN_FAULT = pytest.StashKey[str]()

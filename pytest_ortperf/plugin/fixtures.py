@@ -13,17 +13,17 @@ import pytest
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.results import CaseResult
+from pytest_ortperf.domain.elements import pack
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.results import CaseResult
+from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.gate.cases import open_trial, runnable_feeds
 from pytest_ortperf.measure.subjects import thread_count
-from pytest_ortperf.models.elements import pack
 from pytest_ortperf.plugin.collection import IDENTITY
 from pytest_ortperf.plugin.execution import OUTCOME
-from pytest_ortperf.runtimes.sessions import session_spec
 
 if TYPE_CHECKING:
-    from pytest_ortperf.plugin.run import Run
+    from pytest_ortperf.plugin.state import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from pytest_ortperf.plugin import arguments
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.fixtures import CaseValues
-    from pytest_ortperf.plugin.run import Run
+    from pytest_ortperf.plugin.state import Run
 
 CASE_FIXTURE = "_ortperf_case"
 MARKERS = {
@@ -99,7 +99,7 @@ class _Listener:
 
 def active_run(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
-        from pytest_ortperf.plugin.run import Run
+        from pytest_ortperf.plugin.state import Run
 
         config.stash[_RUN] = Run(config)
     return config.stash[_RUN]

@@ -8,10 +8,10 @@ from numbers import Real
 from pathlib import Path
 from typing import get_args
 
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import CaseResult, Json, Verdict
-from pytest_ortperf.core.text import read_text
-from pytest_ortperf.core.units import format_change, format_fraction, format_ms
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import CaseResult, Json, Verdict
+from pytest_ortperf.domain.text import read_text
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
 from pytest_ortperf.store.records import fault_in
 
 FORMAT = 1

@@ -1,7 +1,7 @@
 """GitHub Actions' annotations."""
 
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import one_line
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.report import document as doc
 
 _MOST = 10  # of each level, which is all that GitHub shows for a step

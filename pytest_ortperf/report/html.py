@@ -3,7 +3,7 @@
 import json
 from importlib import resources
 
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
 from pytest_ortperf.report import document as doc
 
 # Nothing but the page itself may be loaded, whatever a name in it says.

@@ -2,8 +2,8 @@
 
 import re
 
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import one_line
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.report import document as doc
 
 MOST_BYTES = 60_000

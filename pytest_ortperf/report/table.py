@@ -3,7 +3,7 @@
 import csv
 import io
 
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
 from pytest_ortperf.report import document as doc
 
 _FIELDS = (

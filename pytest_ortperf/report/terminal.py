@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import one_line, shell_command
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import one_line, shell_command
 from pytest_ortperf.report import document as doc
 
 Line = tuple[str, str | None]

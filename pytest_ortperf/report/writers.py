@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
 from pytest_ortperf.report import document as doc
 from pytest_ortperf.system.files import write_atomically
 

@@ -1,1 +1,1 @@
-"""Baseline files, and finding an old model again."""
+"""Baseline files: reading, merging and writing them, and finding the record that judges a case."""

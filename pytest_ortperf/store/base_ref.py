@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ortperf.core.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.system.git import GitError, Repository
 
 FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"

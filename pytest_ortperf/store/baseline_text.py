@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Json
 from pytest_ortperf.store import records
 
 FORMAT = 1

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_ortperf.config.model_refs import HUB_PREFIX
-from pytest_ortperf.core.errors import UsageError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import decode, read_text
-from pytest_ortperf.models.files import stays_inside
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import decode, read_text
 from pytest_ortperf.store import records
 from pytest_ortperf.store.baseline_text import MOST_BYTES, BaselineText
 from pytest_ortperf.system import files
 from pytest_ortperf.system.git import Repository
+from pytest_ortperf.targets.model.files import stays_inside
 
 _SUFFIX = ".json"
 _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)

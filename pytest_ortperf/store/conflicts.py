@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import decode
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import decode
 from pytest_ortperf.store import records
 from pytest_ortperf.store.baseline_text import BaselineText, conflict_sides
 from pytest_ortperf.system.git import Repository, literal

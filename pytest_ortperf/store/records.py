@@ -9,8 +9,8 @@ import re
 from numbers import Real
 from typing import Any
 
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.runtimes import builds
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments import builds
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _RUNTIME = {

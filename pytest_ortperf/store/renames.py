@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import HUB_PREFIX
-from pytest_ortperf.core.results import Json
+from pytest_ortperf.domain.results import Json
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baselines import Baselines
 from pytest_ortperf.store.unused import is_test_gone

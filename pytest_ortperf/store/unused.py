@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baseline_text import BaselineText
 from pytest_ortperf.system.git import GitError, Repository, literal

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_ortperf.core.errors import OrtperfError
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.system import host
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.text import last_lines
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.system import files
 
 _TIMEOUT_S = 600

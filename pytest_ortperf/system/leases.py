@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from pytest_ortperf.core.errors import OrtperfError
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.system import files, host
 
 if TYPE_CHECKING:

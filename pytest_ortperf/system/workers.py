@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_ortperf.core.errors import WorkerError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.text import last_lines
+from pytest_ortperf.domain.errors import WorkerError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.system import host
 
 _SCRIPT = Path(__file__).parents[1] / "worker" / "__main__.py"

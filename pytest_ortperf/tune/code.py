@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.core.text import one_line
+from pytest_ortperf.domain.text import one_line
+from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.runtimes.sessions import session_spec
 from pytest_ortperf.tune.space import Candidate
 
 _RUN = """

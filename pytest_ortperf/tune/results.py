@@ -7,17 +7,17 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_ortperf.core.errors import OrtperfError
-from pytest_ortperf.core.results import Json
-from pytest_ortperf.core.units import format_change, format_ms, rounded
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.units import format_change, format_ms, rounded
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.alone import Needs, quantile, run_alone
-from pytest_ortperf.measure.profiles import take_profiles
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
+from pytest_ortperf.targets.model.operators.profiles import take_profiles
 from pytest_ortperf.tune import code
+from pytest_ortperf.tune.measuring import WorkerTrack
 from pytest_ortperf.tune.search import Tuning
 from pytest_ortperf.tune.space import Candidate
-from pytest_ortperf.tune.track import WorkerTrack
 
 _LONGEST_NAME = 150
 

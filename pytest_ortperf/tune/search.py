@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from pytest_ortperf.gate.intervals import Interval
+from pytest_ortperf.domain.intervals import Interval
+from pytest_ortperf.tune.ranking import Observation, Standings
 from pytest_ortperf.tune.space import Candidate, Space
-from pytest_ortperf.tune.standings import Observation, Standings
 
 Effort = Literal["glance", "thorough", "fixed"]
 _EXPANDED_WITHIN = 1.25

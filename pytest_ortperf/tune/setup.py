@@ -10,13 +10,13 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.core.errors import UsageError
+from pytest_ortperf.domain.elements import ELEMENTS
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.environments import advice
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.measure.subjects import thread_count
-from pytest_ortperf.models.elements import ELEMENTS
-from pytest_ortperf.models.graph import Graph
-from pytest_ortperf.runtimes import advice
-from pytest_ortperf.runtimes.lab import Lab
 from pytest_ortperf.system import host
+from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.tune.space import BUILT_IN, Knob, Space, Values, ladder
 
 _HEAVY = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Attention", "Einsum", "Loop", "Pool")

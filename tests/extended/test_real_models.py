@@ -10,8 +10,8 @@ import onnxruntime as ort
 import pytest
 
 from pytest_ortperf.config.model_refs import parse_hub
-from pytest_ortperf.models import hub
-from pytest_ortperf.runtimes.environments import Environments
+from pytest_ortperf.environments.virtualenvs import Environments
+from pytest_ortperf.targets.model.archive import hub
 
 pytestmark = pytest.mark.extended
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/"

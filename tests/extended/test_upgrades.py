@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from uv import find_uv_bin
 
-from pytest_ortperf.runtimes import environments
+from pytest_ortperf.environments import virtualenvs
 from tests import graphs
 
 pytestmark = [pytest.mark.extended, pytest.mark.skipif(sys.version_info >= (3, 13), reason="1.18 has no such wheel")]
@@ -97,7 +97,7 @@ def test_two_runs_at_once_make_one_environment_and_a_failure_leaves_none(project
     command = [sys.executable, "-m", "pytest_ortperf.cli", "runtimes", "sync", "--runtime=onnxruntime==1.21.0"]
     assert [run.wait(600) for run in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     assert project.ortperf("runtimes", "sync", "--runtime=onnxruntime==0.0.404").code == 1
-    (folder,) = environments.home().iterdir()
+    (folder,) = virtualenvs.home().iterdir()
     assert json.loads((folder / "ortperf.json").read_text())["install"] == ["onnxruntime==1.21.0"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_ortperf.config.providers import CUDA, TENSORRT
-from pytest_ortperf.runtimes.lab import Lab
+from pytest_ortperf.environments.lab import Lab
 from pytest_ortperf.system import host
 from tests import graphs
 

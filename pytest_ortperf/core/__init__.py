@@ -1,1 +1,0 @@
-"""Records, units and errors that every layer shares."""

@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: checks, evidence, verdicts, records, units and errors."""

@@ -1,0 +1,114 @@
+"""Quantities as people type and read them."""
+
+import math
+import re
+
+from pytest_ortperf.domain.errors import UsageError
+
+_QUANTITY = re.compile(r"\+?(\d+(?:[.,]\d*)?|\.\d+)(e[+-]?\d+)?\s*(\D*)", re.IGNORECASE | re.ASCII)
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "min": 6e4}
+_SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_BYTES = {"b": 1.0, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2.0**10, "mib": 2.0**20, "gib": 2.0**30}
+_RATES = {"": 1.0, "/s": 1.0, "calls/s": 1.0, "qps": 1.0, "rps": 1.0}
+
+
+def _split(value: object, what: str, example: str) -> tuple[float, str]:
+    text = " ".join(str(value).split())
+    match = _QUANTITY.fullmatch(text)
+    # 1,500 is one and a half in one country and fifteen hundred in the next.
+    if not match or re.fullmatch(r"[1-9]\d*,\d{3}", match[1]):
+        raise UsageError(f"{what}: can't read {text!r}. Write it like {example}.")
+    number = float(match[1].replace(",", ".") + (match[2] or ""))
+    if not math.isfinite(number):
+        raise UsageError(f"{what}: {text!r} is too large. Write it like {example}.")
+    return number, match[3].lower()
+
+
+def _positive(value: object, what: str, units: dict[str, float], example: str) -> float:
+    number, unit = _split(value, what, example)
+    if unit not in units:
+        known = ", ".join(name for name in units if name and name.isascii())
+        raise UsageError(f"{what}: {str(value)!r} needs one of the units {known}, as in {example}.")
+    if number == 0:
+        raise UsageError(f"{what} must be more than zero, as in {example}.")
+    return number * units[unit]
+
+
+def parse_fraction(value: object, what: str) -> float:
+    """`5%` as 0.05. A bare number could mean either, so it is refused."""
+    number, unit = _split(value, what, "5%")
+    if unit == "%":
+        return number / 100
+    if unit:
+        raise UsageError(f"{what}: {str(value)!r} is not a percentage. Write it like 5%; a budget takes a time.")
+    guess = f"{number * 100:g}% or {number:g}%" if 0 < number < 1 else f"{number:g}%"
+    raise UsageError(f"{what}: {value} needs its unit. Did you mean {guess}?")
+
+
+def parse_ms(value: object, what: str) -> float:
+    return _positive(value, what, _MILLISECONDS, "20ms")
+
+
+def parse_seconds(value: object, what: str) -> float:
+    return _positive(value, what, _SECONDS, "30s")
+
+
+def parse_bytes(value: object, what: str) -> float:
+    return _positive(value, what, _BYTES, "500MB")
+
+
+def parse_rate(value: object, what: str) -> float:
+    return _positive(value, what, _RATES, "200/s")
+
+
+def parse_count(value: object, what: str, least: int = 1) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+        raise UsageError(f"{what}: {text!r} is not a whole number of {least} or more.")
+    return int(text)
+
+
+def parse_switch(value: object, what: str) -> bool:
+    text = str(value).strip().lower()
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text in ("0", "false", "no", "off"):
+        return False
+    raise UsageError(f"{what}: {str(value)!r} is neither true nor false.")
+
+
+def time_unit(ms: float) -> tuple[str, float]:
+    """The unit that suits this time, and how many of it make a millisecond."""
+    if ms < 0.1:
+        return "µs", 1e3
+    return ("ms", 1.0) if ms < 1e4 else ("s", 1e-3)
+
+
+def format_ms(ms: float, like: float | None = None) -> str:
+    """`like` picks the unit, so that a table can keep to one."""
+    unit, scale = time_unit(abs(ms) if like is None else like)
+    return f"{ms * scale:,.2f} {unit}"
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_fraction(fraction: float) -> str:
+    return f"{fraction * 100:.4g}%"
+
+
+def format_change(ratio: float, low: float | None = None, high: float | None = None) -> str:
+    """`+12.4% [+9.1, +15.8]`, or a factor where a percentage would be hard to read."""
+    if ratio >= 10:
+        return f"{ratio:,.1f}x" + ("" if low is None or high is None else f" [{low:,.1f}, {high:,.1f}]")
+    interval = "" if low is None or high is None else f" [{(low - 1) * 100:+.1f}, {(high - 1) * 100:+.1f}]"
+    return f"{(ratio - 1) * 100:+.1f}%{interval}"
+
+
+def rounded(value: float) -> float:
+    """Five significant digits: more would be noise in a file that people review."""
+    return float(f"{value:.5g}")

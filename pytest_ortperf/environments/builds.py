@@ -1,0 +1,174 @@
+"""Builds of onnxruntime that workers can run on, today's and those that baselines name."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
+from pytest_ortperf.domain.errors import Unobtainable, UsageError, WorkerError
+from pytest_ortperf.domain.results import Json
+from pytest_ortperf.environments import machine, virtualenvs
+from pytest_ortperf.system import host
+from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
+
+# All that a baseline file can make us install. Exact names: anyone can publish one that starts alike.
+_OFFICIAL = {f"onnxruntime{suffix}" for suffix in ("", "-gpu", "-openvino", "-directml", "-qnn", "-webgpu")}
+_OFFICIAL_PLUGINS = {f"onnxruntime-ep-{name}" for name in ("webgpu", "openvino", "nv-tensorrt-rtx")}
+_CUDA_LIBRARIES = {
+    f"nvidia-{name}{suffix}"
+    for name in ("cublas", "cuda-nvrtc", "cuda-runtime", "cufft", "curand", "nvjitlink")
+    for suffix in ("", "-cu11", "-cu12")
+} | {f"nvidia-cudnn-cu{major}" for major in (11, 12, 13)}
+_VERSION = re.compile(r"[0-9]{1,4}(\.[0-9]{1,6}){1,3}((a|b|rc|\.post|\.dev)[0-9]{1,14})?")
+_LAST_NUMPY_1 = "1.26.4"
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_SOURCE", "COVERAGE_PROCESS_START")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    python: str
+    facts: Json
+    """As the worker describes itself."""
+
+    @property
+    def label(self) -> str:
+        return describe(self.facts)
+
+    def record(self, provider: Provider) -> Json:
+        """What a baseline keeps, to have this runtime again."""
+        record = {
+            "platform": machine.platform_name(),
+            "distribution": self.facts["distribution"],
+            "version": self.facts["version"],
+        }
+        if self.facts["build"]:
+            record["build"] = self.facts["build"]
+        if plugin := self.facts["plugins"].get(provider.full_name):
+            record["plugin"] = {"distribution": plugin["distribution"], "version": plugin["version"]}
+        libraries = {name: version for name, version in self.facts["libraries"].items() if name in _CUDA_LIBRARIES}
+        if provider.vendor == "nvidia" and libraries:
+            record["libraries"] = libraries
+        return record
+
+    def is_as_recorded(self, record: Json) -> bool:
+        plugins = [None, *self.facts["plugins"].values()]
+        return any(describe(self.facts | {"plugin": plugin}) == describe(record) for plugin in plugins)
+
+
+def describe(record: Json) -> str:
+    """A runtime's identity, in words. Two records are the same runtime when these are equal."""
+    text = f"{record['distribution']} {record['version']}"
+    if record.get("build"):
+        text += f" (build {record['build']})"
+    if plugin := record.get("plugin"):
+        text += f" with {plugin['distribution']} {plugin['version']}"
+    return text
+
+
+def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
+    dropped = _NOT_INHERITED if python == sys.executable else (*_NOT_INHERITED, "PYTHONPATH", "PYTHONHOME")
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+    # numpy's own BLAS threads would spin beside the model's.
+    merged = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **inherited, **variables}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def pinned_wheels(record: Json, numpy_version: str) -> list[str]:
+    """The requirements for a baseline's runtime. The file is not trusted, so each is checked."""
+    wanted = [(record["distribution"], record["version"], _OFFICIAL)]
+    if plugin := record.get("plugin"):
+        wanted.append((plugin["distribution"], plugin["version"], _OFFICIAL_PLUGINS))
+    wanted += [(name, version, _CUDA_LIBRARIES) for name, version in record.get("libraries", {}).items()]
+    for name, version, allowed in wanted:
+        if name not in allowed or not _VERSION.fullmatch(version):
+            raise Unobtainable(f"{name} {version} is not an official release, so a baseline can't have it installed")
+    old = tuple(map(int, re.findall(r"\d+", record["version"])[:2])) <= (1, 18)
+    return [
+        *(f"{name}=={version}" for name, version, _ in wanted),
+        f"numpy=={_LAST_NUMPY_1 if old else numpy_version}",
+    ]
+
+
+class Builds:
+    def __init__(self, launcher: Launcher, root: Path, offline: bool, announce: Callable[[str], None]) -> None:
+        self._launcher = launcher
+        self.environments = virtualenvs.Environments(root, offline, announce)
+        self._by_python: dict[str, Runtime] = {}
+        self._by_spec: dict[RuntimeSpec, Runtime] = {}
+
+    def get(self, spec: RuntimeSpec = CURRENT) -> Runtime:
+        if spec not in self._by_spec:
+            try:
+                if spec.install:
+                    self._by_spec[spec] = self._installed(list(spec.install), exact=False)
+                else:
+                    self._by_spec[spec] = self._at(str(spec.python or sys.executable))
+            except Refusal as refusal:
+                raise UsageError(_why_it_does_not_start(spec, refusal)) from None
+            except (Unobtainable, WorkerError) as error:
+                raise UsageError(
+                    f"The runtime {spec} can't be used: {error}. Check it with `ortperf runtimes sync`."
+                ) from None
+        return self._by_spec[spec]
+
+    def recorded(self, record: Json, today: Runtime) -> Runtime:
+        """The runtime that a baseline names: one that is at hand, or else installed now."""
+        for runtime in (today, *self._by_python.values()):
+            if runtime.is_as_recorded(record):
+                return runtime
+        try:
+            if record.get("build"):
+                runtime = self._own_build(record)
+            else:
+                runtime = self._installed(pinned_wheels(record, today.facts["numpy"]), exact=True)
+        except WorkerError as error:
+            raise Unobtainable(f"{describe(record)} doesn't start here: {error}") from None
+        if not runtime.is_as_recorded(record):
+            raise Unobtainable(f"installing {describe(record)} gave {runtime.label}")
+        return runtime
+
+    def _own_build(self, record: Json) -> Runtime:
+        pythons = [sys.executable] + [
+            str(host.interpreter_of(folder))
+            for folder, install in virtualenvs.cached()
+            if any(".whl" in item for item in install)
+        ]
+        for python in pythons:
+            try:
+                if self._at(python).is_as_recorded(record):
+                    return self._at(python)
+            except WorkerError:
+                continue
+        raise Unobtainable(
+            f"{describe(record)} is a build of your own, and is not in the cache "
+            "(`ortperf runtimes sync --runtime OLD.whl` puts it there)"
+        )
+
+    def _installed(self, install: list[str], exact: bool) -> Runtime:
+        folder = self.environments.provide(install, exact)
+        try:
+            return self._at(str(host.interpreter_of(folder)))
+        except WorkerError:  # damaged since it was made
+            virtualenvs.remove(folder)
+            return self._at(str(host.interpreter_of(self.environments.provide(install, exact))))
+
+    def _at(self, python: str) -> Runtime:
+        if python not in self._by_python:
+            worker = self._launcher.start(python, worker_environment(python, {}))
+            try:
+                self._by_python[python] = Runtime(python, worker.ask("describe", START_TIMEOUT_S))
+            finally:
+                worker.close()
+        return self._by_python[python]
+
+
+def _why_it_does_not_start(spec: RuntimeSpec, refusal: Refusal) -> str:
+    if refusal.missing_module != "onnxruntime":
+        return f"onnxruntime doesn't start in {spec}: {refusal}. Reinstall it, with only one of its wheels."
+    if spec == CURRENT:
+        return "onnxruntime is not installed: pip install 'pytest-ortperf[cpu]', or [gpu] for NVIDIA GPUs."
+    return f"The runtime {spec} has no onnxruntime. Install it there, or add it to the runtime's list."

@@ -1,0 +1,67 @@
+"""Everything that a run holds open on this machine."""
+
+import functools
+import shutil
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.runtime_specs import RuntimeSpec
+from pytest_ortperf.environments.availability import Availability
+from pytest_ortperf.environments.builds import Builds, Runtime, worker_environment
+from pytest_ortperf.environments.gpus import Gpus
+from pytest_ortperf.system import files
+from pytest_ortperf.system.leases import Leases
+from pytest_ortperf.system.workers import Launcher, Worker
+
+
+class Lab:
+    def __init__(self, root: Path, offline: bool, progress: Callable[[str], None] = lambda text: None) -> None:
+        self.progress = progress
+        self.launcher = Launcher(root)
+        self.leases = Leases()
+        self.gpus = Gpus()
+        self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
+        self.availability = Availability(self.launcher, self.gpus)
+        self.recent_reference_ms: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=60))
+        """How fast so many cores have lately been. A record over the whole run would get ever harder to match."""
+        self._standing: dict[str, Worker] = {}
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        return files.scratch_folder()
+
+    def now(self) -> float:
+        """Seconds, not counting those spent waiting for another run's cores."""
+        return time.monotonic() - self.leases.waited_s
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def warm(self) -> None:
+        self.launcher.warm(sys.executable, worker_environment(sys.executable, {}))
+
+    def standing_worker(self, runtime: Runtime) -> Worker:
+        """One that lasts the whole run, for work that needs no fresh process."""
+        if runtime.python not in self._standing or self._standing[runtime.python].closed:
+            self._standing[runtime.python] = self.launcher.start(runtime.python, worker_environment(runtime.python, {}))
+        return self._standing[runtime.python]
+
+    def found_providers(self, spec: RuntimeSpec) -> list[Provider]:
+        """Broken ones too: one that has a baseline must fail, not vanish."""
+        runtime = self.builds.get(spec)
+        return [
+            provider
+            for provider in self.availability.installed(runtime)
+            if self.availability.status(runtime, provider, {}, {}).state != "absent"
+        ]
+
+    def close(self) -> None:
+        while self._standing:
+            self._standing.popitem()[1].close()
+        self.launcher.close()
+        if "scratch" in self.__dict__:
+            shutil.rmtree(self.__dict__.pop("scratch"), ignore_errors=True)

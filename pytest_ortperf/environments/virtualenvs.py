@@ -1,0 +1,140 @@
+"""Virtual environments for other builds of onnxruntime: made with uv, cached, whole or absent."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pytest_ortperf.domain.errors import Unobtainable
+from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.environments import package_index
+from pytest_ortperf.system import files, host
+
+_MANIFEST = "ortperf.json"
+_INSTALL_TIMEOUT_S = 1800
+_MOST_RELEASES = 200
+# Without these, uv spends most of a minute on a network that isn't there.
+_IMPATIENCE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
+
+
+def home() -> Path:
+    return files.cache_folder() / "runtimes"
+
+
+def cached() -> list[tuple[Path, list[str]]]:
+    """Each finished environment, and what it was asked to hold."""
+    found = []
+    for manifest in sorted(home().glob(f"[!.]*/{_MANIFEST}")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            found.append((manifest.parent, list(json.loads(manifest.read_bytes())["install"])))
+    return found
+
+
+def remove(folder: Path) -> None:
+    with files.locked(folder, _INSTALL_TIMEOUT_S):
+        with contextlib.suppress(OSError):
+            (folder / _MANIFEST).unlink()  # first, so that what is left is never taken for whole
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class Environments:
+    def __init__(self, root: Path, offline: bool, announce: Callable[[str], None]) -> None:
+        self._root = root
+        self._offline = offline
+        self._announce = announce
+        self._failures: dict[Path, str] = {}
+
+    def provide(self, install: Sequence[str], exact: bool = False) -> Path:
+        """The environment's folder. With `exact`, just these wheels go in, and nothing that they ask for."""
+        contents = [files.sha256_of(Path(item)) if os.path.isfile(item) else item for item in install]
+        identity = [sorted(contents), exact, sys.implementation.cache_tag, sysconfig.get_platform()]
+        folder = home() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        if not _is_whole(folder) and folder not in self._failures:
+            try:
+                self._build(folder, install, exact)
+            except (Unobtainable, OSError) as error:
+                self._failures[folder] = f"{os.path.basename(install[0])} can't be installed: {error}"
+        if folder in self._failures:
+            raise Unobtainable(self._failures[folder])
+        return folder
+
+    def releases(self, distribution: str, after: str, before: str) -> list[str]:
+        """The versions between two that have a wheel for this Python, oldest first."""
+        found: list[str] = []
+        with tempfile.TemporaryDirectory() as folder:
+            wanted = Path(folder, "wanted.txt")
+            while len(found) < _MOST_RELEASES:
+                wanted.write_text(f"{distribution}>{after},<{found[0] if found else before}")
+                try:
+                    command = ["pip", "compile", "--python", sys.executable, "--no-deps", "--only-binary", ":all:"]
+                    self._uv([*command, "--upgrade", "--output-file", f"{folder}/found.txt"], [str(wanted)])
+                except Unobtainable as error:
+                    if "No solution found" in str(error) or "unsatisfiable" in str(error):
+                        break
+                    raise
+                found.insert(0, re.findall(r"(?m)^[\w-]+==(\S+)", Path(folder, "found.txt").read_text())[0])
+        return found
+
+    def _build(self, folder: Path, install: Sequence[str], exact: bool) -> None:
+        if self._offline:
+            raise Unobtainable("it isn't in the cache, and the run is offline")
+        with files.locked(folder, _INSTALL_TIMEOUT_S):
+            if _is_whole(folder):
+                return
+            self._announce(f"installing {os.path.basename(install[0])}")
+            draft = folder.with_name(f".{folder.name}")
+            for leftover in (draft, folder):
+                shutil.rmtree(leftover, ignore_errors=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._uv(["venv", "--no-project", "--python", sys.executable, str(draft)])
+                command = ["pip", "install", "--python", str(host.interpreter_of(draft))]
+                self._uv([*command, *(["--no-deps", "--only-binary", ":all:"] if exact else [])], install)
+                if not exact and _needs_numpy_1(draft):
+                    self._uv(command, ["numpy<2"])
+                (draft / _MANIFEST).write_text(json.dumps({"install": list(install)}))
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _uv(self, arguments: list[str], install: Sequence[str] = ()) -> None:
+        from uv import find_uv_bin
+
+        variables, options = package_index.uv_settings(self._root)
+        # The project's own pins describe today's environment, not this one.
+        inherited = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
+        try:
+            done = subprocess.run(
+                [find_uv_bin(), "--quiet", *arguments, *([*options, "--", *install] if install else [])],
+                cwd=self._root,
+                env={**_IMPATIENCE, **inherited, **variables},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_INSTALL_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unobtainable(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
+        if done.returncode:
+            raise Unobtainable(" ".join(last_lines(done.stderr, 8, 300).split()))
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file() and host.interpreter_of(folder).exists()
+
+
+def _needs_numpy_1(folder: Path) -> bool:
+    """onnxruntime 1.18 and older were built against numpy 1, and don't all say so."""
+    return any(
+        any(folder.glob(f"{packages}/onnxruntime*-1.1[0-8].*.dist-info"))
+        for packages in ("lib/*/site-packages", "Lib/site-packages")
+    )

@@ -1,1 +1,0 @@
-"""Model files, their signatures and their inputs."""

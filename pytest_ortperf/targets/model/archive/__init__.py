@@ -1,0 +1,1 @@
+"""Where models are kept, so that an old one can be had again."""

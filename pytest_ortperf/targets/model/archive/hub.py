@@ -1,0 +1,65 @@
+"""Models on the Hugging Face hub.
+
+huggingface_hub is no dependency: it brings pytest plugins that would slow every test run. Where it
+isn't installed, it gets an environment of its own in the cache.
+"""
+
+import importlib.util
+import posixpath
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_ortperf.config.model_refs import HubFile
+from pytest_ortperf.domain.errors import Unobtainable, UsageError
+from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.environments.virtualenvs import Environments
+from pytest_ortperf.system import host
+from pytest_ortperf.targets.model.files import graph_of
+
+_TIMEOUT_S = 4 * 3600
+_DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download
+offline, repo, revision, *files = sys.argv[1:]
+try:
+    for file in files:
+        path = hf_hub_download(repo, file, revision=revision or None, local_files_only=offline == "True")
+except Exception as error:
+    sys.exit(" ".join(str(error).split())[:400])
+sys.stdout.buffer.write(b"\\n" + path.encode())
+"""
+
+
+def download(wanted: HubFile, environments: Environments, offline: bool) -> tuple[Path, HubFile]:
+    """The model in the hub's cache, with its external data, and the commit that it came from."""
+    address = f"hf://{wanted.repo}/{wanted.file}" + (f"@{wanted.revision}" if wanted.revision else "")
+    python = sys.executable
+    if importlib.util.find_spec("huggingface_hub") is None:
+        try:
+            python = str(host.interpreter_of(environments.provide(["huggingface-hub"])))
+        except Unobtainable as error:
+            raise UsageError(f"Can't fetch {address}: {error}. Run `pip install huggingface-hub`.") from None
+
+    def fetch(revision: str | None, files: list[str]) -> Path:
+        command = [python, "-c", _DOWNLOAD, str(offline), wanted.repo, revision or "", *files]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise UsageError(f"Downloading {address} took too long. Download it first, and give its path.") from None
+        if done.returncode and offline:
+            raise UsageError(f"{address} isn't in the hub's cache. Run once without --ort-offline.")
+        if done.returncode:
+            raise UsageError(
+                f"Can't download {address}: {last_lines(done.stderr.decode(errors='replace'), 1)} "
+                "Check the name and revision; a private model needs HF_TOKEN."
+            )
+        return Path(done.stdout.rpartition(b"\n")[2].decode())
+
+    path = fetch(wanted.revision, [wanted.file])
+    pinned = replace(wanted, revision=path.parents[wanted.file.count("/")].name)
+    if (graph := graph_of(path)) and graph.external_files:
+        folder = posixpath.dirname(wanted.file)
+        fetch(pinned.revision, [posixpath.normpath(posixpath.join(folder, name)) for name in graph.external_files])
+    return path, pinned

@@ -1,0 +1,148 @@
+"""A model on disk: its files, their digest, and what is wrong with them."""
+
+import hashlib
+import os
+import re
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from pytest_ortperf.config.model_refs import HubFile
+from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.system.files import sha256_of
+from pytest_ortperf.targets.model.graph import Graph, read_graph
+from pytest_ortperf.targets.model.wire import Malformed
+
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\r?\nsize (\d+)")
+_GRAPHS_KEPT = 8
+Stamp = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    path: Path
+    external: tuple[str, ...]
+    """Locations of external data, relative to the model's folder."""
+    digest: str
+    """SHA-256 of the file; with external data, of every file's SHA-256."""
+    file_digest: str
+    size: int
+    stamp: Stamp
+    hub: HubFile | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *(self.path.parent / location for location in self.external)]
+
+    def has_changed(self) -> bool:
+        return _stamp(self.paths) != self.stamp
+
+
+def _stamp(paths: list[Path]) -> Stamp:
+    try:
+        return tuple((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
+    except OSError:
+        return ()
+
+
+def lfs_pointer(head: bytes) -> tuple[str, int] | None:
+    """The digest and size of the file that this pointer stands for."""
+    match = _LFS_POINTER.match(head.removeprefix(b"\xef\xbb\xbf"))
+    return (match[1].decode(), int(match[2])) if match else None
+
+
+def is_ort_format(head: bytes) -> bool:
+    return head[4:8] == b"ORTM"
+
+
+def stays_inside(location: str) -> bool:
+    """Whether a relative path keeps below the folder that it starts from, on any system."""
+    windows = PureWindowsPath(location)
+    return bool(PurePosixPath(location).parts) and not (windows.anchor or ".." in windows.parts or "\0" in location)
+
+
+def _head(path: Path, what: str) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{what} {path} is not a file. Give the path of a model.")
+        with path.open("rb") as file:
+            head = file.read(1024)
+    except FileNotFoundError:
+        neighbours = [item.name for item in path.parent.glob("*") if item.suffix.lower() in (path.suffix, ".onnx")]
+        raise UsageError(
+            f"{what} {path} doesn't exist.{did_you_mean(path.name, neighbours)} "
+            "Check the path, or build or download it first."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"{what} {path} can't be read: {error.strerror}. Check its permissions.") from None
+    if lfs_pointer(head):
+        raise UsageError(
+            f"{what} {path} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull`; with actions/checkout, set `lfs: true`."
+        )
+    return head
+
+
+def graph_of(path: Path) -> Graph | None:
+    """None for onnxruntime's own .ort format, which only onnxruntime reads."""
+    head = _head(path, "The model")
+    if not head:
+        raise UsageError(f"The model {path} is empty. Export or download it again.")
+    if is_ort_format(head):
+        return None
+    try:
+        with path.open("rb") as file:
+            graph = read_graph(file)
+    except Malformed as error:
+        if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
+            raise UsageError(f"{path} is an archive or a checkpoint, not an ONNX model. Export it to ONNX.") from None
+        raise UsageError(
+            f"The model {path} is truncated, or is not ONNX: {error}. Export or download it again."
+        ) from None
+    for location in graph.external_files:
+        if not stays_inside(location):
+            raise UsageError(
+                f"The model {path} keeps data at {location!r}, outside its folder. "
+                "Save it again with the data beside it."
+            )
+    return graph
+
+
+class ModelReader:
+    """Reads and hashes each model once, unless it changes."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, ModelFiles] = {}
+        self._graphs: OrderedDict[tuple[Path, Stamp], Graph | None] = OrderedDict()
+
+    def graph(self, path: Path) -> Graph | None:
+        key = (path, _stamp([path]))
+        if key not in self._graphs:
+            self._graphs[key] = graph_of(path)
+            if len(self._graphs) > _GRAPHS_KEPT:
+                self._graphs.popitem(last=False)
+        return self._graphs[key]
+
+    def check(self, path: Path) -> tuple[str, ...]:
+        """Refuse a model that isn't whole. Returns the locations of its external data."""
+        graph = self.graph(path)
+        needed = graph.external_files if graph else {}
+        for location, least in needed.items():
+            data = path.parent / location
+            _head(data, f"{path.name}'s external data")
+            if data.stat().st_size < least:
+                raise UsageError(
+                    f"{path.name}'s external data {data} is truncated: it has {data.stat().st_size:,} "
+                    f"of {least:,} bytes. Export or download it again."
+                )
+        return tuple(sorted(needed))
+
+    def files(self, path: Path) -> ModelFiles:
+        if path not in self._files or self._files[path].has_changed():
+            external = self.check(path)
+            paths = [path, *(path.parent / location for location in external)]
+            stamp = _stamp(paths)
+            digests = [sha256_of(item) for item in paths]
+            digest = hashlib.sha256(" ".join(digests).encode()).hexdigest() if external else digests[0]
+            self._files[path] = ModelFiles(path, external, digest, digests[0], sum(row[0] for row in stamp), stamp)
+        return self._files[path]

@@ -1,0 +1,214 @@
+"""A model's inputs, nodes and the shapes of its weights. Field numbers are those of onnx.proto."""
+
+import functools
+import struct
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from pytest_ortperf.targets.model.wire import Malformed, Reader, Span, as_integer
+
+Dim = int | str | None
+_FEW = 64
+"""Of a list, only so many values are read: tree ensembles hold millions."""
+_DEEPEST = 100
+_INTEGER_FORMATS = {6: "i", 7: "q"}
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    element: int = 0
+    """ONNX's number for the element type; for a map, that of its values."""
+    shape: tuple[Dim, ...] | None = None
+    """None when even the rank is unknown."""
+    kind: Literal["tensor", "sequence", "map", "unsupported"] = "tensor"
+    key_element: int = 0
+    optional: bool = False
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, list[Any]]
+
+
+class Constant(NamedTuple):
+    shape: tuple[int, ...]
+    integers: tuple[int, ...] = ()
+    """The values, if they are a few integers."""
+
+
+@dataclass
+class Graph:
+    """The nodes of Loop and If bodies stand in one list with the rest."""
+
+    inputs: list[Input] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Constant] = field(default_factory=dict)
+    external_files: dict[str, int] = field(default_factory=dict)
+    """Each file's location, and the least size that it must have."""
+
+    @functools.cached_property
+    def consumers(self) -> dict[str, list[tuple[Node, int]]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for slot, name in enumerate(node.inputs):
+                found[name].append((node, slot))
+        return dict(found)
+
+    @functools.cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+
+def read_graph(file: BinaryIO) -> Graph:
+    parser = _Parser(Reader(file))
+    seen, ir_version = set(), 0
+    for number, value in parser.reader.fields(parser.reader.whole):
+        seen.add(number)
+        if number == 1:
+            ir_version = as_integer(value)
+        elif number == 7:
+            declared = parser.graph(value, 0)
+            parser.result.inputs = [item for item in declared if item.name not in parser.result.constants]
+        elif number == 25:  # a function's nodes can have external data too
+            for inner, node in parser.reader.fields(value):
+                if inner == 7:
+                    parser.node(node, 1)
+    if 7 not in seen or (ir_version >= 3 and 8 not in seen):
+        raise Malformed("it has no graph" if 7 not in seen else "it ends before its opset")
+    return parser.result
+
+
+class _Parser:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.result = Graph()
+
+    def graph(self, span: Span | int, depth: int) -> list[Input]:
+        if depth > _DEEPEST:
+            raise Malformed("its graphs nest too deeply")
+        inputs = []
+        for number, value in self.reader.fields(span):
+            if number == 1:
+                self.result.nodes += self.node(value, depth)
+            elif number == 5:
+                self.result.constants.update([self.tensor(value)])
+            elif number == 15:
+                self.result.constants.update(self.sparse(value)[:1])
+            elif number == 11:
+                parts = dict(self.reader.fields(value))
+                inputs.append(self.typed(self.reader.text(parts.get(1, Span(0, 0))), parts.get(2, Span(0, 0))))
+        return inputs
+
+    def typed(self, name: str, span: Span | int, depth: int = 0) -> Input:
+        for number, value in self.reader.fields(span):
+            if number not in (1, 4, 5, 9) or depth > 2:
+                continue
+            parts = dict(self.reader.fields(value))
+            if number == 1:
+                return Input(name, as_integer(parts.get(1, 0)), self.shape(parts[2]) if 2 in parts else None)
+            inner = self.typed(name, parts.get(2 if number == 5 else 1, Span(0, 0)), depth + 1)
+            if number == 9:
+                return Input(name, inner.element, inner.shape, inner.kind, inner.key_element, optional=True)
+            if inner.kind == "tensor" and number == 4:
+                return Input(name, inner.element, inner.shape, "sequence")
+            if inner.kind == "tensor":
+                return Input(name, inner.element, (), "map", as_integer(parts.get(1, 0)))
+        return Input(name, kind="unsupported")
+
+    def shape(self, span: Span | int) -> tuple[Dim, ...]:
+        dims: list[Dim] = []
+        for _, dim in self.reader.fields(span):
+            parts = dict(self.reader.fields(dim))
+            size = as_integer(parts.get(1, -1))
+            name = self.reader.text(parts[2]).strip() if 2 in parts else ""
+            if name.isascii() and name.isdigit() and len(name) < 10:
+                size = int(name)
+            dims.append(size if size >= 0 else None if name in ("", "-1", "?", "None") else name)
+        return tuple(dims)
+
+    def node(self, span: Span | int, depth: int) -> list[Node]:
+        op, inputs, outputs = "", [], []
+        attributes: dict[str, list[Any]] = {}
+        for number, value in self.reader.fields(span):
+            if number == 1:
+                inputs.append(self.reader.text(value))
+            elif number == 2:
+                outputs.append(self.reader.text(value))
+            elif number == 4:
+                op = self.reader.text(value)
+            elif number == 5:
+                attributes.update([self.attribute(value, depth)])
+        if op == "Constant" and outputs:
+            values = next(iter(attributes.values()), [])
+            if values and isinstance(values[0], Constant):
+                self.result.constants[outputs[0]] = values[0]
+            else:
+                self.result.constants[outputs[0]] = Constant(
+                    (len(values),), tuple(v for v in values if isinstance(v, int))
+                )
+            return []
+        # A loop hands its inputs to its body, which knows them by other names.
+        body = attributes.get("body", []) if op == "Loop" else []
+        handed = [
+            Node("Identity", [outer], [inner.name], {})
+            for outer, inner in zip(inputs[2:], body[2:], strict=False)
+            if isinstance(inner, Input)
+        ]
+        return [Node(op, inputs, outputs, attributes), *handed]
+
+    def attribute(self, span: Span | int, depth: int) -> tuple[str, list[Any]]:
+        name = ""
+        values: list[Any] = []
+        for count, (number, value) in enumerate(self.reader.fields(span)):
+            if number == 1:
+                name = self.reader.text(value)
+            elif number in (3, 8):
+                values += self.reader.integers(value, _FEW)
+            elif number in (4, 9):
+                values.append(self.reader.text(value))
+            elif number in (5, 10):
+                values.append(self.tensor(value)[1])
+            elif number in (6, 11):
+                values += self.graph(value, depth + 1)
+            elif number in (22, 23):
+                self.sparse(value)
+            if count >= _FEW and number in (7, 8, 9):
+                break
+        return name, values
+
+    def sparse(self, span: Span | int) -> list[tuple[str, Constant]]:
+        return [self.tensor(value) for number, value in self.reader.fields(span) if number in (1, 2)]
+
+    def tensor(self, span: Span | int) -> tuple[str, Constant]:
+        name, element, external = "", 0, False
+        shape: list[int] = []
+        integers: list[int] = []
+        entries: dict[str, str] = {}
+        for number, value in self.reader.fields(span):
+            if number == 1:
+                shape += self.reader.integers(value, _FEW)
+            elif number == 2:
+                element = as_integer(value)
+            elif number == 8:
+                name = self.reader.text(value)
+            elif number == 13:
+                parts = {key: self.reader.text(text) for key, text in self.reader.fields(value)}
+                entries[parts.get(1, "")] = parts.get(2, "")
+            elif number == 14:
+                external = value == 1
+            elif number in (5, 7) and element in _INTEGER_FORMATS and len(integers) < _FEW:
+                integers += self.reader.integers(value, _FEW)
+            elif number == 9 and element in _INTEGER_FORMATS and isinstance(value, Span):
+                code = _INTEGER_FORMATS[element]
+                data = self.reader.data(Span(value.start, min(value.end, value.start + 8 * _FEW)))
+                integers += struct.unpack_from(f"<{len(data) // struct.calcsize('<' + code)}{code}", data)
+        if external and "location" in entries:
+            numbers = [entries.get(key, "") for key in ("offset", "length")]
+            end = sum(int(text[:20]) for text in numbers if text.isascii() and text.isdigit())
+            files = self.result.external_files
+            files[entries["location"]] = max(end, files.get(entries["location"], 0))
+        return name, Constant(tuple(shape), tuple(integers) if len(integers) < _FEW else ())

@@ -1,0 +1,1 @@
+"""What a model is fed: generated values, or the user's own."""

@@ -1,0 +1,1 @@
+"""Where a model's nodes run, and what each costs."""

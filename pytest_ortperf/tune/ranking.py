@@ -1,0 +1,78 @@
+"""What the heats so far say about each candidate. Pure."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pytest_ortperf.domain.intervals import Interval, trimmed_interval
+from pytest_ortperf.measure.scores import middle_mean
+from pytest_ortperf.tune.space import Candidate
+
+_LEAST_DEVIATION = 0.007
+_SWEEPS = 8
+
+
+@dataclass(frozen=True)
+class Observation:
+    cost_ms: float
+    """The objective, as a time: less is better."""
+    times_ms: list[float] = field(default_factory=list)
+    tail_ms: float = 0.0
+    """What is held against the latency limit."""
+
+
+Heat = Mapping[Candidate, Observation]
+
+
+class Standings:
+    """Candidates in one heat met the same machine, so only differences within a heat count."""
+
+    def __init__(self, latency_limit_ms: float | None = None) -> None:
+        self.heats: list[Heat] = []
+        self.failures: dict[Candidate, str] = {}
+        self._limit_ms = latency_limit_ms
+        self._levels: dict[Candidate, float] = {}
+
+    def add(self, heat: Heat) -> None:
+        """Fits log cost = the candidate's level + the heat's, by alternating robust means."""
+        self.heats.append(heat)
+        logs = [{candidate: math.log(seen.cost_ms) for candidate, seen in one.items()} for one in self.heats]
+        known = [logs[-1][candidate] - self._levels[candidate] for candidate in heat if candidate in self._levels]
+        offset = statistics.fmean(known) if known else 0.0
+        levels = {candidate: value - offset for candidate, value in logs[-1].items()} | self._levels
+        # Heats of one are fixed measurements, with nothing to be compared to.
+        for _ in range(_SWEEPS if len(heat) > 1 else 0):
+            offsets = [statistics.fmean(value - levels[candidate] for candidate, value in one.items()) for one in logs]
+            centre = statistics.median(offsets)
+            residuals: dict[Candidate, list[float]] = {}
+            for one, offset in zip(logs, offsets, strict=True):
+                for candidate, value in one.items():
+                    residuals.setdefault(candidate, []).append(value - offset + centre)
+            levels = {candidate: middle_mean(values) for candidate, values in residuals.items()}
+        self._levels = levels
+
+    def seen(self, candidate: Candidate) -> list[Observation]:
+        return [heat[candidate] for heat in self.heats if candidate in heat]
+
+    def cost_ms(self, candidate: Candidate) -> float:
+        return math.exp(self._levels[candidate])
+
+    def overshoot(self, candidate: Candidate) -> float:
+        """How many times the latency limit its tail is; 1 when it is within."""
+        if self._limit_ms is None:
+            return 1.0
+        return max(1.0, statistics.median_low(seen.tail_ms for seen in self.seen(candidate)) / self._limit_ms)
+
+    def ranked(self) -> list[Candidate]:
+        alive = [candidate for candidate in self._levels if candidate not in self.failures]
+        return sorted(alive, key=lambda candidate: (self.overshoot(candidate), self._levels[candidate]))
+
+    def versus(self, one: Candidate, other: Candidate, since: int = 0, confidence: float = 0.95) -> Interval | None:
+        """The log of `one`'s cost over `other`'s, from the heats that held both."""
+        differences = [
+            math.log(heat[one].cost_ms / heat[other].cost_ms)
+            for heat in self.heats[since:]
+            if one in heat and other in heat
+        ]
+        return trimmed_interval(differences, confidence, _LEAST_DEVIATION) if differences else None
