@@ -23,14 +23,13 @@ import onnx
 import planted
 from huggingface_hub import hf_hub_download
 
-from pytest_ortperf.cli.context import one_model, open_workspace
-from pytest_ortperf.gate.cases import runnable_feeds
-from pytest_ortperf.gate.trial import Trial
+from pytest_ortperf.cli.context import one_model, open_project
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
+from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.tune import setup
-from pytest_ortperf.tune.measuring import Goal, WorkerTrack
-from pytest_ortperf.tune.ranking import Standings
+from pytest_ortperf.tune.measuring import Goal, WorkerMeasurer
+from pytest_ortperf.tune.ranking import Ranking
 from pytest_ortperf.tune.space import Candidate
 
 RUNS, SWEEPS, FINALS, NAIVE_RUNS = 10, 3, 20, 5
@@ -55,11 +54,11 @@ def tune(project):
     return next(entry["configuration"] for entry in entries if entry.get("recommended")), time.perf_counter() - began
 
 
-def lowest_mean(lab, track, candidates):
+def lowest_mean(machine, measurer, candidates):
     began, means = time.perf_counter(), {}
     for candidate in candidates:
-        subject = track.subject(candidate)
-        with lease(lab, subject) as cores, Side(lab, subject, cores) as side:
+        subject = measurer.subject(candidate)
+        with lease(machine.leases, subject) as cores, Side(machine.launcher, subject, cores) as side:
             side.load()
             side.first_calls()
             means[candidate.name] = statistics.fmean(side.run(20).times_ns)
@@ -80,44 +79,44 @@ def gate_all(project, candidates):
     return commands.pytest(project, "test_all.py", "--ort-against=old.onnx")[1]
 
 
-def run_heats(track, standings, field):
+def run_heats(measurer, ranking, field):
     for start in range(0, len(field), 6):
-        results = track.heat(field[start : start + 6], "thorough")
-        standings.failures |= {one: seen for one, seen in results.items() if isinstance(seen, str)}
+        results = measurer.heat(field[start : start + 6], "thorough")
+        ranking.failures |= {one: seen for one, seen in results.items() if isinstance(seen, str)}
         if observed := {one: seen for one, seen in results.items() if not isinstance(seen, str)}:
-            standings.add(observed)
+            ranking.add(observed)
 
 
 def measure(name, project):
     MODELS[name](project / "models/model.onnx")
-    with contextlib.chdir(project), open_workspace({}) as workspace:
-        lab, model = workspace.lab, one_model("models/model.onnx", workspace.settings)
-        case = setup.reference_case(workspace.settings, model)
-        trial = Trial(workspace, case, workspace.archive.today(model), None, lab.scratch)
-        runnable_feeds(trial)
-        candidates = list(setup.make_space(lab, workspace.settings, case, trial.graph, 1, "median", []).everything())
+    with contextlib.chdir(project), open_project({}) as opened:
+        machine, model = opened.machine, one_model("models/model.onnx", opened.settings)
+        case = setup.reference_case(opened.settings, model)
+        target = ModelTarget(machine, opened.models, case, opened.models.today(model), machine.scratch)
+        target.runnable_feeds()
+        candidates = list(setup.make_space(machine, opened.settings, case, target.graph, 1, "median", []).everything())
         by_name = {one.name: one for one in (Candidate(), *candidates)}
-        track, standings = WorkerTrack(lab, trial.new, trial.model.size, Goal()), Standings()
+        measurer, ranking = WorkerMeasurer(machine, target.subject, target.model.size, Goal()), Ranking()
         generator, picks, naive = random.Random(0), [], []
         for run in range(RUNS):
             picks.append(tune(project))
-            naive += [lowest_mean(lab, track, candidates)] if run < NAIVE_RUNS else []
+            naive += [lowest_mean(machine, measurer, candidates)] if run < NAIVE_RUNS else []
             if run < SWEEPS:
-                run_heats(track, standings, generator.sample(list(by_name.values()), len(by_name)))
+                run_heats(measurer, ranking, generator.sample(list(by_name.values()), len(by_name)))
                 continue
             began = time.perf_counter()
             for heat in range(FINALS):
                 if heat >= FINALS / (RUNS - SWEEPS) and time.perf_counter() - began > FINALS_S:
                     break
                 picked = [by_name[pick] for pick, _ in (*picks, *naive)]
-                field = list(dict.fromkeys([*standings.ranked()[:8], *picked]))
-                run_heats(track, standings, generator.sample(field, len(field)))
+                field = list(dict.fromkeys([*ranking.ranked()[:8], *picked]))
+                run_heats(measurer, ranking, generator.sample(field, len(field)))
             if run == RUNS // 2:
                 gating_s = gate_all(project, candidates)
-    best = next(one for one in standings.ranked() if len(standings.seen(one)) >= FINALS / 2)
+    best = next(one for one in ranking.ranked() if len(ranking.seen(one)) >= FINALS / 2)
     print(f"{name}: {len(candidates)} candidates, gated in {gating_s:.0f} s; the best is {best.name}")
     for label, found in (("tuner", picks), ("20 calls each", naive)):
-        gaps = sorted(standings.cost_ms(by_name[pick]) / standings.cost_ms(best) - 1 for pick, _ in found)
+        gaps = sorted(ranking.cost_ms(by_name[pick]) / ranking.cost_ms(best) - 1 for pick, _ in found)
         seconds = statistics.median(seconds for _, seconds in found)
         print(
             f"  {label}: within 3% in {sum(gap <= 0.03 for gap in gaps)} of {len(gaps)}, worst {gaps[-1]:+.1%}; "

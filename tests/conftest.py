@@ -1,5 +1,6 @@
 """Loaded even by `pytest --ort-model X` in a clone, so it imports only what a user has."""
 
+import contextlib
 import importlib
 import os
 import pkgutil
@@ -27,7 +28,15 @@ def _imported():
     for module in pkgutil.walk_packages(pytest_ortperf.__path__, "pytest_ortperf."):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
-    for name in ("ml_dtypes", "filelock", "fsspec", "numpy.ma", "packaging.requirements", "packaging.version"):
+    for name in (
+        "ml_dtypes",
+        "filelock",
+        "fsspec",
+        "numpy.ma",
+        "packaging.requirements",
+        "packaging.version",
+        "platformdirs",
+    ):
         importlib.import_module(name)
 
 
@@ -53,12 +62,20 @@ def project(_imported, request, monkeypatch, tmp_path_factory):
     return Project(pytester, monkeypatch, outside)
 
 
+@pytest.fixture(scope="session")
+def _launcher(_imported, tmp_path_factory):
+    from pytest_ortperf.system.workers import Launcher
+
+    with contextlib.closing(Launcher(tmp_path_factory.mktemp("workers"))) as launcher:
+        yield launcher
+
+
 @pytest.fixture
-def script(project, monkeypatch):
+def script(project, monkeypatch, _launcher):
     """Real workers whose clocks are scripted: a call takes what its model says that it costs."""
     from tests.scripted import Script
 
-    return Script(monkeypatch)
+    return Script(monkeypatch, _launcher)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import json
 
+from pytest_ortperf.domain.documents import from_json
+from pytest_ortperf.domain.results import Report
 from tests import FORMAT_1
 
 HOSTILE = '=1+1 </script><img src=x onerror="document.title=1"> | `a` \\| [x](y) @all\n::error::x,\x1b[31m'
@@ -26,4 +28,4 @@ def document(count=1, name="model"):
             }
             | {"message": f"{name} is slower\n{case['message']}", "notes": [name], "baseline": f"{model}.json"}
         )
-    return report | {"cases": cases}
+    return from_json(report | {"cases": cases}, Report)

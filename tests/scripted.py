@@ -2,15 +2,23 @@
 
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.environments import machine
-from pytest_ortperf.environments.lab import Lab
+import msgspec
+
+from pytest_ortperf.environments import hardware
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system.workers import Launcher
+from pytest_ortperf.worker import messages, values
+
+# These differ from test to test, and mean nothing to a worker.
+_PER_TEST = ("HOME", "USERPROFILE", "CI", "GIT", "ORTPERF_", "PYTEST_")
 
 
 class Script:
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, launcher):
+        """`launcher` lasts for all the tests, so that onnxruntime isn't imported again for every pytest run."""
         self.seconds = 0.0
         self.calls = 0
         self.loads = []
@@ -19,40 +27,54 @@ class Script:
         """Slows everything, the reference workloads too."""
         self.factor = lambda load, call: 1.0
         """Slows a model's call, given its worker's load request and the call's number in that worker."""
+        self.load_ms = lambda load: 5.0
         self.replies = {}
-        """Replaces the replies to other commands, given the load request."""
+        """Replaces the replies to a type of request, given the load request."""
         self._monkeypatch = monkeypatch
-        start = Launcher.start
-        monkeypatch.setattr(Launcher, "start", lambda *given, **named: _Worker(self, start(*given, **named)))
-        monkeypatch.setattr(Lab, "now", lambda lab: self.seconds)
-        monkeypatch.setattr(Lab, "sleep", lambda lab, seconds: setattr(self, "seconds", self.seconds + seconds))
+        real_start = Launcher.start
+
+        def start(_, python, environment, forkable=True):
+            shared = {name: value for name, value in environment.items() if not name.startswith(_PER_TEST)}
+            return _Worker(self, real_start(launcher, python, shared, forkable), environment)
+
+        monkeypatch.setattr(Launcher, "start", start)
+        monkeypatch.setattr(Launcher, "warm", lambda *arguments: None)
+        monkeypatch.setattr(Machine, "now", lambda machine: self.seconds)
+        monkeypatch.setattr(Machine, "sleep", lambda machine, seconds: setattr(self, "seconds", self.seconds + seconds))
         # Slicing suspends real calls, and scripted ones take no time.
         monkeypatch.setattr("pytest_ortperf.measure.turns._SLICED_FROM_NS", float("inf"))
 
+    def references_take(self, times):
+        """`times` gives the compute and the memory workload's nanoseconds, each time that they are asked for."""
+        self.replies[messages.TimeReferences] = lambda load: messages.ReferenceResults(*times())
+
     def become(self, cpu, **facts):
         """From here on, this is another kind of machine."""
-        facts = machine.machine_class() | {"cpu": cpu} | facts
-        self._monkeypatch.setattr(machine, "machine_class", lambda gpu=None: facts)
-        self._monkeypatch.setattr(machine, "platform_name", lambda: facts["platform"])
+        facts = msgspec.structs.replace(hardware.machine_class(), cpu=cpu, **facts)
+        self._monkeypatch.setattr(hardware, "machine_class", lambda gpu=None: facts)
+        self._monkeypatch.setattr(hardware, "platform_name", lambda: facts.platform)
 
 
 class _Worker:
     _load = None
 
-    def __init__(self, script, real):
-        self._script, self._real = script, real
+    def __init__(self, script, real, environment):
+        self._script, self._real, self._environment = script, real, environment
         self._numbers = itertools.count()
 
     def __getattr__(self, name):
         return getattr(self._real, name)
 
-    def send(self, command, **arguments):
-        if command == "load":
-            found = re.search(rb"cost=([\d.e-]+);", Path(arguments["model"]).read_bytes())
-            self._load = arguments | {"cost": float(found[1]) if found else 1.0, "index": len(self._script.loads)}
-            self._script.loads.append(self._load)
-            self._script.seconds += 0.2
-        self._real.send(command, **arguments)
+    def _note_load(self, request):
+        found = re.search(rb"cost=([\d.e-]+);", Path(request.model).read_bytes())
+        self._load = vars(request) | {
+            "cost": float(found[1]) if found else 1.0,
+            "index": len(self._script.loads),
+            "env": self._environment,
+            "inputs": values.load(request.feeds),
+        }
+        self._script.loads.append(self._load)
+        self._script.seconds += 0.2
 
     def _times(self, count):
         script = self._script
@@ -62,18 +84,26 @@ class _Worker:
         script.calls += count
         return times
 
-    def ask(self, command, timeout_s, **arguments):
+    def ask(self, request, *limits):
         script = self._script
-        if command in script.replies:
-            return script.replies[command](self._load)
-        if command == "reference":
-            script.reference_cores.append(arguments["cores"])
-            return {"compute": 1e5 * script.busy, "memory": 2e5 * script.busy}
-        if command == "run":
-            times = self._times(arguments["discard"] + arguments["calls"])[arguments["discard"] :]
-            return {"times_ns": times, "cpu_ns": sum(times), "ended_ns": sum(times)}
-        if command == "serve":
-            times = self._times(100)
-            return {"per_s": arguments["callers"] * 1e9 * len(times) / sum(times), "times_ns": times}
-        reply = self._real.ask(command, timeout_s, **arguments)
-        return reply | {"times_ns": self._times(len(reply["times_ns"]))} if command == "first_calls" else reply
+        if isinstance(request, messages.Load):
+            self._note_load(request)
+        if type(request) in script.replies:
+            return script.replies[type(request)](self._load)
+        match request:
+            case messages.Load():
+                self._real.ask(request, *limits)
+                return messages.Loaded(int(script.load_ms(self._load) * 1e6))
+            case messages.TimeReferences():
+                script.reference_cores.append(request.cores)
+                return messages.ReferenceResults(1e5 * script.busy, 2e5 * script.busy)
+            case messages.TimeCalls():
+                times = self._times(request.discard + request.calls)[request.discard :]
+                return messages.Turn(times, cpu_ns=sum(times), ended_ns=sum(times))
+            case messages.Serve():
+                times = self._times(100)
+                return messages.Served(request.callers * 1e9 * len(times) / sum(times), times)
+            case messages.FirstCalls():
+                reply = self._real.ask(request, *limits)
+                return replace(reply, times_ns=self._times(len(reply.times_ns)))
+        return self._real.ask(request, *limits)

@@ -113,12 +113,13 @@ def test_bad_settings(project, text, phrase):
     [
         ("", "is damaged: it is empty"),
         ('{"format": 1, "cases": {"model.onnx[cpu-t1]": {', "is damaged"),
-        ('{"format": 1, "cases": {"model.onnx[cpu-t1]": {"recipe": 3}}}', "in model.onnx[cpu-t1], workload is missing"),
+        ('{"format": 1, "cases": {"model.onnx[cpu-t1]": {"recipe": 3}}}', "got `int` - at `$.recipe`"),
+        ('{"format": 1, "cases": {"a": {}, "a": {}}}', "a is in it twice"),
         ("{\n<<<<<<< HEAD\n=======\n>>>>>>> other\n}", "ortperf baselines merge"),
         ('{"format": 2, "cases": []}', "Upgrade pytest-ortperf"),
         (" " * (65 << 20), "larger than the limit"),
     ],
-    ids=["empty", "cut", "record", "conflict", "newer", "huge"],
+    ids=["empty", "cut", "record", "twice", "conflict", "newer", "huge"],
 )
 def test_bad_baselines_are_not_overwritten(project, text, phrase):
     project.model()
@@ -155,6 +156,17 @@ def test_a_budget_that_nothing_would_check_is_refused(project):
     assert project.pytest("--ort-budget=median=1us").refused("matches no case")
     project.tests("@pytest.mark.ort_gate(budget={'median': '1us'})\n" + test)
     assert project.pytest().refused("nothing would check its ort_gate")
+
+
+@pytest.mark.parametrize("fixture", ["ort_session", "tmp_path"])
+def test_limits_on_a_module_that_nothing_applies_are_pointed_out(project, fixture):
+    project.model()
+    head = "pytestmark = [pytest.mark.ort_model('model.onnx'), pytest.mark.ort_gate(budget={'median': '1s'})]\n"
+    project.tests(f"{head}def test_it({fixture}): pass")
+    message = "Nothing applies the limits in the ort_gate of test_it.py"
+    assert message in project.pytest(report=False).text
+    project.tests(f"{head}def test_it({fixture}): pass\ndef test_gated(ortperf): ortperf()")
+    assert message not in project.pytest("-k", "not gated", report=False).text
 
 
 def test_settings_below_the_working_folder_are_said_to_be_unread(project):

@@ -6,11 +6,14 @@ import threading
 
 import pytest
 
+from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import Unobtainable
+from pytest_ortperf.domain.records import Record, RuntimeRecord
 from pytest_ortperf.environments.builds import pinned_wheels
-from pytest_ortperf.store import conflicts, records
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.store import conflicts
+from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.baselines import BaselineFolder
+from pytest_ortperf.store.merging import merged
 from tests import FORMAT_1
 
 
@@ -21,33 +24,38 @@ def record():
 
 def test_other_records_keep_their_bytes_however_they_are_laid_out(record):
     odd = json.dumps(record, separators=(" ,", " : "))
-    text = BaselineText(f'{{"later": [1], "cases": {{"b": {odd}}}, "format": 1}}', "file")
-    changed = text.with_changes({"a": record}).text
+    text = BaselineFile(f'{{"later": [1], "cases": {{"b": {odd}}}, "format": 1}}', "file")
+    changed = text.with_changes({"a": from_json(record, Record)}).text
     assert odd in changed
     assert json.loads(changed) == {"later": [1], "format": 1, "cases": {"a": record, "b": record}}
     assert list(json.loads(changed)["cases"]) == ["a", "b"]
 
 
 def test_changed_text_reads_as_if_it_were_parsed_again(record):
-    text, expected, generator = BaselineText(None, "file"), {}, random.Random(0)
+    text, expected, generator = BaselineFile(None, "file"), {}, random.Random(0)
     for step in range(100):
-        changes = {key: generator.choice([None, record | {"step": step}]) for key in generator.sample('abé"😀', 2)}
+        changes = {
+            key: generator.choice([None, from_json(record | {"step": step}, Record)])
+            for key in generator.sample('abé"😀', 2)
+        }
         text = text.with_changes(changes)
         expected = {key: value for key, value in (expected | changes).items() if value}
-        assert text.all() == BaselineText(text.text, "file").all() == expected
+        assert text.all() == BaselineFile(text.text, "file").all() == expected
 
 
 def test_keys_from_a_later_release_survive_an_update(record):
     stored = json.loads(json.dumps(record))
     for place in (stored, stored["recipe"], stored["recipe"]["runtimes"][0], stored["machines"][0], stored["workload"]):
         place["later"] = 1
-    assert records.merged(stored, record) == stored
+    assert to_json(merged(from_json(stored, Record), from_json(record, Record))) == stored
 
 
 def test_two_updates_at_once_keep_both_sets_of_cases(project, record):
     def update(name):
         for index in range(10):
-            BaselineFolder(project.root / "baselines", project.root).accept("m.onnx.json", [(f"{name}{index}", record)])
+            BaselineFolder(project.root / "baselines", project.root).accept(
+                "m.onnx.json", [(f"{name}{index}", from_json(record, Record))]
+            )
 
     threads = [threading.Thread(target=update, args=(name,)) for name in "ab"]
     for action in (threading.Thread.start, lambda thread: thread.join(60)):
@@ -69,26 +77,30 @@ def test_two_updates_at_once_keep_both_sets_of_cases(project, record):
     ids=str,
 )
 def test_a_baseline_installs_only_official_releases(change):
-    official = {"distribution": "onnxruntime-gpu", "version": "1.18.1", "libraries": {"nvidia-cudnn-cu12": "9.1.0.70"}}
-    assert pinned_wheels(official, "2.0.0") == [
+    official = {
+        "platform": "any",
+        "distribution": "onnxruntime-gpu",
+        "version": "1.18.1",
+        "libraries": {"nvidia-cudnn-cu12": "9.1.0.70"},
+    }
+    assert pinned_wheels(from_json(official, RuntimeRecord), "2.0.0") == [
         "onnxruntime-gpu==1.18.1",
         "nvidia-cudnn-cu12==9.1.0.70",
         "numpy==1.26.4",
     ]
     with pytest.raises(Unobtainable):
-        pinned_wheels(official | change, "2.0.0")
+        pinned_wheels(from_json(official | change, RuntimeRecord), "2.0.0")
 
 
-def test_a_baseline_cannot_name_files_libraries_or_variables(project, script, mischief):
+def test_a_baseline_cannot_name_files_or_libraries(project, script, mischief):
     project.model(1.0)
     project.gate()
     outside = project.model(1.0, project.outside / "m.onnx")
     with project.editing() as stored:
         stored["recipe"]["options"] = {"custom_ops": str(mischief), "ep.context_file_path": "x", "session.a": "../x"}
-        stored["machines"][0]["context"]["$LD_PRELOAD"] = "x"
     script.loads.clear()
     assert project.gate("--ort-method=replay").outcome == (0, "ok", "replay")
-    assert not any(load["spec"]["custom_ops"] or load["spec"]["entries"] for load in script.loads)
+    assert {(*load["spec"]["custom_ops"], *load["spec"]["entries"]) for load in script.loads} == {()}
     project.forget_cache()
     project.model(2.0)
     (project.root / "link.onnx").symlink_to(outside)
@@ -117,7 +129,8 @@ def test_variables_that_the_matrix_did_not_name_reach_no_file(project, script):
     project.gate()
     project.model(2.0)
     project.gate("--ort-html=r.html", "--ort-csv=r.csv", "--ort-markdown=r.md")
-    for path in (project.baseline_path(), project.outside / "report.json", *project.root.glob("r.*")):
+    reports = [project.root / f"r.{suffix}" for suffix in ("html", "csv", "md")]
+    for path in (project.baseline_path(), project.outside / "report.json", *reports):
         assert "hunter2" not in path.read_text() and "someone" not in path.read_text().split("<script>")[0]
 
 

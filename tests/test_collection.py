@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ortperf.config import model_refs
 from pytest_ortperf.system import host
 from tests import graphs
 
@@ -101,6 +102,62 @@ def test_folders_globs_and_models_with_one_file_name(project):
     assert project.pytest(*twins).refused("same id")
 
 
+def test_a_linked_folder_of_models_is_searched_once(project):
+    project.model(name="models/v2/a.onnx")
+    project.model(name=project.outside / "zoo/b.onnx")
+    (project.root / "models/sub").symlink_to(project.outside / "zoo")
+    (project.root / "models/latest").symlink_to("v2")
+    expected = ["models/sub/b.onnx", "models/v2/a.onnx"]
+    assert project.ids("--ort-model=models", "--ort-threads=1") == [f"{name}[cpu-t1]" for name in expected]
+    # pytest's own collection never ends on such loops, so they are tried without it.
+    (project.root / "models/root").symlink_to("..")
+    (project.outside / "zoo/back").symlink_to(project.root / "models")
+    assert [model.name for model in model_refs.expand("models", project.root, project.root)] == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[tool]\nortperf = { models = ["model.onnx"], threads = 1 }',
+        '[tool."ortperf"]\nmodels = ["model.onnx"]\nthreads = 1',
+        "[ tool . 'ortperf' ]\nmodels = ['model.onnx']\nthreads = 1",
+    ],
+)
+def test_settings_are_read_as_toml_reads_them(project, text):
+    project.model()
+    project.write("pyproject.toml", text)
+    assert project.ids() == ["model.onnx[cpu-t1]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "section"),
+    [
+        ("pyproject.toml", "tool.pytest-ortperf"),
+        ("pyproject.toml", "tool.pytest_ortperf"),
+        ("pyproject.toml", "ortperf"),
+        ("pytest.ini", "ortperf"),
+        ("tox.ini", "tool.ortperf"),
+        ("setup.cfg", "tool:ortperf"),
+    ],
+)
+def test_settings_in_the_wrong_place_get_a_message(project, script, name, section):
+    project.model()
+    project.tests("def test_plain(): ...")
+    project.write(name, f'[{section}]\nmodels = ["model.onnx"]')
+    message = f"The settings in [{section}] of {name} are not read. Move them to [tool.ortperf]"
+    assert project.pytest(report=False).refused(message)
+    ran = project.gate()
+    assert ran.code == 0 and message in ran.text
+
+
+def test_a_mere_mention_of_us_is_no_setting(project):
+    project.tests("def test_plain(): ...")
+    project.write("pyproject.toml", '[project]\nname = "x"\ndependencies = ["pytest-ortperf"]')
+    project.write("tox.ini", "[testenv:ortperf]\ndeps = pytest-ortperf")
+    ran = project.pytest(report=False)
+    assert ran.code == 0 and "= ortperf =" not in ran.text
+
+
 def test_a_dimension_applies_to_the_models_that_have_it(project):
     project.model(name="a.onnx")
     project.model(name="b.onnx", shape="2, 4")
@@ -128,6 +185,14 @@ def test_more_threads_than_cores_skip(project):
     assert ran.outcome == (0, "skipped", "none")
 
 
+def test_a_required_provider_fails_the_run_if_no_case_has_enough_cores(project, script):
+    project.model()
+    flags, too_many = ["--ort-model=model.onnx", "--ort-require-eps=cpu"], host.usable_cores() + 1
+    ran = project.pytest(*flags, f"--ort-threads={too_many}")
+    assert ran.code == 1 and "is required, and every case of it was skipped" in ran.text
+    assert project.pytest(*flags, f"--ort-threads=1,{too_many}").code == 0
+
+
 def test_the_names_of_2019_lead_to_their_successors(project):
     project.model()
     ran = project.gate("--ort-eps=mkldnn,mkldnn_openmp,ngraph")
@@ -148,6 +213,15 @@ def test_a_run_that_does_not_use_us_imports_nearly_nothing(project):
     ran = project.pytest("-p", "no:anyio", separately=True, report=False)
     assert ran.code == 0, ran.text
     assert "= ortperf =" not in ran.text
+
+
+def test_pytest_does_not_compile_our_modules_again(project):
+    """An installed wheel's package is marked for rewriting, as it is here by hand."""
+    project.write("conftest.py", "import pytest\npytest.register_assert_rewrite('pytest_ortperf')")
+    source = "def test_it():\n    from pytest_ortperf.tune import space\n    assert '@pytest_ar' not in vars(space)"
+    project.write("test_plain.py", source)
+    ran = project.pytest(separately=True, report=False)
+    assert ran.code == 0, ran.text
 
 
 def test_our_import_finder_is_gone_before_python_shuts_down():

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pytest_ortperf.report.causes import describe_cause
 from pytest_ortperf.targets.model.operators.causes import Differences
-from pytest_ortperf.targets.model.operators.profiles import NodeTimes, Profile
+from pytest_ortperf.targets.model.operators.profiles import Node, Profile
 from tests import graphs
 
 
@@ -88,24 +89,24 @@ def test_on_request_a_passing_case_is_profiled_too(project):
 def test_a_fusion_lost_elsewhere_is_not_blamed_for_a_wider_layer():
     def profile(*nodes):
         timed = [
-            NodeTimes(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
+            Node(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
             for name, op, width, us in nodes
         ]
         return Profile(Path(), timed, 0)
 
     old = profile(("big", "Gemm", 128, 50), ("small", "FusedGemm", 4, 2))
     new = profile(("big", "Gemm", 2048, 900), ("small", "Gemm", 4, 2), ("activation", "Erf", 4, 1))
-    assert "'big' grew" in Differences(old, new).cause(None)
+    assert "'big' grew" in describe_cause(Differences(old, new).cause())
 
 
 def test_added_layers_are_named_even_while_the_machine_drifts():
     def profile(layers, speeds):
         nodes = [
-            NodeTimes(f"{op}{index}", op, "CPUExecutionProvider", (), (), runs=1, turns_us=[us * s for s in speeds])
+            Node(f"{op}{index}", op, "CPUExecutionProvider", (), (), runs=1, turns_us=[us * s for s in speeds])
             for index in range(layers)
             for op, us in (("MatMul", 30), ("Tanh", 10))
         ]
         return Profile(Path(), nodes, 0)
 
     differences = Differences(profile(40, [1, 1, 2, 2, 2, 1, 1, 2]), profile(44, [1, 1, 2, 2, 1, 1, 1, 2]))
-    assert differences.cause(None).startswith("4 more MatMul nodes (40 -> 44, +0.15 ms)")
+    assert describe_cause(differences.cause()).startswith("4 more MatMul nodes (40 -> 44, +0.15 ms)")

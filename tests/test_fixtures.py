@@ -104,7 +104,8 @@ def test_junit_and_pytest_benchmark_get_every_case(project, run):
     flags = ["--ort-model=model.onnx", "--ort-threads=1", "--junitxml=junit.xml", "--benchmark-json=b.json"]
     ran = run("def test_it(ortperf): ortperf()", *flags, "--benchmark-save=saved", "--benchmark-only")
     assert "benchmark: 2 tests" in ran.text
-    for path in (project.root / "b.json", *project.root.glob(".benchmarks/*/*saved.json")):
+    (saved_run,) = project.root.glob(".benchmarks/*/*saved.json")
+    for path in (project.root / "b.json", saved_run):
         saved = {entry["fullname"]: entry["stats"]["median"] for entry in json.loads(path.read_text())["benchmarks"]}
         assert saved == dict.fromkeys(ran.cases, pytest.approx(0.002))
     tests = ElementTree.parse(project.root / "junit.xml").iter("testcase")

@@ -13,11 +13,14 @@ from onnx import numpy_helper
 
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.settings import load_settings
+from pytest_ortperf.domain.documents import Invalid, from_json, to_json
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.records import Record
 from pytest_ortperf.gate import history
 from pytest_ortperf.report import document, markdown, table, terminal
-from pytest_ortperf.store import records
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.report.history import diff_lines, series_text
+from pytest_ortperf.store.baseline_file import BaselineFile
+from pytest_ortperf.store.merging import merged
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import real_inputs, workloads
@@ -81,19 +84,26 @@ def test_baseline_text_reads_as_json_does():
     original, read = (FORMAT_1 / "baselines/model.onnx.json").read_bytes(), 0
     for data in mutations(original, 2000):
         with contextlib.suppress(UsageError):
-            text = BaselineText(data.decode("latin-1"), "file")
-            assert text.all() == json.loads(text.text)["cases"] == json.loads(text.with_changes({}).text)["cases"]
+            text = BaselineFile(data.decode("latin-1"), "file")
+            cases = json.loads(text.text)["cases"]
+            assert text.all() == from_json(cases, dict[str, Record])
+            assert json.loads(text.with_changes({}).text) == json.loads(text.text)
             read += 1
     assert 50 < read < 1900
 
 
 def test_records_that_pass_the_check_can_be_used():
     (record,) = json.loads((FORMAT_1 / "baselines/model.onnx.json").read_text())["cases"].values()
-    usable = [changed for changed in with_one_value_replaced(record) if not records.fault_in(changed)]
+    whole, usable = from_json(record, Record), []
+    for changed in with_one_value_replaced(record):
+        with contextlib.suppress(Invalid):
+            usable.append(from_json(changed, Record))
+    assert 20 < len(usable) < 300
     for changed in usable:
-        assert not records.fault_in(records.merged(changed, record))
-        history.chain([history.Version("", "", "", one) for one in (record, changed, record)])
-    assert usable
+        assert from_json(to_json(merged(changed, whole)), Record).recipe.model == whole.recipe.model
+        points = history.chain([history.Version("", "", "", one) for one in (whole, changed, whole)])
+        assert series_text("case", points).startswith("case: ")
+        assert bool(list(diff_lines("case", whole, changed))) == (changed != whole)
 
 
 def test_reports(tmp_path):
@@ -103,26 +113,47 @@ def test_reports(tmp_path):
         with contextlib.suppress(UsageError):
             found = document.read(tmp_path / "r.json")
             read += all([markdown.render(found), table.render(found), terminal.summary(found) is not None])
-    assert read
+    assert 100 < read < 1500
 
 
 @settings(derandomize=True, max_examples=600, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from([name for name in FLAGS if FLAGS[name][0]]), st.text("=,.%x019e-+ msp_\\/\0é٣²@", max_size=10))
 def test_flags(tmp_path, name, text):
+    """Any other exception than UsageError fails this test."""
     try:
-        assert load_settings(tmp_path, {name: [text] if FLAGS[name][1] else text}).root
+        load_settings(tmp_path, {name: [text] if FLAGS[name][1] else text})
     except UsageError as error:
         assert f"--ort-{name}" in str(error)
 
 
+SWITCHES = "update strict placement offline explain"
+NUMBERS = "threads seed callers"
+TABLES = "env option dim shape tolerance budget runtimes"
+
+
 @pytest.mark.parametrize(
-    "value",
-    ["1", "1.5", "true", '""', "[]", "[[1]]", "{}", "{ a = [] }", "[{ a = 1 }]", "{ a = { b = 1 } }", "1979-05-27"],
+    ("value", "accepted_by"),
+    [
+        ("1", f"{NUMBERS} {SWITCHES} max-time timeout"),
+        ("1.5", "max-time timeout runtime"),
+        ("true", SWITCHES),
+        ('""', ""),
+        ("[]", "model inputs env option dim shape tolerance budget"),
+        ("[[1]]", "threads"),
+        ("{}", TABLES),
+        ("{ a = [] }", "shape"),
+        ("[{ a = 1 }]", ""),
+        ("{ a = { b = 1 } }", "env dim shape"),
+        ("1979-05-27", ""),
+    ],
 )
-def test_settings_of_the_wrong_type(tmp_path, value):
+def test_settings_of_the_wrong_type(tmp_path, value, accepted_by):
+    accepted = set()
     for name in (*FLAGS, "runtimes"):
         (tmp_path / "pyproject.toml").write_text(f"[tool.ortperf]\n{name} = {value}\n")
         try:
-            assert load_settings(tmp_path, {}).root == tmp_path
+            load_settings(tmp_path, {})
+            accepted.add(name)
         except UsageError as error:
             assert "[tool.ortperf" in str(error)
+    assert accepted == set(accepted_by.split())

@@ -64,6 +64,53 @@ def test_a_branch_is_not_judged_by_its_own_update(slowed_branch):
     assert repo.gate("--ort-base=main").outcome == REGRESSED
 
 
+@pytest.mark.parametrize(
+    ("authors_costs", "on_the_runner", "accepted"),
+    [([1.001], 1.95, False), ([1.5], 1.53, True), ([1.5], 1.7, False), ([1.2, 1.5], 1.5, True), ([0.7], 1.1, False)],
+)
+def test_an_update_accepts_only_the_slowdown_that_it_saw(repo, script, authors_costs, on_the_runner, accepted):
+    repo.git("switch", "-c", "feature")
+    for cost in authors_costs:
+        repo.model(cost)
+        repo.gate("--ort-update")
+    repo.commit()
+    repo.setenv(CI="true")
+    script.become("the runner")
+    script.factor = lambda load, call: 1 if load["cost"] == 1 else on_the_runner / load["cost"]
+    ran = repo.gate("--ort-base=main")
+    assert (*ran.outcome, ran.case["accepted"]) == (int(not accepted), "regressed", "replay", accepted)
+    if not accepted:
+        assert "accept:  ortperf baselines accept" in ran.case["message"] and "--ort-update" not in ran.case["message"]
+        assert repo.ortperf("baselines", "accept", repo.outside / "report.json").code == 0
+        assert repo.gate("--ort-base=main").case["accepted"]
+        assert f"+{(on_the_runner - 1) * 100:.1f}%, paired" in repo.ortperf("baselines", "diff", "main").text
+
+
+def test_an_update_that_compared_nothing_accepts_no_slowdown(repo):
+    repo.git("switch", "-c", "feature")
+    repo.baseline_path().unlink()
+    repo.model(1.5)
+    repo.gate()
+    assert repo.gate("--ort-base=main").outcome == REGRESSED
+
+
+def test_an_update_accepts_the_outputs_and_the_size_that_it_saw(repo):
+    flags = ["--ort-tolerance=outputs=0%", "--ort-tolerance=size=0%"]
+    repo.git("switch", "-c", "feature")
+    repo.model(scale=1.37, note="larger")
+    repo.gate("--ort-update", *flags)
+    assert repo.gate("--ort-base=main", *flags).case["accepted"]
+
+
+def test_a_branch_that_records_slower_times_is_held_to_them(repo, script):
+    repo.git("switch", "-c", "feature")
+    script.factor = lambda load, call: 1.5
+    repo.gate("--ort-update")
+    assert repo.gate("--ort-base=main").outcome == (0, "regressed", "stored")
+    script.factor = lambda load, call: 2.5
+    assert repo.gate("--ort-base=main").outcome == (1, "regressed", "stored")
+
+
 def test_deleting_the_baseline_does_not_escape_the_base(slowed_branch):
     slowed_branch.git("switch", "feature")
     slowed_branch.baseline_path().unlink()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_ortperf.measure.outputs import difference
+from pytest_ortperf.worker.messages import Serve, Served
 from tests import graphs
 
 REGRESSED = (1, "regressed", "replay")
@@ -36,7 +37,7 @@ def test_first_run_and_throughput(against, script):
     script.factor = lambda load, call: 5 if load["cost"] > 1 and call == 0 else 1
     assert "first_run +400" in against("--ort-tolerance=first_run=50%").case["message"]
     script.factor = lambda load, call: 1
-    script.replies["serve"] = lambda load: {"per_s": 500 if load["cost"] > 1 else 1000, "times_ns": [1]}
+    script.replies[Serve] = lambda load: Served(500 if load["cost"] > 1 else 1000, [1])
     ran = against("--ort-tolerance=throughput=10%", "--ort-callers=3")
     assert ran.outcome == REGRESSED and ran.case["comparisons"]["throughput"]["ratio"] == 0.5
 
@@ -94,6 +95,57 @@ def test_a_gated_metric_that_cannot_be_compared_is_not_green(project, script):
     assert project.gate("--ort-method=stored", "--ort-tolerance=outputs=1%").outcome == (1, "incomparable", "stored")
 
 
+def test_masked_logits_do_not_hide_the_other_outputs(project, script):
+    text = "g (float[8, 4] x) => (float[8, 4] y) { s = Mul(x, sign)\n y = Add(s, mask) }"
+    for name, sign in (("old.onnx", 1), ("model.onnx", -1)):
+        project.write(name, graphs.parsed(text, sign=np.float32(sign), mask=np.float32([0, 0, 0, -1e9])))
+    ran = project.gate("--ort-against=old.onnx", "--ort-tolerance=outputs=1%")
+    assert ran.outcome == REGRESSED and "'y' differs from the old side's by 200%" in ran.case["message"]
+
+
+def test_a_large_change_in_a_metric_that_is_not_gated_is_said(project, against, script):
+    assert not any("changed by" in note for note in against().case["notes"])
+    script.load_ms = lambda load: 735.0 if load["cost"] > 1 else 5.0
+    ran = against()
+    assert ran.outcome == (0, "ok", "replay") and "load changed by 147.0x" in ran.text
+
+
+def test_a_large_change_against_stored_times_is_said_too(project, script):
+    project.model()
+    project.gate()
+    script.load_ms = lambda load: 735.0
+    ran = project.gate()
+    assert ran.outcome == (0, "ok", "stored") and "load changed by 147.0x" in ran.text
+
+
+def answers(ran):
+    return {(check["metric"], check["against"]): (check["answer"], check["reason"]) for check in ran.case["checks"]}
+
+
+def test_stored_times_say_which_limits_they_could_not_check(project, script):
+    project.model(20.0)
+    project.gate("--ort-max-time=0.01")
+    flags = ["--ort-tolerance=5%", "--ort-tolerance=p99=20%", "--ort-budget=median=1s"]
+    ran = project.gate(*flags)
+    assert answers(ran) == {
+        ("median", "stored_times"): ("passed", None),
+        ("mean", "stored_times"): ("not_made", "needs_replay"),
+        ("p99", "stored_times"): ("not_made", "not_stored"),
+        ("median", "budget"): ("passed", None),
+    }
+    assert "The limit on mean was not checked" in ran.text and "The limit on p99 was not checked" in ran.text
+    project.gate(*flags, "--ort-update")
+    script.factor = lambda load, call: 3 if call % 37 == 20 else 1
+    assert answers(project.gate(*flags))["p99", "stored_times"] == ("failed", None)
+
+
+def test_a_case_that_was_not_measured_lists_its_checks_too(project):
+    project.write("model.onnx", graphs.parsed("g (float[1] x) => (float[1] y) { y = NoSuchOperator(x) }"))
+    checks = project.gate("--ort-budget=size=1MB").case["checks"]
+    assert [(check["metric"], check["limit"]) for check in checks] == [("median", 0.05), ("mean", 0.05), ("size", 1e6)]
+    assert {(check["answer"], check["reason"]) for check in checks} == {("not_made", "not_measured")}
+
+
 @pytest.mark.parametrize(
     ("expected", "actual", "amount"),
     [
@@ -102,6 +154,11 @@ def test_a_gated_metric_that_cannot_be_compared_is_not_green(project, script):
         (np.array([np.nan, 1.0]), np.array([np.nan, 1.0]), 0),
         (np.array([1.0]), np.array([np.nan]), math.inf),
         (np.zeros(2), np.zeros(3), math.inf),
+        (np.array([-1e9, 2.0, -1e9]), np.array([-1e9, 1.0, -1e9]), 0.5),
+        (np.array([-9998.0, 2.0]), np.array([-9999.0, 2.02]), 0.01),
+        (np.array([-1e9, 2.0]), np.array([2.0, 2.0]), 1),
+        (np.array([1.0, 1e-8]), np.array([1.0, 2e-8]), 1e-8),
+        (np.array([1e5, 2e4, 900.0, 30.0, 1.0]), np.array([1e5, 2e4, 900.0, 30.0, 2.0]), 1e-5),
         ([{"a": 2.0}], [{"a": 1.0}], 0.5),
     ],
 )

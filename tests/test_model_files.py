@@ -49,8 +49,9 @@ def test_reading_a_model_does_not_load_its_weights(tmp_path):
         file.write(graphs.costing(1).SerializeToString() + b"\x3a" + _varint(len(initializer) + size) + initializer)
         file.truncate(file.tell() + size)
     code = (
-        "import sys, pathlib; from pytest_ortperf.targets.model.files import ModelReader; path = pathlib.Path(sys.argv[1]); "
-        "reader = ModelReader(); reader.files(path); assert 'big' in reader.graph(path).constants; "
+        "import sys, pathlib; from pytest_ortperf.targets.model.files import ModelReader; "
+        "path = pathlib.Path(sys.argv[1]); reader = ModelReader(); reader.files(path); "
+        "assert 'big' in reader.graph(path).constants; "
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path / "big.onnx"], timeout=120)) < 100_000
@@ -80,7 +81,7 @@ def test_a_model_behind_the_hubs_symlinks_keeps_its_name(project, script):
 def test_the_cache_copies_and_drops_what_was_used_least_recently(project):
     reader = ModelReader()
     models = [reader.files(project.write(f"{seed}.onnx", graphs.layers(1, seed=seed))) for seed in range(3)]
-    cache = ModelCache(reader, limit_bytes=models[0].size * 2.5)
+    cache = ModelCache(reader, models[0].size * 2.5, spare_folder=lambda: project.outside)
     for age, model in enumerate(models[:2]):
         cache.keep(model)
         os.utime(project.cache / "models" / model.digest, (age, age))

@@ -10,14 +10,18 @@ import pytest
 from pytest_ortperf.config.options import parse_value
 from pytest_ortperf.config.providers import CUDA, TENSORRT
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.placement import moved_to_cpu
+from pytest_ortperf.domain.records import MachineClass, MachineEntry, RecipeRecord, Record, RuntimeRecord
 from pytest_ortperf.environments import availability, gpus, package_index, sessions
 from pytest_ortperf.environments.builds import Runtime
-from pytest_ortperf.environments.lab import Lab
-from pytest_ortperf.store import records
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.subjects import Inspection
 from pytest_ortperf.system.workers import Refusal, Worker
-from pytest_ortperf.targets.model.operators.placement import lost_to_cpu
+from pytest_ortperf.targets.model.subject import ModelSubject
+from pytest_ortperf.targets.recipes import old_runtime
+from pytest_ortperf.worker.messages import Failure, Load
 
-GPU_WHEEL = Runtime("python", {"providers": [TENSORRT.full_name, CUDA.full_name], "plugins": {}})
+GPU_WHEEL = Runtime("python", SimpleNamespace(providers=[TENSORRT.full_name, CUDA.full_name], plugins={}))
 SMI = "0, GPU-aaa, 50, 1000, 100, 900, 550.1, Stand-in, 1, Off, Off, 40\n"
 SMI += "1, GPU-bbb, [N/A], 1000, 7, 9, 550.1, Other, 2, Off, Off, 40"
 
@@ -25,7 +29,7 @@ SMI += "1, GPU-bbb, [N/A], 1000, 7, 9, 550.1, Other, 2, Off, Off, 40"
 def test_cuda_stands_behind_tensorrt_on_the_same_device_and_graphs_get_io_binding():
     options = {"tensorrt.device_id": "1", "tensorrt.trt_cuda_graph_enable": "True"}
     spec = sessions.session_spec(GPU_WHEEL, TENSORRT, options, None)
-    assert spec["providers"][1:] == [[CUDA.full_name, {"device_id": "1"}], ["CPUExecutionProvider", {}]]
+    assert spec["providers"][1:] == [(CUDA.full_name, {"device_id": "1"}), ("CPUExecutionProvider", {})]
     assert (spec["io_binding"], spec["preload"], spec["device_id"]) == (True, True, 1)
     assert parse_value("tensorrt.trt_fp16_enable", "1", "") == "True"
 
@@ -90,20 +94,20 @@ def test_nvml_gives_memory_throttling_and_other_processes(monkeypatch):
 @pytest.mark.parametrize(
     ("new", "named"),
     [
-        ({"Gpu": {"Conv": 2}, "CPUExecutionProvider": {"Conv": 1, "LRN": 1}}, "1 Conv"),
-        ({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1, "TopK": 2}}, "2 TopK"),
-        ({"Gpu": {"Conv": 6}, "CPUExecutionProvider": {"LRN": 2}}, None),
+        ({"Gpu": {"Conv": 2}, "CPUExecutionProvider": {"Conv": 1, "LRN": 1}}, {"Conv": 1}),
+        ({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1, "TopK": 2}}, {"TopK": 2}),
+        ({"Gpu": {"Conv": 6}, "CPUExecutionProvider": {"LRN": 2}}, {}),
     ],
 )
 def test_nodes_that_move_to_the_cpu_are_named(new, named):
-    moved = lost_to_cpu({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1}}, new)
-    assert moved == (named and f"Nodes moved from the accelerator to the CPU: {named}.")
+    moved = moved_to_cpu({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1}}, new)
+    assert moved.counts == named
 
 
 @pytest.fixture
 def accelerator(project, script, monkeypatch):
     """A provider that is found here. Its sessions are the CPU's, since there is no other."""
-    monkeypatch.setattr(Lab, "found_providers", lambda lab, spec: [sessions.CPU, TENSORRT])
+    monkeypatch.setattr(Machine, "found_providers", lambda machine, spec: [sessions.CPU, TENSORRT])
     state = SimpleNamespace(status=availability.Status("works"), looks=[])
     monkeypatch.setattr(
         availability.Availability,
@@ -119,11 +123,12 @@ def accelerator(project, script, monkeypatch):
 
 @pytest.fixture
 def placed(accelerator, monkeypatch):
-    def look(lab, subject):
+    def look(subject, machine):
         accelerator.looks.append(subject)
-        return {TENSORRT.full_name: {"Compiled": 1}}, 1234.0
+        return Inspection(accelerator.placement(subject), 1234.0)
 
-    monkeypatch.setattr("pytest_ortperf.targets.model.operators.placement.look", look)
+    accelerator.placement = lambda subject: {TENSORRT.full_name: {"Compiled": 1}}
+    monkeypatch.setattr(ModelSubject, "inspect", look)
     return accelerator
 
 
@@ -148,6 +153,23 @@ def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
     assert verdicts() == ["ok", "error"]
 
 
+def test_nodes_that_moved_fail_until_the_branch_has_accepted_them(project, placed):
+    def placement(subject):
+        moved = {"CPUExecutionProvider": {"LRN": 1}} if b"moved" in subject.model.read_bytes() else {}
+        return {TENSORRT.full_name: {"Compiled": 1}} | moved
+
+    placed.placement, flags = placement, ["--ort-eps=trt", "--ort-max-time=0.01"]
+    project.gate(*flags)
+    project.commit()
+    project.model(note="moved")
+    ran = project.gate(*flags)
+    assert ran.outcome == (1, "regressed", "replay") and "to the CPU: 1 LRN." in ran.case["message"]
+    ran = project.gate(*flags, "--ort-placement=off")
+    assert ran.code == 0 and "Nodes moved from the accelerator to the CPU: 1 LRN." in ran.case["notes"]
+    project.gate(*flags, "--ort-update")
+    assert project.gate(*flags, "--ort-base=HEAD").case["accepted"]
+
+
 def test_an_engine_is_rebuilt_before_it_is_blamed(project, script, placed):
     project.model(1.001, "new.onnx")
     script.factor = lambda load, call: 1.5 if load["cost"] > 1 and len(placed.looks) < 3 else 1
@@ -159,12 +181,12 @@ def test_an_engine_is_rebuilt_before_it_is_blamed(project, script, placed):
 def test_sides_that_do_not_fit_together_take_turns_alone(project, script, placed, monkeypatch):
     loaded, send = [], Worker.send
 
-    def crowded(worker, command, **arguments):
-        if command == "load":
+    def crowded(worker, request):
+        if isinstance(request, Load):
             if any(not other.closed for other in loaded):
-                raise Refusal({"error": "CUDA failure 2: out of memory"}, "")
+                raise Refusal(Failure("CUDA failure 2: out of memory"), "")
             loaded.append(worker)
-        send(worker, command, **arguments)
+        send(worker, request)
 
     monkeypatch.setattr(Worker, "send", crowded)
     project.model(0.5, "new.onnx")
@@ -187,17 +209,17 @@ def test_settings_that_do_nothing_are_pointed_out(project, script):
         (("linux", "onnxruntime", "1.30.0"), False, ("linux", "onnxruntime", "1.20.0")),
         (("windows", "onnxruntime", "1.30.0"), False, ("mac", "onnxruntime", "1.21.0")),
         (("windows", "onnxruntime", "1.20.0"), False, ("windows", "onnxruntime", "1.20.0")),
-        (("linux", "onnxruntime-gpu", "1.30.0"), False, None),
+        (("linux", "onnxruntime-gpu", "1.30.0"), False, ("mac", "onnxruntime", "1.21.0")),
+        (("linux", "onnxruntime-gpu", "1.21.0"), False, ("linux", "onnxruntime-gpu", "1.21.0")),
         (("linux", "onnxruntime-gpu", "1.30.0"), True, ("linux", "onnxruntime", "1.20.0")),
     ],
 )
 def test_which_recorded_runtime_is_the_old_one(today, known_machine, expected):
-    def runtime(values):
-        return values and dict(zip(("platform", "distribution", "version"), values, strict=True))
-
-    recorded = [runtime(("linux", "onnxruntime", "1.20.0")), runtime(("mac", "onnxruntime", "1.21.0"))]
-    record = {"recipe": {"runtimes": recorded}, "machines": [{"class": {"known": True}, "runtime": recorded[0]}]}
-    assert records.old_runtime(record, runtime(today), {"known": known_machine}) == runtime(expected)
+    recorded = [RuntimeRecord("linux", "onnxruntime", "1.20.0"), RuntimeRecord("mac", "onnxruntime", "1.21.0")]
+    known, unknown = MachineClass("known", 2, "linux"), MachineClass("unknown", 2, "linux")
+    entry = MachineEntry(known, recorded[0], {}, {"median_ms": 1, "min_ms": 1})
+    record = Record(RecipeRecord(None, {}, recorded), None, [entry])
+    assert old_runtime(record, RuntimeRecord(*today), known if known_machine else unknown) == RuntimeRecord(*expected)
 
 
 def test_offline_an_upgrade_falls_back_and_says_so(project, script):
@@ -214,10 +236,8 @@ def test_offline_an_upgrade_falls_back_and_says_so(project, script):
 def test_uv_is_given_pips_index_unless_it_has_its_own(project, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("UV_", "PIP_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(package_index, "_config_folders", lambda: [project.outside])
-    project.write(
-        project.outside / "pip/pip.conf", "[global]\nindex_url = https://example.invalid/simple\n".encode("utf-16")
-    )
+    project.setenv(XDG_CONFIG_HOME=project.outside)
+    project.write(project.outside / "pip/pip.conf", "[global]\nindex_url = https://example.invalid/simple\n")
     assert package_index.uv_settings(project.root)[0]["UV_DEFAULT_INDEX"] == "https://example.invalid/simple"
     project.write("uv.toml", 'index-url = "https://example.invalid/other"')
     assert package_index.uv_settings(project.root) == ({}, [])
@@ -230,6 +250,7 @@ def test_the_doctor_describes_this_machine(project, monkeypatch):
     assert "The smallest slowdown caught here is 400%" in ran.text
     for name in ("onnxruntime_gpu", "onnxruntime_openvino"):
         project.write(project.outside / f"{name}-1.0.dist-info/RECORD", "onnxruntime/__init__.py,,\n")
+        project.write(project.outside / f"{name}-1.0.dist-info/METADATA", f"Name: {name}\nVersion: 1.0\n")
     project.setenv(PYTHONPATH=project.outside)
     ran = project.ortperf("doctor", "--quick")
-    assert ran.code == 1 and "CLASH: onnxruntime-gpu and onnxruntime-openvino" in ran.text
+    assert ran.code == 1 and "CLASH: onnxruntime and onnxruntime-gpu and onnxruntime-openvino" in ran.text

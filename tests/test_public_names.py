@@ -8,8 +8,11 @@ import pytest
 
 from pytest_ortperf.config import options, rules
 from pytest_ortperf.config.flags import FLAGS
-from pytest_ortperf.domain.metrics import METRICS
+from pytest_ortperf.domain.checks import Against, Reason
+from pytest_ortperf.domain.documents import to_json
+from pytest_ortperf.domain.metrics import GATEABLE
 from pytest_ortperf.domain.results import CaseResult
+from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.plugin import hooks
 from pytest_ortperf.plugin.fixtures import CaseValues
 from pytest_ortperf.report import document
@@ -31,10 +34,11 @@ def listed(heading):
         ("Markers", hooks.MARKERS),
         ("Fixtures", [name for name in vars(hooks) if name.startswith("ort")]),
         ("Options", options._NAMES),
-        ("Metrics", METRICS),
-        ("Verdicts", document.VERDICTS),
-        ("The JSON report", document.make([], [], [], None, None)),
-        ("A case", [field.name for field in fields(CaseResult)]),
+        ("Metrics", GATEABLE),
+        ("Verdicts", list(Verdict)),
+        ("The JSON report", to_json(document.make([], [], [], None, None))),
+        ("A case", to_json(CaseResult(id="", verdict=Verdict.OK, provider=""))),
+        ("Checks", [*Against, *(kind(*[None] * len(kind.__struct_fields__)).code for kind in Reason.__subclasses__())]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -60,10 +64,11 @@ def test_every_flag_of_the_command_is_in_the_docs(command, capsys):
     with pytest.raises(SystemExit):
         main([*command.split(), "--help"])
     docs = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    assert [flag for flag in set(re.findall(r"--[\w-]+", capsys.readouterr().out)) if flag not in docs] == []
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert len(flags) > 1 and [flag for flag in flags if flag not in docs] == []
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [page.parent / target for page in pages for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert len(links) > 20 and [link for link in links if not link.exists()] == []

@@ -91,16 +91,34 @@ def test_test_data_beside_a_model_is_found_and_cycled(project, script):
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
-def test_text_files_read_the_same_however_they_were_saved(project, script, save):
+def test_json_files_read_the_same_however_they_were_saved(project, script, save):
     project.model()
     project.settings('inputs = "in.json"\ntolerance = "7%"\n')
-    # pytest itself refuses a pyproject.toml that isn't plain UTF-8, unless it is told to read another file.
-    project.setenv(PYTEST_ADDOPTS=f"-c {project.write('pytest.ini', '')}")
     project.write("in.json", json.dumps({"x": [[1, 2, 3, 4]]}, indent=2))
     project.gate()
-    for path in (project.root / "pyproject.toml", project.root / "in.json", project.baseline_path()):
+    for path in (project.root / "in.json", project.baseline_path()):
         path.write_bytes(save(path.read_text()))
     assert project.gate().outcome == (0, "ok", "stored")
     project.model(1.06)
     assert project.gate("--ort-update").outcome == (0, "ok", "replay")
     assert project.record()["lineage"]["level"] == 1.06
+
+
+@pytest.mark.parametrize("name", ["in.json", "baselines/model.onnx.json"])
+def test_json_in_another_encoding_is_refused_by_name(project, script, name):
+    project.model()
+    project.write("in.json", '{"x": [[1, 2, 3, 4]]}')
+    project.write(name, '{"café": 1}'.encode("cp1252"))
+    ran = project.gate("--ort-inputs=in.json")
+    assert ran.code != 0 and f"{name} is not valid UTF-8: see byte 5. Save it as UTF-8." in ran.text
+
+
+def test_settings_may_have_a_byte_order_mark_and_must_be_utf_8(project):
+    project.model()
+    text = '[tool.ortperf]\r\nmodels = ["model.onnx"]\r\nthreads = 1\r\n'
+    # pytest itself refuses a pyproject.toml that isn't plain UTF-8, unless it is told to read another file.
+    project.setenv(PYTEST_ADDOPTS=f"-c {project.write('pytest.ini', '')}")
+    project.write("pyproject.toml", text.encode("utf-8-sig"))
+    assert project.ids() == ["model.onnx[cpu-t1]"]
+    project.write("pyproject.toml", text.encode("utf-16"))
+    assert project.pytest(report=False).refused("pyproject.toml is not valid UTF-8")

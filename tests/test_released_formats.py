@@ -7,20 +7,25 @@ import shutil
 import onnxruntime
 import pytest
 
+from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.report import document
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.worker import graphs, reference
+from pytest_ortperf.worker.messages import TimeReferences
 from tests import FORMAT_1
+
+OWNERS = ("hub", "model.onnx", "test_it.py", "timed.onnx")
 
 
 def test_files_written_by_format_1_open_whole(project):
     shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
-    for path in project.root.glob("baselines/*.json"):
-        text = BaselineText(path.read_text(), path.name)
-        assert text.all() == json.loads(path.read_text())["cases"]
+    for path in [project.baseline_path(owner) for owner in OWNERS]:
+        text = BaselineFile(path.read_text(), path.name)
+        assert to_json(text.all()) == json.loads(path.read_text())["cases"]
         assert text.with_changes({}).text == path.read_text()
     stored = json.loads((FORMAT_1 / "report.json").read_text())
-    assert document.read(FORMAT_1 / "report.json") == stored
+    with_later_fields = stored | {"cases": [case | {"checks": []} for case in stored["cases"]]}
+    assert to_json(document.read(FORMAT_1 / "report.json")) == with_later_fields
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0
     assert all(case["id"] in (project.root / "out.csv").read_text() for case in stored["cases"])
@@ -47,8 +52,7 @@ def test_times_stored_by_format_1_still_gate(project, script, slowdown, outcome)
         (entry,) = stored["machines"]
         stored["recipe"]["runtimes"][0]["version"] = entry["runtime"]["version"] = onnxruntime.__version__
     script.become(**entry["class"])
-    times = {name: entry["reference"][f"{name}_ms"] * 1e6 for name in ("compute", "memory")}
-    script.replies["reference"] = lambda load: times
+    script.references_take(lambda: [entry["reference"][f"{name}_ms"] * 1e6 for name in ("compute", "memory")])
     script.factor = lambda load, call: slowdown * entry["metrics"]["min_ms"] / load["cost"]
     ran = project.pytest("--ort-model=timed.onnx", "--ort-threads=1")
     assert ran.outcome == (*outcome, "stored")
@@ -62,6 +66,6 @@ def test_the_reference_workloads_are_those_whose_times_were_stored(monkeypatch):
         digests.append(hashlib.sha256(graphs.matmul_chain(*shape)).hexdigest()[:12])
         return lambda: None
 
-    monkeypatch.setattr(reference, "_workload", note)
-    assert list(reference.measure([0], 1, 2**20)) == ["compute", "memory"]
+    monkeypatch.setattr(reference, "_on_onnxruntime", note)
+    reference.measure(TimeReferences([0], 1, 2**20, library=None))
     assert digests == ["2d7cb52c448a", "75f022684e5d"]

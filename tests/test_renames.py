@@ -2,17 +2,18 @@
 
 import pytest
 
+from tests import graphs
+
 REGRESSED = (1, "regressed", "replay")
 
 
-@pytest.mark.parametrize("how", ["git mv, then slowed", "moved and slowed at once", "with its baseline"])
+@pytest.mark.parametrize("how", ["git mv, then slowed", "with its baseline"])
 def test_moving_a_model_does_not_escape_the_gate(repo, how):
-    name = "models/model.onnx" if how == "moved and slowed at once" else "renamed.onnx"
-    (repo.root / "models").mkdir()
+    name = "renamed.onnx"
     repo.git("mv", "model.onnx", name)
     if how == "with its baseline":
         repo.git("mv", "baselines/model.onnx.json", f"baselines/{name}.json")
-    elif how == "git mv, then slowed":
+    else:
         repo.commit()
     repo.model(1.5, name, note="x" * 500)
     repo.commit()
@@ -23,8 +24,53 @@ def test_moving_a_model_does_not_escape_the_gate(repo, how):
     assert "Removed 0 records" in repo.ortperf("baselines", "prune").text
     assert "outlived" in repo.pytest(*flags, "--ort-update").text
     assert "- model.onnx[cpu-t1]" in repo.ortperf("baselines", "prune").text
-    assert [path.name for path in repo.root.glob("baselines/**/*.json")] == [f"{name.split('/')[-1]}.json"]
+    assert [path.name for path in repo.root.glob("baselines/**/*.json")] == [f"{name}.json"]
     assert list(repo.records(name)) == [f"{name}[cpu-t1]"]
+
+
+def test_a_model_that_is_moved_and_slowed_at_once_is_followed_if_git_sees_the_move(project, script):
+    project.model(1.0, "a/model.onnx", note="the same weights " * 500)
+    project.pytest("--ort-model=a", "--ort-threads=1")
+    project.commit()
+    project.git("mv", "a", "b")
+    project.model(1.5, "b/model.onnx", note="the same weights " * 500)
+    project.commit()
+    assert project.pytest("--ort-model=b", "--ort-threads=1").outcome == REGRESSED
+
+
+def test_an_unrelated_model_of_the_same_name_is_new(project, script):
+    project.write("a/model.onnx", graphs.layers(2))
+    project.pytest("--ort-model=a", "--ort-threads=1")
+    project.commit()
+    before = project.baseline_path("a/model.onnx").read_bytes()
+    project.git("rm", "-r", "a")
+    project.write("b/model.onnx", graphs.layers(8, seed=1))
+    project.commit()
+    ran = project.pytest("--ort-model=b", "--ort-threads=1")
+    assert ran.outcome == (0, "new", "none") and "a/model.onnx had a baseline and is gone" in ran.text
+    assert project.baseline_path("a/model.onnx").read_bytes() == before
+
+
+def test_a_model_outside_cannot_take_the_baseline_of_one_inside(repo):
+    other, before = repo.model(2.0, repo.outside / "model.onnx"), repo.snapshot()
+    flags = [f"--ort-model={other}", "--ort-threads=1"]
+    assert repo.pytest(*flags, "--ort-update").refused("would share the baseline", "--ort-against=model.onnx")
+    assert repo.snapshot() == before
+    assert repo.pytest(*flags, "--ort-against=model.onnx").outcome == REGRESSED
+    assert repo.pytest(*flags, f"--ort-baselines={repo.outside}/own").outcome == (0, "new", "none")
+
+
+def test_a_moved_test_module_keeps_the_baseline_of_its_own_model_only(project, script):
+    source = "@pytest.mark.ort_model({!r})\n@pytest.mark.ort_threads(1)\ndef test_it(ortperf): ortperf()"
+    project.model(1.0, "a.onnx")
+    project.model(3.0, "b.onnx")
+    project.tests(source.format("a.onnx"), "one/test_it.py")
+    project.pytest()
+    (project.root / "one/test_it.py").unlink()
+    project.model(2.0, "a.onnx")
+    for model, verdict in (("a.onnx", "regressed"), ("b.onnx", "new")):
+        project.tests(source.format(model), "two/test_it.py")
+        assert project.pytest().case["verdict"] == verdict
 
 
 def gating(project, *models, test="test_it"):

@@ -4,7 +4,9 @@ import csv
 import io
 
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 
+from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.report import github, markdown, table, terminal
 from tests.reports import HOSTILE, document
 
@@ -17,7 +19,7 @@ def test_names_stay_text_in_markdown():
 
 def test_markdown_is_worst_first_and_fits_a_comment():
     report = document(3000)
-    report["cases"][17] |= {"verdict": "regressed", "accepted": True}
+    report.cases[17] = replace(report.cases[17], verdict=Verdict.REGRESSED, accepted=True)
     text = markdown.render(report)
     rows = [line for line in text.splitlines() if line.startswith("| `")]
     assert len(text.encode()) <= 65_536 and "Left out for size" in text

@@ -17,7 +17,7 @@ DEFAULTS = Candidate()
 class Machine:
     """It drifts by tens of percent between heats, and each process has a bias of its own."""
 
-    lanes = 6
+    most_at_once = 6
 
     def __init__(self, cost, seed=0, noise=0.01):
         self.cost, self.random, self.noise = cost, random.Random(seed), noise
@@ -96,7 +96,7 @@ def test_a_slow_providers_own_options_are_still_tried_and_a_crash_is_listed():
     space = Space(cores=2, providers=[(provider, CURRENT) for provider in (CPU, CUDA, TENSORRT)])
     tuning = Search(space, Machine(cost), DEFAULTS).run()
     assert tuning.pick.name == "tensorrt-tdefault-trt_fp16_enable:True"
-    assert set(tuning.standings.failures.values()) == {"it crashed"}
+    assert set(tuning.ranking.failures.values()) == {"it crashed"}
 
 
 def test_throughput_keeps_within_the_latency_limit():

@@ -10,16 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pytest_ortperf.domain.intervals import t_multiplier, trimmed_interval
-from pytest_ortperf.gate import rule
-from pytest_ortperf.measure.alone import Needs, quantile
+from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.domain.checks import Against
+from pytest_ortperf.domain.evidence import Evidence, PairScore, Replay
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.statistics import quantile, t_multiplier, trimmed_interval
+from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.judge.answers import is_settled, judge
+from pytest_ortperf.judge.replay import MOST_PAIRS
 from pytest_ortperf.measure.scores import Sample, score, without_drift
-from pytest_ortperf.measure.sides import Turn
+from pytest_ortperf.worker.messages import Turn
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 samples = st.lists(st.floats(-1, 1).map(lambda value: round(value, 4)), min_size=2, max_size=60)
 NOISE = Path(__file__).with_name("data") / "noise.json"
-GATED = {"median": 0.05, "mean": 0.05}
 
 
 @pytest.mark.parametrize("confidence", [0.9, 0.99, 0.999])
@@ -63,7 +69,7 @@ def test_a_pairs_score_is_blind_to_steady_drift(ratio, drift):
     def side(start, cost):
         return Sample([Turn([int(1e9 * cost * drift ** (start + 2 * index))] * 4) for index in range(6)], {})
 
-    error = score(side(0, 1), side(1, ratio), Needs())["median"] - math.log(ratio)
+    error = score(side(0, 1), side(1, ratio), new_began=False).log_ratios[Metric.MEDIAN] - math.log(ratio)
     assert abs(error) <= abs(math.log(drift)) / 6 + 1e-6
 
 
@@ -76,43 +82,74 @@ def test_drift_that_hits_a_whole_round_leaves_the_sides_ratios():
     assert [second / first, third / first] == pytest.approx([1.1, 3.0], rel=0.01)
 
 
-def replayed(pairs, start, slowdown, tolerances=GATED):
-    """The rule's last decision on recorded pairs, from `start` on, with a slowdown added."""
-    seen, seconds = [], 0.0
-    for index in range(rule.MOST_PAIRS):
-        median, mean, spread, took = pairs[(start + index) % len(pairs)]
-        seen.append({"median": median + math.log(slowdown), "mean": mean + math.log(slowdown), "spread": spread})
-        seconds += took
-        if (decision := rule.decide(seen, tolerances, seconds, None)).finished:
-            return decision
+def replay_plan(**tolerances):
+    rules = Rules(tolerance={Metric(name): limit for name, limit in tolerances.items()})
+    return Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)))
+
+
+def recorded_sample(turns, slowdown, single_threaded):
+    """Each turn is the microseconds that other processes took from it, and then those of its calls."""
+    made = [
+        Turn([int(us * 1e3 * slowdown) for us in times], lost_ns=int(lost * 1e3 * slowdown)) for lost, *times in turns
+    ]
+    return Sample(made, {}, single_threaded=single_threaded)
+
+
+def scored(series, slowdown):
+    """The recorded calls go through the real scoring, with the new side's made longer."""
+    return [
+        (
+            score(
+                recorded_sample(pair["old"], 1, series["threads"] == 1),
+                recorded_sample(pair["new"], slowdown, series["threads"] == 1),
+                pair["new_began"],
+            ),
+            pair["seconds"],
+        )
+        for pair in series["pairs"]
+    ]
+
+
+def replayed(pairs, start):
+    """The judgement at which the rule stops, from the pair at `start` on."""
+    plan, replay = replay_plan(), Replay()
+    evidence = Evidence(replays={Against.OLD_SIDE: replay})
+    for index in range(MOST_PAIRS):
+        pair, seconds = pairs[(start + index) % len(pairs)]
+        replay.pairs.append(pair)
+        replay.elapsed_s += seconds
+        if is_settled(plan, evidence, Against.OLD_SIDE):
+            return judge(plan, evidence)
     raise AssertionError("the rule never stopped")
 
 
-@pytest.fixture(scope="module")
-def trials():
-    """Real scores of same-cost pairs, from benchmarks/record_noise.py."""
-    generator = random.Random(0)
-    series = json.loads(NOISE.read_text()).values()
-    return [(pairs, generator.randrange(len(pairs))) for pairs in series for _ in range(25)]
+def judgements(slowdown, starts):
+    """On real pairs of the same cost, from benchmarks/record_noise.py."""
+    generator, found = random.Random(0), []
+    for series in json.loads(NOISE.read_text()):
+        pairs = scored(series, slowdown)
+        found += [replayed(pairs, start) for start in generator.sample(range(len(pairs)), starts)]
+    assert len(found) == 16 * starts
+    return found
 
 
-def test_error_rates_on_recorded_noise(trials):
-    same, slower = ([replayed(*trial, slowdown) for trial in trials] for slowdown in (1.0, 1.1))
+def test_error_rates_on_recorded_noise():
+    same, slower = judgements(1.0, starts=25), judgements(1.1, starts=25)
 
-    def share(decisions, verdict):
-        return sum(decision.verdict == verdict for decision in decisions) / len(decisions)
+    def share(found, verdict):
+        return sum(judgement.verdict == verdict for judgement in found) / len(found)
 
     assert share(same, "regressed") <= 0.01
     assert share(slower, "regressed") >= 0.95
     assert share(same + slower, "inconclusive") <= 0.03
-    assert share([replayed(*trial, 1.025) for trial in trials[::3]], "regressed") <= 0.03
-    intervals = [decision.comparisons["median"] for decision in same]
-    assert sum(item.low <= 1 <= item.high for item in intervals) / len(intervals) >= 0.95
+    assert share(judgements(1.025, starts=8), "regressed") <= 0.03
+    intervals = [judgement.ratios[Against.OLD_SIDE][Metric.MEDIAN] for judgement in same]
+    assert sum(ratio.low <= 1 <= ratio.high for ratio in intervals) / len(intervals) >= 0.95
 
 
 def test_throughput_regresses_downwards():
     def verdict(ratio):
-        pairs = [{"median": 0.0, "throughput": math.log(ratio)}] * 5
-        return rule.decide(pairs, {"median": 0.05, "throughput": 0.1}, 1, None).verdict
+        pairs = [PairScore({Metric.MEDIAN: 0.0, Metric.MEAN: 0.0, Metric.THROUGHPUT: math.log(ratio)})] * 5
+        return judge(replay_plan(throughput=0.1), Evidence(replays={Against.OLD_SIDE: Replay(pairs)})).verdict
 
     assert [verdict(ratio) for ratio in (0.8, 0.95, 1.5)] == ["regressed", "ok", "ok"]

@@ -155,7 +155,7 @@ def test_stored_times_wait_out_a_slow_spell(recorded, script):
 @pytest.mark.parametrize("calm_moments, verdict", [(1, "inconclusive"), (10, "regressed")])
 def test_one_calm_moment_does_not_show_that_the_shared_cache_was_free(recorded, script, calm_moments, verdict):
     memory = iter([2e5] * calm_moments)
-    script.replies["reference"] = lambda load: {"compute": 1e5, "memory": next(memory, 3e5)}
+    script.references_take(lambda: (1e5, next(memory, 3e5)))
     script.factor = lambda load, call: 1.5
     assert recorded.gate().outcome[1:] == (verdict, "stored")
 
@@ -192,7 +192,7 @@ def test_times_recorded_in_a_slow_spell_do_not_hide_a_slowdown(project, script, 
 
 
 def test_a_model_that_gains_nothing_from_a_faster_machine_has_not_regressed(recorded, script):
-    script.replies["reference"] = lambda load: {"compute": 0.6e5, "memory": 1.2e5}
+    script.references_take(lambda: (0.6e5, 1.2e5))
     run = recorded.gate()
     assert run.outcome == (0, "inconclusive", "stored")
     assert "could hide a slowdown of +66.7%" in run.case["message"]
@@ -209,9 +209,7 @@ def test_the_reference_runs_on_the_core_that_the_model_has_just_used(project, sc
 
 @pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
 def test_a_reference_on_more_cores_does_not_make_fewer_look_busy(project, script):
-    script.replies["reference"] = lambda load: dict.fromkeys(
-        ("compute", "memory"), 1e5 / len(script.loads[-1]["cores"])
-    )
+    script.references_take(lambda: [1e5 / len(script.loads[-1]["cores"])] * 2)
     project.model(1.0)
     project.pytest("--ort-model=model.onnx", "--ort-threads=2,1")
     assert [len(load["cores"]) for load in script.loads[-12:]] == [2] * 6 + [1] * 6
@@ -251,6 +249,18 @@ def test_a_changed_fixed_option_is_replayed_with_its_old_value(recorded, script)
     ran = recorded.gate()
     assert ran.outcome == (1, "regressed", "replay")
     assert ran.case["changes"] == ["opt_level unset -> basic"]
+
+
+def test_an_option_whose_name_only_contains_file_or_config_is_replayed(recorded):
+    recorded.settings('option = { "session.profile_mode" = 1, "session.use_config" = 1, "session.model_file" = "a" }')
+    changes = recorded.gate().case["changes"]
+    assert changes == ["session.profile_mode unset -> 1", "session.use_config unset -> 1"]
+
+
+def test_the_last_line_says_how_many_cases_were_compared(recorded):
+    recorded.model(name="second.onnx")
+    ours = recorded.pytest("--ort-model=.", "--ort-threads=1").text.split("= ortperf =")[1].split("\n===")[0]
+    assert "1 case compared, 1 not compared." in ours.splitlines()[-1]
 
 
 def test_against_needs_and_writes_no_baseline(project):

@@ -11,12 +11,12 @@ import time
 import numpy as np
 import pytest
 
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
+from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import values
 from tests import graphs
 
@@ -42,6 +42,29 @@ def test_a_real_regression_fails_and_its_reverse_improves(project, monkeypatch, 
             "improved",
             "replay",
         )
+
+
+SLOW_BUILD = """
+import time, onnxruntime
+run = onnxruntime.InferenceSession.run
+
+def slow_run(*arguments):
+    began = time.perf_counter()
+    result = run(*arguments)
+    end = began + 30 * (time.perf_counter() - began)
+    while time.perf_counter() < end:
+        pass
+    return result
+
+onnxruntime.InferenceSession.run = slow_run
+"""
+
+
+def test_a_slower_build_of_onnxruntime_is_not_taken_for_a_slower_machine(project):
+    project.write("model.onnx", graphs.layers(4))
+    project.gate()
+    project.setenv(PYTHONPATH=project.write(project.outside / "site/sitecustomize.py", SLOW_BUILD).parent)
+    assert project.gate().outcome == (1, "regressed", "stored")
 
 
 def test_long_calls_are_compared_in_slices(project, monkeypatch):
@@ -79,16 +102,16 @@ def test_a_worker_that_misbehaves_fails_only_its_own_case(project, mischief):
 @linux
 @two_cores
 def test_threads_are_pinned_and_an_idle_side_is_stopped(project):
-    lab, cores = Lab(project.root, offline=True), host.allowed_cores()[:2]
+    machine, cores = Machine(project.root, offline=True), host.allowed_cores()[:2]
     values.save("feeds", [{"x": np.ones((64, 96), np.float32)}])
-    subject = Subject(
-        runtime=lab.builds.get(),
+    subject = ModelSubject(
+        runtime=machine.builds.get(),
         model=project.write("m.onnx", graphs.layers(1)),
         feeds=project.root / "feeds",
         threads=2,
     )
     try:
-        with Side(lab, subject, cores) as side:
+        with Side(machine.launcher, subject, cores) as side:
             side.start()
             side.pause()
             tasks = [int(task) for task in os.listdir(f"/proc/{side.worker.pid}/task")]
@@ -97,7 +120,7 @@ def test_threads_are_pinned_and_an_idle_side_is_stopped(project):
                 with open(f"/proc/{task}/stat") as file:
                     assert file.read().rpartition(") ")[2][0] == "T"
     finally:
-        lab.close()
+        machine.close()
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,24 @@
 
 import argparse
 import fnmatch
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
+from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say, say_table
 from pytest_ortperf.config.project import absolute, relative_name
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.text import counted, read_text
-from pytest_ortperf.domain.units import format_change, format_ms
-from pytest_ortperf.environments import builds
-from pytest_ortperf.gate.history import describe_machine, paired_ratio, what_changed
-from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.report import document as doc
-from pytest_ortperf.store import base_ref, baseline_text, baselines, conflicts, records
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.text import counted, json_text, read_bytes
+from pytest_ortperf.domain.units import format_ms
+from pytest_ortperf.domain.verdicts import Verdict
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.report import document
+from pytest_ortperf.report.history import diff_lines
+from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.store import base_ref, baselines, conflicts
+from pytest_ortperf.store.baseline_file import BaselineFile, has_conflict
+from pytest_ortperf.store.merging import same_subject
+from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import files
 
 
@@ -32,7 +35,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     ):
         made[name] = actions.add_parser(name, help=text, description=text)
         add_flags(made[name], "baselines")
-        made[name].set_defaults(run=lambda arguments, run=run: _in_workspace(arguments, run))
+        made[name].set_defaults(run=lambda arguments, run=run: _in_project(arguments, run))
     made["diff"].add_argument("ref", nargs="?", default="HEAD", metavar="REF", help="default: HEAD")
     made["accept"].add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
     add_flags(made["accept"], "store")
@@ -43,103 +46,74 @@ def define(parser: argparse.ArgumentParser) -> None:
     made["prune"].add_argument("--dry-run", action="store_true", help="only say what would go")
 
 
-def _in_workspace(
-    arguments: argparse.Namespace, run: Callable[[Workspace, argparse.Namespace], int | None]
-) -> int | None:
-    with open_workspace(given_flags(arguments)) as workspace:
-        return run(workspace, arguments)
+def _in_project(arguments: argparse.Namespace, run: Callable[[Project, argparse.Namespace], int | None]) -> int | None:
+    with open_project(given_flags(arguments)) as project:
+        return run(project, arguments)
 
 
-def _all(source: baselines.Baselines) -> dict[str, Json]:
-    return {case_id: record for text in source.whole().values() for case_id, record in text.all().items()}
-
-
-def _list(workspace: Workspace, arguments: argparse.Namespace) -> None:
+def _list(project: Project, arguments: argparse.Namespace) -> None:
     rows = [
         (
             case_id,
-            format_ms(entry["metrics"]["median_ms"], like=1),
-            record["recipe"]["model"]["digest"][:6],
-            builds.describe(entry["runtime"]),
-            describe_machine(entry),
+            format_ms(entry.median_ms, like=1),
+            record.recipe.model.digest[:6],
+            str(entry.runtime),
+            str(entry.machine_class),
         )
-        for case_id, record in _all(workspace.own).items()
-        for entry in record["machines"]
+        for case_id, record in project.baselines.own.records().items()
+        for entry in record.machines
     ]
     say_table(
         [("case", "median", "model", "runtime", "machine"), *rows]
         if rows
-        else [(f"No baselines in {workspace.settings.baselines}.",)],
+        else [(f"No baselines in {project.settings.baselines}.",)],
         [1],
     )
 
 
-def _folder_in_git(workspace: Workspace) -> str:
-    if (folder := relative_name(workspace.settings.baselines, workspace.settings.root)) is None:
-        raise UsageError(f"{workspace.settings.baselines} is outside the project, so git has no other version of it.")
+def _folder_in_git(project: Project) -> str:
+    if (folder := relative_name(project.settings.baselines, project.settings.root)) is None:
+        raise UsageError(f"{project.settings.baselines} is outside the project, so git has no other version of it.")
     return folder
 
 
-def _diff(workspace: Workspace, arguments: argparse.Namespace) -> None:
-    repository = workspace.archive.repository
-    commit = base_ref.resolve(repository, arguments.ref, workspace.settings.offline, "baselines diff")
-    before, after = _all(baselines.at_commit(repository, commit, _folder_in_git(workspace))), _all(workspace.own)
+def _diff(project: Project, arguments: argparse.Namespace) -> None:
+    repository = project.repository
+    commit = base_ref.resolve(repository, arguments.ref, project.settings.offline, "baselines diff")
+    before = baselines.at_commit(repository, commit, _folder_in_git(project)).records()
+    after = project.baselines.own.records()
     lines = [
         line
         for case_id in sorted({*before, *after})
-        for line in _case_diff(case_id, before.get(case_id), after.get(case_id))
+        for line in diff_lines(case_id, before.get(case_id), after.get(case_id))
     ]
     say("\n".join(lines) or f"No baseline has changed since {arguments.ref}.")
 
 
-def _case_diff(case_id: str, old: Json | None, new: Json | None) -> Iterator[str]:
-    if old == new:
-        return
-    if old and new:
-        changes, ratio = what_changed(old, new), paired_ratio(old, new)
-        yield f"~ {case_id}" + (
-            "" if not changes else f"  {format_change(ratio)}, paired" if ratio else "  not compared"
-        )
-        yield from (f"    {change}" for change in changes)
-    else:
-        yield f"{'+' if new else '-'} {case_id}"
-    before, after = (
-        {
-            describe_machine(entry): format_ms(entry["metrics"]["median_ms"])
-            for entry in (record["machines"] if record else ())
-        }
-        for record in (old, new)
-    )
-    for name in before | after:
-        if before.get(name) != after.get(name):
-            yield f"    {name}: {before.get(name, 'no times')} -> {after.get(name, 'no times')}"
-
-
-def _accept(workspace: Workspace, arguments: argparse.Namespace) -> int:
-    by_file: dict[str, list[tuple[str, Json]]] = {}
-    first: dict[str, Json] = {}
+def _accept(project: Project, arguments: argparse.Namespace) -> int:
+    folder = project.baselines.folder
+    by_file: dict[str, list[tuple[str, Record]]] = {}
+    first: dict[str, Record] = {}
     left_out = 0
     for path in arguments.reports:
-        for case in doc.read(path)["cases"]:
-            record, name = case["record"], case["baseline"] or ""
-            if record is None or case["verdict"] in ("error", "over_budget", "skipped"):
-                left_out += case["verdict"] != "skipped"
-                say(f"left out {case['id']}: {case['verdict']}, {case['message'].partition(chr(10))[0]}")
+        for case in document.read(path).cases:
+            name = case.baseline or ""
+            if case.record is None or case.verdict in (Verdict.ERROR, Verdict.OVER_BUDGET, Verdict.SKIPPED):
+                left_out += case.verdict is not Verdict.SKIPPED
+                say(f"left out {case.id}: {case.verdict}, {case.message.partition(chr(10))[0]}")
                 continue
-            if (fault := records.fault_in(record)) or not case["id"].startswith(baselines.owner_of(name, case["id"])):
-                raise UsageError(
-                    f"{path} is damaged at {case['id']}: {fault or 'it names the wrong file'}. Download it again."
-                )
-            if not records.same_subject(first.setdefault(case["id"], record), record):
-                raise UsageError(f"The reports disagree on what {case['id']} measured. Give the reports of one commit.")
-            workspace.folder.read(name).get(case["id"])  # so that nothing is written if any file is damaged
-            by_file.setdefault(name, []).append((case["id"], record))
+            if not case.id.startswith(baselines.owner_of(name, case.id)):
+                raise UsageError(f"{path} is damaged at {case.id}: it names the wrong file. Download it again.")
+            if not same_subject(first.setdefault(case.id, case.record), case.record):
+                raise UsageError(f"The reports disagree on what {case.id} measured. Give the reports of one commit.")
+            folder.read(name).get(case.id)  # so that nothing is written if any file is damaged
+            by_file.setdefault(name, []).append((case.id, case.record))
     if not by_file:
         raise UsageError("The reports hold no result that can be accepted. Those of --ort-against have none.")
-    for model in {record["recipe"]["model"]["digest"]: record["recipe"]["model"] for record in first.values()}.values():
-        for note in workspace.archive.keep_recorded(model):
-            say(f"note: {note}")
-    changed = [case_id for name, results in by_file.items() for case_id in workspace.folder.accept(name, results)]
+    for model in {record.recipe.model.digest: record.recipe.model for record in first.values()}.values():
+        for note in project.models.keep_recorded(model):
+            say(f"note: {describe_note(note)}")
+    changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     say(
         f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed)} already stood."
         + " Commit them." * bool(changed)
@@ -147,21 +121,22 @@ def _accept(workspace: Workspace, arguments: argparse.Namespace) -> int:
     return int(left_out > 0)
 
 
-def _merge(workspace: Workspace, arguments: argparse.Namespace) -> None:
-    settings, folder, repository = workspace.settings, workspace.folder, workspace.archive.repository
+def _merge(project: Project, arguments: argparse.Namespace) -> None:
+    settings, folder, repository = project.settings, project.baselines.folder, project.repository
     names = folder.names()
     if arguments.files:
         names = [
             relative_name(absolute(text, settings.working_folder), settings.baselines) or text
             for text in arguments.files
         ]
-    conflicted = [name for name in names if baseline_text.has_conflict(read_text(folder.path(name)))]
+    marked = {name: json_text(read_bytes(folder.path(name)), folder.path(name)) for name in names}
+    conflicted = [name for name in names if has_conflict(marked[name])]
     for name in conflicted:
         path, in_git = folder.path(name), relative_name(folder.path(name), settings.root)
-        texts = conflicts.versions(repository, in_git, read_text(path))
-        ancestor, ours, theirs = (BaselineText(text, name) for text in texts)
+        texts = conflicts.versions(repository, in_git, marked[name])
+        ancestor, ours, theirs = (BaselineFile(text, name) for text in texts)
         merged, stale = conflicts.resolve(
-            ancestor, ours, theirs, lambda record: workspace.archive.in_work_tree(record["recipe"]["model"]) is not None
+            ancestor, ours, theirs, lambda record: project.models.in_work_tree(record.recipe.model) is not None
         )
         with files.locked(path):
             files.write_atomically(path, merged.encode())
@@ -174,9 +149,9 @@ def _merge(workspace: Workspace, arguments: argparse.Namespace) -> None:
         say("No baseline has a conflict.")
 
 
-def _prune(workspace: Workspace, arguments: argparse.Namespace) -> None:
-    texts = workspace.own.whole()
-    doomed = workspace.unused(texts)
+def _prune(project: Project, arguments: argparse.Namespace) -> None:
+    texts = project.baselines.own.whole()
+    doomed = unused_records(texts, project.settings.root, project.repository)
     for pattern in arguments.match:
         matches = {
             case_id: name
@@ -188,7 +163,7 @@ def _prune(workspace: Workspace, arguments: argparse.Namespace) -> None:
             raise UsageError(f"--match {pattern} matches no record. See `ortperf baselines list`.")
         doomed |= matches
     for name in () if arguments.dry_run else set(doomed.values()):
-        workspace.folder.rewrite(name, lambda text: {case_id: None for case_id in text if case_id in doomed})
+        project.baselines.folder.rewrite(name, lambda text: {case_id: None for case_id in text if case_id in doomed})
     say(
         "\n".join(
             [

@@ -4,27 +4,32 @@ import argparse
 import functools
 import posixpath
 import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from pytest_ortperf.cli.context import add_flags, given_flags, one_model, open_workspace, say
+from pytest_ortperf.cli.context import add_flags, given_flags, one_model, open_project, say
 from pytest_ortperf.config.matrix import Case, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
+from pytest_ortperf.domain.checks import Against, Ratio
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
-from pytest_ortperf.domain.results import Comparison
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.units import format_change
-from pytest_ortperf.gate import wording
-from pytest_ortperf.gate.bisection import bisect
+from pytest_ortperf.domain.verdicts import Method, Verdict
+from pytest_ortperf.gate.admission import admit
+from pytest_ortperf.gate.bisection import Step, bisect
+from pytest_ortperf.gate.cases import Comparison, compare
 from pytest_ortperf.gate.explain import explain
-from pytest_ortperf.gate.findings import Finding
-from pytest_ortperf.gate.trial import OldSide, Trial
-from pytest_ortperf.gate.workspace import Workspace
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.report.causes import describe_cause, explanation_rows
+from pytest_ortperf.report.messages import labelled
 from pytest_ortperf.store import base_ref
 from pytest_ortperf.system.git import literal
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.model.inputs import feeding
+from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 
 _RELEASE = re.compile(r"(?:(onnxruntime[\w-]*)==)?(\d+\.\d+(?:\.\d+)?)")
 
@@ -62,9 +67,9 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    with open_workspace({"eps": ["cpu"], "threads": ["1"]} | given_flags(arguments)) as workspace:
-        model = one_model(arguments.model, workspace.settings)
-        matrix = Matrix(workspace.settings, workspace.lab.found_providers, workspace.free_names)
+    with open_project({"eps": ["cpu"], "threads": ["1"]} | given_flags(arguments)) as project:
+        model = one_model(arguments.model, project.settings)
+        matrix = Matrix(project.settings, project.machine.found_providers, project.free_names)
         case, *others = matrix.for_model(model)
         matrix.check_flags_matched("--")
         if others:
@@ -72,60 +77,67 @@ def _run(arguments: argparse.Namespace) -> int:
                 f"Bisecting takes one case, and there are {case.label} and {others[0].label}. Give each axis one value."
             )
         release = _RELEASE.fullmatch(arguments.good)
-        is_release = release and (release[1] or not workspace.archive.repository.commit(arguments.good))
-        versions = (_releases if is_release else _commits)(workspace, case, model, arguments.good, arguments.bad)
+        is_release = release and (release[1] or not project.repository.commit(arguments.good))
+        versions = (_releases if is_release else _commits)(project, case, model, arguments.good, arguments.bad)
         say(f"{len(versions)} versions, from {versions[0].label} to {versions[-1].label}")
 
-        def compare(old: _Version, new: _Version, tolerance: float) -> Comparison:
+        def probe(old: _Version, new: _Version, tolerance: float) -> Step:
             try:
-                found = _replay(workspace, case, old, new, tolerance)[1].comparisons["median"]
+                found = _replay(project, case, old, new, tolerance)[1]
             except OrtperfError as error:
                 say(f"  {new.label}: can't be run: {str(error).splitlines()[0]}")
                 raise
-            say(f"  {new.label}: {format_change(found.ratio, found.low, found.high)}")
-            return found
+            say(f"  {new.label}: {format_change(*_latency(found))}")
+            return Step(_latency(found).value, _has_regressed(found))
 
-        tolerance = case.rules.tolerances["median"]
-        if (culprit := bisect(versions, tolerance, compare)) is None:
+        tolerance = case.rules.tolerances[Metric.MEDIAN]
+        if (culprit := bisect(versions, tolerance, probe)) is None:
             say(f"{versions[-1].label} is not confidently slower than {versions[0].label} by more than the tolerance.")
             return 1
-        trial, finding = _replay(workspace, case, culprit.last_good, culprit.first_bad, tolerance)
-        step = finding.comparisons["median"]
-        say(
-            f"First slow: {culprit.first_bad.label}, "
-            f"{format_change(step.ratio, step.low, step.high)} over {culprit.last_good.label}"
-        )
+        target, found = _replay(project, case, culprit.last_good, culprit.first_bad, tolerance)
+        say(f"First slow: {culprit.first_bad.label}, {format_change(*_latency(found))} over {culprit.last_good.label}")
         if culprit.skipped:
             say(f"Or one of those that couldn't be run: {', '.join(version.label for version in culprit.skipped)}")
-        if finding.verdict != "regressed":
+        if not _has_regressed(found):
             say("That step alone is within the tolerance: the slowdown built up over several.")
-        explanation = explain(workspace.lab, f"bisect/{model.name}", trial.old, trial.new, step.ratio, not is_release)
-        say("\n".join([f"cause:   {explanation['cause']}", *wording.details([], explanation, None)]))
+        explanation = explain(target, f"bisect/{model.name}", found.plan, found.judgement, found.old_sides)
+        cause = describe_cause(explanation.cause) if explanation.cause else ""
+        say("\n".join(labelled([("cause", cause), *explanation_rows(explanation)])))
     return 0
 
 
-def _replay(workspace: Workspace, case: Case, old: _Version, new: _Version, tolerance: float) -> tuple[Trial, Finding]:
-    lab = workspace.lab
-    rules = replace(case.rules, tolerance={"median": tolerance}, budget={}, placement=False)
+def _latency(found: Comparison) -> Ratio:
+    return found.judgement.ratios[Against.OLD_SIDE][Metric.MEDIAN]
+
+
+def _has_regressed(found: Comparison) -> bool:
+    return found.judgement.verdict is Verdict.REGRESSED
+
+
+def _replay(
+    project: Project, case: Case, old: _Version, new: _Version, tolerance: float
+) -> tuple[ModelTarget, Comparison]:
+    machine = project.machine
+    rules = replace(case.rules, tolerance={Metric.MEDIAN: tolerance}, budget={}, placement=False, method=Method.REPLAY)
     case = replace(case, runtime=new.runtime, rules=rules)
-    workspace.admit(case, "bisect", "")
-    old_model, old_runtime = old.model(), lab.builds.get(old.runtime)
-    old_graph = feeding.graph_for(lab, workspace.archive.reader, old_model, old_runtime, case)
-    trial = Trial(workspace, case, new.model(), None, lab.scratch)
-    finding = trial.run(old=OldSide(old_model, old_graph, old_runtime, dict(case.options)))
-    if finding.method != "replay":
-        raise OrtperfError(f"{trial.obstacle}. Choose another --good.")
-    return trial, finding
+    admit(project, case, "bisect", "")
+    other = OtherModel(old.model(), machine.builds.get(old.runtime))
+    folder = Path(tempfile.mkdtemp(dir=machine.scratch))
+    target = ModelTarget(machine, project.models, case, new.model(), folder, other)
+    found = compare(machine, target, rules, folder)
+    if found.plan.obstacle:
+        raise OrtperfError(f"{found.plan.obstacle}. Choose another --good.")
+    return target, found
 
 
-def _releases(workspace: Workspace, case: Case, model: ModelRef, good: str, bad: str | None) -> list[_Version]:
+def _releases(project: Project, case: Case, model: ModelRef, good: str, bad: str | None) -> list[_Version]:
     from packaging.version import Version
 
-    builds, files = workspace.lab.builds, workspace.archive.today(model)
-    first, last = _RELEASE.fullmatch(good), _RELEASE.fullmatch(bad or builds.get(case.runtime).facts["version"])
+    builds, files = project.machine.builds, project.models.today(model)
+    first, last = _RELEASE.fullmatch(good), _RELEASE.fullmatch(bad or builds.get(case.runtime).facts.version)
     if not (first and last) or Version(first[2]) >= Version(last[2]):
         raise UsageError(f"--bad must be a later release than {good}. Write it like onnxruntime==1.29.0.")
-    distribution = first[1] or last[1] or builds.get(case.runtime).facts["distribution"]
+    distribution = first[1] or last[1] or builds.get(case.runtime).facts.distribution
     numbers = [first[2], *builds.environments.releases(distribution, first[2], last[2]), last[2]]
     return [
         _Version(f"{distribution} {number}", lambda: files, RuntimeSpec((f"{distribution}=={number}",)))
@@ -133,9 +145,9 @@ def _releases(workspace: Workspace, case: Case, model: ModelRef, good: str, bad:
     ]
 
 
-def _commits(workspace: Workspace, case: Case, model: ModelRef, good: str, bad: str | None) -> list[_Version]:
-    archive, settings = workspace.archive, workspace.settings
-    repository = archive.repository
+def _commits(project: Project, case: Case, model: ModelRef, good: str, bad: str | None) -> list[_Version]:
+    archive, settings = project.models, project.settings
+    repository = project.repository
     if not (path := model.path and relative_name(model.path, settings.root)):
         raise UsageError(
             f"{model.name} is outside the project, so git has no history of it. Give --good a release instead."

@@ -1,8 +1,7 @@
-"""What the commands share: the gate's flags without their prefix, a workspace, and the terminal."""
+"""What the commands share: the gate's flags without their prefix, the project, and the terminal."""
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,13 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import Settings, load_settings
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.environments.lab import Lab
-from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.report.terminal import inert
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.report.terminal import inert, table_text
+from pytest_ortperf.system.progress import Progress
+
+_STDERR = 2
+_progress = Progress()
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str, **other_help: str) -> None:
@@ -32,13 +35,16 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def open_workspace(flags: dict[str, Any]) -> Iterator[Workspace]:
+def open_project(flags: dict[str, Any]) -> Iterator[Project]:
     settings = load_settings(Path.cwd(), flags, prefix="--")
     for notice in settings.notices:
         say(f"note: {notice}")
-    with contextlib.closing(Lab(settings.root, settings.offline, _progress)) as lab:
-        yield Workspace(settings, lab)
-    _progress("")
+    _progress.open(_STDERR)
+    with (
+        contextlib.closing(_progress),
+        contextlib.closing(Machine(settings.root, settings.offline, _progress.show)) as machine,
+    ):
+        yield Project(settings, machine)
 
 
 def one_model(text: str, settings: Settings) -> ModelRef:
@@ -48,27 +54,10 @@ def one_model(text: str, settings: Settings) -> ModelRef:
     return found[0]
 
 
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{one_line(text)[:78]}\r", end="", file=sys.stderr, flush=True)
-
-
 def say(text: str = "") -> None:
-    _progress("")
+    _progress.show("")
     print(inert("\n".join(map(one_line, text.split("\n")))), flush=True)
 
 
 def say_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     say(table_text(rows, right))
-
-
-def table_text(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
-    """`right` are the columns of figures."""
-    cells = [[one_line(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(widths[index]) if index in right else cell.ljust(widths[index]) for index, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    )

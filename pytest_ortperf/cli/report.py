@@ -6,8 +6,7 @@ from pathlib import Path
 from pytest_ortperf.cli.context import say
 from pytest_ortperf.config.settings import REPORTS, check_report_path
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.report import document as doc
-from pytest_ortperf.report import terminal
+from pytest_ortperf.report import document, phrases, terminal
 from pytest_ortperf.report.writers import write_report
 
 
@@ -19,17 +18,14 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    document = doc.joined([doc.read(path) for path in arguments.reports])
+    report = document.joined([document.read(path) for path in arguments.reports])
     wanted = {kind: path for kind in REPORTS if (path := getattr(arguments, kind))}
     for kind, path in wanted.items():
         check_report_path(path, f"--{kind}")
         if kind != "json" and path.exists() and any(map(path.samefile, arguments.reports)):
             raise UsageError(f"--{kind} would overwrite {path}, which it reads. Give another name.")
     for kind, path in wanted.items():
-        write_report(kind, document, path)
+        write_report(kind, report, path)
     if not wanted:
-        say(
-            "\n".join(
-                [*(text for text, _ in terminal.summary(document, verbose=True)), f"{doc.tally(document['cases'])}."]
-            )
-        )
+        lines = [text for text, _ in terminal.summary(report, verbose=True, whole_messages=True)]
+        say("\n".join([*lines, f"{phrases.tally(report.cases)}. {phrases.coverage(report.cases)}."]))

@@ -4,16 +4,18 @@ import argparse
 import os
 import shutil
 
-from pytest_ortperf.cli.context import add_flags, given_flags, open_workspace, say, say_table
+from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say, say_table
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec, parse_runtime
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_bytes
-from pytest_ortperf.environments import builds, machine, virtualenvs
-from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.store import records
+from pytest_ortperf.environments import hardware, virtualenvs
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.gate.project import Project
 from pytest_ortperf.system import files
+from pytest_ortperf.targets.recipes import old_runtime
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -26,37 +28,36 @@ def define(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("clean", help="remove every cached runtime and TensorRT engine").set_defaults(run=_clean)
 
 
-def configured(workspace: Workspace) -> list[RuntimeSpec]:
-    settings = workspace.settings
+def configured(project: Project) -> list[RuntimeSpec]:
+    settings = project.settings
     chosen = settings.flag_axes.runtime or settings.file_axes.runtime
     return list(dict.fromkeys([*(chosen.values if chosen else [CURRENT]), *settings.runtimes.values()]))
 
 
 def _sync(arguments: argparse.Namespace) -> int:
-    with open_workspace(given_flags(arguments)) as workspace:
-        settings, lab, faults = workspace.settings, workspace.lab, 0
+    with open_project(given_flags(arguments)) as project:
+        settings, machine, faults = project.settings, project.machine, 0
         extra = [
             parse_runtime(text, "--runtime", settings.working_folder, settings.runtimes) for text in arguments.runtime
         ]
         ready = []
-        for spec in dict.fromkeys([*configured(workspace), *extra]):
+        for spec in dict.fromkeys([*configured(project), *extra]):
             try:
-                ready.append(lab.builds.get(spec))
+                ready.append(machine.builds.get(spec))
                 say(f"{spec}: {ready[-1].label}")
             except UsageError as error:
                 faults += spec != CURRENT or not (settings.runtimes or extra)
                 say(f"{spec}: {error}")
-        wanted = {}
-        for text in workspace.own.whole().values():
-            for record in text.all().values():
-                for runtime in ready:
-                    old = records.old_runtime(record, runtime.record(providers.CPU), machine.machine_class())
-                    if old and builds.describe(old) not in wanted and not any(one.is_as_recorded(old) for one in ready):
-                        wanted[builds.describe(old)] = (old, runtime)
-        for label, (old, today) in wanted.items():
+        wanted: dict[object, tuple[RuntimeRecord, Runtime]] = {}
+        for record in project.baselines.own.records().values():
+            for runtime in ready:
+                old = old_runtime(record, runtime.record(providers.CPU), hardware.machine_class())
+                if old and not any(one.is_as_recorded(old) for one in ready):
+                    wanted.setdefault(old.identity, (old, runtime))
+        for old, today in wanted.values():
             try:
-                lab.builds.recorded(old, today)
-                say(f"from the baselines: {label}")
+                machine.builds.recorded(old, today)
+                say(f"from the baselines: {old}")
             except OrtperfError as error:
                 faults += 1
                 say(f"from the baselines: {error}")
@@ -64,8 +65,8 @@ def _sync(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    with open_workspace({}) as workspace:
-        for spec in workspace.settings.runtimes.values():
+    with open_project({}) as project:
+        for spec in project.settings.runtimes.values():
             tied = f", for {', '.join(spec.eps)}" if spec.eps else ""
             say(f"{spec.name}: {spec.python or ' '.join(spec.install)}{tied}")
     rows = [

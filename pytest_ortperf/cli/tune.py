@@ -5,26 +5,26 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
+from msgspec import to_builtins
 
-from pytest_ortperf.cli.context import one_model, open_workspace, say, table_text
+from pytest_ortperf.cli.context import one_model, open_project, say
 from pytest_ortperf.cli.tune_arguments import TuneArguments, define_arguments, read_arguments
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.text import counted, one_line, shell_command
-from pytest_ortperf.gate.cases import runnable_feeds
-from pytest_ortperf.gate.trial import Trial
-from pytest_ortperf.gate.workspace import Workspace
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.text import counted, shell_command
+from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report import html, table
+from pytest_ortperf.report import tuning as words
+from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.report.writers import write_text
 from pytest_ortperf.system.files import write_atomically
+from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.tune import code, results, setup
-from pytest_ortperf.tune.measuring import Goal, WorkerTrack
+from pytest_ortperf.tune.measuring import Goal, WorkerMeasurer
 from pytest_ortperf.tune.search import Search, Tuning
 from pytest_ortperf.tune.space import Candidate
 
@@ -37,13 +37,13 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: TuneArguments) -> int:
-    with open_workspace(arguments.flags) as workspace:
-        settings, lab, notes = workspace.settings, workspace.lab, list(arguments.notes)
+    with open_project(arguments.flags) as project:
+        settings, machine, notes = project.settings, project.machine, list(arguments.notes)
         model = one_model(arguments.model, settings)
         case = setup.reference_case(settings, model)
-        trial = Trial(workspace, case, workspace.archive.today(model), None, lab.scratch)
-        feeds = runnable_feeds(trial)
-        space = setup.make_space(lab, settings, case, trial.graph, len(feeds), arguments.objective, notes)
+        target = ModelTarget(machine, project.models, case, project.models.today(model), machine.scratch)
+        feeds = target.runnable_feeds()
+        space = setup.make_space(machine, settings, case, target.graph, len(feeds), arguments.objective, notes)
         try:
             arguments.result.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -54,46 +54,37 @@ def _run(arguments: TuneArguments) -> int:
             arguments.objective,
             arguments.calls,
             arguments.duration_s,
-            case.rules.tolerance.get("outputs", Goal.outputs_limit),
+            case.rules.tolerance.get(Metric.OUTPUTS, Goal.outputs_limit),
         )
-        track = WorkerTrack(lab, trial.new, trial.model.size, goal)
-        for note in (*notes, *filter(None, [trial.workload.describe()]), *track.notes):
+        measurer = WorkerMeasurer(machine, target.subject, target.model.size, goal)
+        remarks = [*setup.ineffective_settings(machine, settings, case, space), *filter(None, [target.workload.note()])]
+        notes += [describe_note(note, prefix="--") for note in remarks]
+        if not measurer.checks_outputs:
+            notes.append("The model's outputs are random, so no configuration's were checked.")
+        for note in notes:
             say(f"note: {note}")
-        lab.progress = lambda text: None  # the bar has the line now
-        with tqdm(
-            total=100,
-            disable=None,
-            leave=False,
-            bar_format="{percentage:3.0f}%|{bar:20}| {elapsed} {desc}",
-            dynamic_ncols=True,
-        ) as bar:
-
-            def progress(share: float, text: str) -> None:
-                bar.n = max(bar.n, 100 * share)
-                bar.set_description_str(one_line(text))
-
-            tuning = Search(
-                space,
-                track,
-                Candidate(runtime=case.runtime),
-                defaults_can_win=setup.includes_defaults(space),
-                fixed=bool(goal.calls or goal.duration_s),
-                budget_s=case.rules.max_time if "max-time" in arguments.flags else None,
-                latency_limit_ms=arguments.latency_limit_ms,
-                progress=progress,
-            ).run()
-        return _Handover(arguments, workspace, trial, track, tuning).deliver()
+        tuning = Search(
+            space,
+            measurer,
+            Candidate(runtime=case.runtime),
+            defaults_can_win=setup.includes_defaults(space),
+            fixed=bool(goal.calls or goal.duration_s),
+            budget_s=case.rules.max_time if "max-time" in arguments.flags else None,
+            latency_limit_ms=arguments.latency_limit_ms,
+            progress=lambda share, text: machine.progress(f"{share:.0%}, {text}"),
+        ).run()
+        return _Handover(arguments, project, target, measurer, tuning).deliver()
 
 
 class _Handover:
     def __init__(
-        self, arguments: TuneArguments, workspace: Workspace, trial: Trial, track: WorkerTrack, tuning: Tuning
+        self, arguments: TuneArguments, project: Project, target: ModelTarget, measurer: WorkerMeasurer, tuning: Tuning
     ) -> None:
-        self._arguments, self._workspace, self._trial, self._track, self._tuning = (
+        self._arguments, self._project, self._target, self._measurer, self._tuning = (
             arguments,
-            workspace,
-            trial,
-            track,
+            project,
+            target,
+            measurer,
             tuning,
         )
         self._folder = arguments.result
@@ -107,9 +98,9 @@ class _Handover:
     def deliver(self) -> int:
         tuning = self._tuning
         self._remove_earlier_results()
-        best = list(dict.fromkeys([*tuning.standings.ranked()[: self._arguments.top], *filter(None, [tuning.pick])]))
+        best = list(dict.fromkeys([*tuning.ranking.ranked()[: self._arguments.top], *filter(None, [tuning.pick])]))
         for candidate in best:
-            self._entries[candidate]["code_snippet"] = results.code_snippet(self._track, candidate)
+            self._entries[candidate].code_snippet = results.code_snippet(self._measurer, candidate)
         if tuning.pick:
             self._write_best(tuning.pick)
         try:
@@ -117,20 +108,30 @@ class _Handover:
                 self._look_closer(candidate)
         except KeyboardInterrupt:
             tuning.interrupted = True
-        entries, conclusion = list(self._entries.values()), results.conclusion(tuning, self._arguments.objective)
-        write_text(self._folder / "latencies.json", json.dumps(entries, indent=1) + "\n")
-        write_text(self._folder / "latencies.txt", "\n".join([self._table(entries), "", *conclusion, ""]))
+        entries, conclusion = list(self._entries.values()), words.conclusion(tuning, self._arguments.objective)
+        write_text(self._folder / "latencies.json", json.dumps(to_builtins(entries), indent=1) + "\n")
+        write_text(
+            self._folder / "latencies.txt",
+            "\n".join([words.table(entries, self._arguments.objective), "", *conclusion, ""]),
+        )
         write_text(
             self._folder / "report.html",
-            html.render_tuning(self._arguments.model, self._arguments.objective, entries, conclusion),
+            html.render_tuning(self._arguments.model, self._arguments.objective, to_builtins(entries), conclusion),
         )
-        ran = [entry for entry in entries if "avg" in entry]
-        shown = [
-            entry for index, entry in enumerate(entries) if index < _ROWS_SHOWN or "error" in entry or entry["defaults"]
-        ]
-        say("\n".join([self._table(shown), "", f"{counted(len(ran), 'configuration')} measured.", *conclusion]))
+        ran = [entry for entry in entries if entry.error is None]
+        shown = [entry for index, entry in enumerate(entries) if index < _ROWS_SHOWN or entry.error or entry.defaults]
+        say(
+            "\n".join(
+                [
+                    words.table(shown, self._arguments.objective),
+                    "",
+                    f"{counted(len(ran), 'configuration')} measured.",
+                    *conclusion,
+                ]
+            )
+        )
         if tuning.pick:
-            subject = self._track.subject(tuning.pick)
+            subject = self._measurer.subject(tuning.pick)
             if subject.options.get("io_binding") == "true":
                 say("It was timed on buffers that are bound once. Binding or copying for each call can cost the gain.")
             if subject.runtime.python != sys.executable:
@@ -139,7 +140,7 @@ class _Handover:
                 f"\n{self._folder / 'best.py'} builds it. To gate it from now on, "
                 f"put this in pyproject.toml:\n\n{self._settings(tuning.pick)}"
             )
-        return 130 if tuning.interrupted else 0 if tuning.pick and tuning.standings.overshoot(tuning.pick) == 1 else 1
+        return 130 if tuning.interrupted else 0 if tuning.pick and tuning.ranking.overshoot(tuning.pick) == 1 else 1
 
     def _remove_earlier_results(self) -> None:
         """Only files that an earlier search lists as its own."""
@@ -153,23 +154,22 @@ class _Handover:
             (self._folder / name).unlink(missing_ok=True)
 
     def _write_best(self, pick: Candidate) -> None:
-        feed = self._trial.workload.feeds[0]
+        feed = self._target.workload.feeds[0]
         is_plain = all(isinstance(value, np.ndarray) and value.dtype.kind in "biufO" for value in feed.values())
         if is_plain:
             saved = io.BytesIO()
             np.savez(saved, *(value.astype(str) if value.dtype.kind == "O" else value for value in feed.values()))
             write_atomically(self._folder / "inputs.npz", saved.getvalue())
         source = code.python_source(
-            self._track.subject(pick), f"The best configuration found: {pick.name}", list(feed) if is_plain else None
+            self._measurer.subject(pick), f"The best configuration found: {pick.name}", list(feed) if is_plain else None
         )
         write_text(self._folder / "best.py", source)
 
     def _look_closer(self, candidate: Candidate) -> None:
         entry = self._entries[candidate]
-        usage, rows = results.look_closer(
-            self._workspace.lab, self._track, candidate, self._folder / f"profile_{entry['name']}.json"
+        rows = results.look_closer(
+            self._project.machine, self._measurer.subject(candidate), entry, self._folder / f"profile_{entry.name}.json"
         )
-        entry |= usage
         text = io.StringIO()
         csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
             [
@@ -177,36 +177,10 @@ class _Handover:
                 *([table.as_text(cell) for cell in row] for row in rows),
             ]
         )
-        write_text(self._folder / f"profile_{entry['name']}.tsv", text.getvalue())
-
-    def _table(self, entries: list[Json]) -> str:
-        extra = [] if self._arguments.objective == "median" else [self._arguments.objective]
-        columns = ["avg", "p90", "p95", *extra]
-        marks: dict[str, Callable[[Json], object]] = {
-            "best": lambda entry: entry["recommended"],
-            "tie": lambda entry: entry["tied"],
-            "defaults": lambda entry: entry["defaults"],
-            "over the limit": lambda entry: not entry["within_limit"],
-        }
-        rows = [
-            [
-                entry["configuration"],
-                *(f"{entry[name]:.4g}" for name in columns),
-                ", ".join(name for name, holds in marks.items() if holds(entry)),
-            ]
-            for entry in entries
-            if "error" not in entry
-        ]
-        header = ["configuration", *(f"{name} {'/s' if name == 'throughput' else 'ms'}" for name in columns), ""]
-        failures = [
-            f"error: {entry['configuration']}: {entry['error'].splitlines()[0]}"
-            for entry in entries
-            if "error" in entry
-        ]
-        return "\n".join([table_text([header, *rows], right=range(1, 1 + len(columns))), *failures])
+        write_text(self._folder / f"profile_{entry.name}.tsv", text.getvalue())
 
     def _settings(self, pick: Candidate) -> str:
-        case, root = self._trial.case, self._workspace.settings.root
+        case, root = self._target.case, self._project.settings.root
         assert case.model is not None
 
         def from_root(path: Path) -> str:
@@ -214,7 +188,7 @@ class _Handover:
 
         return code.gate_settings(
             pick,
-            self._track.subject(pick),
+            self._measurer.subject(pick),
             from_root(case.model.path) if case.model.path else self._arguments.model,
             dict(case.dims),
             {name: "x".join(map(str, shape)) for name, shape in case.rules.shape.items()},

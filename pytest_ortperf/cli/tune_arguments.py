@@ -1,7 +1,6 @@
 """The arguments of `ortperf tune`, with those of the 2019 perf-test tool that it descends from."""
 
 import argparse
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from pytest_ortperf.cli.context import add_flags, given_flags
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.text import read_text
+from pytest_ortperf.domain.text import read_json
 
 _OBJECTIVES = ("median", "p99", "throughput")
 # name: short flag, help
@@ -70,10 +69,7 @@ def define_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _from_json(path: Path) -> dict[str, Any]:
-    try:
-        loaded = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}. Correct that line.") from None
+    loaded = read_json(path, "Correct that line.")
     if not isinstance(loaded, dict):
         raise UsageError(f'{path} must hold one object, like {{"model": "model.onnx"}}.')
     known = [*_OF_2019, "duration_time", "parallel"]

@@ -147,7 +147,7 @@ class Matrix:
                 applicable |= {key: choice for key, choice in closer.items() if key in applicable}
             tables = {"env": merged.env, "option": applicable, "dim": dims}
             settings = [_Setting(kind, *item) for kind, table in tables.items() for item in sorted(table.items())]
-            for threads in merged.threads or (("1", "max") if provider == CPU else ("default",)):
+            for threads in merged.threads or (("default",) if provider.is_accelerator else ("1", "max")):
                 case = Case(
                     provider=provider,
                     threads=threads,

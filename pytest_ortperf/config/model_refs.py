@@ -16,7 +16,7 @@ SUFFIXES = (".onnx", ".ort")
 
 
 @dataclass(frozen=True)
-class HubFile:
+class HubAddress:
     repo: str
     file: str
     revision: str | None
@@ -26,15 +26,15 @@ class HubFile:
 class ModelRef:
     name: str
     path: Path | None = None
-    hub: HubFile | None = None
+    hub: HubAddress | None = None
 
 
-def parse_hub(text: str) -> HubFile:
+def parse_hub(text: str) -> HubAddress:
     # The revision may follow the file, or the repository as the hub's own URLs have it.
     match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?/([^@\\]+)(?:@([\w./-]+))?", text)
     if not match or ".." in text.split("/"):
         raise UsageError(f"{text} doesn't name a file on the hub. Write hf://org/repo/file.onnx[@revision].")
-    return HubFile(match[1], match[3], match[4] or match[2])
+    return HubAddress(match[1], match[3], match[4] or match[2])
 
 
 def file_ref(path: Path, root: Path) -> ModelRef:
@@ -77,15 +77,23 @@ def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
 
 
 def _models_under(top: Path) -> list[Path]:
-    found = []
-    for folder, subfolders, names in os.walk(top):
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(".")
-            and name not in ("node_modules", "site-packages")
-            and not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
-        ]
+    """Links to folders are followed, unless they lead to one that is searched anyway."""
+    found: list[Path] = []
+    searched = [Path(os.path.realpath(top))]
+
+    def is_wanted(folder: Path) -> bool:
+        if folder.name.startswith(".") or folder.name in ("node_modules", "site-packages"):
+            return False
+        if folder.is_symlink():
+            target = Path(os.path.realpath(folder))
+            # A link to a folder above would be an endless loop.
+            if any(target.is_relative_to(other) or other.is_relative_to(target) for other in searched):
+                return False
+            searched.append(target)
+        return not os.path.exists(folder / "pyvenv.cfg")
+
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        subfolders[:] = [name for name in sorted(subfolders) if is_wanted(Path(folder, name))]
         found += [Path(folder, name) for name in names if not name.startswith("._")]
     return found
 

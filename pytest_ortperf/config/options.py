@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from pytest_ortperf.config import providers
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.results import Json
 
 CUSTOM_OPS = "custom_ops"
 _LEVELS = {
@@ -40,7 +40,12 @@ _OTHER_NAMES = {
 }
 _ENTRY_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
 _TENSORRT_SWITCH = re.compile(r"tensorrt\.trt_\w*(_enable|_fallback|_log|force_\w+|dump_\w+)")
+# Whole words of a key, so that `trt_profile_min_shapes` names no file and `directml.` no folder.
 _NAMES_A_PLACE = re.compile(
+    r"(?<![a-z])(\w*paths?|files?|filename|dirs?|directory|folder|librar(y|ies)|libs?|dump|debug|prefix|load_config"
+    r"|context_enable|table_name|compute_stream|device_id)(?![a-z])"
+)
+_LEFT_OUT_BY_RELEASE_1_0 = re.compile(
     r"path|file|dir|folder|librar|_lib|dump|debug|context_enable|prefix|config|table_name|stream$|device_id"
 )
 _PLAIN_VALUE = re.compile(r"[\w:;,+ -]{0,200}|\d+\.\d+", re.ASCII)
@@ -91,19 +96,24 @@ def provider_of(key: str) -> str | None:
     return key.partition(".")[0] if "." in key and not key.startswith(_ENTRY_PREFIXES) else None
 
 
-def is_portable(key: str, value: object) -> bool:
+def was_portable_in_release_1_0(key: str) -> bool:
+    """That release's records are silent about the other options, which doesn't mean that they were unset."""
+    return not _LEFT_OUT_BY_RELEASE_1_0.search(key.lower())
+
+
+def is_portable(key: str, value: str) -> bool:
     """Whether a baseline may carry this option. None may name a file, a library or a device."""
-    return (
-        key != CUSTOM_OPS
-        and not _NAMES_A_PLACE.search(key.lower())
-        and isinstance(value, str)
-        and _PLAIN_VALUE.fullmatch(value) is not None
-    )
+    return key != CUSTOM_OPS and not _NAMES_A_PLACE.search(key.lower()) and _PLAIN_VALUE.fullmatch(value) is not None
 
 
-def session_settings(options: Mapping[str, str], threads: int | None) -> Json:
-    """`SessionOptions` attributes and config entries; an enum is its type's name and its own."""
-    attributes: Json = {"intra_op_num_threads": threads} if threads else {}
+class SessionSettings(NamedTuple):
+    attributes: dict[str, int | bool | str | list[str]]
+    """Of `SessionOptions`. A member of an enum is the name of its type and its own."""
+    entries: dict[str, str]
+
+
+def session_settings(options: Mapping[str, str], threads: int | None) -> SessionSettings:
+    attributes: dict[str, int | bool | str | list[str]] = {"intra_op_num_threads": threads} if threads else {}
     entries = {}
     for key, value in options.items():
         on = value == "true"
@@ -123,9 +133,4 @@ def session_settings(options: Mapping[str, str], threads: int | None) -> Json:
         elif key == "flush_denormals":
             entries["session.set_denormal_as_zero"] = str(int(on))
     entries |= {key: value for key, value in options.items() if key.startswith(_ENTRY_PREFIXES)}
-    return {
-        "attributes": attributes,
-        "entries": entries,
-        "custom_ops": options.get(CUSTOM_OPS, "").splitlines(),
-        "io_binding": options.get("io_binding") == "true",
-    }
+    return SessionSettings(attributes, entries)

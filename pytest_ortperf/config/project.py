@@ -1,7 +1,11 @@
 """The project root. It never depends on pytest's rootdir, which a path among the flags can move."""
 
 import os
+import re
 from pathlib import Path
+
+_OUR_NAME = r"(?i)(tool[.:])?(pytest[-_.:])?ort[-_]?perf"
+_OTHER_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
 
 
 def find_root(working_folder: Path) -> Path:
@@ -11,12 +15,40 @@ def find_root(working_folder: Path) -> Path:
     return working_folder
 
 
+def _text_of(path: Path) -> str:
+    return path.read_bytes().decode("utf-8-sig") if os.path.isfile(path) else ""
+
+
+def _tables(root: Path) -> list[str]:
+    """The dotted names of the tables in pyproject.toml that are named like us."""
+    text = _text_of(root / "pyproject.toml")
+    if not re.search("ort.?perf", text, re.IGNORECASE):
+        return []
+    import tomllib
+
+    top = tomllib.loads(text)
+    tools = top["tool"] if isinstance(top.get("tool"), dict) else {}
+    pytests = tools["pytest"] if isinstance(tools.get("pytest"), dict) else {}
+    holders = {"": top, "tool.": tools, "tool.pytest.": pytests}
+    return [prefix + key for prefix, table in holders.items() for key in table if re.fullmatch(_OUR_NAME, key)]
+
+
+def misplaced_settings(root: Path) -> list[str]:
+    """Each place that seems to hold our settings, and that we don't read."""
+    places = [f"[{name}] of pyproject.toml" for name in _tables(root) if name != "tool.ortperf"]
+    for name in _OTHER_FILES:
+        if os.path.isfile(root / name):
+            sections = re.findall(r"(?m)^\s*\[(.*)\]", (root / name).read_text("utf-8-sig", "replace"))
+            places += [f"[{section}] of {name}" for section in sections if re.fullmatch(_OUR_NAME, section)]
+    return places + [name for name in ("ortperf.toml", ".ortperf.toml") if os.path.isfile(root / name)]
+
+
 def may_have_settings(root: Path) -> bool:
     """A quick look, for runs that may have nothing to do with us."""
     try:
-        return b"tool.ortperf" in (root / "pyproject.toml").read_bytes().replace(b"\0", b"")
-    except OSError:
-        return False
+        return bool(_tables(root) or misplaced_settings(root))
+    except (OSError, ValueError, RecursionError):
+        return True  # a file that can't be read may hold them, and loading it will say what is wrong
 
 
 def absolute(text: object, base: Path) -> Path:

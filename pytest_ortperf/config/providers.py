@@ -18,11 +18,29 @@ class Provider(NamedTuple):
     """Whose GPU it needs."""
     device: str = "cpu"
     """Where IO binding leaves its tensors."""
+    builds_engines: bool = False
+    """It compiles a model by timing kernels, so that builds are slow, worth caching, and differ from each other."""
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether it takes nodes from onnxruntime's own CPU provider, and runs them in a way of its own."""
+        return self != CPU
+
+    @property
+    def runs_on_a_device(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def forks_safely(self) -> bool:
+        """Drivers and other libraries' thread pools don't survive a fork."""
+        return not self.is_accelerator
 
 
 CPU = Provider("cpu", "CPU" + _SUFFIX, "onnxruntime")
 CUDA = Provider("cuda", "CUDA" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda")
-TENSORRT = Provider("tensorrt", "Tensorrt" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda")
+TENSORRT = Provider(
+    "tensorrt", "Tensorrt" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda", builds_engines=True
+)
 KNOWN = (
     CPU,
     CUDA,

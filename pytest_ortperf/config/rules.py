@@ -1,5 +1,6 @@
 """How one case is fed, measured and judged: what the file, the flags and `ort_gate` can all set."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,8 @@ from pytest_ortperf.config.axes import as_list, assignments
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.metrics import METRICS, metric_name
+from pytest_ortperf.domain.metrics import Metric, parse_metric
+from pytest_ortperf.domain.verdicts import Method
 
 DEFAULT_TOLERANCE = 0.05
 _METHODS = ("auto", "replay", "stored")
@@ -18,10 +20,11 @@ _METHODS = ("auto", "replay", "stored")
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    tolerance: Mapping[str, float] = field(default_factory=dict)
-    budget: Mapping[str, float] = field(default_factory=dict)
+    tolerance: Mapping[Metric, float] = field(default_factory=dict)
+    budget: Mapping[Metric, float] = field(default_factory=dict)
     stored_tolerance: float = 0.25
-    method: str = "auto"
+    method: Method | None = None
+    """None leaves the choice to the plan."""
     strict: bool = False
     placement: bool = True
     explain: bool = False
@@ -33,14 +36,15 @@ class Rules:
     inputs: tuple[Path, ...] = ()
 
     @property
-    def tolerances(self) -> dict[str, float]:
+    def tolerances(self) -> dict[Metric, float]:
         """Every gated metric. The mean follows the median unless it has its own."""
-        median = self.tolerance.get("median", DEFAULT_TOLERANCE)
-        return {"median": median, "mean": median, **self.tolerance}
+        median = self.tolerance.get(Metric.MEDIAN, DEFAULT_TOLERANCE)
+        return {Metric.MEDIAN: median, Metric.MEAN: median, **self.tolerance}
 
     @property
-    def watched(self) -> frozenset[str]:
-        return frozenset({*self.tolerances, *self.budget, *(["throughput"] if self.callers else [])})
+    def watched(self) -> frozenset[Metric]:
+        """Every metric that must be measured."""
+        return frozenset({*self.tolerances, *self.budget, *([Metric.THROUGHPUT] if self.callers else [])})
 
     def updated(self, parsed: Mapping[str, Any]) -> "Rules":
         tables = {key: {**getattr(self, key), **value} for key, value in parsed.items() if isinstance(value, dict)}
@@ -60,21 +64,21 @@ def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _tolerances(value: Any, what: str, base: Path) -> dict[str, float]:
+def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed = {}
     for name, limit in sorted(_limit_pairs(value), key=lambda pair: bool(pair[0])):
-        for metric in [metric_name(name, what)] if name else ["median", "mean"]:
+        for metric in [parse_metric(name, what)] if name else [Metric.MEDIAN, Metric.MEAN]:
             parsed[metric] = units.parse_fraction(limit, what)
     return parsed
 
 
-def _budgets(value: Any, what: str, base: Path) -> dict[str, float]:
+def _budgets(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed = {}
     for name, limit in _limit_pairs(value):
         if not name:
             raise UsageError(f"{what}: {limit!r} needs a metric. Write it like median=20ms.")
-        metric = metric_name(name, what)
-        parsed[metric] = METRICS[metric].parse(limit, f"{what} {metric}")
+        metric = parse_metric(name, what)
+        parsed[metric] = metric.parse(limit, f"{what} {metric}")
     return parsed
 
 
@@ -86,11 +90,18 @@ def _shapes(value: Any, what: str, base: Path) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _method(value: Any, what: str, base: Path) -> str:
+def _method(value: Any, what: str, base: Path) -> Method | None:
     text = str(value).strip().lower()
     if text not in _METHODS:
         raise UsageError(f"{what}: unknown method {text!r}.{did_you_mean(text, _METHODS)} Use {', '.join(_METHODS)}.")
-    return text
+    return None if text == "auto" else Method(text)
+
+
+def _inputs(value: Any, what: str, base: Path) -> tuple[Path, ...]:
+    for path in as_list(value):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path).strip() or "\0" in os.fspath(path):
+            raise UsageError(f"{what} takes paths, and got {path!r}. Pass arrays as ortperf(inputs=...).")
+    return tuple(absolute(path, base) for path in as_list(value))
 
 
 def _plain(parse: Callable[[object, str], object]) -> Callable[[Any, str, Path], object]:
@@ -110,5 +121,5 @@ PARSERS: dict[str, Callable[[Any, str, Path], object]] = {
     "timeout": _plain(units.parse_seconds),
     "seed": lambda value, what, base: units.parse_count(value, what, least=0),
     "shape": _shapes,
-    "inputs": lambda value, what, base: tuple(absolute(path, base) for path in as_list(value)),
+    "inputs": _inputs,
 }

@@ -29,7 +29,7 @@ CURRENT = RuntimeSpec()
 
 
 def parse_runtime(value: object, what: str, base: Path, named: Mapping[str, RuntimeSpec]) -> RuntimeSpec:
-    if isinstance(value, list):
+    if isinstance(value, list) and value:
         return RuntimeSpec(install=tuple(_installable(str(item), what, base) for item in value))
     text = str(value).strip()
     if text in named:

@@ -1,6 +1,7 @@
 """The settings of a run, from `[tool.ortperf]` and the flags."""
 
 import contextlib
+import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -11,13 +12,14 @@ from typing import Any
 from pytest_ortperf.config import axes, rules
 from pytest_ortperf.config.axes import Axes, Choice, as_list, is_list
 from pytest_ortperf.config.flags import FLAGS
-from pytest_ortperf.config.project import absolute, find_root
+from pytest_ortperf.config.project import absolute, find_root, misplaced_settings
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.runtime_specs import RuntimeSpec, parse_runtime
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.text import read_text
+from pytest_ortperf.domain.text import decode, read_bytes
+from pytest_ortperf.domain.verdicts import Method
 
 REPORTS = ("json", "markdown", "html", "csv")
 _NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
@@ -51,7 +53,7 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
     """`flags` holds those that were given, by their names in `FLAGS`."""
     root = find_root(working_folder)
     table = _read_table(root)
-    notices: list[str] = []
+    notices = _check_for_misplaced_settings(root, is_gating=bool(table or flags))
     named = _named_runtimes(table.pop("runtimes", {}), root, notices)
     settings = Settings(root=root, working_folder=working_folder, baselines=root / "baselines", runtimes=named)
     from_file = _Source(table, lambda key: f"[tool.ortperf] {key}", root, notices)
@@ -63,7 +65,7 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
     settings = from_flags.applied_to(from_file.applied_to(settings))
     if settings.against and settings.update:
         raise UsageError(f"{prefix}against compares two models and writes no baseline. Drop {prefix}update.")
-    if settings.against and settings.rules.method == "stored":
+    if settings.against and settings.rules.method is Method.STORED:
         raise UsageError(f"{prefix}against has no stored times to use. Drop {prefix}method.")
     if "against" in flags and "base" in flags:
         raise UsageError(f"{prefix}against and {prefix}base both say what to compare with. Drop one.")
@@ -156,7 +158,8 @@ def check_report_path(path: Path, what: str) -> None:
 def _is_a_baseline(path: Path) -> bool:
     """A baseline's cases are a mapping, and a report's a list."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return re.search(rb'"cases"\s*:\s*{', file.read(4096).replace(b"\0", b"")) is not None
+        start = file.read(4096)
+        return re.search(r'"cases"\s*:\s*{', start.decode(json.detect_encoding(start), "replace")) is not None
     return False
 
 
@@ -171,9 +174,20 @@ def read_pyproject(root: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
-        return tomllib.loads(read_text(path).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decode(read_bytes(path), path, "utf-8-sig"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _check_for_misplaced_settings(root: Path, is_gating: bool) -> list[str]:
+    """Notices about them. If nothing else asks for a gate, the run would pass with no case, so it is refused."""
+    messages = [
+        f"The settings in {place} are not read. Move them to [tool.ortperf] in pyproject.toml."
+        for place in misplaced_settings(root)
+    ]
+    if messages and not is_gating:
+        raise UsageError(messages[0])
+    return messages
 
 
 def _read_table(root: Path) -> dict[str, Any]:

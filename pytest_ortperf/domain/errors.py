@@ -30,12 +30,49 @@ class Absent(OrtperfError):
     """This machine lacks the provider, the device or the cores."""
 
 
+class TooFewCores(Absent):
+    pass
+
+
 class Unobtainable(OrtperfError):
-    """An old model or runtime can't be had."""
+    """The old side of a comparison can't be had. Each subclass is one cause, with a remedy of its own."""
+
+    is_lasting = False
+    """Whether no cache, network or longer clone could ever help. Only then may a branch's update excuse it."""
+
+
+class ModelNotFound(Unobtainable):
+    pass
+
+
+class RuntimeNotFound(Unobtainable):
+    pass
+
+
+class NoSuchRelease(RuntimeNotFound):
+    """The package index answered, and has nothing that fits the requirement."""
+
+
+class NoWheelForThisPython(NoSuchRelease):
+    is_lasting = True
 
 
 class DifferentWork(Unobtainable):
-    """The old and the new model can't be given the same work."""
+    """The old and the new side can't be given the same work."""
+
+    is_lasting = True
+
+
+class UnusableVariable(Unobtainable):
+    """A variable's old value isn't in the baseline, or may not be taken from it."""
+
+    is_lasting = True
+
+
+class OldSideFailed(Unobtainable):
+    """The old side was found, and doesn't load or run."""
+
+    is_lasting = True
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,49 +1,101 @@
-"""The metrics that can be gated, and their units."""
+"""The quantities that are measured, with their units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from enum import StrEnum
 from typing import NamedTuple
 
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 
-class Metric(NamedTuple):
-    field: str
-    """Its name, with the unit, in reports and baselines."""
+class Metric(StrEnum):
+    MEDIAN = "median"
+    MEAN = "mean"
+    P90 = "p90"
+    P95 = "p95"
+    P99 = "p99"
+    LOAD = "load"
+    FIRST_RUN = "first_run"
+    MEMORY = "memory"
+    SIZE = "size"
+    THROUGHPUT = "throughput"
+    OUTPUTS = "outputs"
+    PLACEMENT = "placement"
+    MIN = "min"
+    BUILD = "build"
+    DEVICE_MEMORY = "device_memory"
+    CPU = "cpu"
+    GPU = "gpu"
+    CALLS = "calls"
+    PAIRS = "pairs"
+
+    @property
+    def field(self) -> str:
+        """Its name, with the unit, in reports and baselines."""
+        return self.value + _UNITS[self].suffix
+
+    @property
+    def more_is_better(self) -> bool:
+        return _UNITS[self] is _RATE
+
+    def parse(self, value: object, what: str) -> float:
+        return _UNITS[self].parse(value, what)
+
+    def show(self, value: float) -> str:
+        return _UNITS[self].show(value)
+
+    def rounded(self, value: float) -> float:
+        return int(value) if _UNITS[self] in (_BYTES, _COUNT) else units.rounded(value)
+
+    def worsening(self, ratio: float) -> float:
+        """By what fraction a ratio of new over old is worse. It is negative for an improvement."""
+        return 1 - ratio if self.more_is_better else ratio - 1
+
+
+class _Unit(NamedTuple):
+    suffix: str
     parse: Callable[[object, str], float]
     show: Callable[[float], str]
-    more_is_better: bool = False
 
 
-def _time(name: str) -> Metric:
-    return Metric(f"{name}_ms", units.parse_ms, units.format_ms)
+_TIME = _Unit("_ms", units.parse_ms, units.format_ms)
+_BYTES = _Unit("_bytes", units.parse_bytes, units.format_bytes)
+_RATE = _Unit("_per_s", units.parse_rate, "{:,.1f}/s".format)
+_DIFFERENCE = _Unit("_difference", units.parse_fraction, units.format_fraction)
+_PERCENT = _Unit("_percent", units.parse_count, "{:.0f}%".format)
+_COUNT = _Unit("", units.parse_count, "{:,.0f}".format)
 
-
-def _size(name: str) -> Metric:
-    return Metric(f"{name}_bytes", units.parse_bytes, units.format_bytes)
-
-
-METRICS = {
-    **{name: _time(name) for name in ("median", "mean", "p90", "p95", "p99", "load", "first_run")},
-    "memory": _size("memory"),
-    "size": _size("size"),
-    "throughput": Metric("throughput_per_s", units.parse_rate, lambda rate: f"{rate:,.1f}/s", True),
-    "outputs": Metric("outputs_difference", units.parse_fraction, units.format_fraction),
+LATENCIES = (Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.MIN)
+_UNITS = {
+    **dict.fromkeys((*LATENCIES, Metric.LOAD, Metric.FIRST_RUN, Metric.BUILD), _TIME),
+    **dict.fromkeys((Metric.MEMORY, Metric.DEVICE_MEMORY, Metric.SIZE), _BYTES),
+    **dict.fromkeys((Metric.CPU, Metric.GPU), _PERCENT),
+    **dict.fromkeys((Metric.PLACEMENT, Metric.CALLS, Metric.PAIRS), _COUNT),
+    Metric.THROUGHPUT: _RATE,
+    Metric.OUTPUTS: _DIFFERENCE,
 }
 
-TAILS = {"p90": 0.90, "p95": 0.95, "p99": 0.99}
-CALLS_TO_REPORT = {"p90": 20, "p95": 40, "p99": 100}
-# Five calls beyond the percentile, in every process, so that one stall doesn't decide it.
-CALLS_TO_GATE = {"p90": 50, "p95": 100, "p99": 500}
+Figures = Mapping[Metric, float]
+
+GATEABLE = (
+    *(Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.LOAD, Metric.FIRST_RUN),
+    *(Metric.MEMORY, Metric.SIZE, Metric.THROUGHPUT, Metric.OUTPUTS),
+)
+"""The metrics that take a tolerance or a budget."""
+
+TAILS = {Metric.P90: 0.90, Metric.P95: 0.95, Metric.P99: 0.99}
+# A percentile is reported once at least one call lies beyond it.
+CALLS_TO_REPORT = {Metric.P90: 20, Metric.P95: 40, Metric.P99: 100}
+# To gate it, five calls must lie beyond it in every process, so that one stall doesn't decide it.
+CALLS_TO_GATE = {Metric.P90: 50, Metric.P95: 100, Metric.P99: 500}
 
 _OTHER_NAMES = {"p50": "median", "latency": "median", "avg": "mean"}
 
 
-def metric_name(text: str, what: str) -> str:
+def parse_metric(text: str, what: str) -> Metric:
     name = text.strip().lower().replace("-", "_")
     name = _OTHER_NAMES.get(name, name)
-    if name not in METRICS:
-        raise UsageError(
-            f"{what}: unknown metric {text!r}.{did_you_mean(name, METRICS)} Metrics: {', '.join(METRICS)}."
-        )
-    return name
+    if name not in GATEABLE:
+        names = [metric.value for metric in GATEABLE]
+        raise UsageError(f"{what}: unknown metric {text!r}.{did_you_mean(name, names)} Metrics: {', '.join(names)}.")
+    return Metric(name)

@@ -1,65 +1,100 @@
-"""What a case came to. `CaseResult` is a case of the JSON report, field for field."""
+"""The JSON report, field for field. docs/reference.md describes each."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, ClassVar
 
-Json = dict[str, Any]
-Method = Literal["replay", "stored", "none"]
-Verdict = Literal[
-    "error",
-    "over_budget",
-    "regressed",
-    "incomparable",
-    "inconclusive",
-    "new",
-    "improved",
-    "ok",
-    "unchanged",
-    "skipped",
-]
-"""Worst first: reports sort by this order."""
+from msgspec import Meta
+
+from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.explanations import NodeTimes, OperatorTimes
+from pytest_ortperf.domain.records import Figure, Positive, Record
+from pytest_ortperf.domain.verdicts import Method, Verdict
 
 
-@dataclass(frozen=True)
-class Comparison:
+class _Reported(Document, frozen=True, kw_only=True):
+    """Programs read reports, so every field is always there."""
+
+    writes_nulls: ClassVar[bool] = True
+
+
+class Comparison(_Reported, frozen=True, kw_only=True):
     """New over old, for one metric."""
 
-    ratio: float
-    low: float | None = None
-    high: float | None = None
-    tolerance: float | None = None
+    ratio: Positive
+    low: Positive | None = None
+    high: Positive | None = None
+    tolerance: Annotated[float, Meta(ge=0, lt=1e30)] | None = None
     verdict: Verdict | None = None
-    """None for a metric that is reported and not gated."""
+    """None for a metric that isn't gated."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class CaseResult:
+class CheckResult(_Reported, frozen=True, kw_only=True):
+    metric: str
+    against: str
+    limit: float
+    answer: str
+    reason: str | None = None
+
+
+class ExplanationResult(_Reported, frozen=True, kw_only=True):
+    cause: str | None = None
+    shares: dict[str, Positive] | None = None
+    operators: list[OperatorTimes]
+    nodes: list[NodeTimes]
+    graph: list[str]
+    profiles: dict[str, str]
+
+
+class Latencies(_Reported, frozen=True, kw_only=True):
+    median: Positive
+    mean: Positive | None = None
+    p90: Positive | None = None
+    p95: Positive | None = None
+    p99: Positive | None = None
+    min: Positive | None = None
+
+
+class CaseResult(_Reported, frozen=True, kw_only=True):
     id: str
     verdict: Verdict
-    method: Method = "none"
+    method: Method = Method.NONE
     accepted: bool = False
     failed: bool = False
     provider: str
-    ratio: float | None = None
-    ratio_low: float | None = None
-    ratio_high: float | None = None
-    latency_ms: dict[str, float | None] | None = None
+    ratio: Positive | None = None
+    ratio_low: Positive | None = None
+    ratio_high: Positive | None = None
+    latency_ms: Latencies | None = None
     message: str = ""
-    notes: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)
+    notes: list[str] = []
+    changes: list[str] = []
+    checks: list[CheckResult] = []
     model: str | None = None
     threads: str = "default"
     thread_count: int | None = None
-    axes: dict[str, str] = field(default_factory=dict)
+    axes: dict[str, str] = {}
     runtime: str | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    comparisons: dict[str, Json] = field(default_factory=dict)
-    distribution_ms: dict[str, list[float]] = field(default_factory=dict)
-    explanation: Json | None = None
+    metrics: dict[str, Figure] = {}
+    comparisons: dict[str, Comparison] = {}
+    distribution_ms: dict[str, list[Positive]] = {}
+    explanation: ExplanationResult | None = None
     command: str | None = None
     worker: str | None = None
     baseline: str | None = None
-    record: Json | None = None
+    record: Record | None = None
 
-    def to_json(self) -> Json:
-        return {item.name: getattr(self, item.name) for item in fields(CaseResult)}
+
+class Base(_Reported, frozen=True, kw_only=True):
+    """The commit whose baselines a branch is judged by."""
+
+    ref: str
+    commit: str
+
+
+class Report(_Reported, frozen=True, kw_only=True):
+    format: int
+    created: str = ""
+    commit: str | None = None
+    base: Base | None = None
+    notices: list[str] = []
+    not_run: list[str] = []
+    cases: list[CaseResult]

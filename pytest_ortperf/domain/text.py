@@ -1,6 +1,6 @@
-"""Reading text as people save it, and showing text that we didn't write."""
+"""Reading text files, and showing text that we didn't write."""
 
-import codecs
+import json
 import os
 import re
 import shlex
@@ -14,34 +14,38 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark; else Windows' "ANSI"."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:2] == b"\0":
-        encoding = "utf-16-le"
-    elif data[:1] == b"\0":
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8"
+def decode(data: bytes, name: object, encoding: str) -> str:
+    """`name` says which file it is, for the message."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff")
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{name} is not valid {error.encoding.upper()}: see byte {error.start:,}. Save it as UTF-8."
+        ) from None
 
 
-def read_text(path: Path, limit_bytes: int = 256 << 20) -> str:
+def json_text(data: bytes, name: object) -> str:
+    """The text of a JSON file, in any of the encodings that `json.loads` takes."""
+    return decode(data, name, json.detect_encoding(data))
+
+
+def read_bytes(path: Path, limit_bytes: int = 256 << 20) -> bytes:
     try:
         if path.stat().st_size > limit_bytes:
             raise UsageError(
                 f"{path} is larger than the limit of {limit_bytes >> 20} MiB. Check that it is the right file."
             )
-        return decode(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def read_json(path: Path, remedy: str) -> object:
+    """`remedy` is the advice for a file that isn't JSON."""
+    try:
+        return json.loads(json_text(read_bytes(path), path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}. {remedy}") from None
 
 
 def one_line(text: str) -> str:

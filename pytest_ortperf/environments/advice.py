@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain.errors import did_you_mean
+from pytest_ortperf.domain import notes
 from pytest_ortperf.environments.builds import Runtime
 
 _OPENMP_PREFIXES = ("OMP_", "KMP_", "GOMP_", "MKL_")
@@ -31,23 +31,18 @@ def _session_keys(folder: str) -> list[str]:
     return [key.decode() for data in _binaries(folder) for key in re.findall(rb"session\.[a-z_.0-9]{3,60}", data)]
 
 
-def ineffective_settings(case: Case, runtime: Runtime) -> list[str]:
-    folder, notes = runtime.facts["folder"], []
+def ineffective_settings(case: Case, runtime: Runtime) -> Iterator[notes.Note]:
+    folder = runtime.facts.folder
     for name in case.env:
         if name.startswith(_OPENMP_PREFIXES) and case.provider.name != "dnnl":
             if not _mentions(folder, "GOMP_parallel") and not _mentions(folder, "__kmpc_fork_call"):
-                instead = "the option spinning" if "WAIT" in name or "BLOCKTIME" in name else "--ort-threads"
-                notes.append(f"{name} does nothing: {runtime.label} doesn't use OpenMP. Use {instead}.")
+                yield notes.NoOpenMp(name, runtime.label)
         elif name == "ORT_INTRA_OP_NUM_THREADS" and case.threads != "default":
-            notes.append(f"{name} does nothing unless threads are 'default'. Use --ort-threads.")
+            yield notes.ThreadVariableIgnored(name)
     for key in case.options:
         if key.startswith("session.") and _mentions(folder, key) is False:
-            notes.append(
-                f"{runtime.label} doesn't seem to know the option {key}, and ignores unknown ones."
-                + did_you_mean(key, _session_keys(folder))
-            )
+            yield notes.UnknownOption(key, runtime.label, _session_keys(folder))
         elif key.startswith("cpu."):
-            notes.append(f"{key} does nothing: the CPU provider takes no options.")
+            yield notes.CpuOptionIgnored(key)
     if "inter_threads" in case.options and case.options.get("execution_mode") != "parallel":
-        notes.append("inter_threads does nothing unless execution_mode is parallel.")
-    return notes
+        yield notes.InterThreadsIgnored()

@@ -12,6 +12,7 @@ from pytest_ortperf.environments.builds import Runtime, worker_environment
 from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
+from pytest_ortperf.worker.messages import Probe
 
 _REMOTE = "AzureExecutionProvider"
 _NO_HARDWARE = re.compile(
@@ -33,7 +34,7 @@ class Availability:
         self._probed: dict[str, Status] = {}
 
     def installed(self, runtime: Runtime) -> list[Provider]:
-        names = [CPU.full_name, *runtime.facts["providers"], *runtime.facts["plugins"]]
+        names = [CPU.full_name, *runtime.facts.providers, *runtime.facts.plugins]
         return [provider for name in dict.fromkeys(names) if name != _REMOTE and (provider := providers.lookup(name))]
 
     def status(
@@ -43,7 +44,7 @@ class Availability:
         options: Mapping[str, str],
         variables: Mapping[str, str | None],
     ) -> Status:
-        if provider == CPU:
+        if not provider.is_accelerator:
             return Status("works")
         if provider.full_name == _REMOTE:
             return Status("absent", f"{_REMOTE} calls a service, and computes nothing here that could be timed")
@@ -62,7 +63,7 @@ class Availability:
         if key not in self._probed:
             worker = self._launcher.start(runtime.python, environment, forkable=False)
             try:
-                worker.ask("probe", START_TIMEOUT_S, spec=spec)
+                worker.ask(Probe(spec), START_TIMEOUT_S)
                 self._probed[key] = Status("works")
             except WorkerError as error:
                 self._probed[key] = _classify(provider, error)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
-from pytest_ortperf.domain.errors import Unobtainable, UsageError, WorkerError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.environments import machine, virtualenvs
+from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, RuntimeNotFound, UsageError, WorkerError
+from pytest_ortperf.domain.records import PluginRecord, RuntimeRecord
+from pytest_ortperf.environments import hardware, virtualenvs
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
+from pytest_ortperf.worker.messages import Describe, RuntimeFacts
 
 # All that a baseline file can make us install. Exact names: anyone can publish one that starts alike.
 _OFFICIAL = {f"onnxruntime{suffix}" for suffix in ("", "-gpu", "-openvino", "-directml", "-qnn", "-webgpu")}
@@ -24,6 +25,7 @@ _CUDA_LIBRARIES = {
     for suffix in ("", "-cu11", "-cu12")
 } | {f"nvidia-cudnn-cu{major}" for major in (11, 12, 13)}
 _VERSION = re.compile(r"[0-9]{1,4}(\.[0-9]{1,6}){1,3}((a|b|rc|\.post|\.dev)[0-9]{1,14})?")
+# onnxruntime 1.18 and older were built against numpy 1.
 _LAST_NUMPY_1 = "1.26.4"
 _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_SOURCE", "COVERAGE_PROCESS_START")
 
@@ -31,42 +33,28 @@ _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_SOURCE", "CO
 @dataclass(frozen=True)
 class Runtime:
     python: str
-    facts: Json
-    """As the worker describes itself."""
+    facts: RuntimeFacts
 
     @property
     def label(self) -> str:
-        return describe(self.facts)
+        return str(self.record(CPU))
 
-    def record(self, provider: Provider) -> Json:
+    def record(self, provider: Provider) -> RuntimeRecord:
         """What a baseline keeps, to have this runtime again."""
-        record = {
-            "platform": machine.platform_name(),
-            "distribution": self.facts["distribution"],
-            "version": self.facts["version"],
-        }
-        if self.facts["build"]:
-            record["build"] = self.facts["build"]
-        if plugin := self.facts["plugins"].get(provider.full_name):
-            record["plugin"] = {"distribution": plugin["distribution"], "version": plugin["version"]}
-        libraries = {name: version for name, version in self.facts["libraries"].items() if name in _CUDA_LIBRARIES}
-        if provider.vendor == "nvidia" and libraries:
-            record["libraries"] = libraries
-        return record
+        facts, plugin = self.facts, self.facts.plugins.get(provider.full_name)
+        libraries = {name: version for name, version in facts.libraries.items() if name in _CUDA_LIBRARIES}
+        return RuntimeRecord(
+            platform=hardware.platform_name(),
+            distribution=facts.distribution,
+            version=facts.version,
+            build=facts.build,
+            plugin=PluginRecord(plugin["distribution"], plugin["version"]) if plugin else None,
+            libraries=libraries if provider.vendor == "nvidia" and libraries else None,
+        )
 
-    def is_as_recorded(self, record: Json) -> bool:
-        plugins = [None, *self.facts["plugins"].values()]
-        return any(describe(self.facts | {"plugin": plugin}) == describe(record) for plugin in plugins)
-
-
-def describe(record: Json) -> str:
-    """A runtime's identity, in words. Two records are the same runtime when these are equal."""
-    text = f"{record['distribution']} {record['version']}"
-    if record.get("build"):
-        text += f" (build {record['build']})"
-    if plugin := record.get("plugin"):
-        text += f" with {plugin['distribution']} {plugin['version']}"
-    return text
+    def is_as_recorded(self, record: RuntimeRecord) -> bool:
+        providers = [CPU, *(Provider(name, name) for name in self.facts.plugins)]
+        return any(self.record(provider).identity == record.identity for provider in providers)
 
 
 def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
@@ -77,16 +65,16 @@ def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def pinned_wheels(record: Json, numpy_version: str) -> list[str]:
+def pinned_wheels(record: RuntimeRecord, numpy_version: str) -> list[str]:
     """The requirements for a baseline's runtime. The file is not trusted, so each is checked."""
-    wanted = [(record["distribution"], record["version"], _OFFICIAL)]
-    if plugin := record.get("plugin"):
-        wanted.append((plugin["distribution"], plugin["version"], _OFFICIAL_PLUGINS))
-    wanted += [(name, version, _CUDA_LIBRARIES) for name, version in record.get("libraries", {}).items()]
+    wanted = [(record.distribution, record.version, _OFFICIAL)]
+    if plugin := record.plugin:
+        wanted.append((plugin.distribution, plugin.version, _OFFICIAL_PLUGINS))
+    wanted += [(name, version, _CUDA_LIBRARIES) for name, version in (record.libraries or {}).items()]
     for name, version, allowed in wanted:
         if name not in allowed or not _VERSION.fullmatch(version):
-            raise Unobtainable(f"{name} {version} is not an official release, so a baseline can't have it installed")
-    old = tuple(map(int, re.findall(r"\d+", record["version"])[:2])) <= (1, 18)
+            raise RuntimeNotFound(f"{name} {version} is not an official release, so a baseline can't have it installed")
+    old = tuple(map(int, re.findall(r"\d+", record.version)[:2])) <= (1, 18)
     return [
         *(f"{name}=={version}" for name, version, _ in wanted),
         f"numpy=={_LAST_NUMPY_1 if old else numpy_version}",
@@ -109,29 +97,38 @@ class Builds:
                     self._by_spec[spec] = self._at(str(spec.python or sys.executable))
             except Refusal as refusal:
                 raise UsageError(_why_it_does_not_start(spec, refusal)) from None
-            except (Unobtainable, WorkerError) as error:
+            except (RuntimeNotFound, WorkerError) as error:
                 raise UsageError(
                     f"The runtime {spec} can't be used: {error}. Check it with `ortperf runtimes sync`."
                 ) from None
         return self._by_spec[spec]
 
-    def recorded(self, record: Json, today: Runtime) -> Runtime:
-        """The runtime that a baseline names: one that is at hand, or else installed now."""
+    def recorded(self, record: RuntimeRecord, today: Runtime, recorded_python: str | None = None) -> Runtime:
+        """The runtime that a baseline names: one that is at hand, or else installed now.
+
+        `recorded_python` is the version of Python that it ran under then.
+        """
         for runtime in (today, *self._by_python.values()):
             if runtime.is_as_recorded(record):
                 return runtime
         try:
-            if record.get("build"):
+            if record.build:
                 runtime = self._own_build(record)
             else:
-                runtime = self._installed(pinned_wheels(record, today.facts["numpy"]), exact=True)
+                runtime = self._installed(pinned_wheels(record, today.facts.numpy), exact=True)
+        except NoSuchRelease:
+            if recorded_python and recorded_python.split(".")[:2] != today.facts.python.split(".")[:2]:
+                raise NoWheelForThisPython(
+                    f"{record} ran under Python {recorded_python}, and has no wheel for Python {today.facts.python}"
+                ) from None
+            raise
         except WorkerError as error:
-            raise Unobtainable(f"{describe(record)} doesn't start here: {error}") from None
+            raise RuntimeNotFound(f"{record} doesn't start here: {error}") from None
         if not runtime.is_as_recorded(record):
-            raise Unobtainable(f"installing {describe(record)} gave {runtime.label}")
+            raise RuntimeNotFound(f"installing {record} gave {runtime.label}")
         return runtime
 
-    def _own_build(self, record: Json) -> Runtime:
+    def _own_build(self, record: RuntimeRecord) -> Runtime:
         pythons = [sys.executable] + [
             str(host.interpreter_of(folder))
             for folder, install in virtualenvs.cached()
@@ -143,8 +140,8 @@ class Builds:
                     return self._at(python)
             except WorkerError:
                 continue
-        raise Unobtainable(
-            f"{describe(record)} is a build of your own, and is not in the cache "
+        raise RuntimeNotFound(
+            f"{record} is a build of your own, and is not in the cache "
             "(`ortperf runtimes sync --runtime OLD.whl` puts it there)"
         )
 
@@ -160,7 +157,7 @@ class Builds:
         if python not in self._by_python:
             worker = self._launcher.start(python, worker_environment(python, {}))
             try:
-                self._by_python[python] = Runtime(python, worker.ask("describe", START_TIMEOUT_S))
+                self._by_python[python] = Runtime(python, worker.ask(Describe(), START_TIMEOUT_S))
             finally:
                 worker.close()
         return self._by_python[python]

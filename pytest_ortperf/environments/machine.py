@@ -1,30 +1,70 @@
-"""The machine class: what must be alike for stored times to hold."""
+"""This machine, as a run uses it: its workers, cores, GPUs, runtimes and clock."""
 
-import platform
-import re
+import functools
+import shutil
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
 
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.system import host
-
-# Only those that choose kernels. The rest come and go with microcode and kernel updates.
-_INSTRUCTION_SETS = (
-    *("avx", "avx2", "fma", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16"),
-    *("amx_bf16", "amx_int8", "asimd", "asimddp", "asimdhp", "i8mm", "bf16", "sve", "sve2", "sme"),
-)
-
-
-def platform_name() -> str:
-    architecture = platform.machine().lower()
-    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture)
-    return f"{platform.system().lower()}-{architecture}"
+from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.runtime_specs import RuntimeSpec
+from pytest_ortperf.environments.availability import Availability
+from pytest_ortperf.environments.builds import Builds, Runtime, worker_environment
+from pytest_ortperf.environments.gpus import Gpus
+from pytest_ortperf.system import files
+from pytest_ortperf.system.leases import Leases
+from pytest_ortperf.system.workers import Launcher, Worker
 
 
-def machine_class(gpu: str | None = None) -> Json:
-    model, flags = host.processor()
-    return {
-        "cpu": re.sub(r"\s*@\s*[\d.]+\s*[GM]Hz", "", " ".join(model.split())),
-        "instruction_sets": " ".join(name for name in _INSTRUCTION_SETS if name in flags),
-        "cores": host.usable_cores(),
-        "platform": platform_name(),
-        "gpu": gpu,
-    }
+class Machine:
+    def __init__(self, root: Path, offline: bool, progress: Callable[[str], None] = lambda text: None) -> None:
+        self.progress = progress
+        self.launcher = Launcher(root)
+        self.leases = Leases()
+        self.gpus = Gpus()
+        self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
+        self.availability = Availability(self.launcher, self.gpus)
+        self.recent_reference_ms: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=60))
+        """The compute reference's recent times, by the number of cores. A whole run's best is too hard to match."""
+        self._reference_workers: dict[str, Worker] = {}
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        return files.scratch_folder()
+
+    def now(self) -> float:
+        """Seconds, not counting those spent waiting for another run's cores."""
+        return time.monotonic() - self.leases.waited_s
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def warm(self) -> None:
+        self.launcher.warm(sys.executable, worker_environment(sys.executable, {}))
+
+    def reference_worker(self, runtime: Runtime) -> Worker:
+        """The worker that times the reference workloads. One lasts the whole run."""
+        worker = self._reference_workers.get(runtime.python)
+        if worker is None or worker.closed:
+            # The references start a thread on each core themselves.
+            environment = worker_environment(runtime.python, {"OPENBLAS_NUM_THREADS": "1"})
+            worker = self._reference_workers[runtime.python] = self.launcher.start(runtime.python, environment)
+        return worker
+
+    def found_providers(self, spec: RuntimeSpec) -> list[Provider]:
+        """Broken ones too: one that has a baseline must fail, not vanish."""
+        runtime = self.builds.get(spec)
+        return [
+            provider
+            for provider in self.availability.installed(runtime)
+            if self.availability.status(runtime, provider, {}, {}).state != "absent"
+        ]
+
+    def close(self) -> None:
+        while self._reference_workers:
+            self._reference_workers.popitem()[1].close()
+        self.launcher.close()
+        if "scratch" in self.__dict__:
+            shutil.rmtree(self.__dict__.pop("scratch"), ignore_errors=True)

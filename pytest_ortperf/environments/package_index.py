@@ -1,46 +1,51 @@
 """Pointing uv at the index that the user's pip is set up for."""
 
-import configparser
-import contextlib
+import ast
+import importlib.util
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from pytest_ortperf.config.settings import read_pyproject
-from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.text import read_text
+from pytest_ortperf.domain.errors import RuntimeNotFound
+from pytest_ortperf.domain.text import last_lines
 
 _UV_INDEX_VARIABLES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_CONFIG_FILE")
-
-
-def _config_folders() -> list[Path]:
-    """Weakest first."""
-    home = Path(os.path.expanduser("~"))
-    system = [*os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(os.pathsep), os.environ.get("PROGRAMDATA")]
-    user = [home / "Library/Application Support", os.environ.get("XDG_CONFIG_HOME") or home / ".config"]
-    return [Path(folder) for folder in (*system, *user, os.environ.get("APPDATA")) if folder]
+_PIP_TIMEOUT_S = 60
 
 
 def pip_settings() -> dict[str, str]:
-    name = "pip.ini" if os.name == "nt" else "pip.conf"
-    chosen = os.environ.get("PIP_CONFIG_FILE")
-    paths = [Path("/etc", name), Path(os.path.expanduser("~"), ".pip", name)]
-    paths += [*(folder / "pip" / name for folder in _config_folders()), Path(sys.prefix, name)]
-    parser = configparser.RawConfigParser(strict=False)
-    for path in [] if chosen == os.devnull else [*paths, *([Path(chosen)] if chosen else [])]:
-        with contextlib.suppress(UsageError, configparser.Error):
-            parser.read_string(read_text(path))
-    found = [item for section in ("global", "install") if section in parser for item in parser[section].items()]
-    found += [(key[4:].lower(), value) for key, value in os.environ.items() if key.startswith("PIP_") and value]
-    return {key.replace("_", "-"): value for key, value in found}
+    """What `pip install` would use, as pip itself reports it. Empty on a machine with no pip."""
+    pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else [shutil.which("pip") or ""]
+    if not pip[0]:
+        return {}
+    try:
+        done = subprocess.run(
+            [*pip, "config", "list"], capture_output=True, text=True, errors="replace", timeout=_PIP_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise RuntimeNotFound(f"`pip config list` took more than {_PIP_TIMEOUT_S} s") from None
+    if done.returncode:
+        raise RuntimeNotFound(f"pip can't read its configuration: {last_lines(done.stderr + done.stdout, 2)}")
+    listed = dict(line.split("=", 1) for line in done.stdout.splitlines() if "=" in line)
+    return {
+        name.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "install.", ":env:.")  # weakest first
+        for name, value in listed.items()
+        if name.startswith(section)
+    }
 
 
 def _uv_has_an_index(root: Path) -> bool:
     if any(os.environ.get(name) for name in _UV_INDEX_VARIABLES):
         return True
-    for path in (root / "uv.toml", Path("/etc/uv/uv.toml"), *(f / "uv/uv.toml" for f in _config_folders())):
-        if os.path.isfile(path) and "index" in read_text(path):
+    # uv uses the XDG folders on macOS too.
+    user = os.environ.get("APPDATA") or os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    for path in (root / "uv.toml", Path(user, "uv/uv.toml"), Path(os.environ.get("PROGRAMDATA", "/etc"), "uv/uv.toml")):
+        if os.path.isfile(path) and b"index" in path.read_bytes():
             return True
     table = read_pyproject(root).get("tool", {}).get("uv", {})
     return any("index" in key for key in (*table, *table.get("pip", {})))

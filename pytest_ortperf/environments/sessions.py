@@ -8,9 +8,9 @@ from pathlib import Path
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, Provider
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Json
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.system import files
+from pytest_ortperf.worker.messages import SessionSpec
 
 _GRAPH_CAPTURE = ("cuda.enable_cuda_graph", "tensorrt.trt_cuda_graph_enable")
 _TENSORRT_PREFIX = "ORT_TENSORRT_"
@@ -25,11 +25,9 @@ def device_id(provider: Provider, options: Mapping[str, str]) -> int:
     return int(_own_options(provider, options).get("device_id", 0))
 
 
-def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str], threads: int | None) -> Json:
+def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str], threads: int | None) -> SessionSpec:
     own = _own_options(provider, options)
-    plugin = (
-        None if provider.full_name in runtime.facts["providers"] else runtime.facts["plugins"].get(provider.full_name)
-    )
+    plugin = None if provider.full_name in runtime.facts.providers else runtime.facts.plugins.get(provider.full_name)
     if plugin:
         own.pop("device_id", None)  # it picks among the plugin's devices instead
     elif provider.name == "openvino":
@@ -39,26 +37,30 @@ def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str
         own.setdefault("num_of_threads", str(threads))
     if threads and provider.name == "xnnpack":
         own.setdefault("intra_op_num_threads", str(threads))
-    chain = [[provider.full_name, own]]
+    chain = [(provider.full_name, own)]
     if provider == TENSORRT:
-        chain.append([CUDA.full_name, {"device_id": own["device_id"]} if "device_id" in own else {}])
-    if provider != CPU:
-        chain.append([CPU.full_name, {}])
-    spec = option_names.session_settings(options, threads)
+        chain.append((CUDA.full_name, {"device_id": own["device_id"]} if "device_id" in own else {}))
+    if provider.is_accelerator:
+        chain.append((CPU.full_name, {}))
+    attributes, entries = option_names.session_settings(options, threads)
     if provider.name == "directml":
-        spec["attributes"].setdefault("enable_mem_pattern", False)  # which DirectML doesn't support
+        attributes.setdefault("enable_mem_pattern", False)  # which DirectML doesn't support
     # A captured graph replays fixed addresses, which only IO binding gives.
-    spec["io_binding"] |= any(options.get(key) in ("1", "True") for key in _GRAPH_CAPTURE)
-    return spec | {
-        "providers": chain,
-        "plugin": plugin["module"] if plugin else None,
-        "preload": provider.vendor == "nvidia",
-        "device": provider.device,
-        "device_id": device_id(provider, options),
-    }
+    captures_a_graph = any(options.get(key) in ("1", "True") for key in _GRAPH_CAPTURE)
+    return SessionSpec(
+        attributes=attributes,
+        entries=entries,
+        custom_ops=options.get(option_names.CUSTOM_OPS, "").splitlines(),
+        io_binding=options.get("io_binding") == "true" or captures_a_graph,
+        providers=chain,
+        plugin=plugin["module"] if plugin else None,
+        preload=provider.vendor == "nvidia",
+        device=provider.device,
+        device_id=device_id(provider, options),
+    )
 
 
-def engine_folders(spec: Json, environment: Mapping[str, str], model: str, shared: object) -> tuple[Path, Path]:
+def engine_folders(spec: SessionSpec, environment: Mapping[str, str], model: str, shared: object) -> tuple[Path, Path]:
     """TensorRT's engine cache, which is one model's, and its timing cache, which both sides share.
 
     `shared` holds the versions and the GPU; `model` the digests of the model and its feed.
@@ -73,8 +75,8 @@ def engine_folders(spec: Json, environment: Mapping[str, str], model: str, share
 
 
 def with_engine_cache(
-    spec: Json, environment: Mapping[str, str], engine: Path, timing: Path
-) -> tuple[Json, dict[str, str]]:
+    spec: SessionSpec, environment: Mapping[str, str], engine: Path, timing: Path
+) -> tuple[SessionSpec, dict[str, str]]:
     """TensorRT reads its variables only when it gets no option at all, so the cache is set the user's way."""
     own = spec["providers"][0][1]
     variables = sorted(name for name in environment if name.startswith(_TENSORRT_PREFIX))
@@ -98,4 +100,4 @@ def with_engine_cache(
         **own,
         "trt_engine_cache_path": str(engine),  # a folder shared by two models would serve one the other's engine
     }
-    return spec | {"providers": [[TENSORRT.full_name, cached], *spec["providers"][1:]]}, dict(environment)
+    return {**spec, "providers": [(TENSORRT.full_name, cached), *spec["providers"][1:]]}, dict(environment)

@@ -1,6 +1,7 @@
 """Virtual environments for other builds of onnxruntime: made with uv, cached, whole or absent."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pytest_ortperf.domain.errors import Unobtainable
+from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, RuntimeNotFound
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.environments import package_index
 from pytest_ortperf.system import files, host
@@ -50,7 +51,7 @@ class Environments:
         self._root = root
         self._offline = offline
         self._announce = announce
-        self._failures: dict[Path, str] = {}
+        self._failures: dict[Path, RuntimeNotFound] = {}
 
     def provide(self, install: Sequence[str], exact: bool = False) -> Path:
         """The environment's folder. With `exact`, just these wheels go in, and nothing that they ask for."""
@@ -60,10 +61,11 @@ class Environments:
         if not _is_whole(folder) and folder not in self._failures:
             try:
                 self._build(folder, install, exact)
-            except (Unobtainable, OSError) as error:
-                self._failures[folder] = f"{os.path.basename(install[0])} can't be installed: {error}"
+            except (RuntimeNotFound, OSError) as error:
+                kind = type(error) if isinstance(error, RuntimeNotFound) else RuntimeNotFound
+                self._failures[folder] = kind(f"{os.path.basename(install[0])} can't be installed: {error}")
         if folder in self._failures:
-            raise Unobtainable(self._failures[folder])
+            raise self._failures[folder]
         return folder
 
     def releases(self, distribution: str, after: str, before: str) -> list[str]:
@@ -76,16 +78,14 @@ class Environments:
                 try:
                     command = ["pip", "compile", "--python", sys.executable, "--no-deps", "--only-binary", ":all:"]
                     self._uv([*command, "--upgrade", "--output-file", f"{folder}/found.txt"], [str(wanted)])
-                except Unobtainable as error:
-                    if "No solution found" in str(error) or "unsatisfiable" in str(error):
-                        break
-                    raise
+                except NoSuchRelease:
+                    break
                 found.insert(0, re.findall(r"(?m)^[\w-]+==(\S+)", Path(folder, "found.txt").read_text())[0])
         return found
 
     def _build(self, folder: Path, install: Sequence[str], exact: bool) -> None:
         if self._offline:
-            raise Unobtainable("it isn't in the cache, and the run is offline")
+            raise RuntimeNotFound("it isn't in the cache, and the run is offline")
         with files.locked(folder, _INSTALL_TIMEOUT_S):
             if _is_whole(folder):
                 return
@@ -105,10 +105,14 @@ class Environments:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
+    @functools.cached_property
+    def _index_settings(self) -> tuple[dict[str, str], list[str]]:
+        return package_index.uv_settings(self._root)
+
     def _uv(self, arguments: list[str], install: Sequence[str] = ()) -> None:
         from uv import find_uv_bin
 
-        variables, options = package_index.uv_settings(self._root)
+        variables, options = self._index_settings
         # The project's own pins describe today's environment, not this one.
         inherited = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
         try:
@@ -123,9 +127,16 @@ class Environments:
                 timeout=_INSTALL_TIMEOUT_S,
             )
         except subprocess.TimeoutExpired:
-            raise Unobtainable(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
+            raise RuntimeNotFound(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
         if done.returncode:
-            raise Unobtainable(" ".join(last_lines(done.stderr, 8, 300).split()))
+            raise _kind_of_failure(" ".join(done.stderr.split()))(" ".join(last_lines(done.stderr, 8, 300).split()))
+
+
+def _kind_of_failure(uv_output: str) -> type[RuntimeNotFound]:
+    """uv exits with the same status whatever went wrong, so only its output tells."""
+    if re.search(r"no wheels with a matching Python (ABI|version|implementation) tag", uv_output):
+        return NoWheelForThisPython
+    return NoSuchRelease if "No solution found" in uv_output else RuntimeNotFound
 
 
 def _is_whole(folder: Path) -> bool:

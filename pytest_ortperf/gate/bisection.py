@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.results import Comparison
 
 T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    ratio: float
+    has_regressed: bool
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,10 @@ class Culprit(Generic[T]):
     """Versions between the two that couldn't be run, and may be to blame instead."""
 
 
-def bisect(versions: Sequence[T], tolerance: float, compare: Callable[[T, T, float], Comparison]) -> Culprit[T] | None:
+def bisect(versions: Sequence[T], tolerance: float, compare: Callable[[T, T, float], Step]) -> Culprit[T] | None:
     """None if the last version is not slower than the first. `compare` takes old, new and a tolerance."""
     whole = compare(versions[0], versions[-1], tolerance)
-    if whole.verdict != "regressed":
+    if not whole.has_regressed:
         return None
     # Halfway, in ratio: far from both ends, so each probe is quick, and a small step doesn't hide a large one.
     threshold = math.sqrt(whole.ratio) - 1

@@ -1,30 +1,40 @@
-"""One case, from its id to its result: what the verdict means for this run, and what is to be recorded."""
+"""One case from start to end: plan, gather, judge, decide, and then explain and record."""
 
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain.errors import Absent, OrtperfError, RunError
-from pytest_ortperf.domain.metrics import TAILS
-from pytest_ortperf.domain.results import CaseResult, Json
-from pytest_ortperf.domain.units import rounded
-from pytest_ortperf.gate import recipes, wording
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.changes import differences
+from pytest_ortperf.domain.checks import Against
+from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.evidence import Evidence
+from pytest_ortperf.domain.explanations import Explanation
+from pytest_ortperf.domain.metrics import Figures
+from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.gate import record as records
+from pytest_ortperf.gate.admission import admit
 from pytest_ortperf.gate.explain import explain
-from pytest_ortperf.gate.findings import Finding
-from pytest_ortperf.gate.trial import Trial
-from pytest_ortperf.gate.workspace import Standing, Workspace
-from pytest_ortperf.measure import outputs
-from pytest_ortperf.measure.alone import quantile, summarise
-from pytest_ortperf.store import baselines, records
-
-_SAMPLES_KEPT = 400
-_QUANTILES = 41
-_LATENCIES = ("median", "mean", *TAILS, "min")
+from pytest_ortperf.gate.gather import Gathering
+from pytest_ortperf.gate.plan import is_recorded, is_updated_on_the_branch, make_plan
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.judge.answers import judge
+from pytest_ortperf.judge.policy import decide
+from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.outputs import read_outputs
+from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.store.lookup import Baseline
+from pytest_ortperf.targets.model.target import ModelTarget
+from pytest_ortperf.targets.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,300 +45,170 @@ class Job:
     case: Case
     inputs: Any = None
     keep_outputs: bool = False
-    command: str | None = None
-    """Runs this case alone."""
-    how_to_accept: str = "--ort-update"
 
 
 @dataclass(frozen=True)
-class Outcome:
-    result: CaseResult
-    write: bool = False
-    samples_ns: list[int] = field(default_factory=list)
-    outputs: dict[str, Any] | None = None
+class Comparison:
+    """A case that has been measured and judged."""
+
+    plan: Plan
+    old_sides: Mapping[Against, Subject]
+    gathering: Gathering
+    judgement: Judgement
+
+
+@dataclass(kw_only=True)
+class Conclusion:
+    """All that is known of a case at its end."""
+
+    plan: Plan
+    evidence: Evidence
+    judgement: Judgement
+    policy: Policy
+    outcome: Outcome
+    figures: Figures
+    runtime: str
+    record: Record | None
+    """This machine's part of what accepting the run would write."""
+    write: bool
+    explanation: Explanation | None = None
+    notes: list[Note] = field(default_factory=list)
     former_id: str | None = None
-    """The id of the record that judged it, if that is another."""
-    acceptable: bool = False
-    """It failed, and an update would make it pass."""
+    outputs: dict[str, Any] | None = None
 
 
-def blank_result(job: Job) -> CaseResult:
-    case = job.case
-    return CaseResult(
-        id=job.id,
-        verdict="skipped",
-        provider=case.provider.full_name,
-        model=case.model.name if case.model else None,
-        threads=case.threads,
-        axes=dict(case.axes),
-        command=job.command,
-        baseline=baselines.file_name(job.owner),
-    )
-
-
-def not_measured(job: Job, error: OrtperfError) -> Outcome:
-    skipped = isinstance(error, Absent)
-    return Outcome(
-        replace(
-            blank_result(job),
-            verdict="skipped" if skipped else "error",
-            failed=not skipped,
-            message=str(error),
+def run_case(project: Project, job: Job) -> Conclusion:
+    """Raises OrtperfError if the case can't be measured."""
+    settings = project.settings
+    admit(project, job.case, job.owner, job.id)
+    rules = replace(job.case.rules, method=Method.REPLAY) if settings.against else job.case.rules
+    with open_model(project, job) as (target, baseline, folder):
+        found = compare(project.machine, target, rules, folder, baseline, project.in_ci, job.keep_outputs)
+        policy = Policy(
+            update=settings.update,
+            strict=rules.strict,
+            in_ci=project.in_ci,
+            uses_baselines=not settings.against,
+            judged_by_base=baseline.is_from_base,
+            branch_updated=is_updated_on_the_branch(target, baseline),
         )
+        outcome = decide(found.plan, found.judgement, policy)
+        conclusion = _conclude(target, baseline, found, policy, outcome, settings.root)
+        if outcome.write:
+            conclusion.notes += target.keep()
+        elif conclusion.record and "json" in settings.reports:
+            target.keep_for_a_report()
+        if rules.explain or (found.judgement.verdict is Verdict.REGRESSED and found.old_sides):
+            try:
+                key = f"{settings.root}/{job.id}"
+                conclusion.explanation = explain(target, key, found.plan, found.judgement, found.old_sides)
+            except (OrtperfError, OSError) as error:  # the verdict stands without it
+                conclusion.notes.append(notes.ProfilingFailed(error))
+        if job.keep_outputs:
+            conclusion.outputs = read_outputs(found.gathering.outputs.path)[0]
+        return conclusion
+
+
+def compare(
+    machine: Machine,
+    target: Target,
+    rules: Rules,
+    folder: Path,
+    baseline: Baseline = Baseline(),  # noqa: B008 (it is immutable)
+    in_ci: bool = False,
+    keep_outputs: bool = False,
+) -> Comparison:
+    """Plan, gather and judge. When a side turns out not to run, the case is planned again."""
+    obstacle: Unobtainable | None = None
+    has_guessed_again = False
+    while True:
+        plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
+        gathering = Gathering(machine, plan, target.subject, Needs(rules.watched, rules.callers), folder, keep_outputs)
+        try:
+            evidence = gathering.gather(old_sides)
+        except OldSideFailed as error:
+            obstacle = error
+        except RunError as error:
+            if has_guessed_again:
+                raise
+            target.find_inputs_that_run(error)
+            has_guessed_again = True
+        else:
+            target.check_unmodified()
+            return Comparison(plan, old_sides, gathering, judge(plan, evidence))
+
+
+def _conclude(
+    target: Target, baseline: Baseline, found: Comparison, policy: Policy, outcome: Outcome, root: Path
+) -> Conclusion:
+    plan, evidence, judgement = found.plan, found.gathering.evidence, found.judgement
+    today, machine_class = target.recipe, target.machine_class
+    own = baseline.own if is_recorded(target, baseline) else None
+    context = records.context_of(target.subject, evidence.runs[0].threads, root)
+    record, write = None, False
+    if own and records.needs_no_change(own, today, machine_class, plan, evidence, judgement):
+        record = records.part_for(machine_class, own)
+    elif policy.uses_baselines:
+        references, write = found.gathering.references_for_a_record(to_store=outcome.write), outcome.write
+        if own and not records.exceeds_the_update(judgement):
+            lineage = own.lineage
+        else:
+            lineage = records.next_lineage(today, baseline.record, plan, judgement)
+        figures = records.figures_of(plan, evidence)
+        record = records.new_record(today, machine_class, context, figures, evidence, references, lineage)
+
+    remarks = [*target.notes, *filter(None, [baseline.note]), *evidence.notes, *judgement.notes]
+    if outcome.write:  # which is what these would advise
+        remarks = [
+            note for note in remarks if not isinstance(note, notes.FasterThanStored | notes.StoredForOtherValues)
+        ]
+    remarks += [note for run in evidence.runs for note in run.notes]
+    if plan.stored and (drift := list(differences(records.stored_context(plan.stored), context))):
+        remarks.append(notes.ContextChanged(drift))
+    if baseline.record and plan.changes and not (own or outcome.failed or outcome.write):
+        remarks.append(notes.BaselineBehind(plan.changes, improved=judgement.verdict is Verdict.IMPROVED))
+    known_wheels = {runtime.distribution for runtime in baseline.record.recipe.runtimes} if baseline.record else None
+    if known_wheels and today.runtime.distribution not in known_wheels and not (plan.changes or outcome.write):
+        remarks.append(notes.WheelNotRecorded(today.runtime))
+    return Conclusion(
+        plan=plan,
+        evidence=evidence,
+        judgement=judgement,
+        policy=policy,
+        outcome=outcome,
+        figures=records.figures_of(plan, evidence),
+        runtime=target.subject.runtime.label,
+        record=record,
+        write=write,
+        notes=remarks,
+        former_id=baseline.former_id,
     )
 
 
 @contextlib.contextmanager
-def open_trial(workspace: Workspace, job: Job) -> Iterator[tuple[Trial, Standing]]:
-    if job.case.model is None:
+def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseline, Path]]:
+    """The job's model as a target, its records, and a folder for temporary files."""
+    case, archive = job.case, project.models
+    if case.model is None:
         raise OrtperfError(
             "This test has no model. Name one with @pytest.mark.ort_model(PATH), "
             "--ort-model PATH or ortperf(model=...)."
         )
     folder = None
     try:
-        model = workspace.archive.today(job.case.model)
-        standing = workspace.standing(job.owner, job.id, job.case, lambda: model.digest)
-        folder = Path(tempfile.mkdtemp(dir=workspace.lab.scratch))
-        yield Trial(workspace, job.case, model, standing.judged_by, folder), standing
-    except (OSError, MemoryError) as error:
+        model = archive.today(case.model)
+        baseline = project.baselines.find(job.owner, job.id, case, model.digest)
+        folder = Path(tempfile.mkdtemp(dir=project.machine.scratch))
+        compared_with = project.other_model(model) or baseline.record
+        yield ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs), baseline, folder
+    except MemoryError:
+        raise OrtperfError("This machine ran out of memory. Free some, or give the case smaller inputs.") from None
+    except OSError as error:
         raise OrtperfError(
-            f"This machine failed us: {error or 'out of memory'}. Check its memory, and the space and "
-            "permissions of its temporary folder (TMPDIR)."
+            f"Can't use {error.filename or 'the temporary folder'}: {error.strerror or error}. "
+            "Check its space and permissions, or set TMPDIR."
         ) from None
     finally:
-        workspace.archive.cache.release()
+        archive.cache.release()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def runnable_feeds(trial: Trial, given: Any = None) -> list[dict[str, Any]]:
-    """The case's feeds, tried once."""
-    trial.feed(given)
-    try:
-        trial.try_once(trial.new)
-    except RunError as error:
-        trial.find_inputs_that_run(error)
-    return trial.workload.feeds
-
-
-def run_case(workspace: Workspace, job: Job) -> Outcome:
-    try:
-        workspace.admit(job.case, job.owner, job.id)
-        with open_trial(workspace, job) as (trial, standing):
-            finding = trial.run(job.inputs, job.keep_outputs)
-            return _Conclusion(workspace, job, trial, standing, finding).outcome()
-    except OrtperfError as error:
-        return not_measured(job, error)
-
-
-class _Conclusion:
-    def __init__(self, workspace: Workspace, job: Job, trial: Trial, standing: Standing, finding: Finding) -> None:
-        self._workspace, self._job, self._trial, self._standing, self._finding = (
-            workspace,
-            job,
-            trial,
-            standing,
-            finding,
-        )
-        self._update = workspace.settings.update
-        own = standing.own
-        self._own_entry = None
-        self._is_recorded = False
-        if own and own["workload"]["inputs"] == trial.inputs_digest:
-            own_recipe = recipes.recorded_recipe(own, trial.recipe, trial.machine_class, trial.case)
-            self._is_recorded = not trial.recipe.changes_since(own_recipe)
-            self._own_entry = records.machine_entry(own, trial.machine_class) if self._is_recorded else None
-
-    def outcome(self) -> Outcome:
-        trial, finding, verdict = self._trial, self._finding, self._finding.verdict
-        accepted = self._is_accepted()
-        failed = not accepted and (
-            verdict in ("regressed", "incomparable", "over_budget")
-            or (verdict == "inconclusive" and trial.case.rules.strict and not self._update)
-            or (verdict == "new" and self._workspace.in_ci and not self._update)
-        )
-        record = self._unchanged_record()
-        write = (
-            not failed
-            and record is None
-            and not self._workspace.settings.against
-            and (self._update or verdict == "new")
-        )
-        notes = [
-            *filter(None, [trial.workload.describe(), self._standing.note]),
-            *trial.notes,
-            *finding.notes,
-        ]
-        if write or (self._update and not failed):
-            notes += self._workspace.archive.keep(trial.model)
-        elif record is None and "json" in self._workspace.settings.reports and not self._workspace.settings.against:
-            self._workspace.archive.hold_for_accept(trial.model)
-        if record is None and not self._workspace.settings.against:
-            finding.reference = trial.rounds.complete(to_store=write)
-        figures = summarise(finding.runs) | finding.figures | {"size_bytes": trial.model.size}
-        figures = {
-            name: int(value) if name.endswith(("_bytes", "calls", "pairs")) else rounded(value)
-            for name, value in figures.items()
-        }
-        context = recipes.context_of(trial.new, trial.case, finding.runs[0].threads)
-        if record is None and finding.reference:
-            record = self._new_record(figures, context)
-        drifted = recipes.differences(trial.entry["context"], context) if trial.entry else []
-        if drifted:
-            notes.append(f"Also changed since it was recorded, and not replayed: {'; '.join(drifted)}.")
-        notes += [note for run in finding.runs for note in run.notes] + self._behind(failed or write)
-        explanation = self._explanation(notes)
-        samples = [time for run in finding.runs for time in run.times_ns]
-        median = finding.comparisons.get("median")
-        result = replace(
-            blank_result(self._job),
-            verdict=verdict,
-            method=finding.method,
-            accepted=accepted,
-            failed=failed,
-            ratio=rounded(median.ratio) if median else None,
-            ratio_low=rounded(median.low) if median and median.low else None,
-            ratio_high=rounded(median.high) if median and median.high else None,
-            latency_ms={name: figures.get(f"{name}_ms") for name in _LATENCIES},
-            message=self._message(failed, accepted, explanation, drifted),
-            notes=list(dict.fromkeys(notes)),
-            changes=trial.changes,
-            thread_count=finding.runs[0].threads,
-            runtime=trial.runtime.label,
-            metrics={name: value for name, value in sorted(figures.items()) if name[:-3] not in _LATENCIES},
-            comparisons={
-                name: {
-                    key: rounded(value) if isinstance(value, float) else value for key, value in asdict(item).items()
-                }
-                for name, item in finding.comparisons.items()
-            },
-            distribution_ms={
-                name: _quantiles(times) for name, times in (finding.turn_times_ns or {"new": samples}).items()
-            },
-            explanation=explanation,
-            record=record,
-        )
-        kept = outputs.read_outputs(trial.output_file.path)[0] if self._job.keep_outputs else None
-        thinned = samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1]
-        return Outcome(result, write, thinned, kept, self._standing.former_id, failed and self._would_an_update_pass())
-
-    def _is_accepted(self) -> bool:
-        finding, trial = self._finding, self._trial
-        if self._update:
-            return finding.verdict in ("regressed", "incomparable")
-        # The branch has run --ort-update. That can't excuse an old model that merely wasn't found.
-        by_branch = self._is_recorded and self._standing.own is not self._standing.judged_by
-        by_branch = by_branch and bool(trial.changes or (self._own_entry and self._own_entry != trial.entry))
-        return by_branch and (
-            finding.verdict == "regressed" or (finding.verdict == "incomparable" and finding.different_work)
-        )
-
-    def _is_beyond_an_update(self) -> bool:
-        return (
-            self._finding.verdict == "incomparable"
-            and bool(self._trial.obstacle)
-            and not self._finding.different_work
-            and self._standing.own is not self._standing.judged_by
-            and bool(self._workspace.base)
-        )
-
-    def _would_an_update_pass(self) -> bool:
-        return not (
-            self._finding.verdict == "over_budget" or self._workspace.settings.against or self._is_beyond_an_update()
-        )
-
-    def _unchanged_record(self) -> Json | None:
-        """The record as it stands, if this run has nothing to add to it."""
-        finding, own, entry = self._finding, self._standing.own, self._own_entry
-        if own is None or entry is None or entry.get("placement") != finding.placement:
-            return None
-        if own["recipe"]["model"] != own["recipe"]["model"] | self._trial.recipe.model:
-            return None  # it has moved
-        if finding.method == "stored" and finding.verdict != "ok":
-            return None
-        if (summarise(finding.runs).keys() & {"throughput_per_s"}) - entry["metrics"].keys():
-            return None
-        return own | {"machines": [entry], "recipe": own["recipe"] | {"runtimes": [entry["runtime"]]}}
-
-    def _new_record(self, figures: dict[str, float], context: dict[str, str]) -> Json:
-        """Only this machine's part. Others' are merged in when it is written."""
-        trial, finding = self._trial, self._finding
-        assert finding.reference is not None
-        entry = {
-            "class": trial.machine_class,
-            "runtime": {key: value for key, value in trial.recipe.runtime.items() if key != "libraries"},
-            "context": context,
-            "metrics": {name: value for name, value in figures.items() if name not in ("pairs", "outputs_difference")},
-            "reference": finding.reference,
-            **({"placement": finding.placement} if finding.placement else {}),
-        }
-        if self._is_recorded and self._standing.own and "lineage" in self._standing.own:
-            lineage = self._standing.own["lineage"]
-        else:
-            lineage = recipes.lineage(
-                trial.recipe,
-                trial.old_recipe,
-                trial.record,
-                finding.comparisons.get("median"),
-                finding.method,
-            )
-        return {
-            "recipe": {
-                "model": trial.recipe.model,
-                "options": trial.recipe.options,
-                "runtimes": [trial.recipe.runtime],
-            },
-            "workload": trial.workload.record(trial.inputs_digest),
-            "lineage": lineage,
-            "machines": [entry],
-        }
-
-    def _behind(self, needless: bool) -> list[str]:
-        trial = self._trial
-        if needless or not trial.changes or not trial.record or self._is_recorded:
-            return []
-        risk = " A later slowdown could hide in this improvement." if self._finding.verdict == "improved" else ""
-        return [f"The baseline is behind ({'; '.join(trial.changes)}).{risk} Move it on with --ort-update."]
-
-    def _explanation(self, notes: list[str]) -> Json | None:
-        trial, finding = self._trial, self._finding
-        if not trial.case.rules.explain and not (finding.verdict == "regressed" and trial.old):
-            return None
-        ratio = finding.comparisons["median"].ratio if "median" in finding.comparisons else 1.0
-        model_changed = any(change.startswith("model ") for change in trial.changes)
-        try:
-            key = f"{self._workspace.settings.root}/{self._job.id}"
-            return explain(self._workspace.lab, key, trial.old, trial.new, ratio, model_changed)
-        except (OrtperfError, OSError) as error:  # the verdict stands without it
-            notes.append(f"Profiling failed: {error}")
-            return None
-
-    def _message(self, failed: bool, accepted: bool, explanation: Json | None, drifted: list[str]) -> str:
-        finding, changes = self._finding, self._trial.changes
-        headline = wording.headline(finding, explanation["cause"] if explanation else None)
-        if finding.verdict == "new":
-            headline = (
-                "There is no baseline for this case, and CI records none."
-                if failed
-                else "Recorded: there was no baseline."
-            )
-        if finding.verdict == "regressed" and not changes and finding.method == "stored":
-            changes = drifted or ["nothing that is recorded; look at the driver, the system or its libraries"]
-        is_notable = failed or accepted or explanation is not None
-        lines = [headline, *wording.details(changes, explanation, self._job.command if is_notable else None)]
-        if accepted and not self._update:
-            lines.append(
-                "accepted: this branch updated its baseline; "
-                f"the comparison is with {self._workspace.base and self._workspace.base.ref}"
-            )
-        elif failed and self._is_beyond_an_update():
-            lines.append("accept:  no update excuses this; to judge by the branch's own baseline, pass --ort-base=none")
-        elif failed and self._would_an_update_pass():
-            lines.append(f"accept:  {self._job.how_to_accept}")
-        return "\n".join(lines)
-
-
-def _quantiles(times_ns: list[int]) -> list[float]:
-    ordered = sorted(times_ns)
-    return [float(f"{quantile(ordered, (step + 0.5) / _QUANTILES) / 1e6:.4g}") for step in range(_QUANTILES)]

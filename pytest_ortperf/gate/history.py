@@ -1,44 +1,47 @@
 """How records changed: between two versions of one, and along the history of a baseline."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.domain import variables
+from pytest_ortperf.domain.changes import Change, Recipe, changes_between
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.units import rounded
-from pytest_ortperf.environments import builds
-from pytest_ortperf.gate.recipes import differences
-from pytest_ortperf.gate.workspace import Workspace
-from pytest_ortperf.store import baselines, records
-from pytest_ortperf.system.git import literal
+from pytest_ortperf.domain.records import MachineEntry, Record, RuntimeRecord
+from pytest_ortperf.store import baselines
+from pytest_ortperf.system.git import Repository, literal
 
+# Smaller changes aren't marked as steps, even if they are sure.
 _LEAST_STEP = 0.02
+_NO_RUNTIME = RuntimeRecord("", "", "")
 
 
-def what_changed(old: Json, new: Json) -> list[str]:
-    digests = [record["recipe"]["model"]["digest"][:6] for record in (old, new)]
-    changes = [f"model {digests[0]} -> {digests[1]}"] if digests[0] != digests[1] else []
-    before, after = (
-        {f"on {runtime['platform']},": builds.describe(runtime) for runtime in record["recipe"]["runtimes"]}
-        for record in (old, new)
-    )
-    changes += differences(
-        {key: before[key] for key in before.keys() & after}, {key: after[key] for key in before.keys() & after}
-    )
-    changes += differences(old["recipe"]["options"], new["recipe"]["options"])
-    if old["workload"]["inputs"] != new["workload"]["inputs"]:
-        changes += differences(
-            *({k: str(v) for k, v in record["workload"]["dims"].items()} for record in (old, new))
-        ) or ["inputs"]
+def what_changed(old: Record, new: Record) -> list[Change]:
+    """A runtime has changed only on a platform that both records have."""
+
+    def recipe(record: Record, runtime: RuntimeRecord) -> Recipe:
+        fixed = variables.recorded_in(record.machines[0]) if record.machines else {}
+        return Recipe(
+            model=record.recipe.model,
+            runtime=runtime,
+            options=record.recipe.options,
+            variables=fixed,
+            workload=record.workload,
+        )
+
+    before, after = ({runtime.platform: runtime for runtime in record.recipe.runtimes} for record in (old, new))
+    runtimes = [(before[platform], after[platform]) for platform in sorted(before.keys() & after.keys())]
+    changes: list[Change] = []
+    for was, now in runtimes or [(_NO_RUNTIME, _NO_RUNTIME)]:
+        changes += [change for change in changes_between(recipe(old, was), recipe(new, now)) if change not in changes]
     return changes
 
 
-def paired_ratio(old: Json, new: Json) -> float | None:
-    """None when no chain of comparisons joins the two."""
-    (old_origin, old_level), (new_origin, new_level) = records.level(old), records.level(new)
-    return new_level / old_level if old_origin is not None and old_origin == new_origin else None
+def measured_ratio(old: Record, new: Record) -> float | None:
+    """New over old, by the comparisons that updates made. None if no chain of them joins the two."""
+    was, now = old.lineage, new.lineage
+    has_stepped = (was.level, was.ratio, was.ratio_low) != (now.level, now.ratio, now.ratio_low)
+    is_same = not what_changed(old, new) and old.workload.digest == new.workload.digest
+    return now.level / was.level if was.origin == now.origin and (has_stepped or is_same) else None
 
 
 @dataclass(frozen=True)
@@ -46,35 +49,30 @@ class Version:
     when: str
     source: str
     subject: str
-    record: Json
+    record: Record
 
 
 @dataclass(frozen=True)
 class Point:
-    when: str
-    source: str
-    subject: str
-    changes: list[str]
+    version: Version
+    changes: list[Change]
     ratio: float | None
     """Over the point before; None where the two were never compared."""
     relative: float
-    """Over the first point."""
+    """Over the first point, counting as no change what was never compared."""
     latency_ms: float
-    """As it would be on the machine of the last point."""
-    measured_ms: float
-    machine: str
-    step: bool
+    """As it would be on the machine of the last point that comparisons join it to."""
+    entry: MachineEntry
+    is_step: bool
 
 
-def recorded_versions(workspace: Workspace) -> Iterator[tuple[str, Version]]:
-    """Each case's record at every commit that touched its file, oldest first, and then in the work tree."""
-    repository = workspace.archive.repository
-    folder = relative_name(workspace.settings.baselines, workspace.settings.root) or ""
+def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[str, Version]]:
+    """Each case's record at every commit that touched its file, oldest first."""
     log = repository.text(
         *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m", "--name-only"),
         *("--format=%x00%H %cI %s", "--", literal(folder)),
     )
-    for entry in (log or "").split("\0")[1:] if folder else ():
+    for entry in (log or "").split("\0")[1:]:
         header, *paths = entry.split("\n")
         commit, when, subject = [*header.split(" ", 2), ""][:3]
         then = baselines.at_commit(repository, commit, folder)
@@ -84,49 +82,32 @@ def recorded_versions(workspace: Workspace) -> Iterator[tuple[str, Version]]:
             except UsageError:
                 continue  # committed in a conflict, or not ours
             yield from ((case_id, Version(when, commit[:9], subject, record)) for case_id, record in found.items())
-    for text in workspace.own.whole().values():
-        yield from ((case_id, Version("", "work tree", "", record)) for case_id, record in text.all().items())
 
 
-def chain(versions: Sequence[Version]) -> list[Json]:
-    """Points joined by paired ratios alone, so that a change of machine is no step."""
+def chain(versions: Sequence[Version]) -> list[Point]:
+    """Points joined by measured ratios alone, so that a change of machine is no step."""
     kept = [
         version
         for index, version in enumerate(versions)
-        if version.record["machines"] and (index == 0 or version.record != versions[index - 1].record)
+        if version.record.machines and (index == 0 or version.record != versions[index - 1].record)
     ]
-    ratios = [None, *(paired_ratio(old.record, new.record) for old, new in itertools.pairwise(kept))]
-    levels = [1.0]
-    for ratio in ratios[1:]:
-        levels.append(levels[-1] * (ratio or 1))
-    entries = [
-        _newest_entry(version.record, kept[index - 1].record if index else None) for index, version in enumerate(kept)
-    ]
-    points = []
-    for index, (version, ratio, entry) in enumerate(zip(kept, ratios, entries, strict=False)):
-        lineage = version.record.get("lineage", {})
-        is_sure = not lineage.get("ratio_low", 0) <= 1 <= lineage.get("ratio_high", 0)
-        point = Point(
-            when=version.when,
-            source=version.source,
-            subject=version.subject,
-            changes=what_changed(kept[index - 1].record, version.record) if index else [],
-            ratio=ratio and rounded(ratio),
-            relative=rounded(levels[index]),
-            latency_ms=rounded(entries[-1]["metrics"]["median_ms"] * levels[index] / levels[-1]),
-            measured_ms=entry["metrics"]["median_ms"],
-            machine=describe_machine(entry),
-            step=ratio is not None and abs(ratio - 1) >= _LEAST_STEP and is_sure,
-        )
-        points.append(asdict(point))
+    befores = [None, *(version.record for version in kept[:-1])]
+    steps = list(zip(befores, (version.record for version in kept), strict=False))
+    ratios = [measured_ratio(before, record) if before else None for before, record in steps]
+    entries = [_newest_entry(record, before) for before, record in steps]
+    latencies = [entry.median_ms for entry in entries]
+    for index in reversed(range(1, len(kept))):
+        if ratio := ratios[index]:
+            latencies[index - 1] = latencies[index] / ratio
+    points, relative = [], 1.0
+    for version, (before, record), ratio, latency, entry in zip(kept, steps, ratios, latencies, entries, strict=True):
+        relative *= ratio or 1
+        is_sure = not (record.lineage.ratio_low or 0) <= 1 <= (record.lineage.ratio_high or 0)
+        is_step = ratio is not None and abs(ratio - 1) >= _LEAST_STEP and is_sure
+        changes = what_changed(before, record) if before else []
+        points.append(Point(version, changes, ratio, relative, latency, entry, is_step))
     return points
 
 
-def _newest_entry(record: Json, before: Json | None) -> Json:
-    entries: list[Json] = record["machines"]
-    return next((entry for entry in entries if not before or entry not in before["machines"]), entries[0])
-
-
-def describe_machine(entry: Json) -> str:
-    facts = entry["class"]
-    return f"{facts['cpu']}, {facts['cores']} cores" + (f", {facts['gpu']}" if facts.get("gpu") else "")
+def _newest_entry(record: Record, before: Record | None) -> MachineEntry:
+    return next((entry for entry in record.machines if not before or entry not in before.machines), record.machines[0])

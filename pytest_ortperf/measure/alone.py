@@ -1,23 +1,26 @@
-"""A side running by itself: the source of every absolute figure that is reported, stored or budgeted."""
+"""A side running by itself, with no other to disturb its caches."""
 
 import math
-import statistics
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, TAILS
-from pytest_ortperf.environments.gpus import Reading
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.evidence import Run
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
+from pytest_ortperf.environments.gpus import Gpus, Reading
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system import host
+from pytest_ortperf.worker.messages import ReadMemory, Serve, Served
 
-RUN_NS = 100_000_000
+_FIRST_RUN_NS = 100_000_000
 _FURTHER_RUN_NS = 60_000_000
 _GPU_RUN_NS = 500_000_000  # NVML averages its load over about this long
 _SETTLE_NS = 10_000_000
 _SERVE_NS = 100_000_000
-_LONGEST_FOR_A_TAIL_NS = {"p90": 8e8, "p95": 4e8, "p99": 2e8}
+# A percentile that isn't gated is still measured if its calls take no longer than this.
+_LONGEST_FOR_A_TAIL_NS = {Metric.P90: 8e8, Metric.P95: 4e8, Metric.P99: 2e8}
 _MOST_CALLS = 20_000
 
 
@@ -25,111 +28,74 @@ _MOST_CALLS = 20_000
 class Needs:
     """What is measured beyond the usual, because it is gated."""
 
-    metrics: Collection[str] = ()
+    metrics: Collection[Metric] = ()
     callers: int | None = None
 
     @property
     def least_calls(self) -> int:
-        return max((calls for name, calls in CALLS_TO_GATE.items() if name in self.metrics), default=0)
+        return max((calls for metric, calls in CALLS_TO_GATE.items() if metric in self.metrics), default=0)
 
     def caller_count(self, subject: Subject) -> int:
-        if "throughput" not in self.metrics:
+        if Metric.THROUGHPUT not in self.metrics:
             return 1
         return self.callers or max(2, host.usable_cores() // subject.cores)
 
 
-@dataclass(frozen=True)
-class Run:
-    """One process's run."""
-
-    times_ns: list[int]
-    feed_count: int
-    threads: int | None
-    cores: list[int]
-    figures: dict[str, float]
-    notes: list[str] = field(default_factory=list)
-
-
-def run_alone(lab: Lab, subject: Subject, needs: Needs, outputs: OutputFile | None = None, long: bool = True) -> Run:
-    with lease(lab, subject, callers=needs.caller_count(subject)) as cores:
-        before = lab.gpus.read(subject.gpu) if subject.gpu else None
-        with Side(lab, subject, cores) as side:
+def run_alone(
+    machine: Machine, subject: Subject, needs: Needs, outputs: OutputFile | None = None, long: bool = True
+) -> Run:
+    with lease(machine.leases, subject, callers=needs.caller_count(subject)) as cores:
+        before = machine.gpus.read(subject.gpu) if subject.gpu else None
+        with Side(machine.launcher, subject, cores) as side:
             side.start(outputs, memory=True)
-            return finish_alone(lab, side, needs, long, before)
+            return finish_alone(machine.gpus, side, needs, long, before)
 
 
-def finish_alone(lab: Lab, side: Side, needs: Needs, long: bool = True, idle_gpu: Reading | None = None) -> Run:
-    """With `long`, a model gets enough calls for the percentiles, if that is cheap."""
-    subject, feeds = side.subject, side.subject.feed_count
-    figures = {"load_ms": side.load_ns / 1e6}
+def finish_alone(gpus: Gpus, side: Side, needs: Needs, long: bool = True, idle_gpu: Reading | None = None) -> Run:
+    """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap."""
+    subject = side.subject
+    figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
     if side.first_ns:
-        figures["first_run_ms"] = side.first_ns[0] / 1e6
+        figures[Metric.FIRST_RUN] = side.first_ns[0] / 1e6
     if side.is_very_slow and side.first_ns and not needs.least_calls:
         times = side.first_ns
     else:
-        run_ns = _GPU_RUN_NS if subject.gpu else RUN_NS if long else _FURTHER_RUN_NS
-        calls = max(needs.least_calls, round(run_ns / side.call_ns))
-        calls = max(calls, 3 if side.call_ns < 3 * RUN_NS else 1)
-        for name, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
-            if side.call_ns * CALLS_TO_REPORT[name] < longest_ns:
-                calls = max(calls, CALLS_TO_REPORT[name])
-        turn = side.run(feeds * math.ceil(min(calls, _MOST_CALLS) / feeds), discard=int(_SETTLE_NS / side.call_ns))
+        turn = side.run(_call_count(side, needs, long), discard=int(_SETTLE_NS / side.call_ns))
         times = turn.times_ns
-        figures["cpu_percent"] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
-    notes = _read_gpu(lab, side, idle_gpu, figures) if subject.gpu else []
-    if (memory := side.ask("memory")["bytes"]) is not None:
-        figures["memory_bytes"] = max(1, memory)
-    if "throughput" in needs.metrics:
-        figures["throughput_per_s"] = serve(side, needs.caller_count(subject))[0]
-    return Run(times, feeds, side.threads, side.cores, figures, notes)
+        figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
+    remarks: list[notes.Note] = []
+    if subject.gpu:
+        # Read once the calls are over, so that reading doesn't disturb them.
+        reading = gpus.read(subject.gpu)
+        figures |= _gpu_figures(reading, idle_gpu, side.worker.pid)
+        remarks += [notes.GpuThrottled(reading.throttles)] if reading.throttles else []
+        remarks += [notes.GpuShared()] if len(reading.process_bytes or {}) > 1 else []
+    if (memory := side.ask(ReadMemory()).bytes) is not None:
+        figures[Metric.MEMORY] = max(1, memory)
+    if Metric.THROUGHPUT in needs.metrics:
+        figures[Metric.THROUGHPUT] = serve(side, needs.caller_count(subject)).per_s
+    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks)
 
 
-def serve(side: Side, callers: int) -> tuple[float, list[int]]:
-    """Calls a second from concurrent callers, and how long each of those calls took."""
-    reply = side.ask("serve", callers=callers, duration_ns=max(_SERVE_NS, int(3 * side.call_ns)), cores=side.cores)
-    return reply["per_s"], reply["times_ns"]
+def _call_count(side: Side, needs: Needs, long: bool) -> int:
+    run_ns = _GPU_RUN_NS if side.subject.gpu else _FIRST_RUN_NS if long else _FURTHER_RUN_NS
+    calls = max(needs.least_calls, round(run_ns / side.call_ns), 3 if side.call_ns < 3 * _FIRST_RUN_NS else 1)
+    for metric, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
+        if side.call_ns * CALLS_TO_REPORT[metric] < longest_ns:
+            calls = max(calls, CALLS_TO_REPORT[metric])
+    feeds = side.subject.feed_count
+    return feeds * math.ceil(min(calls, _MOST_CALLS) / feeds)
 
 
-def _read_gpu(lab: Lab, side: Side, idle: Reading | None, figures: dict[str, float]) -> list[str]:
-    """Read once the calls are over, so that reading doesn't disturb them."""
-    assert side.subject.gpu is not None
-    reading = lab.gpus.read(side.subject.gpu)
-    if reading.load_percent is not None:
-        figures["gpu_percent"] = reading.load_percent
-    processes = reading.process_bytes or {}
-    if own := processes.get(side.worker.pid):
-        figures["device_memory_bytes"] = own
+def serve(side: Side, callers: int) -> Served:
+    return side.ask(Serve(callers, max(_SERVE_NS, int(3 * side.call_ns)), side.cores))
+
+
+def _gpu_figures(reading: Reading, idle: Reading | None, pid: int) -> dict[Metric, float]:
+    figures = {} if reading.load_percent is None else {Metric.GPU: reading.load_percent}
+    if own := (reading.process_bytes or {}).get(pid):
+        figures[Metric.DEVICE_MEMORY] = own
     elif idle and idle.used_bytes is not None and (reading.used_bytes or 0) > idle.used_bytes:
         # In a container, NVML's process ids aren't ours.
-        figures["device_memory_bytes"] = (reading.used_bytes or 0) - idle.used_bytes
-    notes = [f"The GPU was throttled by {' and '.join(reading.throttles)}."] if reading.throttles else []
-    return notes + (["Another process was using the GPU."] if len(processes) > 1 else [])
-
-
-def quantile(ordered: Sequence[float], share: float) -> float:
-    position = share * (len(ordered) - 1)
-    below = int(position)
-    return ordered[below] + (ordered[min(below + 1, len(ordered) - 1)] - ordered[below]) * (position - below)
-
-
-def fastest_ns(times_ns: Sequence[int], feed_count: int) -> float:
-    """The fastest call; with several feeds, the mean of each one's fastest."""
-    return statistics.fmean(min(times_ns[index::feed_count]) for index in range(feed_count))
-
-
-def summarise(runs: Sequence[Run]) -> dict[str, float]:
-    """Every metric that these runs support, by its field name."""
-    pooled = [time for run in runs for time in run.times_ns]
-    ordered = sorted(pooled)
-    figures = {
-        "min_ms": fastest_ns(pooled, runs[0].feed_count) / 1e6,
-        "median_ms": quantile(ordered, 0.5) / 1e6,
-        "mean_ms": statistics.fmean(ordered) / 1e6,
-        "calls": float(len(ordered)),
-    }
-    for name, share in TAILS.items():
-        if len(ordered) >= CALLS_TO_REPORT[name]:
-            figures[f"{name}_ms"] = quantile(ordered, share) / 1e6
-    for name in {name for run in runs for name in run.figures}:
-        figures[name] = statistics.median(run.figures[name] for run in runs if name in run.figures)
+        figures[Metric.DEVICE_MEMORY] = (reading.used_bytes or 0) - idle.used_bytes
     return figures

@@ -1,15 +1,23 @@
 """Comparing results: a faster wrong model is no improvement."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pytest_ortperf.domain.elements import unpack
+from pytest_ortperf.domain.elements import Array, unpack
+from pytest_ortperf.domain.evidence import OutputDifference
 from pytest_ortperf.worker import values
 
 Outputs = list[dict[str, Any]]
+# Models mask logits with -1e4, -65504, -1e9 or the smallest float. A logit added to -1e4 may come out just above it.
+_LEAST_MASK = 2.0**13
+# Masks are at least 2 to this power times the size of every real value.
+_GAP_IN_POWERS_OF_TWO = 6
+# Beside masks, values this small are taken for zeros with a rounding error.
+_LEAST_SCALE_BESIDE_MASKS = 1e-3
 
 
 def read_outputs(path: Path) -> Outputs:
@@ -17,7 +25,7 @@ def read_outputs(path: Path) -> Outputs:
 
 
 def difference(expected: Any, actual: Any) -> float:
-    """For floats, the largest error over the largest expected magnitude; else the share that differ."""
+    """For floats, the largest error over the largest expected magnitude, masks aside. Else the share that differ."""
     if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
         return difference(np.array(list(expected.values())), np.array([actual[key] for key in expected]))
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
@@ -32,22 +40,32 @@ def difference(expected: Any, actual: Any) -> float:
     finite = np.isfinite(wanted)
     if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
         return math.inf
-    error = float(np.abs(wanted[finite] - got[finite]).max(initial=0))
-    return error and error / max(float(np.abs(wanted[finite]).max()), 1e-30)
+    errors, sizes = np.abs(wanted[finite] - got[finite]), np.abs(wanted[finite])
+    return float((errors / np.maximum(sizes, _scale(sizes))).max()) if errors.any() else 0.0
 
 
-def largest_difference(expected: Outputs, actual: Outputs) -> tuple[str, float]:
-    """The output that differs most. Renamed outputs are matched by position."""
-    found = [("", 0.0)]
+def _scale(sizes: Array) -> float:
+    """The largest of the real values. Huge values that stand far apart from the rest are masks, and would hide them."""
+    powers = np.unique(np.frexp(np.maximum(sizes, _LEAST_SCALE_BESIDE_MASKS))[1])
+    for below, above in itertools.pairwise(powers.tolist()):
+        if above - below > _GAP_IN_POWERS_OF_TWO and math.ldexp(1, above - 1) >= _LEAST_MASK:
+            return max(float(sizes[sizes < math.ldexp(1, below)].max()), _LEAST_SCALE_BESIDE_MASKS)
+    return max(float(sizes.max()), 1e-30)
+
+
+def largest_difference(expected: Outputs, actual: Outputs) -> OutputDifference:
+    """Renamed outputs are matched by position."""
+    found = [OutputDifference("", 0.0)]
     for wanted, got in zip(expected, actual, strict=True):
         unclaimed = [name for name in got if name not in wanted]
         for name, value in wanted.items():
             partner = name if name in got else unclaimed.pop(0) if unclaimed else None
-            found.append((name, math.inf if partner is None else difference(value, got[partner])))
-    return max(found, key=lambda pair: pair[1])
+            found.append(OutputDifference(name, math.inf if partner is None else difference(value, got[partner])))
+    return max(found, key=lambda one: one.amount)
 
 
-def describe(name: str, amount: float, reference: str, limit: float) -> str:
-    if math.isinf(amount):
-        return f"The output {name!r} is missing, or differs from {reference} in shape or in being finite."
-    return f"The output {name!r} differs from {reference} by {amount * 100:.3g}% (limit {limit * 100:g}%)."
+def difference_between(expected: Path, actual: Path) -> OutputDifference | None:
+    """None if either side's outputs were too large to be saved."""
+    if not (expected.exists() and actual.exists()):
+        return None
+    return largest_difference(read_outputs(expected), read_outputs(actual))

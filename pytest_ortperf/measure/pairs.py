@@ -4,98 +4,85 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
-from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.errors import DeviceFull
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.domain.evidence import PairScore, Run
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
-from pytest_ortperf.measure.alone import Needs, Run
-from pytest_ortperf.measure.scores import SPREAD, Sample, score
-from pytest_ortperf.measure.sides import OutputFile, Side, Turn
+from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.turns import BRISK, SETTLED, take_turns
+from pytest_ortperf.measure.turns import LONG_TURNS, SHORT_TURNS, take_turns
+from pytest_ortperf.worker.messages import ReadMemory, Turn
 
 
+@dataclass(frozen=True)
 class Pair:
-    def __init__(
-        self,
-        lab: Lab,
-        old: Sample,
-        new: Sample,
-        scores: dict[str, float],
-        live: Sequence[Side],
-        needs: Needs,
-        run: Run | None = None,
-    ) -> None:
-        self.old, self.new, self.scores = old, new, scores
-        self._lab, self._live, self._needs, self._run = lab, live, needs, run
-
-    def new_side_alone(self) -> Run:
-        if self._run is None:
-            self._live[0].worker.close()
-            self._live[1].resume()
-            self._run = alone.finish_alone(self._lab, self._live[1], self._needs)
-        return self._run
+    old: Sample
+    new: Sample
+    new_began: bool
+    score: PairScore
+    new_side_alone: Callable[[], Run]
+    """Ends the old side, and measures the new one by itself. Call it at most once, while the pair is open."""
 
 
 class Pairs:
     def __init__(
-        self, lab: Lab, old: Subject, new: Subject, needs: Needs, outputs: Mapping[Subject, OutputFile]
+        self, machine: Machine, old: Subject, new: Subject, needs: Needs, outputs: Mapping[Subject, OutputFile]
     ) -> None:
-        self._lab, self._old, self._new, self._needs, self._outputs = lab, old, new, needs, outputs
+        self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened = 0
         self._very_slow: dict[Subject, Side] = {}
-        # Device memory is counted by the device, so it needs one side at a time.
-        self.apart = new.gpu is not None and "memory" in needs.metrics
+        self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
+        """A device counts its memory as a whole, and may be too small for both sides."""
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Pair]:
         # Whoever loads first gets other pages of memory, and with them a bias of a percent or two.
-        step = 1 if self._opened % 2 == 0 else -1
+        order = [self._new, self._old] if self._opened % 2 == 0 else [self._old, self._new]
         self._opened += 1
-        order = [self._new, self._old][::step]
         with contextlib.ExitStack() as stack:
-            if not self.apart:
+            if not self.one_at_a_time:
                 try:
-                    pair = self._together(stack, order, step)
+                    pair = self._together(stack, order)
                 except DeviceFull:
                     stack.close()
-                    self.apart = True
-            yield self._one_at_a_time(order, step) if self.apart else pair
+                    self.one_at_a_time = True
+            yield self._one_after_the_other(order) if self.one_at_a_time else pair
 
-    def _together(self, stack: contextlib.ExitStack, order: list[Subject], step: int) -> Pair:
-        callers = self._needs.caller_count(self._new)
-        cores = stack.enter_context(lease(self._lab, *order, callers=callers))
-        sides = []
+    def _together(self, stack: contextlib.ExitStack, order: list[Subject]) -> Pair:
+        machine, needs = self._machine, self._needs
+        cores = stack.enter_context(lease(machine.leases, *order, callers=needs.caller_count(self._new)))
+        sides: dict[Subject, Side] = {}
         for subject in order:
-            sides.append(stack.enter_context(Side(self._lab, subject, cores)))
-            self._start(sides[-1])
-            sides[-1].pause()
-        figures: list[dict[str, float]] = [{"load": side.load_ns} for side in sides]
-        least_calls = self._needs.least_calls
-        turns = take_turns(sides, BRISK if self._new.provider == CPU and not least_calls else SETTLED, least_calls)
-        for side, own in zip(sides, figures, strict=True):
-            if side.first_ns and (side not in self._very_slow.values() or "first_run" in self._needs.metrics):
-                own["first_run"] = side.first_ns[0]
-            if "memory" in self._needs.metrics:
-                side.resume()
-                own |= {"memory": peak} if (peak := side.ask("memory")["bytes"]) is not None else {}
-                side.pause()
-        for index in (0, 1, 1, 0) if "throughput" in self._needs.metrics else ():
-            sides[index].resume()
-            figures[index]["throughput"] = figures[index].get("throughput", 0) + alone.serve(sides[index], callers)[0]
-            sides[index].pause()
-        samples = [
-            Sample(own_turns, own, side.subject.feed_count, side.threads == 1 and side.subject.provider == CPU)
-            for own_turns, own, side in zip(turns, figures, sides, strict=True)
-        ]
-        return self._pair(samples, step, sides[::-step])
+            sides[subject] = stack.enter_context(Side(machine.launcher, subject, cores))
+            self._start(sides[subject])
+            sides[subject].pause()
+        pace = LONG_TURNS if self._new.provider.is_accelerator or needs.least_calls else SHORT_TURNS
+        turns = take_turns(list(sides.values()), pace, needs.least_calls)
+        figures = self._other_figures(list(sides.values()))
+        samples = {
+            subject: Sample(
+                own, figures[side], subject.feed_count, side.threads == 1 and not subject.provider.is_accelerator
+            )
+            for (subject, side), own in zip(sides.items(), turns, strict=True)
+        }
+
+        def new_side_alone() -> Run:
+            sides[self._old].worker.close()
+            sides[self._new].resume()
+            return alone.finish_alone(machine.gpus, sides[self._new], needs)
+
+        return self._pair(samples, new_side_alone)
 
     def _start(self, side: Side) -> None:
         subject = side.subject
-        memory = subject is self._new or "memory" in self._needs.metrics
-        if subject in self._very_slow and "first_run" not in self._needs.metrics:
+        memory = subject is self._new or Metric.MEMORY in self._needs.metrics
+        if subject in self._very_slow and Metric.FIRST_RUN not in self._needs.metrics:
             # Its first call is as good as any, so it is kept for the turns.
             side.load(memory)
             side.call_ns, side.first_ns = self._very_slow[subject].call_ns, self._very_slow[subject].first_ns
@@ -104,27 +91,42 @@ class Pairs:
         if side.is_very_slow:
             self._very_slow[subject] = side
 
-    def _one_at_a_time(self, order: list[Subject], step: int) -> Pair:
-        runs = [alone.run_alone(self._lab, subject, self._needs, self._outputs.get(subject)) for subject in order]
-        memory = "device_memory_bytes" if all("device_memory_bytes" in run.figures for run in runs) else "memory_bytes"
-        names = {
-            "load": "load_ms",
-            "first_run": "first_run_ms",
-            "memory": memory,
-            "throughput": "throughput_per_s",
-        }
-        samples = [
-            Sample(
-                [Turn(run.times_ns)],
-                {name: run.figures[key] for name, key in names.items() if key in run.figures},
-                run.feed_count,
-            )
-            for run in runs
-        ]
-        return self._pair(samples, step, [], runs[::-step][1])
+    def _other_figures(self, sides: list[Side]) -> dict[Side, dict[Metric, float]]:
+        """What each side shows besides its turns."""
+        needed = self._needs.metrics
+        figures: dict[Side, dict[Metric, float]] = {side: {Metric.LOAD: side.load_ns} for side in sides}
+        for side in sides:
+            if side not in self._very_slow.values() or Metric.FIRST_RUN in needed:
+                figures[side][Metric.FIRST_RUN] = side.first_ns[0]
+            if Metric.MEMORY in needed:
+                side.resume()
+                if (peak := side.ask(ReadMemory()).bytes) is not None:
+                    figures[side][Metric.MEMORY] = peak
+                side.pause()
+        # In the order A, B, B, A, a steady drift favours neither.
+        for side in (*sides, *reversed(sides)) if Metric.THROUGHPUT in needed else ():
+            side.resume()
+            served = alone.serve(side, self._needs.caller_count(self._new))
+            figures[side][Metric.THROUGHPUT] = figures[side].get(Metric.THROUGHPUT, 0) + served.per_s
+            side.pause()
+        return figures
 
-    def _pair(self, samples: list[Sample], step: int, live: Sequence[Side], run: Run | None = None) -> Pair:
-        scores = score(samples[0], samples[1], self._needs)
-        scores = {name: value if name == SPREAD else -step * value for name, value in scores.items()}
-        old, new = samples[::-step]
-        return Pair(self._lab, old, new, scores, live, self._needs, run)
+    def _one_after_the_other(self, order: list[Subject]) -> Pair:
+        runs = {
+            subject: alone.run_alone(self._machine, subject, self._needs, self._outputs.get(subject))
+            for subject in order
+        }
+        on_device = all(Metric.DEVICE_MEMORY in run.figures for run in runs.values())
+        samples = {}
+        for subject, run in runs.items():
+            compared = (Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY, Metric.THROUGHPUT)
+            figures = {metric: run.figures[metric] for metric in compared if metric in run.figures}
+            if on_device:
+                figures[Metric.MEMORY] = run.figures[Metric.DEVICE_MEMORY]
+            samples[subject] = Sample([Turn(run.times_ns)], figures, run.feed_count)
+        return self._pair(samples, lambda: runs[self._new])
+
+    def _pair(self, samples: dict[Subject, Sample], new_side_alone: Callable[[], Run]) -> Pair:
+        """`samples` is in the order of the turns."""
+        old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
+        return Pair(old, new, new_began, score(old, new, new_began, self._needs.metrics), new_side_alone)

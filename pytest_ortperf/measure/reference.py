@@ -2,36 +2,41 @@
 
 from dataclasses import dataclass
 
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.domain.evidence import ReferenceReading, Run
+from pytest_ortperf.domain.records import ReferenceTimes
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system.workers import START_TIMEOUT_S
+from pytest_ortperf.worker.messages import TimeReferences
 
 _MOST_CORES = 4
 _WINDOW_MS = (0.5, 20.0)
-_WORKING_BYTES = (1 << 20, 32 << 20)
+# From the size of a core's own cache to that of a shared one.
+_WORKING_MEBIBYTES = (1, 32)
 
 
 @dataclass(frozen=True)
-class Reference:
-    """Shaped like the model, in the length of a call and the memory that it walks, to suffer as the model does."""
+class References:
+    """They are shaped like the model, in the length of a call and in memory, so that noise slows them as it does it."""
 
     window_ms: float
     working_bytes: int
+    library: str | None = "numpy"
 
     @classmethod
-    def like(cls, call_ms: float, model_bytes: int) -> "Reference":
-        megabytes = max(_WORKING_BYTES[0], min(_WORKING_BYTES[1], model_bytes)) >> 20
-        return cls(max(_WINDOW_MS[0], min(_WINDOW_MS[1], call_ms)), megabytes << 20)
+    def like(cls, call_ms: float, size_bytes: int) -> "References":
+        mebibytes = max(_WORKING_MEBIBYTES[0], min(_WORKING_MEBIBYTES[1], size_bytes >> 20))
+        return cls(rounded(max(_WINDOW_MS[0], min(_WINDOW_MS[1], call_ms))), mebibytes << 20)
 
-    def measure(self, lab: Lab, subject: Subject, used_cores: list[int]) -> Json:
-        """On the cores that the subject has just used, since each core has its own slow spells."""
-        with lease(lab, subject, prefer=used_cores) as cores:
-            reply = lab.standing_worker(subject.runtime).ask(
-                "reference",
-                START_TIMEOUT_S,
-                cores=cores[:_MOST_CORES],
-                window_ns=int(self.window_ms * 1e6),
-                working_bytes=self.working_bytes,
-            )
-        return {f"{name}_ms": time_ns / 1e6 for name, time_ns in reply.items()}
+    @classmethod
+    def as_stored(cls, stored: ReferenceTimes) -> "References":
+        bounded = cls.like(stored.window_ms, stored.working_bytes)
+        return cls(bounded.window_ms, bounded.working_bytes, stored.library)
+
+    def time_after(self, machine: Machine, subject: Subject, run: Run) -> ReferenceReading:
+        """On the cores that the run has just used, since each core speeds up and slows down by itself."""
+        with lease(machine.leases, subject, prefer=run.cores) as cores:
+            request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes, self.library)
+            times = machine.reference_worker(subject.runtime).ask(request, START_TIMEOUT_S)
+        return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6)

@@ -2,16 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.domain.metrics import TAILS
-from pytest_ortperf.measure import alone
-from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.sides import Turn
+from pytest_ortperf.domain.evidence import PairScore, fastest_ns
+from pytest_ortperf.domain.metrics import TAILS, Figures, Metric
+from pytest_ortperf.domain.statistics import middle_mean, quantile
+from pytest_ortperf.worker.messages import Turn
 
-SPREAD = "spread"
-"""Among a pair's scores: how much its turns disagreed, and so how little it is to be trusted."""
+# Keeps a weight finite when turns agree exactly.
 _LEAST_SPREAD = 0.001
 _LEAST_MEMORY = 4e6  # below this, differences are the allocator's
 
@@ -21,7 +20,7 @@ class Sample:
     """What one side of a pair showed."""
 
     turns: list[Turn]
-    figures: dict[str, float]
+    figures: Figures
     feed_count: int = 1
     single_threaded: bool = False
 
@@ -35,7 +34,7 @@ class Sample:
         left = self._unhindered_ns(turn)
         if self.feed_count > 1:
             mean = left / len(turn.times_ns)
-            return min(alone.fastest_ns(turn.times_ns, self.feed_count), mean), mean
+            return min(fastest_ns(turn.times_ns, self.feed_count), mean), mean
         ordered: list[float] = []
         for time in sorted(turn.times_ns):
             ordered.append(min(time, left / (len(turn.times_ns) - len(ordered))))
@@ -47,11 +46,6 @@ class Sample:
 
     def warm_times_ns(self) -> list[int]:
         return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
-
-
-def middle_mean(values: Sequence[float]) -> float:
-    ordered, cut = sorted(values), len(values) // 4
-    return statistics.fmean(ordered[cut : len(ordered) - cut])
 
 
 def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
@@ -77,21 +71,21 @@ def _neighbours(first: Sequence[float], second: Sequence[float]) -> tuple[float,
     return centre, 1 / (middle_mean([abs(ratio - centre) for ratio in ratios]) ** 2 + _LEAST_SPREAD**2)
 
 
-def score(first: Sample, second: Sample, needs: Needs) -> dict[str, float]:
-    """Log ratios, second over first, where `first` is the side that began each round."""
+def score(old: Sample, new: Sample, new_began: bool, gated: Collection[Metric] = ()) -> PairScore:
+    """`new_began` says which side took the first turn of each round."""
+    first, second = (new, old) if new_began else (old, new)
     a, b = (zip(*map(sample.quartiles_ns, sample.turns), strict=True) for sample in (first, second))
     # Interruptions spoil the slow calls, and lucky moments the fast ones. Whichever agree better count for more.
     centres, weights = zip(*map(_neighbours, a, b), strict=True)
-    scores = {
-        "median": statistics.fmean(centres, weights),
-        "mean": math.log(second.mean_ns() / first.mean_ns()),
-        SPREAD: statistics.fmean(weights) ** -0.5,
+    second_over_first = statistics.fmean(centres, weights)
+    log_ratios = {
+        Metric.MEDIAN: -second_over_first if new_began else second_over_first,
+        Metric.MEAN: math.log(new.mean_ns() / old.mean_ns()),
     }
-    for name, share in TAILS.items():
-        if name in needs.metrics:
-            tails = [alone.quantile(sample.warm_times_ns(), share) for sample in (first, second)]
-            scores[name] = math.log(tails[1] / tails[0])
-    for name in first.figures.keys() & second.figures.keys():
-        floor = _LEAST_MEMORY if name == "memory" else 0
-        scores[name] = math.log(max(second.figures[name], floor) / max(first.figures[name], floor))
-    return scores
+    for metric, share in TAILS.items():
+        if metric in gated:
+            log_ratios[metric] = math.log(quantile(new.warm_times_ns(), share) / quantile(old.warm_times_ns(), share))
+    for metric in old.figures.keys() & new.figures.keys():
+        floor = _LEAST_MEMORY if metric is Metric.MEMORY else 0
+        log_ratios[metric] = math.log(max(new.figures[metric], floor) / max(old.figures[metric], floor))
+    return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5)

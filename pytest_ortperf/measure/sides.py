@@ -6,17 +6,17 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.environments.availability import loader_cause
-from pytest_ortperf.environments.lab import Lab
-from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.system.workers import START_TIMEOUT_S, Refusal
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.system.workers import Launcher, Refusal
+from pytest_ortperf.worker.messages import FirstCalls, Pin, Request, TimeCalls, Turn
 
+R = TypeVar("R")
 _OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED|OutOfMemory", re.IGNORECASE)
+# Warm-up runs batches of about this length, until two in a row are no more than 3% faster than the best so far.
 _BATCH_NS = 1_500_000
 _STILL_IMPROVING = 0.97
 _STEADY_BATCHES = 2
@@ -31,22 +31,13 @@ class OutputFile:
 
     path: Path
     most_bytes: int | None = None
+    """Larger outputs aren't saved."""
     not_finite: list[str] | None = None
     """None until a side has run."""
 
 
-@dataclass(frozen=True)
-class Turn:
-    times_ns: list[int]
-    cpu_ns: int = 0
-    lost_ns: int = 0
-    """Time in which the process wanted to run and had no core. It is known only for a single thread."""
-    began_ns: int = 0
-    ended_ns: int = 0
-
-
 class Side:
-    def __init__(self, lab: Lab, subject: Subject, cores: list[int], attributes: Json | None = None) -> None:
+    def __init__(self, launcher: Launcher, subject: Subject, cores: list[int]) -> None:
         self.subject = subject
         self.cores = cores
         self.threads: int | None = None
@@ -54,11 +45,8 @@ class Side:
         self.first_ns: list[int] = []
         self.call_ns = 0.0
         """A warm call's time, roughly: enough to size turns by."""
-        self._spec, environment = subject.session()
-        self._spec["attributes"] |= attributes or {}
-        with self._blamed():
-            # Drivers and other providers' thread pools don't survive a fork.
-            self.worker = lab.launcher.start(subject.runtime.python, environment, subject.provider == CPU)
+        with self._naming_the_subject():
+            self.worker = subject.start(launcher)
 
     def __enter__(self) -> "Side":
         return self
@@ -67,39 +55,23 @@ class Side:
         self.worker.close()
 
     def load(self, memory: bool = False) -> None:
-        subject = self.subject
-        with self._blamed():
-            self.worker.ask("ready", START_TIMEOUT_S)
-            self.worker.send(
-                "load",
-                spec=self._spec,
-                model=str(subject.model),
-                feeds=str(subject.feeds),
-                cores=self.cores[: subject.cores],
-                seed=subject.seed,
-                memory=memory,
-            )
-            try:
-                self.load_ns = self.worker.receive(subject.timeout_s, "loading the model")["load_ns"]
-            except Refusal as refusal:
-                raise WorkerError(
-                    f"{subject.runtime.label} can't load the model on {subject.provider.name}: {loader_cause(refusal)}"
-                ) from None
-        self.threads = self.ask("pin", cores=self.cores[: subject.cores], each=subject.provider == CPU)["threads"]
+        cores = self.cores[: self.subject.cores]
+        with self._naming_the_subject():
+            self.load_ns = self.subject.load(self.worker, cores, memory)
+        # A driver's threads are many and mostly idle, so they share the cores.
+        self.threads = self.ask(Pin(cores, each=not self.subject.provider.is_accelerator)).threads
 
     def first_calls(self, outputs: OutputFile | None = None) -> None:
-        reply = self.ask(
-            "first_calls", outputs=outputs and str(outputs.path), most_bytes=outputs and outputs.most_bytes
-        )
-        self.first_ns = reply["times_ns"]
+        results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
+        self.first_ns = results.times_ns
         self.call_ns = statistics.fmean(self.first_ns)
         if outputs:
-            outputs.not_finite = reply["not_finite"]
+            outputs.not_finite = results.not_finite
 
     @property
     def is_very_slow(self) -> bool:
         """Beside such a call, what a first call costs extra on the CPU is lost in the noise."""
-        return self.subject.provider == CPU and self.call_ns > _VERY_SLOW_CALL_NS
+        return not self.subject.provider.is_accelerator and self.call_ns > _VERY_SLOW_CALL_NS
 
     def warm_up(self) -> None:
         """Run until calls stop getting faster."""
@@ -118,17 +90,17 @@ class Side:
         self.call_ns = max(best, statistics.median(self.first_ns[1:])) if several else best
 
     def start(self, outputs: OutputFile | None = None, memory: bool = False) -> None:
-        """Load, try the inputs and warm up."""
+        """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""
         self.load(memory)
         self.first_calls(outputs if outputs and outputs.not_finite is None else None)
         self.warm_up()
 
-    def run(self, calls: int, offset: int = 0, discard: int = 0, stop_ns: int | None = None) -> Turn:
-        return Turn(**self.ask("run", calls=calls, offset=offset, discard=discard, stop_ns=stop_ns))
+    def run(self, calls: int, discard: int = 0, stop_ns: int | None = None) -> Turn:
+        return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns))
 
-    def ask(self, command: str, **arguments: Any) -> Json:
+    def ask(self, request: Request[R]) -> R:
         with self.running():
-            return self.worker.ask(command, self.subject.timeout_s, **arguments)
+            return self.worker.ask(request, self.subject.timeout_s)
 
     def pause(self) -> None:
         """An idle session's threads spin, and would slow whoever runs next."""
@@ -141,20 +113,28 @@ class Side:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._blamed():
+        """Turns what a worker refuses during calls into the user's message."""
+        with self._naming_the_subject():
             try:
                 yield
             except Refusal as refusal:
-                if refusal.is_the_systems:
+                if refusal.is_os_error:
                     raise WorkerError(f"The worker can't write its files: {refusal}. Make room in TMPDIR.") from None
                 raise RunError(f"The model failed on its inputs: {refusal}") from None
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _naming_the_subject(self) -> Iterator[None]:
         try:
             yield
         except WorkerError as error:
-            if self.subject.provider != CPU and _OUT_OF_MEMORY.search(str(error)):
+            if self.subject.provider.is_accelerator and _OUT_OF_MEMORY.search(str(error)):
                 error = DeviceFull(str(error))
             error.subject = self.subject
             raise error from None
+
+
+def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> None:
+    """Load it and call it on every feed, without timing anything."""
+    with lease(machine.leases, subject) as cores, Side(machine.launcher, subject, cores) as side:
+        side.load()
+        side.first_calls(outputs)

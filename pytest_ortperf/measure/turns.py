@@ -5,14 +5,18 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.measure.sides import Side, Turn
+from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.system import host
+from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
+# The time that two sides spend on all their turns, unless one round takes longer.
 _ALL_TURNS_NS = 500_000_000
+# A shared core changes speed within a call that is this long.
 _SLICED_FROM_NS = 100_000_000
 _SLICE_S = 0.025
+# Sides within this ratio of each other make the same number of calls in a turn.
 _ALIKE = 1.5
+# Beyond this ratio, one round shows the difference, and more would only spend the slow side's time.
 _FAR_APART = 4
 
 
@@ -27,9 +31,9 @@ class Pace(NamedTuple):
         return max(min(self.least_calls, enough), round(self.turn_ns / call_ns))
 
 
-BRISK = Pace(3_000_000, 2, 10)
+SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
-SETTLED = Pace(12_000_000, 4, 6)
+LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
 
 
@@ -39,8 +43,8 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     A side always follows another, so every turn starts with caches equally cold.
     """
     slowest, fastest = max(side.call_ns for side in sides), min(side.call_ns for side in sides)
-    feeds = sides[0].subject.feed_count
-    alike = slowest < fastest * _ALIKE or feeds > 1
+    feeds = [side.subject.feed_count for side in sides]
+    alike = slowest < fastest * _ALIKE or (len(set(feeds)) == 1 and feeds[0] > 1)
     calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
     # Processes that were dear to start are worth keeping for longer.
@@ -48,11 +52,12 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = 1
-    if feeds > 1:
-        # Every feed must be met, and as often on each side.
-        calls = [feeds * math.ceil(calls[0] / feeds)] * len(sides)
+    # Every feed must be met in every turn.
+    calls = [own * math.ceil(count / own) for count, own in zip(calls, feeds, strict=True)]
     rounds = max(rounds, math.ceil(least_calls / max(1, min(calls) - 1)))
-    sliced = host.CAN_SUSPEND and fastest > _SLICED_FROM_NS and all(side.subject.provider == CPU for side in sides)
+    # A device goes on working while its process is suspended.
+    can_slice = host.CAN_SUSPEND and not any(side.subject.provider.is_accelerator for side in sides)
+    sliced = can_slice and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
     turns: list[list[Turn]] = [[] for _ in sides]
     for _ in range(rounds):
         taken = _sliced(sides, calls[0]) if sliced else [_whole(*pair) for pair in zip(sides, calls, strict=True)]
@@ -69,19 +74,20 @@ def _whole(side: Side, calls: int) -> Turn:
 
 
 def _sliced(sides: Sequence[Side], calls: int) -> list[Turn]:
-    """A long call outlasts the machine's moods, so the sides take turns within it.
+    """The machine's speed changes during a long call, so the sides take turns within it.
 
     Its time is that of the slices in which it ran.
     """
     times: list[list[int]] = [[] for _ in sides]
     for offset in range(calls):
         slices: dict[int, list[tuple[int, int]]] = {index: [] for index in range(len(sides))}
+        request = TimeCalls(1, offset)
         for side in sides:
             side.worker.suspend()
-            side.worker.send("run", calls=1, offset=offset)
+            side.worker.send(request)
         while slices:
             for index in list(slices):
-                if (elapsed := _one_slice(sides[index], slices[index])) is not None:
+                if (elapsed := _one_slice(sides[index], request, slices[index])) is not None:
                     times[index].append(elapsed)
                     del slices[index]
     for side in sides:
@@ -90,17 +96,18 @@ def _sliced(sides: Sequence[Side], calls: int) -> list[Turn]:
     return [Turn(own) for own in times]
 
 
-def _one_slice(side: Side, slices: list[tuple[int, int]]) -> int | None:
+def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) -> int | None:
+    """Let the side run for a moment. Returns the call's time once it has ended."""
     with side.running():
         if sum(end - start for start, end in slices) > side.subject.timeout_s * 1e9:
             raise side.worker.timed_out(side.subject.timeout_s, "one call")
         side.worker.resume()
         began = time.perf_counter_ns()
-        reply = side.worker.poll(_SLICE_S)
+        reply = side.worker.poll(request, _SLICE_S)
         slices.append((began, time.perf_counter_ns()))
-        if reply is not None and "alive" in reply:
-            reply = side.worker.receive(side.subject.timeout_s)
+        if isinstance(reply, Alive):
+            reply = side.worker.receive(request, side.subject.timeout_s)
         side.worker.suspend()
     if reply is None:
         return None
-    return max(1, sum(max(0, min(end, reply["ended_ns"]) - max(start, reply["began_ns"])) for start, end in slices))
+    return max(1, sum(max(0, min(end, reply.ended_ns) - max(start, reply.began_ns)) for start, end in slices))

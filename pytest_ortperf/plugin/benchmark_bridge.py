@@ -7,31 +7,34 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.documents import to_json
+from pytest_ortperf.plugin.execution import SentResult
 
 
-def add_case(config: pytest.Config, nodeid: str, sent: Json) -> str | None:
+def add_case(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None:
     """Returns a notice if pytest-benchmark's internals aren't as we know them."""
     session = getattr(config, "_benchmarksession", None)
     is_off = config.getoption("benchmark_disable", False) and not config.getoption("benchmark_enable", False)
-    if session is None or is_off or not sent["samples_ns"]:
+    if session is None or is_off or not sent.samples_ns:
         return None
-    case = sent["case"]
+    case = sent.case
     try:
         from pytest_benchmark.stats import Metadata
 
         fixture = SimpleNamespace(
-            name=sent["name"],
+            name=sent.name,
             fullname=nodeid,
-            group=sent["group"],
-            param=sent["name"].partition("[")[2].removesuffix("]"),
+            group=sent.group,
+            param=sent.name.partition("[")[2].removesuffix("]"),
             params={
-                "model": case["model"],
-                "provider": case["provider"],
-                "threads": case["threads"],
-                **case["axes"],
+                "model": case.model,
+                "provider": case.provider,
+                "threads": case.threads,
+                **case.axes,
             },
-            extra_info={key: case[key] for key in ("id", "verdict", "method", "ratio", "provider", "runtime")},
+            extra_info={
+                key: to_json(getattr(case, key)) for key in ("id", "verdict", "method", "ratio", "provider", "runtime")
+            },
             cprofile_stats=None,
             has_error=False,
         )
@@ -44,7 +47,7 @@ def add_case(config: pytest.Config, nodeid: str, sent: Json) -> str | None:
             "warmup": True,
         }
         entry = Metadata(fixture, iterations=1, options=options)
-        for sample in sent["samples_ns"]:
+        for sample in sent.samples_ns:
             entry.update(sample / 1e9)
         entry.as_dict()
         session.benchmarks.append(entry)

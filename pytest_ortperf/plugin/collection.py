@@ -22,7 +22,7 @@ from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.plugin import arguments
 
 if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import Run
+    from pytest_ortperf.plugin.state import PluginState
 
 _MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
@@ -47,15 +47,15 @@ class _Parameter(str):
 class ModelItem(pytest.Item):
     """A case that needs no test file."""
 
-    def __init__(self, *, run: "Run", identity: Identity, **keywords: Any) -> None:
+    def __init__(self, *, state: "PluginState", identity: Identity, **keywords: Any) -> None:
         super().__init__(nodeid=identity.id, **keywords)
-        self._run = run
+        self._state = state
         self.stash[IDENTITY] = identity
         self.fixturenames: list[str] = []
         self.add_marker("ortperf")
 
     def runtest(self) -> None:
-        self._run.execution.gate(self)
+        self._state.execution.gate(self)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
@@ -65,10 +65,15 @@ def is_gated(item: pytest.Item) -> bool:
     return IDENTITY in item.stash and (isinstance(item, ModelItem) or "ortperf" in getattr(item, "fixturenames", ()))
 
 
+def sets_limits(mark: pytest.Mark) -> bool:
+    keys = {*mark.kwargs, *(key for table in mark.args if isinstance(table, dict) for key in table)}
+    return mark.name == "ort_gate" and bool(keys & {"budget", "tolerance"})
+
+
 class Collection:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._config = run.config
+    def __init__(self, state: "PluginState") -> None:
+        self._state = state
+        self._config = state.config
         self._problems: list[str] = []
         self._fixture_name = ""
         self._has_cases = False
@@ -79,13 +84,13 @@ class Collection:
 
     @property
     def _only_flag_models(self) -> bool:
-        return bool(self._run.settings.flag_axes.models) and not self._has_path_arguments
+        return bool(self._state.settings.flag_axes.models) and not self._has_path_arguments
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """With only --ort-model, modules that can't use our fixtures aren't even imported."""
         if not self._only_flag_models or collection_path.suffix != ".py" or collection_path.name == "__init__.py":
             return None
-        root = self._run.settings.root
+        root = self._state.settings.root
         conftests = [folder / "conftest.py" for folder in collection_path.parents if folder.is_relative_to(root)]
         for path in filter(os.path.isfile, (collection_path, *conftests)):
             if _MENTION.search(path.read_bytes()):
@@ -106,15 +111,15 @@ class Collection:
 
     def standalone_models(self) -> Sequence[ModelRef]:
         """Those that are gated without a test. The file's are left out when other paths were asked for."""
-        settings = self._run.settings
-        if settings.flag_axes.models and (models := self._run.matrix.default_models):
+        settings = self._state.settings
+        if settings.flag_axes.models and (models := self._state.matrix.default_models):
             return models.values
         folders = [project.absolute(word, settings.working_folder) for word in self._config.args if os.path.isdir(word)]
         if (self._has_path_arguments and not folders) or not settings.file_axes.models:
             return ()
         return [
             model
-            for model in (self._run.matrix.default_models.values if self._run.matrix.default_models else ())
+            for model in (self._state.matrix.default_models.values if self._state.matrix.default_models else ())
             if not self._has_path_arguments
             or any(
                 (model.path or settings.root).is_relative_to(folder) or folder == settings.root for folder in folders
@@ -122,15 +127,15 @@ class Collection:
         ]
 
     def _items(self, session: pytest.Session, model: ModelRef) -> list[ModelItem]:
-        cases = self._run.matrix.for_model(model)
+        cases = self._state.matrix.for_model(model)
         ids = tuple(f"{model.name}[{case.label}]" for case in cases)
-        path = self._run.settings.root / model.name.replace("://", "/")
+        path = self._state.settings.root / model.name.replace("://", "/")
         return [
             ModelItem.from_parent(
                 session,
                 name=case_id,
                 path=path,
-                run=self._run,
+                state=self._state,
                 identity=Identity(case_id, model.name, case),
             )
             for case_id, case in zip(ids, cases, strict=True)
@@ -147,16 +152,15 @@ class Collection:
                         f"unknown marker {mark.name}.{did_you_mean(mark.name, known)} Ours are {', '.join(known)}."
                     )
             ours = [(mark.name, mark.args, mark.kwargs) for mark in marks if mark.name in known]
-            marked = parse_markers(ours, self._run.settings.root, self._run.notices)
-            limits = [mark for mark in definition.own_markers if {"budget", "tolerance"} & mark.kwargs.keys()]
-            if any(mark.name == "ort_gate" for mark in limits) and "ortperf" not in metafunc.fixturenames:
+            marked = parse_markers(ours, self._state.settings.root, self._state.notices)
+            if any(map(sets_limits, definition.own_markers)) and "ortperf" not in metafunc.fixturenames:
                 raise UsageError("nothing would check its ort_gate. Give it the argument `ortperf`, and call it.")
             brings_model = _passes_a_model(metafunc.function)
         except OrtperfError as error:
             self._problems.append(f"{definition.nodeid}: {error}")
         else:
             try:
-                cases = self._run.matrix.for_test(marked, definition.nodeid, brings_model)
+                cases = self._state.matrix.for_test(marked, definition.nodeid, brings_model)
             except OrtperfError as error:
                 self._problems.append(str(error))
         parameters = []
@@ -182,6 +186,7 @@ class Collection:
     ) -> Generator[None, None, None]:
         for item in items:
             self._identify(item)
+        self._state.notices += self._limits_that_nothing_applies(items)
         self._has_cases = any(IDENTITY in item.stash for item in items)
         ids = Counter(item.stash[IDENTITY].id for item in items if IDENTITY in item.stash)
         self._problems += [
@@ -203,16 +208,31 @@ class Collection:
                 self._check([item for item in items if IDENTITY in item.stash])
         except OrtperfError as error:
             items.clear()
-            if not self._run.is_worker:
+            if not self._state.is_xdist_worker:
                 raise pytest.UsageError(str(error)) from None
             self._config.workeroutput["ortperf"] = {"error": str(error)}  # type: ignore[attr-defined]
+
+    def _limits_that_nothing_applies(self, items: list[pytest.Item]) -> list[str]:
+        """On a module or a class. Such a marker may be shared with other modules, so this is no error."""
+        if any("::" in word for word in self._config.args):
+            return []  # the tests that apply it may just not have been collected
+        applied: dict[str, bool] = {}
+        for item in items:
+            for node, mark in item.iter_markers_with_node("ort_gate"):
+                if sets_limits(mark):
+                    applied[node.nodeid] = applied.get(node.nodeid, False) or is_gated(item)
+        return [
+            f"Nothing applies the limits in the ort_gate of {name}: none of its tests calls ortperf()."
+            for name, is_applied in applied.items()
+            if not is_applied
+        ]
 
     def _identify(self, item: pytest.Item) -> None:
         callspec = getattr(item, "callspec", None)
         parameter = callspec.params.get(self._fixture_name) if callspec else None
         if not isinstance(item, pytest.Function) or callspec is None or not isinstance(parameter, _Parameter):
             return
-        owner = file_ref(item.path, self._run.settings.root).name
+        owner = file_ref(item.path, self._state.settings.root).name
         names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
         # pytest escapes what isn't ASCII in its ids; ours keep it.
         escaped = parameter.encode("unicode_escape").decode()
@@ -223,7 +243,7 @@ class Collection:
     def _is_wanted(self, item: pytest.Item) -> bool:
         if IDENTITY not in item.stash:
             return not self._only_flag_models
-        case, models = item.stash[IDENTITY].case, self._only_flag_models and self._run.matrix.default_models
+        case, models = item.stash[IDENTITY].case, self._only_flag_models and self._state.matrix.default_models
         return case.selected and (not models or case.model in models.values)
 
     def _disguise_as_benchmarks(self, items: list[pytest.Item]) -> list[Any]:
@@ -242,7 +262,7 @@ class Collection:
 
     def _check(self, items: list[pytest.Item]) -> None:
         """Whatever can be refused before anything is measured."""
-        run = self._run
+        state = self._state
         if not self._has_cases:
             if typed := arguments.typed_flags(self._config):
                 raise UsageError(
@@ -256,10 +276,12 @@ class Collection:
         identities = [item.stash[IDENTITY] for item in items]
         for item, identity in zip(items, identities, strict=True):
             if isinstance(item, ModelItem) and identity.case.model:
-                run.workspace.check_model(identity.case.model, identity.case.rules.inputs)
-        run.matrix.check_flags_matched()
+                state.project.check_model(identity.case.model, identity.case.rules.inputs)
+        state.matrix.check_flags_matched()
         if not self._config.option.collectonly:
-            run.workspace.check(
+            for model in self.standalone_models():
+                state.project.baselines.check_name_is_free(model)
+            state.project.check(
                 {identity.case.runtime for identity in identities if not identity.case.runtime.eps},
                 [(identity.owner, identity.id) for identity in identities],
             )

@@ -1,189 +1,220 @@
-"""Running one item's case, and sending its result to whoever keeps the ledger."""
+"""Running one item's case, and sending its result to the controller on pytest's own report."""
 
-import re
+import dataclasses
 from collections.abc import Generator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
-from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.settings import REPORTS
-from pytest_ortperf.domain.errors import Absent, OrtperfError
-from pytest_ortperf.domain.text import shell_command
-from pytest_ortperf.plugin import arguments
-from pytest_ortperf.plugin.collection import IDENTITY, ModelItem, is_gated
+from pytest_ortperf.domain.documents import Document, to_json
+from pytest_ortperf.domain.errors import Absent, OrtperfError, TooFewCores
+from pytest_ortperf.domain.results import CaseResult
+from pytest_ortperf.domain.verdicts import Remedy, Verdict
+from pytest_ortperf.plugin import commands
+from pytest_ortperf.plugin.collection import IDENTITY, is_gated
 from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
-    from pytest_ortperf.gate.cases import Job, Outcome
-    from pytest_ortperf.plugin.state import Run
+    from pytest_ortperf.gate.cases import Job
+    from pytest_ortperf.plugin.state import PluginState
+    from pytest_ortperf.report.messages import Commands
 
-OUTCOME = pytest.StashKey["Outcome"]()
-_OWN_FAULT = pytest.StashKey[str]()
-_PLAIN_KEYWORD = re.compile(r"[\w:+.\[\]/-]+", re.ASCII)
+_STDOUT = 1
+# Enough for pytest-benchmark's quartiles, without making a large run's reports heavy.
+_SAMPLES_KEPT = 400
+
+
+class SentResult(Document, frozen=True):
+    """One case, as it travels to the controller."""
+
+    case: CaseResult
+    write: bool = False
+    remedy: Remedy | None = None
+    former_id: str | None = None
+    """The id of the record that judged it, if that is another."""
+    lacks_required_cores: bool = False
+    """It was skipped for want of cores, and --ort-require-eps names its provider."""
+    samples_ns: list[int] = []
+    name: str = ""
+    group: str | None = None
+
+
+class _TestFault(NamedTuple):
+    """How the test itself, and not its gate, ended."""
+
+    is_skip: bool
+    cause: str
+
+
+RESULT = pytest.StashKey[SentResult]()
+_TEST_FAULT = pytest.StashKey[_TestFault]()
+_ABSENCE = pytest.StashKey[Absent]()
 
 
 class Execution:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __init__(self, state: "PluginState") -> None:
+        self._state = state
 
     def job(self, item: pytest.Item) -> "Job":
         from pytest_ortperf.gate.cases import Job
 
         identity = item.stash[IDENTITY]
-        return Job(
-            id=identity.id,
-            owner=identity.owner,
-            case=identity.case,
-            command=self._command(item),
-            how_to_accept=self.how_to_accept(self._command(item)),
+        return Job(id=identity.id, owner=identity.owner, case=identity.case)
+
+    def admit(self, item: pytest.Item) -> None:
+        from pytest_ortperf.gate.admission import admit
+
+        identity = item.stash[IDENTITY]
+        try:
+            admit(self._state.project, identity.case, identity.owner, identity.id)
+        finally:
+            self._state.progress.show("")
+
+    def _commands(self, item: pytest.Item) -> "Commands":
+        from pytest_ortperf.report.messages import Commands
+
+        config, settings = self._state.config, self._state.settings
+        rerun = commands.rerun(item, settings)
+        return Commands(
+            rerun,
+            commands.accept(rerun, config, settings, self._state.project.in_ci),
+            f"{commands.accept_report(config, settings)}; then commit the baseline",
         )
 
-    def _command(self, item: pytest.Item) -> str:
-        config, identity = self._run.config, item.stash[IDENTITY]
-        flags = arguments.typed_flags(config, ("update", *REPORTS))
-        label = f"[{identity.case.label}]"
-        if isinstance(item, ModelItem) and identity.case.model:
-            flags = [flag for flag in flags if not flag.startswith("--ort-model=")]
-            words = [f"--ort-model={self._typed_path(identity.case.model)}", *flags]
-            is_plain = _PLAIN_KEYWORD.fullmatch(label)
-            return shell_command(
-                ["pytest", *words, "-k", label if is_plain else " and ".join(_PLAIN_KEYWORD.findall(label))]
-            )
-        path = self._typed_path(ModelRef("", item.path))
-        words = [f"{path}::{item.nodeid.partition('::')[2]}", *flags]
-        takes_flag_models = any(flag.startswith("--ort-model=") for flag in flags)
-        return shell_command(["pytest", *words, *(["-k", item.name.partition("[")[0]] if takes_flag_models else [])])
-
-    def _typed_path(self, model: ModelRef) -> str:
-        if model.path is None:
-            return model.name + (f"@{model.hub.revision}" if model.hub and model.hub.revision else "")
-        here = self._run.settings.working_folder
-        return model.path.relative_to(here).as_posix() if model.path.is_relative_to(here) else str(model.path)
-
-    def how_to_accept(self, command: str) -> str:
-        if not self._run.workspace.in_ci:
-            return f"{command} --ort-update"
-        report = self._run.settings.reports.get("json")
-        given = arguments.given_flags(self._run.config)
-        places = [f"--{name}={given[name]}" for name in ("baselines", "store") if name in given]
-        typed = self._typed_path(ModelRef("", report)) if report else "REPORT.json"
-        accept = shell_command(["ortperf", "baselines", "accept", typed, *places])
-        source = "with this job's report" if report else "with a report from --ort-json=REPORT.json"
-        return f"{accept} ({source}), or {command} --ort-update; then commit the baseline"
-
-    def gate(self, item: pytest.Item, **changes: Any) -> "Outcome":
-        """Measure and judge the item's case, and end the test if it doesn't pass."""
+    def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
+        """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""
         from pytest_ortperf.gate.cases import run_case
+        from pytest_ortperf.report import cases
 
-        try:
-            outcome = run_case(self._run.workspace, replace(self.job(item), **changes))
-        finally:
-            self._run.show_progress("")
-        return self.conclude(item, outcome)
-
-    def conclude(self, item: pytest.Item, outcome: "Outcome") -> "Outcome":
         __tracebackhide__ = True
-        item.stash[OUTCOME] = replace(outcome, outputs=None)
-        if outcome.result.verdict == "skipped":
-            pytest.skip(outcome.result.message)
-        if outcome.result.failed:
-            pytest.fail(inert(outcome.result.message), pytrace=False)
-        return outcome
+        project, job, outputs = self._state.project, dataclasses.replace(self.job(item), **job_fields), None
+        try:
+            found = run_case(project, job)
+        except OrtperfError as error:
+            sent = SentResult(cases.not_measured(job, self._commands(item), error))
+        else:
+            base, outputs = project.baselines.base, found.outputs
+            samples = [time for run in found.evidence.runs for time in run.times_ns]
+            sent = SentResult(
+                cases.result_of(job, self._commands(item), found, base.ref if base else None),
+                write=found.write,
+                remedy=found.outcome.remedy,
+                former_id=found.former_id,
+                samples_ns=samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1],
+            )
+        finally:
+            self._state.progress.show("")
+        _conclude(item, sent)
+        return sent.case, outputs
 
-    def fail(self, item: pytest.Item, error: OrtperfError) -> "Outcome":
-        from pytest_ortperf.gate.cases import not_measured
+    def fail(self, item: pytest.Item, error: OrtperfError) -> None:
+        __tracebackhide__ = True
+        _conclude(item, self._not_measured(item, error))
 
-        return self.conclude(item, not_measured(self.job(item), error))
+    def _not_measured(self, item: pytest.Item, error: OrtperfError) -> SentResult:
+        from pytest_ortperf.report.cases import not_measured
+
+        job = self.job(item)
+        is_required = job.case.provider in self._state.settings.require_eps
+        return SentResult(
+            not_measured(job, self._commands(item), error),
+            lacks_required_cores=is_required and isinstance(error, TooFewCores),
+        )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        self._run.open_terminal()
+        # Output isn't being captured at this point, so the descriptor is the terminal's.
+        if self._state.config.pluginmanager.has_plugin("terminalreporter") and not self._state.is_xdist_worker:
+            self._state.progress.open(_STDOUT)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         """Skip before fixtures are built for a case that can't run."""
         if IDENTITY in item.stash and not item.get_closest_marker("skip"):
-            identity = item.stash[IDENTITY]
             try:
-                self._run.workspace.admit(
-                    identity.case,
-                    identity.owner,
-                    identity.id,
-                )
+                self.admit(item)
             except Absent as absence:
+                item.stash[_ABSENCE] = absence
                 item.add_marker(pytest.mark.skip(reason=str(absence)))
             except OrtperfError:
                 pass  # raised again by the test itself, so that it fails and doesn't error
-            finally:
-                self._run.show_progress("")
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         yield
-        if is_gated(item) and OUTCOME not in item.stash:
+        if is_gated(item) and RESULT not in item.stash:
             self.fail(item, OrtperfError("The test never called ortperf(), so nothing was measured. Call it once."))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         if is_gated(item):
-            outcome = item.stash.get(OUTCOME, None)
-            is_ours = outcome is not None and outcome.result.failed and call.when == "call"
-            if not report.passed and not is_ours and _OWN_FAULT not in item.stash:
-                reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else None
-                cause = call.excinfo.exconly().splitlines()[0] if call.excinfo else "it was expected to fail"
-                item.stash[_OWN_FAULT] = f"skipped:{reason or cause}" if report.skipped else f"failed:{cause[:300]}"
-            if call.when == "teardown":
-                self._attach(item, report)
+            sent = item.stash.get(RESULT, None)
+            is_the_gates = sent is not None and sent.case.failed and call.when == "call"
+            if not report.passed and not is_the_gates and _TEST_FAULT not in item.stash:
+                item.stash[_TEST_FAULT] = _fault_of(report, call)
+            if call.when == "teardown" and (sent := self._final_result(item)):
+                _attach(item, report, sent)
         return report
 
-    def _attach(self, item: pytest.Item, report: Any) -> None:
-        from pytest_ortperf.gate.cases import not_measured
-
-        how, _, cause = item.stash.get(_OWN_FAULT, ":").partition(":")
-        outcome = item.stash.get(OUTCOME, None)
-        if outcome is None:
-            if not how:
-                return  # --setup-only
-            outcome = not_measured(
-                self.job(item),
-                Absent(cause) if how == "skipped" else OrtperfError(f"The test failed: {cause}"),
-            )
-        elif how and outcome.result.record:
-            # A record is written, now or by `ortperf baselines accept`, only if its whole test passed.
-            message = f"The test itself {how} ({cause}), so nothing is recorded."
-            if outcome.result.verdict != "new":
-                message += f"\n{outcome.result.message}"
-            result = replace(outcome.result, failed=how == "failed", accepted=False, record=None, message=message)
-            outcome = replace(outcome, write=False, acceptable=False, result=result)
-        result = outcome.result
-        properties = {
-            "id": result.id,
-            "verdict": result.verdict,
-            "method": result.method,
-            "accepted": str(result.accepted).lower(),
-        }
-        figures = {"ratio": result.ratio, "ratio_low": result.ratio_low, "ratio_high": result.ratio_high}
-        figures |= {f"{name}_ms": value for name, value in (result.latency_ms or {}).items()}
-        listed = {**properties, "provider": result.provider, **figures}
-        report.user_properties += [(f"ortperf_{name}", value) for name, value in listed.items() if value is not None]
-        marker = item.get_closest_marker("benchmark")
-        report.ortperf = {
-            "case": result.to_json(),
-            "write": outcome.write,
-            "acceptable": outcome.acceptable,
-            "former_id": outcome.former_id,
-            "samples_ns": outcome.samples_ns,
-            "name": item.name,
-            "group": marker.kwargs.get("group") if marker else None,
-        }
-        if OUTCOME in item.stash:
-            del item.stash[OUTCOME]
+    def _final_result(self, item: pytest.Item) -> SentResult | None:
+        sent, fault = item.stash.get(RESULT, None), item.stash.get(_TEST_FAULT, None)
+        if fault is None:
+            return sent  # which is None under --setup-only
+        if sent is None:
+            error = Absent(fault.cause) if fault.is_skip else OrtperfError(f"The test failed: {fault.cause}")
+            return self._not_measured(item, item.stash.get(_ABSENCE, error))
+        if sent.case.record is None:
+            return sent
+        # A record is written, now or by `ortperf baselines accept`, only if its whole test passed.
+        message = f"The test itself {'skipped' if fault.is_skip else 'failed'} ({fault.cause}), so nothing is recorded."
+        if sent.case.verdict is not Verdict.NEW:
+            message += f"\n{sent.case.message}"
+        case = replace(sent.case, failed=not fault.is_skip, accepted=False, record=None, message=message)
+        return replace(sent, case=case, write=False, remedy=None)
 
     def pytest_sessionfinish(self) -> None:
-        if self._run.is_worker:
-            self._run.config.workeroutput.setdefault("ortperf", {})["notices"] = self._run.notices  # type: ignore[attr-defined]
+        if self._state.is_xdist_worker:
+            self._state.config.workeroutput.setdefault("ortperf", {})["notices"] = self._state.notices  # type: ignore[attr-defined]
+
+
+def _conclude(item: pytest.Item, sent: SentResult) -> None:
+    __tracebackhide__ = True
+    item.stash[RESULT] = sent
+    if sent.case.verdict is Verdict.SKIPPED:
+        pytest.skip(sent.case.message)
+    if sent.case.failed:
+        pytest.fail(inert(sent.case.message), pytrace=False)
+
+
+def _fault_of(report: pytest.TestReport, call: pytest.CallInfo[None]) -> _TestFault:
+    if call.excinfo is None:
+        return _TestFault(report.skipped, "it was expected to fail")
+    if isinstance(call.excinfo.value, pytest.skip.Exception):
+        return _TestFault(True, call.excinfo.value.msg or "skipped")
+    return _TestFault(report.skipped, call.excinfo.exconly().splitlines()[0][:300])
+
+
+def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:
+    """pytest-xdist carries a report's attributes to the controller, if they are plain data."""
+    case = sent.case
+    properties = {
+        "id": case.id,
+        "verdict": case.verdict.value,
+        "method": case.method.value,
+        "accepted": str(case.accepted).lower(),
+        "provider": case.provider,
+        "ratio": case.ratio,
+        "ratio_low": case.ratio_low,
+        "ratio_high": case.ratio_high,
+        **{f"{name}_ms": value for name, value in (to_json(case.latency_ms) or {}).items()},
+    }
+    report.user_properties += [(f"ortperf_{name}", value) for name, value in properties.items() if value is not None]
+    marker = item.get_closest_marker("benchmark")
+    group = marker.kwargs.get("group") if marker else None
+    report.ortperf = to_json(replace(sent, name=item.name, group=group and str(group)))
+    if RESULT in item.stash:
+        del item.stash[RESULT]

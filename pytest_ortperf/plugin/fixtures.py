@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +13,27 @@ import pytest
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.elements import pack
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.environments.sessions import session_spec
-from pytest_ortperf.gate.cases import open_trial, runnable_feeds
+from pytest_ortperf.gate.cases import open_model
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.plugin.collection import IDENTITY
-from pytest_ortperf.plugin.execution import OUTCOME
+from pytest_ortperf.plugin.execution import RESULT
 
 if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import Run
+    from pytest_ortperf.plugin.state import PluginState
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result(CaseResult):
-    outputs: dict[str, Any] = field(repr=False)
-    """Of the first feed, by name."""
+Result = make_dataclass(
+    "Result",
+    [*(name for name in CaseResult.__struct_fields__ if name != "unknown"), ("outputs", dict, field(repr=False))],
+    frozen=True,
+    kw_only=True,
+)
+"""What `ortperf()` returns: the fields of a case as the JSON report has them, and the first feed's outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +49,16 @@ class CaseValues:
 
 
 class Fixtures:
-    def __init__(self, run: "Run", item: pytest.Item) -> None:
-        self._run, self._item = run, item
+    def __init__(self, state: "PluginState", item: pytest.Item) -> None:
+        self._state, self._item = state, item
         self._identity = item.stash[IDENTITY]
         self._case = self._identity.case
         self._called = False
-        if OUTCOME in item.stash:  # the test is being run again
-            del item.stash[OUTCOME]
+        if RESULT in item.stash:  # the test is being run again
+            del item.stash[RESULT]
         if "ortperf" not in getattr(item, "fixturenames", ()):
             with self._failing():
-                run.workspace.admit(self._case, self._identity.owner, self._identity.id)
+                state.execution.admit(item)
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -66,8 +70,8 @@ class Fixtures:
             return
         raise pytest.fail.Exception(message, pytrace=False) from None
 
-    def gate(self) -> Callable[..., Result]:
-        def ortperf(model: Any = None, inputs: Any = None) -> Result:
+    def gate(self) -> Callable[..., object]:
+        def ortperf(model: Any = None, inputs: Any = None) -> object:
             __tracebackhide__ = True
             if self._called:
                 pytest.fail(
@@ -81,18 +85,18 @@ class Fixtures:
                 except OrtperfError as error:
                     problem = error
                 if problem:
-                    self._run.execution.fail(self._item, problem)
-                outcome = self._run.execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
-            return Result(**outcome.result.to_json(), outputs=outcome.outputs or {})
+                    self._state.execution.fail(self._item, problem)
+                result, outputs = self._state.execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
+            return Result(**to_json(result), outputs=outputs)
 
         return ortperf
 
     def _with_model(self, model: Any, stack: contextlib.ExitStack) -> Case:
-        root = self._run.settings.root
+        root = self._state.settings.root
         if hasattr(model, "SerializeToString"):
             model = model.SerializeToString()
         if isinstance(model, bytes):
-            path = self._run.lab.scratch / "model.onnx"
+            path = self._state.machine.scratch / "model.onnx"
             path.write_bytes(model)
             stack.callback(path.unlink)
             refs = [ModelRef(path.name, path)]
@@ -117,7 +121,7 @@ class Fixtures:
     def values(self) -> CaseValues:
         case = self._case
         with self._failing():
-            model = self._run.workspace.archive.path_of(case.model) if case.model else None
+            model = self._state.project.models.path_of(case.model) if case.model else None
         return CaseValues(
             id=self._identity.id,
             model=model,
@@ -132,9 +136,9 @@ class Fixtures:
     def inputs(self) -> dict[str, Any]:
         with (
             self._failing(),
-            open_trial(self._run.workspace, self._run.execution.job(self._item)) as (trial, _),
+            open_model(self._state.project, self._state.execution.job(self._item)) as (target, _, _),
         ):
-            feed = runnable_feeds(trial)[0]
+            feed = target.runnable_feeds()[0]
         if "ort_session" not in getattr(self._item, "fixturenames", ()):
             return feed
         with self._variables():
@@ -153,21 +157,21 @@ class Fixtures:
             yield
 
     def session(self) -> Iterator[Any]:
-        case, workspace = self._case, self._run.workspace
+        case, project = self._case, self._state.project
         with self._variables():
             with self._failing():
-                runtime = self._run.lab.builds.get(case.runtime)
+                runtime = self._state.machine.builds.get(case.runtime)
                 if runtime.python != sys.executable:
                     raise OrtperfError(
                         f"ort_session lives in pytest's own process, which can't be the runtime {case.runtime}. "
                         "Use ortperf and its result's outputs, or run pytest in that environment."
                     )
-                with open_trial(workspace, self._run.execution.job(self._item)) as (trial, _):
+                with open_model(project, self._state.execution.job(self._item)) as (target, _, _):
                     spec = session_spec(runtime, case.provider, case.options, thread_count(case.threads))
                 from pytest_ortperf.worker import sessions
 
                 try:
-                    session = sessions.create(spec, str(trial.model.path))
+                    session = sessions.create(spec, str(target.model.path))
                 except Exception as error:  # onnxruntime's exceptions share no narrower base
                     raise OrtperfError(
                         f"{runtime.label} can't load the model on {case.provider.name}: {error}"

@@ -11,7 +11,7 @@ from pytest_ortperf.plugin import arguments
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.fixtures import CaseValues
-    from pytest_ortperf.plugin.state import Run
+    from pytest_ortperf.plugin.state import PluginState
 
 CASE_FIXTURE = "_ortperf_case"
 MARKERS = {
@@ -24,7 +24,7 @@ MARKERS = {
     "ort_gate": '(tolerance="5%", budget={"p99": "20ms"}, ...): how the case is judged',
     "ortperf": ": set on every test that uses an ortperf fixture, for -m",
 }
-_RUN = pytest.StashKey["Run"]()
+_STATE = pytest.StashKey["PluginState"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -60,7 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
         project.find_root(config.invocation_params.dir)
     )
     if is_wanted and not config.option.help:
-        active_run(config)
+        active_state(config)
     elif getattr(config.option, "dist", "no") != "no":
         config.pluginmanager.register(_Listener(config))
 
@@ -82,36 +82,38 @@ class _Listener:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "ortperf") and (ledger := active_run(self._config).ledger):
-            ledger.pytest_runtest_logreport(report)
+        if hasattr(report, "ortperf") and (results := active_state(self._config).results):
+            results.pytest_runtest_logreport(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if "ortperf" in getattr(node, "workeroutput", {}) and (ledger := active_run(self._config).ledger):
-            ledger.pytest_testnodedown(node)
+        if "ortperf" in getattr(node, "workeroutput", {}) and (results := active_state(self._config).results):
+            results.pytest_testnodedown(node)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         has_baselines = (project.find_root(self._config.invocation_params.dir) / "baselines").is_dir()
-        if has_baselines and arguments.is_remote(node) and (ledger := active_run(self._config).ledger):
-            ledger.pytest_configure_node(node)
+        if has_baselines and arguments.is_remote(node) and (results := active_state(self._config).results):
+            results.pytest_configure_node(node)
 
 
-def active_run(config: pytest.Config) -> "Run":
-    if _RUN not in config.stash:
-        from pytest_ortperf.plugin.state import Run
+def active_state(config: pytest.Config) -> "PluginState":
+    if _STATE not in config.stash:
+        from pytest_ortperf.plugin.state import PluginState
 
-        config.stash[_RUN] = Run(config)
-    return config.stash[_RUN]
+        config.stash[_STATE] = PluginState(config)
+    return config.stash[_STATE]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     yield  # pytest's own parameters come first in an id
     if CASE_FIXTURE in metafunc.fixturenames:
-        active_run(metafunc.config).collection.parametrize(metafunc, CASE_FIXTURE, MARKERS)
+        active_state(metafunc.config).collection.parametrize(metafunc, CASE_FIXTURE, MARKERS)
     elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in metafunc.definition.own_markers):
-        active_run(metafunc.config).collection.refuse_idle_markers(metafunc)
+        active_state(metafunc.config).collection.refuse_idle_markers(metafunc)
+    elif metafunc.definition.get_closest_marker("ort_gate"):
+        active_state(metafunc.config)  # which says so if no test applies it
 
 
 @pytest.fixture(name=CASE_FIXTURE)
@@ -121,7 +123,7 @@ def case_fixture(request: pytest.FixtureRequest) -> Any:
         pytest.fail("The ortperf fixtures must be arguments of a pytest test function, to be parametrized.", False)
     from pytest_ortperf.plugin.fixtures import Fixtures
 
-    return Fixtures(active_run(request.config), request.node)
+    return Fixtures(active_state(request.config), request.node)
 
 
 @pytest.fixture

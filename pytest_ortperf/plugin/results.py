@@ -7,143 +7,169 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.results import Report
 from pytest_ortperf.domain.text import counted, shell_command
-from pytest_ortperf.plugin import arguments, benchmark_bridge
-from pytest_ortperf.report import document as doc
-from pytest_ortperf.report import github, markdown, terminal
+from pytest_ortperf.domain.verdicts import Remedy, Verdict
+from pytest_ortperf.plugin import arguments, benchmark_bridge, commands
+from pytest_ortperf.plugin.execution import SentResult
+from pytest_ortperf.report import document, github, markdown, phrases, terminal
+from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.report.writers import write_report
+from pytest_ortperf.store.unused import unused_records
 
 if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import Run
+    from pytest_ortperf.plugin.state import PluginState
 
 
-class Ledger:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._cases: list[Json] = []
-        self._to_write: dict[str, list[tuple[str, Json]]] = {}
-        self._former_ids: dict[str, str] = {}
+class Results:
+    def __init__(self, state: "PluginState") -> None:
+        self._state = state
+        self._received: list[SentResult] = []
         self._refusals: list[str] = []
+        """Usage errors that pytest-xdist's workers met while collecting."""
         self._faults: list[str] = []
+        """What fails the run, though no test failed."""
         self._written: list[str] = []
-        self._document: Json | None = None
+        self._report: Report | None = None
         self._has_remote_workers = False
-        self._has_acceptable = False
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         from pytest_ortperf.plugin.state import as_usage_error
 
-        self._has_remote_workers |= arguments.is_remote(node)
+        is_remote = arguments.is_remote(node)
+        self._has_remote_workers |= is_remote
         # A local worker can find the base for itself, and refuses only if one of its tests needs it.
-        with as_usage_error() if arguments.is_remote(node) else contextlib.suppress(OrtperfError):
-            node.workerinput["ortperf"] = self._run.workspace.to_send(arguments.is_remote(node))
+        with as_usage_error() if is_remote else contextlib.suppress(OrtperfError):
+            node.workerinput["ortperf"] = to_json(self._state.project.to_send(with_files=is_remote))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         output = getattr(node, "workeroutput", {}).get("ortperf", {})
-        self._run.notices += output.get("notices", [])
+        self._state.notices += output.get("notices", [])
         self._refusals += [output["error"]] if "error" in output else []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
-        if (sent := report.__dict__.pop("ortperf", None)) is None:
+        if (raw := report.__dict__.pop("ortperf", None)) is None:
             return
-        case = sent["case"]
-        if getattr(self._run.config.option, "dist", None) == "each":
-            case["worker"] = report.node.gateway.id
-        self._cases.append(case)
-        self._has_acceptable |= sent["acceptable"]
-        if sent["former_id"]:
-            self._former_ids[case["id"]] = sent["former_id"]
-        if sent["write"]:
-            self._to_write.setdefault(case["baseline"], []).append((case["id"], case["record"]))
-        if notice := benchmark_bridge.add_case(self._run.config, report.nodeid, sent):
-            self._run.notices.append(notice)
+        sent = from_json(raw, SentResult)
+        if getattr(self._state.config.option, "dist", None) == "each":
+            sent = replace(sent, case=replace(sent.case, worker=report.node.gateway.id))
+        if notice := benchmark_bridge.add_case(self._state.config, report.nodeid, sent):
+            self._state.notices.append(notice)
+        self._received.append(replace(sent, samples_ns=[]))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        settings = self._run.settings
-        is_run = not self._run.config.option.collectonly and session.exitstatus != pytest.ExitCode.USAGE_ERROR
+        config = self._state.config
+        is_run = not config.option.collectonly and session.exitstatus != pytest.ExitCode.USAGE_ERROR
         if self._refusals:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif is_run and (self._cases or arguments.typed_flags(self._run.config)):
+        elif is_run and (self._received or self._state.notices or arguments.typed_flags(config)):
+            self._check_required_providers()
             self._write_baselines()
-            self._document = self._make_document()
-            for kind, path in settings.reports.items():
-                try:
-                    write_report(kind, self._document, path)
-                except OrtperfError as error:
-                    self._faults.append(str(error))
-            self._write_job_summary(self._document)
+            self._report = self._make_report()
+            self._write_reports(self._report)
         if self._faults and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    def _check_required_providers(self) -> None:
+        ran = {sent.case.provider for sent in self._received if sent.case.verdict is not Verdict.SKIPPED}
+        short_of_cores = {sent.case.provider: sent.case for sent in self._received if sent.lacks_required_cores}
+        self._faults += [
+            f"{provider} is required, and every case of it was skipped: {case.message}. "
+            "Add a case with fewer threads, or use a machine with more cores."
+            for provider, case in short_of_cores.items()
+            if provider not in ran
+        ]
+
     def _write_baselines(self) -> None:
-        for name, results in self._to_write.items():
-            workspace = self._run.workspace
+        by_file: dict[str, list[tuple[str, Record]]] = {}
+        for case in (sent.case for sent in self._received if sent.write):
+            assert case.baseline and case.record
+            by_file.setdefault(case.baseline, []).append((case.id, case.record))
+        for name, results in by_file.items():
+            project = self._state.project
             try:
                 for _, record in results if self._has_remote_workers else ():
-                    self._run.notices += workspace.archive.keep_recorded(record["recipe"]["model"])
-                self._written += workspace.folder.accept(name, results)
+                    self._state.notices += map(describe_note, project.models.keep_recorded(record.recipe.model))
+                self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")
 
-    def _make_document(self) -> Json:
-        workspace, notices = self._run.workspace, self._run.notices
-        ran = {case["id"] for case in self._cases if case["latency_ms"]}
-        ran.update(self._former_ids.values())
-        in_use = {former for case_id, former in self._former_ids.items() if case_id not in self._written}
+    def _make_report(self) -> Report:
+        project, settings, notices = self._state.project, self._state.settings, self._state.notices
+        cases = [sent.case for sent in self._received]
+        if not (cases or arguments.typed_flags(self._state.config)):
+            return document.make([], notices, [], None, None)
+        former_ids = {sent.case.id: sent.former_id for sent in self._received if sent.former_id}
+        ran = {case.id for case in cases if case.latency_ms} | set(former_ids.values())
+        in_use = {former for case_id, former in former_ids.items() if case_id not in self._written}
         stored: set[str] = set()
-        for source in {workspace.own, workspace.judged_by} if not self._run.settings.against else ():
-            texts, faults = source.readable()
+        for source in {project.baselines.own, project.baselines.judging} if not settings.against else ():
+            files, faults = source.readable()
             notices += faults
-            stored.update(*texts.values())
-            if source is workspace.own and (unused := workspace.unused(texts).keys() - in_use):
+            stored.update(*files.values())
+            if source is project.baselines.own and (
+                unused := unused_records(files, settings.root, project.repository).keys() - in_use
+            ):
                 notices.append(
                     f"{counted(len(unused), 'baseline record')} outlived a model or test; "
                     "see `ortperf baselines prune`."
                 )
-        base = workspace.base._asdict() if workspace.base else None
-        commit = workspace.archive.repository.commit("HEAD") if self._run.settings.reports else None
-        return doc.make(self._cases, [*notices, *self._faults], sorted(stored - ran), commit, base)
+        commit = project.repository.commit("HEAD") if settings.reports else None
+        return document.make(cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base)
 
-    def _write_job_summary(self, document: Json) -> None:
-        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+    def _write_reports(self, report: Report) -> None:
+        if not (report.cases or arguments.typed_flags(self._state.config)):
+            return  # a run of other tests must not replace the last gate's reports
+        for kind, path in self._state.settings.reports.items():
             try:
-                with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(markdown.render(document))
+                write_report(kind, report, path)
+            except OrtperfError as error:
+                self._faults.append(str(error))
+        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+            try:
+                with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(markdown.render(report))
             except OSError as error:
-                document["notices"].append(f"The job summary couldn't be written: {error.strerror}.")
+                report.notices.append(f"The job summary couldn't be written: {error.strerror}.")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         yield  # after pytest-benchmark's table
         if self._refusals:
             terminalreporter.write_line(f"ERROR: {self._refusals[0]}", red=True)
-        if (document := self._document) is None:
+        if (report := self._report) is None:
             return
         terminalreporter.section("ortperf")
-        for text, colour in terminal.summary(document, self._run.config.get_verbosity() > 0):
+        for text, colour in terminal.summary(report, self._state.config.get_verbosity() > 0):
             terminalreporter.write_line(text, **({colour: True} if colour else {}))
-        terminalreporter.write_line(self._closing_line(document), bold=True)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            inside = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
+            for line in github.annotations(report, f"{inside}/" if inside not in (None, ".") else ""):
+                terminalreporter.write_line(line)
         for fault in self._faults:
             terminalreporter.write_line(f"ERROR: {fault}", red=True)
-        if os.environ.get("GITHUB_ACTIONS") == "true":
-            inside = relative_name(self._run.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
-            for line in github.annotations(document, f"{inside}/" if inside not in (None, ".") else ""):
-                terminalreporter.write_line(line)
+        terminalreporter.write_line(self._closing_line(report), bold=True)
 
-    def _closing_line(self, document: Json) -> str:
-        run = self._run
-        line = f"{doc.tally(self._cases)}" + (f", against {document['base']['ref']}." if document["base"] else ".")
+    def _closing_line(self, report: Report) -> str:
+        config, settings = self._state.config, self._state.settings
+        line = phrases.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
         if self._written:
-            folder = os.path.relpath(run.settings.baselines, run.settings.working_folder)
+            folder = os.path.relpath(settings.baselines, settings.working_folder)
             line += f" Wrote {counted(len(self._written), 'record')} in {folder}{os.sep}."
-        if self._has_acceptable:
-            command = shell_command(["pytest", *arguments.joined(run.config.invocation_params.args)])
-            line += f" To accept: {run.execution.how_to_accept(command)}"
+        line += f" {phrases.coverage(report.cases)}."
+        remedies = {sent.remedy for sent in self._received}
+        if Remedy.ACCEPT_THIS_RUN in remedies:
+            line += f" To accept: {commands.accept_report(config, settings)}"
+        elif Remedy.UPDATE in remedies:
+            command = shell_command(["pytest", *arguments.joined(config.invocation_params.args)])
+            line += f" To accept: {commands.accept(command, config, settings, self._state.project.in_ci)}"
         return line

@@ -1,1 +1,1 @@
-"""Renderers of the JSON report. They format, and decide nothing."""
+"""Everything that is put into words: messages, notes and causes, and the report in each format."""

@@ -3,8 +3,9 @@
 import json
 from importlib import resources
 
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.report import document as doc
+from pytest_ortperf.domain.documents import to_json
+from pytest_ortperf.domain.results import Report
+from pytest_ortperf.report import phrases
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -36,27 +37,31 @@ def _page(script: str, data: object) -> str:
 """
 
 
-def render(document: Json) -> str:
+def render(report: Report) -> str:
     cases = [
-        {key: value for key, value in case.items() if key != "record"}
+        {key: value for key, value in to_json(case).items() if key != "record"}
         | {
-            "title": doc.title(case),
-            "verdict_text": doc.verdict_text(case),
-            "change_text": doc.change_text(case),
-            "latency_text": doc.latency_text(case),
-            "method_text": doc.method_text(case),
+            "title": phrases.title(case),
+            "verdict_text": phrases.verdict_text(case),
+            "change_text": phrases.change_text(case),
+            "latency_text": phrases.latency_text(case),
+            "method_text": phrases.method_text(case),
         }
-        for case in doc.worst_first(document["cases"])
+        for case in phrases.worst_first(report.cases)
     ]
-    facts = [document["created"], document["commit"] and f"commit {document['commit'][:9]}"]
-    facts.append(document["base"] and f"compared with {document['base']['ref']}")
-    data = {"tally": doc.tally(document["cases"]), "facts": list(filter(None, facts)), "notes": doc.run_notes(document)}
+    facts = [report.created, report.commit and f"commit {report.commit[:9]}"]
+    facts += [f"judged against {report.base.ref}" if report.base else None, phrases.coverage(report.cases)]
+    data = {
+        "tally": phrases.tally(report.cases),
+        "facts": list(filter(None, facts)),
+        "notes": phrases.run_notes(report),
+    }
     return _page("run.js", data | {"cases": cases})
 
 
-def render_history(series: dict[str, list[Json]]) -> str:
-    return _page("history.js", [{"id": case_id, "points": points} for case_id, points in series.items()])
+def render_history(series: list[object]) -> str:
+    return _page("history.js", series)
 
 
-def render_tuning(model: str, objective: str, entries: list[Json], conclusion: list[str]) -> str:
+def render_tuning(model: str, objective: str, entries: list[object], conclusion: list[str]) -> str:
     return _page("tuning.js", {"model": model, "objective": objective, "entries": entries, "conclusion": conclusion})

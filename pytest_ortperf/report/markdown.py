@@ -2,9 +2,9 @@
 
 import re
 
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.report import document as doc
+from pytest_ortperf.report import phrases
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -26,14 +26,14 @@ def _block(text: str) -> str:
     return "\n".join([f"{fence}text", *(one_line(line)[:600] for line in text.splitlines()[:20]), fence])
 
 
-def _row(case: Json) -> str:
-    verdict = f"**{doc.verdict_text(case)}**" if case["failed"] or case["accepted"] else doc.verdict_text(case)
+def _row(case: CaseResult) -> str:
+    verdict = f"**{phrases.verdict_text(case)}**" if case.failed or case.accepted else phrases.verdict_text(case)
     cells = [
-        _code(doc.title(case), True),
+        _code(phrases.title(case), True),
         verdict,
-        doc.latency_text(case),
-        doc.change_text(case),
-        doc.method_text(case),
+        phrases.latency_text(case),
+        phrases.change_text(case),
+        phrases.method_text(case),
     ]
     return "| " + " | ".join(cells) + " |"
 
@@ -48,16 +48,17 @@ def _within(pieces: list[str], room: int) -> list[str]:
     return kept
 
 
-def render(document: Json) -> str:
-    cases = doc.worst_first(document["cases"])
-    head = [f"### ortperf: {doc.tally(cases)}"]
-    if document["base"]:
-        head.append(f"Compared with {_code(document['base']['ref'])}.")
-    notes = doc.run_notes(document)
+def render(report: Report) -> str:
+    cases = phrases.worst_first(report.cases)
+    head = [f"### ortperf: {phrases.tally(cases)}"]
+    head.append(f"{phrases.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
+    notes = phrases.run_notes(report)
     notes = [
         f"- {_code(note)}" for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])
     ]
-    details = [f"{_code(doc.title(case))}\n\n{_block(case['message'])}" for case in cases if doc.needs_attention(case)]
+    details = [
+        f"{_code(phrases.title(case))}\n\n{_block(case.message)}" for case in cases if phrases.needs_attention(case)
+    ]
     room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes]).encode())
     shown_details = _within(details, room // 2)
     rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))

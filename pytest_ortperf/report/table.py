@@ -3,8 +3,8 @@
 import csv
 import io
 
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.report import document as doc
+from pytest_ortperf.domain.results import Report
+from pytest_ortperf.report import phrases
 
 _FIELDS = (
     "id",
@@ -33,13 +33,13 @@ def as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def render(document: Json) -> str:
+def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*_FIELDS, *_RATIOS, *(f"{name}_ms" for name in _LATENCIES), *_METRICS, "message"])
-    for case in doc.worst_first(document["cases"]):
-        row = [case[name] for name in (*_FIELDS, *_RATIOS)]
-        row += [(case["latency_ms"] or {}).get(name) for name in _LATENCIES]
-        row += [case["metrics"].get(name) for name in _METRICS]
-        writer.writerow(map(as_text, [*row, case["message"]]))
+    for case in phrases.worst_first(report.cases):
+        row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
+        row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
+        row += [case.metrics.get(name) for name in _METRICS]
+        writer.writerow(map(as_text, [*row, case.message]))
     return text.getvalue()

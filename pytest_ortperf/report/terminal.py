@@ -1,17 +1,18 @@
 """The summary at the end of a run, as lines with a colour each."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import one_line, shell_command
-from pytest_ortperf.report import document as doc
+from pytest_ortperf.domain.units import format_ms
+from pytest_ortperf.domain.verdicts import Verdict
+from pytest_ortperf.report import phrases
 
 Line = tuple[str, str | None]
 _MOST_QUIET_ROWS = 40
 _MOST_NOTES = 20
 _MOST_MODELS = 8
-_IN_THE_FAILURE_ONLY = ("rerun:", "accept:", "traces:")
 
 
 def inert(text: str) -> str:
@@ -19,23 +20,23 @@ def inert(text: str) -> str:
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).replace("##[", "## [")
 
 
-def _colour(case: Json) -> str | None:
-    if case["failed"]:
+def _colour(case: CaseResult) -> str | None:
+    if case.failed:
         return "red"
-    if case["accepted"] or case["verdict"] in ("inconclusive", "skipped"):
+    if case.accepted or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
         return "yellow"
-    return "green" if case["verdict"] in ("ok", "improved") else None
+    return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 
 
-def summary(document: Json, verbose: bool = False) -> list[Line]:
-    cases = doc.worst_first(document["cases"])
-    quiet = [case for case in cases if not doc.needs_attention(case)]
+def summary(report: Report, verbose: bool = False, whole_messages: bool = False) -> list[Line]:
+    cases = phrases.worst_first(report.cases)
+    quiet = [case for case in cases if not phrases.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
-    lines = list(_rows([case for case in cases if id(case) not in hidden_ids]))
+    lines = list(_rows([case for case in cases if id(case) not in hidden_ids], whole_messages))
     if hidden:
-        lines.append((f"... and {doc.tally(hidden)}; -v lists them", None))
-    notes = doc.run_notes(document)
+        lines.append((f"... and {phrases.tally(hidden)}; -v lists them", None))
+    notes = phrases.run_notes(report)
     if len(notes) > _MOST_NOTES and not verbose:
         notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
     lines += [(f"note: {note}", None) for note in notes]
@@ -43,40 +44,54 @@ def summary(document: Json, verbose: bool = False) -> list[Line]:
     return [(inert(one_line(text)), colour) for text, colour in lines]
 
 
-def _rows(cases: Sequence[Json]) -> Iterator[Line]:
-    medians = [case["latency_ms"]["median"] for case in cases if case["latency_ms"]]
+def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:
+    medians = [case.latency_ms.median for case in cases if case.latency_ms]
     # One unit for the table, unless no one unit can show it.
     like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
-    cells = [(one_line(doc.title(case)), doc.latency_text(case, like), doc.change_text(case)) for case in cases]
+    cells = [
+        (one_line(phrases.title(case)), phrases.latency_text(case, like), phrases.change_text(case)) for case in cases
+    ]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
     said: dict[str, str] = {}
     for case, (name, latency, change) in zip(cases, cells, strict=True):
-        method = f" ({text})" if (text := doc.method_text(case)) else ""
-        reason = f": {case['message']}" if case["verdict"] == "skipped" else ""
+        method = f" ({text})" if (text := phrases.method_text(case)) else ""
+        reason = f": {case.message}" if case.verdict is Verdict.SKIPPED else ""
         columns = [name.ljust(widths[0]), latency.rjust(widths[1]), change.rjust(widths[2])]
         yield (
-            "  ".join([*filter(None, columns), doc.verdict_text(case) + method + reason.split("\n")[0]]),
+            "  ".join([*filter(None, columns), phrases.verdict_text(case) + method + reason.split("\n")[0]]),
             _colour(case),
         )
-        if doc.needs_attention(case) and case["message"] in said:
-            yield f"  as for {said[case['message']]}", None
-        elif doc.needs_attention(case):
-            said[case["message"]] = name
-            for line in case["message"].splitlines():
-                if not (case["failed"] and line.startswith(_IN_THE_FAILURE_ONLY)):
-                    yield f"  {line}", None
+        if phrases.needs_attention(case) and case.message in said:
+            yield f"  as for {said[case.message]}", None
+        elif phrases.needs_attention(case):
+            said[case.message] = name
+            # pytest has printed the whole message of a failure already.
+            lines = case.message.splitlines()[: 1 if case.failed and not whole_messages else None]
+            yield from ((f"  {line}", None) for line in lines)
 
 
-def _fastest(cases: Sequence[Json]) -> list[str]:
+def _fastest(cases: Sequence[CaseResult]) -> list[str]:
     """Only cases that did the same work are ranked against each other."""
-    best: dict[tuple[str, str], Json] = {}
+    best: dict[tuple[str, str], tuple[float, CaseResult]] = {}
     for case in cases:
-        if case["latency_ms"] and case["model"]:
-            work = (case["model"], case["record"]["workload"]["inputs"] if case["record"] else "")
-            if work not in best or case["latency_ms"]["median"] < best[work]["latency_ms"]["median"]:
-                best[work] = case
-    lines = [f"fastest: {doc.title(case)}, {doc.latency_text(case)}" for case in list(best.values())[:_MOST_MODELS]]
+        if case.latency_ms and case.model:
+            work = (case.model, case.record.workload.digest if case.record else "")
+            if work not in best or case.latency_ms.median < best[work][0]:
+                best[work] = case.latency_ms.median, case
+    lines = [f"fastest: {phrases.title(case)}, {format_ms(ms)}" for ms, case in list(best.values())[:_MOST_MODELS]]
     if lines:
         model = next(iter(best))[0] if len({model for model, _ in best}) == 1 else "MODEL"
         lines[-1] += f". To search further: {shell_command(['ortperf', 'tune', model])}"
     return lines
+
+
+def table_text(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:
+    """`right` are the columns of figures."""
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(widths[index]) if index in right else cell.ljust(widths[index]) for index, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    )

@@ -4,18 +4,13 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.results import Base
 from pytest_ortperf.system.git import GitError, Repository
 
 FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
 _DEEPENINGS = (8, 64, 512, 4096)
-
-
-class Base(NamedTuple):
-    ref: str
-    commit: str
 
 
 def find_base(repository: Repository, ref: str | None, offline: bool) -> Base | None:
@@ -23,13 +18,15 @@ def find_base(repository: Repository, ref: str | None, offline: bool) -> Base | 
     if ref and ref.lower() == "none":
         return None
     if ref:
-        return Base(ref, _merge_base(repository, resolve(repository, ref, offline, "--ort-base"), ref, offline))
+        return Base(
+            ref=ref, commit=_merge_base(repository, resolve(repository, ref, offline, "--ort-base"), ref, offline)
+        )
     if not (found := _pull_request_base(repository)):
         return None
     name, commit = found
     tip = resolve(repository, commit or f"origin/{name}", offline, "The pull request's base")
     is_merge_base = tip == os.environ.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
-    return Base(name, tip if is_merge_base else _merge_base(repository, tip, name, offline))
+    return Base(ref=name, commit=tip if is_merge_base else _merge_base(repository, tip, name, offline))
 
 
 def _merge_base(repository: Repository, tip: str, name: str, offline: bool) -> str:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pytest_ortperf.config.model_refs import HUB_PREFIX
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.text import decode, read_text
-from pytest_ortperf.store import records
-from pytest_ortperf.store.baseline_text import MOST_BYTES, BaselineText
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.text import json_text, read_bytes
+from pytest_ortperf.store.baseline_file import MOST_BYTES, BaselineFile
+from pytest_ortperf.store.merging import merged
 from pytest_ortperf.system import files
+from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import Repository
-from pytest_ortperf.targets.model.files import stays_inside
 
 _SUFFIX = ".json"
 _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
@@ -37,14 +37,14 @@ class Baselines:
         self._label = label
         self.names = names
         self.text = text
-        self._parsed: dict[str, BaselineText] = {}
+        self._parsed: dict[str, BaselineFile] = {}
 
-    def read(self, name: str) -> BaselineText:
+    def read(self, name: str) -> BaselineFile:
         if name not in self._parsed:
-            self._parsed[name] = BaselineText(self.text(name), f"{self._label}/{name}")
+            self._parsed[name] = BaselineFile(self.text(name), f"{self._label}/{name}")
         return self._parsed[name]
 
-    def readable(self) -> tuple[dict[str, BaselineText], list[str]]:
+    def readable(self) -> tuple[dict[str, BaselineFile], list[str]]:
         """Every file that reads, and what is wrong with the others that look like ours."""
         found, faults = {}, []
         for name in self.names():
@@ -54,11 +54,15 @@ class Baselines:
                 faults += [str(error)] if _OWNER_SUFFIX.search(name) else []
         return found, faults
 
-    def whole(self) -> dict[str, BaselineText]:
+    def whole(self) -> dict[str, BaselineFile]:
+        """Every file. One of ours that doesn't read is an error."""
         found, faults = self.readable()
         if faults:
             raise UsageError(faults[0])
         return found
+
+    def records(self) -> dict[str, Record]:
+        return {case_id: record for file in self.whole().values() for case_id, record in file.all().items()}
 
 
 def as_sent(label: str, texts: Mapping[str, str]) -> Baselines:
@@ -72,7 +76,7 @@ def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
 
     def text(name: str) -> str | None:
         data = repository.read(commit, f"{folder}/{name}")
-        return None if data is None else decode(data)
+        return None if data is None else json_text(data, f"{commit[:9]}:{folder}/{name}")
 
     return Baselines(f"{commit[:9]}:{folder}", names, text)
 
@@ -103,30 +107,30 @@ class BaselineFolder(Baselines):
 
     def _text(self, name: str) -> str | None:
         path = self.path(name)
-        return read_text(path, MOST_BYTES) if os.path.exists(path) else None
+        return json_text(read_bytes(path, MOST_BYTES), path) if os.path.exists(path) else None
 
-    def accept(self, name: str, results: list[tuple[str, Json]]) -> list[str]:
+    def accept(self, name: str, results: list[tuple[str, Record]]) -> list[str]:
         """Merge results into what the file holds now, which another run may have changed."""
 
-        def changes(current: BaselineText) -> dict[str, Json | None]:
-            updated: dict[str, Json | None] = {}
+        def changes(current: BaselineFile) -> dict[str, Record | None]:
+            updated: dict[str, Record | None] = {}
             for case_id, record in results:
-                updated[case_id] = records.merged(updated.get(case_id) or current.get(case_id), record)
+                updated[case_id] = merged(updated.get(case_id) or current.get(case_id), record)
             return updated
 
         return self.rewrite(name, changes)
 
-    def rewrite(self, name: str, changes: Callable[[BaselineText], Mapping[str, Json | None]]) -> list[str]:
+    def rewrite(self, name: str, changes: Callable[[BaselineFile], Mapping[str, Record | None]]) -> list[str]:
         """Returns the ids that changed."""
         path = self.path(name)
         with files.locked(path):
             text, current = self._text(name), self._parsed.get(name)
-            if current is None or not current.reads(text):
-                current = BaselineText(text, f"{self._label}/{name}")
+            if current is None or not current.has_text(text):
+                current = BaselineFile(text, f"{self._label}/{name}")
             changed = {key: record for key, record in changes(current).items() if record != current.get(key)}
             if changed and all(key in changed and changed[key] is None for key in (*current, *changed)):
                 path.unlink()
-                current = BaselineText(None, current.name)
+                current = BaselineFile(None, current.name)
             elif changed:
                 current = current.with_changes(changed)
                 data = current.text.encode(errors="backslashreplace")

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.text import decode
-from pytest_ortperf.store import records
-from pytest_ortperf.store.baseline_text import BaselineText, conflict_sides
+from msgspec.structs import replace
+
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.text import json_text
+from pytest_ortperf.store.baseline_file import BaselineFile
+from pytest_ortperf.store.merging import merged, same_subject
 from pytest_ortperf.system.git import Repository, literal
 
 
@@ -17,8 +19,22 @@ def versions(repository: Repository, path: str | None, marked: str) -> list[str 
             commits = _merged_commits(repository, path, marked)
             found = [repository.read(commit, path) if commit else None for commit in commits]
         if found and None not in found[1:]:
-            return [None if data is None else decode(data) for data in found]
-    return [None, *conflict_sides(marked)]
+            return [None if data is None else json_text(data, path) for data in found]
+    return [None, *_sides_of(marked)]
+
+
+def _sides_of(marked: str) -> tuple[str, str]:
+    """Ours and theirs, from a file with git's conflict markers."""
+    sides: tuple[list[str], list[str]] = ([], [])
+    keeping = {"<<<<<<<": (0,), "|||||||": (), "=======": (1,), ">>>>>>>": (0, 1)}
+    into: tuple[int, ...] = (0, 1)
+    for line in marked.splitlines(keepends=True):
+        if line[:7] in keeping:
+            into = keeping[line[:7]]
+        else:
+            for index in into:
+                sides[index].append(line)
+    return "".join(sides[0]), "".join(sides[1])
 
 
 def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]:
@@ -26,16 +42,16 @@ def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]
     parents = ["HEAD", "MERGE_HEAD"]
     if not repository.commit("MERGE_HEAD"):
         last, *parents = (repository.text("log", "-1", "--format=%H %P", "--", literal(path)) or "-").split()
-        if len(parents) != 2 or decode(repository.read(last, path) or b"").splitlines() != marked.splitlines():
+        if len(parents) != 2 or json_text(repository.read(last, path) or b"", path).splitlines() != marked.splitlines():
             return []
     return [repository.text("merge-base", *parents) or "", *parents]
 
 
 def resolve(
-    ancestor: BaselineText, ours: BaselineText, theirs: BaselineText, is_current: Callable[[Json], bool]
+    ancestor: BaselineFile, ours: BaselineFile, theirs: BaselineFile, is_current: Callable[[Record], bool]
 ) -> tuple[str, list[str]]:
     """The merged text, and the ids for which neither side recorded the model that is in the work tree."""
-    changes: dict[str, Json | None] = {}
+    changes: dict[str, Record | None] = {}
     stale = []
     for case_id in sorted({*ours, *theirs}):
         was, mine, other = ancestor.get(case_id), ours.get(case_id), theirs.get(case_id)
@@ -43,8 +59,8 @@ def resolve(
             continue
         if mine == was or mine is None or other is None:
             changes[case_id] = other if mine == was else mine or other
-        elif records.same_subject(mine, other):
-            changes[case_id] = records.merged(mine, _news(other, was))
+        elif same_subject(mine, other):
+            changes[case_id] = merged(mine, _own_changes(other, was, mine))
         elif is_current(other) and not is_current(mine):
             changes[case_id] = other
         elif not is_current(mine):
@@ -52,13 +68,14 @@ def resolve(
     return ours.with_changes(changes).text, stale
 
 
-def _news(record: Json, was: Json | None) -> Json:
-    """Without what it only inherited, which would undo the other side's news."""
-    if was is None or not records.same_subject(record, was):
-        return record
-    runtimes = [runtime for runtime in record["recipe"]["runtimes"] if runtime not in was["recipe"]["runtimes"]]
-    news = record | {
-        "recipe": record["recipe"] | {"runtimes": runtimes},
-        "machines": [entry for entry in record["machines"] if entry not in was["machines"]],
-    }
-    return {key: value for key, value in news.items() if key != "lineage" or value != was.get("lineage")}
+def _own_changes(theirs: Record, was: Record | None, ours: Record) -> Record:
+    """Their record, without what it only inherited from the ancestor. That would undo our side's changes."""
+    if was is None or not same_subject(theirs, was):
+        return theirs
+    runtimes = [runtime for runtime in theirs.recipe.runtimes if runtime not in was.recipe.runtimes]
+    return replace(
+        theirs,
+        recipe=replace(theirs.recipe, runtimes=runtimes),
+        machines=[entry for entry in theirs.machines if entry not in was.machines],
+        lineage=ours.lineage if theirs.lineage == was.lineage else theirs.lineage,
+    )

@@ -2,25 +2,30 @@
 
 import os
 import posixpath
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import HUB_PREFIX
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.records import Record
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baselines import Baselines
 from pytest_ortperf.store.unused import is_test_gone
 from pytest_ortperf.system.git import Repository, literal
 
 _MOST_RENAMES = 10
-Former = tuple[str, Json]
-"""The id that a case once had, and its record."""
 
 
-def _model_name(record: Json) -> str | None:
-    model = record["recipe"]["model"]
-    return f"{HUB_PREFIX}{model['hub']['repo']}/{model['hub']['file']}" if "hub" in model else model.get("path")
+class Former(NamedTuple):
+    """The id that a case once had, and its record."""
+
+    id: str
+    record: Record
+
+
+def _model_name(record: Record) -> str | None:
+    model = record.recipe.model
+    return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.path
 
 
 class Renames:
@@ -32,32 +37,30 @@ class Renames:
         self._former_names: dict[str, list[str]] = {}
         self._orphans: list[str] | None = None
 
-    def former(self, owner: str, case_id: str, case: Case, digest: Callable[[], str]) -> Former | None:
+    def former(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
         if owner.startswith(HUB_PREFIX):
             return None
-        former = self._in_another_file(owner, case_id, digest)
+        former = self._in_another_file(owner, case_id, case, digest)
         if former is None and owner.endswith(".py") and case.model:
             former = self._with_another_model_part(owner, case_id, case, digest)
             former = former or self._under_another_test(owner, case_id, case.model.name, digest)
         return former
 
-    def _in_another_file(self, owner: str, case_id: str, digest: Callable[[], str]) -> Former | None:
+    def _in_another_file(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
         rest = case_id.removeprefix(owner)
         own = self._judged_by.read(baselines.file_name(owner))
         for stored_id in own:  # the baseline was moved along with it
             if stored_id.endswith(rest) and not stored_id.startswith(owner) and (record := own.get(stored_id)):
-                return stored_id, record
+                return Former(stored_id, record)
         found: dict[str, Former] = {}
         for orphan in self._orphaned():
             record = self._judged_by.read(baselines.file_name(orphan)).get(orphan + rest)
             # A model outside the project has no path here to lose.
-            if record and (orphan.endswith(".py") or "path" in record["recipe"]["model"]):
-                found[orphan] = orphan + rest, record
-        return self._moved_to(owner, found, digest)
+            if record and (orphan.endswith(".py") or record.recipe.model.path):
+                found[orphan] = Former(orphan + rest, record)
+        return self._moved_to(owner, found, case, digest)
 
-    def _with_another_model_part(
-        self, owner: str, case_id: str, case: Case, digest: Callable[[], str]
-    ) -> Former | None:
+    def _with_another_model_part(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
         """A test's id names its model only while it has several, and then changes when that model moves."""
         assert case.model is not None
         start, end = case_id.removesuffix(f"{case.label}]"), f"{case.configuration}]"
@@ -66,36 +69,49 @@ class Renames:
         for stored_id in stored:
             record = stored.get(stored_id) if stored_id.startswith(start) and stored_id.endswith(end) else None
             if record and (name := _model_name(record)) and stored_id[len(start) : -len(end)] in ("", f"{name}-"):
-                found[name] = stored_id, record
+                found[name] = Former(stored_id, record)
         gone = {name: former for name, former in found.items() if self._is_gone(name)}
-        return found.get(case.model.name) or self._moved_to(case.model.name, gone, digest)
+        return found.get(case.model.name) or self._moved_to(case.model.name, gone, case, digest)
 
-    def _under_another_test(self, owner: str, case_id: str, model: str, digest: Callable[[], str]) -> Former | None:
+    def _under_another_test(self, owner: str, case_id: str, model: str, digest: str) -> Former | None:
         """The one record, of the same model and configuration, whose test is no longer in the module."""
         if not (self._root / owner).is_file():
             return None
         source = (self._root / owner).read_text(errors="replace")
         stored, label = self._judged_by.read(baselines.file_name(owner)), case_id[len(owner) :].partition("[")[2]
         found = [
-            (stored_id, record)
+            Former(stored_id, record)
             for stored_id in stored
             if stored_id.removeprefix(owner).partition("[")[2] == label
             and is_test_gone(stored_id.removeprefix(owner), source)
             and (record := stored.get(stored_id))
-            and (_model_name(record) == model or record["recipe"]["model"]["digest"] == digest())
+            and (_model_name(record) == model or record.recipe.model.digest == digest)
         ]
         return found[0] if len(found) == 1 else None
 
-    def _moved_to(self, path: str, gone: dict[str, Former], digest: Callable[[], str]) -> Former | None:
-        for is_it in (
-            lambda old: not path.startswith(HUB_PREFIX) and old in self._names_in_git(path),
-            lambda old: not old.endswith(".py") and gone[old][1]["recipe"]["model"]["digest"] == digest(),
-            # A model that git ignores is built, and may just not be built here.
-            lambda old: posixpath.basename(old) == posixpath.basename(path) and not self._repository.ignores(old),
-        ):
+    def _moved_to(self, path: str, gone: dict[str, Former], case: Case, digest: str) -> Former | None:
+        """The one file among `gone` that has become `path`. An equal file name alone shows nothing."""
+
+        def is_renamed_in_git(old: str) -> bool:
+            return not path.startswith(HUB_PREFIX) and old in self._names_in_git(path)
+
+        def is_the_same_model(old: str) -> bool:
+            return not old.endswith(".py") and gone[old].record.recipe.model.digest == digest
+
+        def is_the_same_test(old: str) -> bool:
+            record = gone[old].record
+            same_model = record.recipe.model.digest == digest or (case.model and _model_name(record) == case.model.name)
+            return bool(old.endswith(".py") and posixpath.basename(old) == posixpath.basename(path) and same_model)
+
+        for is_it in (is_renamed_in_git, is_the_same_model, is_the_same_test):
             if len(matches := list(filter(is_it, gone))) == 1:
                 return gone[matches[0]]
         return None
+
+    def gone_namesake(self, owner: str) -> str | None:
+        """A file of the same name that has a baseline and is gone. One that git ignores may just not be built."""
+        namesakes = (old for old in self._orphaned() if posixpath.basename(old) == posixpath.basename(owner))
+        return next((old for old in namesakes if old != owner and not self._repository.ignores(old)), None)
 
     def _is_gone(self, name: str) -> bool:
         return not name.startswith(HUB_PREFIX) and not os.path.lexists(self._root / name)

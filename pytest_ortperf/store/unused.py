@@ -9,11 +9,11 @@ from pathlib import Path
 
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.store import baselines
-from pytest_ortperf.store.baseline_text import BaselineText
+from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.system.git import GitError, Repository, literal
 
 
-def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Repository) -> dict[str, str]:
+def unused_records(texts: Mapping[str, BaselineFile], root: Path, repository: Repository) -> dict[str, str]:
     """Each such id, with the name of its baseline file."""
     unused: dict[str, dict[str, str]] = {}
     for name, text in texts.items():
@@ -35,8 +35,8 @@ def unused_records(texts: Mapping[str, BaselineText], root: Path, repository: Re
     return {case_id: name for owner, ids in unused.items() if owner not in in_use for case_id, name in ids.items()}
 
 
-def _judging_a_successor(missing: list[str], texts: Mapping[str, BaselineText], repository: Repository) -> set[str]:
-    """A file that moved is judged by its old records until it has its own."""
+def _judging_a_successor(missing: list[str], texts: Mapping[str, BaselineFile], repository: Repository) -> set[str]:
+    """A file that moved is judged by its old records until it has its own. One of the same name may be that file."""
     if not missing:
         return set()
     listed = repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
@@ -51,12 +51,12 @@ def _judging_a_successor(missing: list[str], texts: Mapping[str, BaselineText], 
     return {gone for gone in missing if posixpath.basename(gone) in unrecorded or has_successor(gone)}
 
 
-def _was_in_the_project(text: BaselineText) -> bool:
+def _was_in_the_project(text: BaselineFile) -> bool:
     try:
         record = text.get(next(iter(text), ""))
     except UsageError:
         return False
-    return record is not None and "path" in record["recipe"]["model"]
+    return record is not None and record.recipe.model.path is not None
 
 
 def is_test_gone(test_id: str, source: str) -> bool:

@@ -7,11 +7,10 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.system import host
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -22,7 +21,9 @@ _ABANDONED_AFTER_S = 2 * 24 * 3600
 def cache_folder() -> Path:
     if chosen := os.environ.get("ORTPERF_CACHE"):
         return Path(chosen).expanduser().absolute()
-    return host.user_cache() / "ortperf"
+    from platformdirs import user_cache_path
+
+    return user_cache_path("ortperf", appauthor=False, opinion=False)
 
 
 def scratch_folder() -> Path:
@@ -88,6 +89,12 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def stays_inside(location: str) -> bool:
+    """Whether a relative path keeps below the folder that it starts from, on any system."""
+    windows = PureWindowsPath(location)
+    return bool(PurePosixPath(location).parts) and not (windows.anchor or ".." in windows.parts or "\0" in location)
 
 
 def sha256_of(path: Path) -> str:

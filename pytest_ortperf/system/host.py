@@ -1,4 +1,4 @@
-"""The one seam for what differs by operating system. Each call has a fallback for macOS and Windows."""
+"""What differs by operating system. Each call has a fallback for macOS and Windows."""
 
 import contextlib
 import functools
@@ -106,15 +106,6 @@ def has_device_file(vendor: str) -> bool:
     """Whether the vendor's kernel driver shows a device, for when its management library is missing."""
     paths = {"nvidia": ["/dev/nvidiactl", "/dev/dxg", "C:/Windows/System32/nvcuda.dll"], "amd": ["/dev/kfd"]}
     return any(os.path.exists(path) for path in paths[vendor])
-
-
-def user_cache() -> Path:
-    # Not platformdirs, whose pytest plugin would then load in every test run.
-    variable, default = {
-        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    return Path(os.path.abspath(os.environ.get(variable) or os.path.expanduser(default)))
 
 
 def interpreter_of(environment: Path) -> Path:

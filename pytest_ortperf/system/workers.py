@@ -8,13 +8,17 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_args
+
+import msgspec
 
 from pytest_ortperf.domain.errors import WorkerError
-from pytest_ortperf.domain.results import Json
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.system import host
+from pytest_ortperf.worker import messages
+from pytest_ortperf.worker.messages import Request
 
+R = TypeVar("R")
 _SCRIPT = Path(__file__).parents[1] / "worker" / "__main__.py"
 _STDERR_KEPT = 16 << 10
 _PARENTS_KEPT = 4
@@ -24,11 +28,16 @@ START_TIMEOUT_S = 120.0
 class Refusal(WorkerError):
     """The worker is alive, and answered with an error."""
 
-    def __init__(self, reply: Json, stderr: str) -> None:
-        super().__init__(last_lines(reply["error"], width=1500))
-        self.missing_module: str | None = reply.get("missing")
-        self.is_the_systems: bool = reply.get("system", False)
+    def __init__(self, failure: messages.Failure, stderr: str) -> None:
+        super().__init__(last_lines(failure.error, width=1500))
+        self.missing_module = failure.missing_module
+        self.is_os_error = failure.is_os_error
         self.stderr = stderr
+
+
+def _reply_type(request: Request[R]) -> type[R]:
+    kind: type[R] = get_args(type(request).__orig_bases__[0])[0]  # type: ignore[attr-defined]
+    return kind
 
 
 class Worker:
@@ -42,14 +51,14 @@ class Worker:
         self._exit_code: int | None = None
         self.closed = False
 
-    def send(self, command: str, **arguments: Any) -> None:
-        data = json.dumps({"do": command, **arguments}).encode() + b"\n"
+    def send(self, request: Request[Any]) -> None:
+        data = json.dumps([type(request).__name__, vars(request)]).encode() + b"\n"
         with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
             while data and not self.closed:
                 data = data[os.write(self._requests, data) :]
 
-    def poll(self, wait_s: float) -> Json | None:
-        """The next message, if it comes in time."""
+    def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
+        """The next message about a request that was sent, if it comes in time."""
         deadline = time.monotonic() + wait_s
         while b"\n" not in self._received:
             if self.closed or self._replies not in self._open:
@@ -59,16 +68,16 @@ class Worker:
             if time.monotonic() >= deadline and b"\n" not in self._received:
                 return None
         line, _, self._received = self._received.partition(b"\n")
-        message: Json = json.loads(line)
-        if "error" in message:
+        name, fields = json.loads(line)
+        if name == messages.Failure.__name__:
             self._read(0)
-            raise Refusal(message, self.stderr)
-        return message
+            raise Refusal(msgspec.convert(fields, messages.Failure), self.stderr)
+        return messages.Alive() if name == messages.Alive.__name__ else msgspec.convert(fields, _reply_type(request))
 
-    def receive(self, timeout_s: float, doing: str = "one call") -> Json:
+    def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
         """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
-        while (message := self.poll(timeout_s)) is not None:
-            if "alive" not in message:
+        while (message := self.poll(request, timeout_s)) is not None:
+            if not isinstance(message, messages.Alive):
                 return message
         raise self.timed_out(timeout_s, doing)
 
@@ -81,9 +90,9 @@ class Worker:
             )
         )
 
-    def ask(self, command: str, timeout_s: float, **arguments: Any) -> Json:
-        self.send(command, **arguments)
-        return self.receive(timeout_s)
+    def ask(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
+        self.send(request)
+        return self.receive(request, timeout_s, doing)
 
     def suspend(self) -> None:
         host.suspend(self.pid)
@@ -128,9 +137,9 @@ def _pipes() -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     return (requests[1], replies[0], errors[0]), (requests[0], replies[1], errors[1])
 
 
-def _spawn(python: str, environment: Mapping[str, str], folder: Path, passage: int | None = None) -> Worker:
+def _spawn(python: str, environment: Mapping[str, str], folder: Path, fork_socket: int | None = None) -> Worker:
     ours, theirs = _pipes()
-    passed = [] if passage is None else [passage]
+    passed = [] if fork_socket is None else [fork_socket]
     try:
         process = subprocess.Popen(
             [python, str(_SCRIPT), str(os.getpid()), *map(str, passed)],
@@ -156,7 +165,7 @@ class _Parent:
     """A process that has imported numpy and onnxruntime and made no session, to fork workers from."""
 
     def __init__(self, python: str, environment: Mapping[str, str], folder: Path) -> None:
-        self._passage, theirs = socket.socketpair()
+        self._fork_socket, theirs = socket.socketpair()
         with theirs:
             self._process = _spawn(python, environment, folder, theirs.fileno())
         self.children = 0
@@ -165,8 +174,8 @@ class _Parent:
         ours, theirs = _pipes()
         try:
             with contextlib.suppress(OSError):
-                socket.send_fds(self._passage, [b"."], theirs)
-            pid = self._ask("fork")["pid"]
+                socket.send_fds(self._fork_socket, [b"."], theirs)
+            pid = self._ask(messages.Fork()).pid
         except BaseException:
             for descriptor in ours:
                 os.close(descriptor)
@@ -180,13 +189,13 @@ class _Parent:
     def _reap(self, pid: int) -> int | None:
         self.children -= 1
         try:
-            return int(self._ask("reap", pid=pid)["code"])
+            return self._ask(messages.Reap(pid)).code
         except WorkerError:
             return None
 
-    def _ask(self, command: str, **arguments: Any) -> Json:
+    def _ask(self, request: Request[R]) -> R:
         try:
-            return self._process.ask(command, START_TIMEOUT_S, **arguments)
+            return self._process.ask(request, START_TIMEOUT_S)
         except BaseException:
             # After an interruption, the next reply would belong to this request.
             self.close()
@@ -198,7 +207,7 @@ class _Parent:
 
     def close(self) -> None:
         self._process.close()
-        self._passage.close()
+        self._fork_socket.close()
 
 
 class Launcher:

@@ -7,7 +7,7 @@ from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.environments.sessions import session_spec
-from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.tune.space import Candidate
 
 _RUN = """
@@ -62,7 +62,7 @@ _TRY_FEED = """\
 """
 
 
-def python_source(subject: Subject, title: str, input_names: list[str] | None) -> str:
+def python_source(subject: ModelSubject, title: str, input_names: list[str] | None) -> str:
     """A program that stands alone. With `input_names`, it also runs the inputs.npz beside it."""
     spec = session_spec(subject.runtime, subject.provider, subject.options, subject.threads)
     lines = [f"# {one_line(title)}", f"# Measured on {subject.runtime.label}.", "import os", ""]
@@ -75,10 +75,10 @@ def python_source(subject: Subject, title: str, input_names: list[str] | None) -
         "",
         f"MODEL = {str(subject.model)!r}",
     ]
-    body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts["libraries"] else []
+    body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts.libraries else []
     body.append("options = ort.SessionOptions()")
-    for name, value in spec["attributes"].items():
-        body.append(f"options.{name} = " + (f"ort.{'.'.join(value)}" if isinstance(value, list) else repr(value)))
+    for name, item in spec["attributes"].items():
+        body.append(f"options.{name} = " + (f"ort.{'.'.join(item)}" if isinstance(item, list) else repr(item)))
     body += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in spec["entries"].items()]
     body += [f"options.register_custom_ops_library({path!r})" for path in spec["custom_ops"]]
     if spec["plugin"]:
@@ -91,7 +91,7 @@ def python_source(subject: Subject, title: str, input_names: list[str] | None) -
     else:
         providers = [(name, own) if own else name for name, own in spec["providers"]]
         body.append(f"session = ort.InferenceSession(model, options, providers={providers!r})")
-    if subject.provider != CPU:
+    if subject.provider.is_accelerator:
         complaint = f"{subject.provider.full_name} isn't in use. This was tuned on {subject.runtime.label}."
         body += [f"if session.get_providers()[0] == {CPU.full_name!r}:", f"    raise RuntimeError({complaint!r})"]
     body.append("return session")
@@ -114,7 +114,7 @@ def flags(candidate: Candidate) -> list[str]:
 
 def gate_settings(
     candidate: Candidate,
-    subject: Subject,
+    subject: ModelSubject,
     model: str,
     dims: dict[str, int],
     shapes: dict[str, str],

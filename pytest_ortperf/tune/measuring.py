@@ -7,22 +7,24 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
+from pytest_ortperf.domain.statistics import middle_mean, quantile
+from pytest_ortperf.domain.units import format_fraction
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, outputs
-from pytest_ortperf.measure.scores import middle_mean, without_drift
-from pytest_ortperf.measure.sides import OutputFile, Side
-from pytest_ortperf.measure.subjects import Subject, gpu_for, lease
-from pytest_ortperf.measure.turns import SETTLED, Pace, take_turns
+from pytest_ortperf.measure.scores import without_drift
+from pytest_ortperf.measure.sides import OutputFile, Side, try_once
+from pytest_ortperf.measure.subjects import gpu_for, lease
+from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
 from pytest_ortperf.system import host
-from pytest_ortperf.targets.model.operators import placement
+from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Effort
 from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.worker.messages import Served
 
-_MOST_LANES = 6
+_MOST_AT_ONCE = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
 _TIMES_KEPT = 1000
 _HEAT_PACE = Pace(4_000_000, 3, 12)
@@ -37,45 +39,41 @@ class Goal:
     outputs_limit: float = 0.01
 
 
-class WorkerTrack:
-    def __init__(self, lab: Lab, base: Subject, model_bytes: int, goal: Goal) -> None:
+class WorkerMeasurer:
+    def __init__(self, machine: Machine, base: ModelSubject, model_bytes: int, goal: Goal) -> None:
         """`base` is the reference: what a candidate doesn't set is as there."""
-        self._lab, self._base, self._goal = lab, base, goal
-        self.lanes = max(2, min(_MOST_LANES, host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)))
-        self.notes: list[str] = []
+        self._machine, self._base, self._goal = machine, base, goal
+        self.most_at_once = max(2, min(_MOST_AT_ONCE, host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)))
         self._checked: set[Candidate] = set()
         self._heats = 0
         self._expected = self._outputs_of(base)
         again = self._outputs_of(replace(base, seed=base.seed + 1))
-        self._is_repeatable = outputs.largest_difference(self._expected, again)[1] <= goal.outputs_limit
-        if not self._is_repeatable:
-            self.notes.append("The model's outputs are random, so no configuration's were checked.")
+        self.checks_outputs = outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
+        """False for a model whose outputs are random."""
 
     def now(self) -> float:
-        return self._lab.now()
+        return self._machine.now()
 
-    def subject(self, candidate: Candidate) -> Subject:
+    def subject(self, candidate: Candidate) -> ModelSubject:
         options = {**self._base.options, **candidate.settings("option")}
         env = {**self._base.env, **candidate.settings("env")}
         return replace(
             self._base,
-            runtime=self._lab.builds.get(candidate.runtime),
+            runtime=self._machine.builds.get(candidate.runtime),
             provider=candidate.provider,
             threads=candidate.threads,
             options=options,
             env=env,
-            gpu=gpu_for(self._lab, candidate.provider, options, env),
+            gpu=gpu_for(self._machine.gpus, candidate.provider, options, env),
         )
 
-    def _outputs_of(self, subject: Subject) -> outputs.Outputs:
-        file = OutputFile(self._lab.scratch / "outputs")
-        with lease(self._lab, subject) as cores, Side(self._lab, subject, cores) as side:
-            side.load()
-            side.first_calls(file)
+    def _outputs_of(self, subject: ModelSubject) -> outputs.Outputs:
+        file = OutputFile(self._machine.scratch / "outputs")
+        try_once(self._machine, subject, file)
         return outputs.read_outputs(file.path)
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | str]:
-        # Each heat starts from another lane, since the order of loading has a bias.
+        # Each heat starts with another candidate, since the order of loading has a bias.
         self._heats += 1
         shift = self._heats % max(1, len(candidates))
         subjects = {candidate: self.subject(candidate) for candidate in (*candidates[shift:], *candidates[:shift])}
@@ -83,7 +81,7 @@ class WorkerTrack:
         for candidate, subject in subjects.items():
             if subject.provider != self._base.provider and candidate not in self._checked:
                 try:
-                    placement.look(self._lab, subject)
+                    subject.inspect(self._machine)
                 except OrtperfError as error:
                     results[candidate] = str(error)
         while running := {candidate: subject for candidate, subject in subjects.items() if candidate not in results}:
@@ -98,13 +96,13 @@ class WorkerTrack:
         return results
 
     def _run(
-        self, subjects: Mapping[Candidate, Subject], effort: Effort, results: dict[Candidate, Observation | str]
+        self, subjects: Mapping[Candidate, ModelSubject], effort: Effort, results: dict[Candidate, Observation | str]
     ) -> None:
         callers = max(candidate.callers for candidate in subjects)
-        with lease(self._lab, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
+        with lease(self._machine.leases, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
             sides: dict[Candidate, Side] = {}
             for candidate, subject in subjects.items():
-                side = stack.enter_context(Side(self._lab, subject, cores))
+                side = stack.enter_context(Side(self._machine.launcher, subject, cores))
                 if fault := self._start(candidate, side):
                     results[candidate] = fault
                     side.worker.close()
@@ -115,13 +113,14 @@ class WorkerTrack:
                 results |= self._observe(sides, effort)
 
     def _start(self, candidate: Candidate, side: Side) -> str | None:
-        file = OutputFile(self._lab.scratch / "outputs") if candidate not in self._checked else None
+        file = OutputFile(self._machine.scratch / "outputs") if candidate not in self._checked else None
         side.start(file)
         self._checked.add(candidate)
-        if file and self._is_repeatable:
+        if file and self.checks_outputs:
             name, amount = outputs.largest_difference(self._expected, outputs.read_outputs(file.path))
             if amount > self._goal.outputs_limit:
-                return f"Disqualified. {outputs.describe(name, amount, 'the reference', self._goal.outputs_limit)}"
+                limit = format_fraction(self._goal.outputs_limit)
+                return f"Disqualified: the output {name!r} differs from the defaults' by {amount:.1%} (limit {limit})."
         return None
 
     def _observe(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:
@@ -139,7 +138,7 @@ class WorkerTrack:
         observed = {}
         for candidate, own, usual in zip(sides, times, typical, strict=True):
             ordered = sorted(time / 1e6 for time in own)
-            tail = alone.quantile(ordered, 0.99)
+            tail = quantile(ordered, 0.99)
             observed[candidate] = Observation(tail if goal.objective == "p99" else usual / 1e6, _thinned(ordered), tail)
         return observed
 
@@ -147,9 +146,9 @@ class WorkerTrack:
         """Each side's turns, less the first calls, which meet cold caches."""
         is_glance, least_calls, pace = effort == "glance", 0, _HEAT_PACE
         if self._goal.objective == "p99":
-            least_calls = (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE)["p99"]
-        if least_calls or any(side.subject.provider != CPU for side in sides):
-            pace = SETTLED
+            least_calls = (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE)[Metric.P99]
+        if least_calls or any(side.subject.provider.is_accelerator for side in sides):
+            pace = LONG_TURNS
         if is_glance:
             turn_ns = max(pace.turn_ns, pace.least_calls * min(side.call_ns for side in sides))
             pace = pace._replace(rounds=max(3, round(_GLANCE_NS / turn_ns)))
@@ -167,16 +166,16 @@ class WorkerTrack:
 
     @staticmethod
     def _serve(sides: Mapping[Candidate, Side], rounds: int) -> dict[Candidate, Observation]:
-        served: dict[Candidate, list[tuple[float, list[int]]]] = {candidate: [] for candidate in sides}
+        served: dict[Candidate, list[Served]] = {candidate: [] for candidate in sides}
         for _, (candidate, side) in itertools.product(range(rounds), sides.items()):
             side.resume()
             served[candidate].append(alone.serve(side, candidate.callers))
             side.pause()
         observed = {}
         for candidate, turns in served.items():
-            ordered = sorted(time / 1e6 for _, times in turns for time in times)
-            rate = statistics.fmean(rate for rate, _ in turns)
-            observed[candidate] = Observation(1000 / rate, _thinned(ordered), alone.quantile(ordered, 0.99))
+            ordered = sorted(time / 1e6 for turn in turns for time in turn.times_ns)
+            rate = statistics.fmean(turn.per_s for turn in turns)
+            observed[candidate] = Observation(1000 / rate, _thinned(ordered), quantile(ordered, 0.99))
         return observed
 
 

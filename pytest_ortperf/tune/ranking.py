@@ -1,15 +1,13 @@
-"""What the heats so far say about each candidate. Pure."""
+"""What the heats so far say about each candidate. A heat is a few candidates taking turns, each in a fresh process."""
 
 import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_ortperf.domain.intervals import Interval, trimmed_interval
-from pytest_ortperf.measure.scores import middle_mean
+from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, middle_mean, trimmed_interval
 from pytest_ortperf.tune.space import Candidate
 
-_LEAST_DEVIATION = 0.007
 _SWEEPS = 8
 
 
@@ -25,7 +23,7 @@ class Observation:
 Heat = Mapping[Candidate, Observation]
 
 
-class Standings:
+class Ranking:
     """Candidates in one heat met the same machine, so only differences within a heat count."""
 
     def __init__(self, latency_limit_ms: float | None = None) -> None:
@@ -75,4 +73,4 @@ class Standings:
             for heat in self.heats[since:]
             if one in heat and other in heat
         ]
-        return trimmed_interval(differences, confidence, _LEAST_DEVIATION) if differences else None
+        return trimmed_interval(differences, confidence, LEAST_DEVIATION) if differences else None

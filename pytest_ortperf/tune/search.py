@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from pytest_ortperf.domain.intervals import Interval
-from pytest_ortperf.tune.ranking import Observation, Standings
+from pytest_ortperf.domain.statistics import Interval
+from pytest_ortperf.tune.ranking import Observation, Ranking
 from pytest_ortperf.tune.space import Candidate, Space
 
 Effort = Literal["glance", "thorough", "fixed"]
@@ -23,8 +23,8 @@ _CONFIRMATIONS = (4, 8)
 _EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
 
 
-class Track(Protocol):
-    lanes: int
+class Measurer(Protocol):
+    most_at_once: int
     """How many candidates can be alive at once."""
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | str]:
@@ -35,7 +35,7 @@ class Track(Protocol):
 
 @dataclass
 class Tuning:
-    standings: Standings
+    ranking: Ranking
     defaults: Candidate
     pick: Candidate | None = None
     ties: list[Candidate] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Search:
     def __init__(
         self,
         space: Space,
-        track: Track,
+        measurer: Measurer,
         defaults: Candidate,
         *,
         defaults_can_win: bool = True,
@@ -66,17 +66,17 @@ class Search:
         latency_limit_ms: float | None = None,
         progress: Callable[[float, str], None] = lambda share, text: None,
     ) -> None:
-        self._space, self._track, self._defaults = space, track, defaults
+        self._space, self._measurer, self._defaults = space, measurer, defaults
         self._defaults_can_win, self._fixed, self._budget_s, self._progress = (
             defaults_can_win,
             fixed,
             budget_s,
             progress,
         )
-        self._standings = Standings(latency_limit_ms)
-        self._tuning = Tuning(self._standings, defaults)
+        self._ranking = Ranking(latency_limit_ms)
+        self._tuning = Tuning(self._ranking, defaults)
         self._tried: list[Candidate] = []
-        self._began = track.now()
+        self._began = measurer.now()
 
     def run(self) -> Tuning:
         tuning = self._tuning
@@ -88,22 +88,22 @@ class Search:
                     tuning.out_of_time = True
         except KeyboardInterrupt:
             tuning.interrupted = True
-        if tuning.pick is None or tuning.pick in self._standings.failures:
+        if tuning.pick is None or tuning.pick in self._ranking.failures:
             tuning.pick, tuning.gain = next(iter(self._eligible()), None), None
         return tuning
 
     def _eligible(self) -> list[Candidate]:
-        return [one for one in self._standings.ranked() if self._defaults_can_win or one != self._defaults]
+        return [one for one in self._ranking.ranked() if self._defaults_can_win or one != self._defaults]
 
     def _heat(self, candidates: Sequence[Candidate], effort: Effort, until: float) -> None:
-        if self._budget_s and self._eligible() and self._track.now() - self._began > self._budget_s * until:
+        if self._budget_s and self._eligible() and self._measurer.now() - self._began > self._budget_s * until:
             raise _OutOfTime
-        alive = [one for one in dict.fromkeys(candidates) if one not in self._standings.failures]
+        alive = [one for one in dict.fromkeys(candidates) if one not in self._ranking.failures]
         self._tried += [one for one in alive if one not in self._tried]
-        results = self._track.heat(alive, effort)
-        self._standings.failures |= {one: result for one, result in results.items() if isinstance(result, str)}
+        results = self._measurer.heat(alive, effort)
+        self._ranking.failures |= {one: result for one, result in results.items() if isinstance(result, str)}
         if observed := {one: result for one, result in results.items() if not isinstance(result, str)}:
-            self._standings.add(observed)
+            self._ranking.add(observed)
 
     def _say(self, share: float, doing: str) -> None:
         leader = next(iter(self._eligible()), None)
@@ -114,8 +114,8 @@ class Search:
         waiting = list(newcomers)
         while waiting:
             self._say(share, "exploring")
-            anchor = self._standings.ranked()[:1]
-            room = self._track.lanes - len(anchor)
+            anchor = self._ranking.ranked()[:1]
+            room = self._measurer.most_at_once - len(anchor)
             self._heat([*anchor, *waiting[:room]], "glance", until)
             waiting = waiting[room:]
 
@@ -130,7 +130,7 @@ class Search:
         for step in range(_MOST_EXPANSIONS):
             # One look can be unlucky, and a wrong centre would waste a whole expansion.
             self._glance_at(
-                [one for one in self._second_looks() if len(self._standings.seen(one)) < 2], 0.6 - 0.5 / (step + 1)
+                [one for one in self._second_looks() if len(self._ranking.seen(one)) < 2], 0.6 - 0.5 / (step + 1)
             )
             fresh = [one for centre in self._centres() for one in self._space.neighbours(centre, self._tried)]
             fresh = fresh or [one for one in self._transplants() if one not in self._tried]
@@ -140,26 +140,26 @@ class Search:
 
     def _transplants(self) -> list[Candidate]:
         """The best knobs, on the thread counts that ran as well as the best before its knobs were turned."""
-        standings, ranked = self._standings, self._eligible()
+        ranking, ranked = self._ranking, self._eligible()
         leader = self._plainest_equal(ranked[0], ranked) if ranked else self._defaults
         plain = [one for one in ranked if one.family == leader.family and len(one.knobs) < len(leader.knobs)]
         plain = [one for one in plain if one != self._defaults]
         plain = [one for one in plain if len(one.knobs) == min(len(other.knobs) for other in plain)]
-        near = [one for one in plain[:3] if standings.cost_ms(one) < standings.cost_ms(plain[0]) * 1.05]
+        near = [one for one in plain[:3] if ranking.cost_ms(one) < ranking.cost_ms(plain[0]) * 1.05]
         return list(filter(self._space.applies, (replace(one, knobs=leader.knobs) for one in near)))
 
     def _second_looks(self) -> list[Candidate]:
-        standings, ranked = self._standings, self._standings.ranked()
-        near = [one for one in ranked[1:] if standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _CONTENDING_WITHIN]
-        return [one for one in near if standings.overshoot(one) < 2][: self._track.lanes - 1]
+        ranking, ranked = self._ranking, self._ranking.ranked()
+        near = [one for one in ranked[1:] if ranking.cost_ms(one) < ranking.cost_ms(ranked[0]) * _CONTENDING_WITHIN]
+        return [one for one in near if ranking.overshoot(one) < 2][: self._measurer.most_at_once - 1]
 
     def _centres(self) -> list[Candidate]:
         """Each provider's best, since one option can double its speed; and each executor's, if it is close."""
-        standings = self._standings
-        ranked = [one for one in standings.ranked() if one != self._defaults]
+        ranking = self._ranking
+        ranked = [one for one in ranking.ranked() if one != self._defaults]
         centres: list[Candidate] = []
         for candidate in ranked:
-            is_close = standings.cost_ms(candidate) < standings.cost_ms(ranked[0]) * _EXPANDED_WITHIN
+            is_close = ranking.cost_ms(candidate) < ranking.cost_ms(ranked[0]) * _EXPANDED_WITHIN
             scope = 3 if is_close else 2
             if all(candidate.family[:scope] != centre.family[:scope] for centre in centres):
                 centres.append(candidate)
@@ -167,51 +167,51 @@ class Search:
         return [self._plainest_equal(centre, ranked) for centre in centres]
 
     def _plainest_equal(self, centre: Candidate, ranked: Sequence[Candidate]) -> Candidate:
-        standings = self._standings
+        ranking = self._ranking
         equals = [
             one
             for one in ranked
             if (one.family, one.threads, one.callers) == (centre.family, centre.threads, centre.callers)
-            and standings.overshoot(one) <= standings.overshoot(centre)
-            and math.log(standings.cost_ms(one) / standings.cost_ms(centre)) < 2 * _TIE
+            and ranking.overshoot(one) <= ranking.overshoot(centre)
+            and math.log(ranking.cost_ms(one) / ranking.cost_ms(centre)) < 2 * _TIE
         ]
         return min(equals, key=lambda one: len(one.knobs))
 
     def _contenders(self) -> list[Candidate]:
         """The leader, and those not yet shown to be slower, or to be no faster by enough to matter."""
-        standings, ranked = self._standings, self._eligible()
+        ranking, ranked = self._ranking, self._eligible()
         contenders = ranked[:1]
         for one in ranked[1:]:
-            behind = standings.versus(one, ranked[0], confidence=0.9)
-            is_near = standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _CONTENDING_WITHIN
+            behind = ranking.versus(one, ranked[0], confidence=0.9)
+            is_near = ranking.cost_ms(one) < ranking.cost_ms(ranked[0]) * _CONTENDING_WITHIN
             is_cheaper = one.cost(self._space.cores) < ranked[0].cost(self._space.cores)
             is_settled = behind is not None and (behind.low > 0 or (behind.low > -2 * _TIE and not is_cheaper))
-            if is_near and not is_settled and standings.overshoot(one) <= standings.overshoot(ranked[0]):
+            if is_near and not is_settled and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
                 contenders.append(one)
-        # The cheapest that may tie gets a lane before the rest, or it could never show that it does.
-        close = [one for one in contenders if standings.cost_ms(one) < standings.cost_ms(ranked[0]) * 1.03]
+        # The cheapest that may tie gets a place before the rest, or it could never show that it does.
+        close = [one for one in contenders if ranking.cost_ms(one) < ranking.cost_ms(ranked[0]) * 1.03]
         cheapest = sorted(close, key=lambda one: one.cost(self._space.cores))[:1]
         return list(dict.fromkeys([*contenders[:1], *self._rivals()[:2], *cheapest, *contenders]))
 
     def _rivals(self) -> list[Candidate]:
         """The best of each other way to use the cores. Which way wins can change with the machine's load."""
-        standings, ranked = self._standings, self._eligible()
+        ranking, ranked = self._ranking, self._eligible()
         best = {(one.family, one.threads, one.callers): one for one in reversed(ranked) if one != self._defaults}
         return [
             one
             for one in ranked[1:]
             if one in best.values()
-            and standings.cost_ms(one) < standings.cost_ms(ranked[0]) * _RIVAL_WITHIN
-            and standings.overshoot(one) <= standings.overshoot(ranked[0])
-            and len(standings.seen(one)) < _HEATS_TO_DISMISS_A_RIVAL
-            and not ((behind := standings.versus(one, ranked[0], confidence=0.99)) and behind.low > 0)
+            and ranking.cost_ms(one) < ranking.cost_ms(ranked[0]) * _RIVAL_WITHIN
+            and ranking.overshoot(one) <= ranking.overshoot(ranked[0])
+            and len(ranking.seen(one)) < _HEATS_TO_DISMISS_A_RIVAL
+            and not ((behind := ranking.versus(one, ranked[0], confidence=0.99)) and behind.low > 0)
         ]
 
     def _race(self) -> None:
         try:
-            began = self._track.now()
+            began = self._measurer.now()
             for step in range(_RACES[1]):
-                done = min(step / _RACES[0], max(step / _RACES[1], (self._track.now() - began) / _RACE_S))
+                done = min(step / _RACES[0], max(step / _RACES[1], (self._measurer.now() - began) / _RACE_S))
                 if (
                     step
                     and not self._fixed
@@ -221,7 +221,9 @@ class Search:
                     centre = self._plainest_equal(leader, self._eligible())
                     self._glance_at(self._space.neighbours(centre, self._tried), 0.7 + 0.15 * done, _RACE_UNTIL)
                 # The field narrows as the race goes on.
-                contenders = self._contenders()[: max(3, self._track.lanes - int(4 * done))][: self._track.lanes]
+                contenders = self._contenders()[: max(3, self._measurer.most_at_once - int(4 * done))][
+                    : self._measurer.most_at_once
+                ]
                 if len(contenders) < 2 or done >= 1:
                     break
                 self._say(0.7 + 0.15 * done, f"racing {len(contenders)}")
@@ -230,12 +232,12 @@ class Search:
             self._choose()
 
     def _choose(self) -> None:
-        standings, ranked = self._standings, self._eligible()
+        ranking, ranked = self._ranking, self._eligible()
         tied, equal = ranked[:1], ranked[:1]
         for one in ranked[1:]:
-            behind = standings.versus(one, ranked[0])
-            if behind and math.isfinite(behind.low) and standings.overshoot(one) <= standings.overshoot(ranked[0]):
-                gap = math.log(standings.cost_ms(one) / standings.cost_ms(ranked[0]))
+            behind = ranking.versus(one, ranked[0])
+            if behind and math.isfinite(behind.low) and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
+                gap = math.log(ranking.cost_ms(one) / ranking.cost_ms(ranked[0]))
                 tied += [one] if (behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
                 equal += [one] if gap < _TIE else []
         pick = min(equal, key=lambda one: one.cost(self._space.cores), default=None)
@@ -243,23 +245,23 @@ class Search:
 
     def _confirm(self) -> None:
         """The pick was picked for having done well, so its heats so far flatter it."""
-        tuning, standings, since = self._tuning, self._standings, len(self._standings.heats)
+        tuning, ranking, since = self._tuning, self._ranking, len(self._ranking.heats)
         pick = tuning.pick
-        if pick is None or pick == self._defaults or self._defaults in standings.failures:
+        if pick is None or pick == self._defaults or self._defaults in ranking.failures:
             return
         for step in range(1, _CONFIRMATIONS[1] + 1):
             self._say(0.85 + 0.15 * step / _CONFIRMATIONS[1], "confirming")
             self._heat([pick, self._defaults], "thorough", 1.0)
-            gain = standings.versus(pick, self._defaults, since)
+            gain = ranking.versus(pick, self._defaults, since)
             tuning.gain = gain if gain and math.isfinite(gain.high) else None
-            if pick in standings.failures or (
+            if pick in ranking.failures or (
                 step >= _CONFIRMATIONS[0] and gain and (gain.high < 0 or gain.low > -2 * _TIE)
             ):
                 break
         is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
-        defaults_will_do = self._defaults_can_win and standings.overshoot(self._defaults) <= standings.overshoot(pick)
+        defaults_will_do = self._defaults_can_win and ranking.overshoot(self._defaults) <= ranking.overshoot(pick)
         # A few noisy heats alone don't overturn a pick that is also the cheaper one.
-        overall = standings.versus(pick, self._defaults)
+        overall = ranking.versus(pick, self._defaults)
         if is_cheaper and tuning.gain and tuning.gain.low <= 0 and overall and overall.estimate <= _TIE:
             return
         if defaults_will_do and tuning.gain and tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):

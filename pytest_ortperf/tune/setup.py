@@ -7,13 +7,14 @@ from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.elements import ELEMENTS
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.environments import advice
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.graph import Graph
@@ -62,16 +63,16 @@ def has_branches(graph: Graph) -> bool:
     return not heavy_at
 
 
-def _working(lab: Lab, settings: Settings, case: Case, notes: list[str]) -> list[tuple[Provider, RuntimeSpec]]:
+def _working(machine: Machine, settings: Settings, case: Case, notes: list[str]) -> list[tuple[Provider, RuntimeSpec]]:
     axes = settings.flag_axes.over(settings.file_axes)
     tied = {name: spec for spec in settings.runtimes.values() for name in spec.eps}
     named = [choice.provider for choice in settings.flag_axes.eps or ()]
     found: dict[tuple[Provider, RuntimeSpec], None] = {}
     for spec in axes.runtime.values if axes.runtime else (CURRENT,):
-        installed = lab.availability.installed(lab.builds.get(spec))
+        installed = machine.availability.installed(machine.builds.get(spec))
         for provider in named or [*installed, *filter(None, map(providers.lookup, tied))]:
             home = tied.get(provider.name, spec)
-            status = lab.availability.status(lab.builds.get(home), provider, case.options, case.env)
+            status = machine.availability.status(machine.builds.get(home), provider, case.options, case.env)
             if status.state == "works":
                 found[provider, home] = None
             elif named and len(named) == 1:
@@ -84,7 +85,7 @@ def _working(lab: Lab, settings: Settings, case: Case, notes: list[str]) -> list
 
 
 def make_space(
-    lab: Lab, settings: Settings, case: Case, graph: Graph, feed_count: int, objective: str, notes: list[str]
+    machine: Machine, settings: Settings, case: Case, graph: Graph, feed_count: int, objective: str, notes: list[str]
 ) -> Space:
     flags, cores = settings.flag_axes, host.usable_cores()
     merged = flags.over(settings.file_axes)
@@ -113,7 +114,7 @@ def make_space(
     callers = [settings.rules.callers] if settings.rules.callers else ladder(cores)
     space = Space(
         cores=cores,
-        providers=_working(lab, settings, case, notes),
+        providers=_working(machine, settings, case, notes),
         threads=threads,
         inter_threads=[int(count or 0) or cores for count in inter] if inter else None,
         modes=[mode or "sequential" for mode in modes]
@@ -135,21 +136,24 @@ def make_space(
             raise UsageError(
                 f"--option {key} is for {owner}, which isn't being tuned. Drop it, or add {owner} to --eps."
             )
-    options = {key: "" for key in merged.options if key not in BUILT_IN and key != "inter_threads"}
-    threads_typed = "1" if space.threads and None not in space.threads else "default"
-    everything = replace(case, options=options, env=dict.fromkeys(merged.env), threads=threads_typed)
-    notes += [
-        note.replace("--ort-", "--") for note in advice.ineffective_settings(everything, lab.builds.get(case.runtime))
-    ]
     if list(space.modes) == ["parallel"] and not space.inter_threads and cores == 1:
         return replace(space, inter_threads=[2])
     return space
 
 
+def ineffective_settings(machine: Machine, settings: Settings, case: Case, space: Space) -> list[Note]:
+    """Among all that the search would try."""
+    merged = settings.flag_axes.over(settings.file_axes)
+    options = {key: "" for key in merged.options if key not in BUILT_IN}
+    threads = "1" if space.threads and None not in space.threads else "default"
+    everything = replace(case, options=options, env=dict.fromkeys(merged.env), threads=threads)
+    return list(advice.ineffective_settings(everything, machine.builds.get(case.runtime)))
+
+
 def includes_defaults(space: Space) -> bool:
     """Whether onnxruntime's defaults are among what the user would accept."""
     return (
-        any(provider == CPU for provider, _ in space.providers)
+        any(not provider.is_accelerator for provider, _ in space.providers)
         and (space.threads is None or None in space.threads)
         and "sequential" in space.modes
         and 1 in space.callers

@@ -75,7 +75,7 @@ class Candidate:
         """Of two that tie, the one with less of this is preferred: a device, then cores, then settings."""
         used = (self.threads or cores) * (self.inter_threads or 1) * self.callers
         return (
-            self.provider != CPU,
+            self.provider.is_accelerator,
             used,
             len(self.knobs) + (self.inter_threads is not None) + (self.threads is not None),
         )
@@ -118,7 +118,7 @@ class Space:
             key: value for key, value in candidate.settings("option").items() if ("option", key) not in self.axes
         }
         captures = any("cuda_graph" in key for key in options)
-        has_pool = candidate.provider == CPU and (candidate.threads != 1 or candidate.inter_threads)
+        has_pool = not candidate.provider.is_accelerator and (candidate.threads != 1 or candidate.inter_threads)
         return not (
             ("spinning" in options and not has_pool)
             or ((captures or "io_binding" in options) and (not self.can_bind or candidate.callers > 1))
@@ -133,8 +133,8 @@ class Space:
             for knob, values in self.knobs(provider).items():
                 start = start.with_knob(knob, values[0])
             threads = self.threads or (counts if provider.name in ("cpu", "openvino", "dnnl", "xnnpack") else [None])
-            inters: list[int | None] = [None] if "sequential" in self.modes or provider != CPU else []
-            if "parallel" in self.modes and provider == CPU:
+            inters: list[int | None] = [None] if "sequential" in self.modes or provider.is_accelerator else []
+            if "parallel" in self.modes and not provider.is_accelerator:
                 inters += self.inter_threads or [count for count in ladder(self.cores) if 1 < count <= 8]
             for count, inter, callers in itertools.product(threads, inters, self.callers):
                 yield replace(start, threads=count, inter_threads=inter, callers=callers)

@@ -1,4 +1,4 @@
-"""What a worker can be asked to do. Each method is one request."""
+"""What a worker can be asked to do. Each method answers one request; messages.py describes them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import graphs, host, identity, reference, sessions, values
+from . import graphs, host, identity, messages, reference, sessions, values
 
 _HEARTBEAT_NS = 200_000_000
 _clock = time.perf_counter_ns
@@ -22,45 +22,39 @@ class Commands:
         self._calls: list[sessions.Call] = []
         self._idle_memory: int | None = None
 
-    def ready(self) -> dict[str, Any]:
-        """Answered once the imports are done, so that they don't count against a load's time limit."""
-        return {}
+    def handle(self, request: object) -> object:
+        return _METHODS[type(request)](self, request)
 
-    def describe(self) -> dict[str, Any]:
-        return identity.describe()
-
-    def probe(self, spec: dict[str, Any]) -> dict[str, Any]:
+    def probe(self, request: messages.Probe) -> messages.Done:
         ones = np.ones((8, 8), np.float32)
-        sessions.create(spec, graphs.matmul_chain(8, 8)).run(None, {"x": ones, "w": ones})
-        return {}
+        sessions.create(request.spec, graphs.matmul_chain(8, 8)).run(None, {"x": ones, "w": ones})
+        return messages.Done()
 
-    def signature(self, spec: dict[str, Any], model: str) -> dict[str, Any]:
-        inputs = sessions.create(spec, model).get_inputs()
-        return {"inputs": [[item.name, item.type, item.shape] for item in inputs]}
+    def read_signature(self, request: messages.ReadSignature) -> messages.Signature:
+        inputs = sessions.create(request.spec, request.model).get_inputs()
+        return messages.Signature([(item.name, item.type, item.shape) for item in inputs])
 
-    def load(
-        self, spec: dict[str, Any], model: str, feeds: str, cores: list[int], seed: int, memory: bool
-    ) -> dict[str, Any]:
-        host.confine(cores)
+    def load(self, request: messages.Load) -> messages.Loaded:
+        host.confine(request.cores)
         # Forked workers would all inherit one heap layout, and with it one bias.
         self._padding = [np.empty(16 * byte + 1024, np.uint8) for byte in os.urandom(16)]
-        ort.set_seed(seed % 2**31)
-        prepared = [sessions.prepare(feed) for feed in values.load(feeds)]
+        ort.set_seed(request.seed % 2**31)
+        prepared = [sessions.prepare(feed) for feed in values.load(request.feeds)]
         self._earlier_threads = set(host.thread_ids())
-        if memory:
+        if request.memory:
             self._idle_memory = host.peak_memory(reset=True)
         start = _clock()
-        self._session = sessions.create(spec, model)
+        self._session = sessions.create(request.spec, request.model)
         load_ns = _clock() - start
-        self._calls = [sessions.Call(self._session, feed, spec) for feed in prepared]
-        return {"load_ns": load_ns}
+        self._calls = [sessions.Call(self._session, feed, request.spec) for feed in prepared]
+        return messages.Loaded(load_ns)
 
-    def pin(self, cores: list[int], each: bool) -> dict[str, Any]:
-        count = host.pin_new_threads(self._earlier_threads, cores, each)
-        return {"threads": count if self._earlier_threads else None}
+    def pin(self, request: messages.Pin) -> messages.Pinned:
+        count = host.pin_new_threads(self._earlier_threads, request.cores, request.each)
+        return messages.Pinned(count if self._earlier_threads else None)
 
-    def first_calls(self, outputs: str | None = None, most_bytes: int | None = None) -> dict[str, Any]:
-        """Try every feed once. With `outputs`, check the results, and save them there unless too large."""
+    def first_calls(self, request: messages.FirstCalls) -> messages.FirstResults:
+        outputs, most_bytes = request.outputs, request.most_bytes
         times, results, not_finite, size = [], [], set(), 0
         for call in self._calls:
             start = _clock()
@@ -74,10 +68,10 @@ class Commands:
             self._heartbeat()
         if outputs and len(results) == len(times):
             values.save(outputs, results)
-        return {"times_ns": times, "not_finite": sorted(not_finite)}
+        return messages.FirstResults(times, sorted(not_finite))
 
-    def run(self, calls: int, offset: int = 0, discard: int = 0, stop_ns: int | None = None) -> dict[str, Any]:
-        """Time `calls` calls from the feed at `offset` on, after `discard` untimed ones."""
+    def time_calls(self, request: messages.TimeCalls) -> messages.Turn:
+        calls, offset, discard, stop_ns = request.calls, request.offset, request.discard, request.stop_ns
         runs = [call.run for call in self._calls]
         times = []
         beat = _clock()
@@ -99,16 +93,11 @@ class Commands:
                 break
         cpu_ns = time.process_time_ns() - cpu_began
         never_slept = sleeps is not None and sleeps == host.sleeps()
-        return {
-            "times_ns": times[discard:],
-            "cpu_ns": cpu_ns,
-            "lost_ns": max(0, end - began - cpu_ns) if never_slept else 0,
-            "began_ns": began,
-            "ended_ns": end,
-        }
+        lost_ns = max(0, end - began - cpu_ns) if never_slept else 0
+        return messages.Turn(times[discard:], cpu_ns, lost_ns, began, end)
 
-    def serve(self, callers: int, duration_ns: int, cores: list[int]) -> dict[str, Any]:
-        """Call from several threads at once, as a server does."""
+    def serve(self, request: messages.Serve) -> messages.Served:
+        callers, duration_ns, cores = request.callers, request.duration_ns, request.cores
         times: list[list[int]] = [[] for _ in range(callers)]
         rates = [0.0] * callers
         errors: list[Exception] = []
@@ -142,14 +131,27 @@ class Commands:
                     self._heartbeat()
         if errors:
             raise errors[0]
-        return {"per_s": sum(rates), "times_ns": [value for own in times for value in own]}
+        return messages.Served(sum(rates), [value for own in times for value in own])
 
-    def memory(self) -> dict[str, Any]:
+    def read_memory(self, request: messages.ReadMemory) -> messages.PeakMemory:
         peak = host.peak_memory()
-        return {"bytes": None if peak is None or self._idle_memory is None else peak - self._idle_memory}
+        return messages.PeakMemory(None if peak is None or self._idle_memory is None else peak - self._idle_memory)
 
-    def end_profile(self) -> dict[str, Any]:
-        return {"path": self._session.end_profiling()}
+    def end_profile(self, request: messages.EndProfile) -> messages.ProfileFile:
+        return messages.ProfileFile(self._session.end_profiling())
 
-    def reference(self, cores: list[int], window_ns: int, working_bytes: int) -> dict[str, Any]:
-        return reference.measure(cores, window_ns, working_bytes)
+
+_METHODS: dict[type, Callable[[Commands, Any], object]] = {
+    messages.Ready: lambda commands, request: messages.Done(),
+    messages.Describe: lambda commands, request: identity.describe(),
+    messages.Probe: Commands.probe,
+    messages.ReadSignature: Commands.read_signature,
+    messages.Load: Commands.load,
+    messages.Pin: Commands.pin,
+    messages.FirstCalls: Commands.first_calls,
+    messages.TimeCalls: Commands.time_calls,
+    messages.Serve: Commands.serve,
+    messages.ReadMemory: Commands.read_memory,
+    messages.EndProfile: Commands.end_profile,
+    messages.TimeReferences: lambda commands, request: reference.measure(request),
+}

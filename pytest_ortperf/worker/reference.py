@@ -1,11 +1,13 @@
-"""Two fixed workloads that tell a busy machine from a slow model.
+"""Two fixed workloads that tell a busy machine from a slow model: one is bound by compute, and one by memory.
 
-Baselines store their times, so what they compute must never change.
+Baselines store their times, so what they compute must never change. They run on numpy, since a reference that ran
+on onnxruntime would slow down together with a bad build of it.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from typing import Callable
 
@@ -13,14 +15,66 @@ import numpy as np
 import onnxruntime as ort
 
 from . import graphs, host
+from .messages import ReferenceResults, TimeReferences
 
 _WINDOWS = 3
 # Weights take many calls to settle in the shared cache, and until then a busy cache looks like an idle one.
-_LEAST_CALLS = {"compute": 0, "memory": 30}
+_CALLS_TO_SETTLE = 30
+_COMPUTE_WIDTH = 128
 
 
-def _workload(cores: list[int], rows: int, width: int, layers: int) -> Callable[[], object]:
-    """Made afresh each time: its threads end with it, and no one layout in memory biases every reading."""
+def measure(request: TimeReferences) -> ReferenceResults:
+    """On all the cores at once, as the model runs: two virtual cores can be fast alone and slow together."""
+    cores, window_ns = request.cores, request.window_ns
+    if request.library is None:
+        memory_width = int((request.working_bytes / 4) ** 0.5)
+        return ReferenceResults(
+            _best_ns(_on_onnxruntime(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, 4), window_ns, 0),
+            _best_ns(_on_onnxruntime(cores, 1, memory_width, 1), window_ns, _CALLS_TO_SETTLE),
+        )
+    memory_width = int((request.working_bytes / len(cores) / 4) ** 0.5)
+    return ReferenceResults(
+        _on_numpy(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, window_ns, 0),
+        _on_numpy(cores, 1, memory_width, window_ns, _CALLS_TO_SETTLE),
+    )
+
+
+def _aligned(rows: int, width: int) -> np.ndarray:
+    """A matrix of ones that starts on a cache line. Its speed would otherwise depend on where it happened to land."""
+    buffer = np.ones(rows * width + 16, np.float32)
+    start = -buffer.ctypes.data % 64 // 4
+    return buffer[start : start + rows * width].reshape(rows, width)
+
+
+def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_calls: int) -> float:
+    """The time of one matrix product on the slowest core, while every core computes one."""
+    together = threading.Barrier(len(cores))
+    times = [0.0] * len(cores)
+
+    def work(index: int) -> None:
+        host.confine([cores[index]])
+        left, weights, result = _aligned(rows, width), _aligned(width, width), _aligned(rows, width)
+        start = time.perf_counter_ns()
+        np.matmul(left, weights, out=result)
+        # One call does a stack of products that all use the same memory. Separate calls would each wait for
+        # Python's lock, which the other cores' threads want too.
+        count = max(1, min(64, window_ns // max(1, time.perf_counter_ns() - start)))
+        stack = np.broadcast_to(left, (count, rows, width))
+        results = np.lib.stride_tricks.as_strided(result, stack.shape, (0, *result.strides))
+        together.wait()
+        call = functools.partial(np.matmul, stack, weights, out=results)
+        times[index] = _best_ns(call, window_ns, least_calls // count) / count
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(len(cores))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return max(times)
+
+
+def _on_onnxruntime(cores: list[int], rows: int, width: int, layers: int) -> Callable[[], object]:
+    """The workload whose times release 1.0 stored. It is made afresh each time, so that its threads end with it."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = len(cores)
     earlier = set(host.thread_ids())
@@ -45,9 +99,3 @@ def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> fl
         times.append(elapsed / calls)
         least_calls -= calls
     return min(times)
-
-
-def measure(cores: list[int], window_ns: int, working_bytes: int) -> dict[str, float]:
-    """On all the cores at once, as the model runs: two virtual cores can be fast alone and slow together."""
-    shapes = {"compute": (128, 128, 4), "memory": (1, int((working_bytes / 4) ** 0.5), 1)}
-    return {name: _best_ns(_workload(cores, *shape), window_ns, _LEAST_CALLS[name]) for name, shape in shapes.items()}

@@ -1,4 +1,4 @@
-"""The protocol: one JSON object a line each way. Also the parent that workers are forked from."""
+"""The worker's main loop. It also serves as the parent that other workers are forked from."""
 
 from __future__ import annotations
 
@@ -8,9 +8,16 @@ import os
 import socket
 import sys
 import warnings
-from typing import Any
+from typing import Any, Callable
 
-from . import host
+from . import host, messages
+
+MakeCommands = Callable[[Callable[[], None]], Any]
+"""Given a way to send a heartbeat, makes the object whose `handle` answers requests."""
+
+
+def _encoded(message: object) -> bytes:
+    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
 
 
 def main(parent: int, arguments: list[str]) -> None:
@@ -22,46 +29,45 @@ def main(parent: int, arguments: list[str]) -> None:
     try:
         from . import commands
     except Exception as error:
-        missing = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else None
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
         os.read(requests, 1 << 16)
-        reply = {"error": f"{type(error).__name__}: {error}", "missing": missing}
-        os.write(replies, json.dumps(reply).encode() + b"\n")
+        os.write(replies, _encoded(messages.Failure(f"{type(error).__name__}: {error}", missing)))
         return
     # A collection would touch, and so copy, every page shared with the parent.
     gc.disable()
     _serve(commands.Commands, requests, replies, int(arguments[0]) if arguments else None)
 
 
-def _serve(make_commands: Any, requests: int, replies: int, passage: int | None) -> None:
+def _serve(make_commands: MakeCommands, requests: int, replies: int, fork_socket: int | None) -> None:
     with open(requests, "rb") as source, open(replies, "wb") as sink:
 
-        def send(message: dict[str, Any]) -> None:
-            sink.write(json.dumps(message).encode() + b"\n")
+        def send(message: object) -> None:
+            sink.write(_encoded(message))
             sink.flush()
 
-        commands = make_commands(lambda: send({"alive": True}))
+        commands = make_commands(lambda: send(messages.Alive()))
         for line in source:
-            request = json.loads(line)
-            name = request.pop("do")
-            reply: dict[str, Any]
+            name, fields = json.loads(line)
+            request = messages.REQUESTS[name](**fields)
+            reply: object
             try:
-                if name == "fork" and passage is not None:
-                    reply = {"pid": _fork(make_commands, passage, [requests, replies])}
-                elif name == "reap":
-                    reply = {"code": os.waitstatus_to_exitcode(os.waitpid(request["pid"], 0)[1])}
+                if isinstance(request, messages.Fork) and fork_socket is not None:
+                    reply = messages.Forked(_fork(make_commands, fork_socket, [requests, replies]))
+                elif isinstance(request, messages.Reap):
+                    reply = messages.Exited(os.waitstatus_to_exitcode(os.waitpid(request.pid, 0)[1]))
                 else:
-                    reply = getattr(commands, name)(**request)
+                    reply = commands.handle(request)
             except Exception as error:  # onnxruntime's exceptions share no narrower base
-                reply = {"error": str(error).strip() or type(error).__name__, "system": isinstance(error, OSError)}
+                reply = messages.Failure(str(error).strip() or type(error).__name__, None, isinstance(error, OSError))
             send(reply)
 
 
-def _fork(make_commands: Any, passage: int, inherited: list[int]) -> int:
-    with socket.socket(fileno=os.dup(passage)) as channel:
+def _fork(make_commands: MakeCommands, fork_socket: int, inherited: list[int]) -> int:
+    with socket.socket(fileno=os.dup(fork_socket)) as channel:
         requests, replies, errors = socket.recv_fds(channel, 1, 3)[1]
     parent = os.getpid()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # OpenBLAS's threads; it handles forks
+        warnings.simplefilter("ignore", DeprecationWarning)  # about OpenBLAS's threads, which survive a fork
         pid = os.fork()
     if pid:
         for descriptor in (requests, replies, errors):
@@ -71,7 +77,7 @@ def _fork(make_commands: Any, passage: int, inherited: list[int]) -> int:
         host.die_with(parent)
         os.dup2(errors, 1)
         os.dup2(errors, 2)
-        for descriptor in (*inherited, passage, errors):
+        for descriptor in (*inherited, fork_socket, errors):
             os.close(descriptor)
         _serve(make_commands, requests, replies, None)
     except BaseException:

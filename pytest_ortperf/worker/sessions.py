@@ -10,6 +10,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
+from .messages import SessionSpec
 from .values import Packed
 
 CPU = "CPUExecutionProvider"
@@ -18,7 +19,7 @@ _PACKED = ("bfloat16", "float8", "float4", "int4", "int2")
 _registered: set[str] = set()
 
 
-def create(spec: dict[str, Any], model: str | bytes) -> Any:
+def create(spec: SessionSpec, model: str | bytes) -> Any:
     options = ort.SessionOptions()
     for name, value in spec["attributes"].items():
         if isinstance(value, list):
@@ -93,7 +94,7 @@ def _from_ort_value(value: Any) -> Any:
 class Call:
     """One feed, ready to run. `run` is all that is timed."""
 
-    def __init__(self, session: Any, feed: dict[str, Any], spec: dict[str, Any]) -> None:
+    def __init__(self, session: Any, feed: dict[str, Any], spec: SessionSpec) -> None:
         self._names = [output.name for output in session.get_outputs()]
         self._binding = None
         self.run: Callable[[], Any]

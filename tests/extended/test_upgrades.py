@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -52,7 +53,9 @@ def test_upgrades_that_slowed_an_operator_fail_and_the_control_passes(project, p
     assert found == {"lrn.onnx": (True, "replay"), "int64.onnx": (True, "replay"), "control.onnx": (False, "replay")}
     first_line = ran.cases["lrn.onnx[cpu-t1]"]["message"].splitlines()[0]
     assert "LRN got slower" in first_line and "onnxruntime 1.21.0 (was onnxruntime 1.20.0)" in first_line
-    assert "The old side ran on onnxruntime 1.20.0" in ran.text and "The baseline is behind" in ran.text
+    assert (
+        "The old side ran on onnxruntime 1.20.0" in ran.text and "Changed since the baseline was recorded" in ran.text
+    )
 
 
 def test_the_gemm_regression_and_the_shares_of_model_and_runtime(project, pip):
@@ -66,6 +69,30 @@ def test_the_gemm_regression_and_the_shares_of_model_and_runtime(project, pip):
     project.write("model.onnx", GEMM.SerializeToString() + b"\x32\x01x")  # a doc string
     shares = project.pytest("--ort-model=model.onnx").case["explanation"]["shares"]
     assert shares["runtime"] > 10 and 0.3 < shares["model"] < 3
+
+
+@pytest.mark.parametrize(("python", "code"), [("3.7.16", 0), (platform.python_version(), 1)])
+def test_an_upgrade_of_python_and_onnxruntime_together_can_be_accepted(project, script, python, code):
+    """A release that the index merely lacks might be had elsewhere. One with no wheel for this Python never can."""
+    project.model()
+    project.gate()
+    with project.editing() as stored:
+        version = "1.10.0" if code == 0 else "0.0.404"
+        stored["recipe"]["runtimes"][0]["version"] = stored["machines"][0]["runtime"]["version"] = version
+        stored["machines"][0]["context"]["python"] = python
+    project.commit()
+    project.setenv(CI="true")
+    assert project.gate("--ort-base=HEAD").outcome == (1, "incomparable", "none")
+    project.gate("--ort-update")
+    assert project.gate("--ort-base=HEAD").outcome == (code, "incomparable", "none")
+
+
+def test_a_wheel_that_the_baseline_has_never_seen_is_gated(project, script):
+    project.model()
+    project.gate()
+    script.become("another machine")
+    ran = project.gate("--ort-runtime=onnxruntime-openvino", "--ort-eps=cpu")
+    assert ran.outcome == (0, "ok", "replay") and "-> onnxruntime-openvino" in ran.case["changes"][0]
 
 
 def test_bisect_finds_the_release(project):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_ortperf.config.providers import CUDA, TENSORRT
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
 from tests import graphs
 
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(not host.has_device_file("nvidia"), reason="need
 @pytest.fixture
 def gate(project):
     def run(provider, *flags):
-        with contextlib.closing(Lab(Path.cwd(), offline=True)) as lab:
-            status = lab.availability.status(lab.builds.get(), provider, {}, {})
+        with contextlib.closing(Machine(Path.cwd(), offline=True)) as machine:
+            status = machine.availability.status(machine.builds.get(), provider, {}, {})
         if status.state == "absent" or (status.state == "broken" and "nvinfer" in status.reason):
             pytest.skip(status.reason)
         return project.pytest("--ort-model=model.onnx", f"--ort-eps={provider.name}", *flags)

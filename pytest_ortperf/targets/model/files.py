@@ -5,11 +5,11 @@ import os
 import re
 from collections import OrderedDict
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
-from pytest_ortperf.config.model_refs import HubFile
+from pytest_ortperf.config.model_refs import HubAddress
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.system.files import sha256_of
+from pytest_ortperf.system.files import sha256_of, stays_inside
 from pytest_ortperf.targets.model.graph import Graph, read_graph
 from pytest_ortperf.targets.model.wire import Malformed
 
@@ -28,7 +28,7 @@ class ModelFiles:
     file_digest: str
     size: int
     stamp: Stamp
-    hub: HubFile | None = None
+    hub: HubAddress | None = None
 
     @property
     def paths(self) -> list[Path]:
@@ -53,12 +53,6 @@ def lfs_pointer(head: bytes) -> tuple[str, int] | None:
 
 def is_ort_format(head: bytes) -> bool:
     return head[4:8] == b"ORTM"
-
-
-def stays_inside(location: str) -> bool:
-    """Whether a relative path keeps below the folder that it starts from, on any system."""
-    windows = PureWindowsPath(location)
-    return bool(PurePosixPath(location).parts) and not (windows.anchor or ".." in windows.parts or "\0" in location)
 
 
 def _head(path: Path, what: str) -> bytes:

@@ -19,7 +19,9 @@ Fill = Callable[[Path], None]
 
 
 class ModelCache:
-    def __init__(self, reader: ModelReader, limit_bytes: float) -> None:
+    def __init__(self, reader: ModelReader, limit_bytes: float, spare_folder: Callable[[], Path]) -> None:
+        """`spare_folder` gives a place for old models where the cache is read-only or full."""
+        self._spare_folder = spare_folder
         self._reader = reader
         self._limit_bytes = limit_bytes
         self._folder = files.cache_folder() / "models"
@@ -53,15 +55,12 @@ class ModelCache:
         if not self.get(model.digest):
             self._publish(self._draft(self._folder, copy, model.digest))
 
-    def fetch(self, fill: Fill, digest: str | None, spare_folder: Path) -> ModelFiles | None:
-        """Have `fill` write a model, and keep it if it has the digest wanted.
-
-        `spare_folder` serves where the cache is read-only or full.
-        """
+    def fetch(self, fill: Fill, digest: str | None) -> ModelFiles | None:
+        """Have `fill` write a model, and keep it if it has the digest wanted."""
         try:
             return self._publish(self._draft(self._folder, fill, digest))
         except OSError:
-            return self._draft(spare_folder, fill, digest)
+            return self._draft(self._spare_folder(), fill, digest)
 
     def _draft(self, parent: Path, fill: Fill, digest: str | None) -> ModelFiles | None:
         parent.mkdir(parents=True, exist_ok=True)

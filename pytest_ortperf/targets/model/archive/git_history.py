@@ -5,10 +5,11 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_ortperf.domain.errors import Unobtainable
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.errors import ModelNotFound
+from pytest_ortperf.domain.records import ModelRecord
+from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import GitError, Repository, literal
-from pytest_ortperf.targets.model.files import graph_of, lfs_pointer, stays_inside
+from pytest_ortperf.targets.model.files import graph_of, lfs_pointer
 
 _POINTER_BYTES = 1024
 _MOST_COMMITS = 2000
@@ -31,7 +32,7 @@ class GitModels:
         path = posixpath.normpath(path)
         found = self.repository.objects([f"{commit}:./{path}"])[0]
         if found is None:
-            raise Unobtainable(f"{path} isn't in git at {commit[:9]}")
+            raise ModelNotFound(f"{path} isn't in git at {commit[:9]}")
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             self.repository.run("cat-file", "blob", found[0], stdout=file)
@@ -42,12 +43,12 @@ class GitModels:
             if not stays_inside(linked) or (
                 self.repository.text("ls-tree", commit, "--", literal(linked)) or ""
             ).startswith("120000"):
-                raise Unobtainable(f"git keeps only a link at {path}")
+                raise ModelNotFound(f"git keeps only a link at {path}")
             self._extract(commit, linked, target)
 
     def _smudge(self, pointer: bytes, path: str, target: Path) -> None:
         if self.repository.text("lfs", "version") is None:
-            raise Unobtainable(f"{path} is in Git LFS, and git-lfs isn't installed")
+            raise ModelNotFound(f"{path} is in Git LFS, and git-lfs isn't installed")
         try:
             with target.open("wb") as file:
                 # Runners that skip LFS on checkout set this, which would leave us the pointer.
@@ -68,22 +69,22 @@ class GitModels:
                     *settings, "lfs", "smudge", "--", f"./{path}", stdin=pointer, stdout=file, variables=skip
                 )
         except GitError as error:
-            raise Unobtainable(
+            raise ModelNotFound(
                 f"Git LFS can't fetch {path}" + (" offline" if self._offline else f": {error}")
             ) from None
 
-    def candidates(self, model: Json, first: list[str]) -> Iterator[tuple[str, str]]:
+    def candidates(self, model: ModelRecord, first: list[str]) -> Iterator[tuple[str, str]]:
         """Commits and paths that may hold the recorded model, likeliest first; `first` are commits to begin with."""
         seen: set[tuple[str, str]] = set()
         plausible = (place for places in self._places(model, first) for place in self._plausible(model, places, seen))
         return itertools.islice(plausible, _MOST_CANDIDATES)
 
-    def _places(self, model: Json, first: list[str]) -> Iterator[list[tuple[str, str]]]:
-        path = model.get("path", "")
+    def _places(self, model: ModelRecord, first: list[str]) -> Iterator[list[tuple[str, str]]]:
+        path = model.path or ""
         if stays_inside(path) and "\n" not in path:
             yield [(commit, path) for commit in first]
             # With external data, a commit that changed only the weights counts too.
-            watched = posixpath.dirname(path) or "." if "file_digest" in model else path
+            watched = posixpath.dirname(path) or "." if model.file_digest else path
             commits = self.repository.text(
                 "rev-list", f"-{_MOST_COMMITS}", "--all", *first, "--full-history", "--", literal(watched)
             )
@@ -97,10 +98,10 @@ class GitModels:
         yield [(lines[0], name) for lines in entries for name in lines[1:] if name and not name.startswith('"')]
 
     def _plausible(
-        self, model: Json, places: list[tuple[str, str]], seen: set[tuple[str, str]]
+        self, model: ModelRecord, places: list[tuple[str, str]], seen: set[tuple[str, str]]
     ) -> Iterator[tuple[str, str]]:
         """Sizes and LFS pointers rule out nearly all, without a model being read."""
-        whole = "file_digest" not in model
+        whole = model.file_digest is None
         for (commit, path), found in zip(
             places, self.repository.objects([f"{c}:./{p}" for c, p in places]), strict=True
         ):
@@ -111,9 +112,9 @@ class GitModels:
                 lfs_pointer(self.repository.run("cat-file", "blob", found[0])) if found[1] < _POINTER_BYTES else None
             )
             if pointer:
-                if pointer[0] == model.get("file_digest", model["digest"]):
+                if pointer[0] == (model.file_digest or model.digest):
                     yield commit, path
-            elif found[1] == model["size"] or found[1] < _POINTER_BYTES or (not whole and found[1] < model["size"]):
+            elif found[1] == model.size or found[1] < _POINTER_BYTES or (not whole and found[1] < model.size):
                 yield commit, path
 
     def deepen(self, commits: int) -> None:

@@ -11,7 +11,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.config.model_refs import HubFile
+from pytest_ortperf.config.model_refs import HubAddress
 from pytest_ortperf.domain.errors import Unobtainable, UsageError
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.environments.virtualenvs import Environments
@@ -32,7 +32,7 @@ sys.stdout.buffer.write(b"\\n" + path.encode())
 """
 
 
-def download(wanted: HubFile, environments: Environments, offline: bool) -> tuple[Path, HubFile]:
+def download(wanted: HubAddress, environments: Environments, offline: bool) -> tuple[Path, HubAddress]:
     """The model in the hub's cache, with its external data, and the commit that it came from."""
     address = f"hf://{wanted.repo}/{wanted.file}" + (f"@{wanted.revision}" if wanted.revision else "")
     python = sys.executable

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_ortperf.domain.errors import OrtperfError, Unobtainable, UsageError
+from pytest_ortperf.domain.errors import ModelNotFound, OrtperfError, UsageError
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.targets.model.files import ModelFiles, graph_of
 
@@ -44,11 +44,11 @@ class TeamStore:
                     self._system.mv(draft, target)
 
     def has(self, digest: str) -> bool:
-        with self._failing(Unobtainable, "read"):
+        with self._failing(ModelNotFound, "read"):
             return bool(self._system.exists(f"{self._top}/{digest}/model"))
 
     def fill(self, digest: str, path: Path) -> None:
-        with self._failing(Unobtainable, "read"):
+        with self._failing(ModelNotFound, "read"):
             self._system.get_file(f"{self._top}/{digest}/model", str(path))
             graph = graph_of(path)
             for location in graph.external_files if graph else ():

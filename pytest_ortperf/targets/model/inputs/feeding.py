@@ -9,27 +9,29 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.elements import ELEMENTS
 from pytest_ortperf.domain.errors import RunError, UsageError, WorkerError
-from pytest_ortperf.domain.results import Json
+from pytest_ortperf.domain.notes import Note, TestDataUnused
+from pytest_ortperf.domain.records import WorkloadRecord
 from pytest_ortperf.environments import sessions
 from pytest_ortperf.environments.builds import Runtime, worker_environment
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.system.workers import Launcher
 from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import real_inputs, workloads
 from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.targets.model.inputs.workloads import Request, Workload
+from pytest_ortperf.worker.messages import ReadSignature
 
 _ELEMENT_NUMBERS = {element.name: number for number, element in ELEMENTS.items()}
 
 
-def graph_for(lab: Lab, reader: ModelReader, model: ModelFiles, runtime: Runtime, case: Case) -> Graph:
+def graph_for(launcher: Launcher, reader: ModelReader, model: ModelFiles, runtime: Runtime, case: Case) -> Graph:
     """An .ort file shows only its inputs, and only to onnxruntime."""
     if graph := reader.graph(model.path):
         return graph
-    worker = lab.launcher.start(runtime.python, worker_environment(runtime.python, case.env))
+    worker = launcher.start(runtime.python, worker_environment(runtime.python, case.env))
     try:
         spec = sessions.session_spec(runtime, CPU, {**case.options, "io_binding": "false"}, 1)
-        listed = worker.ask("signature", case.rules.timeout, spec=spec, model=str(model.path))["inputs"]
+        listed = worker.ask(ReadSignature(spec, str(model.path)), case.rules.timeout).inputs
     except WorkerError as error:
         raise UsageError(f"{runtime.label} can't read {model.path}: {error}\nConvert the model again.") from None
     finally:
@@ -46,11 +48,12 @@ def _described_input(name: str, type_name: str, shape: list[int | str | None]) -
 
 
 def request_for(
-    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: Json | None, root: Path
-) -> tuple[Request, list[str]]:
+    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path
+) -> tuple[Request, list[Note]]:
     """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept."""
-    rules, notes = case.rules, []
-    kept = {name: size for name, size in stored["dims"].items() if name in stored["chosen"]} if stored else {}
+    rules = case.rules
+    notes: list[Note] = []
+    kept = {name: size for name, size in stored.dims.items() if name in stored.chosen} if stored else {}
     wishes = Wishes(case.dims, rules.shape, kept)
     workloads.check_names(graph, wishes, case.optional_names)
     real, source = [], "generated"
@@ -65,8 +68,8 @@ def request_for(
         try:
             real, source = real_inputs.from_files(beside, graph), f"{beside[0].name} beside the model"
         except UsageError as error:
-            notes.append(f"The test data beside the model isn't used: {error}")
-    return Request(wishes, rules.seed, real, source, stored.get("integers") if stored else None), notes
+            notes.append(TestDataUnused(error))
+    return Request(wishes, rules.seed, real, source, stored.integers if stored else None), notes
 
 
 def guess_again(graph: Graph, failed: Workload, error: RunError, runs: Callable[[Workload], object]) -> Workload:

@@ -1,6 +1,5 @@
 """Inputs that the user has: files and arrays, checked against the model. Nothing is unpickled."""
 
-import json
 import os
 import re
 import zipfile
@@ -15,7 +14,7 @@ import numpy as np
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.text import read_text
+from pytest_ortperf.domain.text import read_json
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import shapes, tensor_files
 from pytest_ortperf.targets.model.wire import Malformed
@@ -113,10 +112,7 @@ def _numpy(path: Path) -> Any:
 
 
 def _json(path: Path, names: set[str]) -> list[Any]:
-    try:
-        loaded = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f'{path} is not valid JSON: {error}. Write it like {{"input": [[1, 2]]}}.') from None
+    loaded = read_json(path, 'Write it like {"input": [[1, 2]]}.')
     if isinstance(loaded, dict) and list(loaded) == ["inputs"] and "inputs" not in names:
         loaded = loaded["inputs"]
     return loaded if isinstance(loaded, list) and loaded and all(isinstance(one, dict) for one in loaded) else [loaded]

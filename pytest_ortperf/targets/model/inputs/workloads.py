@@ -1,14 +1,16 @@
 """A workload: the feeds that a case is timed on, and what a baseline keeps of them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pytest_ortperf.domain.elements import ELEMENTS, pack
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.results import Json
-from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.notes import InputsChosen
+from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
 from pytest_ortperf.domain.units import format_bytes
 from pytest_ortperf.system import files, host
 from pytest_ortperf.targets.model.graph import Graph
@@ -52,33 +54,41 @@ class Workload:
         values.save(str(path), [{name: pack(value) for name, value in feed.items()} for feed in self.feeds])
         return files.sha256_of(path)
 
-    def record(self, digest: str) -> Json:
-        record = {
-            "dims": self.dims,
-            "chosen": sorted(self.chosen),
-            "seed": self.request.seed,
-            "inputs": digest,
-        }
-        return record if self.request.integers is None else record | {"integers": self.request.integers}
+    def record(self, digest: str) -> WorkloadRecord:
+        counts = Counter(tuple((name, str(shape_of(value))) for name, value in feed.items()) for feed in self.feeds)
+        return WorkloadRecord(
+            dims=self.dims,
+            chosen=sorted(self.chosen),
+            seed=self.request.seed,
+            digest=digest,
+            integers=self.request.integers,
+            feeds=[FeedShapes(count, dict(inputs)) for inputs, count in counts.items()],
+        )
 
-    def describe(self) -> str | None:
+    def note(self) -> InputsChosen | None:
         """What was decided for the user; None if nothing was."""
-        parts = []
-        if self.request.real:
-            parts.append(f"{counted(len(self.feeds), 'feed')} from {self.request.source}")
-            parts += [f"generated {', '.join(self.generated[:6])}"] if self.generated else []
-            if ignored := sorted(
-                {name for feed in self.request.real for name in feed} - {name for feed in self.feeds for name in feed}
-            ):
-                parts.append(f"ignored {', '.join(ignored[:6])}: an initializer keeps the model's own value")
-        if self.chosen:
-            sizes = [f"{name}={self.dims[name]}" for name in self.chosen]
-            parts.append("chose " + ", ".join(sizes[:8]) + (f" and {len(sizes) - 8} more" if len(sizes) > 8 else ""))
-        if self.request.wishes.defaults:
-            parts.append("the usual sizes don't run, so check these")
-        if self.request.integers is not None:
-            parts.append(f"integer inputs are {self.request.integers}, since others don't run")
-        return "inputs: " + "; ".join(parts) if parts else None
+        request = self.request
+        if not (request.real or self.chosen or request.integers is not None):
+            return None
+        given, fed = ({name for feed in feeds for name in feed} for feeds in (request.real, self.feeds))
+        return InputsChosen(
+            source=request.source if request.real else None,
+            feed_count=len(self.feeds),
+            generated=self.generated,
+            ignored=sorted(given - fed),
+            sizes={name: self.dims[name] for name in self.chosen},
+            usual_sizes_failed=bool(request.wishes.defaults),
+            integers=request.integers,
+        )
+
+
+def shape_of(value: Any) -> InputShape:
+    if isinstance(value, dict):
+        return InputShape("map", (len(value),))
+    if isinstance(value, list):
+        largest = max(map(shape_of, value), key=lambda item: math.prod(item.sizes), default=InputShape("none", ()))
+        return largest._replace(items=len(value))
+    return InputShape(value.dtype.name, value.shape)
 
 
 def check_names(graph: Graph, wishes: shapes.Wishes, optional: frozenset[str]) -> None:
@@ -95,7 +105,7 @@ def check_names(graph: Graph, wishes: shapes.Wishes, optional: frozenset[str]) -
 
 
 def build(graph: Graph, request: Request, old: Graph | None = None) -> Workload:
-    completed = [_complete(graph, request, given, {}, old) for given in request.real or [{}]]
+    completed = [complete(graph, request, given, {}, old) for given in request.real or [{}]]
     chosen = completed[0][1]
     generated = [name for name in completed[0][0] if not request.real or name not in request.real[0]]
     return Workload(
@@ -105,11 +115,11 @@ def build(graph: Graph, request: Request, old: Graph | None = None) -> Workload:
 
 def for_old_model(workload: Workload, new: Graph, old: Graph) -> Workload:
     request = replace(workload.request, wishes=shapes.Wishes(kept=workload.dims))
-    feeds = [_complete(old, request, *matching.translate(feed, new, old), None)[0] for feed in workload.feeds]
+    feeds = [complete(old, request, *matching.translate(feed, new, old), None)[0] for feed in workload.feeds]
     return replace(workload, feeds=feeds)
 
 
-def _complete(
+def complete(
     graph: Graph, request: Request, given: Feed, forced: Mapping[str, shapes.Shape], old: Graph | None
 ) -> tuple[Feed, shapes.Shapes]:
     """A whole feed: what was given, and the rest generated to match."""

@@ -1,4 +1,4 @@
-"""From two profiles to where the time went, and the one sentence that says why."""
+"""From two profiles to where the time went, and its cause."""
 
 import difflib
 import functools
@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.domain.intervals import trimmed_interval
-from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.units import format_change, format_ms
-from pytest_ortperf.measure.scores import middle_mean
+from pytest_ortperf.domain import explanations as why
+from pytest_ortperf.domain.changes import Change
+from pytest_ortperf.domain.explanations import Tensors
+from pytest_ortperf.domain.placement import CPU_PROVIDER, moved_to_cpu
+from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
 from pytest_ortperf.targets.model.operators import placement
-from pytest_ortperf.targets.model.operators.profiles import NodeTimes, Profile, Tensors
+from pytest_ortperf.targets.model.operators.profiles import Node, Profile
 
 _FUSED = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention", "RotaryEmbedding"),
@@ -30,6 +31,7 @@ _FUSED = {
 }
 _OVERHEAD = ("Cast", "Transpose", "Memcpy", "Reorder", "QuantizeLinear", "DequantizeLinear")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU")
+# A shift of less than this share of a call isn't listed.
 _LEAST_SHARE = 0.01
 
 
@@ -38,8 +40,8 @@ class Shift:
     """One operator type, or one node, on both sides."""
 
     op: str
-    old: Sequence[NodeTimes]
-    new: Sequence[NodeTimes]
+    old: Sequence[Node]
+    new: Sequence[Node]
 
     @property
     def old_ms(self) -> float:
@@ -59,7 +61,7 @@ class Shift:
         return middle_mean(self._differences_us) / 1e3 if self._differences_us else _typical_ms(self.new) - self.old_ms
 
     @property
-    def node(self) -> NodeTimes:
+    def node(self) -> Node:
         return (self.new or self.old)[0]
 
     @property
@@ -82,15 +84,15 @@ class Shift:
         return interval.low > 0 or interval.high < 0
 
 
-def _turns_us(nodes: Sequence[NodeTimes]) -> list[float]:
+def _turns_us(nodes: Sequence[Node]) -> list[float]:
     return [sum(turn) for turn in zip(*(node.turns_us for node in nodes), strict=False)]
 
 
-def _typical_ms(nodes: Sequence[NodeTimes]) -> float:
+def _typical_ms(nodes: Sequence[Node]) -> float:
     return statistics.median(_turns_us(nodes) or [0]) / 1e3
 
 
-def _aligned(old: list[NodeTimes], new: list[NodeTimes]) -> list[Shift]:
+def _aligned(old: list[Node], new: list[Node]) -> list[Shift]:
     """Matches nodes by where they stand and what they produce, since exporters rename them freely."""
     keys = [[(node.op, node.inside, node.outputs) for node in nodes] for nodes in (old, new)]
     shortest = min(len(old), len(new))
@@ -106,7 +108,7 @@ def _aligned(old: list[NodeTimes], new: list[NodeTimes]) -> list[Shift]:
         blocks += [(a + head, b + head, c + head, d + head) for _, a, b, c, d in matcher.get_opcodes()]
     shifts = []
     for old_from, old_to, new_from, new_to in blocks:
-        waiting: dict[str, list[NodeTimes]] = {}
+        waiting: dict[str, list[Node]] = {}
         for node in reversed(old[old_from:old_to]):
             waiting.setdefault(node.op, []).append(node)
         for node in new[new_from:new_to]:
@@ -115,7 +117,7 @@ def _aligned(old: list[NodeTimes], new: list[NodeTimes]) -> list[Shift]:
     return shifts
 
 
-def _precision(node: NodeTimes) -> str | None:
+def _precision(node: Node) -> str | None:
     if not any(name in node.op for name in _PRODUCTS):
         return None
     if "NBits" in node.op or "Bnb4" in node.op:
@@ -126,12 +128,9 @@ def _precision(node: NodeTimes) -> str | None:
     return {"float": "float32", "double": "float64", "MLFloat16": "float16", "BFloat16": "bfloat16"}.get(kind, kind)
 
 
-def _shapes(tensors: Tensors) -> str:
-    return ", ".join("x".join(map(str, shape)) or "scalar" for _, shape in tensors[:2])
-
-
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {op}" for op, count in counts.most_common(4))
+def _shapes(tensors: Tensors) -> list[tuple[int, ...]]:
+    """Of the data and the main weight. Later inputs are biases and settings."""
+    return [shape for _, shape in tensors[:2]]
 
 
 class Differences:
@@ -157,49 +156,37 @@ class Differences:
             for shifts in (by_op, self._by_node)
         )
 
-    def graph_changes(self) -> list[str]:
+    def graph_changes(self) -> list[why.GraphChange]:
+        """The likeliest to cost time comes first."""
         gained = self._counts[1] - self._counts[0]
         overhead = Counter({op: count for op, count in gained.items() if op.startswith(_OVERHEAD)})
-        moved = placement.lost_to_cpu(placement.placement_of(self._old), placement.placement_of(self._new))
+        moved = moved_to_cpu(placement.placement_of(self._old), placement.placement_of(self._new))
+        was_accelerated = any(node.provider != CPU_PROVIDER for node in self._old.nodes)
         changes = [
-            moved if any(node.provider != "CPUExecutionProvider" for node in self._old.nodes) else None,
-            self._precision_change(),
-            self._lost_fusions(),
-            f"added {_listed(overhead)}" if overhead else None,
+            moved if moved.counts and was_accelerated else None,
+            self._precision_change() or self._lost_fusions(),
+            why.OverheadAdded(overhead) if overhead else None,
         ]
-        return [change.rstrip(".") for change in changes if change]
+        return [change for change in changes if change]
 
-    def _precision_change(self) -> str | None:
+    def _precision_change(self) -> why.PrecisionChanged | None:
         before, after = (Counter(filter(None, map(_precision, side.nodes))) for side in (self._old, self._new))
         lost, gained = before - after, after - before
         if not (lost and gained):
             return None
         was, now = lost.most_common(1)[0][0], gained.most_common(1)[0][0]
         ops = Counter(node.op for node in self._new.nodes if _precision(node) == now)
-        return f"precision went from {was} to {now} in {counted(gained[now], ops.most_common(1)[0][0] + ' node')}"
+        return why.PrecisionChanged(was, now, ops.most_common(1)[0][0], gained[now])
 
-    def _lost_fusions(self) -> str | None:
+    def _lost_fusions(self) -> why.FusionsLost | None:
         lost = Counter({op: count for op, count in (self._counts[0] - self._counts[1]).items() if op in _FUSED})
         gained = self._counts[1] - self._counts[0]
-        if not (lost and gained) or self._precision_change():
-            return None
-        verb = "node is" if lost.total() == 1 else "nodes are"
-        return f"{_listed(lost)} {verb} no longer fused; the graph gained {_listed(gained)}"
+        return why.FusionsLost(lost, gained) if lost and gained else None
 
-    def cause(self, blamed: str | None) -> str:
-        """`blamed` is what else changed, for when the graph didn't."""
-        if not self.operators and not self.nodes:
-            return "no operator stands out from the noise" + (f"; what changed is {blamed}" if blamed else "")
+    def cause(self, suspects: Sequence[Change] = ()) -> why.Cause:
+        """`suspects` is what else changed, for when the graph didn't."""
         if self.total_ms <= 0 or not any(shift.delta_ms > 0 for shift in (*self.operators, *self.nodes)):
-            return "no operator got slower overall" + (f"; what changed is {blamed}" if blamed else "")
-        half = self.total_ms / 2
-        gained = self._counts[1] - self._counts[0]
-        structural = sum(shift.delta_ms for shift in self.operators if shift.op in gained)
-        changes = self.graph_changes()
-        if changes and changes[0].startswith("added"):
-            is_to_blame = (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
-        else:
-            is_to_blame = structural >= half / 2 or not gained
+            return why.NoOperatorSlower(within_noise=not (self.operators or self.nodes), suspects=suspects)
         reshaped = [
             shift
             for shift in self._by_node
@@ -207,53 +194,48 @@ class Differences:
             and shift.old
             and (shift.old[0].outputs, shift.old[0].inputs) != (shift.node.outputs, shift.node.inputs)
         ]
-        # A fusion lost elsewhere is not the cause of what a wider layer costs.
-        wider = sum(shift.delta_ms for shift in reshaped if shift.is_resized)
-        if changes and is_to_blame and (wider < 1.5 * half or changes[0] != self._lost_fusions()):
-            return changes[0]
-        if reshaped and sum(shift.delta_ms for shift in reshaped) >= half:
+        for change in self.graph_changes()[:1]:
+            if self._accounts_for_it(change, reshaped):
+                return change
+        if reshaped and sum(shift.delta_ms for shift in reshaped) >= self.total_ms / 2:
             return self._grown(reshaped)
-        return self._slower_operator(blamed)
+        return self._slower_operator(suspects)
+
+    def _accounts_for_it(self, change: why.GraphChange, reshaped: list[Shift]) -> bool:
+        if isinstance(change, why.OverheadAdded):
+            return (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
+        # A fusion lost elsewhere is not the cause of what a wider layer costs.
+        wider_ms = sum(shift.delta_ms for shift in reshaped if shift.is_resized)
+        if isinstance(change, why.FusionsLost) and wider_ms >= 0.75 * self.total_ms:
+            return False
+        gained = self._counts[1] - self._counts[0]
+        return not gained or sum(shift.delta_ms for shift in self.operators if shift.op in gained) >= self.total_ms / 4
 
     @staticmethod
-    def _grown(reshaped: list[Shift]) -> str:
+    def _grown(reshaped: list[Shift]) -> why.NodeReshaped:
         most = max(shift.delta_ms for shift in reshaped)
         # A wider layer also slows the one that reads it; the one whose output grew is the cause.
         top = max(
             (shift for shift in reshaped if shift.delta_ms >= most / 3),
             key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms),
         )
-        side = "outputs" if top.old[0].outputs != top.node.outputs else "inputs"
-        was, now = (getattr(node, side) for node in (top.old[0], top.node))
-        if _shapes(was) == _shapes(now) and was and now:
-            change = f"changed type: its {side[:-1]} went from {was[0][0]} to {now[0][0]}"
-        else:
-            change = f"grew: its {side[:-1]} went from {_shapes(was)} to {_shapes(now)}"
-        others = f"; {counted(len(reshaped) - 1, 'other node')} changed with it" if len(reshaped) > 1 else ""
-        return f"the {top.op} node {top.node.name!r} {change} (+{format_ms(top.delta_ms)}){others}"
+        was, now, others = top.old[0], top.node, len(reshaped) - 1
+        if was.outputs != now.outputs:
+            return why.NodeReshaped(top.op, now.name, "output", was.outputs, now.outputs, top.delta_ms, others)
+        return why.NodeReshaped(top.op, now.name, "input", was.inputs, now.inputs, top.delta_ms, others)
 
-    def _slower_operator(self, blamed: str | None) -> str:
+    def _slower_operator(self, suspects: Sequence[Change]) -> why.Cause:
         slower = [shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0]
         # More trips also cost the Loop itself, but it is its body that shows them.
         top = next((shift for shift in slower if shift.node.inside == slower[0].op and shift.more_runs >= 1), slower[0])
-        cost = f"+{format_ms(top.delta_ms)}"
         if len(top.new) > len(top.old):
-            added = counted(len(top.new) - len(top.old), f"{'more ' if top.old else 'new '}{top.op} node")
-            return f"{added} ({len(top.old)} -> {len(top.new)}, {cost})"
-        runs = [sum(node.runs for node in nodes) for nodes in (top.old, top.new)]
-        if runs[1] > runs[0] * 1.01:
-            return (
-                f"{top.op} runs {runs[1]:.4g} times a call inside {top.node.inside or 'the graph'}, "
-                f"up from {runs[0]:.4g} ({cost})"
-            )
-        subject = top.op
-        if (
-            len(top.new) > 1
-            and self.nodes
-            and self.nodes[0].op == top.op
-            and self.nodes[0].delta_ms >= self.total_ms / 2
-        ):
-            top = self.nodes[0]
-            subject = f"the {top.op} node {top.node.name!r}"
-        change = format_change(top.new_ms / max(top.old_ms, 1e-3))
-        return f"{subject} got slower ({change}, {cost})" + (f" with {blamed}" if blamed else "")
+            return why.NodesAdded(top.op, len(top.old), len(top.new), top.delta_ms)
+        old_runs, new_runs = (sum(node.runs for node in nodes) for nodes in (top.old, top.new))
+        if new_runs > old_runs * 1.01:
+            return why.MoreRuns(top.op, top.node.inside, old_runs, new_runs, top.delta_ms)
+        name = None
+        slowest_node = self.nodes[0] if self.nodes and len(top.new) > 1 else None
+        if slowest_node and slowest_node.op == top.op and slowest_node.delta_ms >= self.total_ms / 2:
+            top, name = slowest_node, slowest_node.node.name
+        # A profile's clock counts whole microseconds.
+        return why.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), top.delta_ms, suspects)

@@ -6,25 +6,30 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pytest_ortperf.environments.lab import Lab
+from pytest_ortperf.domain.explanations import Tensors
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.subjects import lease
+from pytest_ortperf.worker.messages import EndProfile
+
+if TYPE_CHECKING:
+    from pytest_ortperf.targets.model.subject import ModelSubject
 
 _PASS_NS = 400_000_000
-_CALLS_IN_A_TURN = 2
+# A cycle is one call on each feed.
+_CYCLES_IN_A_TURN = 2
 _MOST_TURNS = 6
 _KERNEL = "_kernel_time"
 # A provider that compiles a subgraph names it by a hash or a count, which changes with the model.
 _COMPILED = re.compile(r".*[-_]\d+$")
-Tensors = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass
-class NodeTimes:
+class Node:
     """One node of the optimised graph."""
 
     name: str
@@ -43,40 +48,40 @@ class NodeTimes:
 @dataclass(frozen=True)
 class Profile:
     path: Path
-    nodes: list[NodeTimes]
+    nodes: list[Node]
     """In the order in which they ran."""
     start_ms: float
     """Loading and the first call, which is when providers compile."""
 
 
-def take_profiles(lab: Lab, subjects: Sequence[Subject], paths: Sequence[Path], brief: bool = False) -> list[Profile]:
+def take_profiles(
+    machine: Machine, subjects: Sequence["ModelSubject"], paths: Sequence[Path], brief: bool = False
+) -> list[Profile]:
     """The subjects take turns. `brief` is enough to see where nodes run, not how long."""
-    with lease(lab, *subjects) as cores, contextlib.ExitStack() as stack:
+    with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
         sides = []
         for subject, path in zip(subjects, paths, strict=True):
-            profiling = {
-                "enable_profiling": True,
-                "profile_file_prefix": str(lab.scratch / f"profile-{path.stem}"),
-            }
-            sides.append(stack.enter_context(Side(lab, subject, cores, profiling)))
+            profiled = replace(subject, profile_prefix=machine.scratch / f"profile-{path.stem}")
+            sides.append(stack.enter_context(Side(machine.launcher, profiled, cores)))
             sides[-1].load()
             sides[-1].first_calls()
             sides[-1].pause()
-        feeds, slowest = subjects[0].feed_count, max(side.call_ns for side in sides)
-        calls = feeds * (_CALLS_IN_A_TURN if slowest * feeds < _PASS_NS / 20 else 1)
+        slowest = max(side.call_ns for side in sides)
+        cycle_ns = slowest * max(subject.feed_count for subject in subjects)
+        cycles = _CYCLES_IN_A_TURN if cycle_ns < _PASS_NS / 20 else 1
         least = 0 if slowest > 10 * _PASS_NS else 1 if slowest > _PASS_NS else 4
-        turns = 0 if brief else max(least, min(_MOST_TURNS, int(_PASS_NS / (slowest * calls))))
+        turns = 0 if brief else max(least, min(_MOST_TURNS, int(_PASS_NS / (cycle_ns * cycles))))
         for side in sides * turns:
             side.resume()
-            side.run(calls)
+            side.run(cycles * side.subject.feed_count)
             side.pause()
         for side, path in zip(sides, paths, strict=True):
             side.resume()
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(side.ask("end_profile")["path"], path)
+            shutil.move(side.ask(EndProfile()).path, path)
             side.worker.close()
     return [
-        Profile(path, _read(path, feeds, calls), (side.load_ns + side.first_ns[0]) / 1e6)
+        Profile(path, _read(path, side.subject.feed_count, cycles), (side.load_ns + side.first_ns[0]) / 1e6)
         for side, path in zip(sides, paths, strict=True)
     ]
 
@@ -95,8 +100,9 @@ def _tensors(listed: Any) -> Tensors:
     return tuple((kind, tuple(shape)) for entry in listed or () for kind, shape in entry.items())
 
 
-def _read(path: Path, feeds: int, calls_in_a_turn: int) -> list[NodeTimes]:
-    nodes: dict[tuple[str, str, str], NodeTimes] = {}
+def _read(path: Path, feeds: int, cycles_in_a_turn: int) -> list[Node]:
+    calls_in_a_turn = feeds * cycles_in_a_turn
+    nodes: dict[tuple[str, str, str], Node] = {}
     spans: list[tuple[int, int, int, tuple[str, str, str], int]] = []
     starts = []
     for order, event in enumerate(_events(path)):
@@ -110,9 +116,7 @@ def _read(path: Path, feeds: int, calls_in_a_turn: int) -> list[NodeTimes]:
                     _tensors(arguments.get("input_type_shape")),
                     _tensors(arguments.get("output_type_shape")),
                 )
-                nodes[key] = NodeTimes(
-                    key[0], _COMPILED.sub("Compiled", key[1]), arguments.get("provider", ""), *tensors
-                )
+                nodes[key] = Node(key[0], _COMPILED.sub("Compiled", key[1]), arguments.get("provider", ""), *tensors)
             # A body's nodes are written before the node that holds them, hence the order reversed.
             spans.append((event["ts"], -event["dur"], -order, key, event.get("tid", 0)))
     own_us = {key: [0.0] * max(1, len(starts)) for key in nodes}

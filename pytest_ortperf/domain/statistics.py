@@ -1,12 +1,16 @@
-"""Confidence intervals. Pure functions, with no randomness."""
+"""Quantiles, robust means and confidence intervals. Pure functions, with no randomness."""
 
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# The share that is cut from each end. It drops one outlier on either side from seven values on.
 _TRIM = 0.15
 _ROUNDING = 1e-9
+LEAST_DEVIATION = 0.007
+"""Of a log ratio between two processes. Even on a quiet machine, runs of one model differ by about this much."""
 
 
 class Interval(NamedTuple):
@@ -71,3 +75,16 @@ def trimmed_interval(
     deviation = max(math.sqrt(variance) / (1 - 2 * cut), least_deviation)
     margin = t_multiplier(confidence, max(1, round(count * (1 - 2 * cut)) - 1)) * deviation / math.sqrt(count)
     return Interval(estimate, estimate - margin, estimate + margin)
+
+
+def quantile(ordered: Sequence[float], share: float) -> float:
+    """With linear interpolation, as numpy's default."""
+    position = share * (len(ordered) - 1)
+    below = int(position)
+    return ordered[below] + (ordered[min(below + 1, len(ordered) - 1)] - ordered[below]) * (position - below)
+
+
+def middle_mean(values: Sequence[float]) -> float:
+    """The mean of the middle half, or interquartile mean."""
+    ordered, cut = sorted(values), len(values) // 4
+    return statistics.fmean(ordered[cut : len(ordered) - cut])

@@ -1,0 +1,144 @@
+"""A check is one limit that a case must keep. Every check gets an answer, even if that is "not made"."""
+
+import re
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from pytest_ortperf.domain.errors import Unobtainable
+from pytest_ortperf.domain.evidence import OutputDifference
+from pytest_ortperf.domain.metrics import Metric
+
+
+class Against(StrEnum):
+    """What a metric is held against."""
+
+    OLD_SIDE = "old_side"
+    """The old side as it was recorded, with its workload."""
+    SAME_WORK = "old_side_same_work"
+    """The old side on today's workload. It is checked as well when the workload and something else have changed."""
+    STORED_TIMES = "stored_times"
+    CPU = "cpu"
+    """The outputs of today's model on the CPU."""
+    BUDGET = "budget"
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether it has nothing to do with a baseline, so that no update can accept a failure."""
+        return self in (Against.CPU, Against.BUDGET)
+
+
+class Check(Struct, frozen=True):
+    metric: Metric
+    against: Against
+    limit: float
+    """A budget is in the metric's unit. A tolerance is the fraction by which the metric may get worse."""
+    allowance: float | None = None
+    """The wider limit that the branch's own update has accepted, if there is one."""
+    is_default: bool = False
+    """The user didn't set this limit."""
+
+
+class Reason(Struct, frozen=True):
+    """Why a check is undecided, or was not made."""
+
+    @property
+    def code(self) -> str:
+        """Its name in the JSON report."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+
+class NotMeasured(Reason, frozen=True):
+    """The case was skipped, or ended in an error."""
+
+
+class NoBaseline(Reason, frozen=True):
+    pass
+
+
+class NothingChanged(Reason, frozen=True):
+    """Nothing is replayed, since nothing recorded has changed; and no stored times apply."""
+
+    inputs_differ: bool
+    """This machine has times, but for other values or shapes."""
+
+
+class NoOldSide(Reason, frozen=True):
+    obstacle: Unobtainable
+
+
+class NoStoredTimes(Reason, frozen=True):
+    """Stored times were asked for, and none apply."""
+
+    inputs_differ: bool
+
+
+class NotStored(Reason, frozen=True):
+    """The stored times lack this metric, since it wasn't gated when they were recorded."""
+
+
+class NeedsReplay(Reason, frozen=True):
+    """Stored times can't show this metric."""
+
+
+class OnlyInputsChanged(Reason, frozen=True):
+    """Both sides are the same but for their inputs, so their outputs have no reason to agree."""
+
+
+class NotMeasurable(Reason, frozen=True):
+    """This system doesn't give the metric."""
+
+
+class OutOfTime(Reason, frozen=True):
+    pass
+
+
+class MachineSlower(Reason, frozen=True):
+    slowdown: float
+    """Of the reference workload that slowed most, as a ratio."""
+
+
+class MachineFaster(Reason, frozen=True):
+    hidden_slowdown: float
+    """The ratio that the machine's gain could be hiding."""
+
+
+class Ratio(NamedTuple):
+    """New over old. Stored times have no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+class State(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    UNDECIDED = "undecided"
+    NOT_MADE = "not_made"
+
+
+class MovedNodes(Struct, frozen=True):
+    """Nodes that went from an accelerator to the CPU, counted by operator."""
+
+    counts: dict[str, int]
+
+    @property
+    def amount(self) -> int:
+        return sum(self.counts.values())
+
+
+class Answer(Struct, frozen=True):
+    check: Check
+    state: State
+    reason: Reason | None = None
+    found: Ratio | OutputDifference | MovedNodes | float | None = None
+    """What was measured. For a budget, it is a figure in the metric's unit."""
+    is_improvement: bool = False
+    is_allowed: bool = False
+    """It failed, but not by more than the check's allowance."""
+
+
+def not_made(check: Check, reason: Reason) -> Answer:
+    return Answer(check, State.NOT_MADE, reason)

@@ -1,0 +1,194 @@
+"""What a user should know about a case, though it changes no verdict. report/notes.py puts each into words."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from pytest_ortperf.domain.changes import Change
+from pytest_ortperf.domain.checks import Check, MovedNodes, Ratio, Reason
+from pytest_ortperf.domain.errors import OrtperfError, Unobtainable
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.records import RuntimeRecord
+
+
+class Note(Struct, frozen=True):
+    pass
+
+
+# About the inputs
+
+
+class InputsChosen(Note, frozen=True):
+    source: str | None
+    """Where real inputs came from, if there are any."""
+    feed_count: int
+    generated: Sequence[str]
+    ignored: Sequence[str]
+    """Values that were given for initializers."""
+    sizes: Mapping[str, int]
+    usual_sizes_failed: bool
+    integers: int | None
+
+
+class TestDataUnused(Note, frozen=True):
+    error: OrtperfError
+
+
+class OutputsNotFinite(Note, frozen=True):
+    names: Sequence[str]
+
+
+# About settings that have no effect
+
+
+class NoOpenMp(Note, frozen=True):
+    variable: str
+    runtime: str
+
+
+class ThreadVariableIgnored(Note, frozen=True):
+    variable: str
+
+
+class UnknownOption(Note, frozen=True):
+    key: str
+    runtime: str
+    known: Sequence[str]
+
+
+class CpuOptionIgnored(Note, frozen=True):
+    key: str
+
+
+class InterThreadsIgnored(Note, frozen=True):
+    pass
+
+
+# About which baseline was used
+
+
+class FormerId(Note, frozen=True):
+    id: str
+
+
+class NamesakeGone(Note, frozen=True):
+    """A file of the same name had a baseline, and nothing shows that this one is that file."""
+
+    path: str
+
+
+class NotInTheBase(Note, frozen=True):
+    ref: str
+
+
+class BaselineBehind(Note, frozen=True):
+    changes: Sequence[Change]
+    improved: bool
+
+
+class ContextChanged(Note, frozen=True):
+    differences: Sequence[tuple[str, str | None, str | None]]
+
+
+class WheelNotRecorded(Note, frozen=True):
+    runtime: RuntimeRecord
+
+
+# About the comparison
+
+
+class SameFile(Note, frozen=True):
+    pass
+
+
+class OldRuntimeUsed(Note, frozen=True):
+    runtime: RuntimeRecord
+
+
+class FellBackToStoredTimes(Note, frozen=True):
+    obstacle: Unobtainable
+
+
+class StoredForOtherValues(Note, frozen=True):
+    pass
+
+
+class CheckNotMade(Note, frozen=True):
+    check: Check
+    reason: Reason
+
+
+class FasterThanStored(Note, frozen=True):
+    pass
+
+
+class AllowedForTheMachine(Note, frozen=True):
+    references_use_onnxruntime: bool
+
+
+class LargeChange(Note, frozen=True):
+    """In a metric that isn't gated."""
+
+    metric: Metric
+    ratio: Ratio
+
+
+class NodesMoved(Note, frozen=True):
+    nodes: MovedNodes
+
+
+class SlowerInTurns(Note, frozen=True):
+    in_turns_ms: float
+    alone_ms: float
+
+
+class TurnsAlone(Note, frozen=True):
+    """The two sides weren't on the device at the same time."""
+
+
+class EngineRebuilt(Note, frozen=True):
+    pass
+
+
+class GpuThrottled(Note, frozen=True):
+    causes: Sequence[str]
+
+
+class GpuShared(Note, frozen=True):
+    pass
+
+
+class ProfilingFailed(Note, frozen=True):
+    error: Exception
+
+
+# About keeping a model, so that it can be replayed later
+
+
+class NotCached(Note, frozen=True):
+    error: OSError
+
+
+class StoreOffline(Note, frozen=True):
+    pass
+
+
+class OutsideGit(Enum):
+    OUTSIDE_THE_PROJECT = auto()
+    NO_REPOSITORY = auto()
+    IGNORED = auto()
+    NOT_ADDED = auto()
+
+
+class NotInGit(Note, frozen=True):
+    why: OutsideGit
+
+
+class AnotherModelHere(Note, frozen=True):
+    path: str
+    measured_digest: str
+
+
+class NotReplayableHere(Note, frozen=True):
+    obstacle: Unobtainable

@@ -1,0 +1,212 @@
+"""The record of one case in a baseline file. docs/baselines.md describes each part."""
+
+import re
+from collections import Counter
+from fractions import Fraction
+from typing import Annotated, ClassVar, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.metrics import Metric
+
+# The bounds keep every product and quotient of stored figures finite.
+Positive = Annotated[float, Meta(gt=1e-9, lt=1e30)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Figure = Count | Annotated[float, Meta(ge=0, lt=1e30)]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Placement = dict[str, dict[str, Count]]
+"""For each provider, its nodes counted by operator."""
+
+_INPUT_SHAPE = r"\A(\w+)\[((?:[0-9]{1,18}x)*[0-9]{1,18})?\](?:\*([0-9]{1,6}))?\Z"
+
+
+class HubFile(Document, frozen=True):
+    repo: str
+    file: str
+    revision: str
+
+
+class ModelRecord(Document, frozen=True):
+    digest: Digest
+    size: Count
+    file_digest: Digest | None = None
+    """The digest of the graph's own file, for a model with external data."""
+    path: str | None = None
+    hub: HubFile | None = None
+
+
+class PluginRecord(Document, frozen=True):
+    distribution: str
+    version: str
+
+
+class RuntimeRecord(Document, frozen=True):
+    platform: str
+    distribution: str
+    version: str
+    build: str | None = None
+    """Tells apart builds that share a version. None for a release from a package index."""
+    plugin: PluginRecord | None = None
+    libraries: dict[str, str] | None = None
+
+    @property
+    def wheel(self) -> tuple[str, str]:
+        """A record keeps one runtime for each of these."""
+        return self.platform, self.distribution
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """Two records are the same runtime when this is equal, whatever their platforms."""
+        plugin = (self.plugin.distribution, self.plugin.version) if self.plugin else ()
+        return (self.distribution, self.version, self.build, *plugin)
+
+    def __str__(self) -> str:
+        build = f" (build {self.build})" if self.build else ""
+        plugin = f" with {self.plugin.distribution} {self.plugin.version}" if self.plugin else ""
+        return f"{self.distribution} {self.version}{build}{plugin}"
+
+
+class RecipeRecord(Document, frozen=True):
+    model: ModelRecord
+    options: dict[str, str]
+    runtimes: list[RuntimeRecord]
+
+
+class InputShape(NamedTuple):
+    """One input without its values. It is stored as `float32[1x128]`, and a sequence of three as `float32[1x128]*3`."""
+
+    element: str
+    sizes: tuple[int, ...]
+    items: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "InputShape":
+        element, sizes, items = re.findall(_INPUT_SHAPE, text)[0]
+        return cls(element, tuple(int(size) for size in sizes.split("x") if size), int(items) if items else None)
+
+    def __str__(self) -> str:
+        return f"{self.element}[{'x'.join(map(str, self.sizes))}]" + ("" if self.items is None else f"*{self.items}")
+
+
+class FeedShapes(Document, frozen=True):
+    """The feeds of a workload that have these shapes and types."""
+
+    count: Annotated[int, Meta(ge=1, le=1_000_000)]
+    inputs: dict[str, Annotated[str, Meta(pattern=_INPUT_SHAPE)]]
+
+
+class WorkloadRecord(Document, frozen=True):
+    dims: dict[str, Count]
+    chosen: list[str]
+    """The dimensions that the user didn't set."""
+    seed: Count
+    digest: Digest = msgspec.field(name="inputs")
+    """Of the feeds' bytes."""
+    integers: Count | None = None
+    feeds: Annotated[list[FeedShapes], Meta(min_length=1)] | None = None
+    """None in records of release 1.0, which know only the first feed's dimensions."""
+
+    def is_same_work(self, other: "WorkloadRecord") -> bool:
+        """Whether both have the same shapes and types, in the same proportions. Values and order don't count."""
+        if self.digest == other.digest:
+            return True
+        if self.feeds is None or other.feeds is None:
+            return self.dims == other.dims
+        return _proportions(self.feeds) == _proportions(other.feeds)
+
+
+def _proportions(feeds: list[FeedShapes]) -> dict[frozenset[tuple[str, str]], Fraction]:
+    counts: Counter[frozenset[tuple[str, str]]] = Counter()
+    for feed in feeds:
+        counts[frozenset(feed.inputs.items())] += feed.count
+    total = counts.total()
+    return {shapes: Fraction(count, total) for shapes, count in counts.items()}
+
+
+class Lineage(Document, frozen=True):
+    """Ties a record to those that it replaced, through the comparisons that were made at each update."""
+
+    origin: str
+    """Names the first record of an unbroken chain of comparisons."""
+    level: Positive
+    """Latency relative to that first record."""
+    method: str | None = None
+    ratio: Positive | None = None
+    """Latency relative to the record just before."""
+    ratio_low: Positive | None = None
+    ratio_high: Positive | None = None
+    levels: dict[str, Positive] | None = None
+    """For each compared metric, the product of its ratios at every update. None in records of release 1.0."""
+    margins: dict[str, Positive] | None = None
+    """For each metric, the worse end of the last update's interval over its ratio."""
+
+
+class MachineClass(Document, frozen=True):
+    """What must be alike on two machines for the times of one to hold on the other."""
+
+    writes_nulls: ClassVar[bool] = True
+    cpu: str
+    cores: Count
+    platform: str
+    instruction_sets: str = ""
+    gpu: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.cpu}, {self.cores} cores" + (f", {self.gpu}" if self.gpu else "")
+
+
+class TypicalRun(Document, frozen=True):
+    """Medians over the recorded processes: of the fastest call, and of its ratio to each reference workload."""
+
+    min_ms: Positive
+    over_compute: Positive
+    over_memory: Positive
+
+
+class ReferenceTimes(Document, frozen=True):
+    """How fast the machine ran two fixed workloads when the case's times were recorded."""
+
+    compute_ms: Positive
+    memory_ms: Positive
+    window_ms: Positive
+    working_bytes: Count
+    typical: TypicalRun | None = None
+    library: str | None = None
+    """What ran the workloads: `numpy`. None in records of release 1.0, where onnxruntime did."""
+
+
+class MachineEntry(Document, frozen=True):
+    """What one class of machine measured."""
+
+    machine_class: MachineClass = msgspec.field(name="class")
+    runtime: RuntimeRecord
+    context: dict[str, str]
+    """Versions of what surrounds the runtime, and each fixed variable as `$NAME`."""
+    metrics: dict[str, Figure]
+    placement: Placement | None = None
+    reference: ReferenceTimes | None = None
+
+    def __post_init__(self) -> None:
+        may_be_zero = (Metric.CPU.field, Metric.GPU.field)
+        for field in (Metric.MEDIAN.field, Metric.MIN.field, *self.metrics):
+            if field not in may_be_zero and self.metrics.get(field, 0) <= 1e-9:
+                raise ValueError(f"The metric {field} is missing or zero")
+
+    def figure(self, metric: Metric) -> float | None:
+        return self.metrics.get(metric.field)
+
+    @property
+    def median_ms(self) -> float:
+        return self.metrics[Metric.MEDIAN.field]
+
+
+class Record(Document, frozen=True):
+    recipe: RecipeRecord
+    workload: WorkloadRecord
+    machines: list[MachineEntry]
+    lineage: Lineage = msgspec.field(default_factory=lambda: Lineage(origin="", level=1.0))
+
+    def entry_for(self, machine_class: MachineClass) -> MachineEntry | None:
+        return next((entry for entry in self.machines if entry.machine_class == machine_class), None)

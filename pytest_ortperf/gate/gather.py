@@ -1,0 +1,176 @@
+"""The second step of a case: measuring until every check is settled. It judges nothing."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.errors import OldSideFailed, WorkerError
+from pytest_ortperf.domain.evidence import RUNS_FOR_A_TYPICAL_ONE, Evidence, Replay, Run, summarise, typical_run
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.records import ReferenceTimes, TypicalRun
+from pytest_ortperf.domain.units import format_change, rounded
+from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.judge import replay as replay_rule
+from pytest_ortperf.judge.answers import is_settled
+from pytest_ortperf.measure.alone import Needs, run_alone
+from pytest_ortperf.measure.outputs import difference_between
+from pytest_ortperf.measure.pairs import Pair, Pairs
+from pytest_ortperf.measure.reference import References
+from pytest_ortperf.measure.sides import OutputFile, try_once
+from pytest_ortperf.measure.subjects import Subject
+
+# Outputs up to this size are compared even if nobody asked, since that costs next to nothing.
+_OUTPUTS_COMPARED_UNASKED = 8 << 20
+# Calls of each pair that are kept for the report's chart.
+_CALLS_KEPT = 500
+# A note is made when calls take this much longer in turns than alone.
+_SLOWER_IN_TURNS = 1.3
+# From the third run on, runs are spread out, so that they don't all meet one slow moment of the machine.
+_RUNS_WITHOUT_A_PAUSE = 3
+_PAUSE_S = 0.3
+
+# A record takes the first number of runs, or up to the second while the machine seems slow, within this time.
+_RECORDING_RUNS = (6, 12)
+_RECORDING_S = 6.0
+# The machine seems slow while the two best runs differ by more than the first ratio, or the compute reference
+# is slower than its recent best by more than the second.
+_BEST_RUNS_AGREE = 1.03
+_REFERENCE_IS_AS_USUAL = 1.12
+
+
+class Gathering:
+    def __init__(
+        self, machine: Machine, plan: Plan, subject: Subject, needs: Needs, folder: Path, keep_outputs: bool = False
+    ) -> None:
+        """`subject` is today's side. `folder` is for the sides' outputs."""
+        self._machine, self._plan, self._subject, self._needs, self._folder = machine, plan, subject, needs, folder
+        most_bytes = None if keep_outputs or Metric.OUTPUTS in needs.metrics else _OUTPUTS_COMPARED_UNASKED
+        self.outputs = OutputFile(folder / "new-outputs", most_bytes)
+        self.evidence = Evidence()
+        stored = plan.stored.reference if plan.method is Method.STORED and plan.stored else None
+        self._references = References.as_stored(stored) if stored else None
+        self._running_s = 0.0
+
+    def gather(self, old_sides: Mapping[Against, Subject]) -> Evidence:
+        """Raises OldSideFailed if an old side doesn't run."""
+        plan, evidence, subject = self._plan, self.evidence, self._subject
+        if subject.provider.is_accelerator:
+            evidence.placement, evidence.build_ms = subject.inspect(self._machine)
+        for against, old in old_sides.items():
+            self._replay(against, old)
+        if self._looks_slower() and subject.discard_build():
+            # A provider that picks its kernels by timing them can be unlucky in one build.
+            subject.inspect(self._machine)
+            evidence.runs.clear()
+            evidence.notes[:] = [notes.EngineRebuilt()]
+            for against, old in old_sides.items():
+                self._replay(against, old)
+        began = self._machine.now()
+        while not (
+            evidence.runs and all(is_settled(plan, evidence, one) for one in (Against.STORED_TIMES, Against.BUDGET))
+        ):
+            if len(evidence.runs) >= _RUNS_WITHOUT_A_PAUSE:
+                self._machine.sleep(_PAUSE_S)
+            self._add_run()
+            evidence.watched_s = self._machine.now() - began
+        if not is_settled(plan, evidence, Against.CPU):
+            try_once(self._machine, subject.on_cpu(), on_cpu := OutputFile(self._folder / "cpu-outputs"))
+            evidence.cpu_outputs = difference_between(on_cpu.path, self.outputs.path)
+        if self.outputs.not_finite:
+            evidence.notes.append(notes.OutputsNotFinite(self.outputs.not_finite))
+        return evidence
+
+    def _replay(self, against: Against, old: Subject) -> None:
+        machine, evidence = self._machine, self.evidence
+        replay = evidence.replays[against] = Replay()
+        if old.provider.is_accelerator:
+            try:
+                replay.old_placement = old.inspect(machine).placement
+            except WorkerError as error:
+                raise OldSideFailed(f"the old side doesn't run here ({error})") from None
+        old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
+        pairs = Pairs(machine, old, self._subject, self._needs, {self._subject: self.outputs, old: old_outputs})
+        began = machine.now()
+        try:
+            while not is_settled(self._plan, evidence, against):
+                with pairs.open() as pair:
+                    _add_pair(replay, pair)
+                    replay.elapsed_s = machine.now() - began
+                    # The last pair's process is warm already, so it also gives the run alone.
+                    if not evidence.runs and is_settled(self._plan, evidence, against):
+                        evidence.runs.append(pair.new_side_alone())
+                        evidence.notes += _slower_in_turns(pair, replay, evidence.runs[0])
+                so_far = replay_rule.ratios(replay.pairs)[Metric.MEDIAN].value
+                machine.progress(f"replaying, pair {len(replay.pairs) + 1}: {format_change(so_far)}")
+        except WorkerError as error:
+            if error.subject is old:
+                raise OldSideFailed(f"the old side doesn't run here ({error})") from None
+            raise
+        if self._plan.is_on_the_same_work(against):
+            replay.outputs = difference_between(old_outputs.path, self.outputs.path)
+        if pairs.one_at_a_time:
+            evidence.notes.append(notes.TurnsAlone())
+
+    def _looks_slower(self) -> bool:
+        return any(
+            replay_rule.answer(check, replay.pairs).state is State.FAILED
+            for against, replay in self.evidence.replays.items()
+            for check in self._plan.checks_against(against)
+        )
+
+    def _add_run(self) -> None:
+        machine, evidence = self._machine, self.evidence
+        machine.progress(f"measuring, run {len(evidence.runs) + 1}")
+        began = machine.now()
+        evidence.runs.append(run_alone(machine, self._subject, self._needs, self.outputs, long=not evidence.runs))
+        self._running_s += machine.now() - began
+        if self._references:
+            evidence.readings.append(self._references.time_after(machine, self._subject, evidence.runs[-1]))
+
+    def references_for_a_record(self, to_store: bool) -> ReferenceTimes:
+        """Measure what a record holds, once the verdict is in. One that is only reported gets no further runs."""
+        evidence = self.evidence
+        if self._references is None or self._references.library is None:
+            self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes)
+            evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
+        seconds = min(_RECORDING_S, self._plan.max_time_s or _RECORDING_S)
+        while to_store and len(evidence.runs) < _RECORDING_RUNS[self._seems_slow()] and self._running_s <= seconds:
+            self._add_run()
+        # The references run on the CPU, so they can't tell how fast another device should be.
+        has_typical = len(evidence.readings) >= RUNS_FOR_A_TYPICAL_ONE and not self._subject.provider.runs_on_a_device
+        typical = typical_run(evidence.readings)
+        return ReferenceTimes(
+            compute_ms=rounded(min(one.compute_ms for one in evidence.readings)),
+            memory_ms=rounded(min(one.memory_ms for one in evidence.readings)),
+            window_ms=self._references.window_ms,
+            working_bytes=self._references.working_bytes,
+            typical=TypicalRun(*map(rounded, (typical.min_ms, typical.over_compute, typical.over_memory)))
+            if has_typical
+            else None,
+            library=self._references.library,
+        )
+
+    def _seems_slow(self) -> bool:
+        """Times recorded while the machine is slow would hide a later slowdown, so that is waited out a little."""
+        best = sorted(run.fastest_ms for run in self.evidence.runs)[:2]
+        now = min(one.compute_ms for one in self.evidence.readings)
+        recent = self._machine.recent_reference_ms[self._subject.cores]
+        recent.append(now)
+        return best[-1] > best[0] * _BEST_RUNS_AGREE or now > min(recent) * _REFERENCE_IS_AS_USUAL
+
+
+def _add_pair(replay: Replay, pair: Pair) -> None:
+    replay.pairs.append(pair.score)
+    for kept, sample in ((replay.old_times_ns, pair.old), (replay.new_times_ns, pair.new)):
+        warm = sample.warm_times_ns()
+        kept += warm[:: len(warm) // _CALLS_KEPT + 1]
+
+
+def _slower_in_turns(pair: Pair, replay: Replay, run: Run) -> list[notes.Note]:
+    in_turns, alone = statistics.median(pair.new.warm_times_ns()), statistics.median(run.times_ns)
+    if min(in_turns, statistics.median(replay.new_times_ns)) > alone * _SLOWER_IN_TURNS:
+        return [notes.SlowerInTurns(in_turns / 1e6, alone / 1e6)]
+    return []

@@ -1,0 +1,120 @@
+"""The first step of a case: what has changed, how the two sides will be compared, and what must be checked."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from pytest_ortperf.config.providers import Provider
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.domain import checks
+from pytest_ortperf.domain.changes import changes_between
+from pytest_ortperf.domain.checks import Against, Check, Reason
+from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.judge.allowances import allowance
+from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.store.lookup import Baseline
+from pytest_ortperf.targets.target import Target
+
+
+def make_plan(
+    target: Target, rules: Rules, baseline: Baseline, in_ci: bool, obstacle: Unobtainable | None = None
+) -> tuple[Plan, Mapping[Against, Subject]]:
+    """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
+    today, old, record = target.recipe, target.old_recipe, baseline.record
+    changes = changes_between(old, today) if old else ()
+    old_sides: Mapping[Against, Subject] = {}
+    if old and not obstacle and (rules.method is Method.REPLAY or (changes and rules.method is None)):
+        try:
+            old_sides = target.old_subjects()
+        except Unobtainable as error:
+            obstacle = error
+    stored = record.entry_for(target.machine_class) if record else None
+    has_times = bool(record and stored and record.workload.digest == today.workload.digest)
+
+    why_not: Reason | None = None
+    if old_sides:
+        method, against = Method.REPLAY, list(old_sides)
+    elif has_times and (obstacle is None or _may_fall_back(obstacle, rules, in_ci)):
+        method, against = Method.STORED, [Against.STORED_TIMES]
+    else:
+        method, against = Method.NONE, [Against.OLD_SIDE]
+        why_not = _why_not_compared(bool(old), obstacle, rules, inputs_differ=stored is not None)
+
+    planned = list_checks(rules, target.subject.provider, against)
+    if method is Method.NONE and stored and stored.placement:
+        # Where nodes ran is known from the record, even if no times apply.
+        planned = [
+            replace(one, against=Against.STORED_TIMES) if one.metric is Metric.PLACEMENT else one for one in planned
+        ]
+    if record and baseline.own and is_updated_on_the_branch(target, baseline):
+        planned = [replace(one, allowance=allowance(one, record, baseline.own, stored)) for one in planned]
+    plan = Plan(
+        method=method,
+        checks=tuple(planned),
+        changes=changes,
+        why_not_compared=why_not,
+        obstacle=obstacle,
+        stored=stored,
+        size_bytes=today.model.size,
+        old_size_bytes=old.model.size if old else None,
+        max_time_s=rules.max_time,
+    )
+    return plan, old_sides
+
+
+def list_checks(rules: Rules, provider: Provider, comparisons: Sequence[Against] = (Against.OLD_SIDE,)) -> list[Check]:
+    """A check for every limit of the case, and for every default. Relative ones are made for each comparison."""
+    relative = dict(rules.tolerances)
+    # A limit on the outputs means the same whether it is given as a tolerance or as a budget.
+    if outputs := [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]:
+        relative[Metric.OUTPUTS] = min(outputs)
+    if provider.is_accelerator and rules.placement:
+        relative[Metric.PLACEMENT] = 0
+    asked = {*rules.tolerance, *rules.budget.keys() & {Metric.OUTPUTS}}
+    found = [
+        Check(
+            metric,
+            against,
+            limit if against is not Against.STORED_TIMES else _for_stored_times(metric, limit, rules),
+            is_default=metric not in asked,
+        )
+        for against in comparisons
+        for metric, limit in relative.items()
+    ]
+    if outputs and provider.is_accelerator:
+        found.append(Check(Metric.OUTPUTS, Against.CPU, min(outputs)))
+    return found + [
+        Check(metric, Against.BUDGET, limit) for metric, limit in rules.budget.items() if metric is not Metric.OUTPUTS
+    ]
+
+
+def _for_stored_times(metric: Metric, limit: float, rules: Rules) -> float:
+    """Times taken on another day are coarser than a replay. What isn't a time keeps its limit."""
+    is_a_time = metric not in (Metric.MEMORY, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT)
+    return max(limit, rules.stored_tolerance) if is_a_time else limit
+
+
+def _may_fall_back(obstacle: Unobtainable, rules: Rules, in_ci: bool) -> bool:
+    """In CI nobody would read the note that the gate had become coarser."""
+    return not (in_ci or rules.method is Method.REPLAY or isinstance(obstacle, DifferentWork | UnusableVariable))
+
+
+def _why_not_compared(has_old: bool, obstacle: Unobtainable | None, rules: Rules, inputs_differ: bool) -> Reason:
+    if obstacle:
+        return checks.NoOldSide(obstacle)
+    if not has_old:
+        return checks.NoBaseline()
+    return (
+        checks.NoStoredTimes(inputs_differ) if rules.method is Method.STORED else checks.NothingChanged(inputs_differ)
+    )
+
+
+def is_recorded(target: Target, baseline: Baseline) -> bool:
+    """Whether the work tree's record describes what is under test today."""
+    return baseline.own is not None and not changes_between(target.recipe_in(baseline.own), target.recipe)
+
+
+def is_updated_on_the_branch(target: Target, baseline: Baseline) -> bool:
+    return baseline.is_from_base and baseline.own != baseline.record and is_recorded(target, baseline)

@@ -1,0 +1,96 @@
+"""What all the cases of a run share: the settings, the machine, the baselines and the models."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pytest_ortperf.config import model_refs
+from pytest_ortperf.config.matrix import FreeNames
+from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.config.project import in_ci, relative_name
+from pytest_ortperf.config.runtime_specs import RuntimeSpec
+from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.errors import ModelNotFound, Unobtainable, UsageError, did_you_mean
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.store import base_ref
+from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
+from pytest_ortperf.system.git import Repository
+from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.inputs import shapes
+from pytest_ortperf.targets.model.target import OtherModel
+
+
+class SentProject(Document, frozen=True):
+    """What the pytest-xdist controller tells its workers."""
+
+    in_ci: bool
+    baselines: SentBaselines
+
+
+class Project:
+    def __init__(self, settings: Settings, machine: Machine, sent: SentProject | None = None) -> None:
+        self.settings = settings
+        self.machine = machine
+        self.in_ci = sent.in_ci if sent else in_ci()
+        self.repository = Repository(settings.root)
+        self.baselines = BaselineLookup(settings, self.repository, sent.baselines if sent else None)
+        self.models = Archive(settings, machine, self.repository, self._base_commit)
+
+    def _base_commit(self) -> str | None:
+        return self.baselines.base.commit if self.baselines.base else None
+
+    def to_send(self, with_files: bool) -> SentProject:
+        return SentProject(self.in_ci, self.baselines.to_send(with_files))
+
+    @functools.cached_property
+    def _against(self) -> ModelRef | str | None:
+        """The model, or the commit, that --ort-against names."""
+        settings = self.settings
+        if not settings.against:
+            return None
+        if settings.against.startswith("git:"):
+            ref = settings.against.removeprefix("git:")
+            return base_ref.resolve(self.repository, ref, settings.offline, "--ort-against")
+        found = model_refs.expand(settings.against, settings.root, settings.root)
+        if len(found) > 1:
+            raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")
+        self.models.reader.check(self.models.path_of(found[0]))
+        return found[0]
+
+    def other_model(self, today: ModelFiles) -> OtherModel | None:
+        """What --ort-against compares this model with."""
+        if self._against is None:
+            return None
+        if isinstance(self._against, ModelRef):
+            return OtherModel(self.models.today(self._against))
+        if not (path := relative_name(today.path, self.settings.root)):
+            return OtherModel(ModelNotFound("the model is outside the project, so git has no other version of it"))
+        try:
+            return OtherModel(self.models.at_commit(self._against, path))
+        except Unobtainable as obstacle:
+            return OtherModel(obstacle)
+
+    def check_model(self, ref: ModelRef, inputs: Sequence[Path]) -> None:
+        self.models.reader.check(self.models.path_of(ref))
+        for path in inputs:
+            if not path.exists():
+                near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
+                raise UsageError(f"The inputs {path} don't exist.{near} Check the path.")
+
+    def check(self, runtimes: Iterable[RuntimeSpec], cases: Iterable[tuple[str, str]]) -> None:
+        """Refuse, before anything is measured, what would fail every case. `cases` are owners and ids."""
+        self.baselines.check_readable(cases)
+        _ = self._against, self.models.store
+        for spec in runtimes:
+            self.machine.builds.get(spec)
+
+    def free_names(self, ref: ModelRef) -> FreeNames | None:
+        try:
+            graph = self.models.reader.graph(self.models.path_of(ref))
+        except UsageError:
+            return None  # reported when the model is checked or run
+        if graph is None:
+            return None
+        return FreeNames(frozenset(shapes.free_dims(graph)), frozenset(item.name for item in graph.inputs))

@@ -1,0 +1,100 @@
+"""The third step of a case: one answer for every check, and the verdict that follows from them."""
+
+from pytest_ortperf.domain import checks
+from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
+from pytest_ortperf.domain.evidence import Evidence
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
+from pytest_ortperf.judge import budgets, exact, remarks, replay, stored
+
+_WORST_FIRST = (
+    *(Verdict.ERROR, Verdict.OVER_BUDGET, Verdict.REGRESSED, Verdict.INCOMPARABLE, Verdict.INCONCLUSIVE),
+    *(Verdict.NEW, Verdict.OK, Verdict.IMPROVED, Verdict.UNCHANGED),
+)
+
+
+def judge(plan: Plan, evidence: Evidence) -> Judgement:
+    answers = tuple(_answer(check, plan, evidence) for check in plan.checks)
+    ratios = _ratios(plan, evidence, answers)
+
+    def worst(against: Against | None) -> Verdict:
+        """Of the answers against that; with None, of them all."""
+        verdicts = [verdict_of(answer, plan) for answer in answers if against in (None, answer.check.against)]
+        return min(filter(None, verdicts), key=_WORST_FIRST.index, default=Verdict.UNCHANGED)
+
+    reported = min(ratios, key=lambda against: _WORST_FIRST.index(worst(against)), default=None)
+    verdict = worst(None)
+    return Judgement(verdict, answers, ratios, reported, tuple(remarks.notes(plan, evidence, answers, ratios, verdict)))
+
+
+def is_settled(plan: Plan, evidence: Evidence, against: Against) -> bool:
+    """Whether the checks against that need no more measuring, or have used up their time."""
+    if not plan.checks_against(against):
+        return True
+    match against:
+        case Against.OLD_SIDE | Against.SAME_WORK:
+            return plan.method is not Method.REPLAY or replay.is_settled(plan, evidence.replays[against], against)
+        case Against.STORED_TIMES:
+            return plan.method is not Method.STORED or stored.is_settled(plan, evidence)
+        case Against.BUDGET:
+            return budgets.is_settled(plan, evidence)
+        case Against.CPU:
+            return evidence.cpu_outputs is not None
+
+
+def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
+    if check.against is Against.BUDGET:
+        return budgets.answer(check, plan, evidence)
+    if check.against is Against.CPU:
+        return exact.outputs(check, evidence.cpu_outputs)
+    if check.against is not Against.STORED_TIMES and plan.why_not_compared:
+        return not_made(check, plan.why_not_compared)
+    if check.metric is Metric.SIZE:
+        return exact.size(check, plan)
+    if check.metric is Metric.PLACEMENT:
+        return exact.placement(check, exact.old_placement(plan, evidence, check.against), evidence.placement)
+    if check.against is Against.STORED_TIMES:
+        return stored.answer(check, plan, evidence)
+    if check.metric is Metric.OUTPUTS:
+        return exact.replayed_outputs(check, plan, evidence)
+    return replay.answer(check, evidence.replays[check.against].pairs)
+
+
+def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
+    """What one answer makes of its case. None if it has no bearing on it."""
+    check = answer.check
+    match answer.state, answer.reason:
+        case State.FAILED, _:
+            return Verdict.OVER_BUDGET if check.against.is_absolute else Verdict.REGRESSED
+        case State.UNDECIDED, _:
+            return Verdict.INCONCLUSIVE
+        # A case is `ok` only if its latency was compared. Keeping a budget doesn't make it so.
+        case State.PASSED, _ if check.metric is Metric.MEDIAN and not check.against.is_absolute:
+            return Verdict.IMPROVED if answer.is_improvement else Verdict.OK
+        case State.PASSED, _:
+            return None
+        case _, checks.NoBaseline():
+            return Verdict.NEW
+        case _, checks.NothingChanged() | checks.OnlyInputsChanged():
+            return None
+        # The mean is always gated, and stored times can never show it. If that counted, no stored case could pass.
+        case _, checks.NeedsReplay() if check.metric is Metric.MEAN:
+            return None
+        case _, checks.NeedsReplay() | checks.NotStored() | checks.NotMeasurable() if not check.against.is_absolute:
+            return Verdict.INCOMPARABLE if plan.changes or plan.method is Method.REPLAY else None
+        case _, checks.NoOldSide() | checks.NoStoredTimes():
+            return Verdict.INCOMPARABLE
+        case _:
+            return Verdict.ERROR
+
+
+def _ratios(plan: Plan, evidence: Evidence, answers: tuple[Answer, ...]) -> dict[Against, dict[Metric, Ratio]]:
+    ratios = {against: replay.ratios(found.pairs) for against, found in evidence.replays.items()}
+    if plan.method is Method.STORED:
+        ratios[Against.STORED_TIMES] = {
+            answer.check.metric: answer.found for answer in answers if isinstance(answer.found, Ratio)
+        }
+    if size := exact.size_ratio(plan):
+        for by_metric in ratios.values():
+            by_metric[Metric.SIZE] = size
+    return ratios

@@ -1,0 +1,55 @@
+"""The fourth step of a case: what its verdict means for this run. This is the table in docs/reference.md."""
+
+from pytest_ortperf.domain.checks import Answer, NoOldSide, State
+from pytest_ortperf.domain.verdicts import Judgement, Outcome, Plan, Policy, Remedy, Verdict
+from pytest_ortperf.judge.answers import verdict_of
+
+_PASS = Outcome()
+_WRITE = Outcome(write=True)
+_FAIL = Outcome(failed=True)
+_FAIL_UNTIL_UPDATED = Outcome(failed=True, remedy=Remedy.UPDATE)
+_ACCEPT = Outcome(accepted=True, write=True)
+
+# verdict: (normally, with --ort-update)
+_TABLE = {
+    Verdict.OK: (_PASS, _WRITE),
+    Verdict.IMPROVED: (_PASS, _WRITE),
+    Verdict.UNCHANGED: (_PASS, _WRITE),
+    Verdict.INCONCLUSIVE: (_PASS, _WRITE),
+    Verdict.NEW: (_WRITE, _WRITE),
+    Verdict.REGRESSED: (_FAIL_UNTIL_UPDATED, _ACCEPT),
+    Verdict.INCOMPARABLE: (_FAIL_UNTIL_UPDATED, _ACCEPT),
+    Verdict.OVER_BUDGET: (_FAIL, _FAIL),
+    Verdict.ERROR: (_FAIL, _FAIL),
+    Verdict.SKIPPED: (_PASS, _PASS),
+}
+
+
+def decide(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
+    verdict = judgement.verdict
+    normally, with_update = _TABLE[verdict]
+    if policy.update:
+        return with_update
+    outcome = normally
+    if (verdict is Verdict.NEW and policy.in_ci) or (verdict is Verdict.INCONCLUSIVE and policy.strict):
+        outcome = _FAIL_UNTIL_UPDATED
+    if verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE) and policy.judged_by_base:
+        outcome = _on_a_branch(plan, judgement, policy)
+    return outcome if policy.uses_baselines else Outcome(failed=outcome.failed)
+
+
+def _on_a_branch(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
+    """The base is the judge. The branch's update is accepted only if it covers every check that didn't pass."""
+    verdicts = [(answer, verdict_of(answer, plan)) for answer in judgement.answers]
+    if not all(_can_be_excused(answer) for answer, verdict in verdicts if verdict is Verdict.INCOMPARABLE):
+        return Outcome(failed=True, remedy=Remedy.DROP_THE_BASE)
+    if not policy.branch_updated:
+        return _FAIL_UNTIL_UPDATED
+    if any(answer.state is State.FAILED and not answer.is_allowed for answer in judgement.answers):
+        return Outcome(failed=True, remedy=Remedy.ACCEPT_THIS_RUN)
+    return Outcome(accepted=True)
+
+
+def _can_be_excused(answer: Answer) -> bool:
+    """An old side that merely wasn't found might have shown any slowdown at all."""
+    return isinstance(answer.reason, NoOldSide) and answer.reason.obstacle.is_lasting

@@ -1,0 +1,93 @@
+"""What the evidence shows that no check fails on, and that the user should still hear."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytest_ortperf.domain import checks
+from pytest_ortperf.domain import notes as note
+from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
+from pytest_ortperf.domain.evidence import Evidence, PairScore
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.placement import moved_to_cpu
+from pytest_ortperf.domain.records import MachineEntry
+from pytest_ortperf.domain.verdicts import Method, Plan, Verdict
+from pytest_ortperf.judge import exact, stored
+
+# A change by this factor is worth a note in any metric.
+_LARGE = 2.0
+# Two pairs give a very wide interval. A change is also sure if every pair shows it by this factor.
+_LARGE_IN_EVERY_PAIR = 3.0
+# One run against stored times has no interval, and a cold disk cache alone can slow a load several times.
+_LARGE_AGAINST_STORED = {Metric.LOAD: 10.0, Metric.FIRST_RUN: 10.0, Metric.MEMORY: 3.0, Metric.THROUGHPUT: 5.0}
+# Below these, a stored figure is mostly the cost of starting onnxruntime, and its ratios mean little.
+_SMALL = {Metric.LOAD: 50.0, Metric.FIRST_RUN: 10.0, Metric.MEMORY: 10e6}
+
+
+def notes(
+    plan: Plan,
+    evidence: Evidence,
+    answers: Sequence[Answer],
+    ratios: Mapping[Against, Mapping[Metric, Ratio]],
+    verdict: Verdict,
+) -> Iterator[note.Note]:
+    if plan.method is Method.STORED:
+        yield from _about_stored_times(plan, evidence, verdict)
+    if plan.why_not_compared == checks.NothingChanged(inputs_differ=True):
+        yield note.StoredForOtherValues()
+    for answer in answers:
+        is_expected = answer.check.is_default and not plan.changes
+        if answer.state is State.NOT_MADE and answer.reason and plan.method is not Method.NONE and not is_expected:
+            yield note.CheckNotMade(answer.check, answer.reason)
+    gated = {answer.check.metric for answer in answers if not answer.check.against.is_absolute}
+    for against, by_metric in list(ratios.items())[:1]:
+        for metric, ratio in _large_changes(plan, evidence, against, by_metric):
+            if metric not in gated and not _follows_latency(metric, ratio, by_metric[Metric.MEDIAN]):
+                yield note.LargeChange(metric, ratio)
+    old_placement = exact.old_placement(plan, evidence, Against.OLD_SIDE)
+    if Metric.PLACEMENT not in gated and old_placement and evidence.placement:
+        moved = moved_to_cpu(old_placement, evidence.placement)
+        yield from [note.NodesMoved(moved)] if moved.amount else []
+
+
+def _about_stored_times(plan: Plan, evidence: Evidence, verdict: Verdict) -> Iterator[note.Note]:
+    if plan.obstacle:
+        yield note.FellBackToStoredTimes(plan.obstacle)
+    if verdict is Verdict.IMPROVED and not plan.changes:
+        yield note.FasterThanStored()
+    if stored.slowed_only_with_the_machine(plan, evidence) and plan.stored and plan.stored.reference:
+        yield note.AllowedForTheMachine(references_use_onnxruntime=plan.stored.reference.library is None)
+
+
+def _factor(ratio: float) -> float:
+    return max(ratio, 1 / ratio)
+
+
+def _large_changes(
+    plan: Plan, evidence: Evidence, against: Against, ratios: Mapping[Metric, Ratio]
+) -> Iterator[tuple[Metric, Ratio]]:
+    pairs = evidence.replays[against].pairs if against in evidence.replays else []
+    for metric, ratio in ratios.items():
+        by_interval = ratio.low and ratio.high and (ratio.low >= _LARGE or ratio.high <= 1 / _LARGE)
+        if by_interval or _is_large_in_every_pair(metric, pairs):
+            yield metric, ratio
+    if against is Against.STORED_TIMES and plan.stored:
+        yield from _large_against_stored(plan.stored, evidence)
+
+
+def _is_large_in_every_pair(metric: Metric, pairs: Sequence[PairScore]) -> bool:
+    logs = [pair.log_ratios[metric] for pair in pairs if metric in pair.log_ratios]
+    return len(logs) >= 2 and max(min(logs), -max(logs)) >= math.log(_LARGE_IN_EVERY_PAIR)
+
+
+def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[tuple[Metric, Ratio]]:
+    for metric, large in _LARGE_AGAINST_STORED.items():
+        ratio, then = stored.ratio_to_stored(metric, evidence, entry), stored.stored_figure(metric, entry)
+        if ratio and then and _factor(ratio) >= large and max(then, then * ratio) > _SMALL.get(metric, 0):
+            yield metric, Ratio(ratio)
+
+
+def _follows_latency(metric: Metric, ratio: Ratio, latency: Ratio) -> bool:
+    """A first call and a throughput change with every call's time. That is no news."""
+    expected = 1 / latency.value if metric.more_is_better else latency.value
+    follows = metric not in (Metric.LOAD, Metric.MEMORY, Metric.SIZE)
+    return follows and min(1, expected) / _LARGE < ratio.value < max(1, expected) * _LARGE

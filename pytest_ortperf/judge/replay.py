@@ -1,0 +1,140 @@
+"""Judging a replay, from the scores of its pairs. docs/method.md explains the rule."""
+
+import math
+from collections.abc import Sequence
+
+from pytest_ortperf.domain.checks import Against, Answer, Check, NotMeasurable, OutOfTime, Ratio, State, not_made
+from pytest_ortperf.domain.evidence import PairScore, Replay
+from pytest_ortperf.domain.metrics import GATEABLE, Metric
+from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, trimmed_interval
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.domain.verdicts import Plan
+
+DEFAULT_MAX_TIME_S = 30.0
+MOST_PAIRS = 100
+# A slow model gets this many pairs even if they take longer than the default time.
+_LEAST_PAIRS_BY_DEFAULT = 5
+
+# The interval is computed again after every pair, and stopping on a lucky one would overstate its coverage.
+# At 97% each time, the last one holds the true ratio in 95% of cases or more (tests/test_statistics.py).
+_CONFIDENCE = 0.97
+# One stall of the machine moves a mean a long way, so a mean must be far surer to fail a case.
+_MEAN_CONFIDENCE = 0.999
+# After this many pairs, a mean that isn't even likely to be slower stops holding its case open.
+_PAIRS_TO_CLEAR_THE_MEAN = 10
+_LIKELY = 0.9
+# The deviation of a pair's score that remains when its turns agree perfectly. It comes from where each
+# process happens to lie in memory, and is 1% to 2% between two processes of one model.
+_PROCESS_BIAS = 0.015
+# Smaller gains than this aren't called improvements.
+_LEAST_IMPROVEMENT = 0.02
+# These are measured once in each process, so how well the turns agreed says nothing about them.
+_NOT_FROM_TURNS = (Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY)
+# Keeps the bounds of an interval from one or two pairs finite.
+_LARGEST_LOG = 20.0
+
+# Once the verdict is sure, a few more pairs may be spent on making the reported interval this narrow.
+_WANTED_HALF_WIDTH = 0.03
+_NARROWING_S = 4.0
+_NARROWING_PAIRS = 5
+# Beyond this ratio the exact figure matters less, and the wanted width grows by 0.3 for each further such step.
+_PLAINLY_DIFFERENT = math.log(1.5)
+_WIDTH_PER_STEP = 0.3
+
+
+def _weight(pair: PairScore) -> float:
+    """Weigh a pair by how well its turns agreed: noisy pairs count for less.
+
+    This is the inverse of the score's variance. A score averages over turns, so its own error is about half
+    of their spread.
+    """
+    return 1 / ((pair.spread / 2) ** 2 + _PROCESS_BIAS**2)
+
+
+def _interval(
+    metric: Metric, pairs: Sequence[PairScore], confidence: float, least_deviation: float = LEAST_DEVIATION
+) -> Interval:
+    """Of the metric's log ratio."""
+    having = [pair for pair in pairs if metric in pair.log_ratios]
+    weights = None if metric in _NOT_FROM_TURNS else [_weight(pair) for pair in having]
+    return trimmed_interval([pair.log_ratios[metric] for pair in having], confidence, least_deviation, weights)
+
+
+def _was_measured(metric: Metric, pairs: Sequence[PairScore]) -> bool:
+    return any(metric in pair.log_ratios for pair in pairs)
+
+
+def _ratio(metric: Metric, pairs: Sequence[PairScore]) -> Ratio:
+    logs = _interval(metric, pairs, _CONFIDENCE)
+    return Ratio(*(rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, value)))) for value in logs))
+
+
+def ratios(pairs: Sequence[PairScore]) -> dict[Metric, Ratio]:
+    return {metric: _ratio(metric, pairs) for metric in GATEABLE if _was_measured(metric, pairs)}
+
+
+def _state(metric: Metric, pairs: Sequence[PairScore], tolerance: float) -> State:
+    if metric is Metric.MEAN:
+        return _state_of_the_mean(pairs, math.log1p(tolerance))
+    interval = _interval(metric, pairs, _CONFIDENCE)
+    if metric.more_is_better:
+        least, most, limit = -interval.high, -interval.low, -math.log1p(-min(tolerance, 0.999))
+    else:
+        least, most, limit = interval.low, interval.high, math.log1p(tolerance)
+    return State.FAILED if least > limit else State.UNDECIDED if most > limit else State.PASSED
+
+
+def _state_of_the_mean(pairs: Sequence[PairScore], limit: float) -> State:
+    """The mean is too noisy to prove a pass. So it stays undecided only while it points at a slowdown."""
+    mean = _interval(Metric.MEAN, pairs, _MEAN_CONFIDENCE)
+    if mean.low > limit:
+        return State.FAILED
+    is_noise = len(pairs) >= _PAIRS_TO_CLEAR_THE_MEAN and _interval(Metric.MEAN, pairs, _LIKELY, 0).low <= 0
+    return State.PASSED if mean.estimate <= limit or is_noise else State.UNDECIDED
+
+
+def answer(check: Check, pairs: Sequence[PairScore]) -> Answer:
+    metric = check.metric
+    if not _was_measured(metric, pairs):
+        return not_made(check, NotMeasurable())
+    state, interval = _state(metric, pairs, check.limit), _interval(metric, pairs, _CONFIDENCE)
+    least_gain = interval.low if metric.more_is_better else -interval.high
+    return Answer(
+        check,
+        state,
+        reason=OutOfTime() if state is State.UNDECIDED else None,
+        found=_ratio(metric, pairs),
+        is_improvement=state is State.PASSED and least_gain > _LEAST_IMPROVEMENT,
+        is_allowed=(
+            state is State.FAILED
+            and check.allowance is not None
+            and _state(metric, pairs, check.allowance) is not State.FAILED
+        ),
+    )
+
+
+def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
+    pairs = replay.pairs
+    if len(pairs) < 2:
+        return False
+    if len(pairs) >= MOST_PAIRS or _is_out_of_time(plan, replay):
+        return True
+    checks = [check for check in plan.checks_against(against) if _was_measured(check.metric, pairs)]
+    at_limits = {_state(check.metric, pairs, check.limit) for check in checks}
+    at_allowances = {_state(check.metric, pairs, check.allowance or check.limit) for check in checks}
+    if State.FAILED not in at_allowances and State.UNDECIDED in at_limits | at_allowances:
+        return False
+    return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
+
+
+def _is_out_of_time(plan: Plan, replay: Replay) -> bool:
+    if plan.max_time_s:
+        replays = 2 if plan.checks_against(Against.SAME_WORK) else 1
+        return replay.elapsed_s >= plan.max_time_s / replays
+    return replay.elapsed_s >= DEFAULT_MAX_TIME_S and len(replay.pairs) >= _LEAST_PAIRS_BY_DEFAULT
+
+
+def _is_narrow(pairs: Sequence[PairScore]) -> bool:
+    median = _interval(Metric.MEDIAN, pairs, _CONFIDENCE)
+    steps_beyond = max(0, abs(median.estimate) / _PLAINLY_DIFFERENT - 1)
+    return median.half_width <= _WANTED_HALF_WIDTH + _WIDTH_PER_STEP * steps_beyond

@@ -1,0 +1,139 @@
+"""From what a case came to, to its entry in the JSON report."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from pytest_ortperf.domain.checks import Answer, NotMeasured, Ratio, State, not_made
+from pytest_ortperf.domain.errors import Absent, OrtperfError
+from pytest_ortperf.domain.evidence import Evidence
+from pytest_ortperf.domain.metrics import LATENCIES, Metric
+from pytest_ortperf.domain.results import CaseResult, CheckResult, Comparison, Latencies
+from pytest_ortperf.domain.statistics import quantile
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.domain.verdicts import Judgement, Verdict
+from pytest_ortperf.gate.cases import Conclusion, Job
+from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.report.causes import explanation_result
+from pytest_ortperf.report.changes import describe_change
+from pytest_ortperf.report.messages import Commands, message
+from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.store import baselines
+
+_QUANTILES = 41
+# JSON has no infinity.
+_LARGEST_DIFFERENCE = 1e9
+_VERDICTS = {State.PASSED: Verdict.OK, State.FAILED: Verdict.REGRESSED, State.UNDECIDED: Verdict.INCONCLUSIVE}
+
+
+def _identified(job: Job, commands: Commands, verdict: Verdict) -> CaseResult:
+    case = job.case
+    return CaseResult(
+        id=job.id,
+        verdict=verdict,
+        provider=case.provider.full_name,
+        model=case.model.name if case.model else None,
+        threads=case.threads,
+        axes=dict(case.axes),
+        command=commands.rerun,
+        baseline=baselines.file_name(job.owner),
+    )
+
+
+def not_measured(job: Job, commands: Commands, error: OrtperfError) -> CaseResult:
+    is_skipped = isinstance(error, Absent)
+    answers = [not_made(check, NotMeasured()) for check in list_checks(job.case.rules, job.case.provider)]
+    return replace(
+        _identified(job, commands, Verdict.SKIPPED if is_skipped else Verdict.ERROR),
+        failed=not is_skipped,
+        message=str(error),
+        checks=[_check_result(answer) for answer in answers],
+    )
+
+
+def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | None) -> CaseResult:
+    judgement = found.judgement
+    comparisons = _comparisons(judgement)
+    latency = comparisons.get(Metric.MEDIAN)
+    return replace(
+        _identified(job, commands, judgement.verdict),
+        method=found.plan.method,
+        accepted=found.outcome.accepted,
+        failed=found.outcome.failed,
+        ratio=latency and latency.ratio,
+        ratio_low=latency and latency.low,
+        ratio_high=latency and latency.high,
+        latency_ms=Latencies(
+            median=found.figures[Metric.MEDIAN],
+            mean=found.figures[Metric.MEAN],
+            p90=found.figures.get(Metric.P90),
+            p95=found.figures.get(Metric.P95),
+            p99=found.figures.get(Metric.P99),
+            min=found.figures[Metric.MIN],
+        ),
+        message=message(found, commands, base_ref),
+        notes=list(dict.fromkeys(map(describe_note, found.notes))),
+        changes=[describe_change(change) for change in found.plan.changes],
+        checks=[_check_result(answer) for answer in judgement.answers],
+        thread_count=found.evidence.runs[0].threads,
+        runtime=found.runtime,
+        metrics=_other_metrics(found),
+        comparisons=comparisons,
+        distribution_ms=_distributions(found.evidence, judgement),
+        explanation=explanation_result(found.explanation) if found.explanation else None,
+        record=found.record,
+    )
+
+
+def _check_result(answer: Answer) -> CheckResult:
+    check = answer.check
+    return CheckResult(
+        metric=check.metric.value,
+        against=check.against.value,
+        limit=check.limit,
+        answer=answer.state.value,
+        reason=answer.reason.code if answer.reason else None,
+    )
+
+
+def _comparisons(judgement: Judgement) -> dict[str, Comparison]:
+    if judgement.reported is None:
+        return {}
+    answers = {
+        answer.check.metric: answer for answer in judgement.answers if answer.check.against is judgement.reported
+    }
+    return {
+        metric.value: _comparison(ratio, answers.get(metric))
+        for metric, ratio in judgement.ratios[judgement.reported].items()
+    }
+
+
+def _comparison(ratio: Ratio, answer: Answer | None) -> Comparison:
+    return Comparison(
+        ratio=rounded(ratio.value),
+        low=ratio.low and rounded(ratio.low),
+        high=ratio.high and rounded(ratio.high),
+        tolerance=answer.check.limit if answer else None,
+        verdict=(Verdict.IMPROVED if answer.is_improvement else _VERDICTS.get(answer.state)) if answer else None,
+    )
+
+
+def _other_metrics(found: Conclusion) -> dict[str, float]:
+    replays = found.evidence.replays.values()
+    figures = {metric: value for metric, value in found.figures.items() if metric not in LATENCIES}
+    if replays:
+        figures[Metric.PAIRS] = sum(len(replay.pairs) for replay in replays)
+    if amounts := [one.amount for one in (found.evidence.cpu_outputs, *(replay.outputs for replay in replays)) if one]:
+        figures[Metric.OUTPUTS] = rounded(min(max(amounts), _LARGEST_DIFFERENCE))
+    return dict(sorted((metric.field, value) for metric, value in figures.items()))
+
+
+def _distributions(evidence: Evidence, judgement: Judgement) -> dict[str, list[float]]:
+    if judgement.reported and (replay := evidence.replays.get(judgement.reported)):
+        return {"old": _quantiles(replay.old_times_ns), "new": _quantiles(replay.new_times_ns)}
+    return {"new": _quantiles([time for run in evidence.runs for time in run.times_ns])}
+
+
+def _quantiles(times_ns: Sequence[int]) -> list[float]:
+    ordered = sorted(times_ns)
+    return [float(f"{quantile(ordered, (step + 0.5) / _QUANTILES) / 1e6:.4g}") for step in range(_QUANTILES)]

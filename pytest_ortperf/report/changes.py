@@ -1,0 +1,62 @@
+"""Changes, in words."""
+
+from collections.abc import Iterable
+
+from pytest_ortperf.domain import variables
+from pytest_ortperf.domain.changes import (
+    Change,
+    ModelChanged,
+    OptionChanged,
+    RuntimeChanged,
+    VariableChanged,
+    WorkloadChanged,
+    differences,
+)
+from pytest_ortperf.domain.records import WorkloadRecord
+from pytest_ortperf.domain.text import counted
+
+_MOST_LISTED = 3
+
+
+def describe_change(change: Change) -> str:
+    match change:
+        case ModelChanged(old, new):
+            return f"model {old.digest[:6]} -> {new.digest[:6]}"
+        case RuntimeChanged(old, new):
+            return f"{old} -> {new}"
+        case OptionChanged(name, old, new):
+            return describe_difference(name, old, new)
+        case VariableChanged(name, old, new):
+            shown = (value and ("(not shown)" if variables.is_digest(value) else value) for value in (old, new))
+            return describe_difference(name, *shown)
+        case WorkloadChanged(old, new):
+            return f"inputs {describe_workloads(old, new)}"
+
+
+def describe_changes(changes: Iterable[Change]) -> str:
+    return "; ".join(map(describe_change, changes))
+
+
+def describe_difference(name: str, old: str | None, new: str | None) -> str:
+    return f"{name} {old or 'unset'} -> {new or 'unset'}"
+
+
+def describe_workloads(old: WorkloadRecord, new: WorkloadRecord) -> str:
+    """By the dimensions' names where those tell the whole change, and else by the inputs' shapes."""
+    feeds = [old.feeds or [], new.feeds or []]
+    if any(len(kinds) > 1 for kinds in feeds):
+        return f"{_mix(old)} -> {_mix(new)}"
+    shared = old.dims.keys() & new.dims.keys()
+    found = list(differences(*({name: str(one.dims[name]) for name in shared} for one in (old, new))))
+    if not found and all(feeds):
+        found = list(differences(*(kinds[0].inputs for kinds in feeds)))
+    return ", ".join(describe_difference(*one) for one in found[:_MOST_LISTED]) or "of other sizes"
+
+
+def _mix(workload: WorkloadRecord) -> str:
+    """The first input stands for each kind of feed."""
+    if not workload.feeds:
+        return ", ".join(f"{name} {size}" for name, size in workload.dims.items())
+    kinds = [f"{kind.count} of {min(kind.inputs.items(), default=('', 'nothing'))[1]}" for kind in workload.feeds]
+    more = f" and {counted(len(kinds) - _MOST_LISTED, 'other shape')}" if len(kinds) > _MOST_LISTED else ""
+    return f"({', '.join(kinds[:_MOST_LISTED])}{more})"

@@ -1,0 +1,74 @@
+"""A baseline's history, and the difference between two versions of it, in words and as JSON."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_change, format_ms, rounded
+from pytest_ortperf.domain.verdicts import Method
+from pytest_ortperf.gate.history import Point, measured_ratio, what_changed
+from pytest_ortperf.report.changes import describe_change
+from pytest_ortperf.report.terminal import table_text
+
+_LONGEST_BAR = 24
+
+
+def series_json(series: Mapping[str, Sequence[Point]]) -> list[object]:
+    return [{"id": case_id, "points": list(map(_point_json, points))} for case_id, points in series.items()]
+
+
+def _point_json(point: Point) -> object:
+    return {
+        "when": point.version.when,
+        "source": point.version.source,
+        "subject": point.version.subject,
+        "changes": list(map(describe_change, point.changes)),
+        "ratio": point.ratio and rounded(point.ratio),
+        "relative": rounded(point.relative),
+        "latency_ms": rounded(point.latency_ms),
+        "measured_ms": point.entry.median_ms,
+        "machine": str(point.entry.machine_class),
+        "step": point.is_step,
+    }
+
+
+def series_text(case_id: str, points: Sequence[Point]) -> str:
+    slowest = max(point.latency_ms for point in points)
+    rows = [
+        (
+            "",
+            point.version.when[:10],
+            point.version.source,
+            format_ms(point.latency_ms, like=points[-1].latency_ms),
+            "#" * max(1, round(_LONGEST_BAR * point.latency_ms / slowest)),
+            format_change(point.ratio) if point.ratio else "not compared" if index else "",
+            "step" if point.is_step else "",
+            "; ".join([*map(describe_change, point.changes), *filter(None, [point.version.subject[:50]])]),
+        )
+        for index, point in enumerate(points)
+    ]
+    compared = sum(point.ratio is not None for point in points)
+    totals = [f"{format_change(points[-1].relative)} over {counted(compared, 'change')}"] if compared else []
+    if not_compared := len(points) - 1 - compared:
+        totals.append(f"{counted(not_compared, 'change')} not compared")
+    return f"{case_id}: {', and '.join(totals) or 'one record'}\n{table_text(rows, right=[3, 5])}"
+
+
+def diff_lines(case_id: str, old: Record | None, new: Record | None) -> Iterator[str]:
+    if old == new:
+        return
+    if old and new:
+        changes, ratio = what_changed(old, new), measured_ratio(old, new)
+        how = "by stored times" if new.lineage.method == Method.STORED else "paired"
+        measured = f"  {format_change(ratio)}, {how}" if ratio else "  not compared"
+        yield f"~ {case_id}{measured if changes or ratio != 1 else ''}"
+        yield from (f"    {describe_change(change)}" for change in changes)
+    else:
+        yield f"{'+' if new else '-'} {case_id}"
+    before, after = (
+        {str(entry.machine_class): format_ms(entry.median_ms) for entry in (record.machines if record else ())}
+        for record in (old, new)
+    )
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            yield f"    {name}: {before.get(name, 'no times')} -> {after.get(name, 'no times')}"

@@ -1,0 +1,181 @@
+"""Notes, in words."""
+
+from pytest_ortperf.domain import checks, notes
+from pytest_ortperf.domain.checks import Check, Reason
+from pytest_ortperf.domain.errors import did_you_mean
+from pytest_ortperf.domain.notes import Note, OutsideGit
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_change, format_ms
+from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.report.changes import describe_changes, describe_difference
+
+_OUTSIDE_GIT = {
+    OutsideGit.OUTSIDE_THE_PROJECT: "is outside the project",
+    OutsideGit.NO_REPOSITORY: "isn't in a git repository",
+    OutsideGit.IGNORED: "is ignored by git",
+}
+
+
+def describe_note(note: Note, prefix: str = "--ort-") -> str:
+    """`prefix` is how flags start in the command that is running."""
+    text = _about_inputs(note) or _about_settings(note, prefix) or _about_the_baseline(note)
+    text = text or _about_the_comparison(note) or _about_keeping_the_model(note)
+    assert text, note
+    return text
+
+
+def _about_inputs(note: Note) -> str | None:
+    match note:
+        case notes.InputsChosen():
+            return "inputs: " + "; ".join(_choices(note))
+        case notes.TestDataUnused(error):
+            return f"The test data beside the model isn't used: {error}"
+        case notes.OutputsNotFinite(names):
+            return (
+                f"Outputs are not finite (NaN or infinity): {', '.join(names[:5])}. "
+                "Such values can change the timing; real ones go in --ort-inputs."
+            )
+    return None
+
+
+def _choices(note: notes.InputsChosen) -> list[str]:
+    parts = []
+    if note.source:
+        parts.append(f"{counted(note.feed_count, 'feed')} from {note.source}")
+        parts += [f"generated {', '.join(note.generated[:6])}"] if note.generated else []
+    if note.ignored:
+        parts.append(f"ignored {', '.join(note.ignored[:6])}: an initializer keeps the model's own value")
+    if sizes := [f"{name}={size}" for name, size in note.sizes.items()]:
+        parts.append("chose " + ", ".join(sizes[:8]) + (f" and {len(sizes) - 8} more" if len(sizes) > 8 else ""))
+    if note.usual_sizes_failed:
+        parts.append("the usual sizes don't run, so check these")
+    if note.integers is not None:
+        parts.append(f"integer inputs are {note.integers}, since others don't run")
+    return parts
+
+
+def _about_settings(note: Note, prefix: str) -> str | None:
+    match note:
+        case notes.NoOpenMp(name, runtime):
+            instead = "the option spinning" if "WAIT" in name or "BLOCKTIME" in name else f"{prefix}threads"
+            return f"{name} does nothing: {runtime} doesn't use OpenMP. Use {instead}."
+        case notes.ThreadVariableIgnored(name):
+            return f"{name} does nothing unless threads are 'default'. Use {prefix}threads."
+        case notes.UnknownOption(key, runtime, known):
+            return (
+                f"{runtime} doesn't seem to know the option {key}, and ignores unknown ones.{did_you_mean(key, known)}"
+            )
+        case notes.CpuOptionIgnored(key):
+            return f"{key} does nothing: the CPU provider takes no options."
+        case notes.InterThreadsIgnored():
+            return "inter_threads does nothing unless execution_mode is parallel."
+    return None
+
+
+def _about_the_baseline(note: Note) -> str | None:
+    match note:
+        case notes.FormerId(former):
+            return f"Judged by the baseline of {former}, its former id. --ort-update records the new one."
+        case notes.NamesakeGone(path):
+            return (
+                f"{path} had a baseline and is gone. If it has become this file, move its baseline file along "
+                "with it, so that the two are compared."
+            )
+        case notes.NotInTheBase(ref):
+            return f"{ref} has no baseline for this case, so it is judged by the branch's own."
+        case notes.BaselineBehind(changes, improved):
+            risk = " A later slowdown could hide in this improvement." if improved else ""
+            return (
+                f"Changed since the baseline was recorded: {describe_changes(changes)}.{risk} "
+                "To record it as it is now, add --ort-update."
+            )
+        case notes.ContextChanged(found):
+            listed = "; ".join(describe_difference(*one) for one in found)
+            return f"Also changed since it was recorded, and not replayed: {listed}."
+        case notes.WheelNotRecorded(runtime):
+            return (
+                f"The baseline was recorded with another wheel than {runtime}, and the two were not compared. "
+                "To record this one, add --ort-update."
+            )
+    return None
+
+
+def _about_the_comparison(note: Note) -> str | None:
+    match note:
+        case notes.SameFile():
+            return "Both sides are the same file, byte for byte."
+        case notes.OldRuntimeUsed(runtime):
+            return f"The old side ran on {runtime}, as recorded, in an environment of its own."
+        case notes.FellBackToStoredTimes(obstacle):
+            return f"Judged by stored times, which are coarser, since {obstacle}."
+        case notes.StoredForOtherValues():
+            return "Nothing was compared: the times were stored for other input values. --ort-update records new ones."
+        case notes.CheckNotMade(check, reason):
+            return describe_not_made(check, reason)
+        case notes.FasterThanStored():
+            return (
+                "Nothing recorded has changed: either the system is faster, or the times were recorded while the "
+                "machine was busy. A later slowdown could hide in the gap; --ort-update records them again."
+            )
+        case notes.AllowedForTheMachine(references_use_onnxruntime):
+            doubt = " This baseline measures the machine with onnxruntime, so a slower onnxruntime would look the same."
+            return "The machine is slower than when the times were recorded; the change shown allows for that." + (
+                f"{doubt} --ort-update mends that." if references_use_onnxruntime else ""
+            )
+        case notes.LargeChange(metric, ratio):
+            return f"{metric} changed by {format_change(*ratio)}. To gate it, add --ort-tolerance={metric}=20%."
+        case notes.NodesMoved(nodes):
+            return f"{describe_cause(nodes)}."
+        case notes.SlowerInTurns(in_turns_ms, alone_ms):
+            return (
+                f"Taking turns, a call took {format_ms(in_turns_ms)}; alone, {format_ms(alone_ms)}. "
+                "The ratio comes from the turns, the latency from the run alone."
+            )
+        case notes.TurnsAlone():
+            return "The two sides took longer turns, alone on the device, which is less precise."
+        case notes.EngineRebuilt():
+            return "It looked slower, so its TensorRT engine was built again; these are the second build's figures."
+        case notes.GpuThrottled(causes):
+            return f"The GPU was throttled by {' and '.join(causes)}."
+        case notes.GpuShared():
+            return "Another process was using the GPU."
+        case notes.ProfilingFailed(error):
+            return f"Profiling failed: {error}"
+    return None
+
+
+def describe_not_made(check: Check, reason: Reason) -> str:
+    """For one check of a case that was otherwise compared."""
+    match reason:
+        case checks.NeedsReplay():
+            why = "stored times can't show it, and only a replay can"
+        case checks.NotStored():
+            why = "the baseline has no figure for it. --ort-update records one"
+        case checks.OnlyInputsChanged():
+            why = "the two sides were fed different inputs"
+        case _:
+            why = "it can't be measured on this system"
+    return f"The limit on {check.metric} was not checked: {why}."
+
+
+def _about_keeping_the_model(note: Note) -> str | None:
+    match note:
+        case notes.NotCached(error):
+            return f"The model couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder."
+        case notes.StoreOffline():
+            return "The model wasn't put in the store, since the run is offline. Record it again online."
+        case notes.NotInGit(OutsideGit.NOT_ADDED):
+            return "This model isn't in git yet. Commit it with its baseline, or set --ort-store."
+        case notes.NotInGit(why):
+            return (
+                f"This model {_OUTSIDE_GIT[why]}, so only this machine's cache will keep it, and other machines "
+                "can't replay it. Set --ort-store, or commit it."
+            )
+        case notes.AnotherModelHere(path, digest):
+            return (
+                f"{path} here is not the model that was measured ({digest[:6]}). "
+                "If the result is from another commit, restore the baseline from git."
+            )
+        case notes.NotReplayableHere(obstacle):
+            return f"It can't be replayed from here: {obstacle}. Where it is built, run --ort-update with --ort-store."
+    return None

@@ -1,0 +1,81 @@
+"""The order of cases, and the short texts about them, that every format shares."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.results import CaseResult, Report
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
+from pytest_ortperf.domain.verdicts import Method, Verdict
+
+
+def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    """What was accepted leads, since no failing test will point to it."""
+    return sorted(
+        cases,
+        key=lambda case: (
+            not (case.accepted and case.verdict is Verdict.REGRESSED),
+            not case.failed,
+            case.verdict.rank,
+            -(case.ratio or 0) if case.verdict is Verdict.REGRESSED else 0,
+        ),
+    )
+
+
+def needs_attention(case: CaseResult) -> bool:
+    return bool(case.failed or case.accepted or case.verdict is Verdict.INCONCLUSIVE or case.explanation)
+
+
+def title(case: CaseResult) -> str:
+    return f"{case.id} on {case.worker}" if case.worker else case.id
+
+
+def verdict_text(case: CaseResult) -> str:
+    return f"{case.verdict}, accepted" if case.accepted else case.verdict.value
+
+
+def change_text(case: CaseResult) -> str:
+    return "" if case.ratio is None else format_change(case.ratio, case.ratio_low, case.ratio_high)
+
+
+def latency_text(case: CaseResult, like: float | None = None) -> str:
+    return format_ms(case.latency_ms.median, like) if case.latency_ms else ""
+
+
+def method_text(case: CaseResult) -> str:
+    if case.method is Method.NONE:
+        return "nothing compared" if case.latency_ms else ""
+    how = "replayed" if case.method is Method.REPLAY else "stored times"
+    latency = case.comparisons.get(Metric.MEDIAN)
+    return f"limit {format_fraction(latency.tolerance)}, {how}" if latency and latency.tolerance is not None else how
+
+
+def tally(cases: Sequence[CaseResult]) -> str:
+    counts = Counter(f"{case.verdict} (accepted)" if case.accepted else case.verdict for case in worst_first(cases))
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
+
+
+def coverage(cases: Sequence[CaseResult]) -> str:
+    """A run that passes has shown something only for the cases that it compared."""
+    compared = sum(case.method is not Method.NONE for case in cases)
+    return f"{counted(compared, 'case')} compared, {len(cases) - compared:,} not compared"
+
+
+def run_notes(report: Report) -> list[str]:
+    """The run's notices and the cases' notes, each said once."""
+    holders: dict[str, list[CaseResult]] = {}
+    for case in report.cases:
+        for note in case.notes:
+            holders.setdefault(note, []).append(case)
+    notes = list(report.notices)
+    for note, cases in holders.items():
+        models = {case.model for case in cases}
+        subject = cases[0].id if len(cases) == 1 else cases[0].model if len(models) == 1 else None
+        notes.append(f"{subject or f'{len(cases)} cases'}: {note}")
+    if missing := report.not_run:
+        listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
+        notes.append(f"{counted(len(missing), 'baselined case')} didn't run: {listed}")
+    if report.cases and not any(case.latency_ms for case in report.cases):
+        notes.append("Nothing was measured.")
+    return notes

@@ -1,0 +1,126 @@
+"""Finding the record that judges a case: in the work tree, at the base of a branch, or under a former id."""
+
+import functools
+import os
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.results import Base
+from pytest_ortperf.store import base_ref, baselines
+from pytest_ortperf.store.baselines import BaselineFolder, Baselines
+from pytest_ortperf.store.renames import Renames
+from pytest_ortperf.system.git import Repository
+
+
+class Baseline(Struct, frozen=True):
+    """A case's records."""
+
+    record: Record | None = None
+    """The one that judges it."""
+    own: Record | None = None
+    """The work tree's. On a branch it may be newer."""
+    is_from_base: bool = False
+    former_id: str | None = None
+    note: notes.Note | None = None
+
+
+class SentBaselines(Document, frozen=True):
+    """What a pytest-xdist worker needs to judge as the controller would."""
+
+    base: Base | None = None
+    own: dict[str, str] | None = None
+    """The text of each file. Only a worker on another machine is sent these."""
+    at_base: dict[str, str] | None = None
+
+
+class BaselineLookup:
+    def __init__(self, settings: Settings, repository: Repository, sent: SentBaselines | None = None) -> None:
+        self._settings, self._repository, self._sent = settings, repository, sent
+        self.folder = BaselineFolder(settings.baselines, settings.root)
+
+    @functools.cached_property
+    def own(self) -> Baselines:
+        """The work tree's."""
+        sent = self._sent.own if self._sent else None
+        return self.folder if sent is None else baselines.as_sent("baselines", sent)
+
+    @functools.cached_property
+    def base(self) -> Base | None:
+        if self._sent:
+            return self._sent.base
+        settings = self._settings
+        return None if settings.against else base_ref.find_base(self._repository, settings.base, settings.offline)
+
+    @functools.cached_property
+    def judging(self) -> Baselines:
+        """The base's, if there is one. Else the work tree's."""
+        if self.base is None:
+            return self.own
+        if self._sent and self._sent.at_base is not None:
+            return baselines.as_sent(self.base.ref, self._sent.at_base)
+        if (folder := relative_name(self._settings.baselines, self._settings.root)) is None:
+            raise UsageError(
+                f"The baselines in {self._settings.baselines} are outside the project, so {self.base.ref} has none. "
+                "Use --ort-base=none."
+            )
+        return baselines.at_commit(self._repository, self.base.commit, folder)
+
+    def to_send(self, with_files: bool) -> SentBaselines:
+        def texts(source: Baselines) -> dict[str, str]:
+            return {name: text for name in source.names() if (text := source.text(name)) is not None}
+
+        if not with_files:
+            return SentBaselines(self.base)
+        return SentBaselines(self.base, texts(self.own), texts(self.judging) if self.base else None)
+
+    @functools.cached_property
+    def _renames(self) -> Renames:
+        return Renames(self._settings.root, self.judging, self._repository, self.base.commit if self.base else None)
+
+    def find(self, owner: str, case_id: str, case: Case, digest: str) -> Baseline:
+        """`digest` is that of today's model, by which one that has moved is recognised."""
+        if self._settings.against:
+            return Baseline()
+        name, has_base = baselines.file_name(owner), self.base is not None
+        own = self.own.read(name).get(case_id)
+        if record := self.judging.read(name).get(case_id):
+            return Baseline(record, own, has_base)
+        if former := self._renames.former(owner, case_id, case, digest):
+            return Baseline(former.record, own, has_base, former.id, notes.FormerId(former.id))
+        if self.base and own:
+            return Baseline(own, own, note=notes.NotInTheBase(self.base.ref))
+        namesake = self._renames.gone_namesake(owner)
+        return Baseline(note=notes.NamesakeGone(namesake) if namesake else None)
+
+    def check_readable(self, cases: Iterable[tuple[str, str]]) -> None:
+        """`cases` are owners and ids."""
+        for owner, case_id in () if self._settings.against else cases:
+            for source in (self.own, self.judging):
+                source.read(baselines.file_name(owner)).get(case_id)
+
+    def check_name_is_free(self, model: ModelRef) -> None:
+        """A model outside the project goes by its file name. It must not take the baseline of one inside."""
+        settings = self._settings
+        inside = settings.root / model.name
+        if settings.against or not model.path or not os.path.isfile(inside) or inside.samefile(model.path):
+            return
+        stored = self.own.read(baselines.file_name(model.name)).all().values()
+        if settings.baselines == settings.root / "baselines" or any(record.recipe.model.path for record in stored):
+            raise UsageError(
+                f"{model.path} is outside the project, and would share the baseline of the project's own "
+                f"{model.name}. To compare the two, add --ort-against={model.name}. To gate it by itself, rename it."
+            )
+
+    def providers_with_records(self, owner: str, start_of_id: str) -> set[str]:
+        files = [source.read(baselines.file_name(owner)) for source in (self.own, self.judging)]
+        rests = (stored[len(start_of_id) :] for file in files for stored in file if stored.startswith(start_of_id))
+        return {rest.partition("-")[0] for rest in rests}

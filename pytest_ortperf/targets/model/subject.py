@@ -1,0 +1,80 @@
+"""A model and its feeds, on one runtime, configured one way."""
+
+import functools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_ortperf.domain.errors import WorkerError
+from pytest_ortperf.environments import sessions
+from pytest_ortperf.environments.availability import loader_cause
+from pytest_ortperf.environments.builds import worker_environment
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.subjects import Inspection, Subject
+from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal, Worker
+from pytest_ortperf.targets.model.operators.placement import placement_of
+from pytest_ortperf.targets.model.operators.profiles import take_profiles
+from pytest_ortperf.worker.messages import Load, Ready, SessionSpec
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ModelSubject(Subject):
+    model: Path
+    feeds: Path
+    seed: int = 0
+    digests: str = ""
+    """Of the model and the feeds, to key a compiled engine."""
+    profile_prefix: Path | None = None
+    """If set, the session is profiled into a file whose name starts so."""
+
+    def start(self, launcher: Launcher) -> Worker:
+        return launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)
+
+    def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
+        spec = self._session()[0]
+        if self.profile_prefix:
+            spec["attributes"] |= {"enable_profiling": True, "profile_file_prefix": str(self.profile_prefix)}
+        worker.ask(Ready(), START_TIMEOUT_S)
+        request = Load(spec, str(self.model), str(self.feeds), cores, self.seed, memory)
+        try:
+            return worker.ask(request, self.timeout_s, "loading the model").load_ns
+        except Refusal as refusal:
+            raise WorkerError(
+                f"{self.runtime.label} can't load the model on {self.provider.name}: {loader_cause(refusal)}"
+            ) from None
+
+    def inspect(self, machine: Machine) -> Inspection:
+        profile = take_profiles(machine, [self], [machine.scratch / "placement.json"], brief=True)[0]
+        placement = placement_of(profile)
+        if self.provider.full_name not in placement:
+            ops = ", ".join(sorted({node.op for node in profile.nodes})[:6])
+            raise WorkerError(
+                f"{self.provider.full_name} loaded but took none of the model's nodes ({ops or 'it has none'}), "
+                f"so this would time {' and '.join(placement) or 'the CPU'}. Check its operators and types, "
+                "or drop the provider."
+            )
+        return Inspection(placement, profile.start_ms)
+
+    def discard_build(self) -> bool:
+        if self._engine_folders:
+            shutil.rmtree(self._engine_folders[0], ignore_errors=True)
+        return self._engine_folders is not None
+
+    @functools.cached_property
+    def _engine_folders(self) -> tuple[Path, Path] | None:
+        if not self.provider.builds_engines:
+            return None
+        shared = [self.runtime.label, self.runtime.facts.libraries, self.gpu and (self.gpu.name, self.gpu.driver)]
+        return sessions.engine_folders(*self._uncached_session(), self.digests, shared)
+
+    def _session(self) -> tuple[SessionSpec, dict[str, str]]:
+        """The session's description, and the environment of the process that builds it."""
+        if self._engine_folders is None:
+            return self._uncached_session()
+        for folder in self._engine_folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        return sessions.with_engine_cache(*self._uncached_session(), *self._engine_folders)
+
+    def _uncached_session(self) -> tuple[SessionSpec, dict[str, str]]:
+        spec = sessions.session_spec(self.runtime, self.provider, self.options, self.threads)
+        return spec, worker_environment(self.runtime.python, self.env)

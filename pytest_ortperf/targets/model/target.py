@@ -1,0 +1,235 @@
+"""A model as something that the gate times: today's side, and finding the old one."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.domain.changes import Change, Recipe, changes_between
+from pytest_ortperf.domain.checks import Against
+from pytest_ortperf.domain.errors import (
+    DifferentWork,
+    OldSideFailed,
+    OrtperfError,
+    RunError,
+    Unobtainable,
+    UsageError,
+)
+from pytest_ortperf.domain.explanations import Explanation
+from pytest_ortperf.domain.notes import Note, OldRuntimeUsed, SameFile
+from pytest_ortperf.domain.records import Record, WorkloadRecord
+from pytest_ortperf.domain.verdicts import Method
+from pytest_ortperf.environments import advice, hardware
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.sides import try_once
+from pytest_ortperf.measure.subjects import Subject, gpu_for, thread_count
+from pytest_ortperf.targets import recipes
+from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.graph import Graph
+from pytest_ortperf.targets.model.inputs import feeding, recorded, workloads
+from pytest_ortperf.targets.model.inputs.workloads import Workload
+from pytest_ortperf.targets.model.operators.explain import explain
+from pytest_ortperf.targets.model.subject import ModelSubject
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """What to compare with in place of a baseline. It runs with today's options, on today's work."""
+
+    files: ModelFiles | Unobtainable
+    runtime: Runtime | None = None
+    """None for today's."""
+
+
+@dataclass(frozen=True)
+class _OldModel:
+    files: ModelFiles
+    graph: Graph
+
+
+class ModelTarget:
+    def __init__(
+        self,
+        machine: Machine,
+        archive: Archive,
+        case: Case,
+        model: ModelFiles,
+        folder: Path,
+        compared_with: Record | OtherModel | None = None,
+        inputs: Any = None,
+    ) -> None:
+        """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`."""
+        self._machine, self._archive, self._folder, self._root = machine, archive, folder, archive.root
+        self.case, self.model = case, model
+        self._record = compared_with if isinstance(compared_with, Record) else None
+        self._other = compared_with if isinstance(compared_with, OtherModel) else None
+        self._runtime = machine.builds.get(case.runtime)
+        self._gpu = gpu_for(machine.gpus, case.provider, case.options, case.env)
+        self.machine_class = hardware.machine_class(self._gpu.name if self._gpu else None)
+        self.graph = self._graph_of(model)
+        stored = self._record.workload if self._record else None
+        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root)
+        self._notes += advice.ineffective_settings(case, self._runtime)
+        # Sizes that nobody set are chosen so that the old model can take them too.
+        self._old_model = self._find_old_model() if self._other or case.rules.method is not Method.STORED else None
+        old_graph = self._old_model.graph if isinstance(self._old_model, _OldModel) else None
+        self._use(workloads.build(self.graph, request, old_graph))
+
+    def _graph_of(self, model: ModelFiles) -> Graph:
+        return feeding.graph_for(self._machine.launcher, self._archive.reader, model, self._runtime, self.case)
+
+    def _use(self, workload: Workload) -> None:
+        case, digest = self.case, workload.save(self._folder / "new-feeds")
+        self.workload = workload
+        self.subject = ModelSubject(
+            runtime=self._runtime,
+            model=self.model.path,
+            feeds=self._folder / "new-feeds",
+            feed_count=len(workload.feeds),
+            provider=case.provider,
+            threads=thread_count(case.threads),
+            options=case.options,
+            env=case.env,
+            seed=case.rules.seed,
+            timeout_s=case.rules.timeout,
+            digests=self.model.digest + digest,
+            gpu=self._gpu,
+        )
+        self.recipe = Recipe(
+            model=self._archive.describe(self.model),
+            runtime=self._runtime.record(case.provider),
+            options=recipes.fixed_options(case),
+            variables=recipes.fixed_variables(case, self._root),
+            workload=workload.record(digest),
+        )
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return [*filter(None, [self.workload.note()]), *self._notes]
+
+    def _find_old_model(self) -> _OldModel | Unobtainable | None:
+        """None if there is no other model than today's."""
+        try:
+            if self._other:
+                files = self._other.files
+            elif self._record and self._record.recipe.model.digest != self.model.digest:
+                files = self._archive.find(self._record.recipe.model, self.model.hub.repo if self.model.hub else None)
+            else:
+                return None
+            return files if isinstance(files, Unobtainable) else _OldModel(files, self._graph_of(files))
+        except Unobtainable as obstacle:
+            return obstacle
+        except UsageError as error:
+            return OldSideFailed(str(error))
+
+    @property
+    def old_recipe(self) -> Recipe | None:
+        if self._record:
+            return self.recipe_in(self._record)
+        if not self._other:
+            return None
+        model = self._old_model.files if isinstance(self._old_model, _OldModel) else self.model
+        runtime = (self._other.runtime or self._runtime).record(self.case.provider)
+        return msgspec.structs.replace(self.recipe, model=self._archive.describe(model), runtime=runtime)
+
+    def recipe_in(self, record: Record) -> Recipe:
+        recipe = recipes.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
+        is_same_work = self._is_same_work(record.workload, record.recipe.model.digest)
+        return msgspec.structs.replace(recipe, workload=self.recipe.workload) if is_same_work else recipe
+
+    def _is_same_work(self, workload: WorkloadRecord, model_digest: str) -> bool:
+        """An old model may name, type or lay out its inputs in another way. That is no change of work."""
+        if workload.digest == self.recipe.workload.digest:
+            return True
+        if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
+            try:
+                return recorded.is_as_recorded(self._work_for_the_old_model, old.graph, workload)
+            except DifferentWork:
+                return False
+        return recorded.is_as_recorded(self.workload, self.graph, workload)
+
+    @functools.cached_property
+    def _work_for_the_old_model(self) -> Workload:
+        """Today's workload, as the old model takes it."""
+        old = self._old_model
+        if not isinstance(old, _OldModel) or old.files.digest == self.model.digest:
+            return self.workload
+        return workloads.for_old_model(self.workload, self.graph, old.graph)
+
+    def old_subjects(self) -> Mapping[Against, Subject]:
+        if isinstance(self._old_model, Unobtainable):
+            raise self._old_model
+        old, model = self.old_recipe, self._old_model or _OldModel(self.model, self.graph)
+        assert old is not None
+        env = recipes.old_side_variables(self.case, old, self.recipe, self._root)
+        todays_work, runtime = self._work_for_the_old_model, self._old_runtime(old)
+        work = {Against.OLD_SIDE: todays_work}
+        if old.workload is not self.recipe.workload:
+            work = {Against.OLD_SIDE: recorded.rebuilt(old.workload, model.graph, todays_work)}
+            if len(changes_between(old, self.recipe)) > 1:
+                work[Against.SAME_WORK] = todays_work
+        if self._other and not changes_between(old, self.recipe):
+            self._notes.append(SameFile())
+        return {
+            against: replace(
+                self.subject,
+                runtime=runtime,
+                model=model.files.path,
+                feeds=self._folder / f"{against}-feeds",
+                feed_count=len(workload.feeds),
+                options=recipes.old_side_options(self.case, old),
+                env=env,
+                digests=model.files.digest + workload.save(self._folder / f"{against}-feeds"),
+            )
+            for against, workload in work.items()
+        }
+
+    def _old_runtime(self, old: Recipe) -> Runtime:
+        if not self._record:
+            return (self._other and self._other.runtime) or self._runtime
+        entries = [entry for entry in self._record.machines if entry.runtime.identity == old.runtime.identity]
+        python = entries[0].context.get("python") if entries else None
+        runtime = self._machine.builds.recorded(old.runtime, self._runtime, python)
+        if runtime.python != self._runtime.python:
+            self._notes.append(OldRuntimeUsed(old.runtime))
+        return runtime
+
+    def find_inputs_that_run(self, error: RunError) -> None:
+        if self._record:  # a model that no longer runs on its recorded workload is broken
+            raise RunError(f"{error}\n{workloads.advice(self.graph, self.workload)}")
+
+        def run_on(workload: Workload) -> None:
+            self._use(workload)
+            try_once(self._machine, self.subject)
+
+        self._machine.progress("trying other inputs")
+        self.__dict__.pop("_work_for_the_old_model", None)
+        feeding.guess_again(self.graph, self.workload, error, run_on)
+
+    def runnable_feeds(self) -> list[dict[str, Any]]:
+        """The feeds, once the model has been seen to run on them."""
+        try:
+            try_once(self._machine, self.subject)
+        except RunError as error:
+            self.find_inputs_that_run(error)
+        return self.workload.feeds
+
+    def check_unmodified(self) -> None:
+        if self.model.has_changed() or (isinstance(self._old_model, _OldModel) and self._old_model.files.has_changed()):
+            raise OrtperfError("The model changed while it was being measured. Run again once it is written.")
+
+    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation:
+        assert old is None or isinstance(old, ModelSubject)
+        return explain(self._machine, key, old, self.subject, changes, ratio)
+
+    def keep(self) -> Sequence[Note]:
+        return self._archive.keep(self.model)
+
+    def keep_for_a_report(self) -> None:
+        self._archive.keep_for_a_report(self.model)

@@ -1,0 +1,56 @@
+"""What the gate needs of anything that it times."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from pytest_ortperf.domain.changes import Change, Recipe
+from pytest_ortperf.domain.checks import Against
+from pytest_ortperf.domain.errors import RunError
+from pytest_ortperf.domain.explanations import Explanation
+from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.records import MachineClass, Record
+from pytest_ortperf.measure.subjects import Subject
+
+
+class Target(Protocol):
+    @property
+    def subject(self) -> Subject:
+        """Today's side."""
+
+    @property
+    def recipe(self) -> Recipe:
+        """Today's side, as a baseline describes it."""
+
+    @property
+    def old_recipe(self) -> Recipe | None:
+        """What it is compared with. None if there is no baseline."""
+
+    @property
+    def machine_class(self) -> MachineClass: ...
+
+    @property
+    def notes(self) -> Sequence[Note]: ...
+
+    def recipe_in(self, record: Record) -> Recipe:
+        """What another record of this case describes."""
+
+    def old_subjects(self) -> Mapping[Against, Subject]:
+        """The old side, ready to run. Raises Unobtainable.
+
+        If the workload and something else have both changed, it is given twice: as recorded, and on today's work.
+        """
+
+    def find_inputs_that_run(self, error: RunError) -> None:
+        """After today's side has failed on inputs that were guessed, change to others. Raises if there are none."""
+
+    def check_unmodified(self) -> None:
+        """Raise if its files have changed since it was described."""
+
+    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation:
+        """Why today's side takes `ratio` times as long as `old`. `key` names the files that this leaves."""
+
+    def keep(self) -> Sequence[Note]:
+        """Save what a later run needs to replay today's side."""
+
+    def keep_for_a_report(self) -> None:
+        """Save only what would be gone by the time that this run's report is accepted."""

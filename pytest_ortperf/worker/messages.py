@@ -1,0 +1,235 @@
+"""What a worker can be asked, and what it answers. Each message travels as one line of JSON.
+
+The worker may run under an interpreter that has only numpy and onnxruntime, so these are plain dataclasses.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, TypedDict, TypeVar
+
+R = TypeVar("R")
+REQUESTS: dict[str, type] = {}
+
+
+class Request(Generic[R]):
+    """`R` is the type of the reply."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        REQUESTS[cls.__name__] = cls
+
+
+@dataclass
+class Done:
+    pass
+
+
+@dataclass
+class Alive:
+    """Sent between calls, so that a time limit applies to each call and not to a whole request."""
+
+
+@dataclass
+class Failure:
+    error: str
+    missing_module: str | None = None
+    is_os_error: bool = False
+
+
+class SessionSpec(TypedDict):
+    attributes: dict[str, int | bool | str | list[str]]
+    """Of `SessionOptions`. A member of an enum is the name of its type and its own."""
+    entries: dict[str, str]
+    custom_ops: list[str]
+    io_binding: bool
+    providers: list[tuple[str, dict[str, str]]]
+    plugin: str | None
+    """The module of a plugin provider."""
+    preload: bool
+    """Whether to load NVIDIA's libraries from their wheels first."""
+    device: str
+    device_id: int
+
+
+@dataclass
+class Ready(Request[Done]):
+    """Answered once the imports are done, so that they don't count against a load's time limit."""
+
+
+class PluginFacts(TypedDict):
+    distribution: str
+    version: str
+    module: str
+
+
+@dataclass
+class RuntimeFacts:
+    distribution: str
+    version: str
+    build: str | None
+    providers: list[str]
+    plugins: dict[str, PluginFacts]
+    """By the name of the provider."""
+    wheels: dict[str, str]
+    """Every distribution that installs the onnxruntime package. More than one is a clash."""
+    libraries: dict[str, str]
+    """NVIDIA's, with their versions."""
+    python: str
+    numpy: str
+    folder: str
+
+
+@dataclass
+class Describe(Request[RuntimeFacts]):
+    pass
+
+
+@dataclass
+class Probe(Request[Done]):
+    """Run a tiny model, to see whether a provider works."""
+
+    spec: SessionSpec
+
+
+@dataclass
+class Signature:
+    inputs: list[tuple[str, str, list[int | str | None]]]
+    """The name, type and shape of each."""
+
+
+@dataclass
+class ReadSignature(Request[Signature]):
+    spec: SessionSpec
+    model: str
+
+
+@dataclass
+class Loaded:
+    load_ns: int
+
+
+@dataclass
+class Load(Request[Loaded]):
+    spec: SessionSpec
+    model: str
+    feeds: str
+    cores: list[int]
+    seed: int
+    memory: bool
+    """Whether the peak memory will be asked for."""
+
+
+@dataclass
+class Pinned:
+    threads: int | None
+
+
+@dataclass
+class Pin(Request[Pinned]):
+    cores: list[int]
+    each: bool
+    """Whether each thread gets a core of its own."""
+
+
+@dataclass
+class FirstResults:
+    times_ns: list[int]
+    not_finite: list[str]
+
+
+@dataclass
+class FirstCalls(Request[FirstResults]):
+    """Try every feed once. With `outputs`, check the results, and save them there unless they are too large."""
+
+    outputs: str | None = None
+    most_bytes: int | None = None
+
+
+@dataclass
+class Turn:
+    times_ns: list[int]
+    cpu_ns: int = 0
+    lost_ns: int = 0
+    """Time in which the process wanted to run and had no core. It is known only for a single thread."""
+    began_ns: int = 0
+    ended_ns: int = 0
+
+
+@dataclass
+class TimeCalls(Request[Turn]):
+    """Time `calls` calls from the feed at `offset` on, after `discard` untimed ones."""
+
+    calls: int
+    offset: int = 0
+    discard: int = 0
+    stop_ns: int | None = None
+
+
+@dataclass
+class Served:
+    per_s: float
+    times_ns: list[int]
+
+
+@dataclass
+class Serve(Request[Served]):
+    """Call from several threads at once, as a server does."""
+
+    callers: int
+    duration_ns: int
+    cores: list[int]
+
+
+@dataclass
+class PeakMemory:
+    bytes: int | None
+
+
+@dataclass
+class ReadMemory(Request[PeakMemory]):
+    pass
+
+
+@dataclass
+class ProfileFile:
+    path: str
+
+
+@dataclass
+class EndProfile(Request[ProfileFile]):
+    pass
+
+
+@dataclass
+class ReferenceResults:
+    compute_ns: float
+    memory_ns: float
+
+
+@dataclass
+class TimeReferences(Request[ReferenceResults]):
+    cores: list[int]
+    window_ns: int
+    working_bytes: int
+    library: str | None
+
+
+@dataclass
+class Forked:
+    pid: int
+
+
+@dataclass
+class Fork(Request[Forked]):
+    """For the parent of forked workers. The child's pipes are sent over a socket just before."""
+
+
+@dataclass
+class Exited:
+    code: int
+
+
+@dataclass
+class Reap(Request[Exited]):
+    pid: int
