@@ -20,6 +20,8 @@ _SAME_WORK = "same_work."
 _SMALLEST, _LARGEST = 1e-8, 1e29
 # Levels are stored with five digits. An exact metric at a tolerance of 0% must not fail on the sixth.
 _ROUNDING = 2e-4
+# No pairs were spent on a metric that the update didn't gate, so its interval may be wide enough to accept anything.
+_WIDEST_UNGATED_MARGIN = 1.5
 
 
 def _bounded(value: float) -> float:
@@ -91,9 +93,13 @@ def levels_and_margins(earlier: Lineage, judgement: Judgement) -> tuple[dict[str
 
 def _steps(judgement: Judgement) -> Iterator[tuple[str, float | None, float]]:
     """For each compared metric: its key, its ratio, and the worse end of its interval over that ratio."""
+    gated = {answer.check.metric for answer in judgement.answers if not answer.check.against.is_absolute}
     for against, ratios in judgement.ratios.items():
         for metric, ratio in ratios.items():
-            yield _key(metric, against), ratio.value, _worse_end(metric, ratio) / ratio.value
+            margin = _worse_end(metric, ratio) / ratio.value
+            if metric not in gated:
+                margin = max(1 / _WIDEST_UNGATED_MARGIN, min(_WIDEST_UNGATED_MARGIN, margin))
+            yield _key(metric, against), ratio.value, margin
     for answer in judgement.answers:
         # These are amounts and not ratios, so they don't multiply from one update to the next.
         if isinstance(answer.found, OutputDifference | MovedNodes) and not answer.check.against.is_absolute:
