@@ -3,7 +3,7 @@
     python benchmarks/tuner.py [minilm] [minilm-int8] [squeezenet] [branches]
 
 The truth is a long paired run of every candidate, in heats of six, and then many more heats of the best.
-Those heats are spread between the tuner's runs, so that both meet the same moods of the machine.
+Those heats are spread between the tuner's runs, so that both meet the same changes in the machine's speed.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ import planted
 from huggingface_hub import hf_hub_download
 
 from pytest_ortperf.cli.context import one_model, open_project
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.targets.model.target import ModelTarget
@@ -82,8 +83,8 @@ def gate_all(project, candidates):
 def run_heats(measurer, ranking, field):
     for start in range(0, len(field), 6):
         results = measurer.heat(field[start : start + 6], "thorough")
-        ranking.failures |= {one: seen for one, seen in results.items() if isinstance(seen, str)}
-        if observed := {one: seen for one, seen in results.items() if not isinstance(seen, str)}:
+        ranking.failures |= {one: seen for one, seen in results.items() if isinstance(seen, OrtperfError)}
+        if observed := {one: seen for one, seen in results.items() if not isinstance(seen, OrtperfError)}:
             ranking.add(observed)
 
 

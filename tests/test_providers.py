@@ -72,10 +72,10 @@ def test_gputil_serves_where_nvml_is_missing_and_visible_devices_are_honoured(sm
 
 
 @pytest.mark.parametrize("body", ["echo 'Failed to initialize NVML'", "sleep 3"])
-def test_a_sick_driver_neither_fails_nor_hangs_a_run(smi, body):
+def test_a_faulty_driver_neither_fails_nor_hangs_a_run(smi, body):
     smi(body)
     began = time.monotonic()
-    assert gpus.Gpus(patience_s=0.5).installed == []
+    assert gpus.Gpus(timeout_s=0.5).installed == []
     assert time.monotonic() - began < 2.5
 
 

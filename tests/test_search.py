@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.config.runtime_specs import CURRENT
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Search
 from pytest_ortperf.tune.space import Candidate, Space
@@ -32,7 +33,7 @@ class Machine:
         costs = {candidate: self.cost(candidate) for candidate in candidates}
         return {
             candidate: cost
-            if isinstance(cost, str)
+            if isinstance(cost, OrtperfError)
             else self._seen(candidate, cost * drift * self.random.lognormvariate(0, self.noise))
             for candidate, cost in costs.items()
         }
@@ -89,14 +90,14 @@ def test_defaults_that_nothing_beats_are_the_pick():
 def test_a_slow_providers_own_options_are_still_tried_and_a_crash_is_listed():
     def cost(candidate):
         if "cuda.enable_cuda_graph" in candidate.settings("option"):
-            return "it crashed"
+            return OrtperfError("it crashed")
         fp16 = "tensorrt.trt_fp16_enable" in candidate.settings("option")
         return {CPU: 9, CUDA: 1, TENSORRT: 0.6 if fp16 else 2}[candidate.provider]
 
     space = Space(cores=2, providers=[(provider, CURRENT) for provider in (CPU, CUDA, TENSORRT)])
     tuning = Search(space, Machine(cost), DEFAULTS).run()
     assert tuning.pick.name == "tensorrt-tdefault-trt_fp16_enable:True"
-    assert set(tuning.ranking.failures.values()) == {"it crashed"}
+    assert set(map(str, tuning.ranking.failures.values())) == {"it crashed"}
 
 
 def test_throughput_keeps_within_the_latency_limit():

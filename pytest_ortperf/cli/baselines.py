@@ -115,7 +115,7 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
             say(f"note: {describe_note(note)}")
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     say(
-        f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed)} already stood."
+        f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed)} needed no change."
         + " Commit them." * bool(changed)
     )
     return int(left_out > 0)
@@ -151,7 +151,7 @@ def _merge(project: Project, arguments: argparse.Namespace) -> None:
 
 def _prune(project: Project, arguments: argparse.Namespace) -> None:
     texts = project.baselines.own.whole()
-    doomed = unused_records(texts, project.settings.root, project.repository)
+    to_remove = unused_records(texts, project.settings.root, project.repository)
     for pattern in arguments.match:
         matches = {
             case_id: name
@@ -161,14 +161,14 @@ def _prune(project: Project, arguments: argparse.Namespace) -> None:
         }
         if not matches:
             raise UsageError(f"--match {pattern} matches no record. See `ortperf baselines list`.")
-        doomed |= matches
-    for name in () if arguments.dry_run else set(doomed.values()):
-        project.baselines.folder.rewrite(name, lambda text: {case_id: None for case_id in text if case_id in doomed})
+        to_remove |= matches
+    for name in () if arguments.dry_run else set(to_remove.values()):
+        project.baselines.folder.rewrite(name, lambda text: {case_id: None for case_id in text if case_id in to_remove})
     say(
         "\n".join(
             [
-                *(f"- {case_id}" for case_id in sorted(doomed)),
-                f"{'Would remove' if arguments.dry_run else 'Removed'} {counted(len(doomed), 'record')}.",
+                *(f"- {case_id}" for case_id in sorted(to_remove)),
+                f"{'Would remove' if arguments.dry_run else 'Removed'} {counted(len(to_remove), 'record')}.",
             ]
         )
     )

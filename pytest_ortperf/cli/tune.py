@@ -73,10 +73,12 @@ def _run(arguments: TuneArguments) -> int:
             latency_limit_ms=arguments.latency_limit_ms,
             progress=lambda share, text: machine.progress(f"{share:.0%}, {text}"),
         ).run()
-        return _Handover(arguments, project, target, measurer, tuning).deliver()
+        return _ResultFolder(arguments, project, target, measurer, tuning).write()
 
 
-class _Handover:
+class _ResultFolder:
+    """Writes the files of a finished search, and prints its conclusion."""
+
     def __init__(
         self, arguments: TuneArguments, project: Project, target: ModelTarget, measurer: WorkerMeasurer, tuning: Tuning
     ) -> None:
@@ -95,7 +97,7 @@ class _Handover:
         same = [f"--{name}={value}" for name in ("dim", "shape", "inputs", "runtime") for value in flags.get(name, [])]
         return shell_command(["ortperf", "tune", self._arguments.model, *code.flags(candidate), *same])
 
-    def deliver(self) -> int:
+    def write(self) -> int:
         tuning = self._tuning
         self._remove_earlier_results()
         best = list(dict.fromkeys([*tuning.ranking.ranked()[: self._arguments.top], *filter(None, [tuning.pick])]))

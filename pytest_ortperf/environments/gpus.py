@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 # NVML's bits for a power cap, and for hardware, thermal and power-brake slowdowns.
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
@@ -32,8 +32,8 @@ class Reading:
 
 
 class Gpus:
-    def __init__(self, patience_s: float = _PATIENCE_S) -> None:
-        self._patience_s = patience_s
+    def __init__(self, timeout_s: float = _TIMEOUT_S) -> None:
+        self._timeout_s = timeout_s
         self._stuck = False
 
     def visible(self, environment: Mapping[str, str]) -> list[Gpu]:
@@ -67,7 +67,7 @@ class Gpus:
         return self._guarded(lambda: _nvml_read(gpu)) or self._guarded(lambda: _gputil_read(gpu)) or Reading()
 
     def _guarded(self, query: Callable[[], T]) -> T | None:
-        """A sick driver blocks for ever. After one such wait we stop asking."""
+        """A faulty driver can block for ever. After one such wait we stop asking."""
         answers: list[T] = []
 
         def ask() -> None:
@@ -77,7 +77,7 @@ class Gpus:
         if not self._stuck:
             thread = threading.Thread(target=ask, daemon=True)
             thread.start()
-            thread.join(self._patience_s)
+            thread.join(self._timeout_s)
             self._stuck = thread.is_alive()
         return answers[0] if answers else None
 

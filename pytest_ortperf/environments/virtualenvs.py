@@ -23,7 +23,7 @@ _MANIFEST = "ortperf.json"
 _INSTALL_TIMEOUT_S = 1800
 _MOST_RELEASES = 200
 # Without these, uv spends most of a minute on a network that isn't there.
-_IMPATIENCE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
+_FAIL_QUICKLY = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
 
 
 def home() -> Path:
@@ -119,7 +119,7 @@ class Environments:
             done = subprocess.run(
                 [find_uv_bin(), "--quiet", *arguments, *([*options, "--", *install] if install else [])],
                 cwd=self._root,
-                env={**_IMPATIENCE, **inherited, **variables},
+                env={**_FAIL_QUICKLY, **inherited, **variables},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

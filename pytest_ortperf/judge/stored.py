@@ -24,7 +24,7 @@ from pytest_ortperf.domain.records import MachineEntry, ReferenceTimes, TypicalR
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
 
-# A shared machine stays slow for up to about ten seconds at a time, so a case that looks slow is watched for longer.
+# A shared machine is often slow for seconds at a time, so a case that looks slow is watched for this long.
 WATCH_S = 12.0
 _WATCH_RUNS = 8
 _LEAST_RUNS = 3

@@ -14,9 +14,11 @@ from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system import host
 from pytest_ortperf.worker.messages import ReadMemory, Serve, Served
 
+# How long a case's first process is timed, and each further one.
 _FIRST_RUN_NS = 100_000_000
 _FURTHER_RUN_NS = 60_000_000
 _GPU_RUN_NS = 500_000_000  # NVML averages its load over about this long
+# Calls in this first stretch refill the caches, and aren't counted.
 _SETTLE_NS = 10_000_000
 _SERVE_NS = 100_000_000
 # A percentile that isn't gated is still measured if its calls take no longer than this.

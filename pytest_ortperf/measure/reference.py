@@ -11,6 +11,7 @@ from pytest_ortperf.system.workers import START_TIMEOUT_S
 from pytest_ortperf.worker.messages import TimeReferences
 
 _MOST_CORES = 4
+# The least and the most time of one reading. Between these it is as long as the model's call.
 _WINDOW_MS = (0.5, 20.0)
 # From the size of a core's own cache to that of a shared one.
 _WORKING_MEBIBYTES = (1, 32)

@@ -21,7 +21,9 @@ _BATCH_NS = 1_500_000
 _STILL_IMPROVING = 0.97
 _STEADY_BATCHES = 2
 _MOST_BATCHES = 50
+# From this length on, one call counts as two batches.
 _SLOW_CALL_NS = 15_000_000
+# From this length on, there is no warm-up.
 _VERY_SLOW_CALL_NS = 1_500_000_000
 
 

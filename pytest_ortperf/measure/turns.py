@@ -47,7 +47,7 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     alike = slowest < fastest * _ALIKE or (len(set(feeds)) == 1 and feeds[0] > 1)
     calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
-    # Processes that were dear to start are worth keeping for longer.
+    # Processes that were slow to start are worth keeping for longer.
     allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, sum(side.load_ns for side in sides))
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:

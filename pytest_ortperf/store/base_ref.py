@@ -10,6 +10,7 @@ from pytest_ortperf.domain.results import Base
 from pytest_ortperf.system.git import GitError, Repository
 
 FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
+# A shallow clone is deepened by these many commits in turn, until the merge base shows.
 _DEEPENINGS = (8, 64, 512, 4096)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 CAN_FORK = sys.platform == "linux"
 """macOS's frameworks don't survive a fork, and Windows has none."""
 CAN_SUSPEND = sys.platform != "win32"
+# Where a process can't be suspended, its idle threads are given this long to stop spinning.
 _SPIN_DOWN_S = 0.05
 _STOP_POLLS = 2000
 

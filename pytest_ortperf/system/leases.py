@@ -11,7 +11,7 @@ from pytest_ortperf.system import files, host
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_PATIENCE_S = 3600.0
+_LONGEST_WAIT_S = 3600.0
 _POLL_S = 0.004
 
 
@@ -66,6 +66,6 @@ class Leases:
 
     @staticmethod
     def _wait(began: float) -> None:
-        if time.monotonic() - began > _PATIENCE_S:
+        if time.monotonic() - began > _LONGEST_WAIT_S:
             raise OrtperfError("Another run has held this machine's cores for an hour. End it, or resume it.")
         time.sleep(_POLL_S)

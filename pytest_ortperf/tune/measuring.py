@@ -24,10 +24,12 @@ from pytest_ortperf.tune.search import Effort
 from pytest_ortperf.tune.space import Candidate
 from pytest_ortperf.worker.messages import Served
 
+# With more processes in a heat, a round of turns would outlast the machine's changes of speed.
 _MOST_AT_ONCE = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
 _TIMES_KEPT = 1000
 _HEAT_PACE = Pace(4_000_000, 3, 12)
+# A candidate's time in a first, short measurement.
 _GLANCE_NS = 40_000_000
 
 
@@ -72,18 +74,18 @@ class WorkerMeasurer:
         try_once(self._machine, subject, file)
         return outputs.read_outputs(file.path)
 
-    def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | str]:
+    def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
         # Each heat starts with another candidate, since the order of loading has a bias.
         self._heats += 1
         shift = self._heats % max(1, len(candidates))
         subjects = {candidate: self.subject(candidate) for candidate in (*candidates[shift:], *candidates[:shift])}
-        results: dict[Candidate, Observation | str] = {}
+        results: dict[Candidate, Observation | OrtperfError] = {}
         for candidate, subject in subjects.items():
             if subject.provider != self._base.provider and candidate not in self._checked:
                 try:
                     subject.inspect(self._machine)
                 except OrtperfError as error:
-                    results[candidate] = str(error)
+                    results[candidate] = error
         while running := {candidate: subject for candidate, subject in subjects.items() if candidate not in results}:
             try:
                 self._run(running, effort, results)
@@ -92,11 +94,14 @@ class WorkerMeasurer:
                     for candidate in running:
                         results |= self.heat([candidate], effort)
                 else:
-                    results[next(one for one, subject in running.items() if subject is error.subject)] = str(error)
+                    results[next(one for one, subject in running.items() if subject is error.subject)] = error
         return results
 
     def _run(
-        self, subjects: Mapping[Candidate, ModelSubject], effort: Effort, results: dict[Candidate, Observation | str]
+        self,
+        subjects: Mapping[Candidate, ModelSubject],
+        effort: Effort,
+        results: dict[Candidate, Observation | OrtperfError],
     ) -> None:
         callers = max(candidate.callers for candidate in subjects)
         with lease(self._machine.leases, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
@@ -112,7 +117,7 @@ class WorkerMeasurer:
             if sides:
                 results |= self._observe(sides, effort)
 
-    def _start(self, candidate: Candidate, side: Side) -> str | None:
+    def _start(self, candidate: Candidate, side: Side) -> OrtperfError | None:
         file = OutputFile(self._machine.scratch / "outputs") if candidate not in self._checked else None
         side.start(file)
         self._checked.add(candidate)
@@ -120,7 +125,9 @@ class WorkerMeasurer:
             name, amount = outputs.largest_difference(self._expected, outputs.read_outputs(file.path))
             if amount > self._goal.outputs_limit:
                 limit = format_fraction(self._goal.outputs_limit)
-                return f"Disqualified: the output {name!r} differs from the defaults' by {amount:.1%} (limit {limit})."
+                return OrtperfError(
+                    f"Disqualified: the output {name!r} differs from the defaults' by {amount:.1%} (limit {limit})."
+                )
         return None
 
     def _observe(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:

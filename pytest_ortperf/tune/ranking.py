@@ -1,13 +1,15 @@
-"""What the heats so far say about each candidate. A heat is a few candidates taking turns, each in a fresh process."""
+"""What the heats so far say about each candidate."""
 
 import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, middle_mean, trimmed_interval
 from pytest_ortperf.tune.space import Candidate
 
+# Rounds of the alternating fit in `add`.
 _SWEEPS = 8
 
 
@@ -28,7 +30,7 @@ class Ranking:
 
     def __init__(self, latency_limit_ms: float | None = None) -> None:
         self.heats: list[Heat] = []
-        self.failures: dict[Candidate, str] = {}
+        self.failures: dict[Candidate, OrtperfError] = {}
         self._limit_ms = latency_limit_ms
         self._levels: dict[Candidate, float] = {}
 

@@ -22,6 +22,7 @@ from pytest_ortperf.tune.measuring import WorkerMeasurer
 from pytest_ortperf.tune.search import Tuning
 from pytest_ortperf.tune.space import Candidate
 
+# File systems allow 255 bytes, and a prefix and a suffix are added.
 _LONGEST_NAME = 150
 
 
@@ -93,7 +94,7 @@ def entries(tuning: Tuning, objective: str, command: Callable[[Candidate], str])
             command=command(candidate),
             configuration=candidate.name,
             result="error",
-            error=cause,
+            error=str(cause),
         )
     return found
 

@@ -1,23 +1,34 @@
-"""The search, given a way to measure: explore, race the contenders, then confirm the pick afresh."""
+"""The search, given a way to measure: explore, race the contenders, then confirm the pick afresh.
+
+Candidates are measured in heats. In a heat a few of them take turns, each in a fresh process, so that all meet the
+same machine.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.statistics import Interval
 from pytest_ortperf.tune.ranking import Observation, Ranking
 from pytest_ortperf.tune.space import Candidate, Space
 
 Effort = Literal["glance", "thorough", "fixed"]
+# An executor's best candidate has its settings varied if its cost is within this ratio of the leader's.
 _EXPANDED_WITHIN = 1.25
+# One short measurement can be off by this ratio, so candidates within it are measured again.
 _CONTENDING_WITHIN = 1.15
+# Costs within one percent count as equal.
 _TIE = math.log(1.01)
 _MOST_EXPANSIONS = 12
+# The best of each other thread count or executor stays in the race from this far behind, for so many heats.
 _RIVAL_WITHIN = 1.35
 _HEATS_TO_DISMISS_A_RIVAL = 6
+# The race has the first number of heats, and up to the second while they fit in the time below.
 _RACES = (10, 40)
 _RACE_S = 20.0  # where heats are cheap, a close race gets more of them
+# The least and the most heats of the pick against the defaults.
 _CONFIRMATIONS = (4, 8)
 # The shares of a time budget at which exploring and racing stop.
 _EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
@@ -27,8 +38,8 @@ class Measurer(Protocol):
     most_at_once: int
     """How many candidates can be alive at once."""
 
-    def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | str]:
-        """Each in a fresh process, taking turns. A string says why a candidate is out."""
+    def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
+        """Each in a fresh process, taking turns. An error says why a candidate is out."""
 
     def now(self) -> float: ...
 
@@ -101,8 +112,8 @@ class Search:
         alive = [one for one in dict.fromkeys(candidates) if one not in self._ranking.failures]
         self._tried += [one for one in alive if one not in self._tried]
         results = self._measurer.heat(alive, effort)
-        self._ranking.failures |= {one: result for one, result in results.items() if isinstance(result, str)}
-        if observed := {one: result for one, result in results.items() if not isinstance(result, str)}:
+        self._ranking.failures |= {one: result for one, result in results.items() if isinstance(result, OrtperfError)}
+        if observed := {one: result for one, result in results.items() if not isinstance(result, OrtperfError)}:
             self._ranking.add(observed)
 
     def _say(self, share: float, doing: str) -> None:

@@ -11,6 +11,7 @@ from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import GitError, Repository, literal
 from pytest_ortperf.targets.model.files import graph_of, lfs_pointer
 
+# Git LFS allows a pointer no more than this.
 _POINTER_BYTES = 1024
 _MOST_COMMITS = 2000
 _MOST_CANDIDATES = 200

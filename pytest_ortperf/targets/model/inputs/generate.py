@@ -15,11 +15,13 @@ from pytest_ortperf.targets.model.inputs import conventions, tracing
 from pytest_ortperf.targets.model.inputs.shapes import Shape, Shapes, named_shape
 
 _CHUNK = 1 << 18
+# Stored times hold only for the same inputs, so none of these may change.
 _SEQUENCE_ITEMS = 3
 _TRIPS = 10
 _NEW_TOKENS = 20
 _WORDS = "the model reads a short line of plain text and gives an answer about time on this machine".split()  # noqa: SIM905
 _UNIT_FLOATS = r"scale|speed|temperature|penalty|\brate\b|ratio|gain|pitch|tempo|guidance|factor|strength"
+# The usual numbers of mel bands in audio features.
 _FEATURE_SIZES = (40, 64, 80, 128)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_ortperf.targets.model.graph import Constant, Graph, Node
 
+# A search from an input ends after this many tensors. What it looks for is in the first layers.
 _MOST_STEPS = 300
 _REARRANGING = {
     "Cast",

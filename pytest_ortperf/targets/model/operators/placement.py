@@ -8,6 +8,7 @@ from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.targets.model.operators.profiles import Node, Profile
 
 _PLUMBING = ("Memcpy", "Reorder", "Shape", "Size", "Constant", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+# A vector of up to this many elements is taken for a shape.
 _LARGEST_SHAPE = 16
 
 

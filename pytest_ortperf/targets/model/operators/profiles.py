@@ -19,6 +19,7 @@ from pytest_ortperf.worker.messages import EndProfile
 if TYPE_CHECKING:
     from pytest_ortperf.targets.model.subject import ModelSubject
 
+# About how long each side is profiled.
 _PASS_NS = 400_000_000
 # A cycle is one call on each feed.
 _CYCLES_IN_A_TURN = 2
