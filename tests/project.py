@@ -62,6 +62,8 @@ class Project:
     def write(self, name, content):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Python takes a file for unchanged if it has the same size and was written in the same second.
+        shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
         if isinstance(content, onnx.ModelProto):
             content = content.SerializeToString()
         path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
