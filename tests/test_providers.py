@@ -218,7 +218,7 @@ def test_which_recorded_runtime_is_the_old_one(today, known_machine, expected):
     recorded = [RuntimeRecord("linux", "onnxruntime", "1.20.0"), RuntimeRecord("mac", "onnxruntime", "1.21.0")]
     known, unknown = MachineClass("known", 2, "linux"), MachineClass("unknown", 2, "linux")
     entry = MachineEntry(known, recorded[0], {}, {"median_ms": 1, "min_ms": 1})
-    record = Record(RecipeRecord(None, {}, recorded), None, [entry])
+    record = Record(RecipeRecord({}, recorded, "a model"), None, [entry])
     assert old_runtime(record, RuntimeRecord(*today), known if known_machine else unknown) == RuntimeRecord(*expected)
 
 

@@ -56,7 +56,7 @@ def _list(project: Project, arguments: argparse.Namespace) -> None:
         (
             case_id,
             format_ms(entry.median_ms, like=1),
-            record.recipe.model.digest[:6],
+            record.recipe.model.digest[:6] if record.recipe.model else "code",
             str(entry.runtime),
             str(entry.machine_class),
         )
@@ -110,9 +110,9 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
             by_file.setdefault(name, []).append((case.id, case.record))
     if not by_file:
         raise UsageError("The reports hold no result that can be accepted. Those of --ort-against have none.")
-    for model in {record.recipe.model.digest: record.recipe.model for record in first.values()}.values():
-        for note in project.models.keep_recorded(model):
-            say(f"note: {describe_note(note)}")
+    remarks = (note for record in first.values() for note in project.keep_recorded(record.recipe))
+    for text in dict.fromkeys(map(describe_note, remarks)):
+        say(f"note: {text}")
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     say(
         f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed)} needed no change."
@@ -136,15 +136,13 @@ def _merge(project: Project, arguments: argparse.Namespace) -> None:
         texts = conflicts.versions(repository, in_git, marked[name])
         ancestor, ours, theirs = (BaselineFile(text, name) for text in texts)
         merged, stale = conflicts.resolve(
-            ancestor, ours, theirs, lambda record: project.models.in_work_tree(record.recipe.model) is not None
+            ancestor, ours, theirs, lambda record: project.is_in_the_work_tree(record.recipe)
         )
         with files.locked(path):
             files.write_atomically(path, merged.encode())
         say(f"Merged {in_git or path}. Now `git add` it.")
         for case_id in stale:
-            say(
-                f"  {case_id}: neither side recorded the model that is here; ours is kept, and the next run replays it."
-            )
+            say(f"  {case_id}: neither side recorded what is here; ours is kept, and the next run replays it.")
     if not conflicted:
         say("No baseline has a conflict.")
 

@@ -3,6 +3,7 @@
 # name: (metavar, or None for a switch; repeatable; help)
 FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "model": ("PATH", True, "gate this file, folder, glob or hf://org/repo/file; needs no test file"),
+    "code": (None, False, "gate every test that uses pytest-benchmark's `benchmark` fixture"),
     "eps": ("A,B", True, "execution providers (default: every one that works here)"),
     "threads": ("1,max", True, "intra-op threads: numbers, max, default (default: 1,max on the CPU)"),
     "env": ("NAME=A,B", True, "an environment variable as an axis; an empty value is 'unset'"),
@@ -15,7 +16,7 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "baselines": ("DIR", False, "where baselines live (default: baselines/ at the project root)"),
     "store": ("DIR|URL", False, "where the team keeps old models that git doesn't"),
     "base": ("REF", False, "judge against the baselines at this git ref; 'none' for the work tree's"),
-    "against": ("PATH|git:REF", False, "compare with another model, or this one at a git ref; no baseline"),
+    "against": ("PATH|git:REF", False, "compare with another model, or with a git ref; no baseline"),
     "method": ("auto|replay|stored", False, "force a method of comparison"),
     "tolerance": ("[METRIC=]5%", True, "how much worse a metric may get (default: 5% on median and mean)"),
     "budget": ("METRIC=20ms", True, "an absolute limit on a metric"),

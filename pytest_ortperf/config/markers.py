@@ -23,7 +23,10 @@ class Marked:
 def parse_markers(closest_first: Iterable[Marker], root: Path, notices: list[str]) -> Marked:
     marked = Marked()
     for name, arguments, keywords in closest_first:
-        if name == "ort_gate":
+        if name == "ort_code":
+            if arguments or keywords:
+                raise UsageError("ort_code takes no arguments. Limits go in ort_gate.")
+        elif name == "ort_gate":
             marked = replace(marked, rules=(_gate(arguments, keywords, root), *marked.rules))
         else:
             marked = replace(marked, axes=marked.axes.over(_axes(name, arguments, keywords, root, notices)))

@@ -42,10 +42,16 @@ class Case:
     """False for a provider that is here only because it was found."""
     required: bool = False
     selected: bool = True
+    is_code: bool = False
+    sets_provider: bool = True
+    """False for code that chooses its own. So is `sets_threads`."""
+    sets_threads: bool = True
 
     @property
     def configuration(self) -> str:
-        return "-".join([self.provider.name, f"t{self.threads}", *map(":".join, self.axes.items())])
+        """Empty for code that is left to its own choices."""
+        parts = [self.provider.name] * self.sets_provider + [f"t{self.threads}"] * self.sets_threads
+        return "-".join([*parts, *map(":".join, self.axes.items())])
 
     @property
     def label(self) -> str:
@@ -102,12 +108,29 @@ class Matrix:
             models = None if brings_model else self.default_models
         return self._cases(marked, models, name)
 
-    def _cases(self, marked: Marked, models: Choice[ModelRef] | None, owner: str) -> list[Case]:
-        merged = marked.axes.over(self._flags).over(self._settings.file_axes)
+    def for_code(self, marked: Marked, name: str) -> list[Case]:
+        """The file's providers, threads and options are for its models. Code keeps its own unless it is told."""
+        file = self._settings.file_axes
+        merged = replace(marked.axes.over(self._flags).over(Axes(runtime=file.runtime, env=file.env)), dims={})
+        _check_for_code(marked, merged, name)
+        filled = replace(merged, eps=merged.eps or (ProviderChoice(CPU, {}),), threads=merged.threads or ("default",))
+        kind = Case(is_code=True, sets_provider=bool(merged.eps), sets_threads=bool(merged.threads))
+        return self._cases(marked, None, name, filled, kind)
+
+    def _cases(
+        self,
+        marked: Marked,
+        models: Choice[ModelRef] | None,
+        owner: str,
+        merged: Axes | None = None,
+        kind: Case = Case(),  # noqa: B008 (it is immutable)
+    ) -> list[Case]:
+        """`kind` has what all the cases share."""
+        merged = merged or marked.axes.over(self._flags).over(self._settings.file_axes)
         rules = functools.reduce(Rules.updated, marked.rules, self._settings.rules)
         cases: list[Case] = []
         for model in (models.values if models else ()) or (None,):
-            for base, settings in self._bases(model, merged, marked, rules):
+            for base, settings in self._bases(replace(kind, model=model, rules=rules), merged, marked):
                 if len(cases) + math.prod(len(item.choice.values) for item in settings) > MOST_CASES:
                     raise UsageError(
                         f"{owner} has more than {MOST_CASES:,} cases, which is the limit. "
@@ -122,10 +145,9 @@ class Matrix:
                 raise UsageError(f"Duplicate id {owner}[{label}]: an axis has the same value twice. Remove one.")
         return cases
 
-    def _bases(
-        self, model: ModelRef | None, merged: Axes, marked: Marked, rules: Rules
-    ) -> Iterator[tuple[Case, list[_Setting]]]:
+    def _bases(self, kind: Case, merged: Axes, marked: Marked) -> Iterator[tuple[Case, list[_Setting]]]:
         """A case for each runtime, provider and thread count, with the settings still to multiply in."""
+        model, rules = kind.model, kind.rules
         own_names = {*marked.axes.dims, *(name for layer in marked.rules for name in layer.get("shape", ()))}
         free = self._free_names(model) if model and (merged.dims or rules.shape) else None
         dims = merged.dims
@@ -148,10 +170,10 @@ class Matrix:
             tables = {"env": merged.env, "option": applicable, "dim": dims}
             settings = [_Setting(kind, *item) for kind, table in tables.items() for item in sorted(table.items())]
             for threads in merged.threads or (("default",) if provider.is_accelerator else ("1", "max")):
-                case = Case(
+                case = replace(
+                    kind,
                     provider=provider,
                     threads=threads,
-                    model=model,
                     runtime=runtime,
                     rules=rules,
                     axes={"runtime": str(runtime)} if is_axis else {},
@@ -205,7 +227,7 @@ class Matrix:
         if any(value[:2] in narrowed and value not in flagged for value in on_axes):
             return replace(case, selected=False)
         self._matched |= on_axes | {(item.kind, item.name, value) for item, value in chosen}
-        self._matched |= {("shape", name, None) for name in case.rules.shape}
+        self._matched |= {("shape", name, None) for name in case.rules.shape if case.model or not case.is_code}
         self._matched.add(("require-eps", "", case.provider.name))
         return case
 
@@ -236,6 +258,21 @@ class Matrix:
                 f"{typed} matches no case: a marker or the choice of providers leaves it out. "
                 "Add the value there, or drop it from the flag."
             )
+
+
+def _check_for_code(marked: Marked, merged: Axes, name: str) -> None:
+    for_models = [key for layer in marked.rules for key in ("shape", "inputs", "seed") if key in layer]
+    for_models += ["ort_model"] * bool(marked.axes.models and marked.axes.models.values) + ["ort_dims"] * bool(
+        marked.axes.dims
+    )
+    if for_models:
+        raise UsageError(
+            f"{name}: {for_models[0]} does nothing, since gated code loads and feeds its own models. Drop it."
+        )
+    if "io_binding" in merged.options:
+        raise UsageError(f"{name}: io_binding can't be forced on code, which makes its own calls. Drop it.")
+    if not merged.eps and (key := next(filter(options.provider_of, merged.options), None)):
+        raise UsageError(f"{name}: {key} is a provider's option. Name that provider in ort_eps or --ort-eps.")
 
 
 def _told_apart(choices: Sequence[ProviderChoice]) -> list[ProviderChoice]:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from pytest_ortperf.domain.records import ModelRecord, RuntimeRecord, WorkloadRecord
+from pytest_ortperf.domain.records import CodeRecord, LoadedModel, ModelRecord, RuntimeRecord, WorkloadRecord
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
     """All that one side of a comparison is made from."""
 
-    model: ModelRecord
+    model: ModelRecord | None = None
+    code: CodeRecord | None = None
+    """A recipe has either a model or code."""
     runtime: RuntimeRecord
     options: Mapping[str, str]
     """The fixed options that a baseline may hold."""
@@ -22,8 +24,14 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def fingerprint(self) -> str:
-        parts = [self.model.digest, self.runtime.identity, self.options, self.variables, self.workload.digest]
+        tested = self.code.files if self.code else self.model and self.model.digest
+        parts = [tested, self.runtime.identity, self.options, self.variables, self.workload.digest]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+    @property
+    def size_bytes(self) -> int | None:
+        """None for code that loads no model."""
+        return self.model.size if self.model else (self.code.model_bytes if self.code else 0) or None
 
 
 class ModelChanged(Struct, frozen=True):
@@ -53,13 +61,41 @@ class WorkloadChanged(Struct, frozen=True):
     new: WorkloadRecord
 
 
-Change = ModelChanged | RuntimeChanged | OptionChanged | VariableChanged | WorkloadChanged
+class CodeChanged(Struct, frozen=True):
+    paths: tuple[str, ...]
+    """The files that were edited, or that only one side uses."""
+
+
+class TestChanged(Struct, frozen=True):
+    """The test or its inputs changed, so the two sides may not do the same work."""
+
+    paths: tuple[str, ...]
+
+
+class LoadedModelsChanged(Struct, frozen=True):
+    """Of the models that git doesn't keep, those that only the old code loads, and those that only the new does."""
+
+    old: tuple[LoadedModel, ...]
+    new: tuple[LoadedModel, ...]
+
+
+class PackageChanged(Struct, frozen=True):
+    name: str
+    old: str | None
+    new: str | None
+
+
+Change = (ModelChanged | RuntimeChanged | OptionChanged | VariableChanged | WorkloadChanged) | (
+    CodeChanged | TestChanged | LoadedModelsChanged | PackageChanged
+)
 
 
 def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
     changes: list[Change] = []
-    if old.model.digest != new.model.digest:
+    if old.model and new.model and old.model.digest != new.model.digest:
         changes.append(ModelChanged(old.model, new.model))
+    if old.code and new.code:
+        changes += changes_in_code(old.code, new.code)
     if old.runtime.identity != new.runtime.identity:
         changes.append(RuntimeChanged(old.runtime, new.runtime))
     changes += [OptionChanged(*difference) for difference in differences(old.options, new.options)]
@@ -67,6 +103,37 @@ def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
     if not old.workload.is_same_work(new.workload):
         changes.append(WorkloadChanged(old.workload, new.workload))
     return tuple(changes)
+
+
+def changes_in_code(old: CodeRecord, new: CodeRecord) -> list[Change]:
+    changes: list[Change] = []
+    of_the_test = {*old.test_files, *new.test_files}
+    paths = changed_files(old, new)
+    if in_code := tuple(path for path in paths if path not in of_the_test):
+        changes.append(CodeChanged(in_code))
+    if in_test := tuple(path for path in paths if path in of_the_test):
+        changes.append(TestChanged(in_test))
+    if any(models := (_models_only_in(old, new), _models_only_in(new, old))):
+        changes.append(LoadedModelsChanged(*models))
+    return changes + [PackageChanged(*difference) for difference in differences(old.packages, new.packages)]
+
+
+def changed_files(old: CodeRecord, new: CodeRecord) -> list[str]:
+    """A file that only one side read is a change only if it is sure that the test was the reader."""
+    return [
+        path
+        for path, before, after in differences(old.all_files, new.all_files)
+        if (before and after) or path in old.files or path in new.files
+    ]
+
+
+def _models_only_in(one: CodeRecord, other: CodeRecord) -> tuple[LoadedModel, ...]:
+    shared = {loaded.model.digest for loaded in other.models}
+    return tuple(loaded for loaded in one.models if loaded.model.digest not in shared)
+
+
+def changes_the_work(change: Change) -> bool:
+    return isinstance(change, WorkloadChanged | TestChanged)
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, str | None, str | None]]:

@@ -17,7 +17,7 @@ class Against(StrEnum):
     OLD_SIDE = "old_side"
     """The old side as it was recorded, with its workload."""
     SAME_WORK = "old_side_same_work"
-    """The old side on today's workload. It is checked as well when the workload and something else have changed."""
+    """The old side on today's workload or test. It is checked as well when that and something else have changed."""
     STORED_TIMES = "stored_times"
     CPU = "cpu"
     """The outputs of today's model on the CPU."""
@@ -120,7 +120,7 @@ class State(StrEnum):
 
 
 class MovedNodes(Struct, frozen=True):
-    """Nodes that went from an accelerator to the CPU, counted by operator."""
+    """Nodes that went from an accelerator to the CPU, counted by operator. For code, whole sessions."""
 
     counts: dict[str, int]
 

@@ -45,6 +45,20 @@ class ModelNotFound(Unobtainable):
     pass
 
 
+class CodeNotFound(Unobtainable):
+    pass
+
+
+class PackageNotFound(Unobtainable):
+    pass
+
+
+class PackageNotAllowed(PackageNotFound):
+    """Nothing but the baseline names it, and a baseline isn't trusted to."""
+
+    is_lasting = True
+
+
 class RuntimeNotFound(Unobtainable):
     pass
 

@@ -144,7 +144,10 @@ class SlowerInTurns(Note, frozen=True):
 
 
 class TurnsAlone(Note, frozen=True):
-    """The two sides weren't on the device at the same time."""
+    """The two sides weren't alive at the same time."""
+
+    clash: OrtperfError | None = None
+    """How a test failed beside its other side. None if the reason is the device's memory."""
 
 
 class EngineRebuilt(Note, frozen=True):
@@ -161,6 +164,52 @@ class GpuShared(Note, frozen=True):
 
 class ProfilingFailed(Note, frozen=True):
     error: Exception
+
+
+# About code
+
+
+class FilesShared(Note, frozen=True):
+    """Git ignores them, so the old side used today's."""
+
+    paths: Sequence[str]
+
+
+class OldPackagesUsed(Note, frozen=True):
+    versions: Mapping[str, str]
+
+
+class OldPackagesLeftOut(Note, frozen=True):
+    """Other packages imported them then. Nothing allows a baseline to have them installed."""
+
+    names: Sequence[str]
+
+
+class NewTestFailsOnOldCode(Note, frozen=True):
+    error: OrtperfError
+
+
+class NoOldTest(Note, frozen=True):
+    pass
+
+
+class NoSessionToOverride(Note, frozen=True):
+    pass
+
+
+class LaterCallsAreCheaper(Note, frozen=True):
+    first_ms: float
+    later_ms: float
+    skip_the_model: bool
+
+
+class CallsKeepGrowing(Note, frozen=True):
+    early_ms: float
+    late_ms: float
+
+
+class CodeNotInGit(Note, frozen=True):
+    pass
 
 
 # About keeping a model, so that it can be replayed later

@@ -16,8 +16,12 @@ Positive = Annotated[float, Meta(gt=1e-9, lt=1e30)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Figure = Count | Annotated[float, Meta(ge=0, lt=1e30)]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+FileDigest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+"""The start of a SHA-256. A record of code may list hundreds of files."""
+ProjectPath = Annotated[str, Meta(pattern=r"\A[^\x00\n/][^\x00\n]*\Z")]
+"""From the project's root, with forward slashes. It may lead up, to another part of the same repository."""
 Placement = dict[str, dict[str, Count]]
-"""For each provider, its nodes counted by operator."""
+"""For each provider, its nodes counted by operator. For code, its sessions counted under one name."""
 
 _INPUT_SHAPE = r"\A(\w+)\[((?:[0-9]{1,18}x)*[0-9]{1,18})?\](?:\*([0-9]{1,6}))?\Z"
 
@@ -68,10 +72,62 @@ class RuntimeRecord(Document, frozen=True):
         return f"{self.distribution} {self.version}{build}{plugin}"
 
 
-class RecipeRecord(Document, frozen=True):
+class LoadedModel(Document, frozen=True):
+    """A model that code loads, and that git doesn't keep."""
+
+    name: str
+    """Its path if it is in the repository. Else its folder's name and its own."""
     model: ModelRecord
+
+
+class CodeRecord(Document, frozen=True):
+    """A benchmark test, and what it was seen to use."""
+
+    test: ProjectPath
+    """As pytest names it, without our part of the id."""
+    body: FileDigest
+    """Of the test function's statements. A renamed test is recognised by it."""
+    commit: Annotated[str, Meta(pattern=r"\A[0-9a-f]{40,64}\Z")] | None = None
+    """What was checked out. The files may have had uncommitted edits."""
+    files: dict[ProjectPath, FileDigest] = {}
+    """The project's files that Python imported or opened."""
+    also_read: dict[ProjectPath, FileDigest] = {}
+    """Others that were read meanwhile, as a native library reads them. Another program may have been the reader."""
+    test_files: list[ProjectPath] = []
+    """Those of both that make up the test and its inputs."""
+    models: list[LoadedModel] = []
+    model_bytes: Count = 0
+    """The size of all the models that it loaded."""
+    packages: dict[str, str] = {}
+    """The version of each distribution that it imported, onnxruntime aside."""
+    direct_packages: list[str] = []
+    """Those that the project's own files import."""
+    imports_onnxruntime: bool = False
+
+    @property
+    def all_files(self) -> dict[str, str]:
+        return self.also_read | self.files
+
+
+class RecipeRecord(Document, frozen=True):
     options: dict[str, str]
     runtimes: list[RuntimeRecord]
+    model: ModelRecord | None = None
+    code: CodeRecord | None = None
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.code is None):
+            raise ValueError("A recipe needs either a model or code")
+
+    @property
+    def digest(self) -> str:
+        """What a case that has moved is recognised by: its model, or its test's statements."""
+        return self.model.digest if self.model else self.code.body if self.code else ""
+
+    @property
+    def model_path(self) -> str | None:
+        """Where a model's case has its model, if that is in the project."""
+        return self.model.path if self.model else None
 
 
 class InputShape(NamedTuple):

@@ -7,6 +7,7 @@ from msgspec import Meta
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.explanations import NodeTimes, OperatorTimes
 from pytest_ortperf.domain.records import Figure, Positive, Record
+from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
 
@@ -77,6 +78,7 @@ class CaseResult(_Reported, frozen=True, kw_only=True):
     comparisons: dict[str, Comparison] = {}
     distribution_ms: dict[str, list[Positive]] = {}
     explanation: ExplanationResult | None = None
+    sessions: list[SessionTrace] | None = None
     command: str | None = None
     worker: str | None = None
     baseline: str | None = None

@@ -5,7 +5,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from pytest_ortperf.domain.changes import Change, WorkloadChanged
+from pytest_ortperf.domain.changes import Change, changes_the_work
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, Reason
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.metrics import Metric
@@ -48,7 +48,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Why there is no replay, though one was wanted."""
     stored: MachineEntry | None = None
     """What this class of machine measured when the baseline was recorded."""
-    size_bytes: int = 1
+    size_bytes: int | None = 1
+    """None for code that loads no model."""
     old_size_bytes: int | None = None
     max_time_s: float | None = None
 
@@ -57,7 +58,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def is_on_the_same_work(self, against: Against) -> bool:
         """Whether both sides of that comparison are fed alike."""
-        return against is Against.SAME_WORK or not any(isinstance(change, WorkloadChanged) for change in self.changes)
+        return against is Against.SAME_WORK or not any(map(changes_the_work, self.changes))
 
 
 class Judgement(Struct, frozen=True):

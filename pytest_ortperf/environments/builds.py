@@ -57,9 +57,13 @@ class Runtime:
         return any(self.record(provider).identity == record.identity for provider in providers)
 
 
+def inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+
+
 def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
-    dropped = _NOT_INHERITED if python == sys.executable else (*_NOT_INHERITED, "PYTHONPATH", "PYTHONHOME")
-    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+    dropped = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
+    inherited = {name: value for name, value in inherited_variables().items() if name not in dropped}
     # numpy's own BLAS threads would spin beside the model's.
     merged = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **inherited, **variables}
     return {name: value for name, value in merged.items() if value is not None}

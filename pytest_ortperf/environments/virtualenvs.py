@@ -1,4 +1,4 @@
-"""Virtual environments for other builds of onnxruntime: made with uv, cached, whole or absent."""
+"""Virtual environments for other versions of onnxruntime and other packages: made with uv, cached, whole or absent."""
 
 import contextlib
 import functools
@@ -63,7 +63,8 @@ class Environments:
                 self._build(folder, install, exact)
             except (RuntimeNotFound, OSError) as error:
                 kind = type(error) if isinstance(error, RuntimeNotFound) else RuntimeNotFound
-                self._failures[folder] = kind(f"{os.path.basename(install[0])} can't be installed: {error}")
+                others = " with the rest of its environment" if len(install) > 1 else ""
+                self._failures[folder] = kind(f"{os.path.basename(install[0])}{others} can't be installed: {error}")
         if folder in self._failures:
             raise self._failures[folder]
         return folder

@@ -1,30 +1,30 @@
 """One case from start to end: plan, gather, judge, decide, and then explain and record."""
 
-import contextlib
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Record
+from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate import record as records
 from pytest_ortperf.gate.admission import admit
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.gather import Gathering
+from pytest_ortperf.gate.jobs import Job, open_code, open_model
 from pytest_ortperf.gate.plan import is_recorded, is_updated_on_the_branch, make_plan
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.judge.answers import judge
@@ -33,18 +33,7 @@ from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.outputs import read_outputs
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
-from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.targets.target import Target
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    id: str
-    owner: str
-    """The model or test module whose baseline file holds this case."""
-    case: Case
-    inputs: Any = None
-    keep_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +57,8 @@ class Conclusion:
     outcome: Outcome
     figures: Figures
     runtime: str
+    provider: Provider
+    sessions: Sequence[SessionTrace] | None
     record: Record | None
     """This machine's part of what accepting the run would write."""
     write: bool
@@ -82,7 +73,10 @@ def run_case(project: Project, job: Job) -> Conclusion:
     settings = project.settings
     admit(project, job.case, job.owner, job.id)
     rules = replace(job.case.rules, method=Method.REPLAY) if settings.against else job.case.rules
-    with open_model(project, job) as (target, baseline, folder):
+    opened: AbstractContextManager[tuple[Target, Baseline, Path]] = (
+        open_code(project, job, job.test) if job.test else open_model(project, job)
+    )
+    with opened as (target, baseline, folder):
         found = compare(project.machine, target, rules, folder, baseline, project.in_ci, job.keep_outputs)
         policy = Policy(
             update=settings.update,
@@ -125,8 +119,8 @@ def compare(
         plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
         gathering = Gathering(machine, plan, target.subject, Needs(rules.watched, rules.callers), folder, keep_outputs)
         try:
-            evidence = gathering.gather(old_sides)
-        except OldSideFailed as error:
+            evidence = gathering.gather(old_sides, target.runs)
+        except Unobtainable as error:
             obstacle = error
         except RunError as error:
             if has_guessed_again:
@@ -144,7 +138,7 @@ def _conclude(
     plan, evidence, judgement = found.plan, found.gathering.evidence, found.judgement
     today, machine_class = target.recipe, target.machine_class
     own = baseline.own if is_recorded(target, baseline) else None
-    context = records.context_of(target.subject, evidence.runs[0].threads, root)
+    context = records.context_of(target.subject, evidence.runs[0].threads, root) | dict(target.context)
     record, write = None, False
     if own and records.needs_no_change(own, today, machine_class, plan, evidence, judgement):
         record = records.part_for(machine_class, own)
@@ -178,37 +172,10 @@ def _conclude(
         outcome=outcome,
         figures=records.figures_of(plan, evidence),
         runtime=target.subject.runtime.label,
+        provider=target.subject.provider,
+        sessions=target.sessions,
         record=record,
         write=write,
         notes=remarks,
         former_id=baseline.former_id,
     )
-
-
-@contextlib.contextmanager
-def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseline, Path]]:
-    """The job's model as a target, its records, and a folder for temporary files."""
-    case, archive = job.case, project.models
-    if case.model is None:
-        raise OrtperfError(
-            "This test has no model. Name one with @pytest.mark.ort_model(PATH), "
-            "--ort-model PATH or ortperf(model=...)."
-        )
-    folder = None
-    try:
-        model = archive.today(case.model)
-        baseline = project.baselines.find(job.owner, job.id, case, model.digest)
-        folder = Path(tempfile.mkdtemp(dir=project.machine.scratch))
-        compared_with = project.other_model(model) or baseline.record
-        yield ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs), baseline, folder
-    except MemoryError:
-        raise OrtperfError("This machine ran out of memory. Free some, or give the case smaller inputs.") from None
-    except OSError as error:
-        raise OrtperfError(
-            f"Can't use {error.filename or 'the temporary folder'}: {error.strerror or error}. "
-            "Check its space and permissions, or set TMPDIR."
-        ) from None
-    finally:
-        archive.cache.release()
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)

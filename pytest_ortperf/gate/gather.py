@@ -1,7 +1,7 @@
 """The second step of a case: measuring until every check is settled. It judges nothing."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_ortperf.domain import notes
@@ -34,6 +34,7 @@ _PAUSE_S = 0.3
 
 # A record takes the first number of runs, or up to the second while the machine seems slow, within this time.
 _RECORDING_RUNS = (6, 12)
+_RECORDING_RUNS_IF_SLOW_TO_START = (RUNS_FOR_A_TYPICAL_ONE, 5)
 _RECORDING_S = 6.0
 # The machine seems slow while the two best runs differ by more than the first ratio, or the compute reference
 # is slower than its recent best by more than the second.
@@ -54,11 +55,12 @@ class Gathering:
         self._references = References.as_stored(stored) if stored else None
         self._running_s = 0.0
 
-    def gather(self, old_sides: Mapping[Against, Subject]) -> Evidence:
-        """Raises OldSideFailed if an old side doesn't run."""
+    def gather(self, old_sides: Mapping[Against, Subject], runs: Sequence[Run] = ()) -> Evidence:
+        """`runs` have just been made of today's side. Raises OldSideFailed if an old side doesn't run."""
         plan, evidence, subject = self._plan, self.evidence, self._subject
-        if subject.provider.is_accelerator:
-            evidence.placement, evidence.build_ms = subject.inspect(self._machine)
+        for run in runs:
+            self._keep_run(run)
+        evidence.placement, evidence.build_ms = subject.inspect(self._machine) or (subject.placement_seen, None)
         for against, old in old_sides.items():
             self._replay(against, old)
         if self._looks_slower() and subject.discard_build():
@@ -77,6 +79,8 @@ class Gathering:
             self._add_run()
             evidence.watched_s = self._machine.now() - began
         if not is_settled(plan, evidence, Against.CPU):
+            if self.outputs.not_finite is None:  # no side has saved them yet
+                try_once(self._machine, subject, self.outputs)
             try_once(self._machine, subject.on_cpu(), on_cpu := OutputFile(self._folder / "cpu-outputs"))
             evidence.cpu_outputs = difference_between(on_cpu.path, self.outputs.path)
         if self.outputs.not_finite:
@@ -86,11 +90,10 @@ class Gathering:
     def _replay(self, against: Against, old: Subject) -> None:
         machine, evidence = self._machine, self.evidence
         replay = evidence.replays[against] = Replay()
-        if old.provider.is_accelerator:
-            try:
-                replay.old_placement = old.inspect(machine).placement
-            except WorkerError as error:
-                raise OldSideFailed(f"the old side doesn't run here ({error})") from None
+        try:
+            inspection = old.inspect(machine)
+        except WorkerError as error:
+            raise OldSideFailed(f"the old side doesn't run here ({error})") from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
         pairs = Pairs(machine, old, self._subject, self._needs, {self._subject: self.outputs, old: old_outputs})
         began = machine.now()
@@ -109,10 +112,11 @@ class Gathering:
             if error.subject is old:
                 raise OldSideFailed(f"the old side doesn't run here ({error})") from None
             raise
+        replay.old_placement = inspection.placement if inspection else old.placement_seen
         if self._plan.is_on_the_same_work(against):
             replay.outputs = difference_between(old_outputs.path, self.outputs.path)
         if pairs.one_at_a_time:
-            evidence.notes.append(notes.TurnsAlone())
+            evidence.notes.append(notes.TurnsAlone(pairs.clash))
 
     def _looks_slower(self) -> bool:
         return any(
@@ -125,19 +129,24 @@ class Gathering:
         machine, evidence = self._machine, self.evidence
         machine.progress(f"measuring, run {len(evidence.runs) + 1}")
         began = machine.now()
-        evidence.runs.append(run_alone(machine, self._subject, self._needs, self.outputs, long=not evidence.runs))
+        run = run_alone(machine, self._subject, self._needs, self.outputs, long=not evidence.runs)
         self._running_s += machine.now() - began
+        self._keep_run(run)
+
+    def _keep_run(self, run: Run) -> None:
+        self.evidence.runs.append(run)
         if self._references:
-            evidence.readings.append(self._references.time_after(machine, self._subject, evidence.runs[-1]))
+            self.evidence.readings.append(self._references.time_after(self._machine, self._subject, run))
 
     def references_for_a_record(self, to_store: bool) -> ReferenceTimes:
         """Measure what a record holds, once the verdict is in. One that is only reported gets no further runs."""
         evidence = self.evidence
         if self._references is None or self._references.library is None:
-            self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes)
+            self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
         seconds = min(_RECORDING_S, self._plan.max_time_s or _RECORDING_S)
-        while to_store and len(evidence.runs) < _RECORDING_RUNS[self._seems_slow()] and self._running_s <= seconds:
+        wanted = _RECORDING_RUNS_IF_SLOW_TO_START if self._subject.starts_slowly else _RECORDING_RUNS
+        while to_store and len(evidence.runs) < wanted[self._seems_slow()] and self._running_s <= seconds:
             self._add_run()
         # The references run on the CPU, so they can't tell how fast another device should be.
         has_typical = len(evidence.readings) >= RUNS_FOR_A_TYPICAL_ONE and not self._subject.provider.runs_on_a_device

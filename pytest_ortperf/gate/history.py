@@ -22,6 +22,7 @@ def what_changed(old: Record, new: Record) -> list[Change]:
         fixed = variables.recorded_in(record.machines[0]) if record.machines else {}
         return Recipe(
             model=record.recipe.model,
+            code=record.recipe.code,
             runtime=runtime,
             options=record.recipe.options,
             variables=fixed,

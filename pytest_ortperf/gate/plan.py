@@ -36,13 +36,13 @@ def make_plan(
     why_not: Reason | None = None
     if old_sides:
         method, against = Method.REPLAY, list(old_sides)
-    elif has_times and (obstacle is None or _may_fall_back(obstacle, rules, in_ci)):
+    elif has_times and (obstacle is None or (today.model and _may_fall_back(obstacle, rules, in_ci))):
         method, against = Method.STORED, [Against.STORED_TIMES]
     else:
         method, against = Method.NONE, [Against.OLD_SIDE]
         why_not = _why_not_compared(bool(old), obstacle, rules, inputs_differ=stored is not None)
 
-    planned = list_checks(rules, target.subject.provider, against)
+    planned = list_checks(rules, target.subject.provider, against, chooses_providers=today.code is not None)
     if method is Method.NONE and stored and stored.placement:
         # Where nodes ran is known from the record, even if no times apply.
         planned = [
@@ -57,20 +57,25 @@ def make_plan(
         why_not_compared=why_not,
         obstacle=obstacle,
         stored=stored,
-        size_bytes=today.model.size,
-        old_size_bytes=old.model.size if old else None,
+        size_bytes=today.size_bytes,
+        old_size_bytes=old.size_bytes if old else None,
         max_time_s=rules.max_time,
     )
     return plan, old_sides
 
 
-def list_checks(rules: Rules, provider: Provider, comparisons: Sequence[Against] = (Against.OLD_SIDE,)) -> list[Check]:
+def list_checks(
+    rules: Rules,
+    provider: Provider,
+    comparisons: Sequence[Against] = (Against.OLD_SIDE,),
+    chooses_providers: bool = False,
+) -> list[Check]:
     """A check for every limit of the case, and for every default. Relative ones are made for each comparison."""
     relative = dict(rules.tolerances)
     # A limit on the outputs means the same whether it is given as a tolerance or as a budget.
     if outputs := [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]:
         relative[Metric.OUTPUTS] = min(outputs)
-    if provider.is_accelerator and rules.placement:
+    if (provider.is_accelerator or chooses_providers) and rules.placement:
         relative[Metric.PLACEMENT] = 0
     asked = {*rules.tolerance, *rules.budget.keys() & {Metric.OUTPUTS}}
     found = [
@@ -97,7 +102,7 @@ def _for_stored_times(metric: Metric, limit: float, rules: Rules) -> float:
 
 
 def _may_fall_back(obstacle: Unobtainable, rules: Rules, in_ci: bool) -> bool:
-    """In CI nobody would read the note that the gate had become coarser."""
+    """For a model. In CI nobody would read the note that the gate had become coarser."""
     return not (in_ci or rules.method is Method.REPLAY or isinstance(obstacle, DifferentWork | UnusableVariable))
 
 

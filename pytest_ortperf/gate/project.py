@@ -1,8 +1,9 @@
-"""What all the cases of a run share: the settings, the machine, the baselines and the models."""
+"""What all the cases of a run share: the settings, the machine, the baselines, the models and the code."""
 
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import FreeNames
@@ -12,6 +13,8 @@ from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.errors import ModelNotFound, Unobtainable, UsageError, did_you_mean
+from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.records import RecipeRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.store import base_ref
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
@@ -20,6 +23,9 @@ from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.model.inputs import shapes
 from pytest_ortperf.targets.model.target import OtherModel
+
+if TYPE_CHECKING:
+    from pytest_ortperf.targets.code.codebase import Codebase
 
 
 class SentProject(Document, frozen=True):
@@ -41,6 +47,24 @@ class Project:
     def _base_commit(self) -> str | None:
         return self.baselines.base.commit if self.baselines.base else None
 
+    @functools.cached_property
+    def codebase(self) -> "Codebase":
+        from pytest_ortperf.targets.code.codebase import Codebase
+
+        return Codebase(self.settings, self.machine, self.models, self._base_commit)
+
+    def keep_recorded(self, recipe: RecipeRecord) -> list[Note]:
+        """Save what a replay needs of a record that was measured elsewhere."""
+        if recipe.code is None:
+            return list(self.models.keep_recorded(recipe.model)) if recipe.model else []
+        models = (note for one in recipe.code.models for note in self.models.keep_recorded(one.model))
+        return [*self.codebase.keep(recipe.code), *models]
+
+    def is_in_the_work_tree(self, recipe: RecipeRecord) -> bool:
+        if recipe.code:
+            return self.codebase.is_as_recorded(recipe.code)
+        return bool(recipe.model and self.models.in_work_tree(recipe.model))
+
     def to_send(self, with_files: bool) -> SentProject:
         return SentProject(self.in_ci, self.baselines.to_send(with_files))
 
@@ -58,6 +82,12 @@ class Project:
             raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")
         self.models.reader.check(self.models.path_of(found[0]))
         return found[0]
+
+    def other_commit(self) -> str | None:
+        """What --ort-against compares code with."""
+        if isinstance(self._against, ModelRef):
+            raise UsageError("--ort-against names a model, and code can only be compared with a commit. Give git:REF.")
+        return self._against
 
     def other_model(self, today: ModelFiles) -> OtherModel | None:
         """What --ort-against compares this model with."""

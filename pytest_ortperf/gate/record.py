@@ -22,7 +22,9 @@ _LEVELS = (1e-8, 1e29)
 
 def figures_of(plan: Plan, evidence: Evidence) -> dict[Metric, float]:
     """Of today's side by itself, as they are stored and reported."""
-    figures = summarise(evidence.runs) | {Metric.SIZE: plan.size_bytes}
+    figures = summarise(evidence.runs)
+    if plan.size_bytes:
+        figures[Metric.SIZE] = plan.size_bytes
     if evidence.build_ms is not None:
         figures[Metric.BUILD] = evidence.build_ms
     return {metric: metric.rounded(value) for metric, value in figures.items()}
@@ -49,14 +51,11 @@ def needs_no_change(
     own: Record, today: Recipe, machine_class: MachineClass, plan: Plan, evidence: Evidence, judgement: Judgement
 ) -> bool:
     """Whether a record of today's recipe already holds all that this run could add to it."""
-    entry, model = own.entry_for(machine_class), own.recipe.model
+    entry, was, now = own.entry_for(machine_class), own.recipe.model, today.model
     if entry is None or entry.placement != evidence.placement or own.workload.digest != today.workload.digest:
         return False
     is_of_release_1_0 = own.workload.feeds is None or not (entry.reference and entry.reference.library)
-    has_moved = bool(today.model.path or today.model.hub) and (model.path, model.hub) != (
-        today.model.path,
-        today.model.hub,
-    )
+    has_moved = bool(was and now and (now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub))
     has_other_times = plan.method is Method.STORED and judgement.verdict is not Verdict.OK
     wanted = {check.metric for check in plan.checks} | {Metric.THROUGHPUT}
     lacks_a_metric = any(entry.figure(metric) is None for metric in wanted & summarise(evidence.runs).keys())
@@ -95,7 +94,8 @@ def new_record(
         placement=evidence.placement,
         reference=references,
     )
-    return Record(RecipeRecord(today.model, dict(today.options), [today.runtime]), today.workload, [entry], lineage)
+    recipe = RecipeRecord(dict(today.options), [today.runtime], today.model, today.code)
+    return Record(recipe, today.workload, [entry], lineage)
 
 
 def next_lineage(today: Recipe, earlier: Record | None, plan: Plan, judgement: Judgement) -> Lineage:

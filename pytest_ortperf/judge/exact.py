@@ -16,7 +16,7 @@ def _answer(check: Check, found: Ratio | OutputDifference | MovedNodes, worsenin
 
 
 def size_ratio(plan: Plan) -> Ratio | None:
-    if not plan.old_size_bytes:
+    if not (plan.size_bytes and plan.old_size_bytes):
         return None
     ratio = plan.size_bytes / plan.old_size_bytes
     return Ratio(ratio, ratio, ratio)
@@ -24,7 +24,9 @@ def size_ratio(plan: Plan) -> Ratio | None:
 
 def size(check: Check, plan: Plan) -> Answer:
     ratio = size_ratio(plan)
-    return _answer(check, ratio, ratio.value - 1) if ratio else not_made(check, checks.NotStored())
+    if ratio is None:
+        return not_made(check, checks.NotStored() if plan.size_bytes else checks.NotMeasurable())
+    return _answer(check, ratio, ratio.value - 1)
 
 
 def outputs(check: Check, difference: OutputDifference | None) -> Answer:

@@ -44,11 +44,16 @@ class Needs:
 
 
 def run_alone(
-    machine: Machine, subject: Subject, needs: Needs, outputs: OutputFile | None = None, long: bool = True
+    machine: Machine,
+    subject: Subject,
+    needs: Needs,
+    outputs: OutputFile | None = None,
+    long: bool = True,
+    seed: int | None = None,
 ) -> Run:
     with lease(machine.leases, subject, callers=needs.caller_count(subject)) as cores:
         before = machine.gpus.read(subject.gpu) if subject.gpu else None
-        with Side(machine.launcher, subject, cores) as side:
+        with Side(machine.launcher, subject, cores, seed) as side:
             side.start(outputs, memory=True)
             return finish_alone(machine.gpus, side, needs, long, before)
 

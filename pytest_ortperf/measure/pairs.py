@@ -7,16 +7,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from pytest_ortperf.domain.errors import DeviceFull
+from pytest_ortperf.domain.errors import DeviceFull, WorkerError
 from pytest_ortperf.domain.evidence import PairScore, Run
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.scores import Sample, score
-from pytest_ortperf.measure.sides import OutputFile, Side
+from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.turns import LONG_TURNS, SHORT_TURNS, take_turns
+from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
 from pytest_ortperf.worker.messages import ReadMemory, Turn
 
 
@@ -39,40 +39,59 @@ class Pairs:
         self._very_slow: dict[Subject, Side] = {}
         self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
         """A device counts its memory as a whole, and may be too small for both sides."""
+        self.clash: WorkerError | None = None
+        """How a side failed beside the other, if that is why they take turns alone."""
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Pair]:
         # Whoever loads first gets other pages of memory, and with them a bias of a percent or two.
         order = [self._new, self._old] if self._opened % 2 == 0 else [self._old, self._new]
         self._opened += 1
+        seed = new_seed()
         with contextlib.ExitStack() as stack:
             if not self.one_at_a_time:
                 try:
-                    pair = self._together(stack, order)
+                    with contextlib.ExitStack() as sides:
+                        pair = self._together(sides, order, seed)
+                        # A clash may show only as they end, and must be known before the pair counts.
+                        if not self._new.may_clash:
+                            stack.push(sides.pop_all())
                 except DeviceFull:
-                    stack.close()
                     self.one_at_a_time = True
-            yield self._one_after_the_other(order) if self.one_at_a_time else pair
+                except WorkerError as error:
+                    if not self._new.may_clash:
+                        raise
+                    self.one_at_a_time, self.clash = True, error
+            yield self._one_after_the_other(order, seed) if self.one_at_a_time else pair
 
-    def _together(self, stack: contextlib.ExitStack, order: list[Subject]) -> Pair:
+    def _together(self, stack: contextlib.ExitStack, order: list[Subject], seed: int) -> Pair:
         machine, needs = self._machine, self._needs
         cores = stack.enter_context(lease(machine.leases, *order, callers=needs.caller_count(self._new)))
-        sides: dict[Subject, Side] = {}
-        for subject in order:
-            sides[subject] = stack.enter_context(Side(machine.launcher, subject, cores))
-            self._start(sides[subject])
-            sides[subject].pause()
-        pace = LONG_TURNS if self._new.provider.is_accelerator or needs.least_calls else SHORT_TURNS
+        # Both import at the same time, which is the only part of their start that isn't timed one by one.
+        sides = {subject: stack.enter_context(Side(machine.launcher, subject, cores, seed)) for subject in order}
+        for side in sides.values():
+            side.worker.longest_wait_s = self._new.clash_after_s
+            side.await_imports()
+            side.worker.suspend()
+        for side in sides.values():
+            side.worker.resume()
+            self._start(side)
+            side.pause()
+        pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
+        if self._new.provider.is_accelerator or needs.least_calls:
+            pace = LONG_TURNS
         turns = take_turns(list(sides.values()), pace, needs.least_calls)
         figures = self._other_figures(list(sides.values()))
+        # Time that others took is taken off both sides or neither, or a busy machine would favour one.
+        single_threaded = all(map(_is_single_threaded, sides.values(), turns))
         samples = {
-            subject: Sample(
-                own, figures[side], subject.feed_count, side.threads == 1 and not subject.provider.is_accelerator
-            )
+            subject: Sample(own, figures[side], subject.feed_count, single_threaded)
             for (subject, side), own in zip(sides.items(), turns, strict=True)
         }
 
         def new_side_alone() -> Run:
+            if self._new.may_clash:  # both have ended
+                return alone.run_alone(machine, self._new, needs)
             sides[self._old].worker.close()
             sides[self._new].resume()
             return alone.finish_alone(machine.gpus, sides[self._new], needs)
@@ -111,9 +130,9 @@ class Pairs:
             side.pause()
         return figures
 
-    def _one_after_the_other(self, order: list[Subject]) -> Pair:
+    def _one_after_the_other(self, order: list[Subject], seed: int) -> Pair:
         runs = {
-            subject: alone.run_alone(self._machine, subject, self._needs, self._outputs.get(subject))
+            subject: alone.run_alone(self._machine, subject, self._needs, self._outputs.get(subject), seed=seed)
             for subject in order
         }
         on_device = all(Metric.DEVICE_MEMORY in run.figures for run in runs.values())
@@ -130,3 +149,10 @@ class Pairs:
         """`samples` is in the order of the turns."""
         old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
         return Pair(old, new, new_began, score(old, new, new_began, self._needs.metrics), new_side_alone)
+
+
+def _is_single_threaded(side: Side, turns: list[Turn]) -> bool:
+    """Where the number of threads isn't known, the turns show it. A stray wait in a few of them doesn't count."""
+    if side.threads is None:
+        return sum(turn.used_one_thread for turn in turns) >= 0.8 * len(turns)
+    return side.threads == 1 and not side.subject.provider.is_accelerator

@@ -1,6 +1,7 @@
 """A side is a subject alive in a fresh worker."""
 
 import contextlib
+import random
 import re
 import statistics
 from collections.abc import Iterator
@@ -38,25 +39,41 @@ class OutputFile:
     """None until a side has run."""
 
 
+def new_seed() -> int:
+    """From the system, since a test suite may have seeded the shared generator."""
+    return random.SystemRandom().randrange(1, 2**32)
+
+
 class Side:
-    def __init__(self, launcher: Launcher, subject: Subject, cores: list[int]) -> None:
+    def __init__(self, launcher: Launcher, subject: Subject, cores: list[int], seed: int | None = None) -> None:
         self.subject = subject
         self.cores = cores
         self.threads: int | None = None
         self.load_ns = 0
         self.first_ns: list[int] = []
         self.call_ns = 0.0
-        """A warm call's time, roughly: enough to size turns by."""
+        """A warm call's time with its preparation, roughly: enough to size turns by."""
+        self._preparation_ns = 0
+        self._has_imported = False
         with self._naming_the_subject():
-            self.worker = subject.start(launcher)
+            self.worker = subject.start(launcher, seed or new_seed())
 
     def __enter__(self) -> "Side":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.worker.close()
+    def __exit__(self, kind: object, *details: object) -> None:
+        with contextlib.closing(self.worker), self._naming_the_subject():
+            if kind is None:
+                self.subject.end(self.worker)
+
+    def await_imports(self) -> None:
+        if not self._has_imported:
+            with self._naming_the_subject():
+                self.subject.await_imports(self.worker)
+            self._has_imported = True
 
     def load(self, memory: bool = False) -> None:
+        self.await_imports()
         cores = self.cores[: self.subject.cores]
         with self._naming_the_subject():
             self.load_ns = self.subject.load(self.worker, cores, memory)
@@ -65,7 +82,7 @@ class Side:
 
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
-        self.first_ns = results.times_ns
+        self.first_ns, self._preparation_ns = results.times_ns, results.preparation_ns
         self.call_ns = statistics.fmean(self.first_ns)
         if outputs:
             outputs.not_finite = results.not_finite
@@ -73,7 +90,11 @@ class Side:
     @property
     def is_very_slow(self) -> bool:
         """Beside such a call, what a first call costs extra on the CPU is lost in the noise."""
-        return not self.subject.provider.is_accelerator and self.call_ns > _VERY_SLOW_CALL_NS
+        return (
+            self.subject.only_computes
+            and not self.subject.provider.is_accelerator
+            and self.call_ns > _VERY_SLOW_CALL_NS
+        )
 
     def warm_up(self) -> None:
         """Run until calls stop getting faster."""
@@ -82,14 +103,14 @@ class Side:
         best, steady, first = float(self.first_ns[0]), 0, float(self.first_ns[0])
         several = self.subject.feed_count > 1
         for _ in range(_MOST_BATCHES):
-            calls = 1 if several else max(1, min(1000, round(_BATCH_NS / best)))
+            calls = 1 if several else max(1, min(1000, round(_BATCH_NS / (best + self._preparation_ns))))
             typical = statistics.median(self.run(calls).times_ns)
             # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
             steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
             best = min(best, typical)
             if steady >= _STEADY_BATCHES or (typical > 10 * _SLOW_CALL_NS and typical > first / 2):
                 break
-        self.call_ns = max(best, statistics.median(self.first_ns[1:])) if several else best
+        self.call_ns = max(best, statistics.median(self.first_ns[1:])) if several else best + self._preparation_ns
 
     def start(self, outputs: OutputFile | None = None, memory: bool = False) -> None:
         """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""

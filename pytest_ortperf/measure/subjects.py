@@ -1,10 +1,11 @@
 """A subject is one thing to time, configured one way. Each kind of target has a kind of subject."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.records import Placement
@@ -14,7 +15,8 @@ from pytest_ortperf.environments.gpus import Gpu, Gpus
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
-from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Worker
+from pytest_ortperf.worker.messages import Ready
 
 
 class Inspection(NamedTuple):
@@ -25,6 +27,13 @@ class Inspection(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Subject(ABC):
+    only_computes: ClassVar[bool] = True
+    """Its calls never wait and all do the same. So one may be suspended midway, and the first is like the others."""
+    may_clash: ClassVar[bool] = False
+    """Two of its processes may get in each other's way, over a port or a file."""
+    starts_slowly: ClassVar[bool] = False
+    """Starting a process costs far more than timing it, so each one is used for longer."""
+
     runtime: Runtime
     feed_count: int = 1
     """How many different calls it cycles through."""
@@ -34,6 +43,8 @@ class Subject(ABC):
     options: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str | None] = field(default_factory=dict)
     timeout_s: float = 600.0
+    clash_after_s: float = math.inf
+    """Beside another side, a step that takes this long is taken to be waiting for it."""
     gpu: Gpu | None = None
 
     @property
@@ -43,16 +54,28 @@ class Subject(ABC):
         return self.threads
 
     @abstractmethod
-    def start(self, launcher: Launcher) -> Worker:
-        """A fresh process that can load it."""
+    def start(self, launcher: Launcher, seed: int) -> Worker:
+        """A fresh process that can load it. Both sides of a pair get the same `seed`."""
+
+    def await_imports(self, worker: Worker) -> None:
+        worker.ask(Ready(), START_TIMEOUT_S)
 
     @abstractmethod
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         """Make that process ready for calls, and return the nanoseconds that this took."""
 
-    @abstractmethod
-    def inspect(self, machine: Machine) -> Inspection:
-        """Find where its nodes run. Raises if its provider got none."""
+    def end(self, worker: Worker) -> None:
+        """After the last call. Raises if what the process has done turns out not to count."""
+        worker.close()
+
+    def inspect(self, machine: Machine) -> Inspection | None:
+        """Find where its nodes run, if that takes a process of its own. Raises if its provider got none."""
+        return None
+
+    @property
+    def placement_seen(self) -> Placement | None:
+        """Where it ran, if its processes have shown that by themselves."""
+        return None
 
     def discard_build(self) -> bool:
         """Forget what the provider has compiled for it. Returns whether another build could run faster."""

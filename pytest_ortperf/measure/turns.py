@@ -35,6 +35,8 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
+MANY_TURNS = Pace(3_000_000, 2, 40)
+"""Short turns, for processes that are so slow to start that a noisy pair is dear to repeat."""
 
 
 def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[list[Turn]]:
@@ -55,8 +57,10 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     # Every feed must be met in every turn.
     calls = [own * math.ceil(count / own) for count, own in zip(calls, feeds, strict=True)]
     rounds = max(rounds, math.ceil(least_calls / max(1, min(calls) - 1)))
-    # A device goes on working while its process is suspended.
-    can_slice = host.CAN_SUSPEND and not any(side.subject.provider.is_accelerator for side in sides)
+    # A device goes on working while its process is suspended, and so does a disk, a timer or another machine.
+    can_slice = host.CAN_SUSPEND and all(
+        side.subject.only_computes and not side.subject.provider.is_accelerator for side in sides
+    )
     sliced = can_slice and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
     turns: list[list[Turn]] = [[] for _ in sides]
     for _ in range(rounds):

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_ortperf.config.flags import FLAGS
 
+SIDE_PLUGIN = "ortperf-side"
 _TAKING_VALUES = {f"--ort-{name}" for name, (metavar, _, _) in FLAGS.items() if metavar}
 
 
@@ -57,3 +58,8 @@ def typed_flags(config: pytest.Config, leaving_out: Iterable[str] = ()) -> list[
 def is_remote(node: Any) -> bool:
     """Whether an xdist worker has a folder of its own."""
     return bool(not node.gateway.spec.popen or node.gateway.spec.chdir)
+
+
+def is_a_side(config: pytest.Config) -> bool:
+    """Whether the gate started this run, to time one test in it."""
+    return config.pluginmanager.has_plugin(SIDE_PLUGIN)

@@ -31,15 +31,17 @@ def add_case(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None
                 "provider": case.provider,
                 "threads": case.threads,
                 **case.axes,
+                **sent.parameters,
             },
             extra_info={
                 key: to_json(getattr(case, key)) for key in ("id", "verdict", "method", "ratio", "provider", "runtime")
-            },
+            }
+            | sent.extra_info,
             cprofile_stats=None,
             has_error=False,
         )
         options = {
-            "disable_gc": True,
+            "disable_gc": case.sessions is None,
             "timer": "perf_counter",
             "min_rounds": 1,
             "max_time": 0,

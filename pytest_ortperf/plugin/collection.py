@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Collection as Names
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +20,13 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef, file_ref
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.plugin import arguments
+from pytest_ortperf.plugin.hooks import CASE_FIXTURE, MARKERS
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.state import PluginState
 
 _MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
+_MODEL_FIXTURES = {"ort_case", "ort_inputs", "ort_session"}
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
 
 
@@ -33,6 +35,8 @@ class Identity:
     id: str
     owner: str
     case: Case
+    name_in_a_side: str = ""
+    """A side has our part of the id only if it needs our fixtures."""
 
 
 IDENTITY = pytest.StashKey[Identity]()
@@ -62,7 +66,13 @@ class ModelItem(pytest.Item):
 
 
 def is_gated(item: pytest.Item) -> bool:
-    return IDENTITY in item.stash and (isinstance(item, ModelItem) or "ortperf" in getattr(item, "fixturenames", ()))
+    if IDENTITY not in item.stash:
+        return False
+    return (
+        item.stash[IDENTITY].case.is_code
+        or isinstance(item, ModelItem)
+        or "ortperf" in getattr(item, "fixturenames", ())
+    )
 
 
 def sets_limits(mark: pytest.Mark) -> bool:
@@ -75,7 +85,7 @@ class Collection:
         self._state = state
         self._config = state.config
         self._problems: list[str] = []
-        self._fixture_name = ""
+        self._code_tests: set[pytest.Item] = set()
         self._has_cases = False
 
     @property
@@ -84,7 +94,8 @@ class Collection:
 
     @property
     def _only_flag_models(self) -> bool:
-        return bool(self._state.settings.flag_axes.models) and not self._has_path_arguments
+        wants_tests = self._has_path_arguments or "--ort-code" in arguments.typed_flags(self._config)
+        return bool(self._state.settings.flag_axes.models) and not wants_tests
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """With only --ort-model, modules that can't use our fixtures aren't even imported."""
@@ -141,43 +152,61 @@ class Collection:
             for case_id, case in zip(ids, cases, strict=True)
         ]
 
-    def parametrize(self, metafunc: pytest.Metafunc, fixture_name: str, known: Names[str]) -> None:
-        self._fixture_name = fixture_name
-        definition, cases = metafunc.definition, []
-        try:
-            marks = [mark for mark in definition.iter_markers() if mark.name.startswith("ort_")]
-            for mark in marks:
-                if mark.name not in known and not self._is_registered(mark.name):
-                    raise UsageError(
-                        f"unknown marker {mark.name}.{did_you_mean(mark.name, known)} Ours are {', '.join(known)}."
-                    )
-            ours = [(mark.name, mark.args, mark.kwargs) for mark in marks if mark.name in known]
-            marked = parse_markers(ours, self._state.settings.root, self._state.notices)
-            if any(map(sets_limits, definition.own_markers)) and "ortperf" not in metafunc.fixturenames:
-                raise UsageError("nothing would check its ort_gate. Give it the argument `ortperf`, and call it.")
-            brings_model = _passes_a_model(metafunc.function)
-        except OrtperfError as error:
-            self._problems.append(f"{definition.nodeid}: {error}")
-        else:
-            try:
-                cases = self._state.matrix.for_test(marked, definition.nodeid, brings_model)
-            except OrtperfError as error:
-                self._problems.append(str(error))
+    def parametrize(self, metafunc: pytest.Metafunc, is_code: bool) -> None:
+        cases = self._cases_of(metafunc.definition, metafunc.fixturenames, is_code)
+        if not any(case.label for case in cases):
+            return  # code that is left to its own choices keeps pytest's own id
+        if CASE_FIXTURE not in metafunc.fixturenames:
+            metafunc.fixturenames.append(CASE_FIXTURE)
         parameters = []
         for case in cases:
             parameter = _Parameter(case.label)
             parameter.case = case
             parameters.append(pytest.param(parameter, id=case.label, marks=pytest.mark.ortperf))
-        if parameters:
-            metafunc.parametrize(fixture_name, parameters, indirect=True)
+        metafunc.parametrize(CASE_FIXTURE, parameters, indirect=True)
+
+    def _cases_of(self, node: pytest.Function, fixtures: Names[str], is_code: bool) -> list[Case]:
+        """Empty if its markers are wrong. That is reported when all is collected."""
+        try:
+            marks = [mark for mark in node.iter_markers() if mark.name.startswith("ort_")]
+            for mark in marks:
+                if mark.name not in MARKERS and not self._is_registered(mark.name):
+                    raise UsageError(
+                        f"unknown marker {mark.name}.{did_you_mean(mark.name, MARKERS)} Ours are {', '.join(MARKERS)}."
+                    )
+            ours = [(mark.name, mark.args, mark.kwargs) for mark in marks if mark.name in MARKERS]
+            marked = parse_markers(ours, self._state.settings.root, self._state.notices)
+            if not (is_code or arguments.is_a_side(self._config)):
+                _check_that_markers_apply(node, fixtures)
+        except OrtperfError as error:
+            self._problems.append(f"{node.nodeid}: {error}")
+            return []
+        try:
+            if is_code and _MODEL_FIXTURES.isdisjoint(fixtures):
+                return self._state.matrix.for_code(marked, node.nodeid)
+            cases = self._state.matrix.for_test(marked, node.nodeid, _passes_a_model(node.function))
+            return [replace(case, is_code=is_code) for case in cases]
+        except OrtperfError as error:
+            self._problems.append(str(error))
+            return []
+
+    def add_code_test(self, item: pytest.Item) -> None:
+        if not self._code_tests:
+            self._state.warm()
+        self._code_tests.add(item)
+        item.add_marker("ortperf")
 
     def _is_registered(self, name: str) -> bool:
         return any(re.match(rf"{re.escape(name)}\b", line) for line in self._config.getini("markers"))
 
     def refuse_idle_markers(self, metafunc: pytest.Metafunc) -> None:
+        definition, remedy = metafunc.definition, "Give it the argument `ortperf`, and call it."
+        if definition.get_closest_marker("ort_code"):
+            remedy = "Give it pytest-benchmark's argument `benchmark`, and call it."
+        elif "benchmark" in metafunc.fixturenames:
+            remedy = "To gate its benchmark, add @pytest.mark.ort_code."
         self._problems.append(
-            f"{metafunc.definition.nodeid} has ort_ markers and none of their fixtures, so it would measure nothing. "
-            "Give it the argument `ortperf`, and call it."
+            f"{definition.nodeid} has ort_ markers and none of their fixtures, so it would measure nothing. {remedy}"
         )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -186,6 +215,8 @@ class Collection:
     ) -> Generator[None, None, None]:
         for item in items:
             self._identify(item)
+        if arguments.is_a_side(self._config):  # whose cases the real run has checked and chosen
+            return (yield)
         self._state.notices += self._limits_that_nothing_applies(items)
         self._has_cases = any(IDENTITY in item.stash for item in items)
         ids = Counter(item.stash[IDENTITY].id for item in items if IDENTITY in item.stash)
@@ -228,17 +259,33 @@ class Collection:
         ]
 
     def _identify(self, item: pytest.Item) -> None:
+        if not isinstance(item, pytest.Function):
+            return
         callspec = getattr(item, "callspec", None)
-        parameter = callspec.params.get(self._fixture_name) if callspec else None
-        if not isinstance(item, pytest.Function) or callspec is None or not isinstance(parameter, _Parameter):
+        parameter = callspec.params.get(CASE_FIXTURE) if callspec else None
+        if callspec and isinstance(parameter, _Parameter):
+            # pytest escapes what isn't ASCII in its ids; ours keep it.
+            escaped = parameter.encode("unicode_escape").decode()
+            theirs = callspec.id.removesuffix(escaped if callspec.id.endswith(escaped) else parameter)
+            case, ending = parameter.case, f"[{theirs}{parameter}]"
+            plain_ending = f"[{theirs.removesuffix('-')}]" if theirs else ""
+        elif item in self._code_tests and (cases := self._cases_of(item, item.fixturenames, is_code=True)):
+            if len(cases) > 1:
+                self._problems.append(
+                    f"{item.nodeid} can't be given several cases. Put its ort_ markers on a plain test function."
+                )
+            case = cases[0]
+            plain_ending = item.name.removeprefix(item.originalname)
+            ending = f"[{'-'.join(filter(None, [plain_ending[1:-1], case.label]))}]" if case.label else plain_ending
+        else:
             return
         owner = file_ref(item.path, self._state.settings.root).name
         names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-        # pytest escapes what isn't ASCII in its ids; ours keep it.
-        escaped = parameter.encode("unicode_escape").decode()
-        theirs = callspec.id.removesuffix(escaped if callspec.id.endswith(escaped) else parameter)
-        start = "::".join([owner, *names, item.originalname]) + f"[{theirs}"
-        item.stash[IDENTITY] = Identity(f"{start}{parameter}]", owner, parameter.case)
+        start = "::".join([*names, item.originalname])
+        in_a_side = item.nodeid.partition("::")[2]
+        if _MODEL_FIXTURES.isdisjoint(item.fixturenames):
+            in_a_side = start + plain_ending
+        item.stash[IDENTITY] = Identity(f"{owner}::{start}{ending}", owner, case, in_a_side)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
         if IDENTITY not in item.stash:
@@ -263,10 +310,12 @@ class Collection:
     def _check(self, items: list[pytest.Item]) -> None:
         """Whatever can be refused before anything is measured."""
         state = self._state
+        if "--ort-code" in arguments.typed_flags(self._config) and not self._code_tests:
+            raise UsageError("--ort-code matches no case: no collected test uses `benchmark`. Check the tests' path.")
         if not self._has_cases:
             if typed := arguments.typed_flags(self._config):
                 raise UsageError(
-                    f"{typed[0]} matches no case: no model was named, and no collected test uses ortperf. "
+                    f"{typed[0]} matches no case: no model was named, and no collected test uses ortperf or ort_code. "
                     "Add --ort-model PATH, or the tests' path."
                 )
             return
@@ -281,10 +330,23 @@ class Collection:
         if not self._config.option.collectonly:
             for model in self.standalone_models():
                 state.project.baselines.check_name_is_free(model)
+            if any(identity.case.is_code for identity in identities):
+                state.project.other_commit()
             state.project.check(
                 {identity.case.runtime for identity in identities if not identity.case.runtime.eps},
                 [(identity.owner, identity.id) for identity in identities],
             )
+
+
+def _check_that_markers_apply(node: pytest.Function, fixtures: Names[str]) -> None:
+    if any(mark.name == "ort_code" for mark in node.own_markers):
+        raise UsageError(
+            "ort_code gates `benchmark`, and ortperf() gates a model. Give each a test of its own."
+            if "ortperf" in fixtures
+            else "ort_code would measure nothing. Give it pytest-benchmark's argument `benchmark`, and call it."
+        )
+    if any(map(sets_limits, node.own_markers)) and "ortperf" not in fixtures:
+        raise UsageError("nothing would check its ort_gate. Give it the argument `ortperf`, and call it.")
 
 
 def _passes_a_model(function: Any) -> bool:

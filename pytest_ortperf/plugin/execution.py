@@ -1,6 +1,7 @@
 """Running one item's case, and sending its result to the controller on pytest's own report."""
 
 import dataclasses
+import functools
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,10 +14,11 @@ from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
 from pytest_ortperf.plugin import commands
 from pytest_ortperf.plugin.collection import IDENTITY, is_gated
+from pytest_ortperf.plugin.hooks import CASE_FIXTURE
 from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
-    from pytest_ortperf.gate.cases import Job
+    from pytest_ortperf.gate.jobs import Job
     from pytest_ortperf.plugin.state import PluginState
     from pytest_ortperf.report.messages import Commands
 
@@ -38,6 +40,9 @@ class SentResult(Document, frozen=True):
     samples_ns: list[int] = []
     name: str = ""
     group: str | None = None
+    parameters: dict[str, Any] = {}
+    extra_info: dict[str, Any] = {}
+    """What a gated test gave pytest-benchmark to save."""
 
 
 class _TestFault(NamedTuple):
@@ -50,6 +55,8 @@ class _TestFault(NamedTuple):
 RESULT = pytest.StashKey[SentResult]()
 _TEST_FAULT = pytest.StashKey[_TestFault]()
 _ABSENCE = pytest.StashKey[Absent]()
+_ENDING = pytest.StashKey["Ending"]()
+"""How the test of a code case ended on today's side."""
 
 
 class Execution:
@@ -57,7 +64,7 @@ class Execution:
         self._state = state
 
     def job(self, item: pytest.Item) -> "Job":
-        from pytest_ortperf.gate.cases import Job
+        from pytest_ortperf.gate.jobs import Job
 
         identity = item.stash[IDENTITY]
         return Job(id=identity.id, owner=identity.owner, case=identity.case)
@@ -92,7 +99,7 @@ class Execution:
         try:
             found = run_case(project, job)
         except OrtperfError as error:
-            sent = SentResult(cases.not_measured(job, self._commands(item), error))
+            sent = SentResult(cases.not_measured(job, self._commands(item), _as_the_tests_own(item, error)))
         else:
             base, outputs = project.baselines.base, found.outputs
             samples = [time for run in found.evidence.runs for time in run.times_ns]
@@ -107,6 +114,21 @@ class Execution:
             self._state.progress.show("")
         _conclude(item, sent)
         return sent.case, outputs
+
+    def _gate_code(self, item: pytest.Item) -> None:
+        from pytest_ortperf.plugin import code_items
+
+        __tracebackhide__ = True
+        for key in (RESULT, _ENDING, _TEST_FAULT):  # the test is being run again
+            if key in item.stash:
+                del item.stash[key]  # type: ignore[arg-type]
+        try:
+            self.gate(
+                item, test=code_items.test_of(item), on_test_passed=functools.partial(item.stash.__setitem__, _ENDING)
+            )
+        finally:
+            if _ENDING in item.stash:
+                code_items.show_output(item, item.stash[_ENDING])
 
     def fail(self, item: pytest.Item, error: OrtperfError) -> None:
         __tracebackhide__ = True
@@ -132,6 +154,10 @@ class Execution:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         """Skip before fixtures are built for a case that can't run."""
+        if IDENTITY in item.stash and item.stash[IDENTITY].case.is_code:
+            from pytest_ortperf.plugin import code_items
+
+            code_items.take_over(item, functools.partial(self._gate_code, item))
         if IDENTITY in item.stash and not item.get_closest_marker("skip"):
             try:
                 self.admit(item)
@@ -152,6 +178,10 @@ class Execution:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         if is_gated(item):
+            if call.when == "call" and _ENDING in item.stash:
+                from pytest_ortperf.plugin import code_items
+
+                code_items.show_failure(item, report, item.stash[_ENDING])
             sent = item.stash.get(RESULT, None)
             is_the_gates = sent is not None and sent.case.failed and call.when == "call"
             if not report.passed and not is_the_gates and _TEST_FAULT not in item.stash:
@@ -179,6 +209,21 @@ class Execution:
     def pytest_sessionfinish(self) -> None:
         if self._state.is_xdist_worker:
             self._state.config.workeroutput.setdefault("ortperf", {})["notices"] = self._state.notices  # type: ignore[attr-defined]
+
+
+def _as_the_tests_own(item: pytest.Item, error: OrtperfError) -> OrtperfError:
+    """For code, the error as it reads for a test that fails or skips by itself."""
+    if not item.stash[IDENTITY].case.is_code:
+        return error
+    from pytest_ortperf.targets.code.process import TestEnded
+
+    if not isinstance(error, TestEnded):
+        return error
+    if error.ending:
+        item.stash[_ENDING] = error.ending
+    if error.ending and error.ending.outcome == "skipped":
+        return Absent(str(error))
+    return OrtperfError(f"The test failed: {error}")
 
 
 def _conclude(item: pytest.Item, sent: SentResult) -> None:
@@ -215,6 +260,13 @@ def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:
     report.user_properties += [(f"ortperf_{name}", value) for name, value in properties.items() if value is not None]
     marker = item.get_closest_marker("benchmark")
     group = marker.kwargs.get("group") if marker else None
-    report.ortperf = to_json(replace(sent, name=item.name, group=group and str(group)))
+    sent = replace(sent, name=item.name, group=group and str(group))
+    if ending := item.stash.get(_ENDING, None):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        plain = {name: one if type(one) in (bool, int, float, str) else repr(one) for name, one in given.items()}
+        plain.pop(CASE_FIXTURE, None)
+        sent = replace(sent, group=ending.group, extra_info=ending.extra_info, parameters=plain)
+        del item.stash[_ENDING]
+    report.ortperf = to_json(sent)
     if RESULT in item.stash:
         del item.stash[RESULT]

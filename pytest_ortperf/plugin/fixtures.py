@@ -18,7 +18,7 @@ from pytest_ortperf.domain.elements import pack
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.environments.sessions import session_spec
-from pytest_ortperf.gate.cases import open_model
+from pytest_ortperf.gate.jobs import open_model
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.plugin.collection import IDENTITY
 from pytest_ortperf.plugin.execution import RESULT
@@ -79,6 +79,12 @@ class Fixtures:
                     False,
                 )
             self._called = True
+            if callable(model):
+                pytest.fail(
+                    "ortperf() times a model, and got a function. To gate your own code, mark the test with "
+                    "@pytest.mark.ort_code, and call benchmark(function) with pytest-benchmark's fixture.",
+                    False,
+                )
             with contextlib.ExitStack() as stack:
                 try:
                     case, problem = self._case if model is None else self._with_model(model, stack), None

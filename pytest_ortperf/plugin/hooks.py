@@ -1,6 +1,7 @@
 """The entry point. Every pytest run loads this, so the rest is imported only when a run needs it."""
 
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -16,14 +17,17 @@ if TYPE_CHECKING:
 CASE_FIXTURE = "_ortperf_case"
 MARKERS = {
     "ort_model": "(*paths): the model, relative to the project root; several are an axis",
+    "ort_code": ": gate this pytest-benchmark test, with all the code that it runs",
     "ort_eps": '(*providers): execution providers, each a name or (name, {"option": value})',
     "ort_threads": '(*counts): intra-op threads: numbers, "max" or "default"',
     "ort_env": "(**variables): environment variables; a list is an axis, and None is unset",
     "ort_options": "(**options): session options; a list is an axis",
     "ort_dims": "(**sizes): free dimensions; a list is an axis",
     "ort_gate": '(tolerance="5%", budget={"p99": "20ms"}, ...): how the case is judged',
-    "ortperf": ": set on every test that uses an ortperf fixture, for -m",
+    "ortperf": ": set on every test that uses an ortperf fixture or gates code, for -m",
 }
+IMPORT_PATHS = pytest.StashKey[list[str]]()
+"""Where Python looked for modules before pytest imported any of the user's."""
 _STATE = pytest.StashKey["PluginState"]()
 
 
@@ -37,6 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
+    early_config.stash[IMPORT_PATHS] = list(sys.path)
     if arguments.must_restart(early_config):
         # Nothing that was found from the wrong rootdir may take effect.
         early_config.known_args_namespace.noconftest = True
@@ -56,6 +61,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, text in MARKERS.items():
         config.addinivalue_line("markers", name + text)
+    if arguments.is_a_side(config):
+        return
     is_wanted = arguments.given_flags(config) or project.may_have_settings(
         project.find_root(config.invocation_params.dir)
     )
@@ -67,7 +74,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     theirs = config.rootpath
-    if theirs != project.find_root(config.invocation_params.dir) and project.may_have_settings(theirs):
+    if (
+        not arguments.is_a_side(config)
+        and theirs != project.find_root(config.invocation_params.dir)
+        and project.may_have_settings(theirs)
+    ):
         terminalreporter.write_line(
             f"ortperf: [tool.ortperf] in {theirs} was not read, and its models were not gated. Run pytest from there.",
             yellow=True,
@@ -108,12 +119,28 @@ def active_state(config: pytest.Config) -> "PluginState":
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     yield  # pytest's own parameters come first in an id
-    if CASE_FIXTURE in metafunc.fixturenames:
-        active_state(metafunc.config).collection.parametrize(metafunc, CASE_FIXTURE, MARKERS)
-    elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in metafunc.definition.own_markers):
-        active_state(metafunc.config).collection.refuse_idle_markers(metafunc)
-    elif metafunc.definition.get_closest_marker("ort_gate"):
-        active_state(metafunc.config)  # which says so if no test applies it
+    config, definition = metafunc.config, metafunc.definition
+    if CASE_FIXTURE in metafunc.fixturenames or _gates_code(definition, metafunc.fixturenames):
+        active_state(config).collection.parametrize(metafunc, _gates_code(definition, metafunc.fixturenames))
+    elif arguments.is_a_side(config):
+        return
+    elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in definition.own_markers):
+        active_state(config).collection.refuse_idle_markers(metafunc)
+    elif definition.get_closest_marker("ort_gate"):
+        active_state(config)  # which says so if no test applies it
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """A unittest method is never parametrized, so this is the first that we see of it."""
+    if _gates_code(item, getattr(item, "fixturenames", ())):
+        active_state(item.config).collection.add_code_test(item)
+
+
+def _gates_code(node: pytest.Item, fixtures: Sequence[str]) -> bool:
+    if "benchmark" not in fixtures or "ortperf" in fixtures or arguments.is_a_side(node.config):
+        return False
+    state = node.config.stash.get(_STATE, None)
+    return bool(node.get_closest_marker("ort_code") or (state and state.settings.code))
 
 
 @pytest.fixture(name=CASE_FIXTURE)

@@ -98,7 +98,7 @@ class Results:
             project = self._state.project
             try:
                 for _, record in results if self._has_remote_workers else ():
-                    self._state.notices += map(describe_note, project.models.keep_recorded(record.recipe.model))
+                    self._state.notices += map(describe_note, project.keep_recorded(record.recipe))
                 self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")

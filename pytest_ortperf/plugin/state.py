@@ -44,11 +44,17 @@ class PluginState:
         config.add_cleanup(self.progress.close)
         self.collection = Collection(self)
         self.execution = Execution(self)
-        self.results = None if self.is_xdist_worker else Results(self)
+        self.results = None if self.is_xdist_worker or arguments.is_a_side(config) else Results(self)
         """Only the controller gathers results, since only it writes files."""
         for part in filter(None, (self.collection, self.execution, self.results)):
             config.pluginmanager.register(part)
-        if self.settings.flag_axes.models and getattr(config.option, "dist", "no") == "no":
+        if self.settings.flag_axes.models:
+            self.warm()
+
+    def warm(self) -> None:
+        """A case is coming, so its worker can import while pytest collects."""
+        option = self.config.option
+        if getattr(option, "dist", "no") == "no" and not (option.collectonly or arguments.is_a_side(self.config)):
             self.machine.warm()
 
     @functools.cached_property

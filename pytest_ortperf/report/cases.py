@@ -12,7 +12,8 @@ from pytest_ortperf.domain.results import CaseResult, CheckResult, Comparison, L
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Verdict
-from pytest_ortperf.gate.cases import Conclusion, Job
+from pytest_ortperf.gate.cases import Conclusion
+from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.report.causes import explanation_result
 from pytest_ortperf.report.changes import describe_change
@@ -41,8 +42,11 @@ def _identified(job: Job, commands: Commands, verdict: Verdict) -> CaseResult:
 
 
 def not_measured(job: Job, commands: Commands, error: OrtperfError) -> CaseResult:
-    is_skipped = isinstance(error, Absent)
-    answers = [not_made(check, NotMeasured()) for check in list_checks(job.case.rules, job.case.provider)]
+    case, is_skipped = job.case, isinstance(error, Absent)
+    answers = [
+        not_made(check, NotMeasured())
+        for check in list_checks(case.rules, case.provider, chooses_providers=case.is_code)
+    ]
     return replace(
         _identified(job, commands, Verdict.SKIPPED if is_skipped else Verdict.ERROR),
         failed=not is_skipped,
@@ -57,6 +61,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
     latency = comparisons.get(Metric.MEDIAN)
     return replace(
         _identified(job, commands, judgement.verdict),
+        provider=found.provider.full_name,
         method=found.plan.method,
         accepted=found.outcome.accepted,
         failed=found.outcome.failed,
@@ -81,6 +86,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
         comparisons=comparisons,
         distribution_ms=_distributions(found.evidence, judgement),
         explanation=explanation_result(found.explanation) if found.explanation else None,
+        sessions=None if found.sessions is None else list(found.sessions),
         record=found.record,
     )
 

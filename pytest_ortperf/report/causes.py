@@ -7,6 +7,7 @@ from pytest_ortperf.domain import explanations as why
 from pytest_ortperf.domain.changes import Change, OptionChanged, RuntimeChanged, WorkloadChanged
 from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.explanations import Explanation, NodeTimes, OperatorTimes
+from pytest_ortperf.domain.placement import SESSIONS
 from pytest_ortperf.domain.results import ExplanationResult
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
@@ -17,6 +18,8 @@ def describe_cause(cause: why.Cause) -> str:
     match cause:
         case WorkloadChanged(old, new):
             return f"the inputs changed ({describe_workloads(old, new)})"
+        case MovedNodes(counts) if SESSIONS in counts:
+            return f"{counted(counts[SESSIONS], 'session')} that used to run on an accelerator landed on the CPU"
         case MovedNodes(counts):
             return f"Nodes moved from the accelerator to the CPU: {_listed(Counter(counts), len(counts))}"
         case why.PrecisionChanged(old, new, op, count):

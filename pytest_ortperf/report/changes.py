@@ -1,13 +1,17 @@
 """Changes, in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pytest_ortperf.domain import variables
 from pytest_ortperf.domain.changes import (
     Change,
+    CodeChanged,
+    LoadedModelsChanged,
     ModelChanged,
     OptionChanged,
+    PackageChanged,
     RuntimeChanged,
+    TestChanged,
     VariableChanged,
     WorkloadChanged,
     differences,
@@ -31,6 +35,20 @@ def describe_change(change: Change) -> str:
             return describe_difference(name, *shown)
         case WorkloadChanged(old, new):
             return f"inputs {describe_workloads(old, new)}"
+        case CodeChanged(paths):
+            return f"code in {listed(paths)}"
+        case TestChanged(paths):
+            return f"test in {listed(paths)}"
+        case LoadedModelsChanged(old, new):
+            was, now = (listed([f"{one.name} ({one.model.digest[:6]})" for one in side]) for side in (old, new))
+            return f"model {was or 'none'} -> {now or 'none'}"
+        case PackageChanged(name, old, new):
+            return f"{name} {old or 'not imported'} -> {new or 'not imported'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
 
 
 def describe_changes(changes: Iterable[Change]) -> str:

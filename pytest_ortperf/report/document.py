@@ -12,14 +12,15 @@ from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.results import Base, CaseResult, Report
 from pytest_ortperf.domain.text import read_json
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that is read. A report has it only if it holds a record of code, which format 1 lacks."""
 
 
 def make(
     cases: Sequence[CaseResult], notices: Iterable[str], not_run: Sequence[str], commit: str | None, base: Base | None
 ) -> Report:
     return Report(
-        format=FORMAT,
+        format=FORMAT if any(case.record and case.record.recipe.code for case in cases) else 1,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         commit=commit,
         base=base,
@@ -54,6 +55,7 @@ def joined(reports: Sequence[Report]) -> Report:
     ran = {case.id for case in cases if case.latency_ms}
     return replace(
         reports[-1],
+        format=max(report.format for report in reports),
         cases=cases,
         notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
         not_run=sorted({case_id for report in reports for case_id in report.not_run} - ran),

@@ -160,7 +160,9 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
         cause = found.explanation.cause if found.explanation and metrics.difference(_NOT_IN_A_PROFILE) else None
         if against is Against.OLD_SIDE and workload and metrics != {Metric.SIZE}:
             cause = workload
-        opening = "Regressed with both sides on today's inputs" if against is Against.SAME_WORK else "Regressed"
+        opening = "Regressed"
+        if against is Against.SAME_WORK:
+            opening += f" with both sides on today's {'inputs' if workload else 'test'}"
         sentences.append(
             f"{opening}: {describe_cause(cause)}; {figures}."
             if cause
@@ -190,11 +192,15 @@ def _not_compared(found: Conclusion, answer: Answer) -> str:
 
 def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
     if not found.policy.uses_baselines:
-        return "Give --ort-against a model that runs here and does the same work."
+        return "Give --ort-against a version that runs here and does the same work."
     if obstacle.is_lasting:
         return "If that is intended, start afresh with --ort-update."
     if isinstance(obstacle, errors.ModelNotFound):
         remedy = "Keep old models in git or in an --ort-store"
+    elif isinstance(obstacle, errors.CodeNotFound):
+        remedy = "Commit the code together with its baseline"
+    elif isinstance(obstacle, errors.PackageNotFound):
+        remedy = "Make the old version's wheel available on your package index"
     else:
         remedy = "Make the old runtime available (`ortperf runtimes sync` with a network)"
     has_times = found.plan.stored is not None and found.plan.is_on_the_same_work(Against.OLD_SIDE)

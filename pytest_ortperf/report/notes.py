@@ -7,7 +7,7 @@ from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.report.changes import describe_changes, describe_difference
+from pytest_ortperf.report.changes import describe_changes, describe_difference, listed
 
 _OUTSIDE_GIT = {
     OutsideGit.OUTSIDE_THE_PROJECT: "is outside the project",
@@ -19,7 +19,7 @@ _OUTSIDE_GIT = {
 def describe_note(note: Note, prefix: str = "--ort-") -> str:
     """`prefix` is how flags start in the command that is running."""
     text = _about_inputs(note) or _about_settings(note, prefix) or _about_the_baseline(note)
-    text = text or _about_the_comparison(note) or _about_keeping_the_model(note)
+    text = text or _about_the_comparison(note) or _about_code(note) or _about_keeping_the_model(note)
     assert text, note
     return text
 
@@ -90,8 +90,8 @@ def _about_the_baseline(note: Note) -> str | None:
                 "To record it as it is now, add --ort-update."
             )
         case notes.ContextChanged(found):
-            listed = "; ".join(describe_difference(*one) for one in found)
-            return f"Also changed since it was recorded, and not replayed: {listed}."
+            others = "; ".join(describe_difference(*one) for one in found)
+            return f"Also changed since it was recorded, and not replayed: {others}."
         case notes.WheelNotRecorded(runtime):
             return (
                 f"The baseline was recorded with another wheel than {runtime}, and the two were not compared. "
@@ -131,8 +131,13 @@ def _about_the_comparison(note: Note) -> str | None:
                 f"Taking turns, a call took {format_ms(in_turns_ms)}; alone, {format_ms(alone_ms)}. "
                 "The ratio comes from the turns, the latency from the run alone."
             )
-        case notes.TurnsAlone():
+        case notes.TurnsAlone(None):
             return "The two sides took longer turns, alone on the device, which is less precise."
+        case notes.TurnsAlone(clash):
+            return (
+                f"The two sides took turns alone, which is less precise, since one failed beside the other ({clash}). "
+                "If the test holds a fixed port or file, let it choose a free port, or use tmp_path."
+            )
         case notes.EngineRebuilt():
             return "It looked slower, so its TensorRT engine was built again; these are the second build's figures."
         case notes.GpuThrottled(causes):
@@ -141,6 +146,43 @@ def _about_the_comparison(note: Note) -> str | None:
             return "Another process was using the GPU."
         case notes.ProfilingFailed(error):
             return f"Profiling failed: {error}"
+    return None
+
+
+def _about_code(note: Note) -> str | None:
+    match note:
+        case notes.FilesShared(paths):
+            return f"Both sides shared today's {listed(paths)}, which git ignores. A change there isn't compared."
+        case notes.OldPackagesUsed(versions):
+            packages = listed([f"{name} {version}" for name, version in versions.items()])
+            return f"The old side ran with {packages}, in an environment of its own."
+        case notes.OldPackagesLeftOut(names):
+            return (
+                f"The old side ran without {listed(names)}. A baseline may only name a package that is "
+                "installed now, or that the old commit's requirements name."
+            )
+        case notes.NewTestFailsOnOldCode(error):
+            return (
+                f"The new test doesn't run on the old code ({error}), so each side ran its own test. "
+                "Check that the two do the same work."
+            )
+        case notes.NoOldTest():
+            return "The old commit doesn't have this test, so today's test ran on the old code."
+        case notes.NoSessionToOverride():
+            return "The test built no InferenceSession in Python, so its provider, threads and options changed nothing."
+        case notes.LaterCallsAreCheaper(first_ms, later_ms, skip_the_model):
+            return (
+                f"The first call took {format_ms(first_ms)} and later ones {format_ms(later_ms)}"
+                f"{', and only the first ran a model' if skip_the_model else ''}. Only later calls are timed. "
+                "If they come from a cache, empty it in benchmark.pedantic(setup=...)."
+            )
+        case notes.CallsKeepGrowing(early_ms, late_ms):
+            return (
+                f"Calls kept getting slower, from {format_ms(early_ms)} to {format_ms(late_ms)}, so the time "
+                "depends on how many were made. Reset their state in benchmark.pedantic(setup=...)."
+            )
+        case notes.CodeNotInGit():
+            return "This project isn't in a git repository, so only this machine's cache keeps the code for a replay."
     return None
 
 
@@ -161,7 +203,7 @@ def describe_not_made(check: Check, reason: Reason) -> str:
 def _about_keeping_the_model(note: Note) -> str | None:
     match note:
         case notes.NotCached(error):
-            return f"The model couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder."
+            return f"What was recorded couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder."
         case notes.StoreOffline():
             return "The model wasn't put in the store, since the run is offline. Record it again online."
         case notes.NotInGit(OutsideGit.NOT_ADDED):

@@ -12,9 +12,10 @@ from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import Record
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that is read. It adds records of code, and a file is raised to it only when it gets one."""
 MOST_BYTES = 64 << 20
-_EMPTY = f'{{\n  "format": {FORMAT},\n  "cases": {{}}\n}}\n'
+_EMPTY = '{\n  "format": 1,\n  "cases": {}\n}\n'
 _CONFLICT = re.compile(r"^<{7}(?: |\r?$)", re.MULTILINE)
 
 
@@ -100,7 +101,9 @@ class BaselineFile:
                 cases[case_id] = Raw(body.replace("\n", newline + step * 2))
         changed = copy.copy(self)
         changed._cases = dict(sorted(cases.items()))
-        changed.text = object_text(self._top | {"cases": Raw(object_text(changed._cases, 2))}, 1) + newline
+        if any(record and record.recipe.code for record in changes.values()):
+            changed._top = self._top | {"format": Raw(str(FORMAT))}
+        changed.text = object_text(changed._top | {"cases": Raw(object_text(changed._cases, 2))}, 1) + newline
         return changed
 
     def has_text(self, text: str | None) -> bool:

@@ -87,14 +87,19 @@ class BaselineLookup:
         return Renames(self._settings.root, self.judging, self._repository, self.base.commit if self.base else None)
 
     def find(self, owner: str, case_id: str, case: Case, digest: str) -> Baseline:
-        """`digest` is that of today's model, by which one that has moved is recognised."""
+        """`digest` is that of today's model or test function, by which one that has moved is recognised."""
         if self._settings.against:
             return Baseline()
+
+        def of_this_kind(record: Record | None) -> Record | None:
+            """A test that gated a model may now gate code, under the same id."""
+            return record if record and (record.recipe.code is not None) == case.is_code else None
+
         name, has_base = baselines.file_name(owner), self.base is not None
-        own = self.own.read(name).get(case_id)
-        if record := self.judging.read(name).get(case_id):
+        own = of_this_kind(self.own.read(name).get(case_id))
+        if record := of_this_kind(self.judging.read(name).get(case_id)):
             return Baseline(record, own, has_base)
-        if former := self._renames.former(owner, case_id, case, digest):
+        if (former := self._renames.former(owner, case_id, case, digest)) and of_this_kind(former.record):
             return Baseline(former.record, own, has_base, former.id, notes.FormerId(former.id))
         if self.base and own:
             return Baseline(own, own, note=notes.NotInTheBase(self.base.ref))
@@ -114,7 +119,7 @@ class BaselineLookup:
         if settings.against or not model.path or not os.path.isfile(inside) or inside.samefile(model.path):
             return
         stored = self.own.read(baselines.file_name(model.name)).all().values()
-        if settings.baselines == settings.root / "baselines" or any(record.recipe.model.path for record in stored):
+        if settings.baselines == settings.root / "baselines" or any(record.recipe.model_path for record in stored):
             raise UsageError(
                 f"{model.path} is outside the project, and would share the baseline of the project's own "
                 f"{model.name}. To compare the two, add --ort-against={model.name}. To gate it by itself, rename it."
@@ -123,4 +128,4 @@ class BaselineLookup:
     def providers_with_records(self, owner: str, start_of_id: str) -> set[str]:
         files = [source.read(baselines.file_name(owner)) for source in (self.own, self.judging)]
         rests = (stored[len(start_of_id) :] for file in files for stored in file if stored.startswith(start_of_id))
-        return {rest.partition("-")[0] for rest in rests}
+        return {rest.partition("-")[0].removesuffix("]") for rest in rests}

@@ -5,7 +5,7 @@ import json
 from msgspec.structs import replace
 
 from pytest_ortperf.domain import variables
-from pytest_ortperf.domain.changes import differences
+from pytest_ortperf.domain.changes import changes_in_code, differences
 from pytest_ortperf.domain.documents import to_json, with_unknown_keys_of
 from pytest_ortperf.domain.records import MachineEntry, Record
 
@@ -26,7 +26,8 @@ def _variables_agree(entry: MachineEntry, record: Record) -> bool:
 def same_subject(one: Record, other: Record) -> bool:
     """Whether times taken for one record hold for the other, runtimes aside."""
     return (
-        one.recipe.model.digest == other.recipe.model.digest
+        one.recipe.digest == other.recipe.digest
+        and not (one.recipe.code and other.recipe.code and changes_in_code(one.recipe.code, other.recipe.code))
         and one.recipe.options == other.recipe.options
         and one.workload.digest == other.workload.digest
         and (not one.machines or any(_variables_agree(entry, other) for entry in one.machines))

@@ -24,7 +24,8 @@ class Former(NamedTuple):
 
 
 def _model_name(record: Record) -> str | None:
-    model = record.recipe.model
+    if (model := record.recipe.model) is None:
+        return None
     return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.path
 
 
@@ -41,7 +42,9 @@ class Renames:
         if owner.startswith(HUB_PREFIX):
             return None
         former = self._in_another_file(owner, case_id, case, digest)
-        if former is None and owner.endswith(".py") and case.model:
+        if former is None and case.is_code:
+            former = self._under_another_test(owner, case_id, None, digest)
+        elif former is None and owner.endswith(".py") and case.model:
             former = self._with_another_model_part(owner, case_id, case, digest)
             former = former or self._under_another_test(owner, case_id, case.model.name, digest)
         return former
@@ -56,7 +59,7 @@ class Renames:
         for orphan in self._orphaned():
             record = self._judged_by.read(baselines.file_name(orphan)).get(orphan + rest)
             # A model outside the project has no path here to lose.
-            if record and (orphan.endswith(".py") or record.recipe.model.path):
+            if record and (orphan.endswith(".py") or record.recipe.model_path):
                 found[orphan] = Former(orphan + rest, record)
         return self._moved_to(owner, found, case, digest)
 
@@ -73,8 +76,8 @@ class Renames:
         gone = {name: former for name, former in found.items() if self._is_gone(name)}
         return found.get(case.model.name) or self._moved_to(case.model.name, gone, case, digest)
 
-    def _under_another_test(self, owner: str, case_id: str, model: str, digest: str) -> Former | None:
-        """The one record, of the same model and configuration, whose test is no longer in the module."""
+    def _under_another_test(self, owner: str, case_id: str, model: str | None, digest: str) -> Former | None:
+        """The one record, of the same model or statements and configuration, whose test is no longer in the module."""
         if not (self._root / owner).is_file():
             return None
         source = (self._root / owner).read_text(errors="replace")
@@ -85,7 +88,7 @@ class Renames:
             if stored_id.removeprefix(owner).partition("[")[2] == label
             and is_test_gone(stored_id.removeprefix(owner), source)
             and (record := stored.get(stored_id))
-            and (_model_name(record) == model or record.recipe.model.digest == digest)
+            and ((model and _model_name(record) == model) or record.recipe.digest == digest)
         ]
         return found[0] if len(found) == 1 else None
 
@@ -96,11 +99,11 @@ class Renames:
             return not path.startswith(HUB_PREFIX) and old in self._names_in_git(path)
 
         def is_the_same_model(old: str) -> bool:
-            return not old.endswith(".py") and gone[old].record.recipe.model.digest == digest
+            return not old.endswith(".py") and gone[old].record.recipe.digest == digest
 
         def is_the_same_test(old: str) -> bool:
             record = gone[old].record
-            same_model = record.recipe.model.digest == digest or (case.model and _model_name(record) == case.model.name)
+            same_model = record.recipe.digest == digest or (case.model and _model_name(record) == case.model.name)
             return bool(old.endswith(".py") and posixpath.basename(old) == posixpath.basename(path) and same_model)
 
         for is_it in (is_renamed_in_git, is_the_same_model, is_the_same_test):

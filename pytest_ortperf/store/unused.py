@@ -56,7 +56,7 @@ def _was_in_the_project(text: BaselineFile) -> bool:
         record = text.get(next(iter(text), ""))
     except UsageError:
         return False
-    return record is not None and record.recipe.model.path is not None
+    return record is not None and record.recipe.model_path is not None
 
 
 def is_test_gone(test_id: str, source: str) -> bool:

@@ -123,6 +123,12 @@ def own_group() -> dict[str, Any]:
     return {"process_group": 0}
 
 
+def group_of(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid) if hasattr(os, "getpgid") else None
+    return None
+
+
 def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
     """The pipes that have data or have been closed."""
     if sys.platform == "win32":
@@ -170,6 +176,12 @@ def resume(pid: int) -> None:
     if CAN_SUSPEND:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGCONT)
+
+
+def interrupt(pid: int) -> None:
+    """As Ctrl-C would, for a process in a group of its own."""
+    with contextlib.suppress(OSError):
+        os.kill(pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
 
 
 def kill(pid: int) -> None:

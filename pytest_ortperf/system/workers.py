@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import math
 import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -50,9 +51,11 @@ class Worker:
         self._stderr = b""
         self._exit_code: int | None = None
         self.closed = False
+        self.longest_wait_s = math.inf
+        """Shortens every time limit."""
 
     def send(self, request: Request[Any]) -> None:
-        data = json.dumps([type(request).__name__, vars(request)]).encode() + b"\n"
+        data = messages.encoded(request)
         with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
             while data and not self.closed:
                 data = data[os.write(self._requests, data) :]
@@ -62,8 +65,7 @@ class Worker:
         deadline = time.monotonic() + wait_s
         while b"\n" not in self._received:
             if self.closed or self._replies not in self._open:
-                self.close()
-                raise WorkerError(self._with_stderr(f"The worker {host.describe_exit(self._exit_code)}."))
+                raise self._ended_early()
             self._read(deadline - time.monotonic())
             if time.monotonic() >= deadline and b"\n" not in self._received:
                 return None
@@ -76,10 +78,15 @@ class Worker:
 
     def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
         """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
+        timeout_s = min(timeout_s, self.longest_wait_s)
         while (message := self.poll(request, timeout_s)) is not None:
             if not isinstance(message, messages.Alive):
                 return message
         raise self.timed_out(timeout_s, doing)
+
+    def _ended_early(self) -> WorkerError:
+        self.close()
+        return WorkerError(self._with_stderr(f"The worker {host.describe_exit(self._exit_code)}."))
 
     def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
         self.close()
@@ -106,7 +113,10 @@ class Worker:
         self.closed = True
         # A worker that is already ending keeps its own exit status.
         host.kill(self.pid)
-        self._exit_code = self._reap()
+        self._close_pipes(self._reap())
+
+    def _close_pipes(self, exit_code: int | None) -> None:
+        self.closed, self._exit_code = True, exit_code
         for _ in range(4):
             self._read(0)
         for descriptor in (self._requests, self._replies, self._errors):
@@ -137,12 +147,14 @@ def _pipes() -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     return (requests[1], replies[0], errors[0]), (requests[0], replies[1], errors[1])
 
 
-def _spawn(python: str, environment: Mapping[str, str], folder: Path, fork_socket: int | None = None) -> Worker:
+def start_process(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path, passed: Sequence[int] = ()
+) -> tuple["subprocess.Popen[bytes]", tuple[int, int, int]]:
+    """A process that takes requests, and our ends of its pipes. `passed` are other descriptors that it gets."""
     ours, theirs = _pipes()
-    passed = [] if fork_socket is None else [fork_socket]
     try:
         process = subprocess.Popen(
-            [python, str(_SCRIPT), str(os.getpid()), *map(str, passed)],
+            command,
             stdin=theirs[0],
             stdout=theirs[1],
             stderr=theirs[2],
@@ -154,11 +166,18 @@ def _spawn(python: str, environment: Mapping[str, str], folder: Path, fork_socke
     except (OSError, ValueError) as error:
         for descriptor in ours:
             os.close(descriptor)
-        raise WorkerError(f"Can't start {python}: {error}. Check that it is a Python interpreter.") from None
+        raise WorkerError(f"Can't start {command[0]}: {error}. Check that it is a Python interpreter.") from None
     finally:
         for descriptor in theirs:
             os.close(descriptor)
-    return Worker(process.pid, ours, process.wait)
+    return process, ours
+
+
+def _spawn(python: str, environment: Mapping[str, str], folder: Path, fork_socket: int | None = None) -> Worker:
+    passed = [] if fork_socket is None else [fork_socket]
+    command = [python, str(_SCRIPT), str(os.getpid()), *map(str, passed)]
+    process, pipes = start_process(command, environment, folder, passed)
+    return Worker(process.pid, pipes, process.wait)
 
 
 class _Parent:

@@ -10,6 +10,7 @@ from pytest_ortperf.domain import variables
 from pytest_ortperf.domain.changes import Recipe, differences
 from pytest_ortperf.domain.errors import UnusableVariable, UsageError
 from pytest_ortperf.domain.records import MachineClass, Record, RuntimeRecord
+from pytest_ortperf.environments.builds import Builds, Runtime
 
 
 def fixed_options(case: Case) -> dict[str, str]:
@@ -33,6 +34,7 @@ def recipe_in(record: Record, today: Recipe, case: Case, machine_class: MachineC
     """The record's recipe as it applies to this machine. What the record can't speak of is as today."""
     return Recipe(
         model=record.recipe.model,
+        code=record.recipe.code,
         runtime=old_runtime(record, today.runtime, machine_class) or today.runtime,
         options=_old_options(record, today, case),
         variables=_old_variables(record, today, case, machine_class, root),
@@ -118,3 +120,9 @@ def old_side_variables(case: Case, old: Recipe, today: Recipe, root: Path) -> Ma
         else:
             env[name] = old.variables[name] or None
     return env
+
+
+def recorded_runtime(builds: Builds, record: Record | None, old: RuntimeRecord, today: Runtime) -> Runtime:
+    """Installed now, if it isn't at hand. Raises Unobtainable."""
+    entries = [entry for entry in record.machines if entry.runtime.identity == old.identity] if record else []
+    return builds.recorded(old, today, entries[0].context.get("python") if entries else None)

@@ -6,9 +6,11 @@ from typing import Protocol
 from pytest_ortperf.domain.changes import Change, Recipe
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import RunError
+from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineClass, Record
+from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.measure.subjects import Subject
 
 
@@ -31,6 +33,18 @@ class Target(Protocol):
     @property
     def notes(self) -> Sequence[Note]: ...
 
+    @property
+    def runs(self) -> Sequence[Run]:
+        """The runs alone that it took to describe today's side. They count as evidence."""
+
+    @property
+    def context(self) -> Mapping[str, str]:
+        """What it uses and can't replay, besides what surrounds every case."""
+
+    @property
+    def sessions(self) -> Sequence[SessionTrace] | None:
+        """The sessions that today's side builds for itself."""
+
     def recipe_in(self, record: Record) -> Recipe:
         """What another record of this case describes."""
 
@@ -46,8 +60,8 @@ class Target(Protocol):
     def check_unmodified(self) -> None:
         """Raise if its files have changed since it was described."""
 
-    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation:
-        """Why today's side takes `ratio` times as long as `old`. `key` names the files that this leaves."""
+    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation | None:
+        """Why today's side takes `ratio` times as long as `old`, if it can tell. `key` names the files that this leaves."""
 
     def keep(self) -> Sequence[Note]:
         """Save what a later run needs to replay today's side."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import graphs, host, identity, messages, reference, sessions, values
+from . import callers, graphs, host, identity, messages, reference, sessions, values
 
-_HEARTBEAT_NS = 200_000_000
 _clock = time.perf_counter_ns
 
 
@@ -86,7 +84,7 @@ class Commands:
             run()
             end = _clock()
             times.append(end - start)
-            if end - beat > _HEARTBEAT_NS:
+            if end - beat > callers.HEARTBEAT_NS:
                 self._heartbeat()
                 beat = end
             if stop_ns and index >= offset and end - began > stop_ns:
@@ -97,41 +95,7 @@ class Commands:
         return messages.Turn(times[discard:], cpu_ns, lost_ns, began, end)
 
     def serve(self, request: messages.Serve) -> messages.Served:
-        callers, duration_ns, cores = request.callers, request.duration_ns, request.cores
-        times: list[list[int]] = [[] for _ in range(callers)]
-        rates = [0.0] * callers
-        errors: list[Exception] = []
-        ready = threading.Barrier(callers)
-
-        def caller(index: int) -> None:
-            host.confine(cores)
-            ready.wait()
-            began = end = _clock()
-            try:
-                # Whole cycles of feeds, so that both sides do the same work.
-                while end - began < duration_ns:
-                    for call in self._calls:
-                        start = _clock()
-                        call.run()
-                        end = _clock()
-                        times[index].append(end - start)
-                rates[index] = len(times[index]) / (end - began) * 1e9
-            except Exception as error:
-                errors.append(error)
-
-        threads = [threading.Thread(target=caller, args=(index,)) for index in range(callers)]
-        for thread in threads:
-            thread.start()
-        done = 0
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(_HEARTBEAT_NS / 1e9)
-                if sum(map(len, times)) > done:
-                    done = sum(map(len, times))
-                    self._heartbeat()
-        if errors:
-            raise errors[0]
-        return messages.Served(sum(rates), [value for own in times for value in own])
+        return callers.serve([call.run for call in self._calls], request, self._heartbeat)
 
     def read_memory(self, request: messages.ReadMemory) -> messages.PeakMemory:
         peak = host.peak_memory()

@@ -36,6 +36,14 @@ def _watch(parent: int) -> None:
     os._exit(1)
 
 
+def take_pipes() -> tuple[int, int]:
+    """The descriptors of requests and replies. Libraries print banners on stdout, so these get numbers of their own."""
+    requests, replies = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, replies
+
+
 def thread_ids() -> list[int]:
     try:
         return sorted(int(name) for name in os.listdir("/proc/self/task"))
@@ -47,6 +55,13 @@ def confine(cores: list[int], thread: int = 0) -> None:
     if cores and hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids it
             os.sched_setaffinity(thread, cores)
+
+
+def move_to(core: int) -> None:
+    """Put this thread on that core, and leave it as free as it was. Threads that it starts inherit its freedom."""
+    if hasattr(os, "sched_getaffinity") and core in (allowed := os.sched_getaffinity(0)):
+        confine([core])
+        confine(sorted(allowed))
 
 
 def pin_new_threads(earlier: set[int], cores: list[int], each: bool = True) -> int:
@@ -66,13 +81,13 @@ def _read(path: str) -> str:
         return ""
 
 
-def sleeps() -> int | None:
-    """How often this process has given up its core by choice; None where that isn't known."""
+def sleeps(this_thread: bool = False) -> int | None:
+    """How often this process or thread has given up its core by choice; None where that isn't known."""
     if sys.platform != "linux":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    return resource.getrusage(resource.RUSAGE_THREAD if this_thread else resource.RUSAGE_SELF).ru_nvcsw
 
 
 def peak_memory(reset: bool = False) -> int | None:

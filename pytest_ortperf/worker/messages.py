@@ -5,6 +5,7 @@ The worker may run under an interpreter that has only numpy and onnxruntime, so 
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Generic, TypedDict, TypeVar
 
@@ -18,6 +19,15 @@ class Request(Generic[R]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         REQUESTS[cls.__name__] = cls
+
+
+def encoded(message: object) -> bytes:
+    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
+
+
+def decoded_request(line: bytes) -> object:
+    name, fields = json.loads(line)
+    return REQUESTS[name](**fields)
 
 
 @dataclass
@@ -121,6 +131,21 @@ class Load(Request[Loaded]):
 
 
 @dataclass
+class RunTest(Request[Loaded]):
+    """Set up a user's test, and run it until it calls `benchmark`."""
+
+
+@dataclass
+class EndTest(Request[Done]):
+    """Return from `benchmark`. There is no reply: the test runs to its end, and the process exits."""
+
+
+@dataclass
+class AbandonTest(Request[Done]):
+    """Like `EndTest`, but only the teardown runs."""
+
+
+@dataclass
 class Pinned:
     threads: int | None
 
@@ -136,6 +161,8 @@ class Pin(Request[Pinned]):
 class FirstResults:
     times_ns: list[int]
     not_finite: list[str]
+    preparation_ns: int = 0
+    """What each call needs besides its own time, such as a test's `setup`."""
 
 
 @dataclass
@@ -154,6 +181,8 @@ class Turn:
     """Time in which the process wanted to run and had no core. It is known only for a single thread."""
     began_ns: int = 0
     ended_ns: int = 0
+    used_one_thread: bool = False
+    """Set for a user's code that neither waited nor had another thread work."""
 
 
 @dataclass

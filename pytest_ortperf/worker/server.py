@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import os
 import socket
 import sys
@@ -16,22 +15,15 @@ MakeCommands = Callable[[Callable[[], None]], Any]
 """Given a way to send a heartbeat, makes the object whose `handle` answers requests."""
 
 
-def _encoded(message: object) -> bytes:
-    return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
-
-
 def main(parent: int, arguments: list[str]) -> None:
     host.die_with(parent)
-    # Libraries print banners on stdout, so the protocol gets descriptors of its own.
-    requests, replies = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    requests, replies = host.take_pipes()
     try:
         from . import commands
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         os.read(requests, 1 << 16)
-        os.write(replies, _encoded(messages.Failure(f"{type(error).__name__}: {error}", missing)))
+        os.write(replies, messages.encoded(messages.Failure(f"{type(error).__name__}: {error}", missing)))
         return
     # A collection would touch, and so copy, every page shared with the parent.
     gc.disable()
@@ -42,13 +34,12 @@ def _serve(make_commands: MakeCommands, requests: int, replies: int, fork_socket
     with open(requests, "rb") as source, open(replies, "wb") as sink:
 
         def send(message: object) -> None:
-            sink.write(_encoded(message))
+            sink.write(messages.encoded(message))
             sink.flush()
 
         commands = make_commands(lambda: send(messages.Alive()))
         for line in source:
-            name, fields = json.loads(line)
-            request = messages.REQUESTS[name](**fields)
+            request = messages.decoded_request(line)
             reply: object
             try:
                 if isinstance(request, messages.Fork) and fork_socket is not None:

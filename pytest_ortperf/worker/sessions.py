@@ -21,6 +21,13 @@ _registered: set[str] = set()
 
 def create(spec: SessionSpec, model: str | bytes) -> Any:
     options = ort.SessionOptions()
+    apply_settings(spec, options)
+    session = ort.InferenceSession(model, options, providers=choose_providers(spec, options), enable_fallback=False)
+    refuse_fallback(spec, session)
+    return session
+
+
+def apply_settings(spec: SessionSpec, options: Any) -> None:
     for name, value in spec["attributes"].items():
         if isinstance(value, list):
             enum = getattr(ort, value[0])
@@ -32,20 +39,25 @@ def create(spec: SessionSpec, model: str | bytes) -> Any:
         options.add_session_config_entry(key, value)
     for library in spec["custom_ops"]:
         options.register_custom_ops_library(library)
-    wanted = spec["providers"][0][0]
+
+
+def choose_providers(spec: SessionSpec, options: Any) -> list[Any] | None:
+    """The session's `providers` argument. A plugin provider goes into its options instead."""
     if spec["preload"] and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()
-    if spec["plugin"]:
-        options.add_provider_for_devices(_plugin_devices(spec["plugin"], spec["device_id"]), spec["providers"][0][1])
-        session = ort.InferenceSession(model, options, enable_fallback=False)
-    else:
-        providers = [tuple(provider) for provider in spec["providers"]]
-        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if not spec["plugin"]:
+        return [tuple(provider) for provider in spec["providers"]]
+    devices = _plugin_devices(spec["plugin"], spec["device_id"])
+    if not options.has_providers():  # a user's code may give one options object to several sessions
+        options.add_provider_for_devices(devices, spec["providers"][0][1])
+    return None
+
+
+def refuse_fallback(spec: SessionSpec, session: Any) -> None:
     session.disable_fallback()
     # A provider that fails to load is dropped with only a line on stderr, whatever the fallback setting.
-    if wanted not in session.get_providers():
+    if (wanted := spec["providers"][0][0]) not in session.get_providers():
         raise RuntimeError(f"{wanted} did not load; onnxruntime fell back to {session.get_providers()[0]}")
-    return session
 
 
 def _plugin_devices(module_name: str, device_id: int) -> list[Any]:

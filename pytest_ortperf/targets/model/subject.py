@@ -11,10 +11,10 @@ from pytest_ortperf.environments.availability import loader_cause
 from pytest_ortperf.environments.builds import worker_environment
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection, Subject
-from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal, Worker
+from pytest_ortperf.system.workers import Launcher, Refusal, Worker
 from pytest_ortperf.targets.model.operators.placement import placement_of
 from pytest_ortperf.targets.model.operators.profiles import take_profiles
-from pytest_ortperf.worker.messages import Load, Ready, SessionSpec
+from pytest_ortperf.worker.messages import Load, SessionSpec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,14 +27,13 @@ class ModelSubject(Subject):
     profile_prefix: Path | None = None
     """If set, the session is profiled into a file whose name starts so."""
 
-    def start(self, launcher: Launcher) -> Worker:
+    def start(self, launcher: Launcher, seed: int) -> Worker:
         return launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)
 
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         spec = self._session()[0]
         if self.profile_prefix:
             spec["attributes"] |= {"enable_profiling": True, "profile_file_prefix": str(self.profile_prefix)}
-        worker.ask(Ready(), START_TIMEOUT_S)
         request = Load(spec, str(self.model), str(self.feeds), cores, self.seed, memory)
         try:
             return worker.ask(request, self.timeout_s, "loading the model").load_ns
@@ -43,7 +42,9 @@ class ModelSubject(Subject):
                 f"{self.runtime.label} can't load the model on {self.provider.name}: {loader_cause(refusal)}"
             ) from None
 
-    def inspect(self, machine: Machine) -> Inspection:
+    def inspect(self, machine: Machine) -> Inspection | None:
+        if not self.provider.is_accelerator:
+            return None
         profile = take_profiles(machine, [self], [machine.scratch / "placement.json"], brief=True)[0]
         placement = placement_of(profile)
         if self.provider.full_name not in placement:

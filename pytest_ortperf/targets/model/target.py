@@ -19,6 +19,7 @@ from pytest_ortperf.domain.errors import (
     Unobtainable,
     UsageError,
 )
+from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.notes import Note, OldRuntimeUsed, SameFile
 from pytest_ortperf.domain.records import Record, WorkloadRecord
@@ -54,6 +55,10 @@ class _OldModel:
 
 
 class ModelTarget:
+    runs: Sequence[Run] = ()
+    context: Mapping[str, str] = {}
+    sessions = None
+
     def __init__(
         self,
         machine: Machine,
@@ -118,8 +123,8 @@ class ModelTarget:
         try:
             if self._other:
                 files = self._other.files
-            elif self._record and self._record.recipe.model.digest != self.model.digest:
-                files = self._archive.find(self._record.recipe.model, self.model.hub.repo if self.model.hub else None)
+            elif self._record and (stored := self._record.recipe.model) and stored.digest != self.model.digest:
+                files = self._archive.find(stored, self.model.hub.repo if self.model.hub else None)
             else:
                 return None
             return files if isinstance(files, Unobtainable) else _OldModel(files, self._graph_of(files))
@@ -140,7 +145,7 @@ class ModelTarget:
 
     def recipe_in(self, record: Record) -> Recipe:
         recipe = recipes.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
-        is_same_work = self._is_same_work(record.workload, record.recipe.model.digest)
+        is_same_work = self._is_same_work(record.workload, record.recipe.digest)
         return msgspec.structs.replace(recipe, workload=self.recipe.workload) if is_same_work else recipe
 
     def _is_same_work(self, workload: WorkloadRecord, model_digest: str) -> bool:
@@ -193,9 +198,7 @@ class ModelTarget:
     def _old_runtime(self, old: Recipe) -> Runtime:
         if not self._record:
             return (self._other and self._other.runtime) or self._runtime
-        entries = [entry for entry in self._record.machines if entry.runtime.identity == old.runtime.identity]
-        python = entries[0].context.get("python") if entries else None
-        runtime = self._machine.builds.recorded(old.runtime, self._runtime, python)
+        runtime = recipes.recorded_runtime(self._machine.builds, self._record, old.runtime, self._runtime)
         if runtime.python != self._runtime.python:
             self._notes.append(OldRuntimeUsed(old.runtime))
         return runtime

@@ -12,7 +12,7 @@ from pytest_ortperf.system.git import GitError, Repository, literal
 from pytest_ortperf.targets.model.files import graph_of, lfs_pointer
 
 # Git LFS allows a pointer no more than this.
-_POINTER_BYTES = 1024
+POINTER_BYTES = 1024
 _MOST_COMMITS = 2000
 _MOST_CANDIDATES = 200
 
@@ -24,12 +24,13 @@ class GitModels:
 
     def fill(self, commit: str, path: str, target: Path) -> None:
         """Write the model as it was at a commit."""
-        self._extract(commit, path, target)
+        self.extract(commit, path, target)
         graph = graph_of(target)
         for location in graph.external_files if graph else ():
-            self._extract(commit, posixpath.join(posixpath.dirname(path), location), target.parent / location)
+            self.extract(commit, posixpath.join(posixpath.dirname(path), location), target.parent / location)
 
-    def _extract(self, commit: str, path: str, target: Path) -> None:
+    def extract(self, commit: str, path: str, target: Path, digest: str = "") -> None:
+        """Write one file. One in Git LFS stays a pointer unless its digest starts with `digest`."""
         path = posixpath.normpath(path)
         found = self.repository.objects([f"{commit}:./{path}"])[0]
         if found is None:
@@ -37,15 +38,16 @@ class GitModels:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             self.repository.run("cat-file", "blob", found[0], stdout=file)
-        if found[1] < _POINTER_BYTES and lfs_pointer(pointer := target.read_bytes()):
-            self._smudge(pointer, path, target)
+        if found[1] < POINTER_BYTES and (stands_for := lfs_pointer(pointer := target.read_bytes())):
+            if stands_for[0].startswith(digest):
+                self._smudge(pointer, path, target)
         elif (self.repository.text("ls-tree", commit, "--", literal(path)) or "").startswith("120000"):
             linked = posixpath.normpath(posixpath.join(posixpath.dirname(path), target.read_text(errors="replace")))
             if not stays_inside(linked) or (
                 self.repository.text("ls-tree", commit, "--", literal(linked)) or ""
             ).startswith("120000"):
                 raise ModelNotFound(f"git keeps only a link at {path}")
-            self._extract(commit, linked, target)
+            self.extract(commit, linked, target, digest)
 
     def _smudge(self, pointer: bytes, path: str, target: Path) -> None:
         if self.repository.text("lfs", "version") is None:
@@ -110,12 +112,12 @@ class GitModels:
                 continue
             seen.add(key)
             pointer = (
-                lfs_pointer(self.repository.run("cat-file", "blob", found[0])) if found[1] < _POINTER_BYTES else None
+                lfs_pointer(self.repository.run("cat-file", "blob", found[0])) if found[1] < POINTER_BYTES else None
             )
             if pointer:
                 if pointer[0] == (model.file_digest or model.digest):
                     yield commit, path
-            elif found[1] == model.size or found[1] < _POINTER_BYTES or (not whole and found[1] < model.size):
+            elif found[1] == model.size or found[1] < POINTER_BYTES or (not whole and found[1] < model.size):
                 yield commit, path
 
     def deepen(self, commits: int) -> None:

@@ -1,0 +1,76 @@
+"""A test whose code is gated. It runs in its sides, and this process only shows what happened there."""
+
+import ast
+import hashlib
+import inspect
+import os
+import sys
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_ortperf.plugin import arguments
+from pytest_ortperf.plugin.collection import IDENTITY
+from pytest_ortperf.plugin.hooks import IMPORT_PATHS
+from pytest_ortperf.targets.code.runs import CodeTest, Ending, Invocation
+
+
+def take_over(item: pytest.Item, gate: Callable[[], object]) -> None:
+    """Its fixtures aren't built here: they may be slow, or hold what the sides need."""
+
+    def runtest() -> None:
+        __tracebackhide__ = True
+        gate()
+
+    for name, method in (("setup", lambda: None), ("runtest", runtest), ("teardown", lambda: None)):
+        setattr(item, name, method)
+
+
+def test_of(item: pytest.Item) -> CodeTest:
+    config = item.config
+    invocation = Invocation(
+        arguments=arguments.joined(config.invocation_params.args),
+        working_folder=str(config.invocation_params.dir),
+        rootdir=str(config.rootpath),
+        ini_file=str(config.inipath) if config.inipath else None,
+        import_paths=[os.path.abspath(entry) for entry in config.stash.get(IMPORT_PATHS, sys.path)],
+    )
+    name = item.stash[IDENTITY].name_in_a_side
+    return CodeTest(
+        invocation=invocation, file=item.path, name=name, body=_body_digest(getattr(item, "function", None), name)
+    )
+
+
+def _body_digest(function: Any, name: str) -> str:
+    """Its name, decorators, comments and layout don't count. Without a source, only its name does."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        text = "\n".join(map(ast.unparse, definition.body))
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        text = name
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def show_output(item: pytest.Item, ending: Ending) -> None:
+    """As if the test had run here, so that pytest captures it or not as it was told."""
+    sys.stdout.write(ending.stdout)
+    sys.stderr.write(ending.stderr)
+    item.user_properties[:] = ending.properties
+    for title, text in ending.logs:
+        _, key, when = title.split(" ", 2) if title.count(" ") >= 2 else ("", title, "call")
+        item.add_report_section(when, key, text)
+
+
+def show_failure(item: pytest.Item, report: pytest.TestReport, ending: Ending) -> None:
+    """Give the report the side's own traceback, or its reason for skipping."""
+    if ending.report is None:
+        return
+    theirs = item.config.hook.pytest_report_from_serializable(config=item.config, data=dict(ending.report))
+    report.outcome = theirs.outcome
+    report.longrepr = tuple(theirs.longrepr) if isinstance(theirs.longrepr, list) else theirs.longrepr
+    if hasattr(theirs, "wasxfail"):
+        report.wasxfail = theirs.wasxfail
+    elif hasattr(report, "wasxfail"):
+        del report.wasxfail

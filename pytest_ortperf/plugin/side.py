@@ -1,0 +1,187 @@
+"""A side of a code case: a pytest run of one test, which waits for its turns inside `benchmark`.
+
+This is the main module of that process.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_ortperf.plugin.arguments import SIDE_PLUGIN
+from pytest_ortperf.plugin.side_benchmark import Turns
+from pytest_ortperf.plugin.side_output import Output
+from pytest_ortperf.targets.code.runs import ENDING_FILE, Ending, Invocation, Orders
+from pytest_ortperf.worker import host
+from pytest_ortperf.worker.watch import watcher
+from pytest_ortperf.worker.watch.events import ModuleFound
+
+# The user's command applies to a side too, so that their own options reach the test. These parts of it don't:
+# they choose other tests, start other processes, slow the code down, or write the files of the real run.
+_OVERRIDDEN: dict[str, Any] = {
+    **{"keyword": "", "markexpr": "", "deselect": None, "ignore": None, "ignore_glob": None, "pyargs": False},
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
+    **dict.fromkeys(("cacheclear", "usepdb", "trace", "setupshow", "doctestmodules", "forked", "distload"), False),
+    **{"numprocesses": 0, "dist": "no", "tx": [], "px": [], "looponfail": False, "capture": "no"},
+    **{"no_cov": True, "cov_source": [], "timeout": 0, "reruns": 0, "memray": False, "profile": False},
+    **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "allure_report_dir", "debug", "pastebin"), None),
+    **{"log_file": os.devnull, "log_cli_level": None, "json_report": False, "splits": None, "group": None},
+    **dict.fromkeys(("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare_fail"), None),
+    **{"benchmark_compare": [], "benchmark_histogram": [], "benchmark_cprofile": None, "benchmark_enable": True},
+}
+# Names that a project's own options are likely to have as well. They are overridden only beside the named option.
+_ONLY_BESIDE = {"timeout": "timeout_method", "profile": "profile_svg", "group": "splits"}
+_IGNORED_MARKERS = ("timeout", "flaky", "forked")
+# These write pytest's record of failed and new tests.
+_UNWANTED_PLUGINS = ("lfplugin", "nfplugin")
+
+
+class Side:
+    __name__ = SIDE_PLUGIN
+
+    def __init__(self, orders: Orders, turns: Turns, output: Output, watching: watcher.Watcher) -> None:
+        self._orders, self._turns, self._output, self._watching = orders, turns, output, watching
+        self.ending = Ending()
+
+    def _override(self, options: Any) -> None:
+        for name, value in _OVERRIDDEN.items():
+            if hasattr(options, name) and hasattr(options, _ONLY_BESIDE.get(name, name)):
+                setattr(options, name, value)
+        options.basetemp = os.path.join(self._orders.folder, "tmp")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        self._override(early_config.known_args_namespace)
+        # Only this test's conftests, so that what it uses doesn't depend on what else the command ran.
+        early_config.known_args_namespace.file_or_dir = [self._orders.test_file]
+        self._turns.begin()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._override(config.option)
+        config.args = [self._orders.test_file]
+        return (yield)
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        """pytest drops a conftest from `sys.modules` when it meets another of that name."""
+        if isinstance(plugin, type(sys)) and (file := getattr(plugin, "__file__", None)):
+            self._watching.log.write_once(ModuleFound(plugin.__name__, file))
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        for name in _UNWANTED_PLUGINS:
+            if plugin := session.config.pluginmanager.get_plugin(name):
+                session.config.pluginmanager.unregister(plugin)
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: Any) -> None:
+        if isinstance(report, pytest.CollectReport) and call.excinfo:
+            error = call.excinfo.value.__cause__ or call.excinfo.value
+            self._end("failed", f"{type(error).__name__}: {error}")
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self._end("skipped", report.longreprtext)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        items[:] = [item for item in items if item.nodeid.partition("::")[2] == self._orders.test_name]
+        self.ending.is_missing = not items and self.ending.outcome == "passed"
+        for item in items:
+            # The gate has time limits of its own, and a side spends much of its life suspended.
+            for node in item.listchain():
+                node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in _IGNORED_MARKERS]
+        yield
+        del items[1:]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if session.items:
+            self._turns.await_the_start()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        with self._output.kept():
+            return (yield)
+
+    pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        self.ending.logs, self.ending.properties = list(report.sections), list(item.user_properties)
+        if not report.passed and self.ending.outcome == "passed":
+            cause = "it was expected to fail"
+            if call.excinfo:
+                is_skip = isinstance(call.excinfo.value, pytest.skip.Exception)
+                cause = str(call.excinfo.value) if is_skip else call.excinfo.exconly()
+            self._end(report.outcome, cause)
+            self.ending.report = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        # With results to show, pytest-benchmark would spend a second on describing the machine.
+        session.config._benchmarksession.benchmarks.clear()  # type: ignore[attr-defined]
+        return (yield)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._end("failed", excinfo.exconly())
+
+    def _end(self, outcome: str, cause: str) -> None:
+        if self.ending.outcome == "passed":
+            self.ending.outcome, self.ending.cause = outcome, cause.strip().partition("\n")[0][:300]
+
+    def write_ending(self, status: int) -> None:
+        if status != pytest.ExitCode.OK:  # before there was a test to report on
+            self._end("failed", "there is no such test" if self.ending.is_missing else self._output.last_error())
+        self.ending.stdout, self.ending.stderr = self._output.texts()
+        self._turns.describe(self.ending)
+        text = json.dumps(dataclasses.asdict(self.ending), default=str, skipkeys=True)
+        Path(self._orders.folder, ENDING_FILE).write_text(text)
+
+
+def _stop_the_test(number: int, frame: FrameType | None) -> NoReturn:
+    """As a failure and not an interruption, so that the traceback shows where it hung, and its teardown runs."""
+    __tracebackhide__ = True
+    pytest.fail("The test was stopped here, since it took longer than its time limit.")
+
+
+def _arguments(invocation: Invocation) -> list[str]:
+    ours = [f"--rootdir={invocation.rootdir}", "-o", "log_cli=false", "-c", invocation.ini_file or os.devnull]
+    if invocation.ini_file is None:
+        ours.append(f"--confcutdir={invocation.rootdir}")
+    end = invocation.arguments.index("--") if "--" in invocation.arguments else None
+    return [*invocation.arguments[:end], *ours]
+
+
+def main(path: str) -> NoReturn:
+    fields = json.loads(Path(path).read_bytes())
+    orders = Orders(**fields | {"invocation": Invocation(**fields["invocation"])})
+    host.die_with(orders.parent)
+    pipes, output, watching = host.take_pipes(), Output(Path(orders.folder)), watcher.current
+    if watching is None:
+        sys.exit("Python didn't run our sitecustomize module. Check that nothing makes it ignore PYTHONPATH.")
+    watching.use_paths(orders.invocation.import_paths)
+    signal.signal(getattr(signal, "SIGBREAK", signal.SIGINT), _stop_the_test)
+    side = Side(orders, Turns(pipes, orders.is_traced, output, watching), output, watching)
+    status = pytest.main(_arguments(orders.invocation), [side])
+    watching.note_modules()
+    watching.watch(False)
+    side.write_ending(status)
+    # An ordinary exit would spend a tenth of a second on freeing memory, and wait for threads that never end.
+    with contextlib.suppress(Exception):
+        atexit._run_exitfuncs()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,194 @@
+"""`benchmark(...)` inside a side: it makes the calls that the gate asks for, and then lets the test go on.
+
+pytest-benchmark has no public way to hand its timing to another, so two private methods of its fixture are replaced.
+"""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from pytest_ortperf.plugin.side_output import Output
+from pytest_ortperf.targets.code.runs import Ending
+from pytest_ortperf.worker import host, messages
+from pytest_ortperf.worker.calls import Calls
+from pytest_ortperf.worker.watch.watcher import Watcher
+
+# Enough for a test that looks at `benchmark.stats`.
+_MOST_SAMPLES = 1000
+
+
+class Turns:
+    def __init__(self, pipes: tuple[int, int], is_traced: bool, output: Output, watching: Watcher) -> None:
+        self._requests, self._replies = open(pipes[0], "rb"), open(pipes[1], "wb", buffering=0)  # noqa: SIM115
+        self._is_traced, self._output, self._watching = is_traced, output, watching
+        self._fixture: Any = None
+        self._core: int | None = None
+        self._began_ns = self._import_ns = 0
+        self._idle_memory: int | None = None
+        self._samples_ns: list[int] = []
+
+    def begin(self) -> None:
+        """pytest has started, and the user's own code is about to be imported."""
+        from pytest_benchmark.fixture import BenchmarkFixture
+
+        for name, method in (("_raw", self._plain), ("_raw_pedantic", self._pedantic)):
+            if not hasattr(BenchmarkFixture, name):
+                raise pytest.UsageError("This version of pytest-benchmark can't be gated. Upgrade pytest-ortperf.")
+            setattr(BenchmarkFixture, name, _as_method(method))
+        self._idle_memory = host.peak_memory(reset=True)
+        self._watching.begin()
+        self._began_ns = time.perf_counter_ns()
+
+    def await_the_start(self) -> None:
+        """The test is collected. Its fixtures wait, since they may not run beside the other side's."""
+        self._import_ns = time.perf_counter_ns() - self._began_ns
+        while isinstance(request := self._receive(), messages.Ready):
+            self._send(messages.Done())
+        if not isinstance(request, messages.RunTest):
+            pytest.exit("The gate no longer needs this side.")
+        self._watching.stage("setup")
+        self._began_ns = time.perf_counter_ns()
+
+    def describe(self, ending: Ending) -> None:
+        if self._fixture:
+            ending.called_benchmark = True
+            ending.extra_info = dict(self._fixture.extra_info)
+            ending.group = self._fixture.group and str(self._fixture.group)
+
+    def _receive(self) -> object:
+        line = self._requests.readline()
+        return messages.decoded_request(line) if line else messages.AbandonTest()
+
+    def _send(self, message: object) -> None:
+        data = messages.encoded(message)
+        with contextlib.suppress(BrokenPipeError):  # the next request will be missing too
+            while data:
+                data = data[self._replies.write(data) :]
+
+    def _heartbeat(self) -> None:
+        self._send(messages.Alive())
+
+    def _plain(self, fixture: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call = functools.partial(function, *args, **kwargs)
+        return self._take_turns(fixture, Calls(lambda: call, lambda: None, True, self._heartbeat))
+
+    def _pedantic(
+        self,
+        fixture: Any,
+        target: Callable[..., Any],
+        args: Any = (),
+        kwargs: Any = None,
+        setup: Callable[[], Any] | None = None,
+        teardown: Callable[..., Any] | None = None,
+        **counts: int,
+    ) -> Any:
+        """Its counts of rounds and iterations aren't used, since the gate decides how many calls it needs."""
+        __tracebackhide__ = True
+        given = args, kwargs or {}
+
+        def prepare() -> Callable[[], Any]:
+            __tracebackhide__ = True
+            nonlocal given
+            if setup and (made := setup()):
+                if args or kwargs:
+                    raise TypeError("benchmark.pedantic got arguments from `setup`, and `args` or `kwargs` as well.")
+                given = made
+            return functools.partial(target, *given[0], **given[1])
+
+        def finish() -> None:
+            __tracebackhide__ = True
+            if teardown:
+                teardown(*given[0], **given[1])
+
+        return self._take_turns(fixture, Calls(prepare, finish, not (setup or teardown), self._heartbeat))
+
+    def _take_turns(self, fixture: Any, calls: Calls) -> Any:
+        __tracebackhide__ = True
+        self._fixture = fixture
+        self._send(messages.Loaded(self._import_ns + time.perf_counter_ns() - self._began_ns))
+        try:
+            while not isinstance(request := self._receive(), messages.EndTest):
+                if isinstance(request, messages.AbandonTest):
+                    pytest.skip("The gate no longer needs this side.")
+                with _collector_off(fixture._disable_gc):
+                    reply = self._answer(request, calls)
+                self._send(reply)
+        finally:
+            self._watching.watch(True)
+            self._watching.stage("after")
+        stats = fixture._make_stats(1)
+        for sample in self._samples_ns:
+            stats.update(sample / 1e9)
+        return calls.result
+
+    def _answer(self, request: object, calls: Calls) -> object:
+        __tracebackhide__ = True
+        match request:
+            case messages.Pin(cores):
+                self._core = cores[0]
+                return messages.Pinned(None)
+            case messages.FirstCalls():
+                return self._first_calls(request, calls)
+            case messages.TimeCalls():
+                # Each core of a shared machine drifts by itself, so both sides start their turns on one.
+                if self._core is not None:
+                    host.move_to(self._core)
+                with self._dropping_output():
+                    turn = calls.time(request)
+                self._samples_ns = turn.times_ns[:_MOST_SAMPLES]
+                return turn
+            case messages.Serve():
+                with self._dropping_output():
+                    return calls.serve(request)
+            case messages.ReadMemory():
+                peak, idle = host.peak_memory(), self._idle_memory
+                return messages.PeakMemory(None if peak is None or idle is None else peak - idle)
+        raise AssertionError(request)
+
+    def _first_calls(self, request: messages.FirstCalls, calls: Calls) -> messages.FirstResults:
+        __tracebackhide__ = True
+        self._watching.stage("first_call")
+        results = calls.first(request)
+        self._samples_ns = results.times_ns
+        if self._is_traced:
+            self._heartbeat()
+            self._watching.stage("call")
+            with self._dropping_output():
+                calls.once()
+        self._watching.stage("timing")
+        self._watching.watch(False)
+        return results
+
+    @contextlib.contextmanager
+    def _dropping_output(self) -> Iterator[None]:
+        """Unless a call fails: then it may say why."""
+        sizes = self._output.sizes()
+        yield
+        self._output.drop_since(sizes)
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        return function(*arguments, **keywords)
+
+    return method
+
+
+@contextlib.contextmanager
+def _collector_off(is_wanted: bool) -> Iterator[None]:
+    """For pytest-benchmark's own `disable_gc`. Without it, the collector stays as the test has it."""
+    was_on = gc.isenabled()
+    if is_wanted:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_wanted and was_on:
+            gc.enable()

@@ -1,0 +1,74 @@
+"""A process together with all that it has started, including those that left its group or outlived their parent."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from pytest_ortperf.system import host
+
+# A family that keeps growing is given up on after this many looks.
+_MOST_LOOKS = 20
+_DYING_S = 2.0
+
+
+def running_now() -> set[int]:
+    return set(psutil.pids())
+
+
+class Family:
+    def __init__(self, leader: int, earlier: set[int], mark: tuple[str, str]) -> None:
+        """`earlier` were running before the leader. `mark` is a variable and its value that only this family has."""
+        self._mark = mark
+        self._examined = earlier | {leader}
+        self._members = [leader]
+
+    def suspend(self) -> None:
+        for pid in self._each():
+            host.suspend(pid)
+
+    def resume(self) -> None:
+        for pid in reversed(self._members):
+            host.resume(pid)
+
+    def kill_the_rest(self) -> None:
+        """All but the leader, which is its starter's to end and wait for."""
+        killed = []
+        for pid in self._each():
+            if pid != self._members[0]:
+                with contextlib.suppress(psutil.Error):
+                    killed.append(psutil.Process(pid))
+                    killed[-1].kill()
+        deadline = time.monotonic() + _DYING_S
+        while any(map(_is_alive, killed)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _each(self) -> Iterator[int]:
+        """Parents first. It looks again afterwards, since one may have started another meanwhile."""
+        done: set[int] = set()
+        for _ in range(_MOST_LOOKS):
+            self._look()
+            if not (left := [pid for pid in self._members if pid not in done]):
+                return
+            yield from left
+            done.update(left)
+
+    def _look(self) -> None:
+        """Only processes that are new are examined, so this is cheap enough for every turn."""
+        running = running_now()
+        self._members[1:] = [pid for pid in self._members[1:] if pid in running]
+        for pid in sorted(running - self._examined):
+            with contextlib.suppress(psutil.Error):
+                process, (name, value) = psutil.Process(pid), self._mark
+                is_child = process.ppid() in self._members or host.group_of(pid) == self._members[0]
+                if is_child or process.environ().get(name) == value:
+                    self._members.append(pid)
+        self._examined = running | {self._members[0]}
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,0 +1,1 @@
+"""A user's own code, timed through a pytest-benchmark test."""

@@ -1,0 +1,153 @@
+"""The process of one side of a code case, with everything that it starts."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pytest_ortperf.domain.errors import WorkerError
+from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.domain.units import format_bytes
+from pytest_ortperf.system import families, host
+from pytest_ortperf.system.workers import Worker, start_process
+from pytest_ortperf.targets.code.runs import ENDING_FILE, OUTPUT_FILES, Ending
+from pytest_ortperf.worker import messages
+from pytest_ortperf.worker.messages import Request
+from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE
+
+R = TypeVar("R")
+MOST_OUTPUT_BYTES = 100_000_000
+# How often a side that is busy is looked at. A disk takes about 100 MB in this time.
+_LOOK_S = 0.1
+# The time for its teardown that a side gets when it is ended early.
+_GRACE_S = 5.0
+_CRASH_LINES = 6
+
+
+class TestEnded(WorkerError):
+    """A side's test failed or skipped, or didn't do what a gated test must."""
+
+    def __init__(self, cause: str, ending: Ending | None) -> None:
+        super().__init__(cause)
+        self.ending = ending
+
+
+class TestProcess(Worker):
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, folder: Path) -> None:
+        """`folder` holds this side's own files."""
+        earlier = families.running_now()
+        self._process, pipes = start_process(command, environment, cwd)
+        super().__init__(self._process.pid, pipes, self._process.wait)
+        self._family = families.Family(self.pid, earlier, (SETTINGS_VARIABLE, environment[SETTINGS_VARIABLE]))
+        self.folder = folder
+
+    def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
+        deadline = time.monotonic() + wait_s
+        while (message := super().poll(request, min(_LOOK_S, deadline - time.monotonic()))) is None:
+            self._check_output()
+            # A child that it forked may hold its pipes open.
+            if self._process.poll() is not None:
+                raise self._ended_early()
+            if time.monotonic() >= deadline:
+                break
+        return message
+
+    def finish(self, timeout_s: float) -> Ending:
+        """Let the test run to its end. Raises TestEnded unless it passes."""
+        timeout_s = min(timeout_s, self.longest_wait_s)
+        self.resume()
+        self.send(messages.EndTest())
+        if not self._wait(timeout_s):
+            raise self.timed_out(timeout_s, "the rest of the test")
+        ending = self._ending()
+        if ending is None or ending.outcome != "passed":
+            raise self._ended_early()
+        self.close()
+        return ending
+
+    def _wait(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while self._process.poll() is None and time.monotonic() < deadline:
+            self._check_output()
+            if self._replies in self._open:
+                self._read(_LOOK_S)  # which returns as soon as the process has closed its pipes
+            else:
+                time.sleep(0.002)
+        return self._process.poll() is not None
+
+    def _check_output(self) -> None:
+        printed = sum(path.stat().st_size for name in OUTPUT_FILES.values() if (path := self.folder / name).exists())
+        if printed > MOST_OUTPUT_BYTES:
+            self._kill()
+            raise TestEnded(
+                f"it printed more than the limit of {format_bytes(MOST_OUTPUT_BYTES)}. Make it print less", None
+            )
+
+    def _ending(self) -> Ending | None:
+        try:
+            return msgspec.convert(json.loads((self.folder / ENDING_FILE).read_bytes()), Ending)
+        except (OSError, ValueError):
+            return None
+
+    def _ended_early(self) -> WorkerError:
+        self.close()
+        ending = self._ending()
+        if ending is None:
+            return TestEnded(self._with_stderr(f"its process {host.describe_exit(self._exit_code)}."), None)
+        if ending.outcome != "passed":
+            return TestEnded(ending.cause, ending)
+        if ending.called_benchmark:
+            return TestEnded("the benchmarked function raised an exception, so nothing was measured", ending)
+        return TestEnded("it never called benchmark(), so nothing was measured. Call it once", ending)
+
+    def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
+        host.interrupt(self.pid)
+        self.close()
+        if timeout_s == self.longest_wait_s:
+            return TestEnded(f"{doing} hung", self._ending())
+        return TestEnded(
+            f"{doing} took longer than the limit of {timeout_s:g} s. If it needs that long, raise --ort-timeout",
+            self._ending(),
+        )
+
+    @property
+    def stderr(self) -> str:
+        with contextlib.suppress(OSError), (self.folder / OUTPUT_FILES[2]).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - (16 << 10)))
+            text = file.read().decode(errors="replace")
+            # After a crash, Python lists the calls from the innermost on, so the start of that list matters.
+            _, title, calls = text.rpartition("Fatal Python error")
+            return last_lines("\n".join((title + calls).splitlines()[:_CRASH_LINES]) if title else text)
+        return super().stderr
+
+    def suspend(self) -> None:
+        if not self.closed:
+            self._family.suspend()
+
+    def resume(self) -> None:
+        if not self.closed:
+            self._family.resume()
+
+    def close(self) -> None:
+        """A test that is still running gets a moment for its teardown, which may remove what killing it can't."""
+        if self.closed:
+            return
+        try:
+            if self._process.poll() is None:
+                self.resume()
+                self.send(messages.AbandonTest())
+                with contextlib.suppress(TestEnded):
+                    self._wait(_GRACE_S)
+        finally:
+            self._kill()
+
+    def _kill(self) -> None:
+        if not self.closed:
+            self._process.kill()
+            self._family.kill_the_rest()
+            self._close_pipes(self._process.wait())

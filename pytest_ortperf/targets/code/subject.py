@@ -1,0 +1,172 @@
+"""One test in one tree, with one set of packages, configured one way."""
+
+import dataclasses
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.domain.records import Placement
+from pytest_ortperf.environments.builds import inherited_variables
+from pytest_ortperf.environments.sessions import session_spec
+from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.system import host
+from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.targets.code import traces
+from pytest_ortperf.targets.code.process import TestEnded, TestProcess
+from pytest_ortperf.targets.code.runs import Ending, Invocation, Orders
+from pytest_ortperf.targets.code.sightings import Sightings, read_log
+from pytest_ortperf.worker import startup
+from pytest_ortperf.worker.messages import Ready, RunTest
+from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE, SIDE_MODULE, WatchSettings
+from pytest_ortperf.worker.watch.paths import Trees
+
+_LOG = "events"
+
+
+class Finished(NamedTuple):
+    """A process whose test has passed."""
+
+    ending: Ending
+    seen: Sightings
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CodeSubject(Subject):
+    only_computes: ClassVar[bool] = False
+    may_clash: ClassVar[bool] = True
+    starts_slowly: ClassVar[bool] = True
+
+    invocation: Invocation
+    """As on today's side."""
+    test_file: Path
+    """In this side's tree."""
+    test_name: str
+    trees: Trees
+    folder: Path
+    overrides_provider: bool = False
+    overrides_threads: bool = False
+    package_folders: Sequence[Path] = ()
+    spare_folders: Sequence[Path] = ()
+    copied: Mapping[str, Path] = field(default_factory=dict)
+    hidden: Sequence[str] = ()
+    old_models: Mapping[str, Path] = field(default_factory=dict)
+    is_traced: bool = False
+    check: Callable[[Sightings], None] = lambda seen: None
+    """Raises if a process used what it shouldn't have."""
+    finished: list[Finished] = field(default_factory=list, init=False)
+    """The last such process."""
+
+    @property
+    def cores(self) -> int:
+        """Code may start any number of threads and processes, whatever its sessions use."""
+        return host.usable_cores()
+
+    @property
+    def overrides_sessions(self) -> bool:
+        return self.overrides_provider or self.overrides_threads or bool(self.options)
+
+    def start(self, launcher: Launcher, seed: int) -> Worker:
+        """Never forked: processes that share a parent share its hash seed and its layout in memory."""
+        folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
+        (folder / _LOG).touch()
+        (folder / "watch.json").write_text(json.dumps(self._watch_settings(folder)))
+        orders = Orders(
+            invocation=self._invocation_here(),
+            test_file=str(self.test_file),
+            test_name=self.test_name,
+            folder=str(folder),
+            parent=os.getpid(),
+            is_traced=self.is_traced,
+        )
+        (folder / "orders.json").write_text(json.dumps(dataclasses.asdict(orders)))
+        # With -P, the working folder is on the module search path only if it is on today's.
+        command = [sys.executable, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
+        return TestProcess(command, self._environment(folder, seed), Path(orders.invocation.working_folder), folder)
+
+    def _watch_settings(self, folder: Path) -> WatchSettings:
+        provider = self.provider if self.overrides_provider else CPU
+        session = session_spec(self.runtime, provider, self.options, self.threads)
+        if self.overrides_threads:
+            session["attributes"]["intra_op_num_threads"] = self.threads or 0
+        return WatchSettings(
+            log=str(folder / _LOG),
+            today=self.trees.today,
+            tree=self.trees.tree,
+            not_project=list(self.trees.not_project),
+            first_paths=list(map(str, self.package_folders)),
+            last_paths=list(map(str, self.spare_folders)),
+            copied={name: self.trees.moved(str(source)) for name, source in self.copied.items()},
+            hidden=list(self.hidden),
+            old_models={name: str(path) for name, path in self.old_models.items()},
+            session=session if self.overrides_sessions else None,
+            overrides_provider=self.overrides_provider,
+        )
+
+    def _moved(self, text: str) -> str:
+        return self.trees.moved(text) if os.path.isabs(text) and "\0" not in text else text
+
+    def _invocation_here(self) -> Invocation:
+        today = self.invocation
+        working_folder = self._moved(today.working_folder)
+        os.makedirs(working_folder, exist_ok=True)  # the old tree may be older than it
+        return replace(
+            today,
+            arguments=["=".join(map(self._moved, word.split("=", 1))) for word in today.arguments],
+            working_folder=working_folder,
+            rootdir=self._moved(today.rootdir),
+            ini_file=today.ini_file and self._moved(today.ini_file),
+        )
+
+    def _environment(self, folder: Path, seed: int) -> dict[str, str]:
+        inherited = {name: value for name, value in inherited_variables().items() if "PYTEST_XDIST" not in name}
+        merged = {"ORT_DISABLE_TELEMETRY": "1", **inherited, **self.env}
+        variables = {name: self._moved(value) for name, value in merged.items() if value is not None}
+        # The seed orders sets and lays out dicts, which moves a time by a percent or two. A user's own stays.
+        if variables.get("PYTHONHASHSEED", "random") in ("", "random"):
+            variables["PYTHONHASHSEED"] = str(seed)
+        paths = [os.path.dirname(startup.__file__), *filter(None, [merged.get("PYTHONPATH")])]
+        return variables | {
+            "PYTHONPATH": os.pathsep.join(paths),
+            SETTINGS_VARIABLE: str(folder / "watch.json"),
+            # Our own fixtures in the test take cores, and this case already holds them all.
+            "ORTPERF_LOCKS": str(folder / "locks"),
+        }
+
+    def await_imports(self, worker: Worker) -> None:
+        worker.ask(Ready(), self.timeout_s, "importing the test")
+
+    def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
+        return worker.ask(RunTest(), self.timeout_s, "setting the test up").load_ns
+
+    def end(self, worker: Worker) -> None:
+        assert isinstance(worker, TestProcess)
+        ending = worker.finish(self.timeout_s)
+        seen = read_log(worker.folder / _LOG)
+        self.check(seen)
+        self._check_provider(seen, ending)
+        self.finished[:] = [Finished(ending, seen)]
+        shutil.rmtree(worker.folder, ignore_errors=True)
+
+    def _check_provider(self, seen: Sightings, ending: Ending) -> None:
+        if not (self.overrides_provider and self.provider.is_accelerator):
+            return
+        name = self.provider.full_name
+        if seen.failed_overrides:
+            raise TestEnded(f"a session couldn't be built on {name}: {seen.failed_overrides[0]}", ending)
+        if name not in traces.placement(seen.sessions):
+            why = "it took none of their nodes" if seen.sessions else "the test built none in Python"
+            raise TestEnded(f"no session ran on {name}: {why}. This would time the CPU, so drop the provider", ending)
+
+    @property
+    def placement_seen(self) -> Placement | None:
+        return traces.placement(self.finished[0].seen.sessions) if self.finished else None
+
+    def on_cpu(self) -> Self:
+        return replace(self, provider=CPU, gpu=None, overrides_provider=True)

@@ -1,0 +1,76 @@
+"""What a side's sessions and first calls show: the trace for the report, where it ran, and signs of kept state."""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.evidence import Run
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.placement import placement_of_sessions
+from pytest_ortperf.domain.records import Placement
+from pytest_ortperf.domain.traces import SessionTrace, Stage, TracedRuns
+from pytest_ortperf.domain.units import format_bytes, rounded
+from pytest_ortperf.targets.code.sightings import SeenSession
+
+_MOST_SHAPES = 50
+# A first call is cold, and takes up to ten times as long as a later one, or a fraction of a millisecond more.
+_CHEAPER_RATIO = 30
+_CHEAPER_MS = 0.5
+# A shared machine alone may slow by half within a run.
+_GROWTH = 2.0
+_LEAST_CALLS_FOR_GROWTH = 12
+
+
+def summarised(sessions: Sequence[SeenSession], name_of: Callable[[str], str]) -> list[SessionTrace]:
+    """`name_of` gives the name under which a model's file is shown."""
+    alike: dict[str, list[SeenSession]] = defaultdict(list)
+    for one in sessions:
+        built = one.built._replace(session="", build_ns=0)
+        if built.model_file:  # one that the test writes has another path each time
+            built = built._replace(model_file=name_of(built.model_file))
+        alike[repr((built, one.stage))].append(one)
+    return [_trace(group, name_of) for group in alike.values()]
+
+
+def _trace(group: list[SeenSession], name_of: Callable[[str], str]) -> SessionTrace:
+    built = group[0].built
+    by_inputs: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+    for run in (run for one in group for run in one.runs[Stage.CALL]):
+        by_inputs[tuple(run.inputs.items())].append(run.run_ns)
+    costliest = sorted(by_inputs.items(), key=lambda item: -sum(item[1]))[:_MOST_SHAPES]
+    return SessionTrace(
+        model=name_of(built.model_file) if built.model_file else f"{format_bytes(built.model_bytes)} in memory",
+        provider=built.provider,
+        requested=built.requested,
+        threads=built.threads or None,
+        options=built.options,
+        built=group[0].stage,
+        count=len(group),
+        build_ms=rounded(sum(one.built.build_ns for one in group) / 1e6),
+        runs=[TracedRuns(dict(inputs), len(times), rounded(sum(times) / 1e6)) for inputs, times in costliest],
+    )
+
+
+def placement(sessions: Sequence[SeenSession]) -> Placement:
+    """Each model counts once on a provider, however often it is loaded. What the assertions build doesn't count."""
+    used = {
+        (one.built.model_file, one.built.model_bytes, one.built.provider)
+        for one in sessions
+        if one.stage is not Stage.AFTER
+    }
+    return placement_of_sessions(provider for _, _, provider in used)
+
+
+def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[notes.Note]:
+    first_ms, later_ms = run.figures[Metric.FIRST_RUN], statistics.median(run.times_ns) / 1e6
+    ran_first, ran_later = (any(one.runs[stage] for one in sessions) for stage in (Stage.FIRST_CALL, Stage.CALL))
+    # Where every call runs a model, a slow first one has only loaded something.
+    is_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS
+    if not ran_later and (ran_first or is_cheaper):
+        yield notes.LaterCallsAreCheaper(first_ms, later_ms, skip_the_model=ran_first)
+    if (count := len(run.times_ns)) >= _LEAST_CALLS_FOR_GROWTH:
+        quarters = [min(run.times_ns[index * count // 4 : (index + 1) * count // 4]) / 1e6 for index in range(4)]
+        if all(a < b for a, b in itertools.pairwise(quarters)) and quarters[-1] > quarters[0] * _GROWTH:
+            yield notes.CallsKeepGrowing(quarters[0], quarters[-1])

@@ -1,0 +1,104 @@
+"""Making the calls of a user's `benchmark(...)`, as they are asked for."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+from . import callers, host, messages
+
+_clock = time.perf_counter_ns
+# Reading the clock takes about 50 ns. Calls shorter than this are timed in batches of this length, to hide that.
+_LEAST_TIMED_NS = 10_000
+# Other threads count as idle if they used less than this share of the calling thread's time.
+_IDLE_SHARE = 0.02
+
+
+class Calls:
+    def __init__(
+        self,
+        prepare: Callable[[], Callable[[], Any]],
+        finish: Callable[[], None],
+        is_plain: bool,
+        heartbeat: Callable[[], None],
+    ) -> None:
+        """`prepare` runs before each call and gives it, and `finish` after. With `is_plain`, neither does any work."""
+        self._prepare, self._finish, self._is_plain, self._heartbeat = prepare, finish, is_plain, heartbeat
+        self._fastest_ns = _LEAST_TIMED_NS
+        self.result: Any = None
+        """Of the last call."""
+
+    def first(self, request: messages.FirstCalls) -> messages.FirstResults:
+        __tracebackhide__ = True
+        began = _clock()
+        elapsed = self.once()
+        preparation_ns = 0 if self._is_plain else _clock() - began - elapsed
+        # Only if outputs are gated, which is when their size has no limit. A result may be costly to walk.
+        if request.outputs and request.most_bytes is None:
+            _save(self.result, request.outputs)
+        return messages.FirstResults([elapsed], [], preparation_ns)
+
+    def once(self, batch: int = 1) -> int:
+        """The time of a call, or the mean of a batch. It includes freeing the result before, as a caller must."""
+        __tracebackhide__ = True
+        call = self._prepare()
+        repeats = range(batch)
+        start = _clock()
+        for _ in repeats:
+            self.result = call()
+        elapsed = _clock() - start
+        self._finish()
+        return max(1, round(elapsed / batch))
+
+    def time(self, request: messages.TimeCalls) -> messages.Turn:
+        __tracebackhide__ = True
+        batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if self._is_plain else 1
+        self._times(request.discard // batch, batch)
+        sleeps = host.sleeps(this_thread=True)
+        began, cpu_began, own_began = _clock(), time.process_time_ns(), time.thread_time_ns()
+        times = self._times(request.calls // batch, batch)
+        own_ns, cpu_ns, ended = time.thread_time_ns() - own_began, time.process_time_ns() - cpu_began, _clock()
+        never_waited = sleeps is not None and sleeps == host.sleeps(this_thread=True)
+        # With a `setup`, lost time may have fallen outside the calls.
+        one_thread = self._is_plain and never_waited and cpu_ns - own_ns <= own_ns * _IDLE_SHARE
+        lost_ns = max(0, ended - began - own_ns) // batch if one_thread else 0
+        self._fastest_ns = min(times)
+        return messages.Turn(times, cpu_ns, lost_ns, began, ended, one_thread)
+
+    def _times(self, count: int, batch: int) -> list[int]:
+        __tracebackhide__ = True
+        times, beat = [], _clock()
+        for _ in range(count):
+            times.append(self.once(batch))
+            if _clock() - beat > callers.HEARTBEAT_NS:
+                self._heartbeat()
+                beat = _clock()
+        return times
+
+    def serve(self, request: messages.Serve) -> messages.Served:
+        __tracebackhide__ = True
+        if not self._is_plain:
+            raise ValueError("Throughput can't be measured with pedantic's setup or teardown. Drop one or the other.")
+        return callers.serve([self._prepare()], request, self._heartbeat)
+
+
+def _save(result: Any, path: str) -> None:
+    """A result that isn't numbers, text, arrays or containers of these can't be compared, and isn't saved."""
+    import numpy as np
+
+    from . import values
+
+    arrays: dict[str, Any] = {}
+
+    def add(name: str, value: Any) -> bool:
+        if isinstance(value, dict):
+            return all(add(f"{name}[{key!r}]", item) for key, item in value.items())
+        if isinstance(value, (list, tuple)) and not all(isinstance(item, (int, float, str)) for item in value):
+            return all(add(f"{name}[{index}]", item) for index, item in enumerate(value))
+        if not isinstance(value, (np.ndarray, np.generic, list, tuple, int, float, str)):
+            return False
+        arrays[name] = np.asarray(value)
+        return bool(arrays[name].dtype.kind in "biufU")
+
+    if add("result", result):
+        values.save(path, [arrays])

@@ -1,0 +1,119 @@
+"""What a watched process is told, and what it logs. Each event is one line of JSON, in a file that all share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple, TypedDict
+
+SETTINGS_VARIABLE = "ORTPERF_WATCH"
+"""Holds the path of the settings' file."""
+SIDE_MODULE = "pytest_ortperf.plugin.side"
+"""What a side's own process runs."""
+MODEL_SUFFIXES = (".onnx", ".ort")
+
+
+class WatchSettings(TypedDict):
+    log: str
+    today: str
+    """The top of the user's work tree."""
+    tree: str
+    """The top of this side's tree. On today's side, the same."""
+    not_project: list[str]
+    """Folders that may lie in the work tree and are no part of the project, such as a virtual environment."""
+    first_paths: list[str]
+    """Folders of packages that take the place of the installed ones."""
+    last_paths: list[str]
+    """Where else to look for an old package, in case that it has moved since."""
+    copied: dict[str, str]
+    """For each of the project's packages that is installed as a copy, the folder that has its source."""
+    hidden: list[str]
+    """Top-level modules that weren't there when this side was recorded."""
+    old_models: dict[str, str]
+    """For a model outside the tree, by its short name, the file to load instead."""
+    session: Any
+    """A `SessionSpec` that overrides every session, or None."""
+    overrides_provider: bool
+
+
+class StageBegan(NamedTuple):
+    stage: str
+    """A `Stage`, or `timing`."""
+
+
+class ModuleFound(NamedTuple):
+    name: str
+    file: str
+
+
+class Imported(NamedTuple):
+    """The modules are named by their top-level package."""
+
+    importer: str
+    importer_file: str
+    imported: str
+
+
+class Opened(NamedTuple):
+    file: str
+    to_write: bool
+    opener_file: str
+    """The nearest of the project's files among the callers. Empty if there is none."""
+
+
+class SessionBuilt(NamedTuple):
+    session: str
+    model_file: str
+    """Empty for a model that was given as bytes."""
+    model_bytes: int
+    requested: list[str]
+    provider: str
+    threads: int
+    options: dict[str, str]
+    build_ns: int
+
+
+class SessionRan(NamedTuple):
+    session: str
+    inputs: dict[str, str]
+    run_ns: int
+
+
+class OverrideFailed(NamedTuple):
+    """Logged as well as raised, since code often catches this and goes on with the CPU."""
+
+    error: str
+
+
+EVENTS = (StageBegan, ModuleFound, Imported, Opened, SessionBuilt, SessionRan, OverrideFailed)
+_open = os.open  # as it is before it is watched
+
+
+class Log:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._written: set[object] = set()
+        self.is_on = True
+
+    def write(self, event: tuple[object, ...]) -> None:
+        if not self.is_on:
+            return
+        # Opened each time, since a child may close the descriptors that it inherited. It may also outlive the file.
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = _open(self._path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, json.dumps([type(event).__name__, event]).encode() + b"\n")
+            finally:
+                os.close(descriptor)
+
+    def write_once(self, event: tuple[object, ...]) -> None:
+        if self.is_on and event not in self._written:
+            self._written.add(event)
+            self.write(event)
+
+
+def short_name(model_file: str) -> str:
+    """Names a model outside the project, without saying where a machine keeps such files."""
+    folder, name = os.path.split(model_file)
+    return f"{os.path.basename(folder)}/{name}"

@@ -1,0 +1,74 @@
+"""Starting to watch this process, and pausing while calls are timed."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+
+from .events import SETTINGS_VARIABLE, SIDE_MODULE, Log, ModuleFound, StageBegan, WatchSettings
+from .files import Opens
+from .imports import Finder, ImportStatements, watch_loads_by_path
+from .paths import Trees
+from .sessions import Sessions
+
+current: Watcher | None = None
+
+
+class Watcher:
+    def __init__(self, settings: WatchSettings) -> None:
+        self._settings = settings
+        self._trees = Trees(settings["today"], settings["tree"], settings["not_project"])
+        self.log = Log(settings["log"])
+        self._sessions = Sessions(settings, self._trees, self.log)
+        self._statements = ImportStatements(self.log, self._sessions.wrap_once_imported)
+        self._opens = Opens(self._trees, self.log)
+        self.use_paths(sys.path)
+        sys.meta_path.insert(0, Finder(settings, self._trees, self.log))
+        watch_loads_by_path(self.log)
+        self._statements.watch(True)
+        atexit.register(self.note_modules)
+
+    def use_paths(self, todays: list[str]) -> None:
+        """Set the module search path to what today's is, in this side's tree."""
+        settings = self._settings
+        moved = [self._trees.moved(entry) if os.path.isabs(entry) else entry for entry in todays]
+        # The project's own folders keep their place ahead of every package.
+        own = [entry for entry in moved if not entry or self._trees.is_of_the_project(entry)]
+        front = [*own, *settings["first_paths"]] if settings["first_paths"] else []
+        sys.path[:] = dict.fromkeys([*front, *moved, *settings["last_paths"]])
+
+    def begin(self) -> None:
+        """From here on, it is the user's code that runs."""
+        for name in self._settings["hidden"]:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        self.watch(True)
+
+    def watch(self, is_on: bool) -> None:
+        self.log.is_on = is_on
+        for part in (self._statements, self._opens, self._sessions):
+            part.watch(is_on)
+
+    def stage(self, name: str) -> None:
+        self.log.write(StageBegan(name))
+
+    def note_modules(self) -> None:
+        """Those that came past our finder: pytest's own goes ahead of it, and a script is never looked for."""
+        for name, module in list(sys.modules.items()):
+            # Without getattr, which would wake a lazy module.
+            file = (
+                object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
+            )
+            if isinstance(file, str):
+                self.log.write_once(ModuleFound(name, file))
+
+
+def start() -> None:
+    global current
+    if os.path.isfile(path := os.environ.get(SETTINGS_VARIABLE, "")):
+        with open(path, "rb") as file:
+            current = Watcher(json.load(file))
+        # A side's own process says when pytest has finished starting.
+        if SIDE_MODULE not in getattr(sys, "orig_argv", ()):
+            current.begin()
