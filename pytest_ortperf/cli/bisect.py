@@ -101,6 +101,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if not _has_regressed(found):
             say("That step alone is within the tolerance: the slowdown built up over several.")
         explanation = explain(target, f"bisect/{model.name}", found.plan, found.judgement, found.old_sides)
+        assert explanation is not None  # a model always has one
         cause = describe_cause(explanation.cause) if explanation.cause else ""
         say("\n".join(labelled([("cause", cause), *explanation_rows(explanation)])))
     return 0

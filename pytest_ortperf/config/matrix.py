@@ -123,7 +123,7 @@ class Matrix:
         models: Choice[ModelRef] | None,
         owner: str,
         merged: Axes | None = None,
-        kind: Case = Case(),  # noqa: B008 (it is immutable)
+        kind: Case = Case(),
     ) -> list[Case]:
         """`kind` has what all the cases share."""
         merged = merged or marked.axes.over(self._flags).over(self._settings.file_axes)

@@ -56,9 +56,8 @@ def open_code(project: Project, job: Job, test: CodeTest) -> Iterator[tuple[Targ
     with _temporary_folder(project) as folder:
         baseline = project.baselines.find(job.owner, job.id, job.case, test.body)
         owner = baseline.former_id.partition("::")[0] if baseline.former_id else job.owner
-        recorded = baseline.record and Recorded(
-            baseline.record, project.settings.baselines / baselines.file_name(owner)
-        )
+        file = project.settings.baselines / baselines.file_name(owner)
+        recorded = Recorded(baseline.record, file) if baseline.record else None
         target = CodeTarget(project.codebase, job.case, test, folder, project.other_commit() or recorded)
         job.on_test_passed(target.ending)
         yield target, baseline, folder

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job
     from pytest_ortperf.plugin.state import PluginState
     from pytest_ortperf.report.messages import Commands
+    from pytest_ortperf.targets.code.runs import Ending
 
 _STDOUT = 1
 # Enough for pytest-benchmark's quartiles, without making a large run's reports heavy.
@@ -55,7 +56,7 @@ class _TestFault(NamedTuple):
 RESULT = pytest.StashKey[SentResult]()
 _TEST_FAULT = pytest.StashKey[_TestFault]()
 _ABSENCE = pytest.StashKey[Absent]()
-_ENDING = pytest.StashKey["Ending"]()
+_ENDING: "pytest.StashKey[Ending]" = pytest.StashKey()
 """How the test of a code case ended on today's side."""
 
 
@@ -119,9 +120,10 @@ class Execution:
         from pytest_ortperf.plugin import code_items
 
         __tracebackhide__ = True
-        for key in (RESULT, _ENDING, _TEST_FAULT):  # the test is being run again
+        of_an_earlier_run: list[pytest.StashKey[Any]] = [RESULT, _ENDING, _TEST_FAULT]
+        for key in of_an_earlier_run:
             if key in item.stash:
-                del item.stash[key]  # type: ignore[arg-type]
+                del item.stash[key]
         try:
             self.gate(
                 item, test=code_items.test_of(item), on_test_passed=functools.partial(item.stash.__setitem__, _ENDING)

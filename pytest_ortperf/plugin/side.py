@@ -27,16 +27,27 @@ from pytest_ortperf.worker.watch.events import ModuleFound
 
 # The user's command applies to a side too, so that their own options reach the test. These parts of it don't:
 # they choose other tests, start other processes, slow the code down, or write the files of the real run.
+_SWITCHED_OFF = (
+    *("pyargs", "lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset", "cacheclear"),
+    *("usepdb", "trace", "setupshow", "doctestmodules", "forked", "distload", "looponfail", "memray", "profile"),
+    "json_report",
+)
+_UNSET = (
+    *("deselect", "ignore", "ignore_glob", "splits", "group", "log_cli_level"),
+    *("xmlpath", "htmlpath", "report_log", "allure_report_dir", "debug", "pastebin"),
+    *("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare_fail", "benchmark_cprofile"),
+)
 _OVERRIDDEN: dict[str, Any] = {
-    **{"keyword": "", "markexpr": "", "deselect": None, "ignore": None, "ignore_glob": None, "pyargs": False},
-    **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
-    **dict.fromkeys(("cacheclear", "usepdb", "trace", "setupshow", "doctestmodules", "forked", "distload"), False),
-    **{"numprocesses": 0, "dist": "no", "tx": [], "px": [], "looponfail": False, "capture": "no"},
-    **{"no_cov": True, "cov_source": [], "timeout": 0, "reruns": 0, "memray": False, "profile": False},
-    **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "allure_report_dir", "debug", "pastebin"), None),
-    **{"log_file": os.devnull, "log_cli_level": None, "json_report": False, "splits": None, "group": None},
-    **dict.fromkeys(("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare_fail"), None),
-    **{"benchmark_compare": [], "benchmark_histogram": [], "benchmark_cprofile": None, "benchmark_enable": True},
+    **dict.fromkeys(_SWITCHED_OFF, False),
+    **dict.fromkeys(_UNSET),
+    **dict.fromkeys(("keyword", "markexpr"), ""),
+    **dict.fromkeys(("numprocesses", "timeout", "reruns"), 0),
+    **{name: [] for name in ("tx", "px", "cov_source", "benchmark_compare", "benchmark_histogram")},
+    "dist": "no",
+    "capture": "no",
+    "no_cov": True,
+    "log_file": os.devnull,
+    "benchmark_enable": True,
 }
 # Names that a project's own options are likely to have as well. They are overridden only beside the named option.
 _ONLY_BESIDE = {"timeout": "timeout_method", "profile": "profile_svg", "group": "splits"}

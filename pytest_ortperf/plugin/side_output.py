@@ -18,7 +18,7 @@ class _NoInput(io.TextIOBase):
         __tracebackhide__ = True
         raise OSError("A gated test can't read from stdin: nobody is there to answer it.")
 
-    readline = read  # type: ignore[assignment]
+    readline = read
 
     @property
     def buffer(self) -> "_NoInput":

@@ -61,7 +61,7 @@ class Target(Protocol):
         """Raise if its files have changed since it was described."""
 
     def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation | None:
-        """Why today's side takes `ratio` times as long as `old`, if it can tell. `key` names the files that this leaves."""
+        """Why today's side takes `ratio` times as long as `old`, if it can tell. `key` names its files."""
 
     def keep(self) -> Sequence[Note]:
         """Save what a later run needs to replay today's side."""

@@ -128,7 +128,7 @@ class OldSides:
         ]
         if missed and others:
             raise next(iter(self._missing_models), None) or ModelNotFound(
-                f"the old code loaded {others[0].path.name} as it is today, and not the recorded {recorded[min(missed)]}"
+                f"the old code loaded {others[0].path.name} as it is today, not the recorded {recorded[min(missed)]}"
             )
 
     @property

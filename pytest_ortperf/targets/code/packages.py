@@ -41,7 +41,8 @@ class Packages:
 
     def used(self, seen: Sightings, trees: Trees) -> UsedPackages:
         """What the project's files imported, what that imported, and so on."""
-        imports, modules = defaultdict(set), defaultdict(list)
+        imports: dict[str, set[str]] = defaultdict(set)
+        modules: dict[str, list[ModuleFound]] = defaultdict(list)
         direct: set[str] = set()
         own_files = set(filter(trees.is_of_the_project, {one.importer_file for one in seen.imports} - {""}))
         for one in seen.imports:

@@ -39,7 +39,8 @@ class Sightings:
 
 
 def read_log(path: Path) -> Sightings:
-    seen, by_id = Sightings(), {}
+    seen = Sightings()
+    by_id: dict[str, SeenSession] = {}
     stage: Stage | None = Stage.IMPORT
     with path.open("rb") as file:
         for line in file:

@@ -16,6 +16,7 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import Change, Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError, WorkerError
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord, FeedShapes, Record, WorkloadRecord
 from pytest_ortperf.environments import advice, hardware
 from pytest_ortperf.environments.builds import Runtime
@@ -131,7 +132,7 @@ class CodeTarget:
         return subject
 
     @property
-    def notes(self) -> Sequence[notes.Note]:
+    def notes(self) -> Sequence[Note]:
         return [*self._notes, *(self._old_sides.notes if self._old_sides else ())]
 
     def recipe_in(self, record: Record) -> Recipe:
@@ -248,7 +249,7 @@ class CodeTarget:
     def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> None:
         return None
 
-    def keep(self) -> Sequence[notes.Note]:
+    def keep(self) -> Sequence[Note]:
         models = self._today.models_outside_git
         return [
             *self._codebase.keep(self._today.code),

@@ -41,7 +41,8 @@ class WorkTree:
         """The whole repository counts, since a project may import from another folder of it."""
         self.repository = Repository(self.top)
         ours = [*others, files.cache_folder(), Path(pytest_ortperf.__file__).parent]
-        folders = map(os.path.realpath, [*ours, sys.prefix, sysconfig.get_path("stdlib"), site.getuserbase()])
+        pythons = [sys.prefix, sysconfig.get_path("stdlib"), site.getuserbase()]
+        folders = [os.path.realpath(folder) for folder in (*map(str, ours), *pythons)]
         not_project = [folder for folder in folders if not is_inside(str(self.root), folder)]
         self.trees = Trees(str(self.top), str(self.top), not_project)
         self._digests: dict[tuple[Path, int, int, int], str | None] = {}

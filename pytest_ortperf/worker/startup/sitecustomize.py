@@ -19,7 +19,7 @@ def _start() -> None:
         _run(hidden_by_ours)
     # By path, since a child may be another interpreter, or the project may be an old pytest-ortperf itself.
     package = PathFinder.find_spec("pytest_ortperf", [os.path.abspath(os.path.join(folder, "..", "..", ".."))])
-    if package and sys.version_info >= (3, 9):  # noqa: UP036 (a child may be any Python)
+    if package and sys.version_info >= (3, 9):
         _run(package)
         from pytest_ortperf.worker.watch import watcher
 

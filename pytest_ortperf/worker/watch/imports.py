@@ -110,4 +110,4 @@ def watch_loads_by_path(log: Log) -> None:
         log.write_once(ModuleFound(fullname, self.path))
         return get_code(self, fullname)
 
-    SourceFileLoader.get_code = watched  # type: ignore[method-assign]
+    SourceFileLoader.get_code = watched  # type: ignore[method-assign, assignment]

@@ -141,7 +141,7 @@ class Sessions:
         results = plain(session, *arguments, **keywords)
         if self._is_logging():
             elapsed = time.perf_counter_ns() - began
-            feed = next((one for one in (*arguments, *keywords.values()) if hasattr(one, "items")), {})
+            feed: Any = next((one for one in (*arguments, *keywords.values()) if hasattr(one, "items")), {})
             inputs = {str(name): _described(value) for name, value in feed.items()}
             self._log.write(SessionRan(getattr(session, "_ortperf_id", ""), inputs, elapsed))
         return results
