@@ -198,6 +198,8 @@ def test_every_judgement_can_be_put_into_words(judged):
             outcome=decide(plan, judgement, policy),
             figures={},
             runtime="",
+            provider=CPU,
+            sessions=None,
             record=None,
             write=False,
         )

@@ -62,6 +62,9 @@ class Side:
     def __init__(self, orders: Orders, turns: Turns, output: Output, watching: watcher.Watcher) -> None:
         self._orders, self._turns, self._output, self._watching = orders, turns, output, watching
         self.ending = Ending()
+        # As it loads, pytest-benchmark runs `git describe --dirty`, which reads files that the test doesn't.
+        self._until_loaded = pytest.MonkeyPatch()
+        self._until_loaded.setenv("GIT_DIR", os.devnull)
 
     def _override(self, options: Any) -> None:
         for name, value in _OVERRIDDEN.items():
@@ -74,6 +77,7 @@ class Side:
         self._override(early_config.known_args_namespace)
         # Only this test's conftests, so that what it uses doesn't depend on what else the command ran.
         early_config.known_args_namespace.file_or_dir = [self._orders.test_file]
+        self._until_loaded.undo()
         self._turns.begin()
         return (yield)
 
@@ -140,6 +144,7 @@ class Side:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._watching.stage("over")
         # With results to show, pytest-benchmark would spend a second on describing the machine.
         session.config._benchmarksession.benchmarks.clear()  # type: ignore[attr-defined]
         return (yield)

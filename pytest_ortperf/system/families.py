@@ -1,6 +1,8 @@
 """A process together with all that it has started, including those that left its group or outlived their parent."""
 
 import contextlib
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 
@@ -23,6 +25,7 @@ class Family:
         self._mark = mark
         self._examined = earlier | {leader}
         self._members = [leader]
+        self._guard = _guard_of(leader)
 
     def suspend(self) -> None:
         for pid in self._each():
@@ -40,6 +43,9 @@ class Family:
                 with contextlib.suppress(psutil.Error):
                     killed.append(psutil.Process(pid))
                     killed[-1].kill()
+        if self._guard:
+            with self._guard:
+                self._guard.kill()
         deadline = time.monotonic() + _DYING_S
         while any(map(_is_alive, killed)) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -65,6 +71,15 @@ class Family:
                 if is_child or process.environ().get(name) == value:
                     self._members.append(pid)
         self._examined = running | {self._members[0]}
+
+
+def _guard_of(leader: int) -> "subprocess.Popen[bytes] | None":
+    """A shell that kills the leader's group if we are killed ourselves, which closes its input."""
+    if sys.platform == "win32":
+        return None
+    command = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{leader}"]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, **host.own_group())
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -42,6 +42,7 @@ def read_log(path: Path) -> Sightings:
     seen = Sightings()
     by_id: dict[str, SeenSession] = {}
     stage: Stage | None = Stage.IMPORT
+    is_in_the_test = False
     with path.open("rb") as file:
         for line in file:
             event = None
@@ -51,13 +52,15 @@ def read_log(path: Path) -> Sightings:
             match event:
                 case events.StageBegan(name):
                     stage = Stage(name) if name in list(Stage) else None
+                    is_in_the_test = name != "over"
                 case events.ModuleFound():
                     seen.modules.add(event)
                 case events.Imported():
                     seen.imports.add(event)
                 case events.Opened(opened, True, _):
                     seen.written.add(opened)
-                case events.Opened(opened, False, opener):
+                # Before and after the test, pytest and its plugins read their own caches.
+                case events.Opened(opened, False, opener) if opener or is_in_the_test:
                     seen.read.setdefault(opened, opener)
                 case events.OverrideFailed(error):
                     seen.failed_overrides.append(error)

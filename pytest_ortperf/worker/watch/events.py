@@ -39,7 +39,7 @@ class WatchSettings(TypedDict):
 
 class StageBegan(NamedTuple):
     stage: str
-    """A `Stage`, or `timing`."""
+    """A `Stage`, `timing` or `over`."""
 
 
 class ModuleFound(NamedTuple):

@@ -1,0 +1,56 @@
+"""Projects whose own code is gated. Their calls sleep, and a slow one sleeps ten times as long."""
+
+import textwrap
+
+TEST = "test_it.py"
+SLOW = 10
+# Far from both a harmless edit and a slow one, so that no verdict depends on this machine's noise.
+SETTINGS = """
+tolerance = "200%"
+stored_tolerance = "400%"
+max_time = "1s"
+"""
+
+
+def sleeping(ms=1, more=""):
+    return f"import time\n\ndef work(times=1):\n    time.sleep({ms} * times / 1000)\n    return 42\n" + textwrap.dedent(
+        more
+    )
+
+
+def benchmark_of(module="app", call="work", markers="", name="test_work"):
+    return (
+        f"import pytest\nimport {module} as app\n\n@pytest.mark.ort_code\n{markers}\n"
+        f"def {name}(benchmark):\n    assert benchmark(app.{call}) == 42\n"
+    )
+
+
+def start(project, source="app.py", module="app", settings="", code=None):
+    """One module and one gated test, not yet committed."""
+    project.settings(SETTINGS + settings)
+    project.write(".gitignore", "__pycache__/\n")
+    project.write(source, code or sleeping())
+    project.write(TEST, benchmark_of(module))
+    return project
+
+
+def record(project, *arguments, **how):
+    project.commit("code")
+    ran = project.pytest(*arguments, **how)
+    assert ran.code == 0, ran.text
+    project.commit("baseline")
+    return ran
+
+
+def against_head(project, *arguments, **how):
+    return project.pytest("--ort-against=git:HEAD", *arguments, **how)
+
+
+def notes_of(ran):
+    return "\n".join(ran.case["notes"])
+
+
+REGRESSED = (1, "regressed", "replay")
+REPLAYED = (0, "ok", "replay")
+UNCHANGED = (0, "ok", "stored")
+INCOMPARABLE = (1, "incomparable", "none")

@@ -1,0 +1,290 @@
+"""The old side of code is really old, however the project is laid out, installed and cloned."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests import code_projects as code
+from tests import graphs
+from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+
+pytestmark = pytest.mark.extended
+BACKENDS = {
+    "hatchling": '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"',
+    "setuptools": '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"',
+}
+
+
+@pytest.fixture
+def install(project, monkeypatch):
+    """From here on, pytest runs in a new environment inside the project. It sees the packages of ours."""
+    folder = project.root / ".venv"
+    venv.create(folder, symlinks=True)
+    (folder / ".gitignore").write_text("*")
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    (packages / "zz.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    command = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--python", str(folder)]
+    monkeypatch.setattr(sys, "executable", str(folder / "bin" / "python"))
+    return lambda *what: subprocess.run([*command, *what], check=True, timeout=300)
+
+
+def slowed(project, source="app.py", **how):
+    project.write(source, sleeping(SLOW))
+    return against_head(project, **how)
+
+
+def test_pythonpath_in_the_ini(project):
+    code.start(project, "src/app/core.py", "app.core", '[tool.pytest.ini_options]\npythonpath = ["src"]').commit()
+    assert slowed(project, "src/app/core.py").outcome == REGRESSED
+
+
+def test_pythonpath_in_the_environment(project):
+    code.start(project, "lib/app.py").commit()
+    project.setenv(PYTHONPATH=project.root / "lib")
+    assert slowed(project, "lib/app.py", separately=True).outcome == REGRESSED
+
+
+@pytest.mark.parametrize(
+    ("backend", "folder", "flags", "sign"),
+    [
+        ("hatchling", "src/app", ["-e"], "*app.pth"),
+        ("setuptools", "code", ["-e"], "__editable__*finder.py"),
+        ("hatchling", "src/app", [], "app/core.py"),
+    ],
+    ids=["path file", "import hook", "copy"],
+)
+def test_an_installed_project(project, install, backend, folder, flags, sign):
+    layout = '[tool.setuptools]\npackages = ["app"]\npackage-dir = {app = "code"}'
+    building = f'[project]\nname = "app"\nversion = "1"\n{BACKENDS[backend]}\n{layout}'
+    code.start(project, f"{folder}/core.py", "app.core", building).write(f"{folder}/__init__.py", "")
+    install(*flags, project.root)
+    assert list(project.root.glob(f".venv/lib/*/site-packages/{sign}"))
+    code.record(project, separately=True)
+    project.write(f"{folder}/core.py", sleeping(SLOW))
+    install("--reinstall", *flags, project.root)
+    ran = project.pytest(separately=True)
+    assert ran.outcome == REGRESSED, ran.text
+    assert ran.case["changes"] == [f"code in {folder}/core.py"]
+
+
+def test_a_package_in_a_monorepo_that_imports_its_neighbour(project):
+    project.write("services/search/pyproject.toml", f"[tool.ortperf]{code.SETTINGS}")
+    project.write("services/search/pytest.ini", "[pytest]\npythonpath = ../../shared")
+    project.write(f"services/search/tests/{TEST}", code.benchmark_of())
+    project.write("shared/app.py", sleeping())
+    project.enter(project.root / "services/search")
+    code.record(project)
+    project.write("shared/app.py", sleeping(SLOW))
+    project.forget_cache()
+    ran = project.pytest()
+    assert ran.outcome == REGRESSED, ran.text
+    assert ran.case["changes"] == ["code in ../../shared/app.py"]
+
+
+def test_a_child_process_runs_the_old_code_too(project):
+    calling = f"""
+        import os, subprocess, sys
+        def work():
+            variables = os.environ | {{"PYTHONPATH": os.environ["PYTHONPATH"] + os.pathsep + {str(project.root)!r}}}
+            subprocess.run([sys.executable, "-P", "-c", "import inner; inner.work()"], check=True, env=variables)
+            return 42
+        """
+    code.start(project, code=calling).write("inner.py", sleeping())
+    project.commit()
+    project.write("inner.py", sleeping(1000))
+    ran = against_head(project)
+    assert ran.outcome == REGRESSED, ran.text
+    assert ran.case["changes"] == ["code in inner.py"]
+
+
+@pytest.mark.parametrize("is_committed_later", [False, True])
+def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
+    code.start(project, code=sleeping(SLOW)).commit()
+    project.write("app.py", "from helper import work")
+    project.write("helper.py", sleeping())
+    project.pytest()
+    if is_committed_later:
+        project.commit()
+        project.forget_cache()
+    project.write("helper.py", sleeping(SLOW))
+    assert project.pytest().outcome == REGRESSED
+    if not is_committed_later:
+        project.forget_cache()
+        ran = project.pytest()
+        assert ran.outcome == INCOMPARABLE
+        assert "isn't in the cache or git history" in ran.case["message"]
+
+
+def test_a_project_without_git(project):
+    assert "isn't in a git repository" in notes_of(code.start(project).pytest())
+    project.write("app.py", sleeping(SLOW))
+    assert project.pytest().outcome == REGRESSED
+
+
+def test_a_shallow_clone_with_an_empty_cache(project):
+    code.record(code.start(project))
+    for number in range(4):
+        project.write("app.py", sleeping(SLOW + number))
+        project.commit()
+    project.clone("--depth=1")
+    offline = project.pytest("--ort-offline")
+    assert offline.outcome == INCOMPARABLE
+    assert "shallow" in offline.case["message"]
+    assert project.pytest().outcome == REGRESSED
+    assert project.git("status", "--porcelain") == ""
+
+
+def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
+    code.record(code.start(project))
+    project.git("switch", "-c", "feature")
+    project.write("app.py", sleeping(SLOW))
+    project.commit()
+    assert project.pytest("--ort-base=main").outcome == REGRESSED
+    assert project.pytest("--ort-update").case["accepted"]
+    project.commit()
+    ran = project.pytest("--ort-base=main")
+    assert (ran.outcome, ran.case["accepted"]) == ((0, "regressed", "replay"), True)
+    assert project.pytest().outcome == code.UNCHANGED
+    assert "code in app.py" in project.ortperf("baselines", "diff", "main").text
+
+
+def test_ignored_files_are_shared_and_named(project):
+    code.start(project, code=sleeping(1, "open('downloads/words.txt').read()"))
+    project.write(".gitignore", "downloads/\n__pycache__/")
+    project.write("downloads/words.txt", "a b")
+    project.commit()
+    project.write("app.py", sleeping(1, "open('downloads/words.txt').read() # edited"))
+    ran = against_head(project)
+    assert ran.outcome == REPLAYED
+    assert "shared today's downloads/words.txt" in notes_of(ran)
+
+
+SERVING = """
+    import numpy as np, onnxruntime, pathlib
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(pathlib.Path(__file__).parent / "models/m.onnx", options)
+    def work():
+        session.run(None, {"x": np.ones((64, 96), np.float32)})
+        return 42
+    """
+
+
+@pytest.mark.parametrize("kept", ["in git", "in LFS", "ignored"])
+def test_a_model_that_the_code_loads_is_replayed(project, kept):
+    code.start(project, code=SERVING).write("models/m.onnx", graphs.layers(2))
+    project.git("init")
+    if kept == "in LFS":
+        project.git("lfs", "install", "--local")
+        project.git("lfs", "track", "*.onnx")
+    elif kept == "ignored":
+        project.write(".gitignore", "models/\n__pycache__/")
+    code.record(project, separately=True)
+    project.write("models/m.onnx", graphs.layers(40))
+    if kept != "ignored":
+        project.forget_cache()
+        assert against_head(project, separately=True).outcome == REGRESSED
+    ran = project.pytest(separately=True)
+    assert ran.outcome == REGRESSED, ran.text
+    assert "models/m.onnx" in ran.case["changes"][0]
+
+
+def test_a_file_that_only_native_code_reads_is_replayed(project):
+    reading = """
+        import subprocess, time
+        ms = int(subprocess.check_output(["cat", "cost.txt"]))
+        def work():
+            time.sleep(ms / 1000)
+            return 42
+        """
+    code.start(project, code=reading).write("cost.txt", "1")
+    code.record(project)
+    project.write("cost.txt", str(SLOW))
+    assert project.pytest().outcome == REGRESSED
+
+
+def test_code_in_a_submodule(project):
+    inner = project.outside / "inner"
+    inner.mkdir()
+    (inner / "app.py").write_text(sleeping())
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        project.git("-C", inner, *command)
+    code.start(project, "unused.py", "vendored.app").git("init")
+    project.git("-c", "protocol.file.allow=always", "submodule", "add", inner, "vendored")
+    project.commit()
+    assert slowed(project, "vendored/app.py").outcome == REGRESSED
+
+
+def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
+    code.record(code.start(project))
+    project.write("app.py", sleeping(SLOW))
+    project.write(TEST, code.benchmark_of(name="test_renamed"))
+    assert project.pytest().outcome == REGRESSED
+    assert against_head(project).outcome == REGRESSED
+    project.write("app.py", sleeping(SLOW).replace("work", "labour"))
+    project.write(TEST, code.benchmark_of(call="labour"))
+    ran = project.pytest()
+    assert ran.outcome == REGRESSED
+    assert "The new test doesn't run on the old code (AttributeError" in notes_of(ran)
+
+
+def test_old_code_that_no_longer_runs_is_incomparable(project):
+    code.start(project, code=sleeping(1, "raise RuntimeError('the service is gone')")).commit()
+    project.write("app.py", sleeping())
+    ran = against_head(project)
+    assert ran.outcome == INCOMPARABLE
+    assert "the service is gone" in ran.case["message"]
+
+
+# Packages
+
+BY_VERSION = """
+    import time, idna
+    def work():
+        time.sleep(0.001 if idna.__version__ == "3.6" else 0.01)
+        return 42
+    """
+
+
+def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
+    code.start(project, code=BY_VERSION).write("requirements.txt", "idna==3.6")
+    install("idna==3.6")
+    code.record(project, separately=True)
+    project.write("requirements.txt", "idna==3.7")
+    install("idna==3.7")
+    for ran in (project.pytest(separately=True), against_head(project, separately=True)):
+        assert ran.outcome == REGRESSED, ran.text
+        assert ran.case["changes"] == ["idna 3.6 -> 3.7"]
+        assert "ran with idna 3.6" in notes_of(ran)
+
+
+def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
+    checking = "import numpy, time\n    def work(run=work):\n        time.sleep(0.01 * (numpy.__version__ != '2.2.6'))\n        return run()"
+    code.start(project, code=SERVING + checking).write("models/m.onnx", graphs.layers(2))
+    install("numpy==2.2.6")
+    code.record(project, separately=True)
+    install("numpy==2.3.1")
+    ran = project.pytest(separately=True)
+    assert ran.outcome == REGRESSED, ran.text
+    assert ran.case["changes"] == ["numpy 2.2.6 -> 2.3.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "cause"),
+    [
+        ("left-pad", "1.0", "isn't installed now and isn't in the old commit's requirements"),
+        ("numpy", "@ https://example.invalid/numpy.whl", "is no package and version"),
+        ("numpy", "1.3.0", "numpy==1.3.0"),  # which has no wheel
+    ],
+)
+def test_a_baseline_cant_have_anything_installed(project, name, version, cause):
+    code.record(code.start(project))
+    with project.editing(TEST) as record:
+        record["recipe"]["code"] |= {"packages": {name: version}, "direct_packages": [name]}
+    ran = project.pytest()
+    assert ran.outcome == INCOMPARABLE
+    assert cause in ran.case["message"]
