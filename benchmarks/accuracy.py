@@ -88,7 +88,7 @@ def resaved_batch(folder, seed, size):
 
 
 def run(arguments):
-    done = {(row["neighbour"], row["batch"]) for row in read(arguments.results)}
+    done = {(row["neighbour"], row["batch"]) for row in commands.read_results(arguments.results)}
     batches = math.ceil(arguments.trials / BATCH)
     size = min(BATCH, arguments.trials)
     for index in range(batches):
@@ -108,10 +108,6 @@ def run(arguments):
                     results = list(make(commands.new_project(Path(folder)), [arguments.seed, int(busy), index], size))
                 with arguments.results.open("a") as file:
                     file.writelines(json.dumps(row | {"neighbour": busy, "batch": batch}) + "\n" for row in results)
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def coverage(results):
@@ -193,7 +189,7 @@ def main():
     parser.add_argument("--skip", nargs="*", default=[], choices=["planted", "stalling", "resaved"])
     arguments = parser.parse_args()
     run(arguments)
-    show(read(arguments.results))
+    show(commands.read_results(arguments.results))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import accuracy
+import commands
 from matplotlib.figure import Figure
 
 JUDGES = {
@@ -46,5 +47,5 @@ if __name__ == "__main__":
     figure = Figure(figsize=(11, 4), layout="constrained")
     for draw, axes in zip((draw_failures, draw_ratios), figure.subplots(1, 2), strict=True):
         axes.spines[["top", "right"]].set_visible(False)
-        draw(axes, accuracy.read(Path(sys.argv[1])))
+        draw(axes, commands.read_results(Path(sys.argv[1])))
     figure.savefig(sys.argv[2], dpi=110)

@@ -8,6 +8,7 @@ import sys
 import time
 
 TIMEOUT_S = 3600
+PEER_COMPARISON = ("--benchmark-compare", "--benchmark-compare-fail", "median:5%", "min:5%")
 PEER_TEST = """
 from pathlib import Path
 import numpy as np, onnxruntime as ort, pytest
@@ -54,20 +55,28 @@ def ours(folder, threads, *flags):
     """The report's cases, and the seconds that the command took."""
     arguments = ["--ort-model=models", f"--ort-threads={','.join(map(str, threads))}", "--ort-json=report.json"]
     _, seconds = pytest(folder, *arguments, *flags)
+    return measured_cases(folder), seconds
+
+
+def measured_cases(folder):
     cases = json.loads((folder / "report.json").read_text())["cases"]
     if errors := [case["message"] for case in cases if case["verdict"] in ("error", "incomparable", "skipped")]:
         raise SystemExit(errors[0])
-    return cases, seconds
+    return cases
 
 
 def peer(folder, threads, save=False):
     """For each of `median` and `min`, the models and thread counts that fail at 5%; and the seconds taken."""
     (folder / "test_peer.py").write_text(PEER_TEST.format(threads=list(threads)))
-    compare = ["--benchmark-compare", "--benchmark-compare-fail", "median:5%", "min:5%"]
-    done, seconds = pytest(folder, "test_peer.py", "-p", "no:ortperf", *(["--benchmark-save=old"] if save else compare))
+    flags = ["--benchmark-save=old"] if save else PEER_COMPARISON
+    done, seconds = pytest(folder, "test_peer.py", "-p", "no:ortperf", *flags)
     failed = {"median": set(), "min": set()}
     for name, count, field in re.findall(
         r"test_peer\[(\S+)-(\d+)\].* - Field '(\w+)' has failed", done.stderr + done.stdout
     ):
         failed[field].add((f"models/{name}", count))
     return failed, seconds
+
+
+def read_results(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -3,19 +3,19 @@
 import textwrap
 
 TEST = "test_it.py"
+QUICKLY = "--ort-max-time=0.01s"
+"""Records with the fewest runs."""
 SLOW = 10
 # Far from both a harmless edit and a slow one, so that no verdict depends on this machine's noise.
 SETTINGS = """
 tolerance = "200%"
 stored_tolerance = "400%"
-max_time = "1s"
 """
 
 
 def sleeping(ms=1, more=""):
-    return f"import time\n\ndef work(times=1):\n    time.sleep({ms} * times / 1000)\n    return 42\n" + textwrap.dedent(
-        more
-    )
+    work = f"import time\n\ndef work(times=1):\n    time.sleep({ms} * times / 1000)\n    return 42\n"
+    return work + textwrap.dedent(more)
 
 
 def benchmark_of(module="app", call="work", markers="", name="test_work"):
@@ -36,7 +36,7 @@ def start(project, source="app.py", module="app", settings="", code=None):
 
 def record(project, *arguments, **how):
     project.commit("code")
-    ran = project.pytest(*arguments, **how)
+    ran = project.pytest(QUICKLY, *arguments, **how)
     assert ran.code == 0, ran.text
     project.commit("baseline")
     return ran

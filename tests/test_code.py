@@ -78,7 +78,7 @@ def test_each_way_to_call_benchmark_gives_its_result(project):
         """
     )
     saved = project.outside / "benchmark.json"
-    ran = project.pytest("--ort-code", "--ort-max-time=0.01s", f"--benchmark-json={saved}")
+    ran = project.pytest("--ort-code", code.QUICKLY, f"--benchmark-json={saved}")
     assert ran.code == 0, ran.text
     assert [case["verdict"] for case in ran.cases.values()] == ["new", "new"]
     rows = {row["name"]: row for row in json.loads(saved.read_text())["benchmarks"]}
@@ -146,7 +146,7 @@ def test_markers_override_every_session_and_the_trace_lists_it(project):
             benchmark(session.run, None, {"x": np.ones((3, 4), np.float32)})
         """
     )
-    ran = project.pytest("--ort-max-time=0.01s", separately=True)
+    ran = project.pytest(code.QUICKLY, separately=True)
     assert ran.outcome == (0, "new", "none"), ran.text
     assert ran.case["id"] == "test_it.py::test_work[t1]"
     (session,) = ran.case["sessions"]
@@ -173,7 +173,7 @@ def test_a_module_from_todays_tree_is_an_error(project):
 
 def test_a_call_that_is_free_after_the_first_gets_a_note(project):
     code.start(project, code=sleeping(20, "import functools\nwork = functools.cache(work)"))
-    assert "If they come from a cache" in notes_of(project.pytest("--ort-max-time=0.01s"))
+    assert "If they come from a cache" in notes_of(project.pytest(code.QUICKLY))
 
 
 @pytest.mark.parametrize(

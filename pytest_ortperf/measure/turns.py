@@ -24,6 +24,7 @@ class Pace(NamedTuple):
     turn_ns: int
     least_calls: int
     rounds: int
+    rounds_far_apart: int = 1
 
     def calls(self, call_ns: float) -> int:
         # The longer a call, the less of it goes to refilling caches.
@@ -35,7 +36,7 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
-MANY_TURNS = Pace(3_000_000, 2, 40)
+MANY_TURNS = Pace(3_000_000, 2, 40, rounds_far_apart=6)
 """Short turns, for processes that are so slow to start that a noisy pair is dear to repeat."""
 
 
@@ -53,7 +54,7 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, sum(side.load_ns for side in sides))
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
-        rounds = 1
+        rounds = min(rounds, pace.rounds_far_apart)
     # Every feed must be met in every turn.
     calls = [own * math.ceil(count / own) for count, own in zip(calls, feeds, strict=True)]
     rounds = max(rounds, math.ceil(least_calls / max(1, min(calls) - 1)))

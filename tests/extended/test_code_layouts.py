@@ -263,7 +263,11 @@ def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
 
 
 def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
-    checking = "import numpy, time\n    def work(run=work):\n        time.sleep(0.01 * (numpy.__version__ != '2.2.6'))\n        return run()"
+    checking = """
+    def work(run=work):
+        __import__("time").sleep(0.01 * (np.__version__ != "2.2.6"))
+        return run()
+    """
     code.start(project, code=SERVING + checking).write("models/m.onnx", graphs.layers(2))
     install("numpy==2.2.6")
     code.record(project, separately=True)

@@ -137,7 +137,7 @@ def test_sides_that_clash_take_turns_alone(project, held):
     code.start(project).write("conftest.py", fixture)
     project.commit()
     project.write("app.py", sleeping(SLOW))
-    ran = against_head(project, "--ort-max-time=60s")
+    ran = against_head(project)
     assert ran.outcome == REGRESSED, ran.text
     assert "took turns alone" in notes_of(ran)
 
@@ -147,13 +147,16 @@ def test_a_long_call_that_waits_is_timed_whole(project):
     project.write("app.py", sleeping(150, "# edited"))
     ran = against_head(project)
     assert ran.outcome == REPLAYED
-    assert min(ran.case["comparisons"]["median"][side] for side in ("old", "new")) >= 150
+    assert min(ran.case["distribution_ms"][side][0] for side in ("old", "new")) >= 150
 
 
 def test_memory_budgets_and_reports(project):
-    holding = (
-        "def work(plain=work):\n    global kept\n    kept = globals().get('kept') or b'x' * {}\n    return plain()"
-    )
+    holding = """
+        import functools
+        kept = functools.cache(lambda: b"x" * {})
+        def work(plain=work):
+            return kept() and plain()
+        """
     code.start(project, code=sleeping(1, holding.format(20_000_000))).commit()
     project.write("app.py", sleeping(1, holding.format(200_000_000)))
     files = {kind: project.outside / f"report.{kind}" for kind in ("html", "markdown", "csv")}
