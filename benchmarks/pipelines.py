@@ -35,7 +35,9 @@ def handle():
         scores = np.exp(planes - planes.max()).sum(axis=0)
     return scores.size
 """,
+    # One request can't be split into equal parts. Its slowdown is a busy wait for a share of the time that it took.
     "minilm": """
+import time
 import numpy as np, onnxruntime, tokenizers
 
 TEXT = f"Where is the nearest station, and when does train {SEED % 10} leave?"
@@ -48,10 +50,13 @@ def load():
     session = onnxruntime.InferenceSession("minilm/model.onnx", providers=["CPUExecutionProvider"])
 
 def handle():
-    for _ in range(PARTS // 4):
-        ids = np.array([tokenizer.encode(TEXT).ids], np.int64)
-        (states,) = session.run(None, {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids})
-        embedding = states[0].mean(axis=0)
+    began = time.perf_counter()
+    ids = np.array([tokenizer.encode(TEXT).ids], np.int64)
+    (states,) = session.run(None, {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids})
+    embedding = states[0].mean(axis=0)
+    end = began + (time.perf_counter() - began) * PARTS / 40
+    while time.perf_counter() < end:
+        pass
     return (embedding / np.linalg.norm(embedding)).size
 """,
 }

@@ -46,6 +46,8 @@ class PairScore(NamedTuple):
     """New over old."""
     spread: float = 0.0
     """How much the pair's turns disagreed about the median's log ratio."""
+    error: float | None = None
+    """The standard error of that log ratio, if the pair went on until its turns could show it."""
 
 
 class OutputDifference(NamedTuple):

@@ -77,6 +77,22 @@ def trimmed_interval(
     return Interval(estimate, estimate - margin, estimate + margin)
 
 
+def moderated_interval(
+    values: Sequence[float], variances: Sequence[float], confidence: float, prior_freedom: int
+) -> Interval:
+    """The weighted mean of values whose variances are roughly known, with Smyth's moderated t-interval (2004).
+
+    The stated variances count as much as `prior_freedom` further values would. So two or three values that agree
+    give a usable interval, and values that scatter more than was stated widen it.
+    """
+    weights = [1 / variance for variance in variances]
+    estimate = statistics.fmean(values, weights)
+    scatter = sum(weight * (value - estimate) ** 2 for value, weight in zip(values, weights, strict=True))
+    freedom = prior_freedom + len(values) - 1
+    margin = t_multiplier(confidence, freedom) * math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
+    return Interval(estimate, estimate - margin, estimate + margin)
+
+
 def quantile(ordered: Sequence[float], share: float) -> float:
     """With linear interpolation, as numpy's default."""
     position = share * (len(ordered) - 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pytest_ortperf.domain.checks import Against, Answer, Check, NotMeasurable, OutOfTime, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import PairScore, Replay
 from pytest_ortperf.domain.metrics import GATEABLE, Metric
-from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, trimmed_interval
+from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, moderated_interval, trimmed_interval
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
 
@@ -26,6 +26,13 @@ _LIKELY = 0.9
 # The deviation of a pair's score that remains when its turns agree perfectly. It comes from where each
 # process happens to lie in memory, and is 1% to 2% between two processes of one model.
 _PROCESS_BIAS = 0.015
+# Where a pair's own error is known, it and that bias give the pair's variance. That counts as much as this many
+# further pairs. Between processes of the same code, the bias was 0.5% to 1.6% (benchmarks/pipelines.py).
+_PRIOR_FREEDOM = 6
+# From this many pairs on, their own scatter is the better guide, and an outlier among them is trimmed.
+_PAIRS_TO_TRIM = 7
+# One process in a few may be much slower than the others. Two such in a row must not fail a case.
+_LEAST_PAIRS_TO_FAIL = 3
 # Smaller gains than this aren't called improvements.
 _LEAST_IMPROVEMENT = 0.02
 # These are measured once in each process, so how well the turns agreed says nothing about them.
@@ -51,11 +58,18 @@ def _weight(pair: PairScore) -> float:
     return 1 / ((pair.spread / 2) ** 2 + _PROCESS_BIAS**2)
 
 
+def _errors_are_known(pairs: Sequence[PairScore]) -> bool:
+    return all(pair.error is not None for pair in pairs)
+
+
 def _interval(
     metric: Metric, pairs: Sequence[PairScore], confidence: float, least_deviation: float = LEAST_DEVIATION
 ) -> Interval:
     """Of the metric's log ratio."""
     having = [pair for pair in pairs if metric in pair.log_ratios]
+    if metric is Metric.MEDIAN and len(having) < _PAIRS_TO_TRIM and _errors_are_known(having):
+        variances = [(pair.error or 0) ** 2 + _PROCESS_BIAS**2 for pair in having]
+        return moderated_interval([pair.log_ratios[metric] for pair in having], variances, confidence, _PRIOR_FREEDOM)
     weights = None if metric in _NOT_FROM_TURNS else [_weight(pair) for pair in having]
     return trimmed_interval([pair.log_ratios[metric] for pair in having], confidence, least_deviation, weights)
 
@@ -124,6 +138,8 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
     at_allowances = {_state(check.metric, pairs, check.allowance or check.limit) for check in checks}
     if State.FAILED not in at_allowances and State.UNDECIDED in at_limits | at_allowances:
         return False
+    if _errors_are_known(pairs):  # such pairs are dear, so none is spent on narrowing
+        return State.FAILED not in at_limits or len(pairs) >= _LEAST_PAIRS_TO_FAIL
     return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
 
 

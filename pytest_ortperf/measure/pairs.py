@@ -4,12 +4,13 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from pytest_ortperf.domain.errors import DeviceFull, WorkerError
 from pytest_ortperf.domain.evidence import PairScore, Run
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
@@ -18,6 +19,15 @@ from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
 from pytest_ortperf.worker.messages import ReadMemory, Turn
+
+# Processes that start slowly go on taking turns until their score has this standard error. Below it, the bias of
+# each process matters more, and only another pair helps with that.
+_WANTED_ERROR = 0.0125
+# The same, as a share of the score: a large difference needs less precision.
+_WANTED_SHARE = 0.1
+# They take turns for as long as they took to start, or for this long.
+_LEAST_TURNS_S = 0.75
+_LEAST_ROUNDS_FOR_AN_ERROR = 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,7 @@ class Pairs:
     def _together(self, stack: contextlib.ExitStack, order: list[Subject], seed: int) -> Pair:
         machine, needs = self._machine, self._needs
         cores = stack.enter_context(lease(machine.leases, *order, callers=needs.caller_count(self._new)))
+        began = machine.now()
         # Both import at the same time, which is the only part of their start that isn't timed one by one.
         sides = {subject: stack.enter_context(Side(machine.launcher, subject, cores, seed)) for subject in order}
         for side in sides.values():
@@ -77,17 +88,9 @@ class Pairs:
             side.worker.resume()
             self._start(side)
             side.pause()
-        pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
-        if self._new.provider.is_accelerator or needs.least_calls:
-            pace = LONG_TURNS
-        turns = take_turns(list(sides.values()), pace, needs.least_calls)
+        turns = self._take_turns(list(sides.values()), start_s=machine.now() - began)
         figures = self._other_figures(list(sides.values()))
-        # Time that others took is taken off both sides or neither, or a busy machine would favour one.
-        single_threaded = all(map(_is_single_threaded, sides.values(), turns))
-        samples = {
-            subject: Sample(own, figures[side], subject.feed_count, single_threaded)
-            for (subject, side), own in zip(sides.items(), turns, strict=True)
-        }
+        samples = _samples(list(sides.values()), turns, figures)
 
         def new_side_alone() -> Run:
             if self._new.may_clash:  # both have ended
@@ -97,6 +100,20 @@ class Pairs:
             return alone.finish_alone(machine.gpus, sides[self._new], needs)
 
         return self._pair(samples, new_side_alone)
+
+    def _take_turns(self, sides: list[Side], start_s: float) -> list[list[Turn]]:
+        pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
+        if self._new.provider.is_accelerator or self._needs.least_calls:
+            pace = LONG_TURNS
+        deadline = self._machine.now() + max(start_s, _LEAST_TURNS_S)
+        turns = take_turns(sides, pace, self._needs.least_calls)
+        while self._new.starts_slowly and self._machine.now() < deadline:
+            so_far = self._score(_samples(sides, turns, {}))
+            wanted = max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.log_ratios[Metric.MEDIAN]))
+            if so_far.error is not None and so_far.error <= wanted:
+                break
+            turns = [earlier + more for earlier, more in zip(turns, take_turns(sides, pace), strict=True)]
+        return turns
 
     def _start(self, side: Side) -> None:
         subject = side.subject
@@ -146,9 +163,26 @@ class Pairs:
         return self._pair(samples, lambda: runs[self._new])
 
     def _pair(self, samples: dict[Subject, Sample], new_side_alone: Callable[[], Run]) -> Pair:
+        new_began = next(iter(samples)) is self._new
+        return Pair(samples[self._old], samples[self._new], new_began, self._score(samples), new_side_alone)
+
+    def _score(self, samples: dict[Subject, Sample]) -> PairScore:
         """`samples` is in the order of the turns."""
-        old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
-        return Pair(old, new, new_began, score(old, new, new_began, self._needs.metrics), new_side_alone)
+        new = samples[self._new]
+        found = score(samples[self._old], new, next(iter(samples)) is self._new, self._needs.metrics)
+        if self._new.starts_slowly and len(new.turns) >= _LEAST_ROUNDS_FOR_AN_ERROR:
+            # The two halves of a pair's turns were seen to differ by 0.8 to 1.2 times what this predicts.
+            return found._replace(error=found.spread / math.sqrt(len(new.turns)))
+        return found
+
+
+def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
+    # Time that others took is taken off both sides or neither, or a busy machine would favour one.
+    single_threaded = all(map(_is_single_threaded, sides, turns))
+    return {
+        side.subject: Sample(own, figures.get(side, {}), side.subject.feed_count, single_threaded)
+        for side, own in zip(sides, turns, strict=True)
+    }
 
 
 def _is_single_threaded(side: Side, turns: list[Turn]) -> bool:

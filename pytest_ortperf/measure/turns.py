@@ -36,7 +36,7 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
-MANY_TURNS = Pace(3_000_000, 2, 40, rounds_far_apart=6)
+MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
 """Short turns, for processes that are so slow to start that a noisy pair is dear to repeat."""
 
 

@@ -152,7 +152,7 @@ def _about_the_comparison(note: Note) -> str | None:
 def _about_code(note: Note) -> str | None:
     match note:
         case notes.FilesShared(paths):
-            return f"Both sides shared today's {listed(paths)}, which git ignores. A change there isn't compared."
+            return f"Both sides shared today's {listed(paths)}, which git ignores."
         case notes.OldPackagesUsed(versions):
             packages = listed([f"{name} {version}" for name, version in versions.items()])
             return f"The old side ran with {packages}, in an environment of its own."

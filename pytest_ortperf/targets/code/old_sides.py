@@ -119,6 +119,8 @@ class OldSides:
 
     def _check_models(self, trees: Trees, seen: Sightings) -> None:
         recorded = {one.model.digest: one.name for one in self._old.models}
+        if recorded.keys() <= {one.model.digest for one in self._today.code.models}:
+            return  # they are all where they were
         loaded = loaded_models(seen, self._codebase.models)
         missed = recorded.keys() - {model.digest for model in loaded}
         others = [
