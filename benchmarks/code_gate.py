@@ -56,16 +56,16 @@ def batch(seed, only):
             edit(parts, number)
             cases, _ = ours(folder, "--ort-against=git:HEAD")
             done, _ = commands.pytest(folder, *PLAIN, *commands.PEER_COMPARISON)
-            failed = re.findall(r"(test_\w+\.py)::.* - Field '(\w+)' has failed", done.stderr + done.stdout)
+            failed = re.findall(r"(test_\w+) .* - Field '(\w+)' has failed", done.stderr + done.stdout)
             for case in cases:
-                module = case["id"].partition("::")[0]
+                name = case["id"].partition("::")[2]
                 assert case["method"] == "replay", case
                 yield {
                     "row": row,
-                    "pipeline": module.split("_")[1],
+                    "pipeline": name.split("_")[1],
                     "pairs": case["metrics"]["pairs"],
                     **{key: case[key] for key in ("verdict", "failed", "ratio", "ratio_low", "ratio_high")},
-                    **{f"peer_{field}": (module, field) in failed for field in ("median", "min")},
+                    **{f"peer_{field}": (name, field) in failed for field in ("median", "min")},
                 }
 
 

@@ -63,7 +63,7 @@ def handle():
 TEST = """
 import {name}
 
-def test_it(benchmark):
+def test_{name}(benchmark):
     {name}.load()
     assert benchmark({name}.handle)
 """

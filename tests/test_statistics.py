@@ -15,7 +15,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.evidence import Evidence, PairScore, Replay
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.statistics import quantile, t_multiplier, trimmed_interval
+from pytest_ortperf.domain.statistics import moderated_interval, quantile, t_multiplier, trimmed_interval
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.judge.answers import is_settled, judge
@@ -145,6 +145,43 @@ def test_error_rates_on_recorded_noise():
     assert share(judgements(1.025, starts=8), "regressed") <= 0.03
     intervals = [judgement.ratios[Against.OLD_SIDE][Metric.MEDIAN] for judgement in same]
     assert sum(ratio.low <= 1 <= ratio.high for ratio in intervals) / len(intervals) >= 0.95
+
+
+def test_a_moderated_interval_with_no_prior_is_students():
+    values = [0.01, 0.04, -0.02]
+    expected = stats.ttest_1samp(values, 0).confidence_interval(0.97)
+    assert moderated_interval(values, [7.0] * 3, 0.97, 0)[1:] == pytest.approx(list(expected), rel=1e-5)
+
+
+def judged_with_known_errors(draw):
+    """The verdict, and the pairs that it took. `draw` gives a pair's log ratio."""
+    plan, replay = replay_plan(), Replay()
+    evidence = Evidence(replays={Against.OLD_SIDE: replay})
+    while not is_settled(plan, evidence, Against.OLD_SIDE):
+        replay.pairs.append(PairScore(dict.fromkeys((Metric.MEDIAN, Metric.MEAN), draw()), 0.04, error=0.01))
+        replay.elapsed_s += 1.5
+    return judge(plan, evidence).verdict, len(replay.pairs)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [([1, 1], ("ok", 2)), ([1.2] * 3, ("regressed", 3)), ([7, 7], ("regressed", 2)), ([0.5, 0.5], ("improved", 2))],
+)
+def test_pairs_with_known_errors_decide_early(ratios, expected):
+    assert judged_with_known_errors(map(math.log, ratios).__next__) == expected
+
+
+@pytest.mark.parametrize(("deviation", "unlucky_share"), [(0.018, 0), (0.05, 0), (0.018, 0.1)])
+def test_processes_that_differ_more_than_expected_raise_no_false_alarm(deviation, unlucky_share):
+    """An unlucky process is 30% slower."""
+    generator = random.Random(0)
+
+    def draw():
+        old, new = (math.log(1.3) * (generator.random() < unlucky_share) for _ in range(2))
+        return generator.gauss(new - old, deviation)
+
+    verdicts = [judged_with_known_errors(draw)[0] for _ in range(400)]
+    assert verdicts.count("regressed") <= 4
 
 
 def test_throughput_regresses_downwards():

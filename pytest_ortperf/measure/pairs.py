@@ -78,7 +78,7 @@ class Pairs:
         machine, needs = self._machine, self._needs
         cores = stack.enter_context(lease(machine.leases, *order, callers=needs.caller_count(self._new)))
         began = machine.now()
-        # Both import at the same time, which is the only part of their start that isn't timed one by one.
+        # Both import at the same time. They load one by one, since a fixture may write a file and then read it.
         sides = {subject: stack.enter_context(Side(machine.launcher, subject, cores, seed)) for subject in order}
         for side in sides.values():
             side.worker.longest_wait_s = self._new.clash_after_s

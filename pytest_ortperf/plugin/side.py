@@ -6,6 +6,7 @@ This is the main module of that process.
 import atexit
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import signal
@@ -145,6 +146,7 @@ class Side:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         self._watching.stage("over")
+        gc.freeze()  # pytest's last collections of garbage then have nothing to walk
         # With results to show, pytest-benchmark would spend a second on describing the machine.
         session.config._benchmarksession.benchmarks.clear()  # type: ignore[attr-defined]
         return (yield)

@@ -48,7 +48,7 @@ class PluginState:
         """Only the controller gathers results, since only it writes files."""
         for part in filter(None, (self.collection, self.execution, self.results)):
             config.pluginmanager.register(part)
-        if self.settings.flag_axes.models:
+        if self.settings.flag_axes.models or "--ort-code" in arguments.typed_flags(config):
             self.warm()
 
     def warm(self) -> None:

@@ -76,17 +76,19 @@ class ImportStatements:
     ) -> Any:
         __tracebackhide__ = True
         module = self._import(name, globals, locals, fromlist, level)
-        self._note(name if level == 0 else "")
+        self._after_each()
+        if level == 0:
+            self._note(name)
         return module
 
     def _watched_import_module(self, name: str, package: str | None = None) -> Any:
         __tracebackhide__ = True
         module = self._import_module(name, package)
+        self._after_each()
         self._note(name)
         return module
 
     def _note(self, name: str) -> None:
-        self._after_each()
         imported = name.partition(".")[0]
         if not imported or imported in _STANDARD:
             return

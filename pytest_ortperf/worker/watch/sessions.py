@@ -44,8 +44,8 @@ class Sessions:
         self._is_on = True
 
     def wrap_once_imported(self) -> None:
-        if self._class is None and hasattr(module := sys.modules.get(_MODULE), "InferenceSession"):
-            self._class = module.InferenceSession  # type: ignore[union-attr]
+        if self._class is None and _MODULE in sys.modules and hasattr(sys.modules[_MODULE], "InferenceSession"):
+            self._class = sys.modules[_MODULE].InferenceSession
             wrappers = {"__init__": self._init, "set_providers": self._set_providers, **dict.fromkeys(_RUNS, self._run)}
             self._patches = {
                 name: (plain, _wrapped(plain, wrapper))
