@@ -9,6 +9,8 @@ from typing import NamedTuple
 # The share that is cut from each end. It drops one outlier on either side from seven values on.
 _TRIM = 0.15
 _ROUNDING = 1e-9
+# Two values with the stated deviation differ by this many times what is expected once in 80 times.
+_CONTRADICTING = 2.5
 LEAST_DEVIATION = 0.007
 """Of a log ratio between two processes. Even on a quiet machine, runs of one model differ by about this much."""
 
@@ -83,11 +85,14 @@ def moderated_interval(
     """The weighted mean of values whose variances are roughly known, with Smyth's moderated t-interval (2004).
 
     The stated variances count as much as `prior_freedom` further values would. So two or three values that agree
-    give a usable interval, and values that scatter more than was stated widen it.
+    give a usable interval, and values that scatter more than was stated widen it. If they scatter far more, the
+    statement was wrong, and the interval is Student's.
     """
     weights = [1 / variance for variance in variances]
     estimate = statistics.fmean(values, weights)
     scatter = sum(weight * (value - estimate) ** 2 for value, weight in zip(values, weights, strict=True))
+    if scatter > _CONTRADICTING**2 * (len(values) - 1):
+        prior_freedom = 0
     freedom = prior_freedom + len(values) - 1
     margin = t_multiplier(confidence, freedom) * math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
     return Interval(estimate, estimate - margin, estimate + margin)

@@ -1,6 +1,7 @@
 """Models that people ship, with no flag but the model."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -69,3 +70,15 @@ def test_the_examples_pass_against_their_baselines(project):
     report = project.outside / "examples.json"
     subprocess.run([*command, f"--ort-json={report}"], cwd=Path(__file__).parents[2], check=True, timeout=600)
     assert {case["method"] for case in json.loads(report.read_text())["cases"] if case["latency_ms"]} == {"replay"}
+
+
+def test_the_example_service_breaks_and_mends_as_its_readme_says(project):
+    shutil.copytree(Path(__file__).parents[2] / "examples", project.root / "examples")
+    project.commit()
+    source = (project.root / "examples/service/service.py").read_text()
+    command = ["examples/service", "--ort-code", "--ort-against=git:HEAD", "--ort-tolerance=100%"]
+    for old, new in (("PAD_TO = 8", "PAD_TO = 512"), ("@functools.cache", "")):
+        project.write("examples/service/service.py", source.replace(old, new))
+        assert project.pytest(*command, separately=True).outcome == (1, "regressed", "replay")
+    project.git("restore", "examples/service")
+    assert project.pytest(*command, separately=True).code == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_ortperf.system import host
+from tests import code_projects as code
 from tests import graphs
 
 pytestmark = pytest.mark.extended
@@ -70,6 +71,37 @@ def test_a_regression_on_openvino_is_replayed(fleet):
     fleet.write("old.onnx", graphs.layers(2))
     fleet.write("model.onnx", graphs.layers(40))
     assert fleet.gate("--ort-eps=openvino", "--ort-against=old.onnx").outcome == (1, "regressed", "replay")
+
+
+CHOOSING = """
+    import numpy as np, onnxruntime
+    def work(built=[]):
+        built[:] = built or [onnxruntime.InferenceSession("model.onnx", providers={providers})]
+        (given,) = built[0].get_inputs()
+        built[0].run(None, {{"x": np.ones(given.shape, np.float64 if "double" in given.type else np.float32)}})
+        return 42
+    """
+
+
+def test_code_that_loses_its_accelerator_regresses(fleet):
+    code.start(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["OpenVINOExecutionProvider"]))
+    flags = ["--ort-runtime=intel", "--ort-tolerance=100000%"]
+    (session,) = code.record(fleet, *flags, separately=True).case["sessions"]
+    assert (session["provider"], session["built"]) == ("OpenVINOExecutionProvider", "first_call")
+    fleet.write("app.py", CHOOSING.format(providers=["OpenVinoExecutionProvider"]))
+    ran = fleet.pytest(*flags, separately=True)
+    assert ran.outcome == code.REGRESSED, ran.text
+    assert "1 session that used to run on an accelerator landed on the CPU" in ran.case["message"]
+
+
+def test_a_forced_provider_reaches_the_code_and_never_times_the_cpu(fleet):
+    code.start(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["CPUExecutionProvider"]))
+    ran = fleet.pytest("--ort-eps=webgpu", code.QUICKLY, separately=True)
+    assert [one["provider"] for one in ran.case["sessions"]] == ["WebGpuExecutionProvider"], ran.text
+    fleet.write("model.onnx", graphs.parsed("g (double[4] x) => (double[4] y) { y = Sigmoid(x) }"))
+    ran = fleet.pytest("--ort-eps=webgpu", separately=True)
+    assert ran.outcome == (1, "error", "none")
+    assert "it took none of their nodes" in ran.case["message"]
 
 
 def test_webgpu_without_an_adapter_skips(fleet):
