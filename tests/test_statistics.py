@@ -153,6 +153,13 @@ def test_a_moderated_interval_with_no_prior_is_students():
     assert moderated_interval(values, [7.0] * 3, 0.97, 0)[1:] == pytest.approx(list(expected), rel=1e-5)
 
 
+@seeded
+@given(st.floats(-3, 3), st.floats(1e-4, 1))
+def test_one_value_has_a_moderated_interval_whatever_the_rounding(value, variance):
+    interval = moderated_interval([value], [variance], 0.97, 6)
+    assert interval.half_width == pytest.approx(t_multiplier(0.97, 6) * math.sqrt(variance))
+
+
 def judged_with_known_errors(draw):
     """The verdict, and the pairs that it took. `draw` gives a pair's log ratio."""
     plan, replay = replay_plan(), Replay()

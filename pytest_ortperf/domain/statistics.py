@@ -91,7 +91,7 @@ def moderated_interval(
     weights = [1 / variance for variance in variances]
     estimate = statistics.fmean(values, weights)
     scatter = sum(weight * (value - estimate) ** 2 for value, weight in zip(values, weights, strict=True))
-    if scatter > _CONTRADICTING**2 * (len(values) - 1):
+    if len(values) > 1 and scatter > _CONTRADICTING**2 * (len(values) - 1):
         prior_freedom = 0
     freedom = prior_freedom + len(values) - 1
     margin = t_multiplier(confidence, freedom) * math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
