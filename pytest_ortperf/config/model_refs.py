@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pytest_ortperf.config.project import absolute, relative_name
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
 HUB_PREFIX = "hf://"
-SUFFIXES = (".onnx", ".ort")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
         pattern = os.path.expanduser(text).replace("\\", "/")
         matches = [absolute(match, base) for match in glob.glob(pattern, root_dir=base, recursive=True)]
         found = [model for match in matches for model in (_models_under(match) if match.is_dir() else [match])]
-    found = sorted({model for model in found if model.suffix.lower() in SUFFIXES})
+    found = sorted({model for model in found if model.suffix.lower() in MODEL_SUFFIXES})
     if not found:
         raise UsageError(f"No .onnx or .ort file matches {text}. Check the path, which starts from {base}.")
     refs = [file_ref(model, root) for model in found]

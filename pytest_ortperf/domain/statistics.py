@@ -9,7 +9,7 @@ from typing import NamedTuple
 # The share that is cut from each end. It drops one outlier on either side from seven values on.
 _TRIM = 0.15
 _ROUNDING = 1e-9
-# Two values with the stated deviation differ by this many times what is expected once in 80 times.
+# Values that scatter this many times as much as was stated contradict it. For two, that is chance once in 80.
 _CONTRADICTING = 2.5
 LEAST_DEVIATION = 0.007
 """Of a log ratio between two processes. Even on a quiet machine, runs of one model differ by about this much."""

@@ -32,9 +32,9 @@ _PRIOR_FREEDOM = 6
 # From this many pairs on, their own scatter is the better guide, and an outlier among them is trimmed.
 _PAIRS_TO_TRIM = 7
 # One process in a few may be much slower than the others. Two such in a row must not fail a case,
-# unless the slowdown is beyond what a process's luck can do.
+# unless both were slower by more than this ratio. It is a judgement, and was not measured.
 _LEAST_PAIRS_TO_FAIL = 3
-_BEYOND_LUCK = math.log(2.5)
+_FAILS_ON_TWO_PAIRS = math.log(2.5)
 # Smaller gains than this aren't called improvements.
 _LEAST_IMPROVEMENT = 0.02
 # These are measured once in each process, so how well the turns agreed says nothing about them.
@@ -140,8 +140,8 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
     at_allowances = {_state(check.metric, pairs, check.allowance or check.limit) for check in checks}
     if State.FAILED not in at_allowances and State.UNDECIDED in at_limits | at_allowances:
         return False
-    if _errors_are_known(pairs):  # such pairs are dear, so none is spent on narrowing
-        is_plain = all(pair.log_ratios[Metric.MEDIAN] > _BEYOND_LUCK for pair in pairs)
+    if _errors_are_known(pairs):  # such pairs are slow to start, so none is spent on narrowing
+        is_plain = all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
         return State.FAILED not in at_limits or is_plain or len(pairs) >= _LEAST_PAIRS_TO_FAIL
     return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
 

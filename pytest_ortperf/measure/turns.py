@@ -25,6 +25,7 @@ class Pace(NamedTuple):
     least_calls: int
     rounds: int
     rounds_far_apart: int = 1
+    """The most rounds when one side is several times slower than the other."""
 
     def calls(self, call_ns: float) -> int:
         # The longer a call, the less of it goes to refilling caches.
@@ -37,7 +38,7 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
 MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
-"""Short turns, for processes that are so slow to start that a noisy pair is dear to repeat."""
+"""Short turns, for processes that are so slow to start that a noisy pair is costly to repeat."""
 
 
 def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[list[Turn]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
 from pytest_ortperf.plugin import commands
 from pytest_ortperf.plugin.collection import IDENTITY, is_gated
+from pytest_ortperf.plugin.faults import Fault, fault_of
 from pytest_ortperf.plugin.hooks import CASE_FIXTURE
 from pytest_ortperf.report.terminal import inert
 
@@ -46,15 +47,8 @@ class SentResult(Document, frozen=True):
     """What a gated test gave pytest-benchmark to save."""
 
 
-class _TestFault(NamedTuple):
-    """How the test itself, and not its gate, ended."""
-
-    is_skip: bool
-    cause: str
-
-
 RESULT = pytest.StashKey[SentResult]()
-_TEST_FAULT = pytest.StashKey[_TestFault]()
+_TEST_FAULT = pytest.StashKey[Fault]()
 _ABSENCE = pytest.StashKey[Absent]()
 _ENDING: "pytest.StashKey[Ending]" = pytest.StashKey()
 """How the test of a code case ended on today's side."""
@@ -187,7 +181,7 @@ class Execution:
             sent = item.stash.get(RESULT, None)
             is_the_gates = sent is not None and sent.case.failed and call.when == "call"
             if not report.passed and not is_the_gates and _TEST_FAULT not in item.stash:
-                item.stash[_TEST_FAULT] = _fault_of(report, call)
+                item.stash[_TEST_FAULT] = fault_of(report, call)
             if call.when == "teardown" and (sent := self._final_result(item)):
                 _attach(item, report, sent)
         return report
@@ -235,14 +229,6 @@ def _conclude(item: pytest.Item, sent: SentResult) -> None:
         pytest.skip(sent.case.message)
     if sent.case.failed:
         pytest.fail(inert(sent.case.message), pytrace=False)
-
-
-def _fault_of(report: pytest.TestReport, call: pytest.CallInfo[None]) -> _TestFault:
-    if call.excinfo is None:
-        return _TestFault(report.skipped, "it was expected to fail")
-    if isinstance(call.excinfo.value, pytest.skip.Exception):
-        return _TestFault(True, call.excinfo.value.msg or "skipped")
-    return _TestFault(report.skipped, call.excinfo.exconly().splitlines()[0][:300])
 
 
 def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:

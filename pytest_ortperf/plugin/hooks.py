@@ -120,8 +120,9 @@ def active_state(config: pytest.Config) -> "PluginState":
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     yield  # pytest's own parameters come first in an id
     config, definition = metafunc.config, metafunc.definition
-    if CASE_FIXTURE in metafunc.fixturenames or _gates_code(definition, metafunc.fixturenames):
-        active_state(config).collection.parametrize(metafunc, _gates_code(definition, metafunc.fixturenames))
+    is_code = _gates_code(definition, metafunc.fixturenames)
+    if is_code or CASE_FIXTURE in metafunc.fixturenames:
+        active_state(config).collection.parametrize(metafunc, is_code)
     elif arguments.is_a_side(config):
         return
     elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in definition.own_markers):

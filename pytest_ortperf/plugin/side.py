@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_ortperf.plugin.arguments import SIDE_PLUGIN
+from pytest_ortperf.plugin.faults import fault_of, first_line
 from pytest_ortperf.plugin.side_benchmark import Turns
 from pytest_ortperf.plugin.side_output import Output
 from pytest_ortperf.targets.code.runs import ENDING_FILE, Ending, Invocation, Orders
@@ -135,11 +136,7 @@ class Side:
         report = yield
         self.ending.logs, self.ending.properties = list(report.sections), list(item.user_properties)
         if not report.passed and self.ending.outcome == "passed":
-            cause = "it was expected to fail"
-            if call.excinfo:
-                is_skip = isinstance(call.excinfo.value, pytest.skip.Exception)
-                cause = str(call.excinfo.value) if is_skip else call.excinfo.exconly()
-            self._end(report.outcome, cause)
+            self._end(report.outcome, fault_of(report, call).cause)
             self.ending.report = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
         return report
 
@@ -156,7 +153,7 @@ class Side:
 
     def _end(self, outcome: str, cause: str) -> None:
         if self.ending.outcome == "passed":
-            self.ending.outcome, self.ending.cause = outcome, cause.strip().partition("\n")[0][:300]
+            self.ending.outcome, self.ending.cause = outcome, first_line(cause)
 
     def write_ending(self, status: int) -> None:
         if status != pytest.ExitCode.OK:  # before there was a test to report on

@@ -143,17 +143,12 @@ class CodeTarget:
             recipe = msgspec.structs.replace(recipe, runtime=self.recipe.runtime)
         if all(entry.machine_class.platform != self.machine_class.platform for entry in record.machines):
             # Each platform has packages of its own, so only those that both have can be compared.
-            gone = {
-                name: old.packages[name]
-                for name in old.direct_packages
-                if name in old.packages and self._is_edited(old)
-            }
-            versions = gone | {name: old.packages.get(name, version) for name, version in today.packages.items()}
+            # An edit may have dropped an import, and the old code still needs that package.
+            needed = () if self._codebase.is_as_recorded(old) else old.direct_packages
+            kept = {name: old.packages[name] for name in needed if name in old.packages}
+            versions = kept | {name: old.packages.get(name, version) for name, version in today.packages.items()}
             recipe = msgspec.structs.replace(recipe, code=msgspec.structs.replace(old, packages=versions))
         return recipe
-
-    def _is_edited(self, old: CodeRecord) -> bool:
-        return not self._codebase.is_as_recorded(old)
 
     @property
     def old_recipe(self) -> Recipe | None:
