@@ -1,109 +1,23 @@
-"""Why a case got slower. report/causes.py puts each cause into words."""
+"""Asking why a case got slower, and the answer for either kind of target."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Literal
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from pytest_ortperf.domain.changes import Change, WorkloadChanged
-from pytest_ortperf.domain.checks import MovedNodes
-from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.changes import Change
+from pytest_ortperf.domain.code_causes import CodeCause, CodeExplanation
+from pytest_ortperf.domain.model_causes import ModelCause, ModelExplanation
 
-Tensors = tuple[tuple[str, tuple[int, ...]], ...]
-"""The element type and the shape of each."""
-
-
-class PrecisionChanged(Struct, frozen=True):
-    old: str
-    new: str
-    op: str
-    count: int
+Cause = ModelCause | CodeCause
+Explanation = ModelExplanation | CodeExplanation
 
 
-class FusionsLost(Struct, frozen=True):
-    lost: Counter[str]
-    gained: Counter[str]
+class Question(Struct, frozen=True, kw_only=True):
+    """Why does today's side take `ratio` times as long?"""
 
-
-class OverheadAdded(Struct, frozen=True):
-    """Nodes that only convert or move data."""
-
-    counts: Counter[str]
-
-
-GraphChange = MovedNodes | PrecisionChanged | FusionsLost | OverheadAdded
-
-
-class NodeReshaped(Struct, frozen=True):
-    op: str
-    name: str
-    end: Literal["input", "output"]
-    old: Tensors
-    new: Tensors
-    delta_ms: float
-    others: int
-    """How many more nodes changed with it."""
-
-
-class NodesAdded(Struct, frozen=True):
-    op: str
-    old_count: int
-    new_count: int
-    delta_ms: float
-
-
-class MoreRuns(Struct, frozen=True):
-    op: str
-    inside: str | None
-    old_runs: float
-    new_runs: float
-    delta_ms: float
-
-
-class OperatorSlower(Struct, frozen=True):
-    op: str
-    name: str | None
-    """Set when one node accounts for most of it."""
+    key: str
+    """Names the files that the answer leaves."""
+    changes: Sequence[Change]
     ratio: float
-    delta_ms: float
-    suspects: Sequence[Change]
-    """What changed besides the graph."""
-
-
-class NoOperatorSlower(Struct, frozen=True):
-    within_noise: bool
-    """No operator differs by more than the noise. Otherwise some do, and they don't add up to a slowdown."""
-    suspects: Sequence[Change]
-
-
-Cause = GraphChange | NodeReshaped | NodesAdded | MoreRuns | OperatorSlower | NoOperatorSlower | WorkloadChanged
-
-
-class OperatorTimes(Document, frozen=True):
-    op: str
-    old_ms: float
-    new_ms: float
-    old_count: int
-    new_count: int
-
-
-class NodeTimes(Document, frozen=True):
-    writes_nulls = True
-    op: str
-    old_ms: float
-    new_ms: float
-    name: str
-    inside: str | None = None
-
-
-class Explanation(Struct, frozen=True, kw_only=True):
-    cause: Cause | None
-    """None when there is no old side to differ from."""
-    shares: Mapping[str, float] | None
-    """When both the model and the runtime changed, the ratio that each accounts for."""
-    operators: list[OperatorTimes]
-    nodes: list[NodeTimes]
-    graph: Sequence[GraphChange]
-    profiles: Mapping[str, Path]
+    not_after: float
+    """The deadline, in the time of `time.monotonic`."""

@@ -208,6 +208,12 @@ class CallsKeepGrowing(Note, frozen=True):
     late_ms: float
 
 
+class OpaqueRuntime(Note, frozen=True):
+    """Packages that carry an onnxruntime of their own."""
+
+    packages: Sequence[str]
+
+
 class CodeNotInGit(Note, frozen=True):
     pass
 

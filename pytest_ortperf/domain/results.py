@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar
 from msgspec import Meta
 
 from pytest_ortperf.domain.documents import Document
-from pytest_ortperf.domain.explanations import NodeTimes, OperatorTimes
+from pytest_ortperf.domain.code_causes import FunctionTimes, PartTimes
+from pytest_ortperf.domain.model_causes import NodeTimes, OperatorTimes
 from pytest_ortperf.domain.records import Figure, Positive, Record
 from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Method, Verdict
@@ -43,6 +44,9 @@ class ExplanationResult(_Reported, frozen=True, kw_only=True):
     nodes: list[NodeTimes]
     graph: list[str]
     profiles: dict[str, str]
+    parts: list[PartTimes] = []
+    sessions: dict[str, list[SessionTrace]] = {}
+    functions: list[FunctionTimes] = []
 
 
 class Latencies(_Reported, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """The sessions that code built and the runs that it made, as seen in a call that isn't timed."""
 
+import math
+import re
 from enum import StrEnum
 from typing import ClassVar
 
@@ -17,12 +19,18 @@ class Stage(StrEnum):
     AFTER = "after"
 
 
+def element_count(described: str) -> int:
+    """Of an input that is described like `int64[1x7]`."""
+    return math.prod(map(int, re.findall(r"\d+", described.partition("[")[2])))
+
+
 class TracedRuns(Document, frozen=True):
     """The runs of one call that were fed alike."""
 
     inputs: dict[str, str]
     """Each input's type and shape, such as `int64[1x7]`."""
-    count: int
+    count: int | float
+    """A mean, where several calls were traced."""
     total_ms: float
 
 

@@ -33,7 +33,7 @@ from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.outputs import read_outputs
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
-from pytest_ortperf.targets.target import Target
+from pytest_ortperf.targets.target import Comparable, Target
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Comparison:
     old_sides: Mapping[Against, Subject]
     gathering: Gathering
     judgement: Judgement
+    seconds: float
 
 
 @dataclass(kw_only=True)
@@ -95,7 +96,7 @@ def run_case(project: Project, job: Job) -> Conclusion:
         if rules.explain or (found.judgement.verdict is Verdict.REGRESSED and found.old_sides):
             try:
                 key = f"{settings.root}/{job.id}"
-                conclusion.explanation = explain(target, key, found.plan, found.judgement, found.old_sides)
+                conclusion.explanation = explain(target, key, found.plan, found.judgement, found.old_sides, found.seconds)
             except (OrtperfError, OSError) as error:  # the verdict stands without it
                 conclusion.notes.append(notes.ProfilingFailed(error))
         if job.keep_outputs:
@@ -105,7 +106,7 @@ def run_case(project: Project, job: Job) -> Conclusion:
 
 def compare(
     machine: Machine,
-    target: Target,
+    target: Comparable,
     rules: Rules,
     folder: Path,
     baseline: Baseline = Baseline(),  # noqa: B008 (it is immutable)
@@ -114,7 +115,7 @@ def compare(
 ) -> Comparison:
     """Plan, gather and judge. When a side turns out not to run, the case is planned again."""
     obstacle: Unobtainable | None = None
-    has_guessed_again = False
+    has_guessed_again, began = False, machine.now()
     while True:
         plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
         gathering = Gathering(machine, plan, target.subject, Needs(rules.watched, rules.callers), folder, keep_outputs)
@@ -129,7 +130,7 @@ def compare(
             has_guessed_again = True
         else:
             target.check_unmodified()
-            return Comparison(plan, old_sides, gathering, judge(plan, evidence))
+            return Comparison(plan, old_sides, gathering, judge(plan, evidence), machine.now() - began)
 
 
 def _conclude(

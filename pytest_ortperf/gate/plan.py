@@ -15,11 +15,11 @@ from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
-from pytest_ortperf.targets.target import Target
+from pytest_ortperf.targets.target import Comparable
 
 
 def make_plan(
-    target: Target, rules: Rules, baseline: Baseline, in_ci: bool, obstacle: Unobtainable | None = None
+    target: Comparable, rules: Rules, baseline: Baseline, in_ci: bool, obstacle: Unobtainable | None = None
 ) -> tuple[Plan, Mapping[Against, Subject]]:
     """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
     today, old, record = target.recipe, target.old_recipe, baseline.record
@@ -116,10 +116,10 @@ def _why_not_compared(has_old: bool, obstacle: Unobtainable | None, rules: Rules
     )
 
 
-def is_recorded(target: Target, baseline: Baseline) -> bool:
+def is_recorded(target: Comparable, baseline: Baseline) -> bool:
     """Whether the work tree's record describes what is under test today."""
     return baseline.own is not None and not changes_between(target.recipe_in(baseline.own), target.recipe)
 
 
-def is_updated_on_the_branch(target: Target, baseline: Baseline) -> bool:
+def is_updated_on_the_branch(target: Comparable, baseline: Baseline) -> bool:
     return baseline.is_from_base and baseline.own != baseline.record and is_recorded(target, baseline)

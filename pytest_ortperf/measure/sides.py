@@ -57,13 +57,14 @@ class Side:
         self._has_imported = False
         with self._naming_the_subject():
             self.worker = subject.start(launcher, seed or new_seed())
+        self.worker.not_after = subject.not_after
 
     def __enter__(self) -> "Side":
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
         with contextlib.closing(self.worker), self._naming_the_subject():
-            if kind is None:
+            if kind is None and not self.worker.closed:
                 self.subject.end(self.worker)
 
     def await_imports(self) -> None:

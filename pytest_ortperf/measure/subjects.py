@@ -45,6 +45,8 @@ class Subject(ABC):
     timeout_s: float = 600.0
     clash_after_s: float = math.inf
     """Beside another side, a step that takes this long is taken to be waiting for it."""
+    not_after: float = math.inf
+    """Its processes are stopped at this time of `time.monotonic`."""
     gpu: Gpu | None = None
 
     @property

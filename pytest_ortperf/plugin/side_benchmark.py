@@ -136,13 +136,19 @@ class Turns:
             case messages.FirstCalls():
                 return self._first_calls(request, calls)
             case messages.TimeCalls():
-                # Each core of a shared machine drifts by itself, so both sides start their turns on one.
-                if self._core is not None:
-                    host.move_to(self._core)
+                self._move_to_the_core()
                 with self._dropping_output():
                     turn = calls.time(request)
                 self._samples_ns = turn.times_ns[:_MOST_SAMPLES]
                 return turn
+            case messages.TraceCalls():
+                self._move_to_the_core()
+                with self._dropping_output(), self._watching.tracing():
+                    return calls.trace(request)
+            case messages.ProfileCalls():
+                self._move_to_the_core()
+                with self._dropping_output():
+                    return calls.profile(request)
             case messages.Serve():
                 with self._dropping_output():
                     return calls.serve(request)
@@ -150,6 +156,11 @@ class Turns:
                 peak, idle = host.peak_memory(), self._idle_memory
                 return messages.PeakMemory(None if peak is None or idle is None else peak - idle)
         raise AssertionError(request)
+
+    def _move_to_the_core(self) -> None:
+        """Each core of a shared machine drifts by itself, so both sides start their turns on one."""
+        if self._core is not None:
+            host.move_to(self._core)
 
     def _first_calls(self, request: messages.FirstCalls, calls: Calls) -> messages.FirstResults:
         __tracebackhide__ = True

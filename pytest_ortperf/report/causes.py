@@ -1,110 +1,33 @@
-"""The cause of a slowdown, in words."""
+"""An explanation of either kind, in words and for the report."""
 
-from collections import Counter
-from collections.abc import Sequence
+from msgspec.structs import replace
 
-from pytest_ortperf.domain import explanations as why
-from pytest_ortperf.domain.changes import Change, OptionChanged, RuntimeChanged, WorkloadChanged
-from pytest_ortperf.domain.checks import MovedNodes
-from pytest_ortperf.domain.explanations import Explanation, NodeTimes, OperatorTimes
-from pytest_ortperf.domain.placement import SESSIONS
+from pytest_ortperf.domain.code_causes import CodeCause, CodeExplanation
+from pytest_ortperf.domain.explanations import Cause, Explanation
 from pytest_ortperf.domain.results import ExplanationResult
-from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.units import format_change, format_ms
-from pytest_ortperf.report.changes import describe_change, describe_workloads
+from pytest_ortperf.report import code_causes, model_causes
 
 
-def describe_cause(cause: why.Cause) -> str:
-    match cause:
-        case WorkloadChanged(old, new):
-            return f"the inputs changed ({describe_workloads(old, new)})"
-        case MovedNodes(counts) if SESSIONS in counts:
-            return f"{counted(counts[SESSIONS], 'session')} that used to run on an accelerator landed on the CPU"
-        case MovedNodes(counts):
-            return f"Nodes moved from the accelerator to the CPU: {_listed(Counter(counts), len(counts))}"
-        case why.PrecisionChanged(old, new, op, count):
-            return f"precision went from {old} to {new} in {counted(count, op + ' node')}"
-        case why.FusionsLost(lost, gained):
-            verb = "node is" if lost.total() == 1 else "nodes are"
-            return f"{_listed(lost)} {verb} no longer fused; the graph gained {_listed(gained)}"
-        case why.OverheadAdded(counts):
-            return f"added {_listed(counts)}"
-        case why.NodeReshaped():
-            return _reshaped(cause)
-        case why.NodesAdded(op, old_count, new_count, delta_ms):
-            added = counted(new_count - old_count, f"{'more' if old_count else 'new'} {op} node")
-            return f"{added} ({old_count} -> {new_count}, +{format_ms(delta_ms)})"
-        case why.MoreRuns(op, inside, old_runs, new_runs, delta_ms):
-            return (
-                f"{op} runs {new_runs:.4g} times a call inside {inside or 'the graph'}, "
-                f"up from {old_runs:.4g} (+{format_ms(delta_ms)})"
-            )
-        case why.OperatorSlower(op, name, ratio, delta_ms, suspects):
-            subject = op if name is None else f"the {op} node {name!r}"
-            ending = f" with {_suspects(suspects)}" if suspects else ""
-            return f"{subject} got slower ({format_change(ratio)}, +{format_ms(delta_ms)}){ending}"
-        case why.NoOperatorSlower(within_noise, suspects):
-            finding = "no operator stands out from the noise" if within_noise else "no operator got slower overall"
-            return finding + (f"; what changed is {_suspects(suspects)}" if suspects else "")
-
-
-def _listed(counts: Counter[str], most: int = 4) -> str:
-    return ", ".join(f"{count} {op}" for op, count in counts.most_common(most))
-
-
-def _shapes(tensors: why.Tensors) -> str:
-    return ", ".join("x".join(map(str, shape)) or "scalar" for _, shape in tensors[:2])
-
-
-def _reshaped(node: why.NodeReshaped) -> str:
-    if node.old and node.new and [shape for _, shape in node.old[:2]] == [shape for _, shape in node.new[:2]]:
-        change = f"changed type: its {node.end} went from {node.old[0][0]} to {node.new[0][0]}"
-    else:
-        change = f"grew: its {node.end} went from {_shapes(node.old)} to {_shapes(node.new)}"
-    others = f"; {counted(node.others, 'other node')} changed with it" if node.others else ""
-    return f"the {node.op} node {node.name!r} {change} (+{format_ms(node.delta_ms)}){others}"
-
-
-def _suspects(changes: Sequence[Change]) -> str:
-    def one(change: Change) -> str:
-        match change:
-            case RuntimeChanged(old, new):
-                return f"{new} (was {old})"
-            case OptionChanged(name, old, new):
-                return f"{name}={new or 'unset'} (was {old or 'unset'})"
-            case _:
-                return describe_change(change)
-
-    return " and ".join(map(one, changes))
-
-
-def explanation_result(explanation: Explanation) -> ExplanationResult:
-    return ExplanationResult(
-        cause=describe_cause(explanation.cause) if explanation.cause else None,
-        shares=dict(explanation.shares) if explanation.shares else None,
-        operators=explanation.operators,
-        nodes=explanation.nodes,
-        graph=[describe_cause(change) for change in explanation.graph],
-        profiles={side: str(path) for side, path in explanation.profiles.items()},
-    )
+def describe_cause(cause: Cause) -> str:
+    return code_causes.describe_cause(cause) if isinstance(cause, CodeCause) else model_causes.describe_cause(cause)
 
 
 def explanation_rows(explanation: Explanation) -> list[tuple[str, str]]:
     """The labelled lines that follow the cause."""
-    shares = (explanation.shares or {}).items()
-    return [
-        ("shares", ", ".join(f"the {name} {format_change(ratio)}" for name, ratio in shares)),
-        ("where", ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:4])),
-        ("nodes", ", ".join(map(_node, explanation.nodes[:3]))),
-        ("graph", "; ".join(describe_cause(change) for change in explanation.graph if change != explanation.cause)),
-        ("traces", " ".join(map(str, explanation.profiles.values()))),
-    ]
+    if not isinstance(explanation, CodeExplanation):
+        return model_causes.explanation_rows(explanation)
+    of_the_model = model_causes.explanation_rows(explanation.model) if explanation.model else []
+    return [*code_causes.explanation_rows(explanation), *of_the_model]
 
 
-def _node(row: NodeTimes) -> str:
-    return f"{row.op} {row.name!r}{f' in {row.inside}' if row.inside else ''} {_delta(row)}"
-
-
-def _delta(row: OperatorTimes | NodeTimes) -> str:
-    delta = row.new_ms - row.old_ms
-    return f"{'+' if delta > 0 else ''}{format_ms(delta)}"
+def explanation_result(explanation: Explanation) -> ExplanationResult:
+    if not isinstance(explanation, CodeExplanation):
+        return model_causes.explanation_result(explanation)
+    result = ExplanationResult(operators=[], nodes=[], graph=[], profiles={})
+    return replace(
+        model_causes.explanation_result(explanation.model) if explanation.model else result,
+        cause=describe_cause(explanation.cause) if explanation.cause else None,
+        parts=explanation.parts,
+        sessions=explanation.sessions,
+        functions=explanation.functions,
+    )

@@ -181,6 +181,11 @@ def _about_code(note: Note) -> str | None:
                 f"Calls kept getting slower, from {format_ms(early_ms)} to {format_ms(late_ms)}, so the time "
                 "depends on how many were made. Reset their state in benchmark.pedantic(setup=...)."
             )
+        case notes.OpaqueRuntime(packages):
+            return (
+                f"{listed(packages)} carries its own onnxruntime, and is timed as a whole. "
+                "The gate can't see inside it, or set its providers, threads and options."
+            )
         case notes.CodeNotInGit():
             return "This project isn't in a git repository, so only this machine's cache keeps the code for a replay."
     return None

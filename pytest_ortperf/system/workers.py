@@ -53,6 +53,8 @@ class Worker:
         self.closed = False
         self.longest_wait_s = math.inf
         """Shortens every time limit."""
+        self.not_after = math.inf
+        """No reply is waited for past this time of `time.monotonic`."""
 
     def send(self, request: Request[Any]) -> None:
         data = messages.encoded(request)
@@ -79,7 +81,7 @@ class Worker:
     def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
         """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
         timeout_s = min(timeout_s, self.longest_wait_s)
-        while (message := self.poll(request, timeout_s)) is not None:
+        while (message := self.poll(request, min(timeout_s, self.not_after - time.monotonic()))) is not None:
             if not isinstance(message, messages.Alive):
                 return message
         raise self.timed_out(timeout_s, doing)

@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from pytest_ortperf.domain.changes import Change, Recipe
+from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.domain.evidence import Run
-from pytest_ortperf.domain.explanations import Explanation
+from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineClass, Record
 from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.measure.subjects import Subject
 
 
-class Target(Protocol):
+class Comparable(Protocol):
+    """Enough to plan, measure, judge and explain one comparison."""
+
     @property
     def subject(self) -> Subject:
         """Today's side."""
@@ -31,19 +33,8 @@ class Target(Protocol):
     def machine_class(self) -> MachineClass: ...
 
     @property
-    def notes(self) -> Sequence[Note]: ...
-
-    @property
     def runs(self) -> Sequence[Run]:
         """The runs alone that it took to describe today's side. They count as evidence."""
-
-    @property
-    def context(self) -> Mapping[str, str]:
-        """What it uses and can't replay, besides what surrounds every case."""
-
-    @property
-    def sessions(self) -> Sequence[SessionTrace] | None:
-        """The sessions that today's side builds for itself."""
 
     def recipe_in(self, record: Record) -> Recipe:
         """What another record of this case describes."""
@@ -60,8 +51,23 @@ class Target(Protocol):
     def check_unmodified(self) -> None:
         """Raise if its files have changed since it was described."""
 
-    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation | None:
-        """Why today's side takes `ratio` times as long as `old`, if it can tell. `key` names its files."""
+    def explain(self, old: Subject | None, question: Question) -> Explanation:
+        """With no old side, it says where the time goes, and names no cause."""
+
+
+class Target(Comparable, Protocol):
+    """What a case adds: it is reported, and recorded."""
+
+    @property
+    def notes(self) -> Sequence[Note]: ...
+
+    @property
+    def context(self) -> Mapping[str, str]:
+        """What it uses and can't replay, besides what surrounds every case."""
+
+    @property
+    def sessions(self) -> Sequence[SessionTrace] | None:
+        """The sessions that today's side builds for itself."""
 
     def keep(self) -> Sequence[Note]:
         """Save what a later run needs to replay today's side."""

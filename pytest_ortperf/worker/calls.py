@@ -41,14 +41,31 @@ class Calls:
     def once(self, batch: int = 1) -> int:
         """The time of a call, or the mean of a batch. It includes freeing the result before, as a caller must."""
         __tracebackhide__ = True
-        call = self._prepare()
-        repeats = range(batch)
+        start, end = self._span(batch)
+        return max(1, round((end - start) / batch))
+
+    def _span(self, batch: int = 1) -> tuple[int, int]:
+        __tracebackhide__ = True
+        span = self._timed(self._prepare(), range(batch))
+        self._finish()
+        return span
+
+    def _timed(self, call: Callable[[], Any], repeats: range) -> tuple[int, int]:
+        __tracebackhide__ = True
         start = _clock()
         for _ in repeats:
             self.result = call()
-        elapsed = _clock() - start
-        self._finish()
-        return max(1, round(elapsed / batch))
+        return start, _clock()
+
+    def trace(self, request: messages.TraceCalls) -> messages.CallSpans:
+        __tracebackhide__ = True
+        return messages.CallSpans([self._span() for _ in range(request.calls)])
+
+    def profile(self, request: messages.ProfileCalls) -> messages.Stacks:
+        __tracebackhide__ = True
+        from . import stacks
+
+        return messages.Stacks(stacks.sampled(lambda: self._times(request.calls, 1), self._timed.__code__))
 
     def time(self, request: messages.TimeCalls) -> messages.Turn:
         __tracebackhide__ = True

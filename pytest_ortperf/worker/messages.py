@@ -146,6 +146,34 @@ class AbandonTest(Request[Done]):
 
 
 @dataclass
+class CallSpans:
+    spans: list[tuple[int, int]]
+    """When each call began and ended, in nanoseconds."""
+
+
+@dataclass
+class TraceCalls(Request[CallSpans]):
+    """Make calls of a user's code while its sessions are logged."""
+
+    calls: int
+
+
+Frame = tuple[str, str, int]
+"""A function's name, its file, and the line of its definition."""
+
+
+@dataclass
+class Stacks:
+    stacks: list[tuple[list[Frame], float]]
+    """Each stack, outermost first, with the seconds that were spent in its last function itself."""
+
+
+@dataclass
+class ProfileCalls(Request[Stacks]):
+    calls: int
+
+
+@dataclass
 class Pinned:
     threads: int | None
 

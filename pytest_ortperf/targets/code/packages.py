@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.parse
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ from pytest_ortperf.worker.watch.paths import Trees
 _RUNTIME = "onnxruntime"
 # They run the test, and are no part of what is timed. Nor is what only they import.
 _TEST_RUNNERS = ("pytest", "_pytest", "pluggy", "xdist")
+# These link onnxruntime in, or get its library from another package, so their files don't show it.
+_WITH_A_RUNTIME = ("onnxruntime_genai", "sherpa_onnx")
+_RUNTIME_LIBRARY = re.compile(r"(?:libonnxruntime[\w.-]*\.(?:so|dylib)|/onnxruntime\.dll)")
 _SOURCE_FOLDERS = (".", "src", "lib", "python")
 
 
@@ -29,6 +33,10 @@ class UsedPackages:
     direct: dict[str, set[str]]
     """For each that the project's own files import, the top-level modules that they import from it."""
     imports_onnxruntime: bool
+    modules: dict[str, set[str]]
+    """For each, its top-level modules that were imported."""
+    opaque: list[str]
+    """Those that carry an onnxruntime of their own."""
 
 
 class Packages:
@@ -55,11 +63,14 @@ class Packages:
             if (top := waiting.pop()) not in reached and not top.startswith(_TEST_RUNNERS):
                 reached.add(top)
                 waiting += imports[top]
-        used = UsedPackages({}, defaultdict(set), _RUNTIME in reached)
+        used = UsedPackages({}, defaultdict(set), _RUNTIME in reached, defaultdict(set), [])
         for top in sorted(reached - {_RUNTIME}):
             for owner in set(filter(None, map(self._owner, modules[top]))):
                 if (name := canonicalize_name(owner.name)) not in self._copies:
                     used.versions[name] = owner.version
+                    used.modules[name].add(top)
+                    if name not in used.opaque and (top in _WITH_A_RUNTIME or _has_a_runtime(owner)):
+                        used.opaque.append(name)
                     if top in direct:
                         used.direct[name].add(top)
         return used
@@ -103,6 +114,10 @@ def _installed_files(distribution: metadata.Distribution) -> list[str]:
     if record := distribution.read_text("RECORD"):
         return [line.partition(",")[0] for line in record.splitlines()]
     return [] if distribution.read_text("SOURCES.txt") else (distribution.read_text("top_level.txt") or "").split()
+
+
+def _has_a_runtime(distribution: metadata.Distribution) -> bool:
+    return _RUNTIME_LIBRARY.search(distribution.read_text("RECORD") or "") is not None
 
 
 def _built_from(distribution: metadata.Distribution) -> Path | None:

@@ -62,7 +62,7 @@ class TestProcess(Worker):
         timeout_s = min(timeout_s, self.longest_wait_s)
         self.resume()
         self.send(messages.EndTest())
-        if not self._wait(timeout_s):
+        if not self._wait(min(timeout_s, self.not_after - time.monotonic())):
             raise self.timed_out(timeout_s, "the rest of the test")
         ending = self._ending()
         if ending is None or ending.outcome != "passed":

@@ -19,6 +19,7 @@ class SeenSession:
     built: events.SessionBuilt
     stage: Stage
     runs: dict[Stage, list[events.SessionRan]] = field(default_factory=lambda: defaultdict(list))
+    feeds: list[events.FeedSaved] = field(default_factory=list)
 
 
 @dataclass
@@ -66,10 +67,14 @@ def read_log(path: Path) -> Sightings:
                     seen.failed_overrides.append(error)
                 # While calls are timed, only children log, and only what they have logged before.
                 case events.SessionBuilt() if stage and event.session in by_id:  # it was given other providers
-                    by_id[event.session].built = event
+                    first = by_id[event.session].built
+                    took_ns = first.build_ns + event.build_ns
+                    by_id[event.session].built = event._replace(began_ns=first.began_ns, build_ns=took_ns)
                 case events.SessionBuilt() if stage:
                     by_id[event.session] = SeenSession(event, stage)
                 case events.SessionRan() if stage and event.session in by_id:
                     by_id[event.session].runs[stage].append(event)
+                case events.FeedSaved() if event.session in by_id:
+                    by_id[event.session].feeds.append(event)
     seen.sessions = list(by_id.values())
     return seen

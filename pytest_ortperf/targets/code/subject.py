@@ -37,6 +37,12 @@ class Finished(NamedTuple):
     seen: Sightings
 
 
+def watching_variables(settings: Path, python_path: str | None) -> dict[str, str]:
+    """With these, a Python process and its children are watched. `python_path` is the user's own."""
+    paths = [os.path.dirname(startup.__file__), *filter(None, [python_path])]
+    return {"PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: str(settings)}
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CodeSubject(Subject):
     only_computes: ClassVar[bool] = False
@@ -58,6 +64,8 @@ class CodeSubject(Subject):
     hidden: Sequence[str] = ()
     old_models: Mapping[str, Path] = field(default_factory=dict)
     is_traced: bool = False
+    samples: Path | None = None
+    """Where to keep a sample of the feeds."""
     check: Callable[[Sightings], None] = lambda seen: None
     """Raises if a process used what it shouldn't have."""
     finished: list[Finished] = field(default_factory=list, init=False)
@@ -107,6 +115,7 @@ class CodeSubject(Subject):
             old_models={name: str(path) for name, path in self.old_models.items()},
             session=session if self.overrides_sessions else None,
             overrides_provider=self.overrides_provider,
+            samples=str(self.samples) if self.samples else None,
         )
 
     def _moved(self, text: str) -> str:
@@ -131,13 +140,9 @@ class CodeSubject(Subject):
         # The seed orders sets and lays out dicts, which moves a time by a percent or two. A user's own stays.
         if variables.get("PYTHONHASHSEED", "random") in ("", "random"):
             variables["PYTHONHASHSEED"] = str(seed)
-        paths = [os.path.dirname(startup.__file__), *filter(None, [merged.get("PYTHONPATH")])]
-        return variables | {
-            "PYTHONPATH": os.pathsep.join(paths),
-            SETTINGS_VARIABLE: str(folder / "watch.json"),
-            # Our own fixtures in the test take cores, and this case already holds them all.
-            "ORTPERF_LOCKS": str(folder / "locks"),
-        }
+        # Our own fixtures in the test take cores, and this case already holds them all.
+        variables["ORTPERF_LOCKS"] = str(folder / "locks")
+        return variables | watching_variables(folder / "watch.json", merged.get("PYTHONPATH"))
 
     def await_imports(self, worker: Worker) -> None:
         worker.ask(Ready(), self.timeout_s, "importing the test")

@@ -1,5 +1,6 @@
 """A benchmark test as something that the gate times: today's side, and finding the old one."""
 
+from pytest_ortperf.domain.explanations import Explanation, Question
 import functools
 import hashlib
 import sys
@@ -91,6 +92,7 @@ class CodeTarget:
             workload=_WORKLOAD,
         )
         self._notes = list(traces.signs_of_state(seen.sessions, survey.run))
+        self._notes += [notes.OpaqueRuntime(used.opaque)] if used.opaque else []
         if first.overrides_sessions:
             self._notes += (
                 advice.ineffective_settings(case, self._runtime) if seen.sessions else [notes.NoSessionToOverride()]
@@ -241,8 +243,11 @@ class CodeTarget:
         if models_changed or any(work_tree.digest(name) != digest for name, digest in self._today.code.files.items()):
             raise OrtperfError("The code changed while it was being measured. Run again once it is saved.")
 
-    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> None:
-        return None
+    def explain(self, old: Subject | None, question: Question) -> Explanation:
+        from pytest_ortperf.targets.code.why.explain import explain
+
+        assert old is None or isinstance(old, CodeSubject)
+        return explain(self._codebase, old, self.subject, question)
 
     def keep(self) -> Sequence[Note]:
         models = self._today.models_outside_git

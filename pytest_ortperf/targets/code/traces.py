@@ -1,5 +1,6 @@
 """What a side's sessions and first calls show: the trace for the report, where it ran, and signs of kept state."""
 
+from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 import itertools
 import statistics
 from collections import defaultdict
@@ -23,34 +24,57 @@ _GROWTH = 2.0
 _LEAST_CALLS_FOR_GROWTH = 12
 
 
-def summarised(sessions: Sequence[SeenSession], name_of: Callable[[str], str]) -> list[SessionTrace]:
-    """`name_of` gives the name under which a model's file is shown."""
+RunsOf = Callable[[SeenSession], Sequence[SessionRan]]
+
+
+def summarised(
+    sessions: Sequence[SeenSession],
+    name_of: Callable[[str], str],
+    runs_of: RunsOf = lambda session: session.runs[Stage.CALL],
+    calls: int = 1,
+) -> list[SessionTrace]:
+    """`name_of` gives the name under which a model's file is shown. `runs_of` gives the runs of so many `calls`."""
     alike: dict[str, list[SeenSession]] = defaultdict(list)
     for one in sessions:
-        built = one.built._replace(session="", build_ns=0)
-        if built.model_file:  # one that the test writes has another path each time
-            built = built._replace(model_file=name_of(built.model_file))
-        alike[repr((built, one.stage))].append(one)
-    return [_trace(group, name_of) for group in alike.values()]
+        built = one.built
+        key = (model_label(built, name_of), built.requested, built.provider, built.threads, built.options, one.stage)
+        alike[repr(key)].append(one)
+    return [_trace(group, name_of, runs_of, calls) for group in alike.values()]
 
 
-def _trace(group: list[SeenSession], name_of: Callable[[str], str]) -> SessionTrace:
-    built = group[0].built
-    by_inputs: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
-    for run in (run for one in group for run in one.runs[Stage.CALL]):
-        by_inputs[tuple(run.inputs.items())].append(run.run_ns)
-    costliest = sorted(by_inputs.items(), key=lambda item: -sum(item[1]))[:_MOST_SHAPES]
+def model_label(built: SessionBuilt, name_of: Callable[[str], str]) -> str:
+    return name_of(built.model_file) if built.model_file else f"{format_bytes(built.model_bytes)} in memory"
+
+
+def _trace(group: list[SeenSession], name_of: Callable[[str], str], runs_of: RunsOf, calls: int) -> SessionTrace:
+    built, stage = group[0].built, group[0].stage
+    builds = calls if stage is Stage.CALL else 1
     return SessionTrace(
-        model=name_of(built.model_file) if built.model_file else f"{format_bytes(built.model_bytes)} in memory",
+        model=model_label(built, name_of),
         provider=built.provider,
         requested=built.requested,
         threads=built.threads or None,
         options=built.options,
-        built=group[0].stage,
-        count=len(group),
-        build_ms=rounded(sum(one.built.build_ns for one in group) / 1e6),
-        runs=[TracedRuns(dict(inputs), len(times), rounded(sum(times) / 1e6)) for inputs, times in costliest],
+        built=stage,
+        count=max(1, round(len(group) / builds)),
+        build_ms=rounded(sum(one.built.build_ns for one in group) / 1e6 / builds),
+        runs=by_inputs([run for one in group for run in runs_of(one)], calls)[:_MOST_SHAPES],
     )
+
+
+def by_inputs(runs: Sequence[SessionRan], calls: int) -> list[TracedRuns]:
+    """For one of so many `calls`. The costliest come first."""
+    times: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+    for run in runs:
+        times[tuple(run.inputs.items())].append(run.run_ns)
+    return [
+        TracedRuns(
+            dict(inputs),
+            rounded(len(own) / calls) if len(own) % calls else len(own) // calls,
+            rounded(sum(own) / 1e6 / calls),
+        )
+        for inputs, own in sorted(times.items(), key=lambda item: -sum(item[1]))
+    ]
 
 
 def placement(sessions: Sequence[SeenSession]) -> Placement:

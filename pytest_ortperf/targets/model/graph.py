@@ -49,6 +49,8 @@ class Graph:
     constants: dict[str, Constant] = field(default_factory=dict)
     external_files: dict[str, int] = field(default_factory=dict)
     """Each file's location, and the least size that it must have."""
+    overridable: int = 0
+    """How many initializers are listed as inputs too. Before IR version 4, all were, and stayed constants."""
 
     @functools.cached_property
     def consumers(self) -> dict[str, list[tuple[Node, int]]]:
@@ -73,12 +75,15 @@ def read_graph(file: BinaryIO) -> Graph:
         elif number == 7:
             declared = parser.graph(value, 0)
             parser.result.inputs = [item for item in declared if item.name not in parser.result.constants]
+            parser.result.overridable = len(declared) - len(parser.result.inputs)
         elif number == 25:  # a function's nodes can have external data too
             for inner, node in parser.reader.fields(value):
                 if inner == 7:
                     parser.node(node, 1)
     if 7 not in seen or (ir_version >= 3 and 8 not in seen):
         raise Malformed("it has no graph" if 7 not in seen else "it ends before its opset")
+    if ir_version < 4:
+        parser.result.overridable = 0
     return parser.result
 
 

@@ -20,7 +20,7 @@ from pytest_ortperf.domain.errors import (
     UsageError,
 )
 from pytest_ortperf.domain.evidence import Run
-from pytest_ortperf.domain.explanations import Explanation
+from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note, OldRuntimeUsed, SameFile
 from pytest_ortperf.domain.records import Record, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
@@ -227,9 +227,10 @@ class ModelTarget:
         if self.model.has_changed() or (isinstance(self._old_model, _OldModel) and self._old_model.files.has_changed()):
             raise OrtperfError("The model changed while it was being measured. Run again once it is written.")
 
-    def explain(self, key: str, old: Subject | None, changes: Sequence[Change], ratio: float) -> Explanation:
+    def explain(self, old: Subject | None, question: Question) -> Explanation:
         assert old is None or isinstance(old, ModelSubject)
-        return explain(self._machine, key, old, self.subject, changes, ratio)
+        graphs = (self._old_model.graph, self.graph) if isinstance(self._old_model, _OldModel) else None
+        return explain(self._machine, old, self.subject, question, graphs)
 
     def keep(self) -> Sequence[Note]:
         return self._archive.keep(self.model)

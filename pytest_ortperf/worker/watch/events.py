@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 SETTINGS_VARIABLE = "ORTPERF_WATCH"
@@ -35,6 +36,8 @@ class WatchSettings(TypedDict):
     session: Any
     """A `SessionSpec` that overrides every session, or None."""
     overrides_provider: bool
+    samples: str | None
+    """A folder for a sample of each model's feeds, and for models that are given as bytes."""
 
 
 class StageBegan(NamedTuple):
@@ -71,13 +74,32 @@ class SessionBuilt(NamedTuple):
     provider: str
     threads: int
     options: dict[str, str]
+    """Those that aren't onnxruntime's defaults. A provider's own are named like `CUDAExecutionProvider.device_id`."""
+    began_ns: int
     build_ns: int
+    builders: list[str]
+    """The top-level packages among its callers."""
+    libraries: list[str]
+    """Of custom operators."""
+    saved_as: str
+    """A copy of a model that was given as bytes, if samples are kept."""
 
 
 class SessionRan(NamedTuple):
     session: str
     inputs: dict[str, str]
+    """Each input's type and shape, such as `int64[1x7]`."""
+    began_ns: int
     run_ns: int
+    watching_ns: int
+    """What it took afterwards to describe the run."""
+
+
+class FeedSaved(NamedTuple):
+    session: str
+    inputs: dict[str, str]
+    file: str
+    size: int
 
 
 class OverrideFailed(NamedTuple):
@@ -86,7 +108,7 @@ class OverrideFailed(NamedTuple):
     error: str
 
 
-EVENTS = (StageBegan, ModuleFound, Imported, Opened, SessionBuilt, SessionRan, OverrideFailed)
+EVENTS = (StageBegan, ModuleFound, Imported, Opened, SessionBuilt, SessionRan, FeedSaved, OverrideFailed)
 _open = os.open  # as it is before it is watched
 
 
@@ -94,16 +116,36 @@ class Log:
     def __init__(self, path: str) -> None:
         self._path = path
         self._written: set[object] = set()
+        self._held: dict[int, list[tuple[object, ...]]] = {}
+        """By process, since a forked child must go on writing."""
         self.is_on = True
 
     def write(self, event: tuple[object, ...]) -> None:
-        if not self.is_on:
-            return
+        if self.is_holding:
+            self._held[os.getpid()].append(event)
+        elif self.is_on:
+            self._append([event])
+
+    @property
+    def is_holding(self) -> bool:
+        return os.getpid() in self._held
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Events are written only at the end, so that writing adds nothing to a call."""
+        self._held[os.getpid()] = []
+        try:
+            yield
+        finally:
+            self._append(self._held.pop(os.getpid()))
+
+    def _append(self, events: list[tuple[object, ...]]) -> None:
+        lines = (json.dumps([type(event).__name__, event]) + "\n" for event in events)
         # Opened each time, since a child may close the descriptors that it inherited. It may also outlive the file.
         with contextlib.suppress(FileNotFoundError):
             descriptor = _open(self._path, os.O_WRONLY | os.O_APPEND)
             try:
-                os.write(descriptor, json.dumps([type(event).__name__, event]).encode() + b"\n")
+                os.write(descriptor, "".join(lines).encode())
             finally:
                 os.close(descriptor)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 
 from .events import SETTINGS_VARIABLE, SIDE_MODULE, Log, ModuleFound, StageBegan, WatchSettings
 from .files import Opens
@@ -49,6 +51,17 @@ class Watcher:
         self.log.is_on = is_on
         for part in (self._statements, self._opens, self._sessions):
             part.watch(is_on)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """While all else is off, watch the sessions as lightly as can be."""
+        with self.log.holding():
+            self.stage("call")
+            self._sessions.watch(True)
+            try:
+                yield
+            finally:
+                self._sessions.watch(False)
 
     def stage(self, name: str) -> None:
         self.log.write(StageBegan(name))

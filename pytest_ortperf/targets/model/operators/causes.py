@@ -1,19 +1,22 @@
 """From two profiles to where the time went, and its cause."""
 
-import difflib
+from typing import Literal
+import math
 import functools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.domain import explanations as why
+from pytest_ortperf.domain import model_causes as why
 from pytest_ortperf.domain.changes import Change
-from pytest_ortperf.domain.explanations import Tensors
+from pytest_ortperf.domain.model_causes import Tensor
+from pytest_ortperf.targets.model.graph import Graph
+from pytest_ortperf.targets.model.operators.alignment import aligned
 from pytest_ortperf.domain.placement import CPU_PROVIDER, moved_to_cpu
 from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
 from pytest_ortperf.targets.model.operators import placement
-from pytest_ortperf.targets.model.operators.profiles import Node, Profile
+from pytest_ortperf.targets.model.operators.profiles import Node, Profile, on_the_costliest_feed
 
 _FUSED = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention", "RotaryEmbedding"),
@@ -33,6 +36,9 @@ _OVERHEAD = ("Cast", "Transpose", "Memcpy", "Reorder", "QuantizeLinear", "Dequan
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU")
 # A shift of less than this share of a call isn't listed.
 _LEAST_SHARE = 0.01
+# A profile adds a microsecond or two to every node, which dilutes a slowdown. With less than this share of it left,
+# in logarithms, the profile shows something else.
+_LEAST_SEEN = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Shift:
     old: Sequence[Node]
     new: Sequence[Node]
 
-    @property
+    @functools.cached_property
     def old_ms(self) -> float:
         return _typical_ms(self.old)
 
@@ -56,7 +62,7 @@ class Shift:
         """Turn by turn, which cancels the machine's drift."""
         return [new - old for old, new in zip(_turns_us(self.old), _turns_us(self.new), strict=False)]
 
-    @property
+    @functools.cached_property
     def delta_ms(self) -> float:
         return middle_mean(self._differences_us) / 1e3 if self._differences_us else _typical_ms(self.new) - self.old_ms
 
@@ -68,10 +74,22 @@ class Shift:
     def more_runs(self) -> float:
         return sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
 
+    @functools.cached_property
+    def reshaping(self) -> tuple[Literal["input", "output"], Tensor, Tensor] | None:
+        """The first tensor that differs between a node and its partner, outputs first."""
+        if not (self.old and self.new):
+            return None
+        was, now = self.old[0], self.node
+        # A profile leaves out the weights that onnxruntime has packed. If their number differs, so do the positions.
+        inputs = zip(was.inputs, now.inputs if len(was.inputs) == len(now.inputs) else now.inputs[:1], strict=False)
+        for old, new in zip(was.outputs, now.outputs, strict=False):
+            if old != new:
+                return "output", old, new
+        return next((("input", old, new) for old, new in inputs if old != new), None)
+
     @property
     def is_resized(self) -> bool:
-        was, now = self.old[0], self.node
-        return (_shapes(was.inputs), _shapes(was.outputs)) != (_shapes(now.inputs), _shapes(now.outputs))
+        return self.reshaping is not None and self.reshaping[1][1] != self.reshaping[2][1]
 
     def is_beyond_noise(self, least_ms: float) -> bool:
         if abs(self.delta_ms) < least_ms:
@@ -92,31 +110,6 @@ def _typical_ms(nodes: Sequence[Node]) -> float:
     return statistics.median(_turns_us(nodes) or [0]) / 1e3
 
 
-def _aligned(old: list[Node], new: list[Node]) -> list[Shift]:
-    """Matches nodes by where they stand and what they produce, since exporters rename them freely."""
-    keys = [[(node.op, node.inside, node.outputs) for node in nodes] for nodes in (old, new)]
-    shortest = min(len(old), len(new))
-    # Equal layers would let a longest-match search slide; the common ends anchor it.
-    head = next((i for i in range(shortest) if keys[0][i] != keys[1][i]), shortest)
-    tail = next((i for i in range(shortest - head) if keys[0][-1 - i] != keys[1][-1 - i]), shortest - head)
-    old_end, new_end = len(old) - tail, len(new) - tail
-    blocks = [(0, head, 0, head), (old_end, len(old), new_end, len(new))]
-    if [key[0] for key in keys[0]] == [key[0] for key in keys[1]] or shortest > 5000:
-        blocks.append((head, old_end, head, new_end))
-    else:
-        matcher = difflib.SequenceMatcher(None, keys[0][head:old_end], keys[1][head:new_end], autojunk=False)
-        blocks += [(a + head, b + head, c + head, d + head) for _, a, b, c, d in matcher.get_opcodes()]
-    shifts = []
-    for old_from, old_to, new_from, new_to in blocks:
-        waiting: dict[str, list[Node]] = {}
-        for node in reversed(old[old_from:old_to]):
-            waiting.setdefault(node.op, []).append(node)
-        for node in new[new_from:new_to]:
-            shifts.append(Shift(node.op, [waiting[node.op].pop()] if waiting.get(node.op) else [], [node]))
-        shifts += [Shift(node.op, [node], []) for left in waiting.values() for node in left]
-    return shifts
-
-
 def _precision(node: Node) -> str | None:
     if not any(name in node.op for name in _PRODUCTS):
         return None
@@ -128,14 +121,11 @@ def _precision(node: Node) -> str | None:
     return {"float": "float32", "double": "float64", "MLFloat16": "float16", "BFloat16": "bfloat16"}.get(kind, kind)
 
 
-def _shapes(tensors: Tensors) -> list[tuple[int, ...]]:
-    """Of the data and the main weight. Later inputs are biases and settings."""
-    return [shape for _, shape in tensors[:2]]
-
-
 class Differences:
-    def __init__(self, old: Profile, new: Profile) -> None:
-        self._old, self._new = old, new
+    def __init__(self, old: Profile, new: Profile, graphs: tuple[Graph, Graph] | None = None) -> None:
+        """`graphs` are those of the old and the new file."""
+        old, new = on_the_costliest_feed(old, new)
+        self._old, self._new, self._graphs = old, new, graphs
         self._counts = [Counter(node.op for node in profile.nodes) for profile in (old, new)]
         self.total_ms = Shift("", old.nodes, new.nodes).delta_ms
         least_ms = _LEAST_SHARE * max(_typical_ms(old.nodes), abs(self.total_ms))
@@ -147,7 +137,11 @@ class Differences:
             )
             for op in self._counts[0] | self._counts[1]
         ]
-        self._by_node = _aligned(old.nodes, new.nodes)
+        self._by_node = [
+            Shift(node.op, [was] if was else [], [now] if now else [])
+            for was, now in aligned(old.nodes, new.nodes)
+            if (node := now or was)
+        ]
         self.operators, self.nodes = (
             sorted(
                 (shift for shift in shifts if shift.is_beyond_noise(least_ms)),
@@ -164,10 +158,15 @@ class Differences:
         was_accelerated = any(node.provider != CPU_PROVIDER for node in self._old.nodes)
         changes = [
             moved if moved.counts and was_accelerated else None,
+            self._weights_not_constant(),
             self._precision_change() or self._lost_fusions(),
             why.OverheadAdded(overhead) if overhead else None,
         ]
         return [change for change in changes if change]
+
+    def _weights_not_constant(self) -> why.WeightsNotConstant | None:
+        more = self._graphs[1].overridable - self._graphs[0].overridable if self._graphs else 0
+        return why.WeightsNotConstant(more) if more > 0 else None
 
     def _precision_change(self) -> why.PrecisionChanged | None:
         before, after = (Counter(filter(None, map(_precision, side.nodes))) for side in (self._old, self._new))
@@ -183,18 +182,16 @@ class Differences:
         gained = self._counts[1] - self._counts[0]
         return why.FusionsLost(lost, gained) if lost and gained else None
 
-    def cause(self, suspects: Sequence[Change] = ()) -> why.Cause:
-        """`suspects` is what else changed, for when the graph didn't."""
+    def cause(self, suspects: Sequence[Change] = (), ratio: float = 1.0) -> why.ModelCause:
+        """`suspects` is what else changed, for when the graph didn't. `ratio` is the slowdown to account for."""
         if self.total_ms <= 0 or not any(shift.delta_ms > 0 for shift in (*self.operators, *self.nodes)):
             return why.NoOperatorSlower(within_noise=not (self.operators or self.nodes), suspects=suspects)
-        reshaped = [
-            shift
-            for shift in self._by_node
-            if shift.new
-            and shift.old
-            and (shift.old[0].outputs, shift.old[0].inputs) != (shift.node.outputs, shift.node.inputs)
-        ]
-        for change in self.graph_changes()[:1]:
+        seen = 1 + self.total_ms / max(_typical_ms(self._old.nodes), 1e-3)
+        if math.log(seen) < math.log(ratio) * _LEAST_SEEN:
+            return why.ProfileDisagrees(seen)
+        reshaped = [shift for shift in self._by_node if shift.reshaping]
+        changes = self.graph_changes()
+        for change in changes[: 1 + isinstance(next(iter(changes), None), why.WeightsNotConstant)]:
             if self._accounts_for_it(change, reshaped):
                 return change
         if reshaped and sum(shift.delta_ms for shift in reshaped) >= self.total_ms / 2:
@@ -204,12 +201,27 @@ class Differences:
     def _accounts_for_it(self, change: why.GraphChange, reshaped: list[Shift]) -> bool:
         if isinstance(change, why.OverheadAdded):
             return (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
+        if isinstance(change, why.WeightsNotConstant):
+            return self._is_otherwise_the_same() or self._unpacked_ms() >= self.total_ms / 2
         # A fusion lost elsewhere is not the cause of what a wider layer costs.
         wider_ms = sum(shift.delta_ms for shift in reshaped if shift.is_resized)
         if isinstance(change, why.FusionsLost) and wider_ms >= 0.75 * self.total_ms:
             return False
         gained = self._counts[1] - self._counts[0]
         return not gained or sum(shift.delta_ms for shift in self.operators if shift.op in gained) >= self.total_ms / 4
+
+    def _is_otherwise_the_same(self) -> bool:
+        """Whether the two files have the same operators, and weights of the same shapes."""
+        old, new = (
+            (Counter(node.op for node in graph.nodes), Counter(one.shape for one in graph.constants.values()))
+            for graph in self._graphs or ()
+        )
+        return old == new
+
+    def _unpacked_ms(self) -> float:
+        """The time gained by nodes that do the same work, and now get a weight that they used to have packed."""
+        matched = (shift for shift in self._by_node if shift.old and shift.new and not shift.reshaping)
+        return sum(shift.delta_ms for shift in matched if len(shift.node.inputs) > len(shift.old[0].inputs))
 
     @staticmethod
     def _grown(reshaped: list[Shift]) -> why.NodeReshaped:
@@ -219,12 +231,10 @@ class Differences:
             (shift for shift in reshaped if shift.delta_ms >= most / 3),
             key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms),
         )
-        was, now, others = top.old[0], top.node, len(reshaped) - 1
-        if was.outputs != now.outputs:
-            return why.NodeReshaped(top.op, now.name, "output", was.outputs, now.outputs, top.delta_ms, others)
-        return why.NodeReshaped(top.op, now.name, "input", was.inputs, now.inputs, top.delta_ms, others)
+        assert top.reshaping is not None
+        return why.NodeReshaped(top.op, top.node.name, *top.reshaping, top.delta_ms, len(reshaped) - 1)
 
-    def _slower_operator(self, suspects: Sequence[Change]) -> why.Cause:
+    def _slower_operator(self, suspects: Sequence[Change]) -> why.ModelCause:
         slower = [shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0]
         # More trips also cost the Loop itself, but it is its body that shows them.
         top = next((shift for shift in slower if shift.node.inside == slower[0].op and shift.more_runs >= 1), slower[0])

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from pytest_ortperf.domain.changes import Change, ModelChanged, RuntimeChanged, WorkloadChanged
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.explanations import Explanation, NodeTimes, OperatorTimes
+from pytest_ortperf.domain.explanations import Question
+from pytest_ortperf.targets.model.graph import Graph
+from pytest_ortperf.domain.model_causes import ModelExplanation, NodeTimes, OperatorTimes
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.environments.machine import Machine
@@ -25,26 +27,31 @@ _MOST_ROWS = 10
 
 
 def explain(
-    machine: Machine, key: str, old: ModelSubject | None, new: ModelSubject, changes: Sequence[Change], ratio: float
-) -> Explanation:
-    """With no old side, it says where the time goes, and names no cause."""
+    machine: Machine,
+    old: ModelSubject | None,
+    new: ModelSubject,
+    question: Question,
+    graphs: tuple[Graph, Graph] | None,
+) -> ModelExplanation:
+    """`graphs` are those of the old and the new file."""
     machine.progress("profiling")
-    folder = _profile_folder(key)
+    folder, changes, ratio = _profile_folder(question.key), question.changes, question.ratio
+    old, new = old and replace(old, not_after=question.not_after), replace(new, not_after=question.not_after)
     subjects = {"old": old, "new": new} if old else {"new": new}
     paths = {name: folder / f"{name}.json" for name in subjects}
     if new.gpu:  # the two may not fit on it together
         profiles = [take_profiles(machine, [subjects[name]], [paths[name]])[0] for name in subjects]
     else:
         profiles = take_profiles(machine, list(subjects.values()), list(paths.values()))
-    differences = Differences(profiles[0] if old else Profile(folder, [], 0), profiles[-1])
+    differences = Differences(profiles[0] if old else Profile(folder, [], 0), profiles[-1], graphs)
     kinds = {type(change) for change in changes}
     shares = _shares(machine, old, new, ratio) if old and kinds >= {ModelChanged, RuntimeChanged} else None
     cleared = (ModelChanged, RuntimeChanged) if shares and shares["runtime"] < shares["model"] else (ModelChanged,)
     suspects = [change for change in changes if not isinstance(change, cleared)]
     # On other inputs every node differs, and none of them is the cause.
     workload = next((change for change in changes if isinstance(change, WorkloadChanged)), None)
-    return Explanation(
-        cause=(workload or differences.cause(suspects)) if old else None,
+    return ModelExplanation(
+        cause=(workload or differences.cause(suspects, ratio)) if old else None,
         shares=shares,
         operators=[
             OperatorTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), len(shift.old), len(shift.new))

@@ -2,15 +2,17 @@
 
 import bisect
 import contextlib
-import json
+import time
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pytest_ortperf.domain.explanations import Tensors
+import msgspec
+
+from pytest_ortperf.domain.model_causes import Tensors
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
@@ -44,6 +46,8 @@ class Node:
     """How often it runs in a call."""
     turns_us: list[float] = field(default_factory=list)
     """Its own time in a call, bodies left out: one figure for each turn."""
+    on_later_feeds: dict[int, tuple[Tensors, Tensors]] = field(default_factory=dict)
+    """Its inputs and outputs, by the index of the feed."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,21 @@ class Profile:
     """In the order in which they ran."""
     start_ms: float
     """Loading and the first call, which is when providers compile."""
+    feeds_us: Sequence[float] = ()
+    """The time of a call on each feed."""
+
+
+def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]:
+    """Both, with their nodes' shapes from the feed on which most time was gained."""
+    if len(new.feeds_us) < 2 or len(old.feeds_us) != len(new.feeds_us):
+        return old, new
+    feed = max(range(len(new.feeds_us)), key=lambda index: new.feeds_us[index] - old.feeds_us[index])
+
+    def on_that_feed(node: Node) -> Node:
+        inputs, outputs = node.on_later_feeds.get(feed, (node.inputs, node.outputs))
+        return replace(node, inputs=inputs, outputs=outputs)
+
+    return replace(old, nodes=[*map(on_that_feed, old.nodes)]), replace(new, nodes=[*map(on_that_feed, new.nodes)])
 
 
 def take_profiles(
@@ -81,45 +100,66 @@ def take_profiles(
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(side.ask(EndProfile()).path, path)
             side.worker.close()
-    return [
-        Profile(path, _read(path, side.subject.feed_count, cycles), (side.load_ns + side.first_ns[0]) / 1e6)
-        for side, path in zip(sides, paths, strict=True)
-    ]
+    return [_read(path, side, cycles) for side, path in zip(sides, paths, strict=True)]
 
 
-def _events(path: Path) -> Iterator[dict[str, Any]]:
-    """One a line, so that a large profile is never in memory whole."""
+class _Arguments(msgspec.Struct):
+    op_name: str = ""
+    node_index: str = ""
+    provider: str = ""
+    # Only a node's first runs need their shapes, and reading them all would take most of the time.
+    input_type_shape: msgspec.Raw = msgspec.Raw(b"[]")
+    output_type_shape: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Event(msgspec.Struct):
+    name: str
+    ts: int
+    dur: int
+    cat: str = ""
+    tid: int = 0
+    args: _Arguments = msgspec.field(default_factory=_Arguments)
+
+
+def _events(path: Path, not_after: float) -> Iterator[_Event]:
+    """One a line, so that a large profile is never in memory whole. Raises TimeoutError."""
+    decode = msgspec.json.Decoder(_Event).decode
     with path.open(errors="replace") as file:
         for line in file:
-            # onnxruntime doesn't escape node names, so a line with a quote in one is lost.
-            with contextlib.suppress(ValueError):
-                if isinstance(event := json.loads(line.strip().strip("[],"), strict=False), dict):
-                    yield event
+            if time.monotonic() > not_after:
+                raise TimeoutError
+            try:
+                yield decode(line.strip("[],\r\n"))
+            except ValueError:  # onnxruntime doesn't escape node names, so a line with a quote in one is lost
+                continue
 
 
-def _tensors(listed: Any) -> Tensors:
-    return tuple((kind, tuple(shape)) for entry in listed or () for kind, shape in entry.items())
+def _tensors(listed: msgspec.Raw) -> Tensors:
+    return tuple((kind, tuple(shape)) for entry in msgspec.json.decode(listed) for kind, shape in entry.items())
 
 
-def _read(path: Path, feeds: int, cycles_in_a_turn: int) -> list[Node]:
+def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
+    feeds = side.subject.feed_count
     calls_in_a_turn = feeds * cycles_in_a_turn
     nodes: dict[tuple[str, str, str], Node] = {}
     spans: list[tuple[int, int, int, tuple[str, str, str], int]] = []
-    starts = []
-    for order, event in enumerate(_events(path)):
-        arguments = event.get("args", {})
-        if event.get("name") == "model_run":
-            starts.append(event["ts"])
-        elif event.get("cat") == "Node" and event["name"].endswith(_KERNEL):
-            key = (event["name"].removesuffix(_KERNEL), arguments["op_name"], arguments.get("node_index", ""))
-            if key not in nodes:
-                tensors = (
-                    _tensors(arguments.get("input_type_shape")),
-                    _tensors(arguments.get("output_type_shape")),
-                )
-                nodes[key] = Node(key[0], _COMPILED.sub("Compiled", key[1]), arguments.get("provider", ""), *tensors)
+    starts: list[int] = []
+    calls_us: list[int] = []
+    for order, event in enumerate(_events(path, side.subject.not_after)):
+        if event.name == "model_run":  # which is written after its nodes
+            starts.append(event.ts)
+            calls_us.append(event.dur)
+        elif event.cat == "Node" and event.name.endswith(_KERNEL):
+            given = event.args
+            key = (event.name.removesuffix(_KERNEL), given.op_name, given.node_index)
+            if key not in nodes or (0 < len(starts) < feeds and len(starts) not in nodes[key].on_later_feeds):
+                tensors = _tensors(given.input_type_shape), _tensors(given.output_type_shape)
+                if key in nodes:
+                    nodes[key].on_later_feeds[len(starts)] = tensors
+                else:
+                    nodes[key] = Node(key[0], _COMPILED.sub("Compiled", key[1]), given.provider, *tensors)
             # A body's nodes are written before the node that holds them, hence the order reversed.
-            spans.append((event["ts"], -event["dur"], -order, key, event.get("tid", 0)))
+            spans.append((event.ts, -event.dur, -order, key, event.tid))
     own_us = {key: [0.0] * max(1, len(starts)) for key in nodes}
     counts = dict.fromkeys(nodes, 0)
     holders: dict[int, list[tuple[int, tuple[str, str, str]]]] = {}
@@ -141,4 +181,5 @@ def _read(path: Path, feeds: int, cycles_in_a_turn: int) -> list[Node]:
         # Calls differ when feeds do, or when a branch is taken only now and then; else the least is the truest.
         steady = feeds == 1 and not node.inside
         node.turns_us = [max(0.0, min(turn) if steady else sum(turn) / len(turn)) for turn in turns]
-    return list(nodes.values())
+    feeds_us = [min(calls_us[feed::feeds], default=0) for feed in range(feeds)]
+    return Profile(path, list(nodes.values()), (side.load_ns + side.first_ns[0]) / 1e6, feeds_us)

@@ -1,0 +1,1 @@
+"""Finding why a test's code got slower."""
