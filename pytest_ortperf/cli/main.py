@@ -12,10 +12,11 @@ _COMMANDS = {
     "doctor": "check this machine: runtimes, providers, cores, and the smallest slowdown it can catch",
     "runtimes": "prepare, list or remove the cached builds of onnxruntime",
     "baselines": "list, diff, accept, merge or prune baselines",
-    "tune": "find a model's fastest configuration",
+    "tune": "find the fastest configuration of a model, or of a test's code",
+    "capture": "run a Python program, and save a sample of what it feeds its models",
     "report": "make Markdown, HTML or CSV from JSON reports",
     "history": "each case's latency over the git history of its baseline",
-    "bisect": "find the commit, or the onnxruntime release, that slowed a model",
+    "bisect": "find the commit, or the release of a package, that slowed a model or a test",
 }
 
 

@@ -41,7 +41,7 @@ class TuneArguments:
 
 
 def define_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_path", nargs="?", metavar="MODEL")
+    parser.add_argument("model_path", nargs="?", metavar="MODEL|TEST_ID")
     parser.add_argument("--objective", default="median", metavar="|".join(_OBJECTIVES))
     parser.add_argument("--latency-limit", metavar="20ms", help="the p99 that a configuration must keep under")
     add_flags(
@@ -93,7 +93,7 @@ def read_arguments(arguments: argparse.Namespace) -> TuneArguments:
     sources = (_from_json(arguments.input_json) if arguments.input_json else {}, typed)
     old = {key: text for source in sources for key, value in source.items() if (text := _as_text(value))}
     if not (model := arguments.model_path or old.get("model")):
-        raise UsageError("Name the model to tune: ortperf tune model.onnx.")
+        raise UsageError("Name the model to tune, or a test: ortperf tune model.onnx.")
     objective = arguments.objective.lower()
     if objective not in _OBJECTIVES:
         raise UsageError(

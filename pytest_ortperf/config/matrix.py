@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ortperf.config import model_refs, options, providers
@@ -76,7 +77,9 @@ class Matrix:
         settings: Settings,
         found_providers: Callable[[RuntimeSpec], Sequence[Provider]],
         free_names: Callable[[ModelRef], FreeNames | None],
+        takes_inputs: Callable[[ModelRef, Path], bool] = lambda model, path: True,
     ) -> None:
+        self._takes_inputs = functools.cache(takes_inputs)
         self._settings = settings
         self._flags = settings.flag_axes
         self._found_providers = found_providers
@@ -126,11 +129,14 @@ class Matrix:
         kind: Case = Case(),
     ) -> list[Case]:
         """`kind` has what all the cases share."""
-        merged = merged or marked.axes.over(self._flags).over(self._settings.file_axes)
-        rules = functools.reduce(Rules.updated, marked.rules, self._settings.rules)
         cases: list[Case] = []
         for model in (models.values if models else ()) or (None,):
-            for base, settings in self._bases(replace(kind, model=model, rules=rules), merged, marked):
+            own = self._settings.for_model(model)
+            axes = merged or marked.axes.over(self._flags).over(own.file_axes)
+            rules = functools.reduce(Rules.updated, marked.rules, own.rules)
+            if model and rules.inputs == self._settings.rules.inputs:
+                rules = replace(rules, inputs=self._inputs_for(model, rules.inputs))
+            for base, settings in self._bases(replace(kind, model=model, rules=rules), axes, marked, own.model_names):
                 if len(cases) + math.prod(len(item.choice.values) for item in settings) > MOST_CASES:
                     raise UsageError(
                         f"{owner} has more than {MOST_CASES:,} cases, which is the limit. "
@@ -145,10 +151,31 @@ class Matrix:
                 raise UsageError(f"Duplicate id {owner}[{label}]: an axis has the same value twice. Remove one.")
         return cases
 
-    def _bases(self, kind: Case, merged: Axes, marked: Marked) -> Iterator[tuple[Case, list[_Setting]]]:
+    def _inputs_for(self, model: ModelRef, shared: tuple[Path, ...]) -> tuple[Path, ...]:
+        """Of several inputs for several models, each goes to those that it fits.
+
+        One that fits none goes to all, and a model that none fits gets them all, so that the mismatch is reported.
+        """
+        models = self.default_models.values if len(shared) > 1 and self.default_models else ()
+        if len(models) < 2 or model not in models:
+            return shared
+        others = {
+            path
+            for path in shared
+            if not self._takes_inputs(model, path) and any(self._takes_inputs(other, path) for other in models)
+        }
+        return tuple(path for path in shared if path not in others) or shared
+
+    def _bases(
+        self, kind: Case, merged: Axes, marked: Marked, model_names: frozenset[str]
+    ) -> Iterator[tuple[Case, list[_Setting]]]:
         """A case for each runtime, provider and thread count, with the settings still to multiply in."""
         model, rules = kind.model, kind.rules
-        own_names = {*marked.axes.dims, *(name for layer in marked.rules for name in layer.get("shape", ()))}
+        own_names = {
+            *model_names,
+            *marked.axes.dims,
+            *(name for layer in marked.rules for name in layer.get("shape", ())),
+        }
         free = self._free_names(model) if model and (merged.dims or rules.shape) else None
         dims = merged.dims
         if free:

@@ -1,17 +1,19 @@
 """The settings of a run, from `[tool.ortperf]` and the flags."""
 
 import contextlib
+import functools
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_ortperf.config import axes, rules
+from pytest_ortperf.config import axes, model_refs, rules
 from pytest_ortperf.config.axes import Axes, Choice, as_list, is_list
 from pytest_ortperf.config.flags import FLAGS
+from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import absolute, find_root, misplaced_settings
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
@@ -25,6 +27,16 @@ REPORTS = ("json", "markdown", "html", "csv")
 _NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
 _FILE_KEYS = [*FLAGS, "models", "runtimes"]
 _PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
+_MODEL_KEYS = ["path", "eps", "threads", "env", "option", "dim", *(name.replace("_", "-") for name in rules.PARSERS)]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """What an entry of `models` sets for its own models."""
+
+    path: str
+    axes: Axes
+    rules: Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +47,10 @@ class Settings:
     file_axes: Axes = field(default_factory=Axes)
     flag_axes: Axes = field(default_factory=Axes)
     rules: Rules = field(default_factory=Rules)
-    flag_shapes: frozenset[str] = frozenset()
+    flag_rules: Mapping[str, Any] = field(default_factory=dict)
+    model_settings: tuple[ModelSettings, ...] = ()
+    model_names: frozenset[str] = frozenset()
+    """In the settings for one model, the dimensions and inputs that its own entry names."""
     runtimes: Mapping[str, RuntimeSpec] = field(default_factory=dict)
     require_eps: tuple[Provider, ...] = ()
     code: bool = False
@@ -49,6 +64,31 @@ class Settings:
     reports: Mapping[str, Path] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
 
+    @property
+    def flag_shapes(self) -> frozenset[str]:
+        return frozenset(self.flag_rules.get("shape", ()))
+
+    @functools.cached_property
+    def _by_model(self) -> dict[ModelRef, list[ModelSettings]]:
+        found: dict[ModelRef, list[ModelSettings]] = {}
+        for own in self.model_settings:
+            with contextlib.suppress(UsageError):  # which is reported if the file's models are gated
+                for model in model_refs.expand(own.path, self.root, self.root):
+                    found.setdefault(model, []).append(own)
+        return found
+
+    def for_model(self, model: ModelRef | None) -> "Settings":
+        """A model's own entries win over the rest of the file, and the flags over both."""
+        settings = self
+        for own in self._by_model.get(model, ()) if model else ():
+            settings = replace(
+                settings,
+                file_axes=own.axes.over(settings.file_axes),
+                rules=settings.rules.updated(own.rules).updated(self.flag_rules),
+                model_names=settings.model_names | {*own.axes.dims, *own.rules.get("shape", ())},
+            )
+        return settings
+
 
 def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = "--ort-") -> Settings:
     """`flags` holds those that were given, by their names in `FLAGS`."""
@@ -57,6 +97,7 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
     notices = _check_for_misplaced_settings(root, is_gating=bool(table or flags))
     named = _named_runtimes(table.pop("runtimes", {}), root, notices)
     settings = Settings(root=root, working_folder=working_folder, baselines=root / "baselines", runtimes=named)
+    model_settings = _take_model_settings(table, root, notices)
     from_file = _Source(table, lambda key: f"[tool.ortperf] {key}", root, notices)
     from_flags = _Source(flags, lambda key: prefix + key, working_folder, notices)
     runtimes = flags.get("runtime") or []
@@ -74,7 +115,8 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
         settings,
         file_axes=from_file.axes(named),
         flag_axes=from_flags.axes(named),
-        flag_shapes=frozenset(from_flags.rules().get("shape", ())),
+        flag_rules=from_flags.rules(),
+        model_settings=model_settings,
         notices=tuple(dict.fromkeys(notices)),
     )
 
@@ -197,18 +239,34 @@ def _read_table(root: Path) -> dict[str, Any]:
     table = tools.get("ortperf", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
         raise UsageError("tool.ortperf in pyproject.toml is not a table. Write it under [tool.ortperf].")
+    return _with_known_keys(table, _FILE_KEYS, f"[tool.ortperf] in {root / 'pyproject.toml'}")
+
+
+def _with_known_keys(table: Mapping[str, Any], known: Sequence[str], place: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, value in table.items():
         key = _PLURALS.get(written, written.replace("_", "-"))
-        if key not in _FILE_KEYS:
+        if key not in known:
+            remedy = "Keys are the flags' names without --ort-." if known is _FILE_KEYS else f"Use {', '.join(known)}."
             raise UsageError(
-                f"[tool.ortperf] in {root / 'pyproject.toml'}: unknown key {written!r}."
-                f"{did_you_mean(key.removeprefix('ort-'), _FILE_KEYS)} Keys are the flags' names without --ort-."
+                f"{place}: unknown key {written!r}.{did_you_mean(key.removeprefix('ort-'), known)} {remedy}"
             )
         if key in values:
-            raise UsageError(f"[tool.ortperf] sets {key} twice, under two spellings. Keep one.")
+            raise UsageError(f"{place} sets {key} twice, under two spellings. Keep one.")
         values[key] = value
     return values
+
+
+def _take_model_settings(table: dict[str, Any], root: Path, notices: list[str]) -> tuple[ModelSettings, ...]:
+    """Reads the entries of `models` that are tables, and leaves only their paths there."""
+    entries, found = table.get("model"), []
+    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        if isinstance(entry, dict):
+            values = _with_known_keys(entry, _MODEL_KEYS, "[[tool.ortperf.models]]")
+            path = table["model"][index] = _text(values.pop("path", None), "[[tool.ortperf.models]] path")
+            source = _Source(values, functools.partial("[[tool.ortperf.models]] {}: {}".format, path), root, notices)
+            found.append(ModelSettings(path, source.axes({}), source.rules()))
+    return tuple(found)
 
 
 def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, RuntimeSpec]:

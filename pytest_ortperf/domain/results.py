@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.code_causes import FunctionTimes, PartTimes
+from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.model_causes import NodeTimes, OperatorTimes
 from pytest_ortperf.domain.records import Figure, Positive, Record
 from pytest_ortperf.domain.traces import SessionTrace

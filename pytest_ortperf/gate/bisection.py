@@ -1,4 +1,4 @@
-"""Finding the step, in a row of versions, at which a model got slower."""
+"""Finding the step, in a row of versions, at which something got slower."""
 
 import math
 from collections.abc import Callable, Sequence

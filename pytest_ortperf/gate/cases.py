@@ -96,7 +96,9 @@ def run_case(project: Project, job: Job) -> Conclusion:
         if rules.explain or (found.judgement.verdict is Verdict.REGRESSED and found.old_sides):
             try:
                 key = f"{settings.root}/{job.id}"
-                conclusion.explanation = explain(target, key, found.plan, found.judgement, found.old_sides, found.seconds)
+                conclusion.explanation = explain(
+                    target, key, found.plan, found.judgement, found.old_sides, found.seconds
+                )
             except (OrtperfError, OSError) as error:  # the verdict stands without it
                 conclusion.notes.append(notes.ProfilingFailed(error))
         if job.keep_outputs:

@@ -21,7 +21,7 @@ from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system.git import Repository
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.model.inputs import shapes
+from pytest_ortperf.targets.model.inputs import real_inputs, shapes
 from pytest_ortperf.targets.model.target import OtherModel
 
 if TYPE_CHECKING:
@@ -124,3 +124,10 @@ class Project:
         if graph is None:
             return None
         return FreeNames(frozenset(shapes.free_dims(graph)), frozenset(item.name for item in graph.inputs))
+
+    def takes_inputs(self, ref: ModelRef, path: Path) -> bool:
+        try:
+            graph = self.models.reader.graph(self.models.path_of(ref))
+            return graph is None or bool(real_inputs.from_files([path], graph))
+        except UsageError:
+            return False

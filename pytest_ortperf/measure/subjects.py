@@ -83,6 +83,14 @@ class Subject(ABC):
         """Forget what the provider has compiled for it. Returns whether another build could run faster."""
         return False
 
+    def tuned(self, runtime: Runtime, provider: Provider, threads: int | None, options: Mapping[str, str]) -> Self:
+        """As one of the tuner's candidates. `options` go on top of its own."""
+        return replace(self, runtime=runtime, provider=provider, threads=threads, options={**self.options, **options})
+
+    def reseeded(self) -> Self:
+        """With other random numbers inside it, and the same inputs."""
+        return self
+
     def on_cpu(self) -> Self:
         return replace(self, provider=CPU, gpu=None, options={**self.options, "io_binding": "false"})
 

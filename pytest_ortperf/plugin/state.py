@@ -66,4 +66,9 @@ class PluginState:
 
     @functools.cached_property
     def matrix(self) -> Matrix:
-        return Matrix(self.settings, self.machine.found_providers, lambda model: self.project.free_names(model))
+        return Matrix(
+            self.settings,
+            self.machine.found_providers,
+            lambda model: self.project.free_names(model),
+            lambda model, path: self.project.takes_inputs(model, path),
+        )

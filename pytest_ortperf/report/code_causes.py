@@ -40,13 +40,19 @@ def _reason(reason: why.Reason) -> str:
         case why.BuiltInTheCall(model, 0, count) if count <= 1:
             return f"a session of {model} is now built inside the timed call"
         case why.BuiltInTheCall(model, old_count, new_count):
-            return f"sessions of {model} are built inside the timed call more often ({old_count:.3g} -> {new_count:.3g})"
+            return (
+                f"sessions of {model} are built inside the timed call more often ({old_count:.3g} -> {new_count:.3g})"
+            )
         case why.BuildSlower(model):
             return f"building the session of {model} inside the timed call takes longer"
         case why.RunsMoreOften(model, old, new):
             was, now = (sum(one.count for one in runs) for runs in (old, new))
             shapes = _shapes_of(old, new) if old else ("", "")
-            fed = f", fed {shapes[1]} in place of {shapes[0]}" if len(new) == len(old) == 1 and len(set(shapes)) > 1 else ""
+            fed = (
+                f", fed {shapes[1]} in place of {shapes[0]}"
+                if len(new) == len(old) == 1 and len(set(shapes)) > 1
+                else ""
+            )
             return f"{model} runs more often ({was:.4g} run{'s' * (was != 1)} -> {now:.4g}){fed}"
         case why.FedOtherwise(model, old, new):
             was_fed, is_fed = _shapes_of(old, new)
@@ -119,7 +125,7 @@ def _times(count: float) -> str:
 
 def explanation_rows(explanation: why.CodeExplanation) -> list[tuple[str, str]]:
     has_old = "old" in explanation.sessions
-    parts = sorted(explanation.parts, key=lambda part: (part.old_ms - part.new_ms))[:_PARTS_LISTED]
+    parts = sorted(explanation.parts, key=lambda part: part.old_ms - part.new_ms)[:_PARTS_LISTED]
     labels = {"runs": "runs of {}", "builds": "building {}", "python": "Python"}
     split = ", ".join(
         f"{labels[part.part].format(part.model)} {f'{format_ms(part.old_ms)} -> ' * has_old}{format_ms(part.new_ms)}"

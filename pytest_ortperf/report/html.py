@@ -11,7 +11,7 @@ from pytest_ortperf.report import phrases
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
-def _page(script: str, data: object) -> str:
+def _page(data: object, *scripts: str) -> str:
     def own(name: str) -> str:
         return resources.files(__package__).joinpath("page", name).read_text(encoding="utf-8")
 
@@ -30,8 +30,7 @@ def _page(script: str, data: object) -> str:
 <noscript>This report needs JavaScript.</noscript>
 <script type="application/json" id="data">{embedded}</script>
 <script>{plotly}</script>
-<script>{own("page.js")}
-{own(script)}</script>
+<script>{"".join(map(own, ("page.js", *scripts)))}</script>
 </body>
 </html>
 """
@@ -56,12 +55,12 @@ def render(report: Report) -> str:
         "facts": list(filter(None, facts)),
         "notes": phrases.run_notes(report),
     }
-    return _page("run.js", data | {"cases": cases})
+    return _page(data | {"cases": cases}, "code.js", "run.js")
 
 
 def render_history(series: list[object]) -> str:
-    return _page("history.js", series)
+    return _page(series, "history.js")
 
 
 def render_tuning(model: str, objective: str, entries: list[object], conclusion: list[str]) -> str:
-    return _page("tuning.js", {"model": model, "objective": objective, "entries": entries, "conclusion": conclusion})
+    return _page({"model": model, "objective": objective, "entries": entries, "conclusion": conclusion}, "tuning.js")

@@ -21,7 +21,7 @@ from pytest_ortperf.report.notes import describe_not_made
 
 _NOTHING_COMPARED = "Nothing was compared"
 # A profile of calls says nothing about these.
-_NOT_IN_A_PROFILE = (Metric.SIZE, Metric.MEMORY, Metric.LOAD)
+NOT_IN_A_PROFILE = (Metric.SIZE, Metric.MEMORY, Metric.LOAD)
 
 
 class Commands(NamedTuple):
@@ -157,7 +157,7 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
         metrics, figures = {answer.check.metric for answer in answers}, _figures(answers)
         if metrics == {Metric.MEAN}:
             figures += ", so some calls are much slower than the typical one"
-        cause = found.explanation.cause if found.explanation and metrics.difference(_NOT_IN_A_PROFILE) else None
+        cause = found.explanation.cause if found.explanation and metrics.difference(NOT_IN_A_PROFILE) else None
         if against is Against.OLD_SIDE and workload and metrics != {Metric.SIZE}:
             cause = workload
         opening = "Regressed"

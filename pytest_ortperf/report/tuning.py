@@ -31,7 +31,8 @@ def _marks(entry: Entry) -> str:
     return ", ".join(name for name, holds in marks.items() if holds)
 
 
-def conclusion(tuning: Tuning, objective: str) -> list[str]:
+def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
+    """`defaults` says what the search started from."""
     ranking, pick, gain = tuning.ranking, tuning.pick, tuning.gain
     lines = ["Interrupted: this is the best so far."] if tuning.interrupted else []
     lines += ["The time budget ended the search early."] if tuning.out_of_time else []
@@ -47,15 +48,13 @@ def conclusion(tuning: Tuning, objective: str) -> list[str]:
     if gain:
         change = format_change(math.exp(sign * gain.estimate), *sorted(math.exp(sign * bound) for bound in gain[1:]))
         opening = (
-            "Against onnxruntime's defaults"
-            if tuning.beats_defaults
-            else "Nothing beats onnxruntime's defaults for certain. Against them"
+            f"Against {defaults}" if tuning.beats_defaults else f"Nothing beats {defaults} for certain. Against them"
         )
         lines.append(f"{opening}, in fresh processes: {objective} {change}.")
     elif pick == tuning.defaults:
-        lines.append("Nothing beats onnxruntime's defaults.")
+        lines.append(f"Nothing beats {defaults}.")
     else:
-        lines.append("Its gain over onnxruntime's defaults is not confirmed.")
+        lines.append(f"Its gain over {defaults} is not confirmed.")
     if tuning.ties:
         lines.append(
             f"It ties with {', '.join(one.name for one in tuning.ties[:4])}{', ...' * (len(tuning.ties) > 4)}."

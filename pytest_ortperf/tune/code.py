@@ -1,13 +1,14 @@
 """A configuration as things to run: Python, a tuner command, and settings for the gate."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
-from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.environments.sessions import session_spec
-from pytest_ortperf.targets.model.subject import ModelSubject
+from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.tune.space import Candidate
 
 _RUN = """
@@ -62,7 +63,7 @@ _TRY_FEED = """\
 """
 
 
-def python_source(subject: ModelSubject, title: str, input_names: list[str] | None) -> str:
+def python_source(subject: Subject, model: Path, title: str, input_names: list[str] | None) -> str:
     """A program that stands alone. With `input_names`, it also runs the inputs.npz beside it."""
     spec = session_spec(subject.runtime, subject.provider, subject.options, subject.threads)
     lines = [f"# {one_line(title)}", f"# Measured on {subject.runtime.label}.", "import os", ""]
@@ -73,7 +74,7 @@ def python_source(subject: ModelSubject, title: str, input_names: list[str] | No
     lines += [
         *([f"import {spec['plugin']} as plugin"] if spec["plugin"] else []),
         "",
-        f"MODEL = {str(subject.model)!r}",
+        f"MODEL = {str(model)!r}",
     ]
     body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts.libraries else []
     body.append("options = ort.SessionOptions()")
@@ -103,18 +104,17 @@ def python_source(subject: ModelSubject, title: str, input_names: list[str] | No
     return "\n".join(lines)
 
 
-def flags(candidate: Candidate) -> list[str]:
-    """The tuner's flags that leave only this candidate's axes."""
+def flags(candidate: Candidate, usual: Mapping[str, str]) -> list[str]:
+    """The tuner's flags that leave only this candidate's axes. `usual` has the options that it leaves alone."""
     words = [f"--eps={candidate.provider.name}", f"--threads={candidate.threads or 'default'}"]
-    options = {"execution_mode": "sequential", "opt_level": "all", "spinning": "true", "io_binding": "false"}
-    for kind, settings in (("option", options | candidate.settings("option")), ("env", candidate.settings("env"))):
+    for kind, settings in (("option", dict(usual) | candidate.settings("option")), ("env", candidate.settings("env"))):
         words += [f"--{kind}={key}=" + value.replace(",", "\\,") for key, value in settings.items()]
     return words + ([f"--callers={candidate.callers}"] if candidate.callers > 1 else [])
 
 
 def gate_settings(
     candidate: Candidate,
-    subject: ModelSubject,
+    subject: Subject,
     model: str,
     dims: dict[str, int],
     shapes: dict[str, str],
@@ -146,3 +146,12 @@ def gate_settings(
                 f"{key} = {{ " + ", ".join(f"{text(name)} = {text(value)}" for name, value in table.items()) + " }"
             )
     return "\n".join(lines)
+
+
+def gate_markers(candidate: Candidate, subject: Subject, own: Provider) -> str:
+    """The markers that force this configuration on a test's code, which chooses the provider `own`."""
+    lines = [f"ort_eps({candidate.provider.name!r})"] if candidate.provider != own or own.is_accelerator else []
+    lines += [f"ort_threads({subject.threads})"] if subject.threads else []
+    lines += [f"ort_options({dict(subject.options)!r})"] if subject.options else []
+    lines += [f"ort_env(**{candidate.settings('env')!r})"] if candidate.settings("env") else []
+    return "\n".join(f"@pytest.mark.{line}" for line in lines)

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
@@ -13,17 +14,19 @@ from pytest_ortperf.domain.statistics import middle_mean, quantile
 from pytest_ortperf.domain.units import format_fraction
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, outputs
+from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.scores import without_drift
-from pytest_ortperf.measure.sides import OutputFile, Side, try_once
-from pytest_ortperf.measure.subjects import gpu_for, lease
+from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
+from pytest_ortperf.measure.subjects import Subject, gpu_for, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
 from pytest_ortperf.system import host
-from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Effort
 from pytest_ortperf.tune.space import Candidate
 from pytest_ortperf.worker.messages import Served
 
+S = TypeVar("S", bound=Subject)
 # With more processes in a heat, a round of turns would outlast the machine's changes of speed.
 _MOST_AT_ONCE = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
@@ -41,40 +44,48 @@ class Goal:
     outputs_limit: float = 0.01
 
 
-class WorkerMeasurer:
-    def __init__(self, machine: Machine, base: ModelSubject, model_bytes: int, goal: Goal) -> None:
+class WorkerMeasurer(Generic[S]):
+    def __init__(self, machine: Machine, base: S, model_bytes: int, goal: Goal) -> None:
         """`base` is the reference: what a candidate doesn't set is as there."""
         self._machine, self._base, self._goal = machine, base, goal
         self.most_at_once = max(2, min(_MOST_AT_ONCE, host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)))
         self._checked: set[Candidate] = set()
         self._heats = 0
         self._expected = self._outputs_of(base)
-        again = self._outputs_of(replace(base, seed=base.seed + 1))
-        self.checks_outputs = outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
-        """False for a model whose outputs are random."""
+        again = self._outputs_of(base.reseeded())
+        self.checks_outputs = bool(self._expected) and (
+            outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
+        )
+        """False for outputs that are random, or can't be compared."""
+        self.one_at_a_time = base.may_clash and self._clashes()
+        """Two of its processes can't be alive together."""
+
+    def _clashes(self) -> bool:
+        pairs = Pairs(self._machine, replace(self._base), self._base, Needs(), {})
+        with pairs.open():
+            return pairs.one_at_a_time
 
     def now(self) -> float:
         return self._machine.now()
 
-    def subject(self, candidate: Candidate) -> ModelSubject:
-        options = {**self._base.options, **candidate.settings("option")}
-        env = {**self._base.env, **candidate.settings("env")}
-        return replace(
-            self._base,
-            runtime=self._machine.builds.get(candidate.runtime),
-            provider=candidate.provider,
-            threads=candidate.threads,
-            options=options,
-            env=env,
-            gpu=gpu_for(self._machine.gpus, candidate.provider, options, env),
-        )
+    def subject(self, candidate: Candidate) -> S:
+        runtime, provider = self._machine.builds.get(candidate.runtime), candidate.provider
+        subject = self._base.tuned(runtime, provider, candidate.threads, candidate.settings("option"))
+        env = {**subject.env, **candidate.settings("env")}
+        return replace(subject, env=env, gpu=gpu_for(self._machine.gpus, provider, subject.options, env))
 
-    def _outputs_of(self, subject: ModelSubject) -> outputs.Outputs:
-        file = OutputFile(self._machine.scratch / "outputs")
+    def _outputs_of(self, subject: S) -> outputs.Outputs:
+        file = self._output_file()
         try_once(self._machine, subject, file)
-        return outputs.read_outputs(file.path)
+        return outputs.read_outputs(file.path) if file.path.exists() else []
+
+    def _output_file(self) -> OutputFile:
+        (path := self._machine.scratch / "outputs").unlink(missing_ok=True)
+        return OutputFile(path)
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
+        if self.one_at_a_time and len(candidates) > 1:
+            return {candidate: self.heat([candidate], effort)[candidate] for candidate in candidates}
         # Each heat starts with another candidate, since the order of loading has a bias.
         self._heats += 1
         shift = self._heats % max(1, len(candidates))
@@ -99,15 +110,16 @@ class WorkerMeasurer:
 
     def _run(
         self,
-        subjects: Mapping[Candidate, ModelSubject],
+        subjects: Mapping[Candidate, S],
         effort: Effort,
         results: dict[Candidate, Observation | OrtperfError],
     ) -> None:
         callers = max(candidate.callers for candidate in subjects)
         with lease(self._machine.leases, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
             sides: dict[Candidate, Side] = {}
-            for candidate, subject in subjects.items():
-                side = stack.enter_context(Side(self._machine.launcher, subject, cores))
+            seed, launcher = new_seed(), self._machine.launcher
+            started = {one: stack.enter_context(Side(launcher, subjects[one], cores, seed)) for one in subjects}
+            for candidate, side in started.items():
                 if fault := self._start(candidate, side):
                     results[candidate] = fault
                     side.worker.close()
@@ -118,7 +130,7 @@ class WorkerMeasurer:
                 results |= self._observe(sides, effort)
 
     def _start(self, candidate: Candidate, side: Side) -> OrtperfError | None:
-        file = OutputFile(self._machine.scratch / "outputs") if candidate not in self._checked else None
+        file = self._output_file() if candidate not in self._checked else None
         side.start(file)
         self._checked.add(candidate)
         if file and self.checks_outputs:

@@ -14,11 +14,11 @@ from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs, run_alone
+from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.operators.profiles import take_profiles
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.tune import code
-from pytest_ortperf.tune.measuring import WorkerMeasurer
 from pytest_ortperf.tune.search import Tuning
 from pytest_ortperf.tune.space import Candidate
 
@@ -99,10 +99,11 @@ def entries(tuning: Tuning, objective: str, command: Callable[[Candidate], str])
     return found
 
 
-def code_snippet(measurer: WorkerMeasurer, candidate: Candidate) -> CodeSnippet:
-    subject = measurer.subject(candidate)
+def code_snippet(subject: Subject, model: Path, candidate: Candidate) -> CodeSnippet:
     variables = {name: value for name, value in subject.env.items() if value is not None}
-    return CodeSnippet(candidate.provider.full_name, variables, code.python_source(subject, candidate.name, None))
+    return CodeSnippet(
+        candidate.provider.full_name, variables, code.python_source(subject, model, candidate.name, None)
+    )
 
 
 def look_closer(machine: Machine, subject: ModelSubject, entry: Entry, profile_path: Path) -> list[list[object]]:

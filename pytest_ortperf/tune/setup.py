@@ -1,7 +1,7 @@
 """From settings and a model to the space to search and the case to start from."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config import providers
@@ -18,9 +18,50 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.tune.space import BUILT_IN, Knob, Space, Values, ladder
+from pytest_ortperf.tune.space import BUILT_IN, COMMON, Knob, Space, Values, ladder
 
 _HEAVY = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Attention", "Einsum", "Loop", "Pool")
+# onnxruntime's own values of the options that the tuner turns.
+_USUAL = {"execution_mode": "sequential", "opt_level": "all", "spinning": "true", "io_binding": "false"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What is being tuned, as far as it limits the search."""
+
+    has_branches: bool
+    takes_binding: bool = False
+    """False for code, which makes its own calls."""
+    can_bind: bool = False
+    fixed_shapes: bool = False
+    own_options: Mapping[str, str] = field(default_factory=dict)
+    """What code has chosen for itself, of the options that the tuner turns."""
+
+    @property
+    def usual(self) -> dict[str, str]:
+        """The value of each such option when the tuner leaves it alone."""
+        return {key: value for key, value in _USUAL.items() if self.takes_binding or key != "io_binding"} | dict(
+            self.own_options
+        )
+
+
+def traits_of_a_model(graph: Graph, feed_count: int) -> Traits:
+    can_bind = all(
+        item.kind == "tensor"
+        and item.element in ELEMENTS
+        and ELEMENTS[item.element].native
+        and ELEMENTS[item.element].family != "string"
+        for item in graph.inputs
+    )
+    return Traits(has_branches=has_branches(graph), takes_binding=True, can_bind=can_bind, fixed_shapes=feed_count == 1)
+
+
+def traits_of_code(graphs: Sequence[Graph | None], chosen: Sequence[Mapping[str, str]]) -> Traits:
+    """`chosen` has the options of each session."""
+    own = {key: value for options in chosen for key, value in options.items() if key in _USUAL}
+    if any(options.get("session.intra_op.allow_spinning") == "0" for options in chosen):
+        own["spinning"] = "false"
+    return Traits(has_branches=any(graph is None or has_branches(graph) for graph in graphs), own_options=own)
 
 
 def reference_case(settings: Settings, model: ModelRef) -> Case:
@@ -43,7 +84,8 @@ def reference_case(settings: Settings, model: ModelRef) -> Case:
         dims={name: int(choice.values[0] or 0) for name, choice in axes.dims.items()},
         rules=settings.rules,
         optional_names=frozenset(
-            {*settings.file_axes.dims, *settings.rules.shape} - {*settings.flag_axes.dims, *settings.flag_shapes}
+            {*settings.file_axes.dims, *settings.rules.shape}
+            - {*settings.model_names, *settings.flag_axes.dims, *settings.flag_shapes}
         ),
     )
 
@@ -85,7 +127,7 @@ def _working(machine: Machine, settings: Settings, case: Case, notes: list[str])
 
 
 def make_space(
-    machine: Machine, settings: Settings, case: Case, graph: Graph, feed_count: int, objective: str, notes: list[str]
+    machine: Machine, settings: Settings, case: Case, traits: Traits, objective: str, notes: list[str]
 ) -> Space:
     flags, cores = settings.flag_axes, host.usable_cores()
     merged = flags.over(settings.file_axes)
@@ -100,8 +142,14 @@ def make_space(
         for knob, values in axes.items()
     }
     narrowed = {key: choice.values for key, choice in flags.options.items() if key in BUILT_IN}
+    if "io_binding" in narrowed and not traits.takes_binding:
+        raise UsageError("io_binding can't be forced on code, which makes its own calls. Drop it.")
     modes, inter = narrowed.pop("execution_mode", None), narrowed.pop("inter_threads", None)
-    usual = {"opt_level": "all", "spinning": "true", "io_binding": "false"}
+    usual = traits.usual
+    # Where code has left onnxruntime's value, going back to it is one more thing to try.
+    for key in traits.own_options.keys() - flags.options.keys():
+        values = (_USUAL[key], *COMMON.get(key, ()))
+        axes["option", key] = (None, *(value for value in values if value not in (None, usual[key])))
     axes |= {
         ("option", key): tuple(None if value == usual.get(key) else value for value in values)
         for key, values in narrowed.items()
@@ -119,17 +167,11 @@ def make_space(
         inter_threads=[int(count or 0) or cores for count in inter] if inter else None,
         modes=[mode or "sequential" for mode in modes]
         if modes
-        else ["sequential", *(["parallel"] if inter or has_branches(graph) else [])],
+        else ["sequential", *(["parallel"] if inter or traits.has_branches else [])],
         callers=callers if objective == "throughput" else [1],
         axes=axes,
-        can_bind=all(
-            item.kind == "tensor"
-            and item.element in ELEMENTS
-            and ELEMENTS[item.element].native
-            and ELEMENTS[item.element].family != "string"
-            for item in graph.inputs
-        ),
-        fixed_shapes=feed_count == 1,
+        can_bind=traits.can_bind,
+        fixed_shapes=traits.fixed_shapes,
     )
     for key in flags.options:
         if (owner := option_names.provider_of(key)) and all(provider.name != owner for provider, _ in space.providers):

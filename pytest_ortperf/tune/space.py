@@ -13,7 +13,7 @@ Values = tuple[str | None, ...]
 Knob = tuple[str, str]
 """`option` or `env`, and a name."""
 
-_COMMON: dict[str, Values] = {
+COMMON: dict[str, Values] = {
     "opt_level": (None, "extended", "basic", "disable"),
     "spinning": (None, "false"),
     "io_binding": (None, "true"),
@@ -29,7 +29,7 @@ _OWN: dict[str, dict[str, Values]] = {
     "openvino": {"load_config": (None, *_HINTS)},
 }
 BUILT_IN = {
-    *_COMMON,
+    *COMMON,
     "execution_mode",
     "inter_threads",
     *(f"{name}.{key}" for name, own in _OWN.items() for key in own),
@@ -101,7 +101,7 @@ class Space:
 
     def knobs(self, provider: Provider) -> dict[Knob, Values]:
         own = {f"{provider.name}.{key}": values for key, values in _OWN.get(provider.name, {}).items()}
-        knobs = {("option", key): values for key, values in (_COMMON | own).items()}
+        knobs = {("option", key): values for key, values in (COMMON | own).items()}
         if any(name.startswith("ORT_TENSORRT_") for _, name in self.axes):
             # TensorRT ignores its variables once it is given an option.
             knobs = {knob: values for knob, values in knobs.items() if not knob[1].startswith("tensorrt.")}

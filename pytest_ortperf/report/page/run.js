@@ -116,6 +116,7 @@ function showCase(one) {
   const kin = cases.filter((other) => median(other) && other.thread_count && subject(other) === subject(one) && other.provider === one.provider && other.worker === one.worker && axesText(other) === axesText(one));
   const charts = [
     Object.keys(one.distribution_ms).length && ["Distribution", () => distributions(one)],
+    one.explanation?.parts.length && ["Parts of a call", () => callParts(one)],
     one.explanation?.operators.length && ["Operators that differ", () => operators(one)],
     new Set(kin.map((other) => other.thread_count)).size > 1 && ["Scaling with threads", () => scaling(kin)],
   ].filter(Boolean).map(([title, describe]) => ({ title, describe, node: element("div") }));
@@ -125,6 +126,7 @@ function showCase(one) {
     element("h2", {}, `${one.title}: `, element("span", { className: tone(one) }, one.verdict_text)),
     element("pre", {}, [one.message, ...one.notes].join("\n")),
     element("div", { className: "columns" }, ...charts.map(({ title, node }) => element("div", {}, element("h2", { className: "faint" }, title), node))),
+    ...codeSections(one),
     element("div", { className: "faint" }, [one.runtime, ...listed].filter(Boolean).join(" · ")),
   );
   for (const { node, describe } of charts) draw(node, describe);

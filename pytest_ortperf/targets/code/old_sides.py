@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,9 +29,25 @@ def requirements_in(root: Path, top: Path) -> Pins:
         raise PackageNotFound(f"the requirements can't be read: {str(error).rstrip('.')}") from None
 
 
+def check_versions(codebase: Codebase, versions: Mapping[str, str], trees: Trees, seen: Sightings) -> None:
+    used = codebase.packages.used(seen, trees).versions
+    for name, version in versions.items():
+        if used.get(name, version) != version:
+            raise OrtperfError(
+                f"The old side imported {name} {used[name]} and not {version}, so nothing was compared. "
+                "Check what puts that version first on sys.path."
+            )
+
+
 class OldSides:
     def __init__(
-        self, codebase: Codebase, today: Description, old: CodeRecord, tree: OldTree, base: CodeSubject
+        self,
+        codebase: Codebase,
+        today: Description,
+        old: CodeRecord,
+        tree: OldTree,
+        base: CodeSubject,
+        is_recorded: bool,
     ) -> None:
         """`base` is today's subject with the old runtime, options and variables. Raises Unobtainable."""
         self._codebase, self._today, self._old, self._tree, self._base = codebase, today, old, tree, base
@@ -41,7 +57,9 @@ class OldSides:
         tree.share(today.ignored)
         self._old_models = dict(self._restore_models())
         named = functools.cache(lambda: requirements_in(tree.root, tree.top))
-        self._packages = old_packages.provide(old, today.code.packages, named, codebase.machine.builds.environments)
+        self._packages = old_packages.provide(
+            old, today.code.packages, named, codebase.machine.builds.environments, is_recorded
+        )
 
     def _restore_models(self) -> Iterator[tuple[str, Path]]:
         """Put each old model where the old code will look. Yields those that can only be swapped as they load."""
@@ -108,13 +126,7 @@ class OldSides:
                     f"The old side used {Path(inside).as_posix()} from today's work tree, so nothing was compared. "
                     "Make the code find it from __file__ or the working folder, and not by an absolute path."
                 )
-        used = self._codebase.packages.used(seen, trees).versions
-        for name, version in self._packages.versions.items():
-            if used.get(name, version) != version:
-                raise OrtperfError(
-                    f"The old side imported {name} {used[name]} and not {version}, so nothing was compared. "
-                    "Check what puts that version first on sys.path."
-                )
+        check_versions(self._codebase, self._packages.versions, trees, seen)
         self._check_models(trees, seen)
 
     def _check_models(self, trees: Trees, seen: Sightings) -> None:

@@ -28,7 +28,7 @@ def read_requirements(folders: Iterable[Path]) -> Pins:
         lines = [line for pattern in _LISTS for path in folder.glob(pattern) for line in _text(path).splitlines()]
         for path in folder.glob("pyproject.toml"):
             lines += _in_pyproject(_toml(path))
-        for requirement in _parsed(lines):
+        for requirement in parsed(lines):
             exact = (one.version for one in requirement.specifier if one.operator == "==" and "*" not in one.version)
             pins[canonicalize_name(requirement.name)].update(exact)
         for lock in (_toml(path) for pattern in _LOCKS for path in folder.glob(pattern)):
@@ -61,10 +61,10 @@ def _in_pyproject(document: dict[str, Any]) -> list[str]:
     return [line for group in groups for line in _items(group) if isinstance(line, str)]
 
 
-def _parsed(lines: Iterable[str]) -> Iterator[Requirement]:
+def parsed(lines: Iterable[str]) -> Iterator[Requirement]:
     for line in lines:
         # Comments, hashes and the options of pip aren't requirements.
         with contextlib.suppress(ValueError):
             requirement = Requirement(re.split(r"(?:^|\s)(?:#|--)|\\$", line)[0].strip())
-            if requirement.marker is None or requirement.marker.evaluate():
+            if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
                 yield requirement

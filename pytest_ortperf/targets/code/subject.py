@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
-from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.config.options import provider_of
+from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.environments.builds import inherited_variables
+from pytest_ortperf.environments.builds import Runtime, inherited_variables
 from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import host
@@ -35,6 +37,18 @@ class Finished(NamedTuple):
 
     ending: Ending
     seen: Sightings
+
+
+def folders_of(runtime: Runtime) -> list[Path]:
+    """The test needs pytest's own environment, so another runtime's packages are laid over that."""
+    if runtime.python == sys.executable:
+        return []
+    if runtime.facts.python.split(".")[:2] != [str(part) for part in sys.version_info[:2]]:
+        raise UsageError(
+            f"The test runs under pytest's own Python, and {runtime.label} is installed for {runtime.facts.python}. "
+            "Name it as a requirement or a wheel, or run pytest in that environment."
+        )
+    return [Path(runtime.facts.folder).parent]
 
 
 def watching_variables(settings: Path, python_path: str | None) -> dict[str, str]:
@@ -175,3 +189,12 @@ class CodeSubject(Subject):
 
     def on_cpu(self) -> Self:
         return replace(self, provider=CPU, gpu=None, overrides_provider=True)
+
+    def tuned(self, runtime: Runtime, provider: Provider, threads: int | None, options: Mapping[str, str]) -> Self:
+        """What isn't set stays the code's own choice."""
+        return replace(
+            super().tuned(runtime, provider, threads or self.threads, options),
+            package_folders=folders_of(runtime),
+            overrides_provider=self.overrides_provider or provider != self.provider or any(map(provider_of, options)),
+            overrides_threads=self.overrides_threads or threads is not None,
+        )

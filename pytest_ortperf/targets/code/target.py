@@ -1,9 +1,7 @@
 """A benchmark test as something that the gate times: today's side, and finding the old one."""
 
-from pytest_ortperf.domain.explanations import Explanation, Question
 import functools
 import hashlib
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +12,13 @@ import msgspec
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.changes import Change, Recipe, changes_between, changes_the_work
+from pytest_ortperf.domain.changes import Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError, WorkerError
+from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord, FeedShapes, Record, WorkloadRecord
 from pytest_ortperf.environments import advice, hardware
-from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject, gpu_for, thread_count
@@ -32,7 +30,7 @@ from pytest_ortperf.targets.code.old_sides import OldSides, requirements_in
 from pytest_ortperf.targets.code.old_tree import OldTree
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.runs import CodeTest
-from pytest_ortperf.targets.code.subject import CodeSubject
+from pytest_ortperf.targets.code.subject import CodeSubject, folders_of
 from pytest_ortperf.targets.code.survey import take_survey
 
 # The test makes its own inputs, and a change to them is a change to the test.
@@ -77,6 +75,7 @@ class CodeTarget:
         survey = take_survey(machine, first, Needs(case.rules.watched, case.rules.callers), work_tree)
         self.ending, seen = survey.finished
         self.runs = [survey.run]
+        self.sessions_seen = seen.sessions
         self.sessions = traces.summarised(seen.sessions, lambda path: model_name(Path(path), root))
         self.subject = self._as_it_ran(first, survey.seconds)
         self.machine_class = hardware.machine_class(self.subject.gpu.name if self.subject.gpu else None)
@@ -115,7 +114,7 @@ class CodeTarget:
             folder=self._folder,
             overrides_provider=case.sets_provider,
             overrides_threads=case.sets_threads,
-            package_folders=_folders_of(self._runtime),
+            package_folders=folders_of(self._runtime),
             copied=codebase.packages.copied,
             is_traced=True,
         )
@@ -162,14 +161,17 @@ class CodeTarget:
 
     @functools.cached_property
     def _at_commit(self) -> _AtCommit | Unobtainable:
-        """Nothing recorded what the old test used. So it is described by what today's uses, as the commit has that."""
         assert self._commit is not None
-        work_tree, today, runtime = self._codebase.work_tree, self._today.code, self.recipe.runtime
         try:
-            tree = self._codebase.history.at_commit(self._commit, today, self._new_folder())
-            then, now = requirements_in(tree.root, tree.top), requirements_in(work_tree.root, work_tree.top)
+            return self._described_at(self._commit)
         except Unobtainable as obstacle:
             return obstacle
+
+    def _described_at(self, commit: str) -> _AtCommit:
+        """Nothing recorded what the old test used. So it is described by what today's uses, as the commit has that."""
+        work_tree, today, runtime = self._codebase.work_tree, self._today.code, self.recipe.runtime
+        tree = self._codebase.history.at_commit(commit, today, self._new_folder())
+        then, now = requirements_in(tree.root, tree.top), requirements_in(work_tree.root, work_tree.top)
 
         def digests(names: Mapping[str, str]) -> dict[str, str]:
             return {name: one for name in names if (path := work_tree.from_top(name)) and (one := tree.digest(path))}
@@ -189,8 +191,7 @@ class CodeTarget:
     def old_subjects(self) -> Mapping[Against, Subject]:
         old = self.old_recipe
         assert old is not None and old.code is not None
-        tree = self._old_tree(old.code)
-        sides = self._old_sides = OldSides(self._codebase, self._today, old.code, tree, self._configured_as(old))
+        sides = self._old_sides = self._sides_in(self._old_tree(old.code), old)
         changes, old_test = changes_between(old, self.recipe), sides.old_test()
         if not any(map(changes_the_work, changes)):
             return {Against.OLD_SIDE: old_test}
@@ -204,6 +205,11 @@ class CodeTarget:
             self._notes.append(notes.NewTestFailsOnOldCode(error))
             return {Against.OLD_SIDE: old_test}
         return {Against.OLD_SIDE: old_test, Against.SAME_WORK: new_test}
+
+    def _sides_in(self, tree: OldTree, old: Recipe) -> OldSides:
+        assert old.code is not None
+        base = self._configured_as(old)
+        return OldSides(self._codebase, self._today, old.code, tree, base, is_recorded=self._recorded is not None)
 
     def _old_tree(self, old: CodeRecord) -> OldTree:
         if self._recorded:
@@ -219,7 +225,7 @@ class CodeTarget:
         if runtime.python != self._runtime.python:
             self._notes.append(notes.OldRuntimeUsed(old.runtime))
         options = recipes.old_side_options(self._case, old)
-        return replace(self.subject, runtime=runtime, package_folders=_folders_of(runtime), options=options, env=env)
+        return replace(self.subject, runtime=runtime, package_folders=folders_of(runtime), options=options, env=env)
 
     def _failure_of(self, subject: CodeSubject) -> WorkerError | None:
         try:
@@ -264,15 +270,3 @@ class CodeTarget:
 def _first_accelerator(names: Sequence[str]) -> providers.Provider:
     found = (providers.lookup(name) for name in names if name != "AzureExecutionProvider")
     return next((provider for provider in found if provider and provider.is_accelerator), providers.CPU)
-
-
-def _folders_of(runtime: Runtime) -> list[Path]:
-    """The test needs pytest's own environment, so another runtime's packages are laid over that."""
-    if runtime.python == sys.executable:
-        return []
-    if runtime.facts.python.split(".")[:2] != [str(part) for part in sys.version_info[:2]]:
-        raise UsageError(
-            f"The test runs under pytest's own Python, and {runtime.label} is installed for {runtime.facts.python}. "
-            "Name it as a requirement or a wheel, or run pytest in that environment."
-        )
-    return [Path(runtime.facts.folder).parent]

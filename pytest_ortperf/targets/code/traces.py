@@ -1,6 +1,5 @@
 """What a side's sessions and first calls show: the trace for the report, where it ran, and signs of kept state."""
 
-from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 import itertools
 import statistics
 from collections import defaultdict
@@ -14,6 +13,7 @@ from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.traces import SessionTrace, Stage, TracedRuns
 from pytest_ortperf.domain.units import format_bytes, rounded
 from pytest_ortperf.targets.code.sightings import SeenSession
+from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 
 _MOST_SHAPES = 50
 # A first call is cold, and takes up to ten times as long as a later one, or a fraction of a millisecond more.

@@ -2,8 +2,9 @@
 
 import functools
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments import sessions
@@ -55,6 +56,9 @@ class ModelSubject(Subject):
                 "or drop the provider."
             )
         return Inspection(placement, profile.start_ms)
+
+    def reseeded(self) -> Self:
+        return replace(self, seed=self.seed + 1)
 
     def discard_build(self) -> bool:
         if self._engine_folders:

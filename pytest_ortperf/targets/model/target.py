@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain.changes import Change, Recipe, changes_between
+from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import (
     DifferentWork,

@@ -193,7 +193,9 @@ class Sessions:
         if self._samples and hasattr(session, "_ortperf_id"):
             self._samples.offer(session, session._ortperf_model, feed, inputs)
         if is_logging:
-            self._log.write(SessionRan(getattr(session, "_ortperf_id", ""), inputs, began, ended - began, _clock() - ended))
+            self._log.write(
+                SessionRan(getattr(session, "_ortperf_id", ""), inputs, began, ended - began, _clock() - ended)
+            )
         return results
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import re
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,6 @@ from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.why.split import ModelUse
 from pytest_ortperf.targets.model.inputs import real_inputs, workloads
-from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.targets.model.operators.explain import explain
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker.watch.events import SessionBuilt
@@ -132,7 +130,10 @@ class ModelInquiry:
                 old = replace(new, model=old.model, feeds=new.feeds if same_feed else old.feeds)
             graphs = reader.graph(old.model), reader.graph(new.model)
             question = Question(
-                key=f"{self._question.key}/{found.model}", changes=changes, ratio=ratio, not_after=self._question.not_after
+                key=f"{self._question.key}/{found.model}",
+                changes=changes,
+                ratio=ratio,
+                not_after=self._question.not_after,
             )
             both = (graphs[0], graphs[1]) if graphs[0] and graphs[1] else None
             self.explanation = explain(self._codebase.machine, old, new, question, both)
@@ -148,7 +149,7 @@ class ModelInquiry:
             if not (graph and use.file and use.feed and use.busiest):
                 raise OrtperfError("The model or its feed couldn't be saved.")
             feeds = Path(tempfile.mkdtemp(dir=side.folder), "feeds")
-            request = workloads.Request(Wishes({}, {}, {}), 0, real_inputs.from_files([use.feed], graph), "a trace")
+            request = workloads.Request(real=real_inputs.from_files([use.feed], graph))
             digest = workloads.build(graph, request).save(feeds)
             provider = bare.provider_of(use.busiest)
             subjects.append(

@@ -1,21 +1,21 @@
 """From two profiles to where the time went, and its cause."""
 
-from typing import Literal
-import math
 import functools
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from pytest_ortperf.domain import model_causes as why
 from pytest_ortperf.domain.changes import Change
 from pytest_ortperf.domain.model_causes import Tensor
-from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.operators.alignment import aligned
 from pytest_ortperf.domain.placement import CPU_PROVIDER, moved_to_cpu
 from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
+from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.operators import placement
+from pytest_ortperf.targets.model.operators.alignment import aligned
 from pytest_ortperf.targets.model.operators.profiles import Node, Profile, on_the_costliest_feed
 
 _FUSED = {

@@ -3,21 +3,20 @@
 import hashlib
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.domain.changes import Change, ModelChanged, RuntimeChanged, WorkloadChanged
+from pytest_ortperf.domain.changes import ModelChanged, RuntimeChanged, WorkloadChanged
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.explanations import Question
-from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.domain.model_causes import ModelExplanation, NodeTimes, OperatorTimes
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.model_causes import ModelExplanation, NodeTimes, OperatorTimes
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.system import files
+from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.operators.causes import Differences, Shift
 from pytest_ortperf.targets.model.operators.profiles import Profile, take_profiles
 from pytest_ortperf.targets.model.subject import ModelSubject

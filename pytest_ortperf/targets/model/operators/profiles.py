@@ -2,9 +2,9 @@
 
 import bisect
 import contextlib
-import time
 import re
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
