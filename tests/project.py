@@ -97,7 +97,10 @@ class Project:
         assert ran.code == 0, ran.text
         return [line for line in ran.text.splitlines() if line.endswith("]")]
 
-    def ortperf(self, *arguments):
+    def ortperf(self, *arguments, separately=False):
+        if separately:
+            result = self._pytester.run(sys.executable, "-m", "pytest_ortperf.cli", *map(str, arguments), timeout=280)
+            return Ran(int(result.ret), "\n".join([*result.outlines, *result.errlines]))
         output = io.StringIO()
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
             code = main([str(argument) for argument in arguments])

@@ -1,9 +1,12 @@
 """Planted causes, really profiled. Each is large, so that the verdict doesn't hang on the machine."""
 
+from pytest_ortperf.targets.model.operators.alignment import aligned, common_subsequence
 import json
+import random
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
@@ -14,10 +17,10 @@ from tests import graphs
 
 @pytest.fixture
 def explained(project):
-    def run(old, new):
+    def run(old, new, *flags):
         project.write("old.onnx", old)
         project.write("model.onnx", new)
-        ran = project.gate("--ort-against=old.onnx")
+        ran = project.gate("--ort-against=old.onnx", *flags)
         assert ran.outcome == (1, "regressed", "replay")
         first_line = ran.case["message"].splitlines()[0]
         assert first_line in ran.text.split("= ortperf =")[1].splitlines()[2]
@@ -77,6 +80,71 @@ def test_time_inside_a_loop(explained):
 
 def test_more_layers(explained):
     assert "14 more MatMul nodes (2 -> 16" in explained(graphs.layers(2), graphs.layers(16))[0]
+
+
+def with_weights_as_inputs(model):
+    listed = onnx.ModelProto.FromString(model.SerializeToString())
+    for weight in listed.graph.initializer:
+        listed.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+    return listed
+
+
+def test_weights_that_are_also_inputs(explained):
+    model = graphs.layers(3, width=512, rows=4)
+    assert "3 weights are no longer constants" in explained(model, with_weights_as_inputs(model))[0]
+
+
+def test_weights_that_are_also_inputs_are_not_blamed_for_more_layers(explained):
+    line, _ = explained(graphs.layers(2, width=32, rows=512), with_weights_as_inputs(graphs.layers(20, 32, 512)))
+    assert "18 more" in line and "constant" not in line
+
+
+def test_the_shapes_are_those_of_the_feed_that_cost_the_time(project, explained):
+    def model(width):
+        text = "g (float[N, 96] x) => (float[N, 96] y) { h = MatMul(x, a)\n y = MatMul(h, b) }"
+        return graphs.parsed(text, a=graphs.ones(96, width), b=graphs.ones(width, 96))
+
+    (project.root / "feeds").mkdir()
+    for rows in (32, 1024):
+        np.savez(project.root / f"feeds/{rows}.npz", x=graphs.ones(rows, 96))
+    assert "went from 1024x96 to 1024x960" in explained(model(96), model(960), "--ort-inputs=feeds")[0]
+
+
+def test_an_explanation_that_is_out_of_time_leaves_the_verdict(project, monkeypatch):
+    monkeypatch.setattr("pytest_ortperf.gate.explain._EXTRA_S", -1e6)
+    project.write("old.onnx", graphs.layers(2))
+    project.write("model.onnx", graphs.layers(16))
+    ran = project.gate("--ort-against=old.onnx")
+    assert (ran.outcome, ran.case["explanation"]) == ((1, "regressed", "replay"), None)
+    assert "stopped at its limit" in " ".join(ran.case["notes"])
+
+
+def test_the_common_subsequence_is_a_longest_one():
+    generator = random.Random(0)
+    for _ in range(200):
+        a, b = (generator.choices("abc", k=generator.randrange(12)) for _ in range(2))
+        table = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
+        for i, j in np.ndindex(len(a), len(b)):
+            table[i + 1][j + 1] = table[i][j] + 1 if a[i] == b[j] else max(table[i][j + 1], table[i + 1][j])
+        found = common_subsequence(a, b)
+        assert len(found) == table[-1][-1] and all(a[i] == b[j] for i, j in found)
+        assert all(sorted(set(indices)) == list(indices) for indices in zip(*found, strict=True))
+
+
+def test_twenty_thousand_repetitive_nodes_are_aligned():
+    def nodes(ops):
+        return [Node(str(index), op, "CPUExecutionProvider", (), ()) for index, op in enumerate(ops)]
+
+    old, new = nodes(["MatMul", "Tanh"] * 10_000), nodes(["Cast", "MatMul", "Tanh"] * 10_000 + ["Cast"])
+    pairs = list(aligned(old, new))
+    assert sum(bool(was and now) for was, now in pairs) >= 19_990
+    assert sorted(int(now.name) for _, now in pairs if now) == list(range(len(new)))
+
+
+def test_a_profile_that_shows_little_of_the_slowdown_names_no_cause():
+    old, new = (Profile(Path(), [Node("n", "Gemm", "", (), (), runs=1, turns_us=[us] * 4)], 0) for us in (100, 110))
+    assert describe_cause(Differences(old, new).cause(ratio=5)).startswith("no cause was found")
+    assert describe_cause(Differences(old, new).cause(ratio=1.1)).startswith("Gemm got slower")
 
 
 def test_on_request_a_passing_case_is_profiled_too(project):

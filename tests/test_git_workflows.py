@@ -325,3 +325,15 @@ def test_bisect_finds_the_commit_and_leaves_the_work_tree_alone(repo):
     assert ran.code == 0 and "commit 4, +56.9%" in ran.text.split("First slow:")[1]
     assert repo.snapshot() == before
     assert repo.ortperf("bisect", "model.onnx", "--good", good, "--bad", "HEAD~5").code == 1
+
+
+@pytest.mark.parametrize(("metric", "culprit"), [("load", "commit 3"), ("throughput", "commit 1")])
+def test_bisect_follows_the_metric_that_the_tolerance_names(repo, script, metric, culprit):
+    good = repo.git("rev-parse", "HEAD")
+    script.load_ms = lambda load: 50.0 if load["cost"] > 2.001 else 5.0
+    for index, cost in enumerate((1.0, 2.0, 2.0, 2.002, 2.002)):
+        repo.model(cost, note=str(index))
+        repo.commit(f"commit {index}")
+    ran = repo.ortperf("bisect", "model.onnx", "--good", good, f"--tolerance={metric}=20%")
+    assert ran.code == 0 and f"{culprit}, {metric} " in ran.text.split("First slow:")[1]
+    assert repo.ortperf("bisect", "model.onnx", "--good", good, "--tolerance=load=5%,p99=5%").refused("one metric")

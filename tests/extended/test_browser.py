@@ -10,37 +10,6 @@ from tests.reports import HOSTILE, document
 pytestmark = pytest.mark.extended
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    assert shutil.which("chromium"), "install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page offline. It may raise no error, and ask for nothing but itself."""
-    context, problems = browser.new_context(offline=True, color_scheme="dark"), []
-
-    def opened(text):
-        (tmp_path / "page.html").write_text(text, encoding="utf-8")
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on(
-            "request",
-            lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request.url),
-        )
-        page.goto((tmp_path / "page.html").as_uri())
-        page.wait_for_selector(".main-svg")
-        return page
-
-    yield opened
-    context.close()
-    assert not problems
-
-
 def test_a_thousand_cases_sort_and_filter(show):
     page = show(html.render(document(1000)))
     first = page.locator("tbody tr td").first

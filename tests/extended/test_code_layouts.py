@@ -19,19 +19,6 @@ BACKENDS = {
 }
 
 
-@pytest.fixture
-def install(project, monkeypatch):
-    """From here on, pytest runs in a new environment inside the project. It sees the packages of ours."""
-    folder = project.root / ".venv"
-    venv.create(folder, symlinks=True)
-    (folder / ".gitignore").write_text("*")
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    (packages / "zz.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
-    command = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--python", str(folder)]
-    monkeypatch.setattr(sys, "executable", str(folder / "bin" / "python"))
-    return lambda *what: subprocess.run([*command, *what], check=True, timeout=300)
-
-
 def slowed(project, source="app.py", **how):
     project.write(source, sleeping(SLOW))
     return against_head(project, **how)
