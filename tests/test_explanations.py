@@ -1,6 +1,5 @@
 """Planted causes, really profiled. Each is large, so that the verdict doesn't hang on the machine."""
 
-from pytest_ortperf.targets.model.operators.alignment import aligned, common_subsequence
 import json
 import random
 from pathlib import Path
@@ -10,6 +9,7 @@ import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.targets.model.operators.alignment import aligned, common_subsequence
 from pytest_ortperf.targets.model.operators.causes import Differences
 from pytest_ortperf.targets.model.operators.profiles import Node, Profile
 from tests import graphs

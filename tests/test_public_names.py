@@ -56,7 +56,18 @@ def test_keywords_and_attributes_are_listed():
 
 
 @pytest.mark.parametrize(
-    "command", ["doctor", "runtimes sync", "baselines accept", "baselines prune", "tune", "report", "history", "bisect", "capture"]
+    "command",
+    [
+        "doctor",
+        "runtimes sync",
+        "baselines accept",
+        "baselines prune",
+        "tune",
+        "report",
+        "history",
+        "bisect",
+        "capture",
+    ],
 )
 def test_every_flag_of_the_command_is_in_the_docs(command, capsys):
     from pytest_ortperf.cli.main import main

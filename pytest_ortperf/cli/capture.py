@@ -43,7 +43,7 @@ def _run(arguments: argparse.Namespace) -> int:
             say(f"note: The program {host.describe_exit(status)}. What it ran until then is saved.")
         if not seen.modules:
             raise OrtperfError(
-                "No Python process could be watched. Run one of 3.9 or later that reads PYTHONPATH: without -E, -I or -S."
+                "No Python process could be watched. Run Python 3.9 or later, without -E, -I or -S."
             )
         if not (models := capturing.by_model(seen)):
             raise OrtperfError(

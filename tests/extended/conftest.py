@@ -54,5 +54,3 @@ def show(browser, tmp_path):
     yield opened
     context.close()
     assert not problems
-
-

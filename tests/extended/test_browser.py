@@ -1,7 +1,5 @@
 """The HTML pages, in Chromium."""
 
-import shutil
-
 import pytest
 
 from pytest_ortperf.report import html

@@ -150,7 +150,13 @@ def test_embed(benchmark):
 def test_a_released_slowdown_of_fastembed_is_caught_explained_and_bisected(project, install):
     from huggingface_hub import hf_hub_download
 
-    for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+    for name in (
+        "onnx/model.onnx",
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+    ):
         with open(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), "rb") as file:
             project.write(f"minilm/{name.removeprefix('onnx/')}", file.read())
     project.write(".gitignore", "minilm/\n__pycache__/")

@@ -1,11 +1,5 @@
 """The old side of code is really old, however the project is laid out, installed and cloned."""
 
-import subprocess
-import sys
-import sysconfig
-import venv
-from pathlib import Path
-
 import pytest
 
 from tests import code_projects as code

@@ -53,7 +53,7 @@ class Sessions:
         # The last class that we wrap is defined after the others.
         if self._patches or MODULE not in sys.modules or not hasattr(module := sys.modules[MODULE], "IOBinding"):
             return
-        wrappers = {
+        wrappers: dict[type, dict[str, Any]] = {
             module.InferenceSession: {
                 "__init__": self._init,
                 "set_providers": self._set_providers,

@@ -119,7 +119,7 @@ def _covered_ns(intervals: Iterable[tuple[int, int]]) -> int:
 
 
 def paired(old: Sequence[ModelUse], new: Sequence[ModelUse]) -> list[tuple[ModelUse | None, ModelUse | None]]:
-    """Every model once, with its other self: by name, else by its inputs in the order of loading, else as the only one left."""
+    """Every model once, with the one that stands for it on the other side, if there is one."""
     waiting, left = list(old), list(new)
     pairs: list[tuple[ModelUse | None, ModelUse | None]] = []
     tests: list[Callable[[ModelUse, ModelUse], bool]] = [
