@@ -42,9 +42,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if status:
             say(f"note: The program {host.describe_exit(status)}. What it ran until then is saved.")
         if not seen.modules:
-            raise OrtperfError(
-                "No Python process could be watched. Run Python 3.9 or later, without -E, -I or -S."
-            )
+            raise OrtperfError("No Python process could be watched. Run Python 3.9 or later, without -E, -I or -S.")
         if not (models := capturing.by_model(seen)):
             raise OrtperfError(
                 "The program built no InferenceSession in Python. A native library's own onnxruntime can't be seen; "

@@ -34,6 +34,13 @@ class RunsMoreOften(Struct, frozen=True):
     new: Sequence[TracedRuns]
 
 
+class OtherModelsRun(Struct, frozen=True):
+    """None of them stands for one model of the old side."""
+
+    models: Sequence[str]
+    replaced: Sequence[str]
+
+
 class FedOtherwise(Struct, frozen=True):
     model: str
     old: Sequence[TracedRuns]
@@ -91,7 +98,7 @@ class PythonSlower(Struct, frozen=True):
     opaque: Sequence[str]
 
 
-Reason = (BuiltInTheCall | BuildSlower | RunsMoreOften | ModelDifference | SeveralDifferences) | (
+Reason = (BuiltInTheCall | BuildSlower | RunsMoreOften | OtherModelsRun | ModelDifference | SeveralDifferences) | (
     FunctionSlower | RunsSlower | PythonSlower
 )
 

@@ -170,8 +170,19 @@ def _stop_the_test(number: int, frame: FrameType | None) -> NoReturn:
     pytest.fail("The test was stopped here, since it took longer than its time limit.")
 
 
-def _arguments(invocation: Invocation) -> list[str]:
+def _plugins_of_replaced_packages() -> set[str]:
+    """pytest looks at every installed release, and would ask an old one for a plugin that only today's has."""
+    from importlib import metadata
+
+    in_use = {entry.name for entry in metadata.entry_points(group="pytest11")}
+    installed = {entry.name for one in metadata.distributions() for entry in one.entry_points.select(group="pytest11")}
+    return installed - in_use
+
+
+def _arguments(invocation: Invocation, has_old_packages: bool) -> list[str]:
     ours = [f"--rootdir={invocation.rootdir}", "-o", "log_cli=false", "-c", invocation.ini_file or os.devnull]
+    if has_old_packages:
+        ours += [f"-pno:{name}" for name in _plugins_of_replaced_packages()]
     if invocation.ini_file is None:
         ours.append(f"--confcutdir={invocation.rootdir}")
     end = invocation.arguments.index("--") if "--" in invocation.arguments else None
@@ -188,7 +199,7 @@ def main(path: str) -> NoReturn:
     watching.use_paths(orders.invocation.import_paths)
     signal.signal(getattr(signal, "SIGBREAK", signal.SIGINT), _stop_the_test)
     side = Side(orders, Turns(pipes, orders.is_traced, output, watching), output, watching)
-    status = pytest.main(_arguments(orders.invocation), [side])
+    status = pytest.main(_arguments(orders.invocation, watching.has_other_packages), [side])
     watching.note_modules()
     watching.watch(False)
     side.write_ending(status)

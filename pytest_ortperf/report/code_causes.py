@@ -47,13 +47,15 @@ def _reason(reason: why.Reason) -> str:
             return f"building the session of {model} inside the timed call takes longer"
         case why.RunsMoreOften(model, old, new):
             was, now = (sum(one.count for one in runs) for runs in (old, new))
-            shapes = _shapes_of(old, new) if old else ("", "")
+            shapes = _shapes_of(old, new)
             fed = (
                 f", fed {shapes[1]} in place of {shapes[0]}"
                 if len(new) == len(old) == 1 and len(set(shapes)) > 1
                 else ""
             )
             return f"{model} runs more often ({was:.4g} run{'s' * (was != 1)} -> {now:.4g}){fed}"
+        case why.OtherModelsRun(models, replaced):
+            return f"a call now runs {listed(models)}" + (f", in place of {listed(replaced)}" if replaced else "")
         case why.FedOtherwise(model, old, new):
             was_fed, is_fed = _shapes_of(old, new)
             return f"{model} is fed {is_fed}, and used to get {was_fed}"
@@ -123,12 +125,16 @@ def _times(count: float) -> str:
     return "once" if count == 1 else f"{count:.3g} times"
 
 
+def _time(ms: float) -> str:
+    return format_ms(ms) if ms else "none"
+
+
 def explanation_rows(explanation: why.CodeExplanation) -> list[tuple[str, str]]:
     has_old = "old" in explanation.sessions
     parts = sorted(explanation.parts, key=lambda part: part.old_ms - part.new_ms)[:_PARTS_LISTED]
     labels = {"runs": "runs of {}", "builds": "building {}", "python": "Python"}
     split = ", ".join(
-        f"{labels[part.part].format(part.model)} {f'{format_ms(part.old_ms)} -> ' * has_old}{format_ms(part.new_ms)}"
+        f"{labels[part.part].format(part.model)} {f'{_time(part.old_ms)} -> ' * has_old}{_time(part.new_ms)}"
         for part in parts
     )
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, why.Findings) else ()

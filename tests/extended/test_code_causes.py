@@ -105,6 +105,23 @@ def test_a_changed_file_goes_on_to_its_operators_on_the_real_shapes(service, giv
     assert ran.case["explanation"]["operators"][0]["op"] in ("MatMul", "Tanh")
 
 
+def test_a_file_that_needs_another_feed_is_the_one_cause(service):
+    text = "g (float[N, 960] x) => (float[N, 960] y) { y = MatMul(x, a) }"
+    service.write("model.onnx", graphs.parsed(text, a=graphs.ones(960, 960)))
+    line, _ = explained(service, ("ROWS, 96)", "ROWS, 960)"))
+    assert line.startswith("Regressed: the file model.onnx changed: ") and "MatMul" in line
+
+
+def test_a_model_that_is_new_to_the_call_is_named(service):
+    service.write("other.onnx", encoder(1920))
+    other = 'other = onnxruntime.InferenceSession("other.onnx")\nsession = build()'
+    line, ran = explained(
+        service, ("session = build()", other), ("    return 42", '    other.run(None, {"x": piece})\n    return 42')
+    )
+    assert line.startswith("Regressed: a call now runs other.onnx (+")
+    assert "runs of other.onnx none -> " in ran.text
+
+
 def test_runs_in_other_threads_are_seen(project):
     source = SERVICE + "import concurrent.futures\npool, plain = concurrent.futures.ThreadPoolExecutor(1), work\n"
     source += "def work(): return pool.submit(plain).result()"
@@ -161,6 +178,7 @@ def test_a_released_slowdown_of_fastembed_is_caught_explained_and_bisected(proje
             project.write(f"minilm/{name.removeprefix('onnx/')}", file.read())
     project.write(".gitignore", "minilm/\n__pycache__/")
     project.settings("code = true")
+    project.setenv(PYTEST_ADDOPTS="-p no:huggingface_hub")  # fastembed's older release of it hides ours
     project.write(TEST, FASTEMBED)
     install("fastembed==0.7.4", with_dependencies=True)
     code.record(project, separately=True)

@@ -243,6 +243,13 @@ def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
         assert "ran with idna 3.6" in notes_of(ran)
 
 
+def test_an_old_release_isnt_asked_for_the_pytest_plugin_of_a_newer_one(project, install):
+    install("faker==4.0.3", with_dependencies=True)
+    code.record(code.start(project, code=code.sleeping(1, "import faker")), separately=True)
+    install("faker==20.1.0", with_dependencies=True)
+    assert project.pytest(separately=True).outcome == REPLAYED
+
+
 def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
     checking = """
     def work(run=work):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import msgspec
+
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import CodeRecord, LoadedModel
@@ -15,7 +17,7 @@ from pytest_ortperf.targets.code.survey import Survey, likely_reads
 from pytest_ortperf.targets.code.work_tree import Ignored, WorkTree
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, short_name
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, name_among_packages, short_name
 
 _TEST_FOLDERS = {"test", "tests", "testing", "bench", "benches", "benchmark", "benchmarks", "perf"}
 # pytest, git and the gate read these for themselves. They count only if the test's own Python opens them.
@@ -93,7 +95,7 @@ def describe(
         files=files,
         also_read=also_read,
         test_files=_test_files(test_file, [*files, *also_read], seen, work_tree),
-        models=[LoadedModel(model_name(model.path, archive.root), archive.describe(model)) for model in outside_git],
+        models=[_loaded(model, archive) for model in outside_git],
         model_bytes=_model_bytes(seen, models),
         packages=packages.versions,
         direct_packages=sorted(packages.direct),
@@ -103,7 +105,15 @@ def describe(
 
 
 def model_name(path: Path, root: Path) -> str:
-    return relative_name(path, root) or short_name(str(path))
+    return name_among_packages(str(path)) or relative_name(path, root) or short_name(str(path))
+
+
+def _loaded(model: ModelFiles, archive: Archive) -> LoadedModel:
+    """A package's model has no place in the project, even if the environment's folder is inside it."""
+    record = archive.describe(model)
+    if name_among_packages(str(model.path)):
+        record = msgspec.structs.replace(record, path=None)
+    return LoadedModel(model_name(model.path, archive.root), record)
 
 
 def _test_files(test_file: str, names: list[str], seen: Sightings, work_tree: WorkTree) -> list[str]:

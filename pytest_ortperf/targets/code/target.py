@@ -32,6 +32,7 @@ from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.runs import CodeTest
 from pytest_ortperf.targets.code.subject import CodeSubject, folders_of
 from pytest_ortperf.targets.code.survey import take_survey
+from pytest_ortperf.worker.watch.events import name_among_packages
 
 # The test makes its own inputs, and a change to them is a change to the test.
 _WORKLOAD = WorkloadRecord({}, [], 0, hashlib.sha256().hexdigest(), feeds=[FeedShapes(1, {})])
@@ -256,7 +257,8 @@ class CodeTarget:
         return explain(self._codebase, old, self.subject, question)
 
     def keep(self) -> Sequence[Note]:
-        models = self._today.models_outside_git
+        # A package's model comes with the package, on any machine.
+        models = [one for one in self._today.models_outside_git if not name_among_packages(str(one.path))]
         return [
             *self._codebase.keep(self._today.code),
             *(note for one in models for note in self._codebase.models.keep(one)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
@@ -155,7 +156,13 @@ class Log:
             self.write(event)
 
 
+def name_among_packages(file: str) -> str | None:
+    """The path from the folder of installed packages, if the file is in one."""
+    *before, inside = re.split(r"/(?:site|dist)-packages/", file.replace(os.sep, "/"))
+    return inside if before else None
+
+
 def short_name(model_file: str) -> str:
     """Names a model outside the project, without saying where a machine keeps such files."""
     folder, name = os.path.split(model_file)
-    return f"{os.path.basename(folder)}/{name}"
+    return name_among_packages(model_file) or f"{os.path.basename(folder)}/{name}"

@@ -23,6 +23,7 @@ class Watcher:
         self._settings = settings
         self._trees = Trees(settings["today"], settings["tree"], settings["not_project"])
         self.log = Log(settings["log"])
+        self.has_other_packages = bool(settings["first_paths"])
         self._sessions = Sessions(settings, self._trees, self.log)
         self._statements = ImportStatements(self.log, self._sessions.wrap_once_imported)
         self._opens = Opens(self._trees, self.log)

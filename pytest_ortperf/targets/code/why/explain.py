@@ -10,7 +10,7 @@ from pytest_ortperf.domain import code_causes as why
 from pytest_ortperf.domain.changes import CodeChanged, LoadedModelsChanged, PackageChanged, TestChanged
 from pytest_ortperf.domain.explanations import Question
 from pytest_ortperf.domain.model_causes import ModelExplanation
-from pytest_ortperf.domain.statistics import middle_mean
+from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.description import model_name
@@ -28,6 +28,7 @@ _LEAST_SEEN = 0.4
 _LEAST_SHARE = 0.15
 # Named causes must have this share together.
 _ENOUGH = 0.5
+_CONFIDENCE = 0.99
 
 
 def explain(codebase: Codebase, old: CodeSubject | None, new: CodeSubject, question: Question) -> why.CodeExplanation:
@@ -58,9 +59,25 @@ def _read(codebase: Codebase, observed: Observed) -> tuple[Split, functions.Samp
 
 def _gain_ms(old: Series, new: Series) -> float:
     """Turn by turn, which cancels the machine's drift. An empty series stands for no time."""
-    if len(old) == len(new):
+    if new and len(old) == len(new):
         return middle_mean([after - before for before, after in zip(old, new, strict=True)])
     return middle_mean(new or [0.0]) - middle_mean(old or [0.0])
+
+
+def _differs_surely(old: Series, new: Series) -> bool:
+    if len(old) != len(new) or not new:
+        return True
+    interval = trimmed_interval([after - before for before, after in zip(old, new, strict=True)], _CONFIDENCE)
+    return interval.low > 0 or interval.high < 0
+
+
+def _running(uses: Sequence[ModelUse]) -> Series:
+    return [sum(turn) for turn in zip(*(use.running for use in uses), strict=True)]
+
+
+def _modules_of(use: ModelUse) -> set[str]:
+    """The top-level modules that built a model's sessions, and the one that it may come with."""
+    return {_top_module(use.name), *(name for session in use.sessions for name in session.built.builders)}
 
 
 class _Inquiry:
@@ -98,15 +115,33 @@ class _Inquiry:
                 yield times("builds", name, old.building if old else [], new.building if new else [])
         yield times("python", None, self._old.python, self._new.python)
 
+    def _series(self) -> Iterator[tuple[Series, Series]]:
+        """The old and the new time of each part of a call. The models that only one side runs are one part."""
+        yield self._old.python, self._new.python
+        yield _running(self._only_run_by(0)), _running(self._only_run_by(1))
+        for old, new in self._pairs:
+            yield old.building if old else [], new.building if new else []
+            if old and new and old.runs and new.runs:
+                yield old.running, new.running
+
+    def _only_run_by(self, side: int) -> list[ModelUse]:
+        return [
+            own
+            for pair in self._pairs
+            if (own := pair[side]) and own.runs and not all(one and one.runs for one in pair)
+        ]
+
     def cause(self) -> why.CodeCause:
-        old_ms, gained_ms = middle_mean(self._old.calls), _gain_ms(self._old.calls, self._new.calls)
+        old_ms, call_ms = middle_mean(self._old.calls), _gain_ms(self._old.calls, self._new.calls)
+        # The noise of a large part can hide what a small one has surely gained.
+        gained_ms = max(call_ms, sum(_gain_ms(*both) for both in self._series() if _differs_surely(*both)))
         seen = max(1e-3, 1 + gained_ms / old_ms)
         if math.log(seen) < math.log(self._question.ratio) * _LEAST_SEEN:
-            return why.NotReproduced(seen)
+            return why.NotReproduced(1 + call_ms / old_ms)
         # Where one part got faster, the others have gained more than the call has.
-        whole_ms = max(gained_ms, sum(max(0.0, part.new_ms - part.old_ms) for part in self.parts()))
+        whole_ms = max(gained_ms, sum(max(0.0, _gain_ms(*both)) for both in self._series()))
         least_ms = _LEAST_SHARE * whole_ms
-        found = list(self._in_python(least_ms))
+        found = [*self._in_python(least_ms), *self._in_other_models()]
         for old, new in sorted(self._pairs, key=lambda pair: -statistics.fmean(pair[1].running if pair[1] else [0])):
             found += self._in_a_model(old, new, least_ms) if new else ()
         findings = [
@@ -117,11 +152,17 @@ class _Inquiry:
         named = (one for one in findings if not isinstance(one.reason, why.RunsSlower | why.PythonSlower))
         return why.Findings(findings, adds_up=sum(one.share for one in named) >= _ENOUGH)
 
+    def _in_other_models(self) -> Iterator[tuple[why.Reason, float, set[str]]]:
+        gone, added = self._only_run_by(0), self._only_run_by(1)
+        if added:
+            reason = why.OtherModelsRun([use.name for use in added], [use.name for use in gone])
+            yield reason, _gain_ms(_running(gone), _running(added)), set().union(*map(_modules_of, added))
+
     def _in_a_model(
         self, old: ModelUse | None, new: ModelUse, least_ms: float
     ) -> Iterator[tuple[why.Reason, float, set[str]]]:
         """Each reason, the time that it accounts for, and the top-level modules that had a part in it."""
-        builders = {name for session in new.sessions for name in session.built.builders}
+        builders = _modules_of(new)
         building_ms = _gain_ms(old.building if old else [], new.building)
         running_ms = _gain_ms(old.running if old else [], new.running)
         reasons: list[tuple[why.Reason, float]] = []
@@ -129,8 +170,6 @@ class _Inquiry:
             inquiry = ModelInquiry(self._codebase, (old, new), [one.subject for one in self._observed], self._question)
             reasons = inquiry.reasons(1 + running_ms / max(1e-6, middle_mean(old.running)))
             self.model = self.model or inquiry.explanation
-        elif running_ms >= least_ms / 2:
-            reasons = [(why.RunsMoreOften(new.name, [], new.runs), 1.0)]
         if new.builds > (old.builds if old else 0):
             # A session's first run is cold.
             cold = sum(share for reason, share in reasons if isinstance(reason, why.RunsSlower))

@@ -1,7 +1,6 @@
 """From two sampled profiles to the function that got slower, and to the tree that a flame graph shows."""
 
 import os
-import re
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,11 +11,11 @@ from pytest_ortperf.domain.code_causes import Function, FunctionTimes
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.targets.code.why.observing import Observed
 from pytest_ortperf.worker.watch import sessions
+from pytest_ortperf.worker.watch.events import name_among_packages
 
 Key = tuple[str, str]
 """A function's name and file. Its line isn't part of it, since lines move."""
 Stack = tuple[Key, ...]
-_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _SESSIONS_FILE = sessions.MODULE.replace(".", "/") + ".py"
 # A function is named only if it has gained at least this share of what all the Python has.
 _LEAST_SHARE = 0.5
@@ -45,9 +44,11 @@ def read_stacks(observed: Observed, root: Path) -> Sampled:
     def shown(file: str) -> str:
         if file == "<built-in>":
             return ""
-        if os.path.isabs(file) and not _PACKAGES.match(file) and trees.is_of_the_project(file):
+        if installed := name_among_packages(file):
+            return installed
+        if os.path.isabs(file) and trees.is_of_the_project(file):
             file = os.path.relpath(trees.moved(file), root)
-        return _PACKAGES.sub("", file).removeprefix(library).replace(os.sep, "/")
+        return file.removeprefix(library).replace(os.sep, "/")
 
     files = {file: shown(file) for file in {frame[1] for stack, _ in observed.stacks for frame in stack}}
     found = Sampled()

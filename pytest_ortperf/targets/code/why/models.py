@@ -1,6 +1,7 @@
 """Why one model's runs take longer. Where the traces don't settle that, the model is tried outside the code."""
 
 import contextlib
+import functools
 import itertools
 import math
 import statistics
@@ -36,7 +37,7 @@ _SAME = 1.01
 _LEAST_REPRODUCED = 0.4
 # Beside a reason with this share, no other is looked for.
 _MOST = 0.75
-_FIELDS = {
+_FIELDS: dict[type, tuple[str, ...]] = {
     why.FedOtherwise: ("feeds",),
     why.SettingsChanged: ("provider", "threads", "options", "gpu"),
     why.FileChanged: ("model",),
@@ -67,6 +68,9 @@ class ModelInquiry:
 
     def _for_each_run(self, ratio: float) -> list[tuple[why.Reason, float]]:
         found = list(self._differences())
+        if any(isinstance(one, why.FileChanged) for one in found) and not self._old_file_takes_new_feed:
+            # The new file asks for another feed, so that is no cause of its own.
+            found = [one for one in found if not isinstance(one, why.FedOtherwise)]
         if not found:
             variables = [change for change in self._question.changes if isinstance(change, VariableChanged)]
             return [(why.RunsSlower(self._new.name, ratio, variables), 1.0)]
@@ -78,6 +82,19 @@ class ModelInquiry:
             (self._looked_into(one, ratio**share) if share == most else one, share)
             for one, share in zip(found, shares, strict=True)
         ]
+
+    @functools.cached_property
+    def _old_file_takes_new_feed(self) -> bool:
+        """True also where that can't be tried."""
+        old, new = self._old, self._new
+        graph = self._codebase.models.reader.graph(old.file) if old.file else None
+        if not (graph and new.feed):
+            return True
+        try:
+            workloads.build(graph, workloads.Request(real=real_inputs.from_files([new.feed], graph)))
+        except OrtperfError:
+            return False
+        return old.inputs == new.inputs
 
     def _differences(self) -> Iterator[why.ModelDifference]:
         old, new = self._old, self._new
@@ -100,7 +117,10 @@ class ModelInquiry:
             old, new = self._bare()
             steps = [old]
             for one in found:
-                steps.append(replace(steps[-1], **{name: getattr(new, name) for name in _FIELDS[type(one)]}))
+                names = _FIELDS[type(one)]
+                if isinstance(one, why.FileChanged) and not self._old_file_takes_new_feed:
+                    names += _FIELDS[why.FedOtherwise]
+                steps.append(replace(steps[-1], **{name: getattr(new, name) for name in names}))
             with lease(machine.leases, *steps) as cores, contextlib.ExitStack() as stack:
                 sides = []
                 for step in steps:
@@ -126,7 +146,7 @@ class ModelInquiry:
             if isinstance(found, why.RuntimeSlower):
                 old = replace(new, runtime=old.runtime)
             else:
-                same_feed = _inputs(self._old.runs) != _inputs(self._new.runs) and self._old.inputs == self._new.inputs
+                same_feed = _inputs(self._old.runs) != _inputs(self._new.runs) and self._old_file_takes_new_feed
                 old = replace(new, model=old.model, feeds=new.feeds if same_feed else old.feeds)
             graphs = reader.graph(old.model), reader.graph(new.model)
             question = Question(
