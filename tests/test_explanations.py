@@ -154,14 +154,21 @@ def test_on_request_a_passing_case_is_profiled_too(project):
     assert project.gate(*flags, "--ort-explain").case["explanation"]["operators"][0]["op"] == "MatMul"
 
 
-def test_a_fusion_lost_elsewhere_is_not_blamed_for_a_wider_layer():
-    def profile(*nodes):
-        timed = [
-            Node(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
-            for name, op, width, us in nodes
-        ]
-        return Profile(Path(), timed, 0)
+def profile(*nodes):
+    timed = [
+        Node(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
+        for name, op, width, us in nodes
+    ]
+    return Profile(Path(), timed, 0)
 
+
+def test_in_another_architecture_a_small_node_that_grew_is_not_the_cause():
+    old = profile(("hot", "OneHot", 256, 3000), ("cast", "Cast", 3, 10))
+    new = profile(("conv", "Conv", 512, 3600), ("cast", "Cast", 2048, 410))
+    assert describe_cause(Differences(old, new).cause()).startswith("1 new Conv node")
+
+
+def test_a_fusion_lost_elsewhere_is_not_blamed_for_a_wider_layer():
     old = profile(("big", "Gemm", 128, 50), ("small", "FusedGemm", 4, 2))
     new = profile(("big", "Gemm", 2048, 900), ("small", "Gemm", 4, 2), ("activation", "Erf", 4, 1))
     assert "'big' grew" in describe_cause(Differences(old, new).cause())

@@ -55,7 +55,7 @@ def _reason(reason: why.Reason) -> str:
             )
             return f"{model} runs more often ({was:.4g} run{'s' * (was != 1)} -> {now:.4g}){fed}"
         case why.OtherModelsRun(models, replaced):
-            return f"a call now runs {listed(models)}" + (f", in place of {listed(replaced)}" if replaced else "")
+            return f"a call now runs {listed(models)}" + (f" in place of {listed(replaced)}" if replaced else "")
         case why.FedOtherwise(model, old, new):
             was_fed, is_fed = _shapes_of(old, new)
             return f"{model} is fed {is_fed}, and used to get {was_fed}"

@@ -194,7 +194,9 @@ class Differences:
         for change in changes[: 1 + isinstance(next(iter(changes), None), why.WeightsNotConstant)]:
             if self._accounts_for_it(change, reshaped):
                 return change
-        if reshaped and sum(shift.delta_ms for shift in reshaped) >= self.total_ms / 2:
+        # Where one operator has replaced another, it has gained more than the call has.
+        gained_ms = max(self.total_ms, sum(max(0.0, shift.delta_ms) for shift in self.operators))
+        if reshaped and sum(shift.delta_ms for shift in reshaped) >= gained_ms / 2:
             return self._grown(reshaped)
         return self._slower_operator(suspects)
 
