@@ -1,4 +1,4 @@
-"""Why a model got slower. report/causes.py puts each cause into words."""
+"""Why a model got slower. report/model_causes.py puts each cause into words."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -17,7 +17,8 @@ from pytest_ortperf.targets.code.survey import Survey, likely_reads
 from pytest_ortperf.targets.code.work_tree import Ignored, WorkTree
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, name_among_packages, short_name
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, short_name
+from pytest_ortperf.worker.watch.paths import name_among_packages
 
 _TEST_FOLDERS = {"test", "tests", "testing", "bench", "benches", "benchmark", "benchmarks", "perf"}
 # pytest, git and the gate read these for themselves. They count only if the test's own Python opens them.

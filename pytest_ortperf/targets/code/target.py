@@ -32,7 +32,7 @@ from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.runs import CodeTest
 from pytest_ortperf.targets.code.subject import CodeSubject, folders_of
 from pytest_ortperf.targets.code.survey import take_survey
-from pytest_ortperf.worker.watch.events import name_among_packages
+from pytest_ortperf.worker.watch.paths import name_among_packages
 
 # The test makes its own inputs, and a change to them is a change to the test.
 _WORKLOAD = WorkloadRecord({}, [], 0, hashlib.sha256().hexdigest(), feeds=[FeedShapes(1, {})])

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
+
+from .paths import name_among_packages
 
 SETTINGS_VARIABLE = "ORTPERF_WATCH"
 """Holds the path of the settings' file."""
@@ -154,12 +155,6 @@ class Log:
         if self.is_on and event not in self._written:
             self._written.add(event)
             self.write(event)
-
-
-def name_among_packages(file: str) -> str | None:
-    """The path from the folder of installed packages, if the file is in one."""
-    *before, inside = re.split(r"/(?:site|dist)-packages/", file.replace(os.sep, "/"))
-    return inside if before else None
 
 
 def short_name(model_file: str) -> str:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
-_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+
+def name_among_packages(file: str) -> str | None:
+    """The path from the folder of installed packages, if the file is in one."""
+    *before, inside = re.split(r"/(?:site|dist)-packages/", file.replace(os.sep, "/"))
+    return inside if before else None
 
 
 def is_inside(path: str, folder: str) -> bool:
@@ -20,7 +25,7 @@ class Trees:
 
     def in_today(self, path: str) -> str | None:
         """Where a file of the project lies in the work tree, from its top. None for any other file."""
-        if any(mark in path + os.sep for mark in _INSTALLED):
+        if name_among_packages(path + os.sep) is not None:
             return None
         real = os.path.realpath(path)
         if not is_inside(real, self.today) or (self.is_old and is_inside(real, self.tree)):

@@ -28,6 +28,7 @@ _LEAST_SEEN = 0.4
 _LEAST_SHARE = 0.15
 # Named causes must have this share together.
 _ENOUGH = 0.5
+# A part has surely changed if its interval at this confidence leaves out zero.
 _CONFIDENCE = 0.99
 
 
@@ -92,6 +93,9 @@ class _Inquiry:
         self._codebase, self._observed, self._profiles, self._question = codebase, observed, profiles, question
         self._old, self._new = splits
         self._pairs = paired(list(self._old.models.values()), list(self._new.models.values()))
+        lone = [pair for pair in self._pairs if not all(use and use.runs for use in pair)]
+        self._only_in_old = [old for old, _ in lone if old and old.runs]
+        self._only_in_new = [new for _, new in lone if new and new.runs]
         used = [codebase.packages.used(one.seen, one.subject.trees) for one in observed]
         self._opaque = used[-1].opaque
         self._upgrades: Mapping[PackageChanged, set[str]] = {
@@ -118,18 +122,11 @@ class _Inquiry:
     def _series(self) -> Iterator[tuple[Series, Series]]:
         """The old and the new time of each part of a call. The models that only one side runs are one part."""
         yield self._old.python, self._new.python
-        yield _running(self._only_run_by(0)), _running(self._only_run_by(1))
+        yield _running(self._only_in_old), _running(self._only_in_new)
         for old, new in self._pairs:
             yield old.building if old else [], new.building if new else []
             if old and new and old.runs and new.runs:
                 yield old.running, new.running
-
-    def _only_run_by(self, side: int) -> list[ModelUse]:
-        return [
-            own
-            for pair in self._pairs
-            if (own := pair[side]) and own.runs and not all(one and one.runs for one in pair)
-        ]
 
     def cause(self) -> why.CodeCause:
         old_ms, call_ms = middle_mean(self._old.calls), _gain_ms(self._old.calls, self._new.calls)
@@ -153,7 +150,7 @@ class _Inquiry:
         return why.Findings(findings, adds_up=sum(one.share for one in named) >= _ENOUGH)
 
     def _in_other_models(self) -> Iterator[tuple[why.Reason, float, set[str]]]:
-        gone, added = self._only_run_by(0), self._only_run_by(1)
+        gone, added = self._only_in_old, self._only_in_new
         if added:
             reason = why.OtherModelsRun([use.name for use in added], [use.name for use in gone])
             yield reason, _gain_ms(_running(gone), _running(added)), set().union(*map(_modules_of, added))

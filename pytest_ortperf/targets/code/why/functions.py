@@ -11,7 +11,7 @@ from pytest_ortperf.domain.code_causes import Function, FunctionTimes
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.targets.code.why.observing import Observed
 from pytest_ortperf.worker.watch import sessions
-from pytest_ortperf.worker.watch.events import name_among_packages
+from pytest_ortperf.worker.watch.paths import name_among_packages
 
 Key = tuple[str, str]
 """A function's name and file. Its line isn't part of it, since lines move."""
