@@ -1,5 +1,8 @@
 """Each cause of slow code, planted in a real service and looked for in the first line."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests import code_projects as code
@@ -155,6 +158,12 @@ def test_the_report_shows_sessions_and_a_flame_graph(service, show):
     assert {part["part"] for part in ran.case["explanation"]["parts"]} == {"runs", "python"}
 
 
+DOWNLOAD = """
+import shutil
+from huggingface_hub import hf_hub_download
+for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+    shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), "minilm")
+"""
 FASTEMBED = """
 from fastembed import TextEmbedding
 
@@ -165,22 +174,13 @@ def test_embed(benchmark):
 
 
 def test_a_released_slowdown_of_fastembed_is_caught_explained_and_bisected(project, install):
-    from huggingface_hub import hf_hub_download
-
-    for name in (
-        "onnx/model.onnx",
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-    ):
-        with open(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), "rb") as file:
-            project.write(f"minilm/{name.removeprefix('onnx/')}", file.read())
     project.write(".gitignore", "minilm/\n__pycache__/")
     project.settings("code = true")
-    project.setenv(PYTEST_ADDOPTS="-p no:huggingface_hub")  # fastembed's older release of it hides ours
+    project.setenv(PYTEST_ADDOPTS="-p no:huggingface_hub")  # fastembed's release of it hides one that we may have
     project.write(TEST, FASTEMBED)
-    install("fastembed==0.7.4", with_dependencies=True)
+    install("fastembed==0.7.4", with_dependencies=True)  # which brings the hub's client
+    (project.root / "minilm").mkdir()
+    subprocess.run([sys.executable, "-c", DOWNLOAD], check=True, timeout=600)
     code.record(project, separately=True)
     install("fastembed==0.8.0", with_dependencies=True)
     ran = project.pytest(separately=True)
