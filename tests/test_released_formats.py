@@ -24,7 +24,9 @@ def test_files_written_by_format_1_open_whole(project):
         assert to_json(text.all()) == json.loads(path.read_text())["cases"]
         assert text.with_changes({}).text == path.read_text()
     stored = json.loads((FORMAT_1 / "report.json").read_text())
-    with_later_fields = stored | {"cases": [case | {"checks": [], "sessions": None} for case in stored["cases"]]}
+    with_later_fields = stored | {
+        "cases": [case | {"checks": [], "sessions": None, "feeds": []} for case in stored["cases"]]
+    }
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"parts": [], "sessions": {}, "functions": []}
     assert to_json(document.read(FORMAT_1 / "report.json")) == with_later_fields

@@ -100,7 +100,8 @@ class TunedCode:
         passed = {name: value for name, value in arguments.flags.items() if name in ("runtime", "timeout", "offline")}
         found = find_test(arguments.model, passed, machine.scratch)
         self.settings = replace(project.settings, file_axes=Axes(runtime=file.runtime))
-        self.case = replace(found.case, rules=found.case.rules.updated(project.settings.flag_rules))
+        options = {**found.case.options, **setup.work_options(project.settings.flag_axes)}
+        self.case = replace(found.case, options=options, rules=found.case.rules.updated(project.settings.flag_rules))
         admit(project, self.case, "tune", "")
         target = CodeTarget(project.codebase, self.case, found.test, Path(tempfile.mkdtemp(dir=machine.scratch)), None)
         if not target.sessions_seen:

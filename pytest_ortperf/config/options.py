@@ -9,6 +9,9 @@ from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
 CUSTOM_OPS = "custom_ops"
+TEXT_SIZES = {"prompt_tokens": 131_072, "new_tokens": 4_096}
+"""Each with its largest value."""
+_LONGEST_IDLE_MS = 10_000
 _LEVELS = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -30,7 +33,7 @@ _SPELLINGS = {
     "execution_mode": {**{name: name for name in _MODES}, **{v.lower(): name for name, v in _MODES.items()}},
 }
 _SWITCHES = ("spinning", "flush_denormals", "mem_arena", "mem_pattern", "io_binding")
-_NAMES = (*_SPELLINGS, "inter_threads", *_SWITCHES, CUSTOM_OPS)
+_NAMES = (*_SPELLINGS, "inter_threads", *_SWITCHES, CUSTOM_OPS, "idle", *TEXT_SIZES)
 _OTHER_NAMES = {
     **dict.fromkeys(("graph_optimization_level", "optimization_level"), "opt_level"),
     **dict.fromkeys(("enable_cpu_mem_arena", "cpu_mem_arena", "memory_arena", "arena"), "mem_arena"),
@@ -83,6 +86,12 @@ def parse_value(key: str, value: object, what: str) -> str:
         return _SPELLINGS[key][text]
     if key in _SWITCHES:
         return str(units.parse_switch(value, what)).lower()
+    if key == "idle":
+        return _pause(value, what)
+    if key in TEXT_SIZES:
+        if (count := units.parse_count(value, what)) > TEXT_SIZES[key]:
+            raise UsageError(f"{what}: {count:,} is more than the limit of {TEXT_SIZES[key]:,}. Lower it.")
+        return str(count)
     if key == "inter_threads" or key.endswith(".device_id"):
         return str(units.parse_count(value, what, least=0))
     if _TENSORRT_SWITCH.fullmatch(key):
@@ -90,6 +99,20 @@ def parse_value(key: str, value: object, what: str) -> str:
     if str(value).lower() in ("true", "false") and not key.startswith("openvino."):
         return "1" if str(value).lower() == "true" else "0"
     return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+
+def _pause(value: object, what: str) -> str:
+    """In whole milliseconds where that is exact, and else in microseconds."""
+    ms = 0.0 if re.fullmatch(r"0(\.0*)? ?(us|ms|s)?", str(value).strip()) else units.parse_ms(value, what)
+    if ms > _LONGEST_IDLE_MS:
+        raise UsageError(f"{what}: {value} is more than the limit of {_LONGEST_IDLE_MS // 1000}s. Shorten it.")
+    microseconds = round(ms * 1000)
+    return f"{microseconds}us" if microseconds % 1000 else f"{microseconds // 1000}ms"
+
+
+def idle_ns(options: Mapping[str, str]) -> int:
+    pause = options.get("idle", "0ms")
+    return int(pause[:-2]) * (1000 if pause.endswith("us") else 1_000_000)
 
 
 def provider_of(key: str) -> str | None:

@@ -41,6 +41,13 @@ class Rules:
         median = self.tolerance.get(Metric.MEDIAN, DEFAULT_TOLERANCE)
         return {Metric.MEDIAN: median, Metric.MEAN: median, **self.tolerance}
 
+    def tolerance_like_latency(self, metric: Metric) -> float:
+        """A rate can't fall by 100%. So beyond the default, its tolerance is what allows as much more time."""
+        median = self.tolerances[Metric.MEDIAN]
+        if metric.more_is_better and median > DEFAULT_TOLERANCE:
+            return max(DEFAULT_TOLERANCE, units.rounded(median / (1 + median)))
+        return median
+
     @property
     def watched(self) -> frozenset[Metric]:
         """Every metric that must be measured."""
@@ -78,6 +85,8 @@ def _budgets(value: Any, what: str, base: Path) -> dict[Metric, float]:
         if not name:
             raise UsageError(f"{what}: {limit!r} needs a metric. Write it like median=20ms.")
         metric = parse_metric(name, what)
+        if metric is Metric.FEED:
+            raise UsageError(f"{what}: feed takes a tolerance, and no budget. Give the slowest feeds one with p95.")
         parsed[metric] = metric.parse(limit, f"{what} {metric}")
     return parsed
 

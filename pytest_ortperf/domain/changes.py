@@ -8,6 +8,9 @@ from msgspec import Struct
 
 from pytest_ortperf.domain.records import CodeRecord, LoadedModel, ModelRecord, RuntimeRecord, WorkloadRecord
 
+WORK_OPTIONS = ("idle", "prompt_tokens", "new_tokens")
+"""These options say what work is timed. The others say how a session does it."""
+
 
 class Recipe(Struct, frozen=True, kw_only=True):
     """All that one side of a comparison is made from."""
@@ -133,6 +136,8 @@ def _models_only_in(one: CodeRecord, other: CodeRecord) -> tuple[LoadedModel, ..
 
 
 def changes_the_work(change: Change) -> bool:
+    if isinstance(change, OptionChanged):
+        return change.name in WORK_OPTIONS
     return isinstance(change, WorkloadChanged | TestChanged)
 
 

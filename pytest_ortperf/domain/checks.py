@@ -112,6 +112,12 @@ class Ratio(NamedTuple):
     high: float | None = None
 
 
+class FeedRatio(NamedTuple):
+    label: str
+    ratio: Ratio
+    state: "State"
+
+
 class State(StrEnum):
     PASSED = "passed"
     FAILED = "failed"

@@ -1,11 +1,11 @@
 """What was measured for a case, before any of it is judged."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_ortperf.domain.metrics import CALLS_TO_REPORT, TAILS, Figures, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, TAILS, Figures, Metric
 from pytest_ortperf.domain.records import Placement, TypicalRun
 from pytest_ortperf.domain.statistics import quantile
 
@@ -25,6 +25,8 @@ class Run:
     figures: Figures = field(default_factory=dict)
     """What was measured besides the calls' times."""
     notes: Sequence["Note"] = ()
+    parts_ms: Mapping[str, float] = field(default_factory=dict)
+    """The time of a call in each part that it ran, by its label."""
 
     @property
     def fastest_ms(self) -> float:
@@ -48,6 +50,8 @@ class PairScore(NamedTuple):
     """How much the pair's turns disagreed about the median's log ratio."""
     error: float | None = None
     """The standard error of that log ratio, if the pair went on until its turns could show it."""
+    feeds: Mapping[str, float] = {}
+    """The log ratio of each shape and each branch, by its label."""
 
 
 class OutputDifference(NamedTuple):
@@ -66,6 +70,8 @@ class Replay:
     new_times_ns: list[int] = field(default_factory=list)
     old_placement: Placement | None = None
     outputs: OutputDifference | None = None
+    parts: set[str] = field(default_factory=set)
+    """The labels of those that both sides ran."""
 
 
 @dataclass
@@ -105,10 +111,16 @@ def summarise(runs: Sequence[Run]) -> dict[Metric, float]:
     return figures
 
 
+def can_gate(metric: Metric, run: Run) -> bool:
+    """False for a percentile that the run made too few calls for."""
+    return len(run.times_ns) >= CALLS_TO_GATE.get(metric, 0)
+
+
 def best_of(runs: Sequence[Run], metric: Metric) -> float | None:
     """The best that any one process showed. On a GPU that reports it, `memory` means the device's."""
     if metric is Metric.MEMORY and any(Metric.DEVICE_MEMORY in run.figures for run in runs):
         metric = Metric.DEVICE_MEMORY
+    runs = [run for run in runs if can_gate(metric, run)]
     values = [figures[metric] for run in runs if metric in (figures := summarise([run]))]
     return max(values, default=None) if metric.more_is_better else min(values, default=None)
 

@@ -19,5 +19,7 @@ class Question(Struct, frozen=True, kw_only=True):
     """Names the files that the answer leaves."""
     changes: Sequence[Change]
     ratio: float
+    label: str | None = None
+    """Of the one part or feed that is asked about. None for the usual calls."""
     not_after: float
     """The deadline, in the time of `time.monotonic`."""

@@ -19,6 +19,11 @@ class Metric(StrEnum):
     MEMORY = "memory"
     SIZE = "size"
     THROUGHPUT = "throughput"
+    FIRST_TOKEN = "first_token"
+    TOKENS = "tokens"
+    MEMORY_GROWTH = "memory_growth"
+    FEED = "feed"
+    """The latency of each shape and each branch by itself. The worst counts."""
     OUTPUTS = "outputs"
     PLACEMENT = "placement"
     MIN = "min"
@@ -67,11 +72,11 @@ _COUNT = _Unit("", units.parse_count, "{:,.0f}".format)
 
 LATENCIES = (Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.MIN)
 _UNITS = {
-    **dict.fromkeys((*LATENCIES, Metric.LOAD, Metric.FIRST_RUN, Metric.BUILD), _TIME),
-    **dict.fromkeys((Metric.MEMORY, Metric.DEVICE_MEMORY, Metric.SIZE), _BYTES),
+    **dict.fromkeys((*LATENCIES, Metric.LOAD, Metric.FIRST_RUN, Metric.BUILD, Metric.FIRST_TOKEN, Metric.FEED), _TIME),
+    **dict.fromkeys((Metric.MEMORY, Metric.MEMORY_GROWTH, Metric.DEVICE_MEMORY, Metric.SIZE), _BYTES),
     **dict.fromkeys((Metric.CPU, Metric.GPU), _PERCENT),
     **dict.fromkeys((Metric.PLACEMENT, Metric.CALLS, Metric.PAIRS), _COUNT),
-    Metric.THROUGHPUT: _RATE,
+    **dict.fromkeys((Metric.THROUGHPUT, Metric.TOKENS), _RATE),
     Metric.OUTPUTS: _DIFFERENCE,
 }
 
@@ -80,8 +85,16 @@ Figures = Mapping[Metric, float]
 GATEABLE = (
     *(Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.LOAD, Metric.FIRST_RUN),
     *(Metric.MEMORY, Metric.SIZE, Metric.THROUGHPUT, Metric.OUTPUTS),
+    *(Metric.FIRST_TOKEN, Metric.TOKENS, Metric.MEMORY_GROWTH, Metric.FEED),
 )
 """The metrics that take a tolerance or a budget."""
+DECODING = (Metric.FIRST_TOKEN, Metric.TOKENS)
+OF_PARTS = (*DECODING, Metric.FEED)
+"""A replay gates these by default, for the models that have them."""
+MEMORIES = (Metric.MEMORY, Metric.MEMORY_GROWTH)
+"""A slow machine doesn't change these."""
+LEAST_MEMORY = 4e6
+"""In a ratio, fewer bytes count as this many: below it, differences are the allocator's."""
 
 TAILS = {Metric.P90: 0.90, Metric.P95: 0.95, Metric.P99: 0.99}
 # A percentile is reported once at least one call lies beyond it.

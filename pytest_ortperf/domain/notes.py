@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from pytest_ortperf.domain.changes import Change
 from pytest_ortperf.domain.checks import Check, MovedNodes, Ratio, Reason
-from pytest_ortperf.domain.errors import OrtperfError, Unobtainable
+from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import RuntimeRecord
 
@@ -17,6 +18,17 @@ class Note(Struct, frozen=True):
 
 
 # About the inputs
+
+
+class AlsoFed(NamedTuple):
+    """What is timed besides one call on each feed."""
+
+    prompt_tokens: int
+    has_prompt: bool
+    """False where the steps start from a generated cache of that many tokens."""
+    new_tokens: int
+    flags: Sequence[str]
+    states: Sequence[str]
 
 
 class InputsChosen(Note, frozen=True):
@@ -29,6 +41,24 @@ class InputsChosen(Note, frozen=True):
     sizes: Mapping[str, int]
     usual_sizes_failed: bool
     integers: int | None
+    also: AlsoFed | None = None
+
+
+class PartFailed(Note, frozen=True):
+    label: str
+    error: RunError
+    on_the_old_side: bool = False
+
+
+class BranchNotReached(Note, frozen=True):
+    node_name: str
+    condition: str
+    is_then: bool
+
+
+class BranchesNotTraced(Note, frozen=True):
+    count: int
+    error: Exception
 
 
 class TestDataUnused(Note, frozen=True):
@@ -59,6 +89,10 @@ class UnknownOption(Note, frozen=True):
 
 class CpuOptionIgnored(Note, frozen=True):
     key: str
+
+
+class NotADecoder(Note, frozen=True):
+    option: str
 
 
 class InterThreadsIgnored(Note, frozen=True):

@@ -161,6 +161,8 @@ class WorkloadRecord(Document, frozen=True):
     digest: Digest = msgspec.field(name="inputs")
     """Of the feeds' bytes."""
     integers: Count | None = None
+    generator: Count | None = None
+    """Which rules made its generated inputs. None for the first."""
     feeds: Annotated[list[FeedShapes], Meta(min_length=1)] | None = None
     """None in records of release 1.0, which know only the first feed's dimensions."""
 

@@ -29,6 +29,16 @@ class Comparison(_Reported, frozen=True, kw_only=True):
     """None for a metric that isn't gated."""
 
 
+class FeedResult(_Reported, frozen=True, kw_only=True):
+    """New over old, for one shape or one branch."""
+
+    feed: str
+    ratio: Positive
+    low: Positive | None = None
+    high: Positive | None = None
+    verdict: Verdict
+
+
 class CheckResult(_Reported, frozen=True, kw_only=True):
     metric: str
     against: str
@@ -80,6 +90,7 @@ class CaseResult(_Reported, frozen=True, kw_only=True):
     runtime: str | None = None
     metrics: dict[str, Figure] = {}
     comparisons: dict[str, Comparison] = {}
+    feeds: list[FeedResult] = []
     distribution_ms: dict[str, list[Positive]] = {}
     explanation: ExplanationResult | None = None
     sessions: list[SessionTrace] | None = None

@@ -9,7 +9,7 @@ _QUANTITY = re.compile(r"\+?(\d+(?:[.,]\d*)?|\.\d+)(e[+-]?\d+)?\s*(\D*)", re.IGN
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "min": 6e4}
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _BYTES = {"b": 1.0, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2.0**10, "mib": 2.0**20, "gib": 2.0**30}
-_RATES = {"": 1.0, "/s": 1.0, "calls/s": 1.0, "qps": 1.0, "rps": 1.0}
+_RATES = {"": 1.0, "/s": 1.0, "calls/s": 1.0, "tokens/s": 1.0, "tok/s": 1.0, "qps": 1.0, "rps": 1.0}
 
 
 def _split(value: object, what: str, example: str) -> tuple[float, str]:

@@ -1,12 +1,12 @@
 """What passes between the steps of a case: its plan, its judgement and its outcome."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
 from pytest_ortperf.domain.changes import Change, changes_the_work
-from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, Reason
+from pytest_ortperf.domain.checks import Against, Answer, Check, FeedRatio, Ratio, Reason
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
@@ -70,6 +70,8 @@ class Judgement(Struct, frozen=True):
     reported: Against | None
     """Which of those comparisons the case's ratio comes from: the one with the worst verdict."""
     notes: tuple[Note, ...] = ()
+    feeds: Mapping[Against, Sequence[FeedRatio]] = {}
+    """Each shape and each branch, the worst first."""
 
 
 class Policy(Struct, frozen=True, kw_only=True):

@@ -25,6 +25,10 @@ def device_id(provider: Provider, options: Mapping[str, str]) -> int:
     return int(_own_options(provider, options).get("device_id", 0))
 
 
+def captures_a_graph(options: Mapping[str, str]) -> bool:
+    return any(options.get(key) in ("1", "True") for key in _GRAPH_CAPTURE)
+
+
 def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str], threads: int | None) -> SessionSpec:
     own = _own_options(provider, options)
     plugin = None if provider.full_name in runtime.facts.providers else runtime.facts.plugins.get(provider.full_name)
@@ -45,13 +49,12 @@ def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str
     attributes, entries = option_names.session_settings(options, threads)
     if provider.name == "directml":
         attributes.setdefault("enable_mem_pattern", False)  # which DirectML doesn't support
-    # A captured graph replays fixed addresses, which only IO binding gives.
-    captures_a_graph = any(options.get(key) in ("1", "True") for key in _GRAPH_CAPTURE)
     return SessionSpec(
         attributes=attributes,
         entries=entries,
         custom_ops=options.get(option_names.CUSTOM_OPS, "").splitlines(),
-        io_binding=options.get("io_binding") == "true" or captures_a_graph,
+        # A captured graph replays fixed addresses, which only IO binding gives.
+        io_binding=options.get("io_binding") == "true" or captures_a_graph(options),
         providers=chain,
         plugin=plugin["module"] if plugin else None,
         preload=provider.vendor == "nvidia",

@@ -93,6 +93,8 @@ def run_case(project: Project, job: Job) -> Conclusion:
             conclusion.notes += target.keep()
         elif conclusion.record and "json" in settings.reports:
             target.keep_for_a_report()
+        if replays := conclusion.evidence.replays.values():
+            conclusion.notes += target.gaps({label for replay in replays for label in replay.parts})
         if rules.explain or (found.judgement.verdict is Verdict.REGRESSED and found.old_sides):
             try:
                 key = f"{settings.root}/{job.id}"
@@ -120,7 +122,7 @@ def compare(
     has_guessed_again, began = False, machine.now()
     while True:
         plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
-        gathering = Gathering(machine, plan, target.subject, Needs(rules.watched, rules.callers), folder, keep_outputs)
+        gathering = Gathering(machine, plan, target.subject, Needs.of(rules), folder, keep_outputs)
         try:
             evidence = gathering.gather(old_sides, target.runs)
         except Unobtainable as error:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_ortperf.domain import notes
@@ -54,6 +55,7 @@ class Gathering:
         stored = plan.stored.reference if plan.method is Method.STORED and plan.stored else None
         self._references = References.as_stored(stored) if stored else None
         self._running_s = 0.0
+        self._began = machine.now()
 
     def gather(self, old_sides: Mapping[Against, Subject], runs: Sequence[Run] = ()) -> Evidence:
         """`runs` have just been made of today's side. Raises OldSideFailed if an old side doesn't run."""
@@ -95,7 +97,12 @@ class Gathering:
         except WorkerError as error:
             raise OldSideFailed(f"the old side doesn't run here ({error})") from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
-        pairs = Pairs(machine, old, self._subject, self._needs, {self._subject: self.outputs, old: old_outputs})
+        # Two pairs always run, and each replay has an equal share of the time.
+        replays = 2 if self._plan.checks_against(Against.SAME_WORK) else 1
+        compared = {check.metric for check in self._plan.checks_against(against)}
+        reported = {Metric.THROUGHPUT}.intersection(self._needs.metrics)
+        needs = Needs(compared | reported, self._needs.callers, self._needs.tail_s / 2 / replays)
+        pairs = Pairs(machine, old, self._subject, needs, {self._subject: self.outputs, old: old_outputs})
         began = machine.now()
         try:
             while not is_settled(self._plan, evidence, against):
@@ -104,7 +111,7 @@ class Gathering:
                     replay.elapsed_s = machine.now() - began
                     # The last pair's process is warm already, so it also gives the run alone.
                     if not evidence.runs and is_settled(self._plan, evidence, against):
-                        evidence.runs.append(pair.new_side_alone())
+                        evidence.runs.append(pair.new_side_alone(self._needs_now()))
                         evidence.notes += _slower_in_turns(pair, replay, evidence.runs[0])
                 so_far = replay_rule.ratios(replay.pairs)[Metric.MEDIAN].value
                 machine.progress(f"replaying, pair {len(replay.pairs) + 1}: {format_change(so_far)}")
@@ -112,11 +119,23 @@ class Gathering:
             if error.subject is old:
                 raise OldSideFailed(f"the old side doesn't run here ({error})") from None
             raise
+        replay.parts = pairs.parts.labels
+        evidence.notes += pairs.parts.failures
         replay.old_placement = inspection.placement if inspection else old.placement_seen
         if self._plan.is_on_the_same_work(against):
-            replay.outputs = difference_between(old_outputs.path, self.outputs.path)
+            files = [(old_outputs, self.outputs)]
+            files += [
+                (file, self.outputs.parts[label]) for label, file in old_outputs.parts.items() if label in replay.parts
+            ]
+            found = (difference_between(was.path, now.path) for was, now in files)
+            replay.outputs = max(filter(None, found), key=lambda one: one.amount, default=None)
         if pairs.one_at_a_time:
             evidence.notes.append(notes.TurnsAlone(pairs.clash))
+
+    def _needs_now(self) -> Needs:
+        """For a run alone. The first gets half of the case's time even after a replay that took it all."""
+        left_s = self._needs.tail_s - (self._machine.now() - self._began)
+        return replace(self._needs, tail_s=left_s if self.evidence.runs else max(left_s, self._needs.tail_s / 2))
 
     def _looks_slower(self) -> bool:
         return any(
@@ -129,7 +148,7 @@ class Gathering:
         machine, evidence = self._machine, self.evidence
         machine.progress(f"measuring, run {len(evidence.runs) + 1}")
         began = machine.now()
-        run = run_alone(machine, self._subject, self._needs, self.outputs, long=not evidence.runs)
+        run = run_alone(machine, self._subject, self._needs_now(), self.outputs, long=not evidence.runs)
         self._running_s += machine.now() - began
         self._keep_run(run)
 

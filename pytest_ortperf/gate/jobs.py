@@ -45,7 +45,9 @@ def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseli
         model = archive.today(case.model)
         baseline = project.baselines.find(job.owner, job.id, case, model.digest)
         compared_with = project.other_model(model) or baseline.record
-        yield ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs), baseline, folder
+        updates = project.settings.update
+        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs, updates)
+        yield target, baseline, folder
 
 
 @contextlib.contextmanager

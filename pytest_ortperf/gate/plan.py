@@ -1,6 +1,6 @@
 """The first step of a case: what has changed, how the two sides will be compared, and what must be checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.changes import changes_between
 from pytest_ortperf.domain.checks import Against, Check, Reason
 from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
@@ -22,7 +22,7 @@ def make_plan(
     target: Comparable, rules: Rules, baseline: Baseline, in_ci: bool, obstacle: Unobtainable | None = None
 ) -> tuple[Plan, Mapping[Against, Subject]]:
     """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
-    today, old, record = target.recipe, target.old_recipe, baseline.record
+    today, old, record, subject = target.recipe, target.old_recipe, baseline.record, target.subject
     changes = changes_between(old, today) if old else ()
     old_sides: Mapping[Against, Subject] = {}
     if old and not obstacle and (rules.method is Method.REPLAY or (changes and rules.method is None)):
@@ -42,7 +42,7 @@ def make_plan(
         method, against = Method.NONE, [Against.OLD_SIDE]
         why_not = _why_not_compared(bool(old), obstacle, rules, inputs_differ=stored is not None)
 
-    planned = list_checks(rules, target.subject.provider, against, chooses_providers=today.code is not None)
+    planned = list_checks(rules, subject.provider, against, today.code is not None, subject.metrics_of_parts)
     if method is Method.NONE and stored and stored.placement:
         # Where nodes ran is known from the record, even if no times apply.
         planned = [
@@ -69,9 +69,13 @@ def list_checks(
     provider: Provider,
     comparisons: Sequence[Against] = (Against.OLD_SIDE,),
     chooses_providers: bool = False,
+    metrics_of_parts: Collection[Metric] = (),
 ) -> list[Check]:
     """A check for every limit of the case, and for every default. Relative ones are made for each comparison."""
     relative = dict(rules.tolerances)
+    for metric in OF_PARTS:
+        if metric in metrics_of_parts:
+            relative.setdefault(metric, rules.tolerance_like_latency(metric))
     # A limit on the outputs means the same whether it is given as a tolerance or as a budget.
     if outputs := [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]:
         relative[Metric.OUTPUTS] = min(outputs)
@@ -97,7 +101,7 @@ def list_checks(
 
 def _for_stored_times(metric: Metric, limit: float, rules: Rules) -> float:
     """Times taken on another day are coarser than a replay. What isn't a time keeps its limit."""
-    is_a_time = metric not in (Metric.MEMORY, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT)
+    is_a_time = metric not in (*MEMORIES, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT)
     return max(limit, rules.stored_tolerance) if is_a_time else limit
 
 

@@ -54,6 +54,8 @@ def needs_no_change(
     entry, was, now = own.entry_for(machine_class), own.recipe.model, today.model
     if entry is None or entry.placement != evidence.placement or own.workload.digest != today.workload.digest:
         return False
+    if own.workload.generator != today.workload.generator:
+        return False
     is_of_release_1_0 = own.workload.feeds is None or not (entry.reference and entry.reference.library)
     has_moved = bool(was and now and (now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub))
     has_other_times = plan.method is Method.STORED and judgement.verdict is not Verdict.OK

@@ -3,7 +3,7 @@
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import Evidence
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import OF_PARTS, Metric
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
 from pytest_ortperf.judge import budgets, exact, remarks, replay, stored
 
@@ -24,7 +24,13 @@ def judge(plan: Plan, evidence: Evidence) -> Judgement:
 
     reported = min(ratios, key=lambda against: _WORST_FIRST.index(worst(against)), default=None)
     verdict = worst(None)
-    return Judgement(verdict, answers, ratios, reported, tuple(remarks.notes(plan, evidence, answers, ratios, verdict)))
+    feeds = {
+        check.against: replay.feed_ratios(evidence.replays[check.against].pairs, check.limit)
+        for check in plan.checks
+        if check.metric is Metric.FEED and check.against in evidence.replays
+    }
+    notes = tuple(remarks.notes(plan, evidence, answers, ratios, verdict))
+    return Judgement(verdict, answers, ratios, reported, notes, feeds)
 
 
 def is_settled(plan: Plan, evidence: Evidence, against: Against) -> bool:
@@ -79,6 +85,9 @@ def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
             return None
         # The mean is always gated, and stored times can never show it. If that counted, no stored case could pass.
         case _, checks.NeedsReplay() if check.metric is Metric.MEAN:
+            return None
+        # These are gated where they can be. A note says when they couldn't.
+        case _, checks.NeedsReplay() | checks.NotMeasurable() if check.is_default and check.metric in OF_PARTS:
             return None
         case _, checks.NeedsReplay() | checks.NotStored() | checks.NotMeasurable() if not check.against.is_absolute:
             return Verdict.INCOMPARABLE if plan.changes or plan.method is Method.REPLAY else None

@@ -1,8 +1,8 @@
 """Judging absolute limits. Noise only makes a figure worse, so the best of several processes counts."""
 
-from pytest_ortperf.domain.checks import Against, Answer, Check, NotMeasurable, State, not_made
-from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.checks import Against, Answer, Check, NotMeasurable, OutOfTime, State, not_made
+from pytest_ortperf.domain.evidence import Evidence, best_of, can_gate
+from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.verdicts import Plan
 
 _MOST_RUNS = 5
@@ -18,9 +18,16 @@ def _times_over(check: Check, figure: float) -> float:
     return check.limit / figure if check.metric.more_is_better else figure / check.limit
 
 
+def _out_of_time(check: Check, figure: float | None = None) -> Answer:
+    return Answer(check, State.UNDECIDED, OutOfTime(), figure)
+
+
 def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if (figure := _figure(check, plan, evidence)) is None:
-        return not_made(check, NotMeasurable())
+        return _out_of_time(check) if check.metric in TAILS else not_made(check, NotMeasurable())
+    is_one_process = check.metric in TAILS and sum(can_gate(check.metric, run) for run in evidence.runs) == 1
+    if is_one_process and 1 < _times_over(check, figure) <= _BEYOND_NOISE:
+        return _out_of_time(check, float(figure))
     return Answer(check, State.FAILED if _times_over(check, figure) > 1 else State.PASSED, found=float(figure))
 
 
@@ -32,6 +39,7 @@ def is_settled(plan: Plan, evidence: Evidence) -> bool:
         for check in plan.checks_against(Against.BUDGET)
         if (figure := _figure(check, plan, evidence)) and (times := _times_over(check, figure)) > 1
     }
-    if not over or Metric.SIZE in over:
+    # A percentile that the last run had no time for will get none from another.
+    if Metric.SIZE in over or not any(can_gate(metric, evidence.runs[-1]) for metric in over):
         return True
     return len(evidence.runs) >= (2 if max(over.values()) > _BEYOND_NOISE else _MOST_RUNS)

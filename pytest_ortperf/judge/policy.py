@@ -1,6 +1,6 @@
 """The fourth step of a case: what its verdict means for this run. This is the table in docs/reference.md."""
 
-from pytest_ortperf.domain.checks import Answer, NoOldSide, State
+from pytest_ortperf.domain.checks import Answer, NoBaseline, NoOldSide, State
 from pytest_ortperf.domain.verdicts import Judgement, Outcome, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.judge.answers import verdict_of
 
@@ -27,6 +27,8 @@ _TABLE = {
 
 def decide(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
     verdict = judgement.verdict
+    if verdict is Verdict.INCONCLUSIVE and isinstance(plan.why_not_compared, NoBaseline) and not policy.strict:
+        verdict = Verdict.NEW  # an undecided budget doesn't make up for the missing baseline
     normally, with_update = _TABLE[verdict]
     if policy.update:
         return with_update

@@ -7,7 +7,7 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain import notes as note
 from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
 from pytest_ortperf.domain.evidence import Evidence, PairScore
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.verdicts import Method, Plan, Verdict
@@ -89,5 +89,5 @@ def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[t
 def _follows_latency(metric: Metric, ratio: Ratio, latency: Ratio) -> bool:
     """A first call and a throughput change with every call's time. That is no news."""
     expected = 1 / latency.value if metric.more_is_better else latency.value
-    follows = metric not in (Metric.LOAD, Metric.MEMORY, Metric.SIZE)
+    follows = metric not in (Metric.LOAD, *MEMORIES, Metric.SIZE)
     return follows and min(1, expected) / _LARGE < ratio.value < max(1, expected) * _LARGE

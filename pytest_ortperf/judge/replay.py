@@ -3,9 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from pytest_ortperf.domain.checks import Against, Answer, Check, NotMeasurable, OutOfTime, Ratio, State, not_made
+from pytest_ortperf.domain.checks import (
+    Against,
+    Answer,
+    Check,
+    FeedRatio,
+    NotMeasurable,
+    OutOfTime,
+    Ratio,
+    State,
+    not_made,
+)
 from pytest_ortperf.domain.evidence import PairScore, Replay
-from pytest_ortperf.domain.metrics import GATEABLE, Metric
+from pytest_ortperf.domain.metrics import GATEABLE, MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, moderated_interval, trimmed_interval
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -20,6 +30,8 @@ _LEAST_PAIRS_BY_DEFAULT = 5
 _CONFIDENCE = 0.97
 # One stall of the machine moves a mean a long way, so a mean must be far surer to fail a case.
 _MEAN_CONFIDENCE = 0.999
+# The chance that any one of a case's shapes and branches fails by luck, at each look. They share it.
+_CHANCE_FOR_ALL_FEEDS = 0.01
 # After this many pairs, a mean that isn't even likely to be slower stops holding its case open.
 _PAIRS_TO_CLEAR_THE_MEAN = 10
 _LIKELY = 0.9
@@ -38,7 +50,7 @@ _FAILS_ON_TWO_PAIRS = math.log(2.5)
 # Smaller gains than this aren't called improvements.
 _LEAST_IMPROVEMENT = 0.02
 # These are measured once in each process, so how well the turns agreed says nothing about them.
-_NOT_FROM_TURNS = (Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY)
+_NOT_FROM_TURNS = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES)
 # Keeps the bounds of an interval from one or two pairs finite.
 _LARGEST_LOG = 20.0
 
@@ -77,10 +89,32 @@ def _interval(
 
 
 def _was_measured(metric: Metric, pairs: Sequence[PairScore]) -> bool:
-    return any(metric in pair.log_ratios for pair in pairs)
+    return any(pair.feeds if metric is Metric.FEED else metric in pair.log_ratios for pair in pairs)
+
+
+def _by_feed(pairs: Sequence[PairScore]) -> dict[str, list[PairScore]]:
+    """Each shape and each branch, as if it were a case of its own."""
+    found: dict[str, list[PairScore]] = {}
+    for pair in pairs:
+        for label, log_ratio in pair.feeds.items():
+            found.setdefault(label, []).append(PairScore({Metric.MEDIAN: log_ratio}, pair.spread))
+    return found
+
+
+def feed_ratios(pairs: Sequence[PairScore], tolerance: float) -> list[FeedRatio]:
+    """The worst first."""
+    feeds, limit = _by_feed(pairs), math.log1p(tolerance)
+    confidence = 1 - _CHANCE_FOR_ALL_FEEDS / max(1, len(feeds))
+    found = [
+        FeedRatio(label, _ratio(Metric.MEDIAN, own), _state_when_noisy(Metric.MEDIAN, own, limit, confidence))
+        for label, own in feeds.items()
+    ]
+    return sorted(found, key=lambda one: (one.state is not State.FAILED, one.state is State.PASSED, -one.ratio.value))
 
 
 def _ratio(metric: Metric, pairs: Sequence[PairScore]) -> Ratio:
+    if metric is Metric.FEED:
+        return max(_ratio(Metric.MEDIAN, own) for own in _by_feed(pairs).values())
     logs = _interval(metric, pairs, _CONFIDENCE)
     return Ratio(*(rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, value)))) for value in logs))
 
@@ -91,7 +125,9 @@ def ratios(pairs: Sequence[PairScore]) -> dict[Metric, Ratio]:
 
 def _state(metric: Metric, pairs: Sequence[PairScore], tolerance: float) -> State:
     if metric is Metric.MEAN:
-        return _state_of_the_mean(pairs, math.log1p(tolerance))
+        return _state_when_noisy(metric, pairs, math.log1p(tolerance), _MEAN_CONFIDENCE)
+    if metric is Metric.FEED:
+        return feed_ratios(pairs, tolerance)[0].state
     interval = _interval(metric, pairs, _CONFIDENCE)
     if metric.more_is_better:
         least, most, limit = -interval.high, -interval.low, -math.log1p(-min(tolerance, 0.999))
@@ -100,26 +136,28 @@ def _state(metric: Metric, pairs: Sequence[PairScore], tolerance: float) -> Stat
     return State.FAILED if least > limit else State.UNDECIDED if most > limit else State.PASSED
 
 
-def _state_of_the_mean(pairs: Sequence[PairScore], limit: float) -> State:
-    """The mean is too noisy to prove a pass. So it stays undecided only while it points at a slowdown."""
-    mean = _interval(Metric.MEAN, pairs, _MEAN_CONFIDENCE)
-    if mean.low > limit:
+def _state_when_noisy(metric: Metric, pairs: Sequence[PairScore], limit: float, confidence: float) -> State:
+    """A mean, or one feed of many, is too noisy to prove a pass. It is undecided only while it points at a slowdown."""
+    found = _interval(metric, pairs, confidence)
+    if found.low > limit:
         return State.FAILED
-    is_noise = len(pairs) >= _PAIRS_TO_CLEAR_THE_MEAN and _interval(Metric.MEAN, pairs, _LIKELY, 0).low <= 0
-    return State.PASSED if mean.estimate <= limit or is_noise else State.UNDECIDED
+    is_noise = len(pairs) >= _PAIRS_TO_CLEAR_THE_MEAN and _interval(metric, pairs, _LIKELY, 0).low <= 0
+    return State.PASSED if found.estimate <= limit or is_noise else State.UNDECIDED
 
 
 def answer(check: Check, pairs: Sequence[PairScore]) -> Answer:
     metric = check.metric
     if not _was_measured(metric, pairs):
-        return not_made(check, NotMeasurable())
-    state, interval = _state(metric, pairs, check.limit), _interval(metric, pairs, _CONFIDENCE)
-    least_gain = interval.low if metric.more_is_better else -interval.high
+        return Answer(check, State.UNDECIDED, OutOfTime()) if metric in TAILS else not_made(check, NotMeasurable())
+    state = _state(metric, pairs, check.limit)
+    ratio = feed_ratios(pairs, check.limit)[0].ratio if metric is Metric.FEED else _ratio(metric, pairs)
+    assert ratio.low and ratio.high
+    least_gain = math.log(ratio.low if metric.more_is_better else 1 / ratio.high)
     return Answer(
         check,
         state,
         reason=OutOfTime() if state is State.UNDECIDED else None,
-        found=_ratio(metric, pairs),
+        found=ratio,
         is_improvement=state is State.PASSED and least_gain > _LEAST_IMPROVEMENT,
         is_allowed=(
             state is State.FAILED

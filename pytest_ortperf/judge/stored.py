@@ -19,7 +19,7 @@ from pytest_ortperf.domain.evidence import (
     summarise,
     typical_run,
 )
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry, ReferenceTimes, TypicalRun
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
@@ -35,8 +35,8 @@ _BEYOND_NOISE = 3.0
 _LUCKY_SHARE = 0.1
 # Peak memory varies by up to this much between two processes of one model.
 _ALLOCATOR_BYTES = 2e6
-_NEVER_STORED = (Metric.MEAN, Metric.OUTPUTS)
-"""A stall of the machine moves a mean, and no reference can tell by how much. Outputs aren't kept."""
+_NEVER_STORED = (Metric.MEAN, Metric.OUTPUTS, Metric.FEED)
+"""A stall of the machine moves a mean, and no reference can tell by how much. The other two aren't kept."""
 
 
 class _Typical(NamedTuple):
@@ -49,12 +49,18 @@ class _Typical(NamedTuple):
     """After allowing for the one that slowed less."""
 
 
+def _needs_a_replay(check: Check) -> bool:
+    """A decoder's metrics would cost every run of a watch seconds, so they are compared only if asked for."""
+    return check.metric in _NEVER_STORED or (check.is_default and check.metric in DECODING)
+
+
 def ratio_to_stored(metric: Metric, evidence: Evidence, entry: MachineEntry) -> float | None:
     """None if the metric is missing on either side. For the median, the fastest calls are compared."""
     if metric is Metric.MEDIAN:
         return summarise(evidence.runs)[Metric.MIN] / entry.metrics[Metric.MIN.field]
     now, then = best_of(evidence.runs, metric), stored_figure(metric, entry)
-    return now / then if now and then else None
+    floor = LEAST_MEMORY if metric is Metric.MEMORY_GROWTH else 0
+    return max(now, floor) / max(then, floor) if now and then else None
 
 
 def stored_figure(metric: Metric, entry: MachineEntry) -> float | None:
@@ -97,7 +103,7 @@ class _Comparison:
         tolerances: dict[Metric, float] = {
             check.metric: check.limit
             for check in plan.checks_against(Against.STORED_TIMES)
-            if check.metric not in (*_NEVER_STORED, Metric.SIZE)
+            if not _needs_a_replay(check) and check.metric is not Metric.SIZE
         }
         ratios = {metric: ratio for metric in tolerances if (ratio := ratio_to_stored(metric, evidence, entry))}
         over_limit = {metric for metric, ratio in ratios.items() if metric.worsening(ratio) > tolerances[metric]}
@@ -127,7 +133,7 @@ class _Comparison:
     @property
     def is_watched_enough(self) -> bool:
         far_over = self.ratios[Metric.MEDIAN] > self.limit * self.machine_slowdown * _BEYOND_NOISE
-        if far_over or self.over_limit == {Metric.MEMORY}:
+        if far_over or (self.over_limit and self.over_limit <= set(MEMORIES)):
             return self.runs >= _LEAST_RUNS
         least_runs = _WATCH_RUNS if self.watched_s < DEFAULT_MAX_TIME_S else _LEAST_RUNS
         return self.watched_s >= WATCH_S and self.runs >= least_runs
@@ -135,7 +141,7 @@ class _Comparison:
     def is_beyond_the_machine(self, metric: Metric) -> bool:
         """Whether the metric is worse than its tolerance by more than the machine has slowed."""
         ratio = self.ratios[metric]
-        excused = 1 if metric is Metric.MEMORY else self.machine_slowdown
+        excused = 1 if metric in MEMORIES else self.machine_slowdown
         return metric in self.over_limit and max(ratio, 1 / ratio) / excused > 1 + self.tolerances[metric]
 
 
@@ -153,8 +159,10 @@ def slowed_only_with_the_machine(plan: Plan, evidence: Evidence) -> bool:
 
 def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     metric, found = check.metric, _Comparison.of(plan, evidence)
-    if metric in _NEVER_STORED:
+    if _needs_a_replay(check):
         return not_made(check, checks.NeedsReplay())
+    if metric in TAILS and best_of(evidence.runs, metric) is None:
+        return Answer(check, State.UNDECIDED, checks.OutOfTime())
     if metric not in found.ratios:
         return not_made(check, checks.NotStored() if best_of(evidence.runs, metric) else checks.NotMeasurable())
     if metric is Metric.MEDIAN:
@@ -186,7 +194,7 @@ def _answer_for_latency(check: Check, found: _Comparison) -> Answer:
 def _slower(check: Check, ratio: float, found: _Comparison) -> Answer:
     if not found.is_watched_enough:
         return _undecided(check, ratio, checks.OutOfTime())
-    excused = 1 if check.metric is Metric.MEMORY else found.machine_slowdown
+    excused = 1 if check.metric in MEMORIES else found.machine_slowdown
     own_ratio = ratio * excused if check.metric.more_is_better else ratio / excused
     is_allowed = check.allowance is not None and check.metric.worsening(own_ratio) <= check.allowance
     return Answer(check, State.FAILED, found=Ratio(ratio), is_allowed=is_allowed)

@@ -1,16 +1,20 @@
 """A side running by itself, with no other to disturb its caches."""
 
 import math
+import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.domain.evidence import Run
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, Metric
 from pytest_ortperf.environments.gpus import Gpus, Reading
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.growth import memory_growth
 from pytest_ortperf.measure.sides import OutputFile, Side
-from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.system import host
 from pytest_ortperf.worker.messages import ReadMemory, Serve, Served
 
@@ -24,6 +28,10 @@ _SERVE_NS = 100_000_000
 # A percentile that isn't gated is still measured if its calls take no longer than this.
 _LONGEST_FOR_A_TAIL_NS = {Metric.P90: 8e8, Metric.P95: 4e8, Metric.P99: 2e8}
 _MOST_CALLS = 20_000
+# However little time is left, a gated percentile gets its calls if they take no longer than this.
+_LEAST_TAIL_S = 1.0
+# Calls after a pause vary far more. So many are made, if they take no longer than this.
+_IDLE_CALLS, _IDLE_RUN_NS = 10, 1_500_000_000
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,18 @@ class Needs:
 
     metrics: Collection[Metric] = ()
     callers: int | None = None
+    tail_s: float = math.inf
+    """How long one process may spend on the calls that a percentile needs."""
 
-    @property
-    def least_calls(self) -> int:
-        return max((calls for metric, calls in CALLS_TO_GATE.items() if metric in self.metrics), default=0)
+    @classmethod
+    def of(cls, rules: Rules) -> "Needs":
+        return cls(rules.watched, rules.callers, rules.max_time or math.inf)
+
+    def least_calls(self, call_ns: float) -> int:
+        """For the highest gated percentile that there is time for."""
+        affordable = max(self.tail_s, _LEAST_TAIL_S) * 1e9 / call_ns
+        wanted = (calls for metric, calls in CALLS_TO_GATE.items() if metric in self.metrics)
+        return max((calls for calls in wanted if calls <= affordable), default=0)
 
     def caller_count(self, subject: Subject) -> int:
         if Metric.THROUGHPUT not in self.metrics:
@@ -55,16 +71,23 @@ def run_alone(
         before = machine.gpus.read(subject.gpu) if subject.gpu else None
         with Side(machine.launcher, subject, cores, seed) as side:
             side.start(outputs, memory=True)
-            return finish_alone(machine.gpus, side, needs, long, before)
+            return finish_alone(machine.gpus, side, needs, long, before, outputs)
 
 
-def finish_alone(gpus: Gpus, side: Side, needs: Needs, long: bool = True, idle_gpu: Reading | None = None) -> Run:
+def finish_alone(
+    gpus: Gpus,
+    side: Side,
+    needs: Needs,
+    long: bool = True,
+    idle_gpu: Reading | None = None,
+    outputs: OutputFile | None = None,
+) -> Run:
     """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap."""
     subject = side.subject
     figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
     if side.first_ns:
         figures[Metric.FIRST_RUN] = side.first_ns[0] / 1e6
-    if side.is_very_slow and side.first_ns and not needs.least_calls:
+    if side.is_very_slow and side.first_ns and not needs.least_calls(side.call_ns):
         times = side.first_ns
     else:
         turn = side.run(_call_count(side, needs, long), discard=int(_SETTLE_NS / side.call_ns))
@@ -81,12 +104,42 @@ def finish_alone(gpus: Gpus, side: Side, needs: Needs, long: bool = True, idle_g
         figures[Metric.MEMORY] = max(1, memory)
     if Metric.THROUGHPUT in needs.metrics:
         figures[Metric.THROUGHPUT] = serve(side, needs.caller_count(subject)).per_s
-    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks)
+    if Metric.MEMORY_GROWTH in needs.metrics:
+        figures[Metric.MEMORY_GROWTH] = memory_growth(side)
+    parts_ms = {}
+    for part in subject.parts:
+        if part.metric in needs.metrics or (long and part.metric in DECODING):
+            try:
+                ms = parts_ms[part.label] = _time_part(side, part, outputs)
+            except RunError as error:
+                remarks.append(notes.PartFailed(part.label, error))
+            else:
+                if part.metric in DECODING:
+                    figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
+    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms)
+
+
+def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:
+    """In milliseconds. Of a text's steps, the mean counts."""
+    side = side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None)
+    texts = max(
+        3 if side.call_ns * part.calls < _FIRST_RUN_NS else 1, round(_FURTHER_RUN_NS / side.call_ns / part.calls)
+    )
+    times = side.run(min(texts, _MOST_CALLS // part.calls) * part.calls).times_ns
+    return (
+        statistics.median(sum(times[at : at + part.calls]) for at in range(0, len(times), part.calls))
+        / part.calls
+        / 1e6
+    )
 
 
 def _call_count(side: Side, needs: Needs, long: bool) -> int:
     run_ns = _GPU_RUN_NS if side.subject.gpu else _FIRST_RUN_NS if long else _FURTHER_RUN_NS
-    calls = max(needs.least_calls, round(run_ns / side.call_ns), 3 if side.call_ns < 3 * _FIRST_RUN_NS else 1)
+    calls = max(
+        needs.least_calls(side.call_ns), round(run_ns / side.call_ns), 3 if side.call_ns < 3 * _FIRST_RUN_NS else 1
+    )
+    if side.idle_ns:
+        calls = max(calls, min(_IDLE_CALLS, int(_IDLE_RUN_NS / side.call_ns)))
     for metric, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
         if side.call_ns * CALLS_TO_REPORT[metric] < longest_ns:
             calls = max(calls, CALLS_TO_REPORT[metric])

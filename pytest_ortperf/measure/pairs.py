@@ -10,13 +10,15 @@ from dataclasses import dataclass
 
 from pytest_ortperf.domain.errors import DeviceFull, WorkerError
 from pytest_ortperf.domain.evidence import PairScore, Run
-from pytest_ortperf.domain.metrics import Figures, Metric
+from pytest_ortperf.domain.metrics import MEMORIES, Figures, Metric
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.measure.growth import memory_growth
+from pytest_ortperf.measure.parts import Parts, with_parts
+from pytest_ortperf.measure.scores import Sample, by_label, score
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
-from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
 from pytest_ortperf.worker.messages import ReadMemory, Turn
 
@@ -36,7 +38,7 @@ class Pair:
     new: Sample
     new_began: bool
     score: PairScore
-    new_side_alone: Callable[[], Run]
+    new_side_alone: Callable[[Needs], Run]
     """Ends the old side, and measures the new one by itself. Call it at most once, while the pair is open."""
 
 
@@ -46,6 +48,7 @@ class Pairs:
     ) -> None:
         self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened = 0
+        self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
         """A device counts its memory as a whole, and may be too small for both sides."""
@@ -92,21 +95,25 @@ class Pairs:
         figures = self._other_figures(list(sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
 
-        def new_side_alone() -> Run:
+        def new_side_alone(needs: Needs) -> Run:
             if self._new.may_clash:  # both have ended
                 return alone.run_alone(machine, self._new, needs)
             sides[self._old].worker.close()
             sides[self._new].resume()
+            if self._new.parts:
+                sides[self._new].switch_back()
             return alone.finish_alone(machine.gpus, sides[self._new], needs)
 
-        return self._pair(samples, new_side_alone)
+        pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
+        return self._pair(samples, self.parts.in_turns(list(sides.values()), pace), new_side_alone)
 
     def _take_turns(self, sides: list[Side], start_s: float) -> list[list[Turn]]:
         pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
-        if self._new.provider.is_accelerator or self._needs.least_calls:
+        least_calls = self._needs.least_calls(sum(side.call_ns for side in sides))
+        if self._new.provider.is_accelerator or least_calls:
             pace = LONG_TURNS
         deadline = self._machine.now() + max(start_s, _LEAST_TURNS_S)
-        turns = take_turns(sides, pace, self._needs.least_calls)
+        turns = take_turns(sides, pace, least_calls)
         while self._new.starts_slowly and self._machine.now() < deadline:
             so_far = self._score(_samples(sides, turns, {}))
             wanted = max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.log_ratios[Metric.MEDIAN]))
@@ -139,6 +146,10 @@ class Pairs:
                 if (peak := side.ask(ReadMemory()).bytes) is not None:
                     figures[side][Metric.MEMORY] = peak
                 side.pause()
+            if Metric.MEMORY_GROWTH in needed:
+                side.resume()
+                figures[side][Metric.MEMORY_GROWTH] = memory_growth(side)
+                side.pause()
         # In the order A, B, B, A, a steady drift favours neither.
         for side in (*sides, *reversed(sides)) if Metric.THROUGHPUT in needed else ():
             side.resume()
@@ -155,16 +166,29 @@ class Pairs:
         on_device = all(Metric.DEVICE_MEMORY in run.figures for run in runs.values())
         samples = {}
         for subject, run in runs.items():
-            compared = (Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY, Metric.THROUGHPUT)
+            compared = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES, Metric.THROUGHPUT)
             figures = {metric: run.figures[metric] for metric in compared if metric in run.figures}
             if on_device:
                 figures[Metric.MEMORY] = run.figures[Metric.DEVICE_MEMORY]
             samples[subject] = Sample([Turn(run.times_ns)], figures, run.feed_count)
-        return self._pair(samples, lambda: runs[self._new])
 
-    def _pair(self, samples: dict[Subject, Sample], new_side_alone: Callable[[], Run]) -> Pair:
-        new_began = next(iter(samples)) is self._new
-        return Pair(samples[self._old], samples[self._new], new_began, self._score(samples), new_side_alone)
+        def new_side_alone(needs: Needs) -> Run:
+            has_it_all = set(needs.metrics) <= set(self._needs.metrics)
+            return runs[self._new] if has_it_all else alone.run_alone(self._machine, self._new, needs)
+
+        return self._pair(samples, self.parts.from_runs(runs), new_side_alone)
+
+    def _pair(
+        self,
+        samples: dict[Subject, Sample],
+        parts: Iterator[tuple[Part, float]],
+        new_side_alone: Callable[[Needs], Run],
+    ) -> Pair:
+        old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
+        found = self._score(samples)
+        if Metric.FEED in self._needs.metrics and self._old.labels == self._new.labels:
+            found = found._replace(feeds=by_label(old, new, new_began, self._new.labels))
+        return Pair(old, new, new_began, with_parts(found, parts), new_side_alone)
 
     def _score(self, samples: dict[Subject, Sample]) -> PairScore:
         """`samples` is in the order of the turns."""

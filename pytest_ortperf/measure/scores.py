@@ -6,13 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pytest_ortperf.domain.evidence import PairScore, fastest_ns
-from pytest_ortperf.domain.metrics import TAILS, Figures, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.statistics import middle_mean, quantile
 from pytest_ortperf.worker.messages import Turn
 
 # Keeps a weight finite when turns agree exactly.
 _LEAST_SPREAD = 0.001
-_LEAST_MEMORY = 4e6  # below this, differences are the allocator's
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,21 @@ class Sample:
             left -= ordered[-1]
         return ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]
 
+    @property
+    def call_count(self) -> int:
+        return sum(len(turn.times_ns) for turn in self.turns)
+
+    def of_feeds(self, indices: Sequence[int]) -> "Sample":
+        """Only the calls on these feeds."""
+        cycles = (range(0, len(turn.times_ns), self.feed_count) for turn in self.turns)
+        turns = [
+            Turn([turn.times_ns[start + index] for start in starts for index in indices])
+            for turn, starts in zip(self.turns, cycles, strict=True)
+        ]
+        return Sample(turns, {}, len(indices))
+
     def mean_ns(self) -> float:
-        return sum(map(self._unhindered_ns, self.turns)) / sum(len(turn.times_ns) for turn in self.turns)
+        return sum(map(self._unhindered_ns, self.turns)) / self.call_count
 
     def warm_times_ns(self) -> list[int]:
         return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
@@ -83,9 +95,20 @@ def score(old: Sample, new: Sample, new_began: bool, gated: Collection[Metric] =
         Metric.MEAN: math.log(new.mean_ns() / old.mean_ns()),
     }
     for metric, share in TAILS.items():
-        if metric in gated:
+        if metric in gated and min(old.call_count, new.call_count) >= CALLS_TO_GATE[metric]:
             log_ratios[metric] = math.log(quantile(new.warm_times_ns(), share) / quantile(old.warm_times_ns(), share))
     for metric in old.figures.keys() & new.figures.keys():
-        floor = _LEAST_MEMORY if metric is Metric.MEMORY else 0
+        floor = LEAST_MEMORY if metric in MEMORIES else 0
         log_ratios[metric] = math.log(max(new.figures[metric], floor) / max(old.figures[metric], floor))
     return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5)
+
+
+def by_label(old: Sample, new: Sample, new_began: bool, labels: Sequence[str]) -> dict[str, float]:
+    """The log ratio of each kind of feed. `labels` has one for each feed."""
+    kinds: dict[str, list[int]] = {}
+    for index, label in enumerate(labels):
+        kinds.setdefault(label, []).append(index)
+    return {
+        label: score(old.of_feeds(indices), new.of_feeds(indices), new_began).log_ratios[Metric.MEDIAN]
+        for label, indices in kinds.items()
+    }

@@ -1,19 +1,22 @@
 """A side is a subject alive in a fresh worker."""
 
 import contextlib
+import copy
 import random
 import re
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_ortperf.config.options import idle_ns
 from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.system.workers import Launcher, Refusal
-from pytest_ortperf.worker.messages import FirstCalls, Pin, Request, TimeCalls, Turn
+from pytest_ortperf.worker.messages import FirstCalls, Pin, Request, SwitchBack, TimeCalls, Turn
 
 R = TypeVar("R")
 _OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED|OutOfMemory", re.IGNORECASE)
@@ -26,6 +29,8 @@ _MOST_BATCHES = 50
 _SLOW_CALL_NS = 15_000_000
 # From this length on, there is no warm-up.
 _VERY_SLOW_CALL_NS = 1_500_000_000
+# The same for a part, whose session has been warmed up already.
+_SLOW_PART_NS = 100_000_000
 
 
 @dataclass
@@ -37,6 +42,11 @@ class OutputFile:
     """Larger outputs aren't saved."""
     not_finite: list[str] | None = None
     """None until a side has run."""
+    parts: dict[str, "OutputFile"] = field(default_factory=dict)
+
+    def of(self, part: Part) -> "OutputFile":
+        path = self.path.with_name(f"{self.path.name}-{len(self.parts)}")
+        return self.parts.setdefault(part.label, OutputFile(path, self.most_bytes))
 
 
 def new_seed() -> int:
@@ -48,11 +58,15 @@ class Side:
     def __init__(self, launcher: Launcher, subject: Subject, cores: list[int], seed: int | None = None) -> None:
         self.subject = subject
         self.cores = cores
+        self.feed_count = subject.feed_count
+        self.least_calls = 1
+        """Fewer would miss some of its work."""
+        self.idle_ns = idle_ns(subject.options)
         self.threads: int | None = None
         self.load_ns = 0
         self.first_ns: list[int] = []
         self.call_ns = 0.0
-        """A warm call's time with its preparation, roughly: enough to size turns by."""
+        """A warm call's time with its preparation and its pause, roughly: enough to size turns by."""
         self._preparation_ns = 0
         self._has_imported = False
         with self._naming_the_subject():
@@ -84,7 +98,7 @@ class Side:
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
         self.first_ns, self._preparation_ns = results.times_ns, results.preparation_ns
-        self.call_ns = statistics.fmean(self.first_ns)
+        self.call_ns = statistics.fmean(self.first_ns) + self.idle_ns
         if outputs:
             outputs.not_finite = results.not_finite
 
@@ -94,7 +108,7 @@ class Side:
         return (
             self.subject.only_computes
             and not self.subject.provider.is_accelerator
-            and self.call_ns > _VERY_SLOW_CALL_NS
+            and self.call_ns - self.idle_ns > _VERY_SLOW_CALL_NS
         )
 
     def warm_up(self) -> None:
@@ -102,16 +116,17 @@ class Side:
         if self.is_very_slow:
             return
         best, steady, first = float(self.first_ns[0]), 0, float(self.first_ns[0])
-        several = self.subject.feed_count > 1
+        several = self.feed_count > 1
         for _ in range(_MOST_BATCHES):
             calls = 1 if several else max(1, min(1000, round(_BATCH_NS / (best + self._preparation_ns))))
-            typical = statistics.median(self.run(calls).times_ns)
+            typical = statistics.median(self.ask(TimeCalls(calls)).times_ns)
             # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
             steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
             best = min(best, typical)
             if steady >= _STEADY_BATCHES or (typical > 10 * _SLOW_CALL_NS and typical > first / 2):
                 break
         self.call_ns = max(best, statistics.median(self.first_ns[1:])) if several else best + self._preparation_ns
+        self.call_ns += self.idle_ns
 
     def start(self, outputs: OutputFile | None = None, memory: bool = False) -> None:
         """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""
@@ -119,12 +134,28 @@ class Side:
         self.first_calls(outputs if outputs and outputs.not_finite is None else None)
         self.warm_up()
 
+    def on(self, part: Part, outputs: OutputFile | None = None) -> "Side":
+        """The same process, switched to a part and ready to be timed on it. Raises RunError."""
+        side = copy.copy(self)
+        side.feed_count, side.least_calls = 1, part.calls
+        # A text's tokens follow each other at once.
+        side.idle_ns = self.idle_ns if part.metric is not Metric.TOKENS else 0
+        side.ask(part.request)
+        side.first_calls(outputs if outputs and outputs.not_finite is None else None)
+        # The session is warm. A warm-up of steps would leave two sides at different places in the text.
+        if part.calls == 1 and side.first_ns[0] < _SLOW_PART_NS:
+            side.warm_up()
+        return side
+
+    def switch_back(self) -> None:
+        self.ask(SwitchBack())
+
     def run(self, calls: int, discard: int = 0, stop_ns: int | None = None) -> Turn:
-        return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns))
+        return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns, idle_ns=self.idle_ns))
 
     def ask(self, request: Request[R]) -> R:
         with self.running():
-            return self.worker.ask(request, self.subject.timeout_s)
+            return self.worker.ask(request, self.subject.timeout_s + self.idle_ns / 1e9)
 
     def pause(self) -> None:
         """An idle session's threads spin, and would slow whoever runs next."""

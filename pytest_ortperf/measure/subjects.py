@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments import sessions
 from pytest_ortperf.environments.builds import Runtime, worker_environment
@@ -16,13 +17,23 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Worker
-from pytest_ortperf.worker.messages import Ready
+from pytest_ortperf.worker.messages import Ready, Switch
 
 
 class Inspection(NamedTuple):
     placement: Placement
     build_ms: float
     """The time to the first result, which is when providers compile."""
+
+
+class Part(NamedTuple):
+    """Calls that are timed apart from the usual ones: a prompt, the steps after it, or another branch."""
+
+    label: str
+    metric: Metric
+    request: Switch
+    calls: int = 1
+    """So many calls differ from each other."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +48,9 @@ class Subject(ABC):
     runtime: Runtime
     feed_count: int = 1
     """How many different calls it cycles through."""
+    labels: Sequence[str] = ()
+    """One for each of those. Calls with the same label are judged together. Empty if there is one kind."""
+    parts: Sequence[Part] = ()
     provider: Provider = CPU
     threads: int | None = 1
     """None leaves the choice to onnxruntime."""
@@ -54,6 +68,10 @@ class Subject(ABC):
         if self.threads is None or self.options.get("execution_mode") == "parallel":
             return host.usable_cores()
         return self.threads
+
+    @property
+    def metrics_of_parts(self) -> set[Metric]:
+        return {part.metric for part in self.parts} | ({Metric.FEED} if self.labels else set())
 
     @abstractmethod
     def start(self, launcher: Launcher, seed: int) -> Worker:

@@ -11,6 +11,8 @@ from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
 # The time that two sides spend on all their turns, unless one round takes longer.
 _ALL_TURNS_NS = 500_000_000
+# Calls after a pause vary far more, so each side may then take this long.
+_ALL_IDLE_TURNS_NS = 1_000_000_000
 # A shared core changes speed within a call that is this long.
 _SLICED_FROM_NS = 100_000_000
 _SLICE_S = 0.025
@@ -47,7 +49,7 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     A side always follows another, so every turn starts with caches equally cold.
     """
     slowest, fastest = max(side.call_ns for side in sides), min(side.call_ns for side in sides)
-    feeds = [side.subject.feed_count for side in sides]
+    feeds = [side.feed_count for side in sides]
     alike = slowest < fastest * _ALIKE or (len(set(feeds)) == 1 and feeds[0] > 1)
     calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
@@ -59,11 +61,14 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     # Every feed must be met in every turn.
     calls = [own * math.ceil(count / own) for count, own in zip(calls, feeds, strict=True)]
     rounds = max(rounds, math.ceil(least_calls / max(1, min(calls) - 1)))
+    rounds = max(rounds, *(math.ceil(side.least_calls / count) for side, count in zip(sides, calls, strict=True)))
+    if idle_ns := max(side.idle_ns for side in sides):
+        rounds = max(rounds, min(pace.rounds, int(_ALL_IDLE_TURNS_NS * len(sides) / round_ns)))
     # A device goes on working while its process is suspended, and so does a disk, a timer or another machine.
     can_slice = host.CAN_SUSPEND and all(
         side.subject.only_computes and not side.subject.provider.is_accelerator for side in sides
     )
-    sliced = can_slice and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
+    sliced = can_slice and not idle_ns and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
     turns: list[list[Turn]] = [[] for _ in sides]
     for _ in range(rounds):
         taken = _sliced(sides, calls[0]) if sliced else [_whole(*pair) for pair in zip(sides, calls, strict=True)]

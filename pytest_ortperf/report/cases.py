@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pytest_ortperf.domain.checks import Answer, NotMeasured, Ratio, State, not_made
+from pytest_ortperf.domain.checks import Against, Answer, NotMeasured, Ratio, State, not_made
 from pytest_ortperf.domain.errors import Absent, OrtperfError
 from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.metrics import LATENCIES, Metric
-from pytest_ortperf.domain.results import CaseResult, CheckResult, Comparison, Latencies
+from pytest_ortperf.domain.results import CaseResult, CheckResult, Comparison, FeedResult, Latencies
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Verdict
@@ -84,6 +84,10 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
         runtime=found.runtime,
         metrics=_other_metrics(found),
         comparisons=comparisons,
+        feeds=[
+            FeedResult(feed=label, ratio=ratio.value, low=ratio.low, high=ratio.high, verdict=_VERDICTS[state])
+            for label, ratio, state in judgement.feeds.get(judgement.reported or Against.OLD_SIDE, ())
+        ],
         distribution_ms=_distributions(found.evidence, judgement),
         explanation=explanation_result(found.explanation) if found.explanation else None,
         sessions=None if found.sessions is None else list(found.sessions),

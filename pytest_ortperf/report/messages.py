@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.domain import checks, errors
-from pytest_ortperf.domain.changes import WorkloadChanged
+from pytest_ortperf.domain.changes import Change, OptionChanged, WorkloadChanged, changes_the_work
 from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, State
 from pytest_ortperf.domain.evidence import OutputDifference
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, MEMORIES, Metric
 from pytest_ortperf.domain.notes import ContextChanged
 from pytest_ortperf.domain.units import format_change, format_fraction
-from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
+from pytest_ortperf.domain.verdicts import Judgement, Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of
 from pytest_ortperf.judge.stored import WATCH_S
@@ -21,7 +21,7 @@ from pytest_ortperf.report.notes import describe_not_made
 
 _NOTHING_COMPARED = "Nothing was compared"
 # A profile of calls says nothing about these.
-NOT_IN_A_PROFILE = (Metric.SIZE, Metric.MEMORY, Metric.LOAD)
+NOT_IN_A_PROFILE = (Metric.SIZE, *MEMORIES, Metric.LOAD)
 
 
 class Commands(NamedTuple):
@@ -88,13 +88,12 @@ def headline(found: Conclusion) -> str:
     ]
     if sentences:
         return " ".join(dict.fromkeys(sentences))
+    no_baseline = "There is no baseline for this case, and CI records none."
     if judgement.verdict is Verdict.INCONCLUSIVE:
-        return _undecided(by_verdict[Verdict.INCONCLUSIVE], plan.method)
+        lacks_one = Verdict.NEW in by_verdict and found.policy.in_ci and found.outcome.failed
+        return f"{no_baseline} " * lacks_one + _undecided(by_verdict[Verdict.INCONCLUSIVE], plan.method, judgement)
     if judgement.verdict is Verdict.NEW:
-        in_ci = found.outcome.failed
-        return (
-            "There is no baseline for this case, and CI records none." if in_ci else "Recorded: there was no baseline."
-        )
+        return no_baseline if found.outcome.failed else "Recorded: there was no baseline."
     if judgement.verdict is Verdict.UNCHANGED:
         return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {_why_no_times(plan.stored is not None)}."
     latency = next(
@@ -110,15 +109,19 @@ def _label(metric: Metric) -> str:
     return {Metric.MEDIAN: "latency", Metric.MEAN: "mean latency"}.get(metric, metric)
 
 
-def _figure(answer: Answer) -> str:
+def _figure(answer: Answer, judgement: Judgement | None = None) -> str:
     assert isinstance(answer.found, Ratio)
-    return f"{_label(answer.check.metric)} {format_change(*answer.found)} (limit {format_fraction(answer.check.limit)})"
+    label = _label(answer.check.metric)
+    if answer.check.metric is Metric.FEED and judgement:
+        label = f"latency with {judgement.feeds[answer.check.against][0].label}"
+    return f"{label} {format_change(*answer.found)} (limit {format_fraction(answer.check.limit)})"
 
 
-def _figures(answers: Sequence[Answer]) -> str:
+def _figures(answers: Sequence[Answer], judgement: Judgement) -> str:
     """The mean says nothing new beside the median."""
-    has_median = any(answer.check.metric is Metric.MEDIAN for answer in answers)
-    return ", ".join(_figure(answer) for answer in answers if not (has_median and answer.check.metric is Metric.MEAN))
+    has_median = any(answer.check.metric in (Metric.MEDIAN, Metric.FEED) for answer in answers)
+    shown = (answer for answer in answers if not (has_median and answer.check.metric is Metric.MEAN))
+    return ", ".join(_figure(answer, judgement) for answer in shown if isinstance(answer.found, Ratio))
 
 
 def _other_side(against: Against) -> str:
@@ -154,7 +157,7 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
         answers = [answer for answer in failed if answer.check.against is against and isinstance(answer.found, Ratio)]
         if not answers:
             continue
-        metrics, figures = {answer.check.metric for answer in answers}, _figures(answers)
+        metrics, figures = {answer.check.metric for answer in answers}, _figures(answers, found.judgement)
         if metrics == {Metric.MEAN}:
             figures += ", so some calls are much slower than the typical one"
         cause = found.explanation.cause if found.explanation and metrics.difference(NOT_IN_A_PROFILE) else None
@@ -162,13 +165,24 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
             cause = workload
         opening = "Regressed"
         if against is Against.SAME_WORK:
-            opening += f" with both sides on today's {'inputs' if workload else 'test'}"
+            opening += f" with both sides on today's {_work_that_changed(found.plan.changes)}"
         sentences.append(
             f"{opening}: {describe_cause(cause)}; {figures}."
             if cause
             else f"{opening}: {figures}, against {_other_side(against)}."
         )
     return sentences
+
+
+def _work_that_changed(changes: Sequence[Change]) -> str:
+    change = next(filter(changes_the_work, changes))
+    return (
+        change.name
+        if isinstance(change, OptionChanged)
+        else "inputs"
+        if isinstance(change, WorkloadChanged)
+        else "test"
+    )
 
 
 def _why_no_times(inputs_differ: bool) -> str:
@@ -209,10 +223,21 @@ def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
     )
 
 
-def _undecided(answers: Sequence[Answer], method: Method) -> str:
+def _undecided(answers: Sequence[Answer], method: Method, judgement: Judgement) -> str:
     first = answers[0]
     limit = 1 + first.check.limit
     match first.reason, first.found:
+        case _, None:
+            return (
+                f"The limit on {first.check.metric} is undecided: it needs {CALLS_TO_GATE[first.check.metric]} calls "
+                "in a process, and --ort-max-time leaves too few. Raise it, or gate a lower percentile."
+            )
+        case _, float(figure):
+            metric = first.check.metric
+            return (
+                f"One process had a {metric} of {metric.show(figure)}, over its budget of "
+                f"{metric.show(first.check.limit)}. There was no time to confirm that in another; raise --ort-max-time."
+            )
         case checks.MachineSlower(slowdown), _:
             return (
                 f"It looks slower, but so does the machine: a reference workload is at {format_change(slowdown)}. "
@@ -225,7 +250,7 @@ def _undecided(answers: Sequence[Answer], method: Method) -> str:
             )
         case _, Ratio(value, low, _) if method is Method.REPLAY:
             return (
-                f"Time ran out with {_figures(answers)}. The smallest change in {first.check.metric} that could have "
+                f"Time ran out with {_figures(answers, judgement)}. The smallest change in {first.check.metric} that could have "
                 f"failed it is {format_change(limit * value / (low or value))}; "
                 "raise --ort-max-time, or use a quieter machine."
             )

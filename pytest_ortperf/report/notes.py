@@ -1,8 +1,11 @@
 """Notes, in words."""
 
+from collections.abc import Iterator
+
 from pytest_ortperf.domain import checks, notes
 from pytest_ortperf.domain.checks import Check, Reason
 from pytest_ortperf.domain.errors import did_you_mean
+from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
@@ -28,6 +31,18 @@ def _about_inputs(note: Note) -> str | None:
     match note:
         case notes.InputsChosen():
             return "inputs: " + "; ".join(_choices(note))
+        case notes.PartFailed(label, error, on_the_old_side):
+            whose = "the old model" if on_the_old_side else "the model"
+            return f"Not gated: {label}, on which {whose} doesn't run. {error}"
+        case notes.BranchNotReached(node_name, condition, is_then):
+            node = f"the If node {node_name!r}" if node_name else f"the If on {condition!r}"
+            return (
+                f"The {'then' if is_then else 'else'} branch of {node} changed, and no feed reached it, so it was "
+                "not compared. Add a feed that takes it to --ort-inputs."
+            )
+        case notes.BranchesNotTraced(count, error):
+            branches = "1 branch" if count == 1 else f"{count} branches"
+            return f"{branches} of If nodes changed. It couldn't be seen whether a feed reached them: {error}"
         case notes.TestDataUnused(error):
             return f"The test data beside the model isn't used: {error}"
         case notes.OutputsNotFinite(names):
@@ -51,7 +66,17 @@ def _choices(note: notes.InputsChosen) -> list[str]:
         parts.append("the usual sizes don't run, so check these")
     if note.integers is not None:
         parts.append(f"integer inputs are {note.integers}, since others don't run")
-    return parts
+    return parts + (list(_also_fed(note.also)) if note.also else [])
+
+
+def _also_fed(also: notes.AlsoFed) -> Iterator[str]:
+    if also.new_tokens:
+        start = "a prompt" if also.has_prompt else "a generated cache"
+        yield f"also {start} of {counted(also.prompt_tokens, 'token')}, then {counted(also.new_tokens, 'new token')}"
+    if also.flags:
+        yield f"a replay also runs {listed([f'({label})' if ',' in label else label for label in also.flags])}"
+    if also.states:
+        yield f"{listed(also.states)} fed back from each call to the next"
 
 
 def _about_settings(note: Note, prefix: str) -> str | None:
@@ -67,6 +92,8 @@ def _about_settings(note: Note, prefix: str) -> str | None:
             )
         case notes.CpuOptionIgnored(key):
             return f"{key} does nothing: the CPU provider takes no options."
+        case notes.NotADecoder(option):
+            return f"{option} does nothing: only a model that is a decoder with a cache has a prompt and steps."
         case notes.InterThreadsIgnored():
             return "inter_threads does nothing unless execution_mode is parallel."
     return None
@@ -200,6 +227,11 @@ def describe_not_made(check: Check, reason: Reason) -> str:
             why = "the baseline has no figure for it. --ort-update records one"
         case checks.OnlyInputsChanged():
             why = "the two sides were fed different inputs"
+        case _ if check.metric in DECODING:
+            why = "it needs a decoder with a cache, which runs on a prompt and on steps. Set it for such models only"
+            why = "the decoder's prompt or steps couldn't be compared" if check.is_default else why
+        case _ if check.metric is Metric.FEED:
+            why = "the two sides have no shapes or branches in common that could be timed apart"
         case _:
             why = "it can't be measured on this system"
     return f"The limit on {check.metric} was not checked: {why}."

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
 from pytest_ortperf.domain.verdicts import Method, Verdict
+
+_FEEDS_LISTED = 8
 
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -49,6 +51,21 @@ def method_text(case: CaseResult) -> str:
     how = "replayed" if case.method is Method.REPLAY else "stored times"
     latency = case.comparisons.get(Metric.MEDIAN)
     return f"limit {format_fraction(latency.tolerance)}, {how}" if latency and latency.tolerance is not None else how
+
+
+def parts_text(case: CaseResult) -> str:
+    """What was measured besides the latency of the usual calls. Empty for most cases."""
+    texts = []
+    for metric in (*DECODING, Metric.MEMORY_GROWTH):
+        if (figure := case.metrics.get(metric.field)) is not None:
+            compared = case.comparisons.get(metric)
+            texts.append(
+                f"{metric} {metric.show(figure)}" + (f" ({format_change(compared.ratio)})" if compared else "")
+            )
+    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED]]
+    if len(case.feeds) > _FEEDS_LISTED:
+        texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")
+    return "; ".join(texts)
 
 
 def tally(cases: Sequence[CaseResult]) -> str:

@@ -61,6 +61,8 @@ def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:
             "  ".join([*filter(None, columns), phrases.verdict_text(case) + method + reason.split("\n")[0]]),
             _colour(case),
         )
+        if parts := phrases.parts_text(case):
+            yield f"  {parts}", None
         if phrases.needs_attention(case) and case.message in said:
             yield f"  as for {said[case.message]}", None
         elif phrases.needs_attention(case):

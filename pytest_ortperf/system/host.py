@@ -70,6 +70,12 @@ def usable_cores() -> int:
 
 
 @functools.cache
+def resident_bytes(pid: int) -> int:
+    import psutil
+
+    return int(psutil.Process(pid).memory_info().rss)
+
+
 def total_memory() -> int:
     if hasattr(os, "sysconf"):
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

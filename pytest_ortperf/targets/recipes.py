@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain import variables
-from pytest_ortperf.domain.changes import Recipe, differences
+from pytest_ortperf.domain.changes import WORK_OPTIONS, Recipe, differences
 from pytest_ortperf.domain.errors import UnusableVariable, UsageError
 from pytest_ortperf.domain.records import MachineClass, Record, RuntimeRecord
 from pytest_ortperf.environments.builds import Builds, Runtime
@@ -102,6 +102,12 @@ def old_side_options(case: Case, old: Recipe) -> dict[str, str]:
     """Axes, paths and libraries are today's on both sides."""
     fixed = fixed_options(case)
     return {**{key: value for key, value in case.options.items() if key not in fixed}, **old.options}
+
+
+def with_todays_work(options: Mapping[str, str], case: Case) -> dict[str, str]:
+    """An old side's options, but today's pause and length of text."""
+    todays = {key: value for key, value in case.options.items() if key in WORK_OPTIONS}
+    return {key: value for key, value in options.items() if key not in WORK_OPTIONS} | todays
 
 
 def old_side_variables(case: Case, old: Recipe, today: Recipe, root: Path) -> Mapping[str, str | None]:

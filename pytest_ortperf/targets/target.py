@@ -1,6 +1,6 @@
 """What the gate needs of anything that it times."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from pytest_ortperf.domain.changes import Recipe
@@ -68,6 +68,9 @@ class Target(Comparable, Protocol):
     @property
     def sessions(self) -> Sequence[SessionTrace] | None:
         """The sessions that today's side builds for itself."""
+
+    def gaps(self, compared: Collection[str]) -> Sequence[Note]:
+        """What changed and escaped the replay. `compared` has the labels of the parts that both sides ran."""
 
     def keep(self) -> Sequence[Note]:
         """Save what a later run needs to replay today's side."""

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config import providers
+from pytest_ortperf.config.axes import Axes
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.elements import ELEMENTS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.notes import Note
@@ -64,6 +66,14 @@ def traits_of_code(graphs: Sequence[Graph | None], chosen: Sequence[Mapping[str,
     return Traits(has_branches=any(graph is None or has_branches(graph) for graph in graphs), own_options=own)
 
 
+def work_options(axes: Axes) -> dict[str, str]:
+    """Those that say what is timed, such as a pause. Every candidate gets them."""
+    given = {name: axes.options[name].values for name in WORK_OPTIONS if name in axes.options}
+    for name in (name for name, values in given.items() if len(values) > 1):
+        raise UsageError(f"{name} has several values, and a search is for one workload. Give it one with --option.")
+    return {name: values[0] for name, values in given.items() if values[0] is not None}
+
+
 def reference_case(settings: Settings, model: ModelRef) -> Case:
     """onnxruntime's defaults on the CPU, with whatever the project fixes that isn't ours to tune."""
     axes = settings.flag_axes.over(settings.file_axes)
@@ -80,7 +90,8 @@ def reference_case(settings: Settings, model: ModelRef) -> Case:
             key: value
             for key, choice in axes.options.items()
             if not choice.is_axis and key not in BUILT_IN and (value := choice.values[0]) is not None
-        },
+        }
+        | work_options(axes),
         dims={name: int(choice.values[0] or 0) for name, choice in axes.dims.items()},
         rules=settings.rules,
         optional_names=frozenset(
@@ -135,7 +146,7 @@ def make_space(
     axes |= {
         ("option", key): choice.values
         for key, choice in merged.options.items()
-        if choice.is_axis and key not in BUILT_IN
+        if choice.is_axis and key not in (*BUILT_IN, *WORK_OPTIONS)
     }
     axes = {
         knob: values if knob[1].endswith(".device_id") else tuple(dict.fromkeys([None, *values]))

@@ -25,6 +25,7 @@ class Calls:
         """`prepare` runs before each call and gives it, and `finish` after. With `is_plain`, neither does any work."""
         self._prepare, self._finish, self._is_plain, self._heartbeat = prepare, finish, is_plain, heartbeat
         self._fastest_ns = _LEAST_TIMED_NS
+        self._idle_ns = 0
         self.result: Any = None
         """Of the last call."""
 
@@ -46,7 +47,10 @@ class Calls:
 
     def _span(self, batch: int = 1) -> tuple[int, int]:
         __tracebackhide__ = True
-        span = self._timed(self._prepare(), range(batch))
+        call = self._prepare()
+        if self._idle_ns:
+            time.sleep(self._idle_ns / 1e9)
+        span = self._timed(call, range(batch))
         self._finish()
         return span
 
@@ -59,17 +63,21 @@ class Calls:
 
     def trace(self, request: messages.TraceCalls) -> messages.CallSpans:
         __tracebackhide__ = True
+        self._idle_ns = request.idle_ns
         return messages.CallSpans([self._span() for _ in range(request.calls)])
 
     def profile(self, request: messages.ProfileCalls) -> messages.Stacks:
         __tracebackhide__ = True
         from . import stacks
 
+        self._idle_ns = request.idle_ns
         return messages.Stacks(stacks.sampled(lambda: self._times(request.calls, 1), self._timed.__code__))
 
     def time(self, request: messages.TimeCalls) -> messages.Turn:
         __tracebackhide__ = True
-        batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if self._is_plain else 1
+        self._idle_ns = request.idle_ns
+        can_batch = self._is_plain and not request.idle_ns
+        batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if can_batch else 1
         self._times(request.discard // batch, batch)
         sleeps = host.sleeps(this_thread=True)
         began, cpu_began, own_began = _clock(), time.process_time_ns(), time.thread_time_ns()

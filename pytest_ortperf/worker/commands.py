@@ -9,7 +9,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import callers, graphs, host, identity, messages, reference, sessions, values
+from . import callers, graphs, host, identity, messages, reference, sessions, streams, values
 
 _clock = time.perf_counter_ns
 
@@ -19,6 +19,7 @@ class Commands:
         self._heartbeat = heartbeat
         self._calls: list[sessions.Call] = []
         self._idle_memory: int | None = None
+        self._peak_before_a_switch: int | None = None
 
     def handle(self, request: object) -> object:
         return _METHODS[type(request)](self, request)
@@ -44,8 +45,20 @@ class Commands:
         start = _clock()
         self._session = sessions.create(request.spec, request.model)
         load_ns = _clock() - start
-        self._calls = [sessions.Call(self._session, feed, request.spec) for feed in prepared]
+        self._spec = request.spec
+        self._calls = self._usual_calls = streams.calls_for(self._session, prepared, request.spec, request.feedback)
         return messages.Loaded(load_ns)
+
+    def switch(self, request: messages.Switch) -> messages.Done:
+        # The memory that is gated is that of the usual feeds, whatever else was run.
+        self._peak_before_a_switch = self._peak_before_a_switch or host.peak_memory()
+        prepared = [sessions.prepare(feed) for feed in values.load(request.feeds)]
+        self._calls = streams.calls_for(self._session, prepared, self._spec, request.feedback)
+        return messages.Done()
+
+    def switch_back(self, request: messages.SwitchBack) -> messages.Done:
+        self._calls = self._usual_calls
+        return messages.Done()
 
     def pin(self, request: messages.Pin) -> messages.Pinned:
         count = host.pin_new_threads(self._earlier_threads, request.cores, request.each)
@@ -71,7 +84,7 @@ class Commands:
     def time_calls(self, request: messages.TimeCalls) -> messages.Turn:
         calls, offset, discard, stop_ns = request.calls, request.offset, request.discard, request.stop_ns
         runs = [call.run for call in self._calls]
-        times = []
+        times, idle_s = [], request.idle_ns / 1e9
         beat = _clock()
         sleeps = host.sleeps()
         began, cpu_began = _clock(), time.process_time_ns()
@@ -80,6 +93,8 @@ class Commands:
                 sleeps = host.sleeps()
                 began, cpu_began = _clock(), time.process_time_ns()
             run = runs[index % len(runs)]
+            if idle_s:
+                time.sleep(idle_s)
             start = _clock()
             run()
             end = _clock()
@@ -98,7 +113,7 @@ class Commands:
         return callers.serve([call.run for call in self._calls], request, self._heartbeat)
 
     def read_memory(self, request: messages.ReadMemory) -> messages.PeakMemory:
-        peak = host.peak_memory()
+        peak = self._peak_before_a_switch or host.peak_memory()
         return messages.PeakMemory(None if peak is None or self._idle_memory is None else peak - self._idle_memory)
 
     def end_profile(self, request: messages.EndProfile) -> messages.ProfileFile:
@@ -111,6 +126,8 @@ _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Probe: Commands.probe,
     messages.ReadSignature: Commands.read_signature,
     messages.Load: Commands.load,
+    messages.Switch: Commands.switch,
+    messages.SwitchBack: Commands.switch_back,
     messages.Pin: Commands.pin,
     messages.FirstCalls: Commands.first_calls,
     messages.TimeCalls: Commands.time_calls,

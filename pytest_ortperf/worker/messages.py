@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Generic, TypedDict, TypeVar
+from typing import Generic, Literal, TypedDict, TypeVar
 
 R = TypeVar("R")
 REQUESTS: dict[str, type] = {}
@@ -119,6 +119,17 @@ class Loaded:
     load_ns: int
 
 
+class Feedback(TypedDict):
+    """How one call's outputs become the next one's inputs."""
+
+    carried: dict[str, str]
+    """Each input, with its output."""
+    from_the_prompt: dict[str, str]
+    """The same, for inputs that only a decoder's prompt fills."""
+    start: Literal["stream", "prompt", "generated"]
+    """A stream's feeds are all whole. A decoder's are its prompt and its steps; `generated` skips that prompt."""
+
+
 @dataclass
 class Load(Request[Loaded]):
     spec: SessionSpec
@@ -128,6 +139,20 @@ class Load(Request[Loaded]):
     seed: int
     memory: bool
     """Whether the peak memory will be asked for."""
+    feedback: Feedback | None = None
+
+
+@dataclass
+class Switch(Request[Done]):
+    """From now on, the loaded model's calls are on these feeds."""
+
+    feeds: str
+    feedback: Feedback | None
+
+
+@dataclass
+class SwitchBack(Request[Done]):
+    """To the feeds that it was loaded with."""
 
 
 @dataclass
@@ -156,6 +181,7 @@ class TraceCalls(Request[CallSpans]):
     """Make calls of a user's code while its sessions are logged."""
 
     calls: int
+    idle_ns: int = 0
 
 
 Frame = tuple[str, str, int]
@@ -171,6 +197,7 @@ class Stacks:
 @dataclass
 class ProfileCalls(Request[Stacks]):
     calls: int
+    idle_ns: int = 0
 
 
 @dataclass
@@ -221,6 +248,8 @@ class TimeCalls(Request[Turn]):
     offset: int = 0
     discard: int = 0
     stop_ns: int | None = None
+    idle_ns: int = 0
+    """A pause before each call."""
 
 
 @dataclass

@@ -94,13 +94,37 @@ def _as_ort_value(value: Any) -> Any:
     return value if isinstance(value, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(value)
 
 
-def _from_ort_value(value: Any) -> Any:
+def from_ort_value(value: Any) -> Any:
     if not isinstance(value, ort.OrtValue):
         return value
     if not _is_packed(value.data_type()):
         return value.numpy()
     data = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
     return Packed(value.element_type(), tuple(value.shape()), data)
+
+
+def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
+    """Runs a feed that is another each time. The outputs can be fed to it as they are."""
+    names = [output.name for output in session.get_outputs()]
+
+    def as_ort_values(feed: dict[str, Any]) -> dict[str, Any]:
+        return {name: _as_ort_value(value) for name, value in feed.items()}
+
+    def bound(feed: dict[str, Any]) -> Any:
+        binding, values = session.io_binding(), as_ort_values(feed)
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in names:
+            binding.bind_output(name, spec["device"], spec["device_id"] if spec["device"] != "cpu" else 0)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return binding.get_outputs()
+
+    if spec["io_binding"]:
+        return bound
+    if any(_is_packed(output.type) for output in session.get_outputs()):
+        return lambda feed: session.run_with_ort_values(None, as_ort_values(feed))
+    return functools.partial(session.run, None)
 
 
 class Call:
@@ -138,4 +162,4 @@ class Call:
     def named(self, result: Any) -> dict[str, Any]:
         """What `run` returned, on the host and by name."""
         values = self._binding.copy_outputs_to_cpu() if self._binding else result
-        return {name: _from_ort_value(value) for name, value in zip(self._names, values)}
+        return {name: from_ort_value(value) for name, value in zip(self._names, values)}

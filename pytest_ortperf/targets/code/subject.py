@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.options import provider_of
 from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments.builds import Runtime, inherited_variables
@@ -92,7 +93,7 @@ class CodeSubject(Subject):
 
     @property
     def overrides_sessions(self) -> bool:
-        return self.overrides_provider or self.overrides_threads or bool(self.options)
+        return self.overrides_provider or self.overrides_threads or any(key not in WORK_OPTIONS for key in self.options)
 
     def start(self, launcher: Launcher, seed: int) -> Worker:
         """Never forked: processes that share a parent share its hash seed and its layout in memory."""

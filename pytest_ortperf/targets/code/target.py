@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.options import TEXT_SIZES
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
@@ -73,7 +74,7 @@ class CodeTarget:
             )
         self._runtime = machine.builds.get(case.runtime)
         first = self._first_subject(test)
-        survey = take_survey(machine, first, Needs(case.rules.watched, case.rules.callers), work_tree)
+        survey = take_survey(machine, first, Needs.of(case.rules), work_tree)
         self.ending, seen = survey.finished
         self.runs = [survey.run]
         self.sessions_seen = seen.sessions
@@ -93,6 +94,7 @@ class CodeTarget:
         )
         self._notes = list(traces.signs_of_state(seen.sessions, survey.run))
         self._notes += [notes.OpaqueRuntime(used.opaque)] if used.opaque else []
+        self._notes += [notes.NotADecoder(name) for name in TEXT_SIZES if name in case.options]
         if first.overrides_sessions:
             self._notes += (
                 advice.ineffective_settings(case, self._runtime) if seen.sessions else [notes.NoSessionToOverride()]
@@ -201,7 +203,7 @@ class CodeTarget:
             return {Against.OLD_SIDE: sides.new_test()}
         if all(map(changes_the_work, changes)):
             return {Against.OLD_SIDE: old_test}
-        new_test = sides.new_test()
+        new_test = replace(sides.new_test(), options=recipes.with_todays_work(old_test.options, self._case))
         if error := self._failure_of(new_test):
             self._notes.append(notes.NewTestFailsOnOldCode(error))
             return {Against.OLD_SIDE: old_test}
@@ -255,6 +257,10 @@ class CodeTarget:
 
         assert old is None or isinstance(old, CodeSubject)
         return explain(self._codebase, old, self.subject, question)
+
+    def gaps(self, compared: Collection[str]) -> Sequence[Note]:
+        """None are looked for: the test decides what runs."""
+        return []
 
     def keep(self) -> Sequence[Note]:
         # A package's model comes with the package, on any machine.

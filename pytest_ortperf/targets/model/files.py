@@ -55,7 +55,7 @@ def is_ort_format(head: bytes) -> bool:
     return head[4:8] == b"ORTM"
 
 
-def _head(path: Path, what: str) -> bytes:
+def head_of(path: Path, what: str) -> bytes:
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{what} {path} is not a file. Give the path of a model.")
@@ -79,7 +79,7 @@ def _head(path: Path, what: str) -> bytes:
 
 def graph_of(path: Path) -> Graph | None:
     """None for onnxruntime's own .ort format, which only onnxruntime reads."""
-    head = _head(path, "The model")
+    head = head_of(path, "The model")
     if not head:
         raise UsageError(f"The model {path} is empty. Export or download it again.")
     if is_ort_format(head):
@@ -123,7 +123,7 @@ class ModelReader:
         needed = graph.external_files if graph else {}
         for location, least in needed.items():
             data = path.parent / location
-            _head(data, f"{path.name}'s external data")
+            head_of(data, f"{path.name}'s external data")
             if data.stat().st_size < least:
                 raise UsageError(
                     f"{path.name}'s external data {data} is truncated: it has {data.stat().st_size:,} "

@@ -1,4 +1,4 @@
-"""A model's inputs, nodes and the shapes of its weights. Field numbers are those of onnx.proto."""
+"""A model's inputs, outputs, nodes and the shapes of its weights. Field numbers are those of onnx.proto."""
 
 import functools
 import struct
@@ -25,6 +25,8 @@ class Input:
     kind: Literal["tensor", "sequence", "map", "unsupported"] = "tensor"
     key_element: int = 0
     optional: bool = False
+    role: str | None = None
+    """What the graph shows it to be for, whatever its name. Only inputs/roles.py sets it."""
 
 
 class Node(NamedTuple):
@@ -40,12 +42,25 @@ class Constant(NamedTuple):
     """The values, if they are a few integers."""
 
 
-@dataclass
+class Branch(NamedTuple):
+    """One arm of an If node."""
+
+    node_name: str
+    condition: str
+    is_then: bool
+    nodes: slice
+    """Its place among the graph's nodes."""
+    span: Span
+
+
+@dataclass(eq=False)
 class Graph:
     """The nodes of Loop and If bodies stand in one list with the rest."""
 
     inputs: list[Input] = field(default_factory=list)
+    outputs: list[Input] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
     constants: dict[str, Constant] = field(default_factory=dict)
     external_files: dict[str, int] = field(default_factory=dict)
     """Each file's location, and the least size that it must have."""
@@ -103,9 +118,10 @@ class _Parser:
                 self.result.constants.update([self.tensor(value)])
             elif number == 15:
                 self.result.constants.update(self.sparse(value)[:1])
-            elif number == 11:
+            elif number == 11 or (number == 12 and depth == 0):
                 parts = dict(self.reader.fields(value))
-                inputs.append(self.typed(self.reader.text(parts.get(1, Span(0, 0))), parts.get(2, Span(0, 0))))
+                item = self.typed(self.reader.text(parts.get(1, Span(0, 0))), parts.get(2, Span(0, 0)))
+                (inputs if number == 11 else self.result.outputs).append(item)
         return inputs
 
     def typed(self, name: str, span: Span | int, depth: int = 0) -> Input:
@@ -136,17 +152,27 @@ class _Parser:
         return tuple(dims)
 
     def node(self, span: Span | int, depth: int) -> list[Node]:
-        op, inputs, outputs = "", [], []
+        op, name, inputs, outputs = "", "", [], []
         attributes: dict[str, list[Any]] = {}
+        arms: list[tuple[bool, slice, Span]] = []
         for number, value in self.reader.fields(span):
             if number == 1:
                 inputs.append(self.reader.text(value))
             elif number == 2:
                 outputs.append(self.reader.text(value))
+            elif number == 3:
+                name = self.reader.text(value)
             elif number == 4:
                 op = self.reader.text(value)
             elif number == 5:
-                attributes.update([self.attribute(value, depth)])
+                first = len(self.result.nodes)
+                key, attributes[key] = self.attribute(value, depth)
+                if key in ("then_branch", "else_branch") and isinstance(
+                    body_span := dict(self.reader.fields(value)).get(6), Span
+                ):
+                    arms.append((key == "then_branch", slice(first, len(self.result.nodes)), body_span))
+        if op == "If" and inputs:
+            self.result.branches += [Branch(name, inputs[0], *arm) for arm in arms]
         if op == "Constant" and outputs:
             values = next(iter(attributes.values()), [])
             if values and isinstance(values[0], Constant):

@@ -15,13 +15,15 @@ from pytest_ortperf.measure.subjects import Inspection, Subject
 from pytest_ortperf.system.workers import Launcher, Refusal, Worker
 from pytest_ortperf.targets.model.operators.placement import placement_of
 from pytest_ortperf.targets.model.operators.profiles import take_profiles
-from pytest_ortperf.worker.messages import Load, SessionSpec
+from pytest_ortperf.worker import values
+from pytest_ortperf.worker.messages import Feedback, Load, SessionSpec
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelSubject(Subject):
     model: Path
     feeds: Path
+    feedback: Feedback | None = None
     seed: int = 0
     digests: str = ""
     """Of the model and the feeds, to key a compiled engine."""
@@ -35,7 +37,7 @@ class ModelSubject(Subject):
         spec = self._session()[0]
         if self.profile_prefix:
             spec["attributes"] |= {"enable_profiling": True, "profile_file_prefix": str(self.profile_prefix)}
-        request = Load(spec, str(self.model), str(self.feeds), cores, self.seed, memory)
+        request = Load(spec, str(self.model), str(self.feeds), cores, self.seed, memory, self.feedback)
         try:
             return worker.ask(request, self.timeout_s, "loading the model").load_ns
         except Refusal as refusal:
@@ -56,6 +58,17 @@ class ModelSubject(Subject):
                 "or drop the provider."
             )
         return Inspection(placement, profile.start_ms)
+
+    def only(self, label: str) -> Self:
+        """With one of its parts, or one of its usual feeds, as all that it runs."""
+        if part := next((part for part in self.parts if part.label == label), None):
+            feeds, feedback = Path(part.request.feeds), part.request.feedback
+            if feedback and feedback["start"] == "prompt":  # which would be profiled with the steps
+                feedback = {**feedback, "start": "generated"}
+        else:
+            feeds, feedback = self.feeds.with_name(f"{self.feeds.name}-only"), self.feedback
+            values.save(str(feeds), [values.load(str(self.feeds))[self.labels.index(label)]])
+        return replace(self, feeds=feeds, feedback=feedback, feed_count=1, labels=(), parts=())
 
     def reseeded(self) -> Self:
         return replace(self, seed=self.seed + 1)

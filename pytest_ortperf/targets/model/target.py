@@ -1,7 +1,7 @@
 """A model as something that the gate times: today's side, and finding the old one."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain.changes import Recipe, changes_between
+from pytest_ortperf.config.options import TEXT_SIZES
+from pytest_ortperf.domain.changes import Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import (
     DifferentWork,
@@ -21,21 +22,25 @@ from pytest_ortperf.domain.errors import (
 )
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.explanations import Explanation, Question
-from pytest_ortperf.domain.notes import Note, OldRuntimeUsed, SameFile
+from pytest_ortperf.domain.metrics import DECODING
+from pytest_ortperf.domain.notes import NotADecoder, Note, OldRuntimeUsed, SameFile
 from pytest_ortperf.domain.records import Record, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.environments import advice, hardware
+from pytest_ortperf.environments import advice, hardware, sessions
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject, gpu_for, thread_count
 from pytest_ortperf.targets import recipes
+from pytest_ortperf.targets.model import branches
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.inputs import feeding, recorded, workloads
+from pytest_ortperf.targets.model.inputs.decoding import decoder_in
 from pytest_ortperf.targets.model.inputs.workloads import Workload
 from pytest_ortperf.targets.model.operators.explain import explain
+from pytest_ortperf.targets.model.parts import TextSize, Usage, text_size
 from pytest_ortperf.targets.model.subject import ModelSubject
 
 
@@ -68,6 +73,7 @@ class ModelTarget:
         folder: Path,
         compared_with: Record | OtherModel | None = None,
         inputs: Any = None,
+        updates: bool = False,
     ) -> None:
         """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`."""
         self._machine, self._archive, self._folder, self._root = machine, archive, folder, archive.root
@@ -79,11 +85,14 @@ class ModelTarget:
         self.machine_class = hardware.machine_class(self._gpu.name if self._gpu else None)
         self.graph = self._graph_of(model)
         stored = self._record.workload if self._record else None
-        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root)
+        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root, updates)
         self._notes += advice.ineffective_settings(case, self._runtime)
         # Sizes that nobody set are chosen so that the old model can take them too.
         self._old_model = self._find_old_model() if self._other or case.rules.method is not Method.STORED else None
         old_graph = self._old_model.graph if isinstance(self._old_model, _OldModel) else None
+        self._graphs = [self.graph, *filter(None, [old_graph])]
+        if not decoder_in(self.graph):
+            self._notes += [NotADecoder(name) for name in TEXT_SIZES if name in case.options]
         self._use(workloads.build(self.graph, request, old_graph))
 
     def _graph_of(self, model: ModelFiles) -> Graph:
@@ -92,11 +101,18 @@ class ModelTarget:
     def _use(self, workload: Workload) -> None:
         case, digest = self.case, workload.save(self._folder / "new-feeds")
         self.workload = workload
+        usage = self._usage = Usage(self.graph, workload, self._folder / "new-feeds")
+        size = self._text_size(case.options, self._graphs)
+        parts = (*(usage.text_parts(size) if size else ()), *usage.flag_parts(usage.with_other_flags()))
+        self._inputs_note = usage.note(parts, size)
         self.subject = ModelSubject(
             runtime=self._runtime,
             model=self.model.path,
             feeds=self._folder / "new-feeds",
             feed_count=len(workload.feeds),
+            feedback=usage.feedback,
+            labels=usage.labels(),
+            parts=parts,
             provider=case.provider,
             threads=thread_count(case.threads),
             options=case.options,
@@ -114,9 +130,17 @@ class ModelTarget:
             workload=workload.record(digest),
         )
 
+    def _text_size(self, options: Mapping[str, str], graphs: Sequence[Graph]) -> TextSize | None:
+        """None where no text is timed. Some providers would compile the model again for every step's shapes."""
+        case = self.case
+        has_fixed_shapes = case.provider.builds_engines or sessions.captures_a_graph(case.options)
+        if not decoder_in(graphs[0]) or (has_fixed_shapes and case.rules.watched.isdisjoint(DECODING)):
+            return None
+        return text_size(options, graphs)
+
     @property
     def notes(self) -> Sequence[Note]:
-        return [*filter(None, [self.workload.note()]), *self._notes]
+        return [*filter(None, [self._inputs_note]), *self._notes]
 
     def _find_old_model(self) -> _OldModel | Unobtainable | None:
         """None if there is no other model than today's."""
@@ -174,26 +198,43 @@ class ModelTarget:
         assert old is not None
         env = recipes.old_side_variables(self.case, old, self.recipe, self._root)
         todays_work, runtime = self._work_for_the_old_model, self._old_runtime(old)
-        work = {Against.OLD_SIDE: todays_work}
-        if old.workload is not self.recipe.workload:
-            work = {Against.OLD_SIDE: recorded.rebuilt(old.workload, model.graph, todays_work)}
-            if len(changes_between(old, self.recipe)) > 1:
-                work[Against.SAME_WORK] = todays_work
-        if self._other and not changes_between(old, self.recipe):
+        changes, options = changes_between(old, self.recipe), recipes.old_side_options(self.case, old)
+        is_recorded_work = old.workload is self.recipe.workload
+        as_recorded = todays_work if is_recorded_work else recorded.rebuilt(old.workload, model.graph, todays_work)
+        base = replace(self.subject, runtime=runtime, model=model.files.path, env=env)
+        subjects = {Against.OLD_SIDE: self._old_subject(base, model, as_recorded, options, Against.OLD_SIDE)}
+        if any(map(changes_the_work, changes)) and not all(map(changes_the_work, changes)):
+            options = recipes.with_todays_work(options, self.case)
+            subjects[Against.SAME_WORK] = self._old_subject(base, model, todays_work, options, Against.SAME_WORK)
+        if self._other and not changes:
             self._notes.append(SameFile())
-        return {
-            against: replace(
-                self.subject,
-                runtime=runtime,
-                model=model.files.path,
-                feeds=self._folder / f"{against}-feeds",
-                feed_count=len(workload.feeds),
-                options=recipes.old_side_options(self.case, old),
-                env=env,
-                digests=model.files.digest + workload.save(self._folder / f"{against}-feeds"),
-            )
-            for against, workload in work.items()
-        }
+        return subjects
+
+    def _old_subject(
+        self, base: ModelSubject, model: _OldModel, workload: Workload, options: Mapping[str, str], against: Against
+    ) -> ModelSubject:
+        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds")
+        try:
+            size = self._text_size(options, [model.graph, self.graph])
+        except UsageError as error:
+            raise DifferentWork(f"the old model can't write as long a text ({str(error).rstrip('.')})") from None
+        flags = self._usage.as_taken_by(usage, self._usage.with_other_flags())
+        return replace(
+            base,
+            feeds=usage.path,
+            feed_count=len(workload.feeds),
+            feedback=usage.feedback,
+            labels=base.labels if workload is self._work_for_the_old_model else (),
+            parts=(*(usage.text_parts(size) if size else ()), *usage.flag_parts(flags)),
+            options=options,
+            digests=model.files.digest + workload.save(usage.path),
+        )
+
+    def gaps(self, compared: Collection[str]) -> Sequence[Note]:
+        if len(self._graphs) == 1 or not (changed := list(branches.changed(self._graphs[1], self.graph))):
+            return []
+        parts = [part for part in self.subject.parts if part.label in compared]
+        return list(branches.not_reached(self._machine, self.subject, self.model, changed, parts))
 
     def _old_runtime(self, old: Recipe) -> Runtime:
         if not self._record:
@@ -230,7 +271,10 @@ class ModelTarget:
     def explain(self, old: Subject | None, question: Question) -> Explanation:
         assert old is None or isinstance(old, ModelSubject)
         graphs = (self._old_model.graph, self.graph) if isinstance(self._old_model, _OldModel) else None
-        return explain(self._machine, old, self.subject, question, graphs)
+        new = self.subject
+        if old and question.label:
+            old, new = old.only(question.label), new.only(question.label)
+        return explain(self._machine, old, new, question, graphs)
 
     def keep(self) -> Sequence[Note]:
         return self._archive.keep(self.model)

@@ -1,7 +1,8 @@
 """Protobuf's wire format, read by seeking, so that weights are stepped over and never loaded."""
 
+import bisect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 _WINDOW = 1 << 16
@@ -85,6 +86,45 @@ class Reader:
             number, position = _varint(data, position)
             numbers.append(_signed(number))
         return numbers
+
+
+def _encoded(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(1, number.bit_length()), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+
+
+def encoded_field(number: int, value: bytes | int) -> bytes:
+    if isinstance(value, int):
+        return _encoded(number << 3) + _encoded(value)
+    return _encoded(number << 3 | 2) + _encoded(len(value)) + value
+
+
+def copy_with_additions(reader: Reader, additions: Mapping[Span, bytes], target: BinaryIO) -> None:
+    """Write the whole file, with fields added at the end of these messages, however deep they lie."""
+    replaced: list[tuple[Span, bytes]] = []
+
+    def growth(message: Span, inside: list[Span]) -> int:
+        """`inside` is in the file's order."""
+        grown, starts = 0, [one.start for one in inside]
+        for _, value in reader.fields(message) if inside else ():
+            if isinstance(value, int):
+                continue
+            if held := inside[bisect.bisect_left(starts, value.start) : bisect.bisect_right(starts, value.end)]:
+                size, more = value.end - value.start, growth(value, [one for one in held if one != value])
+                old_length, new_length = _encoded(size), _encoded(size + more)
+                replaced.append((Span(value.start - len(old_length), value.start), new_length))
+                grown += more + len(new_length) - len(old_length)
+        if message in additions:
+            replaced.append((Span(message.end, message.end), additions[message]))
+        return grown + len(additions.get(message, b""))
+
+    growth(reader.whole, sorted(additions))
+    position = 0
+    for span, data in [*sorted(replaced, key=lambda one: one[0]), (Span(reader.whole.end, reader.whole.end), b"")]:
+        for start in range(position, span.start, _LONGEST_TEXT):
+            target.write(reader.data(Span(start, min(span.start, start + _LONGEST_TEXT))))
+        target.write(data)
+        position = span.end
 
 
 def _as_span(value: Span | int) -> Span:

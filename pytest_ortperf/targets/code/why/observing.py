@@ -61,9 +61,9 @@ def _in_turns(machine: Machine, subjects: Sequence[CodeSubject], allowance_ns: f
             side.start()
             side.pause()
         for side, observed, calls in _turns(sides, found, _TRACED_TURN_NS, allowance_ns):
-            observed.turns.append(side.ask(TraceCalls(calls)).spans)
+            observed.turns.append(side.ask(TraceCalls(calls, side.idle_ns)).spans)
         for side, observed, calls in _turns(sides, found, _PROFILED_TURN_NS, allowance_ns):
-            observed.stacks += side.ask(ProfileCalls(calls)).stacks
+            observed.stacks += side.ask(ProfileCalls(calls, side.idle_ns)).stacks
             observed.profiled_calls += calls
     return found
 

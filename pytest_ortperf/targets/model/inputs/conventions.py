@@ -55,12 +55,18 @@ def family(item: Input) -> str:
 
 
 def role_of(item: Input) -> str | None:
+    if item.role:
+        return item.role
     role = next((role for role, pattern in _INPUT_ROLES if re.search(pattern, words(item.name))), None)
     if role in ("segments", "positions") and family(item) != "integer":
         return None
     if role == "lengths" and len(item.shape or ()) > 1 and (item.shape or ())[-1] != 1:
         return None
     return None if role == "cache" and len(item.shape or ()) < 3 else role
+
+
+def is_of_the_encoder(item: Input) -> bool:
+    return re.search("encoder|cross", words(item.name)) is not None
 
 
 def kind_of(item: Input, shape: tuple[Dim, ...], axis: int) -> str:
@@ -70,7 +76,7 @@ def kind_of(item: Input, shape: tuple[Dim, ...], axis: int) -> str:
     named = next((kind for kind, pattern in _DIM_KINDS if re.search(pattern, name)), None)
     if role == "cache" and named not in ("batch", "heads", "head size") and axis > (shape[0] == 2):
         # An encoder's keys are as long as its output, however many tokens have been decoded.
-        return "sequence" if re.search("encoder|cross", words(item.name)) else "past"
+        return "sequence" if is_of_the_encoder(item) else "past"
     is_wave = family(item) == "float" and (role == "audio" or "sample" in name) and named != "batch"
     if is_wave and axis == rank - 1 and all(not isinstance(size, int) or size <= 2 for size in shape[1:-1]):
         return "audio" if rank > 1 or role == "audio" else "batch"
@@ -78,6 +84,8 @@ def kind_of(item: Input, shape: tuple[Dim, ...], axis: int) -> str:
         return "small"
     if named:
         return named
+    if role == "state" and sum(not isinstance(size, int) for size in shape) == 1:
+        return "batch"
     if rank == 1:
         return "batch" if role == "lengths" or family(item) == "string" else "sequence"
     is_picture = role == "image" or (rank >= 4 and role not in ("mask", "cache") and family(item) != "bool")

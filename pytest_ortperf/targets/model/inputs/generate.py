@@ -40,9 +40,12 @@ def _random(seed: str, shape: Shape, dtype: Any, convert: Callable[[Array], Arra
 
 
 class Generator:
-    def __init__(self, graph: Graph, shapes: Shapes, seed: int, integers: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, shapes: Shapes, seed: int, integers: int | None = None, mixes_bools: bool = True
+    ) -> None:
         """`integers` is a value for those that the graph and their names say nothing about."""
         self._graph, self._shapes, self._seed, self._integers = graph, shapes, seed, integers
+        self._mixes_bools = mixes_bools
 
     def value(self, item: Input) -> Any:
         if item.kind == "unsupported" or item.element not in ELEMENTS:
@@ -102,6 +105,8 @@ class Generator:
         element = ELEMENTS[item.element]
         if element.family == "string":
             return self._sentences(shape, _WORDS, seed)
+        if element.family == "bool":
+            return _random(seed, shape, element.dtype, lambda bits: bits % 2)
         bound = uses.bound
         if uses.indexes and bound is None:
             table, axis = self._shapes.by_input.get(uses.indexes[0], ()), uses.indexes[1]
@@ -129,7 +134,11 @@ class Generator:
             return "padding" not in name  # a padding mask marks what to leave out
         if role == "segments" or uses.role == "zero":
             return 0
-        if family == "bool" or uses.role == "one":
+        if family == "bool":
+            return None if self._mixes_bools and size > 1 else 1
+        if role in ("last position", "total length"):
+            return (self._shapes.past or 0) + (self._shapes.sequence or 1) - (role == "last position")
+        if uses.role == "one":
             return 1
         if role == "positions" and shape:
             positions = np.arange(shape[-1]) + (self._shapes.past or 0)

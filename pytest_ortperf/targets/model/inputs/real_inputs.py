@@ -15,6 +15,7 @@ from pytest_ortperf.config.project import absolute
 from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import read_json
+from pytest_ortperf.targets.model.files import head_of
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import shapes, tensor_files
 from pytest_ortperf.targets.model.wire import Malformed
@@ -59,8 +60,10 @@ def from_files(paths: Sequence[Path], graph: Graph) -> list[Feed]:
             near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
             raise UsageError(f"The inputs {path} don't exist.{near} Check the path.")
         elif suffix == ".pb" or (suffix == ".npy" and path.stem in names):
+            head_of(path, "The input file")
             together.append(path)
         elif suffix in _SUFFIXES:
+            head_of(path, "The input file")
             feeds += [
                 _conform(raw, graph, str(path)) for raw in (_json(path, names) if suffix == ".json" else [_numpy(path)])
             ]
@@ -175,6 +178,8 @@ def _array(value: Any, item: Input) -> Array:
     if element.family == "string":
         texts = [one.decode() if isinstance(one, bytes) else str(one) for one in array.flat]
         return np.array(texts, object).reshape(array.shape)
+    if array.dtype.kind == "c" or (array.dtype.kind == "O" and any(isinstance(one, complex) for one in array.flat)):
+        raise ValueError("it holds complex numbers, whose imaginary parts would be lost")
     if array.dtype.kind == "V" and not array.dtype.names and array.dtype.itemsize * 8 == element.bits:
         return array.view(element.dtype)  # how numpy saves the types that it doesn't know
     if array.dtype.kind in "OUS":

@@ -1,15 +1,17 @@
 """Giving every free dimension a size."""
 
 import ast
+import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.targets.model.graph import Dim, Graph, Input
-from pytest_ortperf.targets.model.inputs import conventions, tracing
+from pytest_ortperf.targets.model.inputs import conventions, ties, tracing
 
 Shape = tuple[int, ...]
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -117,7 +119,7 @@ def axis_order(old: Sequence[Dim], new: Sequence[Dim]) -> list[int]:
 
 
 class _Chooser:
-    def __init__(self, graph: Graph, wishes: Wishes, old: Graph | None) -> None:
+    def __init__(self, graph: Graph, wishes: Wishes, old: Graph | None, ties_axes: bool) -> None:
         self._graph, self._wishes = graph, wishes
         self._old_shapes = {item.name: item.shape for item in old.inputs} if old else {}
         self._inputs = [item for item in graph.inputs if item.name in wishes.shapes or not item.optional]
@@ -127,6 +129,10 @@ class _Chooser:
             item.name: named_shape(graph, item, len(wishes.shapes[item.name]) if item.name in wishes.shapes else None)
             for item in self._inputs
         }
+        self._tied: Mapping[int | str, list[int | str]] = {}
+        if ties_axes:
+            self._declared = {item.name: _without_new_tokens(item, self._declared[item.name]) for item in self._inputs}
+            self._tied = ties.tied_dims(graph, tuple((item, self._declared[item.name]) for item in self._inputs))
         self._places: dict[str, tuple[Input, int, str]] = {}
         for plain in (True, False):
             for item in self._inputs:
@@ -143,7 +149,7 @@ class _Chooser:
                                 kind = tracing.kind_by_use(graph, item.name, axis, len(shape)) or kind
                             self._places.setdefault(symbol, (item, axis if plain else -1, kind))
         self._has_cache = any(kind == "past" and axis >= 0 for _, axis, kind in self._places.values())
-        self._limit = min(filter(None, [_limit(graph), _limit(old) if old else None]), default=math.inf)
+        self._limit = min(filter(None, [longest_text(graph), longest_text(old) if old else None]), default=math.inf)
         self.result = Shapes(dims={name: size for name, size in wishes.dims.items() if name in self._places})
 
     def choose(self) -> Shapes:
@@ -151,8 +157,7 @@ class _Chooser:
         for item in self._inputs:
             if item.name in self._wishes.shapes:
                 self._adopt(item, self._wishes.shapes[item.name])
-        order = {"past": 1, "total": 2}
-        for symbol in sorted(self._places, key=lambda name: order.get(self._places[name][2], 0)):
+        for symbol in sorted(self._places, key=self._turn_of):
             if symbol not in result.dims:
                 result.dims[symbol] = self._size(symbol)
                 result.chosen[symbol] = self._places[symbol][2]
@@ -162,6 +167,17 @@ class _Chooser:
         if self._has_cache and result.past is not None and result.sequence is not None:
             self._stretch_masks(result.past + result.sequence)
         return result
+
+    def _turn_of(self, symbol: str) -> tuple[int, int]:
+        """A dimension is sized after those that it depends on."""
+        item, _, kind = self._places[symbol]
+        is_tied = symbol in self._tied and not self._required(symbol)
+        return {"past": 1, "total": 2}.get(kind, 0), is_tied and 1 + ties.follows_another(item)
+
+    def _required(self, symbol: str) -> int | None:
+        item, axis, _ = self._places[symbol]
+        rank = len(self._declared[item.name])
+        return tracing.required_size(self._graph, item.name, axis, rank) if axis >= 0 else None
 
     def _adopt(self, item: Input, shape: Shape) -> None:
         if not fits(item, shape):
@@ -182,8 +198,11 @@ class _Chooser:
     def _size(self, symbol: str) -> int:
         item, axis, kind = self._places[symbol]
         rank = len(self._declared[item.name])
-        if axis >= 0 and (required := tracing.required_size(self._graph, item.name, axis, rank)):
+        if required := self._required(symbol):
             return required
+        for other in self._tied.get(symbol, ()):
+            if isinstance(other, int) or self.result.dims.keys() >= set(_symbols(other)):
+                return self._resolve(other)
         old_shape = self._old_shapes.get(item.name) or ()
         if axis >= 0 and len(old_shape) == rank:
             was = old_shape[axis_order(old_shape, self._declared[item.name]).index(axis)]
@@ -246,13 +265,25 @@ class _Chooser:
                     self.result.dims[declared[-1]] = total
 
 
-def _limit(graph: Graph) -> int | None:
+def _without_new_tokens(item: Input, shape: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """Some exporters give a cache the length that it has after the step, such as `past_sequence + sequence`."""
+
+    def cached(axis: int, dim: int | str) -> int | str:
+        symbols = _symbols(dim) if isinstance(dim, str) and conventions.kind_of(item, shape, axis) == "past" else []
+        named = [one for one in symbols if re.search("past|cache|kv|prev", one.lower())]
+        return (named or symbols)[0] if len(symbols) > 1 else dim
+
+    return tuple(itertools.starmap(cached, enumerate(shape))) if conventions.role_of(item) == "cache" else shape
+
+
+def longest_text(graph: Graph) -> int | None:
+    """The most tokens that the model has positions for."""
     bounds = [
         tracing.uses_of(graph, item.name).bound for item in graph.inputs if conventions.role_of(item) == "positions"
     ]
     return min(filter(None, [tracing.longest_sequence(graph), *bounds]), default=None)
 
 
-def choose_shapes(graph: Graph, wishes: Wishes, old: Graph | None = None) -> Shapes:
+def choose_shapes(graph: Graph, wishes: Wishes, old: Graph | None = None, ties_axes: bool = False) -> Shapes:
     """With `old`, sizes are preferred that the old model can take too."""
-    return _Chooser(graph, wishes, old).choose()
+    return _Chooser(graph, wishes, old, ties_axes).choose()

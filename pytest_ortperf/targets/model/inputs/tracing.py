@@ -150,6 +150,8 @@ def _fixed_by(graph: Graph, node: Node, slot: int, at: int, rank: int) -> int | 
     weight = _operand(graph, node, 1 - slot)
     if node.op in _ARITHMETIC:
         return size if (size := _size(weight, at)) != 1 else None
+    if node.op == "GroupQueryAttention" and slot in (3, 4):
+        return {-3: next(iter(_integers(node, "kv_num_heads")), None), -1: _head_size(graph, node)}.get(at)
     if slot != 0:
         return None
     if node.op in ("Conv", "ConvInteger", "FusedConv") and at == 1 - rank and (size := _size(weight, 1)):
@@ -167,6 +169,20 @@ def _fixed_by(graph: Graph, node: Node, slot: int, at: int, rank: int) -> int | 
     return _size(weight, -1) if node.op in (*_RECURRENT, "LayerNormalization") else None
 
 
+def _head_size(graph: Graph, attention: Node) -> int | None:
+    """From the width of the projection that makes its queries. With no keys of its own, that makes all three."""
+    heads = sum(_integers(attention, "num_heads"))
+    if not attention.inputs[1]:
+        heads += 2 * sum(_integers(attention, "kv_num_heads"))
+    node = graph.producers.get(attention.inputs[0])
+    for _ in range(4):
+        if node and node.inputs and node.op in ("Add", "Cast", "RotaryEmbedding"):
+            node = graph.producers.get(node.inputs[0])
+    if node is None or node.op not in ("MatMul", "MatMulNBits") or not heads:
+        return None
+    return (next(iter(_integers(node, "N")), None) or _size(_operand(graph, node, 1), -1) or 0) // heads or None
+
+
 def _follow(node: Node, slot: int, at: int, rank: int) -> tuple[int, int] | None:
     """Where the axis is in the node's output, and by how much it is divided."""
     if node.op in _ARITHMETIC or (slot == 0 and node.op in _KEEPS_AXES):
@@ -182,7 +198,7 @@ def _follow(node: Node, slot: int, at: int, rank: int) -> tuple[int, int] | None
     return None
 
 
-def _first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple[Node, int]]:
+def first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple[Node, int]]:
     """The nodes that read a tensor, once it has passed through those operators."""
     queue, seen = deque([name]), {name}
     for _ in range(_MOST_STEPS):
@@ -191,18 +207,18 @@ def _first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple
         for node, slot in graph.consumers.get(queue.popleft(), []):
             if node.op not in through:
                 yield node, slot
-            elif slot == 0 or node.op in ("Concat", *_ARITHMETIC):
+            elif slot == 0 or node.op in ("Concat", "And", "Or", "Xor", *_ARITHMETIC):
                 queue.extend(output for output in node.outputs if output not in seen)
                 seen.update(node.outputs)
 
 
 def kind_by_use(graph: Graph, name: str, axis: int, rank: int) -> str | None:
     """What an axis counts, where the operator that reads it says so."""
-    for node, slot in _first_readers(graph, name, {"Identity", "Cast", "Split", "Slice"}) if rank == 3 else ():
+    for node, slot in first_readers(graph, name, {"Identity", "Cast", "Split", "Slice"}) if rank == 3 else ():
         if node.op in _RECURRENT and slot in (0, 5, 6) and not any(_integers(node, "layout")):
             return "batch" if axis == 1 else "sequence" if (slot, axis) == (0, 0) else None
     keeps_last = {"Unsqueeze", "Squeeze", "Reshape", "Pad", "Cast", "Identity", "Concat", *_ARITHMETIC}
-    for node, slot in _first_readers(graph, name, keeps_last) if axis == rank - 1 else ():
+    for node, slot in first_readers(graph, name, keeps_last) if axis == rank - 1 else ():
         weight = _operand(graph, node, 1) if node.op == "Conv" else None
         # A long, strided kernel over one or two channels cuts a sound wave into frames.
         frames = weight and len(weight.shape) == 3 and weight.shape[1] <= 2 and weight.shape[2] >= 8

@@ -1,6 +1,7 @@
 """A workload: the feeds that a case is timed on, and what a baseline keeps of them."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,12 @@ from typing import Any
 
 from pytest_ortperf.domain.elements import ELEMENTS, pack
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.notes import InputsChosen
+from pytest_ortperf.domain.notes import AlsoFed, InputsChosen
 from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
 from pytest_ortperf.domain.units import format_bytes
 from pytest_ortperf.system import files, host
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.inputs import conventions, matching, shapes
+from pytest_ortperf.targets.model.inputs import conventions, matching, roles, shapes
 from pytest_ortperf.targets.model.inputs.generate import Generator
 from pytest_ortperf.targets.model.inputs.real_inputs import Feed
 from pytest_ortperf.worker import values
@@ -30,6 +31,11 @@ _OTHER_SIZES = {
     "channels": (1,),
     "batch": (2,),
 }
+FIRST_GENERATOR, LATEST_GENERATOR = 1, 2
+"""A baseline keeps the generator that it was recorded with, so that its inputs stay the same bytes.
+
+The second ties axes that must agree, feeds states back, and mixes bools.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Request:
     real: Sequence[Feed] = ()
     source: str = "generated"
     integers: int | None = None
+    generator: int = LATEST_GENERATOR
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Workload:
 
     def save(self, path: Path) -> str:
         """Write the feeds for a worker, and return their digest."""
-        values.save(str(path), [{name: pack(value) for name, value in feed.items()} for feed in self.feeds])
+        save(path, self.feeds)
         return files.sha256_of(path)
 
     def record(self, digest: str) -> WorkloadRecord:
@@ -62,13 +69,14 @@ class Workload:
             seed=self.request.seed,
             digest=digest,
             integers=self.request.integers,
+            generator=None if self.request.generator == FIRST_GENERATOR else self.request.generator,
             feeds=[FeedShapes(count, dict(inputs)) for inputs, count in counts.items()],
         )
 
-    def note(self) -> InputsChosen | None:
+    def note(self, also: AlsoFed | None = None) -> InputsChosen | None:
         """What was decided for the user; None if nothing was."""
         request = self.request
-        if not (request.real or self.chosen or request.integers is not None):
+        if not (request.real or self.chosen or request.integers is not None or (also and any(also))):
             return None
         given, fed = ({name for feed in feeds for name in feed} for feeds in (request.real, self.feeds))
         return InputsChosen(
@@ -79,7 +87,12 @@ class Workload:
             sizes={name: self.dims[name] for name in self.chosen},
             usual_sizes_failed=bool(request.wishes.defaults),
             integers=request.integers,
+            also=also,
         )
+
+
+def save(path: Path, feeds: Sequence[Feed]) -> None:
+    values.save(str(path), [{name: pack(value) for name, value in feed.items()} for feed in feeds])
 
 
 def shape_of(value: Any) -> InputShape:
@@ -131,7 +144,9 @@ def complete(
                 f"The input {name!r} is {shapes.show(shape)} in {request.source}, and its shape is set to "
                 f"{shapes.show(known[name])}. Drop one of the two."
             )
-    chosen = shapes.choose_shapes(graph, replace(request.wishes, shapes=known), old)
+    is_latest = request.generator > FIRST_GENERATOR
+    graph = roles.with_roles(graph) if is_latest else graph
+    chosen = shapes.choose_shapes(graph, replace(request.wishes, shapes=known), old, ties_axes=is_latest)
     missing = [item for item in graph.inputs if item.name not in given and item.name in chosen.by_input]
     sizes = {
         item.name: math.prod(chosen.by_input[item.name]) * ELEMENTS[item.element].bits // 8
@@ -145,7 +160,7 @@ def complete(
             f"A comparison holds the inputs {_COPIES} times, which won't fit in this machine's "
             f"{format_bytes(host.total_memory())} of memory. Choose a smaller --ort-dim or --ort-shape."
         )
-    generator = Generator(graph, chosen, request.seed, request.integers)
+    generator = Generator(graph, chosen, request.seed, request.integers, mixes_bools=is_latest)
     made = {item.name: generator.value(item) for item in missing} | given
     return {item.name: made[item.name] for item in graph.inputs if item.name in made}, chosen
 
@@ -156,6 +171,9 @@ def alternatives(graph: Graph, failed: Workload) -> Iterator[Request]:
     if any(item.name in failed.generated and conventions.family(item) == "integer" for item in graph.inputs):
         yield replace(request, integers=1)
         yield replace(request, integers=0)
+    # An axis that the user has set may have to equal one whose size was guessed.
+    for size in dict.fromkeys(size for name, size in failed.dims.items() if name not in failed.chosen):
+        yield replace(request, wishes=replace(request.wishes, defaults={"sequence": size}))
     for kind, sizes in _OTHER_SIZES.items():
         if kind in failed.chosen.values() or (kind == "sequence" and "past" in failed.chosen.values()):
             for size in sizes:
@@ -165,7 +183,10 @@ def alternatives(graph: Graph, failed: Workload) -> Iterator[Request]:
 def advice(graph: Graph, failed: Workload) -> str:
     """Names the inputs that we had to guess at, and the flag that ends the guessing."""
     feed = failed.feeds[0]
-    fed = ", ".join(f"{name} {shapes.show(getattr(value, 'shape', ('*',)))}" for name, value in list(feed.items())[:6])
+    # The layers of a cache are all alike, and one stands for them.
+    unlike = {(re.sub(r"\d+|key|value", "", name), shape_of(value)): name for name, value in reversed(feed.items())}
+    shown = [name for name in feed if name in unlike.values()]
+    fed = ", ".join(f"{name} {shapes.show(getattr(feed[name], 'shape', ('*',)))}" for name in shown[:8])
     if not failed.generated:
         return f"It was fed {fed} from {failed.request.source}. Check those values."
     if failed.request.real:
@@ -173,14 +194,15 @@ def advice(graph: Graph, failed: Workload) -> str:
             f"It was fed {fed}: {', '.join(failed.generated[:6])} generated, and the rest from "
             f"{failed.request.source}. Check those values, or add the missing inputs to them."
         )
-    guessed = [
-        f"--ort-shape {item.name}={shapes.show(feed[item.name].shape)}"
-        for item in graph.inputs
-        if shapes.free_dims(graph, [item]) & set(failed.chosen) and hasattr(feed.get(item.name), "shape")
-    ]
+    guessed, unnamed = [], set(failed.chosen)
+    # The inputs with most guessed dimensions come first, and each further one must add a dimension.
+    for item in sorted(graph.inputs, key=lambda one: -len(shapes.free_dims(graph, [one]) & unnamed)):
+        if (dims := shapes.free_dims(graph, [item]) & unnamed) and hasattr(feed.get(item.name), "shape"):
+            guessed.append(f"--ort-shape {item.name}={shapes.show(feed[item.name].shape)}")
+            unnamed -= dims
     if guessed:
         return (
-            f"It was fed {fed}. If a guessed size is wrong, correct it in {' or '.join(guessed[:4])}; "
+            f"It was fed {fed}. If a guessed size is wrong, correct it in {' or '.join(guessed[:6])}; "
             "if the values are, give real ones with --ort-inputs FILE.npz."
         )
     return f"It was fed generated values: {fed}. Give it real ones with --ort-inputs FILE.npz."

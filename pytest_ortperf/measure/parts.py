@@ -1,0 +1,89 @@
+"""Two sides taking turns on each part that both have, once their usual calls are done."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.errors import DifferentWork, RunError
+from pytest_ortperf.domain.evidence import PairScore, Run
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.measure.sides import OutputFile, Side
+from pytest_ortperf.measure.subjects import Part, Subject
+from pytest_ortperf.measure.turns import Pace, take_turns
+
+
+class Parts:
+    def __init__(
+        self, old: Subject, new: Subject, gated: Collection[Metric], outputs: Mapping[Subject, OutputFile]
+    ) -> None:
+        self._old, self._new, self._outputs = old, new, outputs
+        of_the_old = {part.label: part for part in old.parts}
+        self._shared = {
+            part.label: {new: part, old: of_the_old[part.label]}
+            for part in new.parts
+            if part.metric in gated and part.label in of_the_old
+        }
+        self.failures: list[notes.PartFailed] = []
+
+    @property
+    def labels(self) -> set[str]:
+        """Of those that haven't failed."""
+        return set(self._shared)
+
+    def in_turns(self, sides: Sequence[Side], pace: Pace) -> Iterator[tuple[Part, float]]:
+        """Each part, with the log ratio of its time. The sides start and end paused."""
+        for label, parts in list(self._shared.items()):
+            errors: dict[Subject, RunError] = {}
+            switched = []
+            for side in sides:
+                side.resume()
+                part, outputs = parts[side.subject], self._outputs.get(side.subject)
+                try:
+                    switched.append(side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None))
+                except RunError as error:
+                    errors[side.subject] = error
+                side.pause()
+            try:
+                turns = [] if errors else take_turns(switched, pace)
+            except RunError as error:  # at a later step, which the other side may not have reached
+                errors = dict.fromkeys(parts, error)
+                for side in sides:
+                    side.pause()
+            if errors:
+                self._drop(label, errors)
+                continue
+            samples = {side.subject: Sample(own, {}) for side, own in zip(sides, turns, strict=True)}
+            found = score(samples[self._old], samples[self._new], new_began=sides[0].subject is self._new)
+            yield parts[self._new], found.log_ratios[Metric.MEDIAN]
+
+    def from_runs(self, runs: Mapping[Subject, Run]) -> Iterator[tuple[Part, float]]:
+        """The same, for sides that ran alone."""
+        for label, parts in list(self._shared.items()):
+            errors = {
+                subject: note.error
+                for subject, run in runs.items()
+                for note in run.notes
+                if isinstance(note, notes.PartFailed) and note.label == label
+            }
+            if errors:
+                self._drop(label, errors)
+            else:
+                yield parts[self._new], math.log(runs[self._new].parts_ms[label] / runs[self._old].parts_ms[label])
+
+    def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
+        if self._old not in errors:
+            raise DifferentWork(f"the old model runs on {label}, and the new one doesn't ({errors[self._new]})")
+        del self._shared[label]
+        is_only_the_old = self._new not in errors
+        self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
+
+
+def with_parts(usual: PairScore, parts: Iterator[tuple[Part, float]]) -> PairScore:
+    log_ratios, feeds = dict(usual.log_ratios), dict(usual.feeds)
+    for part, log_ratio in parts:
+        if part.metric is Metric.FEED:
+            feeds[part.label] = log_ratio
+        else:
+            log_ratios[part.metric] = -log_ratio if part.metric.more_is_better else log_ratio
+    return usual._replace(log_ratios=log_ratios, feeds=feeds)
