@@ -72,6 +72,7 @@ class _Worker:
             "index": len(self._script.loads),
             "env": self._environment,
             "inputs": values.load(request.feeds),
+            "part": None,
         }
         self._script.loads.append(self._load)
         self._script.seconds += 0.2
@@ -88,6 +89,10 @@ class _Worker:
         script = self._script
         if isinstance(request, messages.Load):
             self._note_load(request)
+        if isinstance(request, messages.Switch):
+            self._load["part"] = {"inputs": values.load(request.feeds), "feedback": request.feedback}
+        if isinstance(request, messages.SwitchBack):
+            self._load["part"] = None
         if type(request) in script.replies:
             return script.replies[type(request)](self._load)
         match request:
@@ -99,6 +104,7 @@ class _Worker:
                 return messages.ReferenceResults(1e5 * script.busy, 2e5 * script.busy)
             case messages.TimeCalls():
                 times = self._times(request.discard + request.calls)[request.discard :]
+                script.seconds += request.calls * request.idle_ns / 1e9
                 return messages.Turn(times, cpu_ns=sum(times), ended_ns=sum(times))
             case messages.Serve():
                 times = self._times(100)

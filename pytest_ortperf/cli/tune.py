@@ -9,6 +9,7 @@ from msgspec import to_builtins
 from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.cli.tune_arguments import TuneArguments, define_arguments, read_arguments
 from pytest_ortperf.cli.tuned import TunedCode, TunedModel
+from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.text import counted, shell_command
@@ -83,9 +84,9 @@ class _ResultFolder:
     def _command(self, candidate: Candidate) -> str:
         flags = self._arguments.flags
         same = [f"--{name}={value}" for name in ("dim", "shape", "inputs", "runtime") for value in flags.get(name, [])]
-        return shell_command(
-            ["ortperf", "tune", self._arguments.model, *code.flags(candidate, self._tuned.traits.usual), *same]
-        )
+        work = {name: value for name, value in self._tuned.case.options.items() if name in WORK_OPTIONS}
+        own = code.flags(candidate, {**self._tuned.traits.usual, **work})
+        return shell_command(["ortperf", "tune", self._arguments.model, *own, *same])
 
     def write(self) -> int:
         tuning = self._tuning

@@ -80,7 +80,7 @@ def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
 
 
 def _budgets(value: Any, what: str, base: Path) -> dict[Metric, float]:
-    parsed = {}
+    parsed: dict[Metric, float] = {}
     for name, limit in _limit_pairs(value):
         if not name:
             raise UsageError(f"{what}: {limit!r} needs a metric. Write it like median=20ms.")

@@ -45,6 +45,7 @@ def render(report: Report) -> str:
             "change_text": phrases.change_text(case),
             "latency_text": phrases.latency_text(case),
             "method_text": phrases.method_text(case),
+            "parts_text": phrases.parts_text(case),
         }
         for case in phrases.worst_first(report.cases)
     ]

@@ -29,7 +29,7 @@ def _block(text: str) -> str:
 def _row(case: CaseResult) -> str:
     verdict = f"**{phrases.verdict_text(case)}**" if case.failed or case.accepted else phrases.verdict_text(case)
     cells = [
-        _code(phrases.title(case), True),
+        _code(phrases.title(case), True) + (f"<br>{_code(parts, True)}" if (parts := phrases.parts_text(case)) else ""),
         verdict,
         phrases.latency_text(case),
         phrases.change_text(case),

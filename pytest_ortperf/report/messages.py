@@ -175,14 +175,12 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
 
 
 def _work_that_changed(changes: Sequence[Change]) -> str:
-    change = next(filter(changes_the_work, changes))
-    return (
-        change.name
-        if isinstance(change, OptionChanged)
-        else "inputs"
-        if isinstance(change, WorkloadChanged)
-        else "test"
-    )
+    match next(filter(changes_the_work, changes)):
+        case OptionChanged(name=name):
+            return name
+        case WorkloadChanged():
+            return "inputs"
+    return "test"
 
 
 def _why_no_times(inputs_differ: bool) -> str:
@@ -250,8 +248,8 @@ def _undecided(answers: Sequence[Answer], method: Method, judgement: Judgement) 
             )
         case _, Ratio(value, low, _) if method is Method.REPLAY:
             return (
-                f"Time ran out with {_figures(answers, judgement)}. The smallest change in {first.check.metric} that could have "
-                f"failed it is {format_change(limit * value / (low or value))}; "
+                f"Time ran out with {_figures(answers, judgement)}. The smallest change in {first.check.metric} "
+                f"that could have failed it is {format_change(limit * value / (low or value))}; "
                 "raise --ort-max-time, or use a quieter machine."
             )
         case _:

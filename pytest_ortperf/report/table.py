@@ -24,6 +24,8 @@ _METRICS = (
     *("load_ms", "first_run_ms", "build_ms", "memory_bytes", "device_memory_bytes", "size_bytes"),
     *("throughput_per_s", "cpu_percent", "gpu_percent", "outputs_difference", "calls"),
 )
+# These come last, since a program may read the other columns by their position.
+_LATER_METRICS = ("first_token_ms", "tokens_per_s", "memory_growth_bytes")
 
 
 def as_text(value: object) -> object:
@@ -36,10 +38,11 @@ def as_text(value: object) -> object:
 def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_FIELDS, *_RATIOS, *(f"{name}_ms" for name in _LATENCIES), *_METRICS, "message"])
+    writer.writerow([*_FIELDS, *_RATIOS, *(f"{name}_ms" for name in _LATENCIES), *_METRICS, "message", *_LATER_METRICS])
     for case in phrases.worst_first(report.cases):
         row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
         row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
         row += [case.metrics.get(name) for name in _METRICS]
-        writer.writerow(map(as_text, [*row, case.message]))
+        row += [case.message, *map(case.metrics.get, _LATER_METRICS)]
+        writer.writerow(map(as_text, row))
     return text.getvalue()

@@ -12,7 +12,7 @@ from .messages import Feedback, SessionSpec
 def calls_for(session: Any, feeds: list[dict[str, Any]], spec: SessionSpec, feedback: Feedback | None) -> list[Any]:
     if feedback and feedback["start"] != "stream":
         return [Steps(session, feeds, spec, feedback)]
-    if feedback and not spec["io_binding"]:  # which binds every input once
+    if feedback:
         states: dict[object, Any] = {}
         return [Chunk(session, feed, spec, feedback, states) for feed in feeds]
     return [sessions.Call(session, feed, spec) for feed in feeds]

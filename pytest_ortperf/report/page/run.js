@@ -101,6 +101,16 @@ function operators(one) {
   return [[bars("old"), bars("new")], { xaxis: { title: { text: "ms in a profiled call" } }, yaxis: { type: "category", autorange: "reversed" } }];
 }
 
+function feedChanges(one) {
+  const feeds = one.feeds.slice(0, 12);
+  const each = (value) => feeds.map((feed) => 100 * value(feed));
+  return [[{
+    mode: "markers", x: each((feed) => feed.ratio - 1), y: feeds.map((feed) => label(shorten(feed.feed, 40))),
+    error_x: { array: each((feed) => feed.high - feed.ratio), arrayminus: each((feed) => feed.ratio - feed.low), color: colour("old") },
+    marker: { size: 9, color: feeds.map((feed) => colour(feed.verdict === "regressed" ? "bad" : "new")) },
+  }], { showlegend: false, xaxis: { title: { text: "change in latency" }, ticksuffix: "%", rangemode: "tozero" }, yaxis: { type: "category", autorange: "reversed" } }];
+}
+
 function scaling(kin) {
   const points = [...kin].sort((a, b) => a.thread_count - b.thread_count);
   const x = points.map((one) => one.thread_count);
@@ -116,6 +126,7 @@ function showCase(one) {
   const kin = cases.filter((other) => median(other) && other.thread_count && subject(other) === subject(one) && other.provider === one.provider && other.worker === one.worker && axesText(other) === axesText(one));
   const charts = [
     Object.keys(one.distribution_ms).length && ["Distribution", () => distributions(one)],
+    one.feeds.length && ["Each shape and branch", () => feedChanges(one)],
     one.explanation?.parts.length && ["Parts of a call", () => callParts(one)],
     one.explanation?.operators.length && ["Operators that differ", () => operators(one)],
     new Set(kin.map((other) => other.thread_count)).size > 1 && ["Scaling with threads", () => scaling(kin)],
@@ -124,7 +135,7 @@ function showCase(one) {
   const listed = figures.filter(([, value]) => typeof value === "number").map(([name, value]) => `${name} ${figure(value)}`);
   detail.replaceChildren(
     element("h2", {}, `${one.title}: `, element("span", { className: tone(one) }, one.verdict_text)),
-    element("pre", {}, [one.message, ...one.notes].join("\n")),
+    element("pre", {}, [one.message, one.parts_text, ...one.notes].filter(Boolean).join("\n")),
     element("div", { className: "columns" }, ...charts.map(({ title, node }) => element("div", {}, element("h2", { className: "faint" }, title), node))),
     ...codeSections(one),
     element("div", { className: "faint" }, [one.runtime, ...listed].filter(Boolean).join(" · ")),

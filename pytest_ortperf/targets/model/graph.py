@@ -110,7 +110,7 @@ class _Parser:
     def graph(self, span: Span | int, depth: int) -> list[Input]:
         if depth > _DEEPEST:
             raise Malformed("its graphs nest too deeply")
-        inputs = []
+        inputs: list[Input] = []
         for number, value in self.reader.fields(span):
             if number == 1:
                 self.result.nodes += self.node(value, depth)

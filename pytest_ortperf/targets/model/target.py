@@ -101,7 +101,9 @@ class ModelTarget:
     def _use(self, workload: Workload) -> None:
         case, digest = self.case, workload.save(self._folder / "new-feeds")
         self.workload = workload
-        usage = self._usage = Usage(self.graph, workload, self._folder / "new-feeds")
+        usage = self._usage = Usage(
+            self.graph, workload, self._folder / "new-feeds", sessions.captures_a_graph(case.options)
+        )
         size = self._text_size(case.options, self._graphs)
         parts = (*(usage.text_parts(size) if size else ()), *usage.flag_parts(usage.with_other_flags()))
         self._inputs_note = usage.note(parts, size)
@@ -213,7 +215,7 @@ class ModelTarget:
     def _old_subject(
         self, base: ModelSubject, model: _OldModel, workload: Workload, options: Mapping[str, str], against: Against
     ) -> ModelSubject:
-        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds")
+        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds", sessions.captures_a_graph(options))
         try:
             size = self._text_size(options, [model.graph, self.graph])
         except UsageError as error:

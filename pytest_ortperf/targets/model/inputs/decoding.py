@@ -69,7 +69,7 @@ class Text:
         return self._usual | self._made(0, self._prompt_tokens, with_caches=True)
 
     def steps(self) -> list[Feed]:
-        """The first is whole, with a generated cache for when no prompt has filled one. The others hold what changes."""
+        """The first is whole, with a generated cache in case no prompt fills one. The others hold what changes."""
         first = self._usual | self._made(self._prompt_tokens, 1, with_caches=True)
         return [first, *(self._made(self._prompt_tokens + step, 1) for step in range(1, self._new_tokens))]
 
@@ -83,9 +83,7 @@ class Text:
         ]
         # We and two workers each hold them, and a step makes a second cache.
         if sum(sizes) * 6 > host.total_memory():
-            raise UsageError(
-                f"The inputs for {total:,} tokens won't fit in this machine's memory. Lower prompt_tokens or new_tokens."
-            )
+            raise UsageError(f"The inputs for {total:,} tokens won't fit in memory. Lower prompt_tokens or new_tokens.")
 
     def _made(self, past: int, count: int, with_caches: bool = False) -> Feed:
         by_input = {name: self._shape(name, past, count) for name in self._inputs}

@@ -54,8 +54,8 @@ def fed_back(graph: Graph) -> dict[str, str]:
     tensors = [item for item in graph.inputs if item.kind == "tensor" and not item.optional]
     found = {item.name: output for item in tensors if (output := _by_operator(graph, item))}
     by_stem = defaultdict(list)
-    for output in graph.outputs:
-        by_stem[_stem(output.name)].append(output)
+    for one in graph.outputs:
+        by_stem[_stem(one.name)].append(one)
     waiting = [item for item in tensors if item.name not in found and _has_a_states_name(item)]
     for item in waiting:
         if len(named := [one for one in by_stem[_stem(item.name)] if _could_follow(item, one)]) == 1:

@@ -16,9 +16,13 @@ Declared = tuple[tuple[Input, tuple[Size, ...]], ...]
 def tied_dims(graph: Graph, declared: Declared) -> Mapping[Size, list[Size]]:
     """For each dimension that has any, all that must equal it: fixed sizes, names and formulas."""
     groups: dict[Size, list[Size]] = {}
+
+    def group_of(dim: Size) -> list[Size]:
+        """A fixed size joins no groups: two axes that are both 64 have nothing else in common."""
+        return groups.setdefault(dim, [dim]) if isinstance(dim, str) else [dim]
+
     for a, b in itertools.chain(_by_convention(declared), _by_operators(graph, declared)):
-        # A fixed size joins no groups: two axes that are both 64 have nothing else in common.
-        first, second = (groups.setdefault(one, [one]) if isinstance(one, str) else [one] for one in (a, b))
+        first, second = group_of(a), group_of(b)
         if first is not second:
             first += second
             groups |= {one: first for one in first if isinstance(one, str)}
@@ -48,7 +52,7 @@ def _by_convention(declared: Declared) -> Iterator[tuple[Size, Size]]:
 
 
 def _kinds(item: Input, shape: tuple[Size, ...]) -> dict[str, list[Size]]:
-    kinds = defaultdict(list)
+    kinds: dict[str, list[Size]] = defaultdict(list)
     for axis, dim in enumerate(shape):
         if isinstance(dim, str):
             kinds[conventions.kind_of(item, shape, axis)].append(dim)
