@@ -23,6 +23,8 @@ class Script:
         self.calls = 0
         self.loads = []
         self.reference_cores = []
+        self.pauses_ns = []
+        """Of each timed turn. Warm-up makes no pauses."""
         self.busy = 1.0
         """Slows everything, the reference workloads too."""
         self.factor = lambda load, call: 1.0
@@ -77,10 +79,13 @@ class _Worker:
         self._script.loads.append(self._load)
         self._script.seconds += 0.2
 
-    def _times(self, count):
+    def _times(self, count, first_feed=0):
         script = self._script
         base = self._load["cost"] * 1e6 * script.busy
-        times = [int(base * script.factor(self._load, next(self._numbers))) for _ in range(count)]
+        times = []
+        for feed in range(first_feed, first_feed + count):
+            self._load["feed"] = feed % len(self._load["inputs"])
+            times.append(int(base * script.factor(self._load, next(self._numbers))))
         script.seconds += sum(times) / 1e9
         script.calls += count
         return times
@@ -103,8 +108,10 @@ class _Worker:
                 script.reference_cores.append(request.cores)
                 return messages.ReferenceResults(1e5 * script.busy, 2e5 * script.busy)
             case messages.TimeCalls():
-                times = self._times(request.discard + request.calls)[request.discard :]
+                times = self._times(request.discard + request.calls, request.offset - request.discard)
+                del times[: request.discard]
                 script.seconds += request.calls * request.idle_ns / 1e9
+                script.pauses_ns += [request.idle_ns] * bool(request.idle_ns)
                 return messages.Turn(times, cpu_ns=sum(times), ended_ns=sum(times))
             case messages.Serve():
                 times = self._times(100)

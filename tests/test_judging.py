@@ -33,6 +33,7 @@ from pytest_ortperf.report.notes import describe_note
 
 CHANGED = (OptionChanged("opt_level", None, "basic"),)
 FIGURES = {Metric.LOAD: 100.0, Metric.FIRST_RUN: 20.0, Metric.MEMORY: 1e8, Metric.THROUGHPUT: 100.0}
+FIGURES |= {Metric.FIRST_TOKEN: 50.0, Metric.TOKENS: 30.0, Metric.MEMORY_GROWTH: 1e7}
 USUAL = FIGURES | dict.fromkeys((Metric.MEDIAN, Metric.MEAN, *TAILS), 1.0) | {Metric.SIZE: 1000}
 PLACED = {CUDA.full_name: {"Conv": 1}}
 
@@ -105,7 +106,8 @@ def case(situation, provider, metric, kind, factor):
         old_size_bytes=1000,
     )
     log = -math.log(factor) if metric.more_is_better else math.log(factor)
-    pairs = [PairScore({name: log if name is metric else 0 for name in USUAL if name is not Metric.SIZE})] * 5
+    log_ratios = {name: log if name is metric else 0 for name in USUAL if name is not Metric.SIZE}
+    pairs = [PairScore(log_ratios, feeds={"short": log if metric is Metric.FEED else 0, "long": 0})] * 5
     outputs = OutputDifference("y", factor - 1 if metric is Metric.OUTPUTS else 0)
     evidence = Evidence(
         runs=[run_with(metric, factor)] * 8,
@@ -122,6 +124,7 @@ def case(situation, provider, metric, kind, factor):
 
 
 COMBINATIONS = list(itertools.product(SITUATIONS.values(), (CPU, CUDA), GATEABLE, ("tolerance", "budget")))
+COMBINATIONS = [one for one in COMBINATIONS if one[2:] != (Metric.FEED, "budget")]
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +134,7 @@ def judged():
     for combination, factor in itertools.product(COMBINATIONS, (1, 4)):
         plan, evidence = case(*combination, factor)
         found.append((*combination, factor, plan, evidence, judge(plan, evidence)))
-    assert len(found) == 9 * 2 * 11 * 2 * 2
+    assert len(found) == 9 * 2 * (15 * 2 - 1) * 2
     return found
 
 
@@ -149,7 +152,7 @@ def expected_verdict(situation, provider, metric, kind, factor):
     is_absolute = provider is CUDA if metric is Metric.OUTPUTS else kind == "budget"
     if factor > 1 and is_absolute:
         return Verdict.OVER_BUDGET
-    if situation.method is Method.STORED and metric is Metric.OUTPUTS:
+    if situation.method is Method.STORED and metric in (Metric.OUTPUTS, Metric.FEED):
         return Verdict.INCOMPARABLE if situation.changes else Verdict.OK
     is_compared = situation.method is Method.REPLAY or (situation.method is Method.STORED and metric is not Metric.MEAN)
     return Verdict.REGRESSED if factor > 1 and is_compared else situation.verdict
@@ -211,12 +214,12 @@ def test_every_judgement_can_be_put_into_words(judged):
 @pytest.mark.parametrize("name", ["replay", "stored, changed"])
 def test_a_branch_is_excused_only_within_its_allowance(name, metric):
     plan, evidence = case(SITUATIONS[name], CPU, metric, "tolerance", 4)
-    needs_a_replay = name != "replay" and metric in (Metric.MEAN, Metric.OUTPUTS)
+    needs_a_replay = name != "replay" and metric in (Metric.MEAN, Metric.OUTPUTS, Metric.FEED)
     for allowance, remedy in ((0.9 if metric.more_is_better else 3.5, None), (0.5, Remedy.ACCEPT_THIS_RUN)):
         allowing = replace(plan, checks=tuple(replace(check, allowance=allowance) for check in plan.checks))
         outcome = decide(allowing, judge(allowing, evidence), Policy(judged_by_base=True, branch_updated=True))
         if needs_a_replay:
-            assert outcome.remedy is (Remedy.DROP_THE_BASE if metric is Metric.OUTPUTS else None)
+            assert outcome.remedy is (None if metric is Metric.MEAN else Remedy.DROP_THE_BASE)
         else:
             assert (outcome.accepted, outcome.remedy) == (remedy is None, remedy)
 

@@ -118,7 +118,7 @@ def _figure(answer: Answer, judgement: Judgement | None = None) -> str:
 
 
 def _figures(answers: Sequence[Answer], judgement: Judgement) -> str:
-    """The mean says nothing new beside the median."""
+    """The mean says nothing new beside the median, or beside the feed that slowed."""
     has_median = any(answer.check.metric in (Metric.MEDIAN, Metric.FEED) for answer in answers)
     shown = (answer for answer in answers if not (has_median and answer.check.metric is Metric.MEAN))
     return ", ".join(_figure(answer, judgement) for answer in shown if isinstance(answer.found, Ratio))

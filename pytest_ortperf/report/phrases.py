@@ -59,9 +59,9 @@ def parts_text(case: CaseResult) -> str:
     for metric in (*DECODING, Metric.MEMORY_GROWTH):
         if (figure := case.metrics.get(metric.field)) is not None:
             compared = case.comparisons.get(metric)
-            texts.append(
-                f"{metric} {metric.show(figure)}" + (f" ({format_change(compared.ratio)})" if compared else "")
-            )
+            # Stored figures are positive, so no growth is kept as one byte.
+            shown = "none" if metric is Metric.MEMORY_GROWTH and figure <= 1 else metric.show(figure)
+            texts.append(f"{metric} {shown}" + (f" ({format_change(compared.ratio)})" if compared else ""))
     texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED]]
     if len(case.feeds) > _FEEDS_LISTED:
         texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")

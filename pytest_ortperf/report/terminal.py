@@ -61,8 +61,6 @@ def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:
             "  ".join([*filter(None, columns), phrases.verdict_text(case) + method + reason.split("\n")[0]]),
             _colour(case),
         )
-        if parts := phrases.parts_text(case):
-            yield f"  {parts}", None
         if phrases.needs_attention(case) and case.message in said:
             yield f"  as for {said[case.message]}", None
         elif phrases.needs_attention(case):
@@ -70,6 +68,8 @@ def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:
             # pytest has printed the whole message of a failure already.
             lines = case.message.splitlines()[: 1 if case.failed and not whole_messages else None]
             yield from ((f"  {line}", None) for line in lines)
+        if parts := phrases.parts_text(case):
+            yield f"  {parts}", None
 
 
 def _fastest(cases: Sequence[CaseResult]) -> list[str]:

@@ -39,9 +39,10 @@ def with_roles(graph: Graph) -> Graph:
         readers = [(node.op, slot) for node, slot in tracing.first_readers(graph, item.name, _COPYING)]
         if length := next(filter(None, map(_LENGTHS.get, readers)), None):
             return length
-        if item.name not in carried or conventions.role_of(item) == "cache":
+        if item.name not in carried:
             return None
-        return "cache" if _ATTENTION.keys() & readers or _grown_into(graph, item) else "state"
+        is_cache = conventions.role_of(item) == "cache" or _ATTENTION.keys() & readers or _grown_into(graph, item)
+        return "cache" if is_cache else "state"
 
     marked = copy.copy(graph)
     marked.inputs = [replace(item, role=role(item)) for item in graph.inputs]

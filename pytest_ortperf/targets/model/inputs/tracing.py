@@ -170,17 +170,17 @@ def _fixed_by(graph: Graph, node: Node, slot: int, at: int, rank: int) -> int | 
 
 
 def _head_size(graph: Graph, attention: Node) -> int | None:
-    """From the width of the projection that makes its queries. With no keys of its own, that makes all three."""
-    heads = sum(_integers(attention, "num_heads"))
-    if not attention.inputs[1]:
-        heads += 2 * sum(_integers(attention, "kv_num_heads"))
-    node = graph.producers.get(attention.inputs[0])
-    for _ in range(4):
-        if node and node.inputs and node.op in ("Add", "Cast", "RotaryEmbedding"):
-            node = graph.producers.get(node.inputs[0])
-    if node is None or node.op not in ("MatMul", "MatMulNBits") or not heads:
-        return None
-    return (next(iter(_integers(node, "N")), None) or _size(_operand(graph, node, 1), -1) or 0) // heads or None
+    """From the width of the projection that makes its queries or its keys. With no keys, one makes all three."""
+    heads, kv_heads = (sum(_integers(attention, name)) for name in ("num_heads", "kv_num_heads"))
+    counts = (heads, kv_heads) if attention.inputs[1] else (heads + 2 * kv_heads,)
+    for name, count in zip(attention.inputs, counts, strict=False):
+        node = graph.producers.get(name)
+        for _ in range(4):
+            if node and node.inputs and node.op in ("Add", "Cast", "RotaryEmbedding"):
+                node = graph.producers.get(node.inputs[0])
+        if node and node.op in ("MatMul", "MatMulNBits") and count:
+            return (next(iter(_integers(node, "N")), None) or _size(_operand(graph, node, 1), -1) or 0) // count or None
+    return None
 
 
 def _follow(node: Node, slot: int, at: int, rank: int) -> tuple[int, int] | None:
