@@ -60,7 +60,8 @@ def plain(cost=1.0, past="past_sequence", total="total_sequence", positions=512,
     """With `every_position`, it makes logits for the whole prompt, and not only for its last token."""
     placed = "tokens = Gather(table, input_ids)\nat = Gather(places, position_ids)\nembedded = Add(tokens, at)"
     return _model(
-        f"int64[batch, {total}] attention_mask, int64[batch, sequence] position_ids, {_caches('past_key_values', past)}",
+        f"int64[batch, {total}] attention_mask, int64[batch, sequence] position_ids, "
+        + _caches("past_key_values", past),
         _caches("present", total),
         _HEADS.replace("embedded = Gather(table, input_ids)", placed) + _APPEND + _ATTENTION + _joined("mixed"),
         cost,

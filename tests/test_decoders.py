@@ -123,6 +123,15 @@ def test_both_metrics_are_gated_by_default_in_a_replay(project, script, metric, 
     assert ran.case["comparisons"][metric]["ratio"] == pytest.approx(ratio, 0.01)
 
 
+def test_a_metric_that_has_passed_leaves_the_further_pairs_to_the_others(project, script):
+    project.write("old.onnx", decoders.plain())
+    project.write("model.onnx", decoders.plain(1.0001))
+    script.factor = lambda load, call: 1.051 if load["cost"] > 1 and not load["part"] else 1
+    ran = project.gate("--ort-against=old.onnx", "--ort-max-time=5")
+    assert ran.outcome == (0, "inconclusive", "replay") and ran.case["comparisons"]["tokens"]["verdict"] == "ok"
+    assert len(script.loads) > 16 and not any(load["part"] for load in script.loads[8:-2])
+
+
 def test_a_budget_for_tokens_is_a_floor_and_needs_a_decoder(project, script):
     project.write("model.onnx", decoders.merged(10))
     assert project.gate("--ort-budget=tokens=90/s, first_token=11ms").outcome == (0, "new", "none")

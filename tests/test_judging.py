@@ -21,7 +21,7 @@ from pytest_ortperf.domain.evidence import (
     Run,
     summarise,
 )
-from pytest_ortperf.domain.metrics import GATEABLE, TAILS, Metric
+from pytest_ortperf.domain.metrics import DECODING, GATEABLE, OF_PARTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceTimes, RuntimeRecord
 from pytest_ortperf.domain.verdicts import Method, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
@@ -106,8 +106,10 @@ def case(situation, provider, metric, kind, factor):
         old_size_bytes=1000,
     )
     log = -math.log(factor) if metric.more_is_better else math.log(factor)
-    log_ratios = {name: log if name is metric else 0 for name in USUAL if name is not Metric.SIZE}
-    pairs = [PairScore(log_ratios, feeds={"short": log if metric is Metric.FEED else 0, "long": 0})] * 5
+    log_ratios = {name: log if name is metric else 0 for name in USUAL if name not in (Metric.SIZE, *DECODING)}
+    parts = {name: PairScore({Metric.MEDIAN: abs(log) if name is metric else 0}) for name in OF_PARTS}
+    feeds = {"short": parts.pop(Metric.FEED), "long": PairScore({Metric.MEDIAN: 0})}
+    pairs = [PairScore(log_ratios, feeds=feeds, decoding=parts)] * 5
     outputs = OutputDifference("y", factor - 1 if metric is Metric.OUTPUTS else 0)
     evidence = Evidence(
         runs=[run_with(metric, factor)] * 8,

@@ -50,8 +50,10 @@ class PairScore(NamedTuple):
     """How much the pair's turns disagreed about the median's log ratio."""
     error: float | None = None
     """The standard error of that log ratio, if the pair went on until its turns could show it."""
-    feeds: Mapping[str, float] = {}
-    """The log ratio of each shape and each branch, by its label."""
+    feeds: Mapping[str, "PairScore"] = {}
+    """Each shape and each branch by itself, under its label."""
+    decoding: Mapping[Metric, "PairScore"] = {}
+    """A decoder's prompt and its steps. Their scores are of times, so that of `tokens` is the rate's inverse."""
 
 
 class OutputDifference(NamedTuple):

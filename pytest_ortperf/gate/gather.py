@@ -113,6 +113,7 @@ class Gathering:
                     if not evidence.runs and is_settled(self._plan, evidence, against):
                         evidence.runs.append(pair.new_side_alone(self._needs_now()))
                         evidence.notes += _slower_in_turns(pair, replay, evidence.runs[0])
+                pairs.parts.settled = replay_rule.settled_parts(self._plan.checks_against(against), replay.pairs)
                 so_far = replay_rule.ratios(replay.pairs)[Metric.MEDIAN].value
                 machine.progress(f"replaying, pair {len(replay.pairs) + 1}: {format_change(so_far)}")
         except WorkerError as error:

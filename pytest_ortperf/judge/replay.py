@@ -15,7 +15,7 @@ from pytest_ortperf.domain.checks import (
     not_made,
 )
 from pytest_ortperf.domain.evidence import PairScore, Replay
-from pytest_ortperf.domain.metrics import GATEABLE, MEMORIES, TAILS, Metric
+from pytest_ortperf.domain.metrics import DECODING, GATEABLE, MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, moderated_interval, trimmed_interval
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -24,6 +24,8 @@ DEFAULT_MAX_TIME_S = 30.0
 MOST_PAIRS = 100
 # A slow model gets this many pairs even if they take longer than the default time.
 _LEAST_PAIRS_BY_DEFAULT = 5
+# A decoder's pair makes three comparisons. With this many, a model of 135M weights is judged within a minute.
+_LEAST_PAIRS_OF_A_DECODER = 3
 
 # The interval is computed again after every pair, and stopping on a lucky one would overstate its coverage.
 # At 97% each time, the last one holds the true ratio in 95% of cases or more (tests/test_statistics.py).
@@ -80,6 +82,10 @@ def _interval(
     metric: Metric, pairs: Sequence[PairScore], confidence: float, least_deviation: float = LEAST_DEVIATION
 ) -> Interval:
     """Of the metric's log ratio."""
+    if metric in DECODING:
+        own = [pair.decoding[metric] for pair in pairs if metric in pair.decoding]
+        time = _interval(Metric.MEDIAN, own, confidence, least_deviation)
+        return Interval(-time.estimate, -time.high, -time.low) if metric.more_is_better else time
     having = [pair for pair in pairs if metric in pair.log_ratios]
     if metric is Metric.MEDIAN and len(having) < _PAIRS_TO_TRIM and _errors_are_known(having):
         variances = [(pair.error or 0) ** 2 + _PROCESS_BIAS**2 for pair in having]
@@ -89,15 +95,15 @@ def _interval(
 
 
 def _was_measured(metric: Metric, pairs: Sequence[PairScore]) -> bool:
-    return any(pair.feeds if metric is Metric.FEED else metric in pair.log_ratios for pair in pairs)
+    return any(pair.feeds if metric is Metric.FEED else metric in (*pair.log_ratios, *pair.decoding) for pair in pairs)
 
 
 def _by_feed(pairs: Sequence[PairScore]) -> dict[str, list[PairScore]]:
     """Each shape and each branch, as if it were a case of its own."""
     found: dict[str, list[PairScore]] = {}
     for pair in pairs:
-        for label, log_ratio in pair.feeds.items():
-            found.setdefault(label, []).append(PairScore({Metric.MEDIAN: log_ratio}, pair.spread))
+        for label, own in pair.feeds.items():
+            found.setdefault(label, []).append(own)
     return found
 
 
@@ -167,6 +173,12 @@ def answer(check: Check, pairs: Sequence[PairScore]) -> Answer:
     )
 
 
+def settled_parts(checks: Sequence[Check], pairs: Sequence[PairScore]) -> set[Metric]:
+    """A decoder's metrics that have passed, and need no further pair."""
+    timed = (check for check in checks if check.metric in DECODING and _was_measured(check.metric, pairs))
+    return {one.metric for one in timed if len(pairs) > 1 and _state(one.metric, pairs, one.limit) is State.PASSED}
+
+
 def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
     pairs = replay.pairs
     if len(pairs) < 2:
@@ -180,6 +192,10 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
         return False
     if _errors_are_known(pairs):  # such pairs are slow to start, so none is spent on narrowing
         is_plain = all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
+        # A slow process would have slowed its usual calls along with a decoder's prompt.
+        is_plain |= bool(pairs[0].decoding) and all(
+            _state(one.metric, pairs, one.limit) is State.PASSED for one in checks if one.metric not in DECODING
+        )
         return State.FAILED not in at_limits or is_plain or len(pairs) >= _LEAST_PAIRS_TO_FAIL
     return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
 
@@ -188,7 +204,8 @@ def _is_out_of_time(plan: Plan, replay: Replay) -> bool:
     if plan.max_time_s:
         replays = 2 if plan.checks_against(Against.SAME_WORK) else 1
         return replay.elapsed_s >= plan.max_time_s / replays
-    return replay.elapsed_s >= DEFAULT_MAX_TIME_S and len(replay.pairs) >= _LEAST_PAIRS_BY_DEFAULT
+    least = _LEAST_PAIRS_OF_A_DECODER if replay.pairs[0].decoding else _LEAST_PAIRS_BY_DEFAULT
+    return replay.elapsed_s >= DEFAULT_MAX_TIME_S and len(replay.pairs) >= least
 
 
 def _is_narrow(pairs: Sequence[PairScore]) -> bool:

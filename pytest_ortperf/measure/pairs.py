@@ -4,7 +4,6 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.growth import memory_growth
 from pytest_ortperf.measure.parts import Parts, with_parts
-from pytest_ortperf.measure.scores import Sample, by_label, score
+from pytest_ortperf.measure.scores import Sample, by_label, score, with_error
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
@@ -30,6 +29,8 @@ _WANTED_SHARE = 0.1
 # They take turns for as long as they took to start, or for this long.
 _LEAST_TURNS_S = 0.75
 _LEAST_ROUNDS_FOR_AN_ERROR = 8
+# With a start this long and parts to time, the usual five pairs or more would take most of the default time.
+_COSTLY_START_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Pairs:
     ) -> None:
         self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened = 0
+        self._are_costly = new.starts_slowly
+        """Then each pair also works out its own error, so that fewer pairs are needed."""
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
@@ -91,7 +94,9 @@ class Pairs:
             side.worker.resume()
             self._start(side)
             side.pause()
-        turns = self._take_turns(list(sides.values()), start_s=machine.now() - began)
+        start_s = machine.now() - began
+        self._are_costly |= self._opened == 1 and bool(self.parts.labels) and start_s > _COSTLY_START_S
+        turns = self._take_turns(list(sides.values()), start_s)
         figures = self._other_figures(list(sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
 
@@ -105,7 +110,7 @@ class Pairs:
             return alone.finish_alone(machine.gpus, sides[self._new], needs)
 
         pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
-        return self._pair(samples, self.parts.in_turns(list(sides.values()), pace), new_side_alone)
+        return self._pair(samples, self.parts.in_turns(list(sides.values()), pace, self._are_costly), new_side_alone)
 
     def _take_turns(self, sides: list[Side], start_s: float) -> list[list[Turn]]:
         pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
@@ -181,7 +186,7 @@ class Pairs:
     def _pair(
         self,
         samples: dict[Subject, Sample],
-        parts: Iterator[tuple[Part, float]],
+        parts: Iterator[tuple[Part, PairScore]],
         new_side_alone: Callable[[Needs], Run],
     ) -> Pair:
         old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
@@ -194,10 +199,8 @@ class Pairs:
         """`samples` is in the order of the turns."""
         new = samples[self._new]
         found = score(samples[self._old], new, next(iter(samples)) is self._new, self._needs.metrics)
-        if self._new.starts_slowly and len(new.turns) >= _LEAST_ROUNDS_FOR_AN_ERROR:
-            # The two halves of a pair's turns were seen to differ by 0.8 to 1.2 times what this predicts.
-            return found._replace(error=found.spread / math.sqrt(len(new.turns)))
-        return found
+        is_known = self._are_costly and len(new.turns) >= _LEAST_ROUNDS_FOR_AN_ERROR
+        return with_error(found, len(new.turns)) if is_known else found
 
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:

@@ -7,10 +7,13 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import DifferentWork, RunError
 from pytest_ortperf.domain.evidence import PairScore, Run
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.measure.scores import Sample, score, with_error
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject
 from pytest_ortperf.measure.turns import Pace, take_turns
+
+# A prompt is a long call, which gets few turns. Each is cut into slices, so they agree well.
+_LEAST_ROUNDS_FOR_AN_ERROR = 3
 
 
 class Parts:
@@ -25,15 +28,19 @@ class Parts:
             if part.metric in gated and part.label in of_the_old
         }
         self.failures: list[notes.PartFailed] = []
+        self.settled: Collection[Metric] = ()
+        """The parts of these metrics are no longer timed, which leaves more pairs for the others."""
 
     @property
     def labels(self) -> set[str]:
         """Of those that haven't failed."""
         return set(self._shared)
 
-    def in_turns(self, sides: Sequence[Side], pace: Pace) -> Iterator[tuple[Part, float]]:
-        """Each part, with the log ratio of its time. The sides start and end paused."""
+    def in_turns(self, sides: Sequence[Side], pace: Pace, knows_errors: bool) -> Iterator[tuple[Part, PairScore]]:
+        """Each part, with its score. The sides start and end paused."""
         for label, parts in list(self._shared.items()):
+            if parts[self._new].metric in self.settled:
+                continue
             errors: dict[Subject, RunError] = {}
             switched = []
             for side in sides:
@@ -45,7 +52,7 @@ class Parts:
                     errors[side.subject] = error
                 side.pause()
             try:
-                turns = [] if errors else take_turns(switched, pace)
+                turns = [] if errors else take_turns(switched, pace, share=1 / (1 + len(self._shared)))
             except RunError as error:  # at a later step, which the other side may not have reached
                 errors = dict.fromkeys(parts, error)
                 for side in sides:
@@ -55,9 +62,10 @@ class Parts:
                 continue
             samples = {side.subject: Sample(own, {}) for side, own in zip(sides, turns, strict=True)}
             found = score(samples[self._old], samples[self._new], new_began=sides[0].subject is self._new)
-            yield parts[self._new], found.log_ratios[Metric.MEDIAN]
+            is_known = knows_errors and len(turns[0]) >= _LEAST_ROUNDS_FOR_AN_ERROR
+            yield parts[self._new], with_error(found, len(turns[0])) if is_known else found
 
-    def from_runs(self, runs: Mapping[Subject, Run]) -> Iterator[tuple[Part, float]]:
+    def from_runs(self, runs: Mapping[Subject, Run]) -> Iterator[tuple[Part, PairScore]]:
         """The same, for sides that ran alone."""
         for label, parts in list(self._shared.items()):
             errors = {
@@ -69,7 +77,8 @@ class Parts:
             if errors:
                 self._drop(label, errors)
             else:
-                yield parts[self._new], math.log(runs[self._new].parts_ms[label] / runs[self._old].parts_ms[label])
+                ratio = runs[self._new].parts_ms[label] / runs[self._old].parts_ms[label]
+                yield parts[self._new], PairScore({Metric.MEDIAN: math.log(ratio)})
 
     def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
         if self._old not in errors:
@@ -79,11 +88,12 @@ class Parts:
         self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
 
 
-def with_parts(usual: PairScore, parts: Iterator[tuple[Part, float]]) -> PairScore:
-    log_ratios, feeds = dict(usual.log_ratios), dict(usual.feeds)
-    for part, log_ratio in parts:
+def with_parts(usual: PairScore, parts: Iterator[tuple[Part, PairScore]]) -> PairScore:
+    feeds = dict(usual.feeds)
+    decoding: dict[Metric, PairScore] = {}
+    for part, found in parts:
         if part.metric is Metric.FEED:
-            feeds[part.label] = log_ratio
+            feeds[part.label] = found
         else:
-            log_ratios[part.metric] = -log_ratio if part.metric.more_is_better else log_ratio
-    return usual._replace(log_ratios=log_ratios, feeds=feeds)
+            decoding[part.metric] = found
+    return usual._replace(feeds=feeds, decoding=decoding)

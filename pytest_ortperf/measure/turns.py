@@ -43,10 +43,11 @@ MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
 """Short turns, for processes that are so slow to start that a noisy pair is costly to repeat."""
 
 
-def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[list[Turn]]:
+def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: float = 1) -> list[list[Turn]]:
     """Each side's turns, taken in the order given, round after round. The sides start and end paused.
 
-    A side always follows another, so every turn starts with caches equally cold.
+    A side always follows another, so every turn starts with caches equally cold. Where the same processes take
+    turns on several kinds of call, each kind gets a `share` of the time that their slow start has earned.
     """
     slowest, fastest = max(side.call_ns for side in sides), min(side.call_ns for side in sides)
     feeds = [side.feed_count for side in sides]
@@ -54,7 +55,7 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0) -> list[
     calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
     # Processes that were slow to start are worth keeping for longer.
-    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, sum(side.load_ns for side in sides))
+    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, share * sum(side.load_ns for side in sides))
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = min(rounds, pace.rounds_far_apart)

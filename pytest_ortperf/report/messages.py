@@ -175,7 +175,7 @@ def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
 
 
 def _work_that_changed(changes: Sequence[Change]) -> str:
-    match next(filter(changes_the_work, changes)):
+    match next(filter(changes_the_work, changes), None):
         case OptionChanged(name=name):
             return name
         case WorkloadChanged():
@@ -246,10 +246,12 @@ def _undecided(answers: Sequence[Answer], method: Method, judgement: Judgement) 
                 "The machine is faster than when the times were recorded, and the model hasn't gained as much, which "
                 f"could hide a slowdown of {format_change(hidden)}. Record it again on a quiet machine."
             )
-        case _, Ratio(value, low, _) if method is Method.REPLAY:
+        case _, Ratio(value, low, high) if method is Method.REPLAY:
+            is_rate = first.check.metric.more_is_better
+            smallest = (1 - first.check.limit) * value / (high or value) if is_rate else limit * value / (low or value)
             return (
                 f"Time ran out with {_figures(answers, judgement)}. The smallest change in {first.check.metric} "
-                f"that could have failed it is {format_change(limit * value / (low or value))}; "
+                f"that could have failed it is {format_change(smallest)}; "
                 "raise --ort-max-time, or use a quieter machine."
             )
         case _:

@@ -74,9 +74,9 @@ def kind_of(item: Input, shape: tuple[Dim, ...], axis: int) -> str:
     dim, rank, role = shape[axis], len(shape), role_of(item)
     name = words(dim) if isinstance(dim, str) and not is_anonymous(dim) else ""
     named = next((kind for kind, pattern in _DIM_KINDS if re.search(pattern, name)), None)
-    if item.role == "cache" and rank == 4 and axis in (1, 3) and not isinstance(shape[2], int):
-        # Attention lays a cache out as batch, heads, length and head size. `c` is no count of channels here.
-        named = named if named in ("past", "total", "sequence") else "heads" if axis == 1 else "head size"
+    if item.role == "cache" and rank == 4 and not isinstance(shape[2], int) and named in (None, "batch", "channels"):
+        # Where the names say nothing, a cache is laid out as attention takes it.
+        named = ("batch", "heads", "past", "head size")[axis]
     if role == "cache" and named not in ("batch", "heads", "head size") and axis > (shape[0] == 2):
         # An encoder's keys are as long as its output, however many tokens have been decoded.
         return "sequence" if is_of_the_encoder(item) else "past"
