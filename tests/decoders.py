@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from tests.graphs import parsed
+from tests.graphs import parsed, with_cost
 
 _KINDS = ("key", "value")
 _HEADS = """
@@ -48,8 +48,7 @@ def _model(inputs, outputs, nodes, cost, every_position=False, vocabulary=32, **
         one=np.array([1]),
         **more,
     )
-    model.doc_string = f"cost={cost};"
-    return model
+    return with_cost(cost, model)
 
 
 def _joined(name):

@@ -68,6 +68,40 @@ def convolving(extra=""):
     )
 
 
+def with_cost(cost, model):
+    model.doc_string = f"cost={cost};"
+    return model
+
+
+def stream():
+    """Its inputs are Silero's. The state counts the calls."""
+    return parsed(
+        """g (float[?, 576] input, float[2, ?, 128] state) => (float[?, 576] output, float[?, ?, ?] stateN) {
+            output = Relu(input)
+            stateN = Add(state, one)
+        }""",
+        one=np.float32(1),
+    )
+
+
+def branching(cost=1.0, products=0, condition="go", inputs="bool go"):
+    chain = "".join(f"e{index + 1} = MatMul(e{index}, w) " for index in range(products))
+    text = f"""g (float[64, 96] x, {inputs}) => (float[64, 96] y) {{
+        total = ReduceSum <keepdims = 0> (x)
+        positive = Greater(total, zero)
+        [pick] y = If <
+            then_branch = t () => (float[64, 96] a) {{ a = MatMul(x, w) }},
+            else_branch = e () => (float[64, 96] b) {{ e0 = MatMul(x, w) {chain} b = Relu(e{products}) }}
+        > ({condition})
+    }}"""
+    return with_cost(cost, parsed(text, w=ones(96, 96) / 96, zero=np.float32(0)))
+
+
+def choosing(second_arm):
+    text = f"g (bool[8, 8] pick, float[8, 8] x) => (float[8, 8] y) {{ z = {second_arm}(x) y = Where(pick, x, z) }}"
+    return parsed(text)
+
+
 def save_external(model, path, one_file=True):
     for old in path.parent.glob("*.data"):
         old.unlink()  # onnx would append to it

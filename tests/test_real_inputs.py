@@ -63,6 +63,7 @@ def test_nothing_is_unpickled(tmp_path):
         ({"ids": [[1.5]]}, "fractions"),
         ({"ids": [[1], [1, 2]]}, "takes a tensor of int64"),
         ({"attention_mask": [[None]]}, "nulls"),
+        ({"attention_mask": np.array([[1 + 2j]])}, "complex numbers"),
         (np.ones((1, 3)), "Give each array its input's name"),
         ({}, "no value for any input"),
     ],
@@ -70,6 +71,14 @@ def test_nothing_is_unpickled(tmp_path):
 def test_inputs_that_do_not_fit_are_refused(tmp_path, given, phrase):
     with pytest.raises(UsageError, match=phrase):
         real_inputs.from_argument(given, GRAPH, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "ids.npy", "a.json", "test_data_set_0/input_0.pb"])
+def test_a_pointer_of_git_lfs_is_named_as_one(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(UsageError, match=r"is a Git LFS pointer.*git lfs pull"):
+        read(tmp_path / name.partition("/")[0])
 
 
 def test_what_is_not_given_is_generated_to_match():

@@ -9,44 +9,10 @@ import pytest
 from pytest_ortperf.measure.growth import gain_per_call
 from pytest_ortperf.worker import streams
 from tests import code_projects as code
-from tests.graphs import ones, parsed
+from tests.graphs import branching, choosing, ones, parsed, stream, with_cost
 
 REGRESSED = (1, "regressed", "replay")
 OK = (0, "ok", "replay")
-
-
-def costing(cost, model):
-    model.doc_string = f"cost={cost};"
-    return model
-
-
-def stream():
-    """Its inputs are Silero's. The state counts the calls."""
-    return parsed(
-        """g (float[?, 576] input, float[2, ?, 128] state) => (float[?, 576] output, float[?, ?, ?] stateN) {
-            output = Relu(input)
-            stateN = Add(state, one)
-        }""",
-        one=np.float32(1),
-    )
-
-
-def branching(cost=1.0, products=0, condition="go", inputs="bool go"):
-    chain = "".join(f"e{index + 1} = MatMul(e{index}, w) " for index in range(products))
-    text = f"""g (float[64, 96] x, {inputs}) => (float[64, 96] y) {{
-        total = ReduceSum <keepdims = 0> (x)
-        positive = Greater(total, zero)
-        [pick] y = If <
-            then_branch = t () => (float[64, 96] a) {{ a = MatMul(x, w) }},
-            else_branch = e () => (float[64, 96] b) {{ e0 = MatMul(x, w) {chain} b = Relu(e{products}) }}
-        > ({condition})
-    }}"""
-    return costing(cost, parsed(text, w=ones(96, 96) / 96, zero=np.float32(0)))
-
-
-def choosing(second_arm):
-    text = f"g (bool[8, 8] pick, float[8, 8] x) => (float[8, 8] y) {{ z = {second_arm}(x) y = Where(pick, x, z) }}"
-    return parsed(text)
 
 
 # Streams
@@ -88,7 +54,7 @@ def test_both_values_of_a_flag_are_gated(project):
     ran = project.gate("--ort-against=old.onnx", "--ort-tolerance=50%")
     assert ran.outcome == REGRESSED and "no feed reached" not in ran.text
     first = ran.case["message"].splitlines()[0]
-    assert "latency with go=false +" in first and "MatMul" in first
+    assert "latency with go=false " in first and "MatMul" in first
 
 
 def test_a_changed_branch_that_no_feed_reaches_is_named(project, script):
@@ -213,11 +179,34 @@ def test_a_percentile_that_there_is_no_time_for_is_undecided(project, script, li
 # Upgrading
 
 
-def test_a_baseline_keeps_its_generator_until_it_is_updated(project, script, monkeypatch):
-    project.write("model.onnx", choosing("Neg"))
-    with monkeypatch.context() as earlier:
-        earlier.setattr("pytest_ortperf.targets.model.inputs.workloads.LATEST_GENERATOR", 1)
-        project.gate()
+@pytest.fixture
+def record_as_released(project, script, monkeypatch):
+    def record(model):
+        project.write("model.onnx", model)
+        with monkeypatch.context() as earlier:
+            earlier.setattr("pytest_ortperf.gate.jobs.LATEST_GENERATOR", 1)
+            assert project.gate().code == 0
+
+    return record
+
+
+def test_a_branch_that_moves_on_to_the_new_generator_is_accepted(project, script, record_as_released):
+    project.settings('inputs = "audio.npz"')
+    np.savez(project.root / "audio.npz", input=ones(1, 576))
+    record_as_released(stream())
+    assert script.loads[-1]["inputs"][0]["state"].shape == (2, 128, 128)
+    project.commit()
+    project.git("switch", "-c", "slower")
+    project.write("model.onnx", with_cost(2, stream()))
+    assert project.gate("--ort-update").case["accepted"]
+    assert project.record()["workload"]["dims"]["state[1]"] == 1
+    project.commit()
+    ran = project.gate("--ort-base=main")
+    assert (ran.code, ran.case["accepted"]) == (0, True)
+
+
+def test_a_baseline_keeps_its_generator_until_it_is_updated(project, script, record_as_released):
+    record_as_released(choosing("Neg"))
     recorded = project.record()["workload"]
     assert "generator" not in recorded
     assert project.gate().outcome == (0, "ok", "stored") and script.loads[-1]["inputs"][0]["pick"].all()

@@ -14,6 +14,8 @@ from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.code.runs import CodeTest, Ending
+from pytest_ortperf.targets.model.inputs.recorded import generator_of
+from pytest_ortperf.targets.model.inputs.workloads import LATEST_GENERATOR
 from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.targets.target import Target
 
@@ -45,8 +47,10 @@ def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseli
         model = archive.today(case.model)
         baseline = project.baselines.find(job.owner, job.id, case, model.digest)
         compared_with = project.other_model(model) or baseline.record
-        updates = project.settings.update
-        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs, updates)
+        # A baseline keeps its generator until an update. On a branch, that may have been the branch's own.
+        latest = None if project.settings.update or project.settings.against else baseline.own or baseline.record
+        generator = generator_of(latest.workload) if latest else LATEST_GENERATOR
+        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs, generator)
         yield target, baseline, folder
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import graphs
+from tests import decoders, graphs
 
 pytestmark = pytest.mark.extended
 RELEASES = {"format 1": "049126a"}
@@ -25,6 +25,9 @@ def test_dimension(ortperf): ortperf()
 
 @pytest.mark.ort_model("free.onnx")
 def test_feeds(ortperf): ortperf(inputs=[{"x": np.ones((rows, 4))} for rows in (2, 5)])
+
+@pytest.mark.ort_model("stream.onnx", "choice.onnx", "branches.onnx", "decoder.onnx", "merged.onnx")
+def test_as_really_used(ortperf): ortperf()
 """
 
 
@@ -38,6 +41,9 @@ def recorded(request, project):
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True, timeout=60)
     project.write("model.onnx", graphs.layers(2))
     project.model(name="free.onnx")
+    models = {"stream": graphs.stream(), "choice": graphs.choosing("Neg"), "branches": graphs.branching()}
+    for name, model in (models | {"decoder": decoders.plain(), "merged": decoders.merged()}).items():
+        project.write(f"{name}.onnx", model)
     project.settings('models = ["model.onnx"]\nthreads = 1\nstored-tolerance = "900%"')
     project.tests(TESTS)
     command = [sys.executable, "-m", "pytest", "--ort-json=released.json"]

@@ -73,7 +73,7 @@ class ModelTarget:
         folder: Path,
         compared_with: Record | OtherModel | None = None,
         inputs: Any = None,
-        updates: bool = False,
+        generator: int = workloads.LATEST_GENERATOR,
     ) -> None:
         """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`."""
         self._machine, self._archive, self._folder, self._root = machine, archive, folder, archive.root
@@ -85,7 +85,7 @@ class ModelTarget:
         self.machine_class = hardware.machine_class(self._gpu.name if self._gpu else None)
         self.graph = self._graph_of(model)
         stored = self._record.workload if self._record else None
-        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root, updates)
+        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root, generator)
         self._notes += advice.ineffective_settings(case, self._runtime)
         # Sizes that nobody set are chosen so that the old model can take them too.
         self._old_model = self._find_old_model() if self._other or case.rules.method is not Method.STORED else None

@@ -16,7 +16,7 @@ from pytest_ortperf.environments.builds import Runtime, worker_environment
 from pytest_ortperf.system.workers import Launcher
 from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
 from pytest_ortperf.targets.model.graph import Graph, Input
-from pytest_ortperf.targets.model.inputs import real_inputs, recorded, workloads
+from pytest_ortperf.targets.model.inputs import real_inputs, workloads
 from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.targets.model.inputs.workloads import Request, Workload
 from pytest_ortperf.worker.messages import ReadSignature
@@ -48,12 +48,9 @@ def _described_input(name: str, type_name: str, shape: list[int | str | None]) -
 
 
 def request_for(
-    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path, updates: bool
+    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path, generator: int
 ) -> tuple[Request, list[Note]]:
-    """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept.
-
-    A run that `updates` the baseline moves it on to the latest generator.
-    """
+    """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept."""
     rules = case.rules
     notes: list[Note] = []
     kept = {name: size for name, size in stored.dims.items() if name in stored.chosen} if stored else {}
@@ -72,7 +69,6 @@ def request_for(
             real, source = real_inputs.from_files(beside, graph), f"{beside[0].name} beside the model"
         except UsageError as error:
             notes.append(TestDataUnused(error))
-    generator = recorded.generator_of(stored) if stored and not updates else workloads.LATEST_GENERATOR
     return Request(wishes, rules.seed, real, source, stored.integers if stored else None, generator), notes
 
 
