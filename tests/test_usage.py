@@ -100,6 +100,15 @@ def test_one_slow_shape_fails_though_the_total_hides_it(project, shapes):
     assert all("x 1x4: +100" in text for text in (ran.text, *(path.read_text() for path in reports)))
 
 
+def test_a_noisy_shape_is_not_passed_on_its_first_pairs(project, script, shapes):
+    def factor(load, call):
+        short = (0.9 if load["index"] < 2 else 1.18) if load["cost"] > 1 else 1
+        return (short, 50, 49)[load["feed"]]
+
+    script.factor = factor
+    assert project.gate("--ort-against=old.onnx", "--ort-inputs=feeds.json").outcome == REGRESSED
+
+
 def test_shapes_within_their_tolerance_pass(shapes):
     assert shapes(1.02).outcome == OK
     assert shapes(2, "--ort-tolerance=feed=150%").outcome == OK

@@ -190,6 +190,8 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
     at_allowances = {_state(check.metric, pairs, check.allowance or check.limit) for check in checks}
     if State.FAILED not in at_allowances and State.UNDECIDED in at_limits | at_allowances:
         return False
+    if State.FAILED not in at_limits and any(_a_feed_is_in_doubt(check, pairs) for check in checks):
+        return False
     if _errors_are_known(pairs):  # such pairs are slow to start, so none is spent on narrowing
         is_plain = all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
         # A slow process would have slowed its usual calls along with a decoder's prompt.
@@ -198,6 +200,14 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
         )
         return State.FAILED not in at_limits or is_plain or len(pairs) >= _LEAST_PAIRS_TO_FAIL
     return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
+
+
+def _a_feed_is_in_doubt(check: Check, pairs: Sequence[PairScore]) -> bool:
+    """A feed passes on its estimate, which a few pairs give only roughly. More are taken while it may be wrong."""
+    if check.metric is not Metric.FEED or len(pairs) >= _PAIRS_TO_CLEAR_THE_MEAN:
+        return False
+    highs = (_interval(Metric.MEDIAN, own, _LIKELY).high for own in _by_feed(pairs).values())
+    return max(highs) > math.log1p(check.limit)
 
 
 def _is_out_of_time(plan: Plan, replay: Replay) -> bool:
