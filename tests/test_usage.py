@@ -102,7 +102,7 @@ def test_one_slow_shape_fails_though_the_total_hides_it(project, shapes):
 
 def test_a_noisy_shape_is_not_passed_on_its_first_pairs(project, script, shapes):
     def factor(load, call):
-        short = (0.9 if load["index"] < 2 else 1.18) if load["cost"] > 1 else 1
+        short = {0: 0.85, 1: 1.0}.get(load["index"] // 2, 1.18) if load["cost"] > 1 else 1
         return (short, 50, 49)[load["feed"]]
 
     script.factor = factor
