@@ -31,7 +31,8 @@ def model(seed, small_layers=LAYERS, else_layers=LAYERS):
             size = Size(x)
             is_small = Equal(size, row)
             y = If <then_branch = usual () => (float[?, {WIDTH}] z) {{
-                z = If <then_branch = {layers("small", small_layers)}, else_branch = {layers("large", LAYERS)}> (is_small)
+                z = If <then_branch = {layers("small", small_layers)},
+                        else_branch = {layers("large", LAYERS)}> (is_small)
             }}, else_branch = {layers("other", else_layers)}> (go)
         }}"""
     )
