@@ -217,7 +217,7 @@ def test_bisect_finds_a_tests_commit_and_its_cause(service):
 
 def test_the_tuner_undoes_a_tests_own_bad_option(service):
     service.write("app.py", SERVICE.replace(*NO_FOLDING))
-    ran = service.ortperf("tune", f"{TEST}::test_work", "--threads=1", "--max-time=20")
+    ran = service.ortperf("tune", f"{TEST}::test_work", "--threads=1")
     assert ran.code == 0, ran.text
     assert "Against the code's own choices" in ran.text
     markers = ran.text.split("mark the test:")[1].strip()
