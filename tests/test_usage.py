@@ -193,7 +193,7 @@ def record_as_released(project, script, monkeypatch):
     def record(model):
         project.write("model.onnx", model)
         with monkeypatch.context() as earlier:
-            earlier.setattr("pytest_ortperf.gate.jobs.LATEST_GENERATOR", 1)
+            earlier.setattr("pytest_ortperf.gate.opening.LATEST_GENERATOR", 1)
             assert project.gate().code == 0
 
     return record

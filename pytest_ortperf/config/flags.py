@@ -12,6 +12,7 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "shape": ("INPUT=1x3x224x224", True, "the whole shape of one input"),
     "inputs": ("PATH", True, "real inputs: .npz, .npy, .json, .pb or a folder of them"),
     "seed": ("N", False, "seed of the generated inputs (default: 0)"),
+    "changed": (None, False, "measure only the cases that differ from their baseline, and skip the others"),
     "update": (None, False, "accept this run as the baseline"),
     "baselines": ("DIR", False, "where baselines live (default: baselines/ at the project root)"),
     "store": ("DIR|URL", False, "where the team keeps old models that git doesn't"),

@@ -54,6 +54,7 @@ class Settings:
     runtimes: Mapping[str, RuntimeSpec] = field(default_factory=dict)
     require_eps: tuple[Provider, ...] = ()
     code: bool = False
+    changed: bool = False
     update: bool = False
     offline: bool = False
     store: str | None = None
@@ -182,6 +183,7 @@ class _Source:
             require_eps=tuple(choice.provider for choice in required) if required else settings.require_eps,
             baselines=self._get("baselines", self._path, settings.baselines),
             code=self._get("code", units.parse_switch, settings.code),
+            changed=self._get("changed", units.parse_switch, settings.changed),
             update=self._get("update", units.parse_switch, settings.update),
             offline=self._get("offline", units.parse_switch, settings.offline),
             store=self._get("store", self._place, settings.store),

@@ -265,6 +265,8 @@ class Record(Document, frozen=True):
     workload: WorkloadRecord
     machines: list[MachineEntry]
     lineage: Lineage = msgspec.field(default_factory=lambda: Lineage(origin="", level=1.0))
+    definition: FileDigest | None = None
+    """Of what else made the case: its limits, its test, and options that name files. None in release 1.0."""
 
     def entry_for(self, machine_class: MachineClass) -> MachineEntry | None:
         return next((entry for entry in self.machines if entry.machine_class == machine_class), None)

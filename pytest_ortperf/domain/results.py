@@ -99,6 +99,11 @@ class CaseResult(_Reported, frozen=True, kw_only=True):
     baseline: str | None = None
     record: Record | None = None
 
+    @property
+    def is_left_out(self) -> bool:
+        """By --ort-changed. Any other unchanged case has been run."""
+        return self.verdict is Verdict.UNCHANGED and self.latency_ms is None
+
 
 class Base(_Reported, frozen=True, kw_only=True):
     """The commit whose baselines a branch is judged by."""

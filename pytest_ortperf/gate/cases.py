@@ -21,12 +21,13 @@ from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate import record as records
-from pytest_ortperf.gate.admission import admit
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.gather import Gathering
-from pytest_ortperf.gate.jobs import Job, open_code, open_model
+from pytest_ortperf.gate.jobs import Job
+from pytest_ortperf.gate.opening import open_code, open_model
 from pytest_ortperf.gate.plan import is_recorded, is_updated_on_the_branch, make_plan
 from pytest_ortperf.gate.project import Project
+from pytest_ortperf.gate.unchanged import definition_of
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
 from pytest_ortperf.measure.alone import Needs
@@ -70,9 +71,8 @@ class Conclusion:
 
 
 def run_case(project: Project, job: Job) -> Conclusion:
-    """Raises OrtperfError if the case can't be measured."""
+    """The case has been admitted. Raises OrtperfError if it can't be measured."""
     settings = project.settings
-    admit(project, job.case, job.owner, job.id)
     rules = replace(job.case.rules, method=Method.REPLAY) if settings.against else job.case.rules
     opened: AbstractContextManager[tuple[Target, Baseline, Path]] = (
         open_code(project, job, job.test) if job.test else open_model(project, job)
@@ -88,7 +88,8 @@ def run_case(project: Project, job: Job) -> Conclusion:
             branch_updated=is_updated_on_the_branch(target, baseline),
         )
         outcome = decide(found.plan, found.judgement, policy)
-        conclusion = _conclude(target, baseline, found, policy, outcome, settings.root)
+        definition = definition_of(project, job, target.recipe.code)
+        conclusion = _conclude(target, baseline, found, policy, outcome, definition, settings.root)
         if outcome.write:
             conclusion.notes += target.keep()
         elif conclusion.record and "json" in settings.reports:
@@ -138,14 +139,18 @@ def compare(
 
 
 def _conclude(
-    target: Target, baseline: Baseline, found: Comparison, policy: Policy, outcome: Outcome, root: Path
+    target: Target, baseline: Baseline, found: Comparison, policy: Policy, outcome: Outcome, definition: str, root: Path
 ) -> Conclusion:
     plan, evidence, judgement = found.plan, found.gathering.evidence, found.judgement
     today, machine_class = target.recipe, target.machine_class
     own = baseline.own if is_recorded(target, baseline) else None
     context = records.context_of(target.subject, evidence.runs[0].threads, root) | dict(target.context)
     record, write = None, False
-    if own and records.needs_no_change(own, today, machine_class, plan, evidence, judgement):
+    if (
+        own
+        and own.definition == definition
+        and records.needs_no_change(own, today, machine_class, plan, evidence, judgement)
+    ):
         record = records.part_for(machine_class, own)
     elif policy.uses_baselines:
         references, write = found.gathering.references_for_a_record(to_store=outcome.write), outcome.write
@@ -154,7 +159,7 @@ def _conclude(
         else:
             lineage = records.next_lineage(today, baseline.record, plan, judgement)
         figures = records.figures_of(plan, evidence)
-        record = records.new_record(today, machine_class, context, figures, evidence, references, lineage)
+        record = records.new_record(today, machine_class, context, figures, evidence, references, lineage, definition)
 
     remarks = [*target.notes, *filter(None, [baseline.note]), *evidence.notes, *judgement.notes]
     if outcome.write:  # which is what these would advise

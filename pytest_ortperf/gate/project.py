@@ -20,12 +20,11 @@ from pytest_ortperf.store import base_ref
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system.git import Repository
 from pytest_ortperf.targets.model.archive.archive import Archive
-from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.model.inputs import real_inputs, shapes
-from pytest_ortperf.targets.model.target import OtherModel
+from pytest_ortperf.targets.model.files import ModelFiles, head_of
 
 if TYPE_CHECKING:
     from pytest_ortperf.targets.code.codebase import Codebase
+    from pytest_ortperf.targets.model.target import OtherModel
 
 
 class SentProject(Document, frozen=True):
@@ -89,8 +88,10 @@ class Project:
             raise UsageError("--ort-against names a model, and code can only be compared with a commit. Give git:REF.")
         return self._against
 
-    def other_model(self, today: ModelFiles) -> OtherModel | None:
+    def other_model(self, today: ModelFiles) -> "OtherModel | None":
         """What --ort-against compares this model with."""
+        from pytest_ortperf.targets.model.target import OtherModel
+
         if self._against is None:
             return None
         if isinstance(self._against, ModelRef):
@@ -103,7 +104,10 @@ class Project:
             return OtherModel(obstacle)
 
     def check_model(self, ref: ModelRef, inputs: Sequence[Path]) -> None:
-        self.models.reader.check(self.models.path_of(ref))
+        if self.settings.changed:  # a model that isn't whole has changed, and fails in its own case
+            head_of(self.models.path_of(ref), "The model")
+        else:
+            self.models.reader.check(self.models.path_of(ref))
         for path in inputs:
             if not path.exists():
                 near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
@@ -117,6 +121,8 @@ class Project:
             self.machine.builds.get(spec)
 
     def free_names(self, ref: ModelRef) -> FreeNames | None:
+        from pytest_ortperf.targets.model.inputs import shapes
+
         try:
             graph = self.models.reader.graph(self.models.path_of(ref))
         except UsageError:
@@ -126,6 +132,8 @@ class Project:
         return FreeNames(frozenset(shapes.free_dims(graph)), frozenset(item.name for item in graph.inputs))
 
     def takes_inputs(self, ref: ModelRef, path: Path) -> bool:
+        from pytest_ortperf.targets.model.inputs import real_inputs
+
         try:
             graph = self.models.reader.graph(self.models.path_of(ref))
             return graph is None or bool(real_inputs.from_files([path], graph))

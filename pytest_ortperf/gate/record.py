@@ -86,6 +86,7 @@ def new_record(
     evidence: Evidence,
     references: ReferenceTimes,
     lineage: Lineage,
+    definition: str,
 ) -> Record:
     """Only this machine's part. Other machines' parts are merged in when it is written."""
     entry = MachineEntry(
@@ -97,7 +98,7 @@ def new_record(
         reference=references,
     )
     recipe = RecipeRecord(dict(today.options), [today.runtime], today.model, today.code)
-    return Record(recipe, today.workload, [entry], lineage)
+    return Record(recipe, today.workload, [entry], lineage, definition)
 
 
 def next_lineage(today: Recipe, earlier: Record | None, plan: Plan, judgement: Judgement) -> Lineage:

@@ -12,7 +12,7 @@ from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.gather import Gathering
-from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.gate.limits import list_checks
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.targets.model.subject import ModelSubject

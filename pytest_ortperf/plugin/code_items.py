@@ -1,19 +1,15 @@
 """A test whose code is gated. It runs in its sides, and this process only shows what happened there."""
 
-import ast
-import hashlib
-import inspect
 import os
 import sys
-import textwrap
 from collections.abc import Callable
-from typing import Any
 
 import pytest
 
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY
 from pytest_ortperf.plugin.hooks import IMPORT_PATHS
+from pytest_ortperf.plugin.sources import body_digest
 from pytest_ortperf.targets.code.runs import CodeTest, Ending, Invocation
 
 
@@ -39,18 +35,8 @@ def test_of(item: pytest.Item) -> CodeTest:
     )
     name = item.stash[IDENTITY].name_in_a_side
     return CodeTest(
-        invocation=invocation, file=item.path, name=name, body=_body_digest(getattr(item, "function", None), name)
+        invocation=invocation, file=item.path, name=name, body=body_digest(getattr(item, "function", None), name)
     )
-
-
-def _body_digest(function: Any, name: str) -> str:
-    """Its name, decorators, comments and layout don't count. Without a source, only its name does."""
-    try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        text = "\n".join(map(ast.unparse, definition.body))
-    except (OSError, TypeError, SyntaxError, AttributeError):
-        text = name
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def show_output(item: pytest.Item, ending: Ending) -> None:

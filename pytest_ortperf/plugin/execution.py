@@ -16,6 +16,7 @@ from pytest_ortperf.plugin import commands
 from pytest_ortperf.plugin.collection import IDENTITY, is_gated
 from pytest_ortperf.plugin.faults import Fault, fault_of
 from pytest_ortperf.plugin.hooks import CASE_FIXTURE
+from pytest_ortperf.plugin.sources import digest_of_test
 from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Execution:
         from pytest_ortperf.gate.jobs import Job
 
         identity = item.stash[IDENTITY]
-        return Job(id=identity.id, owner=identity.owner, case=identity.case)
+        return Job(id=identity.id, owner=identity.owner, case=identity.case, test_digest=digest_of_test(item))
 
     def admit(self, item: pytest.Item) -> None:
         from pytest_ortperf.gate.admission import admit
@@ -86,29 +87,39 @@ class Execution:
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""
-        from pytest_ortperf.gate.cases import run_case
-        from pytest_ortperf.report import cases
+        from pytest_ortperf.gate.unchanged import is_unchanged
+        from pytest_ortperf.report import entries
 
         __tracebackhide__ = True
-        project, job, outputs = self._state.project, dataclasses.replace(self.job(item), **job_fields), None
+        state, job, outputs = self._state, dataclasses.replace(self.job(item), **job_fields), None
         try:
-            found = run_case(project, job)
+            self.admit(item)
+            if state.settings.changed and is_unchanged(state.project, job):
+                sent = SentResult(entries.unchanged(job, commands.rerun(item, state.settings)))
+            else:
+                sent, outputs = self._measure(item, job)
         except OrtperfError as error:
-            sent = SentResult(cases.not_measured(job, self._commands(item), _as_the_tests_own(item, error)))
-        else:
-            base, outputs = project.baselines.base, found.outputs
-            samples = [time for run in found.evidence.runs for time in run.times_ns]
-            sent = SentResult(
-                cases.result_of(job, self._commands(item), found, base.ref if base else None),
-                write=found.write,
-                remedy=found.outcome.remedy,
-                former_id=found.former_id,
-                samples_ns=samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1],
-            )
+            rerun = commands.rerun(item, state.settings)
+            sent = SentResult(entries.not_measured(job, rerun, _as_the_tests_own(item, error)))
         finally:
-            self._state.progress.show("")
+            state.progress.show("")
         _conclude(item, sent)
         return sent.case, outputs
+
+    def _measure(self, item: pytest.Item, job: "Job") -> tuple[SentResult, dict[str, Any] | None]:
+        from pytest_ortperf.gate.cases import run_case
+        from pytest_ortperf.report.cases import result_of
+
+        found, base = run_case(self._state.project, job), self._state.project.baselines.base
+        samples = [time for run in found.evidence.runs for time in run.times_ns]
+        sent = SentResult(
+            result_of(job, self._commands(item), found, base.ref if base else None),
+            write=found.write,
+            remedy=found.outcome.remedy,
+            former_id=found.former_id,
+            samples_ns=samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1],
+        )
+        return sent, found.outputs
 
     def _gate_code(self, item: pytest.Item) -> None:
         from pytest_ortperf.plugin import code_items
@@ -131,12 +142,12 @@ class Execution:
         _conclude(item, self._not_measured(item, error))
 
     def _not_measured(self, item: pytest.Item, error: OrtperfError) -> SentResult:
-        from pytest_ortperf.report.cases import not_measured
+        from pytest_ortperf.report.entries import not_measured
 
         job = self.job(item)
         is_required = job.case.provider in self._state.settings.require_eps
         return SentResult(
-            not_measured(job, self._commands(item), error),
+            not_measured(job, commands.rerun(item, self._state.settings), error),
             lacks_required_cores=is_required and isinstance(error, TooFewCores),
         )
 
@@ -225,7 +236,7 @@ def _as_the_tests_own(item: pytest.Item, error: OrtperfError) -> OrtperfError:
 def _conclude(item: pytest.Item, sent: SentResult) -> None:
     __tracebackhide__ = True
     item.stash[RESULT] = sent
-    if sent.case.verdict is Verdict.SKIPPED:
+    if sent.case.verdict is Verdict.SKIPPED or sent.case.is_left_out:
         pytest.skip(sent.case.message)
     if sent.case.failed:
         pytest.fail(inert(sent.case.message), pytrace=False)

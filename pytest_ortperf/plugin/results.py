@@ -109,7 +109,7 @@ class Results:
         if not (cases or arguments.typed_flags(self._state.config)):
             return document.make([], notices, [], None, None)
         former_ids = {sent.case.id: sent.former_id for sent in self._received if sent.former_id}
-        ran = {case.id for case in cases if case.latency_ms} | set(former_ids.values())
+        ran = {case.id for case in cases if case.latency_ms or case.is_left_out} | set(former_ids.values())
         in_use = {former for case_id, former in former_ids.items() if case_id not in self._written}
         stored: set[str] = set()
         for source in {project.baselines.own, project.baselines.judging} if not settings.against else ():

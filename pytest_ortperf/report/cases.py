@@ -4,22 +4,20 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pytest_ortperf.domain.checks import Against, Answer, NotMeasured, Ratio, State, not_made
-from pytest_ortperf.domain.errors import Absent, OrtperfError
+from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
 from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.metrics import LATENCIES, Metric
-from pytest_ortperf.domain.results import CaseResult, CheckResult, Comparison, FeedResult, Latencies
+from pytest_ortperf.domain.results import CaseResult, Comparison, FeedResult, Latencies
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.report.causes import explanation_result
 from pytest_ortperf.report.changes import describe_change
+from pytest_ortperf.report.entries import check_result, identified
 from pytest_ortperf.report.messages import Commands, message
 from pytest_ortperf.report.notes import describe_note
-from pytest_ortperf.store import baselines
 
 _QUANTILES = 41
 # JSON has no infinity.
@@ -27,40 +25,12 @@ _LARGEST_DIFFERENCE = 1e9
 _VERDICTS = {State.PASSED: Verdict.OK, State.FAILED: Verdict.REGRESSED, State.UNDECIDED: Verdict.INCONCLUSIVE}
 
 
-def _identified(job: Job, commands: Commands, verdict: Verdict) -> CaseResult:
-    case = job.case
-    return CaseResult(
-        id=job.id,
-        verdict=verdict,
-        provider=case.provider.full_name,
-        model=case.model.name if case.model else None,
-        threads=case.threads,
-        axes=dict(case.axes),
-        command=commands.rerun,
-        baseline=baselines.file_name(job.owner),
-    )
-
-
-def not_measured(job: Job, commands: Commands, error: OrtperfError) -> CaseResult:
-    case, is_skipped = job.case, isinstance(error, Absent)
-    answers = [
-        not_made(check, NotMeasured())
-        for check in list_checks(case.rules, case.provider, chooses_providers=case.is_code)
-    ]
-    return replace(
-        _identified(job, commands, Verdict.SKIPPED if is_skipped else Verdict.ERROR),
-        failed=not is_skipped,
-        message=str(error),
-        checks=[_check_result(answer) for answer in answers],
-    )
-
-
 def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | None) -> CaseResult:
     judgement = found.judgement
     comparisons = _comparisons(judgement)
     latency = comparisons.get(Metric.MEDIAN)
     return replace(
-        _identified(job, commands, judgement.verdict),
+        identified(job, commands.rerun, judgement.verdict),
         provider=found.provider.full_name,
         method=found.plan.method,
         accepted=found.outcome.accepted,
@@ -79,7 +49,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
         message=message(found, commands, base_ref),
         notes=list(dict.fromkeys(map(describe_note, found.notes))),
         changes=[describe_change(change) for change in found.plan.changes],
-        checks=[_check_result(answer) for answer in judgement.answers],
+        checks=[check_result(answer) for answer in judgement.answers],
         thread_count=found.evidence.runs[0].threads,
         runtime=found.runtime,
         metrics=_other_metrics(found),
@@ -92,17 +62,6 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
         explanation=explanation_result(found.explanation) if found.explanation else None,
         sessions=None if found.sessions is None else list(found.sessions),
         record=found.record,
-    )
-
-
-def _check_result(answer: Answer) -> CheckResult:
-    check = answer.check
-    return CheckResult(
-        metric=check.metric.value,
-        against=check.against.value,
-        limit=check.limit,
-        answer=answer.state.value,
-        reason=answer.reason.code if answer.reason else None,
     )
 
 

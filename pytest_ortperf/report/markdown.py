@@ -52,6 +52,9 @@ def render(report: Report) -> str:
     cases = phrases.worst_first(report.cases)
     head = [f"### ortperf: {phrases.tally(cases)}"]
     head.append(f"{phrases.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
+    if left_out := phrases.left_out_text(cases):
+        head.append(f"{left_out}.")
+    cases = [case for case in cases if not case.is_left_out]
     notes = phrases.run_notes(report)
     notes = [
         f"- {_code(note)}" for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])

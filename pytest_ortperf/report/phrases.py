@@ -68,6 +68,12 @@ def parts_text(case: CaseResult) -> str:
     return "; ".join(texts)
 
 
+def left_out_text(cases: Sequence[CaseResult]) -> str:
+    """The one line for all that --ort-changed left out. Empty if it left out none."""
+    count = sum(case.is_left_out for case in cases)
+    return f"{counted(count, 'case')} unchanged, and not measured (--ort-changed)" if count else ""
+
+
 def tally(cases: Sequence[CaseResult]) -> str:
     counts = Counter(f"{case.verdict} (accepted)" if case.accepted else case.verdict for case in worst_first(cases))
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
@@ -93,6 +99,6 @@ def run_notes(report: Report) -> list[str]:
     if missing := report.not_run:
         listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
         notes.append(f"{counted(len(missing), 'baselined case')} didn't run: {listed}")
-    if report.cases and not any(case.latency_ms for case in report.cases):
+    if report.cases and not any(case.latency_ms or case.is_left_out for case in report.cases):
         notes.append("Nothing was measured.")
     return notes

@@ -29,13 +29,15 @@ def _colour(case: CaseResult) -> str | None:
 
 
 def summary(report: Report, verbose: bool = False, whole_messages: bool = False) -> list[Line]:
-    cases = phrases.worst_first(report.cases)
+    cases = phrases.worst_first(case for case in report.cases if verbose or not case.is_left_out)
     quiet = [case for case in cases if not phrases.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
     lines = list(_rows([case for case in cases if id(case) not in hidden_ids], whole_messages))
     if hidden:
         lines.append((f"... and {phrases.tally(hidden)}; -v lists them", None))
+    if left_out := phrases.left_out_text(report.cases):
+        lines.append((left_out, None))
     notes = phrases.run_notes(report)
     if len(notes) > _MOST_NOTES and not verbose:
         notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]

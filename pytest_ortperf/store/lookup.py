@@ -106,6 +106,13 @@ class BaselineLookup:
         namesake = self._renames.gone_namesake(owner)
         return Baseline(note=notes.NamesakeGone(namesake) if namesake else None)
 
+    def as_recorded(self, owner: str, case_id: str) -> Record | None:
+        """The record that judges a case, if it has this very id and the work tree has one too."""
+        name = baselines.file_name(owner)
+        if self._settings.against or case_id not in self.own.read(name):
+            return None
+        return self.judging.read(name).get(case_id)
+
     def check_readable(self, cases: Iterable[tuple[str, str]]) -> None:
         """`cases` are owners and ids."""
         for owner, case_id in () if self._settings.against else cases:

@@ -107,6 +107,7 @@ class ModelReader:
 
     def __init__(self) -> None:
         self._files: dict[Path, ModelFiles] = {}
+        self._digests: dict[tuple[Path, Stamp], str] = {}
         self._graphs: OrderedDict[tuple[Path, Stamp], Graph | None] = OrderedDict()
 
     def graph(self, path: Path) -> Graph | None:
@@ -131,12 +132,17 @@ class ModelReader:
                 )
         return tuple(sorted(needed))
 
+    def file_digest(self, path: Path) -> str:
+        if (key := (path, _stamp([path]))) not in self._digests:
+            self._digests[key] = sha256_of(path)
+        return self._digests[key]
+
     def files(self, path: Path) -> ModelFiles:
         if path not in self._files or self._files[path].has_changed():
             external = self.check(path)
             paths = [path, *(path.parent / location for location in external)]
             stamp = _stamp(paths)
-            digests = [sha256_of(item) for item in paths]
+            digests = [self.file_digest(item) for item in paths]
             digest = hashlib.sha256(" ".join(digests).encode()).hexdigest() if external else digests[0]
             self._files[path] = ModelFiles(path, external, digest, digests[0], sum(row[0] for row in stamp), stamp)
         return self._files[path]

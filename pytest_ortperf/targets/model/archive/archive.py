@@ -37,6 +37,7 @@ class Archive:
         self.reader = ModelReader()
         self._git = GitModels(repository, settings.offline)
         self._downloads: dict[HubAddress, tuple[Path, HubAddress]] = {}
+        self._has_test_data: dict[Path, bool] = {}
         self._not_found: dict[str, ModelNotFound] = {}
         self._kept: dict[str, list[Note]] = {}
         self._digests_at_commits: dict[tuple[str, str], str] = {}
@@ -55,6 +56,22 @@ class Archive:
     def today(self, ref: ModelRef) -> ModelFiles:
         model = self.reader.files(self.path_of(ref))
         return replace(model, hub=self._download(ref.hub)[1]) if ref.hub else model
+
+    def is_the_same(self, ref: ModelRef, recorded: ModelRecord) -> bool:
+        """A model of one file is only hashed, which is far quicker than reading its graph."""
+        path = self.path_of(ref)
+        try:
+            return (
+                self.today(ref).digest if recorded.file_digest else self.reader.file_digest(path)
+            ) == recorded.digest
+        except OSError:
+            return False
+
+    def has_test_data(self, ref: ModelRef) -> bool:
+        folder = self.path_of(ref).parent
+        if folder not in self._has_test_data:
+            self._has_test_data[folder] = any(folder.glob("test_data_set_*"))
+        return self._has_test_data[folder]
 
     def _download(self, wanted: HubAddress | None) -> tuple[Path, HubAddress]:
         assert wanted is not None

@@ -1,0 +1,73 @@
+"""From a job to its target and its records."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.gate.jobs import Job
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.store import baselines
+from pytest_ortperf.store.lookup import Baseline
+from pytest_ortperf.targets.code.runs import CodeTest
+from pytest_ortperf.targets.model.inputs.recorded import generator_of
+from pytest_ortperf.targets.model.inputs.workloads import LATEST_GENERATOR
+from pytest_ortperf.targets.model.target import ModelTarget
+from pytest_ortperf.targets.target import Target
+
+
+@contextlib.contextmanager
+def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseline, Path]]:
+    """The job's model as a target, its records, and a folder for temporary files."""
+    case, archive = job.case, project.models
+    if case.model is None:
+        raise OrtperfError(
+            "This test has no model. Name one with @pytest.mark.ort_model(PATH), "
+            "--ort-model PATH or ortperf(model=...)."
+        )
+    with _temporary_folder(project) as folder:
+        model = archive.today(case.model)
+        baseline = project.baselines.find(job.owner, job.id, case, model.digest)
+        compared_with = project.other_model(model) or baseline.record
+        # A baseline keeps its generator until an update. On a branch, that may have been the branch's own.
+        latest = None if project.settings.update or project.settings.against else baseline.own or baseline.record
+        generator = generator_of(latest.workload) if latest else LATEST_GENERATOR
+        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs, generator)
+        yield target, baseline, folder
+
+
+@contextlib.contextmanager
+def open_code(project: Project, job: Job, test: CodeTest) -> Iterator[tuple[Target, Baseline, Path]]:
+    """Like `open_model`. This runs the test once."""
+    from pytest_ortperf.targets.code.target import CodeTarget, Recorded
+
+    with _temporary_folder(project) as folder:
+        baseline = project.baselines.find(job.owner, job.id, job.case, test.body)
+        owner = baseline.former_id.partition("::")[0] if baseline.former_id else job.owner
+        file = project.settings.baselines / baselines.file_name(owner)
+        recorded = Recorded(baseline.record, file) if baseline.record else None
+        target = CodeTarget(project.codebase, job.case, test, folder, project.other_commit() or recorded)
+        job.on_test_passed(target.ending)
+        yield target, baseline, folder
+
+
+@contextlib.contextmanager
+def _temporary_folder(project: Project) -> Iterator[Path]:
+    """Also turns what the machine runs out of into the user's message."""
+    folder = None
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="", dir=project.machine.scratch))
+        yield folder
+    except MemoryError:
+        raise OrtperfError("This machine ran out of memory. Free some, or give the case smaller inputs.") from None
+    except OSError as error:
+        raise OrtperfError(
+            f"Can't use {error.filename or 'the temporary folder'}: {error.strerror or error}. "
+            "Check its space and permissions, or set TMPDIR."
+        ) from None
+    finally:
+        project.models.cache.release()
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
