@@ -1,6 +1,7 @@
 """`ortperf tune`, on real workers."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import sys
 import onnxruntime as ort
 import pytest
 
-from pytest_ortperf.tune import code
+from pytest_ortperf.worker import bound
 from tests import graphs
 
 NARROW = ["--threads=1", "--option=io_binding=false", "--option=execution_mode=sequential"]
@@ -40,6 +41,8 @@ def test_it_hands_over_results_code_that_runs_and_settings_that_gate(project, sc
     assert "code_snippet" not in entries[len(timed) - 1] and "opt_level:basic" in (folder / "latencies.txt").read_text()
     output = subprocess.check_output([sys.executable, folder / "best.py"], cwd=project.outside, text=True, timeout=60)
     assert "y (1, 4)" in output and "ORT_ENABLE_BASIC" in (folder / "best.py").read_text()
+    assert "run_bound(session, feed, 'cpu', 0)" in (folder / "best.py").read_text()
+    assert {load["spec"]["binder"] for load in script.loads if load["spec"]["io_binding"]} == {"run_bound"}
     assert project.ortperf(*shlex.split(entries[0]["command"])[1:], "--result=again").code == 0
     assert listed(project, "again")[0]["name"] == entries[0]["name"]
     project.write("pyproject.toml", ran.text[ran.text.index("[tool.ortperf]") :])
@@ -69,12 +72,35 @@ def test_the_settings_gate_what_was_tuned_for(project, script):
     assert "Over budget" in project.pytest().case["message"]
 
 
+def test_the_gain_is_also_given_over_the_projects_settings(project, script):
+    script.factor = lambda load, call: 4 if "DISABLE" in str(load["spec"]["attributes"]) else 1
+    project.model()
+    project.settings('threads = 1\noption = { opt_level = "disable" }')
+    text = project.ortperf("tune", "model.onnx", *NARROW).text
+    assert "Against the project's settings, cpu-t1-opt_level:disable, in fresh processes: median -75.0%" in text
+    project.settings("threads = 1")
+    assert "The project's settings have it already" in project.ortperf("tune", "model.onnx", *NARROW).text
+
+
+def test_throughput_is_compared_at_the_same_number_of_callers(project, script):
+    project.model()
+    text = project.ortperf("tune", "model.onnx", *NARROW, "--objective=throughput", "--callers=2").text
+    assert re.search(r"throughput [+-]0.0% .*with 2 callers on both sides", text), text
+
+
+def test_num_threads_bounds_the_search(project, script, monkeypatch):
+    monkeypatch.setattr("pytest_ortperf.system.host.usable_cores", lambda: 2)
+    project.model()
+    project.write("run.json", '{"model": "model.onnx", "num_threads": "5", "optimization_level": 3, "top_n": 1}')
+    ran = project.ortperf("tune", "--input_json=run.json")
+    assert ran.code == 0 and "num_threads is 5, and 2 cores are usable" in ran.text
+    assert {entry["name"].split("-")[1] for entry in listed(project)} == {"tdefault", "t1", "t2"}
+
+
 def test_code_for_a_cuda_graph_keeps_its_buffers_and_sees_new_values():
     """Run on the CPU, whose buffers behave alike."""
-    names = {"ort": ort}
-    exec(code._RUN_IN_PLACE.format(device="cpu", device_id=0), names)
     session = ort.InferenceSession(graphs.parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString())
-    results = [names["run"](session, {"x": graphs.ones(2) * value})[0].tolist() for value in (1, 2)]
+    results = [bound.run_in_place(session, {"x": graphs.ones(2) * value}, "cpu", 0)[0].tolist() for value in (1, 2)]
     assert results == [[-1, -1], [-2, -2]] and len(session.bound) == 1
 
 

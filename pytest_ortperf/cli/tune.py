@@ -37,6 +37,7 @@ def _run(arguments: TuneArguments) -> int:
         tuned = (TunedCode if is_a_test_id(arguments.model) else TunedModel)(project, arguments)
         settings, case, machine, notes = tuned.settings, tuned.case, project.machine, list(arguments.notes)
         space = setup.make_space(machine, settings, case, tuned.traits, arguments.objective, notes)
+        space = setup.bounded(space, arguments.most_threads, notes)
         try:
             arguments.result.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -62,7 +63,7 @@ def _run(arguments: TuneArguments) -> int:
             space,
             measurer,
             Candidate(tuned.subject.provider, case.runtime),
-            defaults_can_win=setup.includes_defaults(space),
+            current=setup.current_candidates(settings, space, tuned.traits),
             fixed=bool(goal.calls or goal.duration_s),
             budget_s=case.rules.max_time if "max-time" in arguments.flags else None,
             latency_limit_ms=arguments.latency_limit_ms,
@@ -127,8 +128,6 @@ class _ResultFolder:
         )
         if tuning.pick:
             subject = self._measurer.subject(tuning.pick)
-            if subject.options.get("io_binding") == "true":
-                say("It was timed on buffers that are bound once. Binding or copying for each call can cost the gain.")
             if subject.runtime.python != sys.executable:
                 say(f"It needs {subject.runtime.label}, which {subject.runtime.python} has.")
             say("\n" + self._tuned.advice(tuning.pick, subject, self._folder / "best.py"))

@@ -1,6 +1,7 @@
 """The arguments of `ortperf tune`, with those of the 2019 perf-test tool that it descends from."""
 
 import argparse
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ _OF_2019 = {
     "repeated_times": ("-r", "calls for each candidate, in the mode times (default: 20)"),
     "duration_times": ("-t", "seconds for each candidate, in the mode duration (default: 10)"),
     "threadpool_size": ("-x", "inter-op threads of the parallel executor"),
-    "num_threads": ("-n", "the same as --threads"),
+    "num_threads": ("-n", "the most intra-op threads to try"),
     "top_n": ("-s", "how many get a profile and code (default: 5)"),
     "optimization_level": ("-o", "0 to 3: disable, basic, extended, all"),
     "config": (None, "accepted, and has no effect"),
@@ -36,6 +37,7 @@ class TuneArguments:
     latency_limit_ms: float | None
     calls: int | None
     duration_s: float | None
+    most_threads: int | None
     top: int
     notes: list[str]
 
@@ -111,6 +113,8 @@ def read_arguments(arguments: argparse.Namespace) -> TuneArguments:
         raise UsageError(
             "Fixed measuring times one caller, so it can't rank by throughput. Drop --mode, or --objective."
         )
+    # One number is a bound, as it was in that tool. A list or a word is taken as --threads takes it.
+    most_threads = int(old.pop("num_threads")) if re.fullmatch(r"[0-9]{1,9}", old.get("num_threads", "")) else 0
     return TuneArguments(
         model=model,
         flags=_with_2019_flags(given_flags(arguments), old),
@@ -123,6 +127,7 @@ def read_arguments(arguments: argparse.Namespace) -> TuneArguments:
         duration_s=units.parse_seconds(old.get("duration_times", 10), "--duration_times")
         if mode == "duration"
         else None,
+        most_threads=most_threads or None,
         top=units.parse_count(old.get("top_n", 5), "--top_n"),
         notes=["--config has no effect: onnxruntime is installed, not built."] if "config" in old else [],
     )
@@ -139,6 +144,6 @@ def _with_2019_flags(flags: dict[str, Any], old: dict[str, str]) -> dict[str, An
     added = {
         "option": options,
         "eps": [old["execution_provider"]] if "execution_provider" in old else [],
-        "threads": [old["num_threads"]] if old.get("num_threads", "0") not in ("0", "-1") else [],
+        "threads": [old["num_threads"]] if old.get("num_threads", "-1") != "-1" else [],
     }
     return flags | {key: [*flags.get(key, []), *values] for key, values in added.items() if values}

@@ -40,7 +40,7 @@ class TunedModel:
         self.case = setup.reference_case(self.settings, model)
         self._target = ModelTarget(machine, project.models, self.case, project.models.today(model), machine.scratch)
         self.traits = setup.traits_of_a_model(self._target.graph, len(self._target.runnable_feeds()))
-        self.subject: Subject = self._target.subject
+        self.subject: Subject = replace(self._target.subject, binds_in_every_call=True)
         self.model_file, self.model_bytes = self._target.model.path, self._target.model.size
         self.notes = list(filter(None, [self._target.workload.note()]))
 

@@ -29,6 +29,11 @@ def captures_a_graph(options: Mapping[str, str]) -> bool:
     return any(options.get(key) in ("1", "True") for key in _GRAPH_CAPTURE)
 
 
+def binder_for(spec: SessionSpec) -> str | None:
+    """The function with which an application would use this session's IO binding."""
+    return None if not spec["io_binding"] else "run_in_place" if spec["device"] == "cuda" else "run_bound"
+
+
 def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str], threads: int | None) -> SessionSpec:
     own = _own_options(provider, options)
     plugin = None if provider.full_name in runtime.facts.providers else runtime.facts.plugins.get(provider.full_name)
@@ -55,6 +60,7 @@ def session_spec(runtime: Runtime, provider: Provider, options: Mapping[str, str
         custom_ops=options.get(option_names.CUSTOM_OPS, "").splitlines(),
         # A captured graph replays fixed addresses, which only IO binding gives.
         io_binding=options.get("io_binding") == "true" or captures_a_graph(options),
+        binder=None,
         providers=chain,
         plugin=plugin["module"] if plugin else None,
         preload=provider.vendor == "nvidia",

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from pytest_ortperf.domain.statistics import Interval
+from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.report.terminal import table_text
 from pytest_ortperf.tune.results import Entry
@@ -45,16 +47,25 @@ def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
         lines.append(
             f"No configuration met the latency limit; this one is closest, at {ranking.overshoot(pick):.2f} times it."
         )
+    callers = f", with {counted(pick.callers, 'caller')} on both sides" if objective == "throughput" else ""
+
+    def change(gain: Interval) -> str:
+        bounds = sorted(math.exp(sign * bound) for bound in gain[1:])
+        return f"in fresh processes: {objective} {format_change(math.exp(sign * gain.estimate), *bounds)}{callers}"
+
     if gain:
-        change = format_change(math.exp(sign * gain.estimate), *sorted(math.exp(sign * bound) for bound in gain[1:]))
         opening = (
             f"Against {defaults}" if tuning.beats_defaults else f"Nothing beats {defaults} for certain. Against them"
         )
-        lines.append(f"{opening}, in fresh processes: {objective} {change}.")
+        lines.append(f"{opening}, {change(gain)}.")
     elif pick == tuning.defaults:
         lines.append(f"Nothing beats {defaults}.")
     else:
         lines.append(f"Its gain over {defaults} is not confirmed.")
+    if tuning.current == pick:
+        lines.append("The project's settings have it already.")
+    elif tuning.current and tuning.gain_over_current:
+        lines.append(f"Against the project's settings, {tuning.current.name}, {change(tuning.gain_over_current)}.")
     if tuning.ties:
         lines.append(
             f"It ties with {', '.join(one.name for one in tuning.ties[:4])}{', ...' * (len(tuning.ties) > 4)}."

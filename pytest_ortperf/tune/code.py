@@ -1,13 +1,15 @@
 """A configuration as things to run: Python, a tuner command, and settings for the gate."""
 
+import ast
 import json
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.environments.sessions import session_spec
+from pytest_ortperf.environments.sessions import binder_for, session_spec
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.tune.space import Candidate
 
@@ -15,41 +17,13 @@ _RUN = """
 def run(session, feed):
     return session.run(None, feed)
 """
-_RUN_BOUND = '''
-def bind(session, feed):
-    """Bind once for each set of buffers; only run_with_iobinding was timed."""
-    binding = session.io_binding()
-    for name, array in feed.items():
-        binding.bind_cpu_input(name, array)
-    for output in session.get_outputs():
-        binding.bind_output(output.name, {device!r}, {device_id})
-    return binding
+_RUN_BOUND = """
+{source}
 
 
 def run(session, feed):
-    binding = bind(session, feed)
-    session.run_with_iobinding(binding)
-    return binding.copy_outputs_to_cpu()
-'''
-_RUN_IN_PLACE = '''
-def run(session, feed):
-    """Binds once for each set of shapes. Only run_with_iobinding was timed, not the copies around it."""
-    bound = vars(session).setdefault("bound", {{}})
-    shapes = tuple(array.shape for array in feed.values())
-    if shapes not in bound:
-        binding, buffers = session.io_binding(), {{}}
-        for name, array in feed.items():
-            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array.copy(), {device!r}, {device_id})
-            binding.bind_ortvalue_input(name, buffers[name])
-        for output in session.get_outputs():
-            binding.bind_output(output.name, {device!r}, {device_id})
-        bound[shapes] = binding, buffers
-    binding, buffers = bound[shapes]
-    for name, array in feed.items():
-        buffers[name].update_inplace(array if array.flags.c_contiguous else array.copy())
-    session.run_with_iobinding(binding)
-    return binding.copy_outputs_to_cpu()
-'''
+    return {binder}(session, feed, {device!r}, {device_id})
+"""
 _MAIN = """
 if __name__ == "__main__":
     session = create_session()
@@ -97,11 +71,20 @@ def python_source(subject: Subject, model: Path, title: str, input_names: list[s
         body += [f"if session.get_providers()[0] == {CPU.full_name!r}:", f"    raise RuntimeError({complaint!r})"]
     body.append("return session")
     lines += ["", "", "def create_session(model=MODEL):", *(f"    {line}" for line in body), ""]
-    # A CUDA graph reads the addresses that it was captured with.
-    bound = _RUN_IN_PLACE if spec["device"] == "cuda" else _RUN_BOUND
-    lines.append(bound.format(**spec) if spec["io_binding"] else _RUN)
+    binder = binder_for(spec)
+    lines.append(_RUN_BOUND.format(**{**spec, "binder": binder}, source=_source_of(binder)) if binder else _RUN)
     lines.append(_MAIN + ("" if input_names is None else _TRY_FEED.format(names=input_names)))
     return "\n".join(lines)
+
+
+def _source_of(binder: str) -> str:
+    """The very function that was timed, without its types. Its module imports onnxruntime, so it is only read."""
+    module = ast.parse(resources.files("pytest_ortperf.worker").joinpath("bound.py").read_bytes())
+    function = next(node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == binder)
+    function.returns = None
+    for argument in function.args.args:
+        argument.annotation = None
+    return ast.unparse(function)
 
 
 def flags(candidate: Candidate, usual: Mapping[str, str]) -> list[str]:

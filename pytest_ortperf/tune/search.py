@@ -52,6 +52,9 @@ class Tuning:
     ties: list[Candidate] = field(default_factory=list)
     gain: Interval | None = None
     """The log of the pick's cost over the defaults', from heats that had no part in picking it."""
+    current: Candidate | None = None
+    """The best of what the project's settings run today."""
+    gain_over_current: Interval | None = None
     out_of_time: bool = False
     interrupted: bool = False
 
@@ -71,19 +74,14 @@ class Search:
         measurer: Measurer,
         defaults: Candidate,
         *,
-        defaults_can_win: bool = True,
+        current: Sequence[Candidate] = (),
         fixed: bool = False,
         budget_s: float | None = None,
         latency_limit_ms: float | None = None,
         progress: Callable[[float, str], None] = lambda share, text: None,
     ) -> None:
         self._space, self._measurer, self._defaults = space, measurer, defaults
-        self._defaults_can_win, self._fixed, self._budget_s, self._progress = (
-            defaults_can_win,
-            fixed,
-            budget_s,
-            progress,
-        )
+        self._current, self._fixed, self._budget_s, self._progress = current, fixed, budget_s, progress
         self._ranking = Ranking(latency_limit_ms)
         self._tuning = Tuning(self._ranking, defaults)
         self._tried: list[Candidate] = []
@@ -104,7 +102,7 @@ class Search:
         return tuning
 
     def _eligible(self) -> list[Candidate]:
-        return [one for one in self._ranking.ranked() if self._defaults_can_win or one != self._defaults]
+        return [one for one in self._ranking.ranked() if self._space.allows(one)]
 
     def _heat(self, candidates: Sequence[Candidate], effort: Effort, until: float) -> None:
         if self._budget_s and self._eligible() and self._measurer.now() - self._began > self._budget_s * until:
@@ -131,13 +129,13 @@ class Search:
             waiting = waiting[room:]
 
     def _measure_all(self) -> None:
-        candidates = list(dict.fromkeys([self._defaults, *self._space.everything()]))
+        candidates = list(dict.fromkeys([self._defaults, *self._current, *self._space.everything()]))
         for index, candidate in enumerate(candidates):
             self._say(0.7 * index / len(candidates), "measuring")
             self._heat([candidate], "fixed", _RACE_UNTIL)
 
     def _explore(self) -> None:
-        self._glance_at(list(dict.fromkeys([self._defaults, *self._space.seeds()])), 0.05)
+        self._glance_at(list(dict.fromkeys([self._defaults, *self._current, *self._space.seeds()])), 0.05)
         for step in range(_MOST_EXPANSIONS):
             # One look can be unlucky, and a wrong centre would waste a whole expansion.
             self._glance_at(
@@ -167,7 +165,7 @@ class Search:
     def _centres(self) -> list[Candidate]:
         """Each provider's best, since one option can double its speed; and each executor's, if it is close."""
         ranking = self._ranking
-        ranked = [one for one in ranking.ranked() if one != self._defaults]
+        ranked = [one for one in self._eligible() if one != self._defaults]
         centres: list[Candidate] = []
         for candidate in ranked:
             is_close = ranking.cost_ms(candidate) < ranking.cost_ms(ranked[0]) * _EXPANDED_WITHIN
@@ -258,24 +256,40 @@ class Search:
         """The pick was picked for having done well, so its heats so far flatter it."""
         tuning, ranking, since = self._tuning, self._ranking, len(self._ranking.heats)
         pick = tuning.pick
-        if pick is None or pick == self._defaults or self._defaults in ranking.failures:
+        if pick is None:
             return
-        for step in range(1, _CONFIRMATIONS[1] + 1):
+        # Throughput is compared at the same number of callers, which is the application's choice and no setting.
+        defaults = tuning.defaults = replace(self._defaults, callers=pick.callers)
+        current = next((replace(one, callers=pick.callers) for one in ranking.ranked() if one in self._current), None)
+        tuning.current = current
+        others = [one for one in (defaults, current) if one and one != pick and one not in ranking.failures]
+
+        def gain_over(other: Candidate | None, one: Candidate = pick) -> Interval | None:
+            gain = ranking.versus(one, other, since) if other and other != one else None
+            return gain if gain and math.isfinite(gain.high) else None
+
+        for step in range(1, _CONFIRMATIONS[1] + 1) if others else ():
             self._say(0.85 + 0.15 * step / _CONFIRMATIONS[1], "confirming")
-            self._heat([pick, self._defaults], "thorough", 1.0)
-            gain = ranking.versus(pick, self._defaults, since)
-            tuning.gain = gain if gain and math.isfinite(gain.high) else None
-            if pick in ranking.failures or (
-                step >= _CONFIRMATIONS[0] and gain and (gain.high < 0 or gain.low > -2 * _TIE)
-            ):
+            self._heat([pick, *others], "thorough", 1.0)
+            tuning.gain, tuning.gain_over_current = gain_over(defaults), gain_over(current)
+            gains = [gain_over(one) for one in others if one not in ranking.failures]
+            is_sure = all(gain and (gain.high < 0 or gain.low > -2 * _TIE) for gain in gains)
+            if pick in ranking.failures or (step >= _CONFIRMATIONS[0] and is_sure):
                 break
-        is_cheaper = pick.cost(self._space.cores) < self._defaults.cost(self._space.cores)
-        defaults_will_do = self._defaults_can_win and ranking.overshoot(self._defaults) <= ranking.overshoot(pick)
+        for other in others:
+            if (gain := gain_over(other, tuning.pick or pick)) and self._is_overturned_by(other, gain):
+                tied = (tuning.pick or pick, *tuning.ties) if gain.low <= 0 else ()
+                tuning.pick, tuning.ties = other, [one for one in tied if one != other]
+                tuning.gain, tuning.gain_over_current = gain_over(defaults, other), gain_over(current, other)
+
+    def _is_overturned_by(self, other: Candidate, gain: Interval) -> bool:
+        """Whether the pick's gain over the defaults, or over today's settings, didn't hold."""
+        ranking, pick = self._ranking, self._tuning.pick
+        assert pick is not None
+        is_cheaper = pick.cost(self._space.cores) < other.cost(self._space.cores)
         # A few noisy heats alone don't overturn a pick that is also the cheaper one.
-        overall = ranking.versus(pick, self._defaults)
-        if is_cheaper and tuning.gain and tuning.gain.low <= 0 and overall and overall.estimate <= _TIE:
-            return
-        if defaults_will_do and tuning.gain and tuning.gain.estimate > (_TIE if is_cheaper else -_TIE):
-            tied = (pick, *tuning.ties) if tuning.gain.low <= 0 else ()
-            tuning.ties = [one for one in tied if one != self._defaults]
-            tuning.pick, tuning.gain = self._defaults, None
+        overall = ranking.versus(pick, other)
+        if is_cheaper and gain.low <= 0 and overall and overall.estimate <= _TIE:
+            return False
+        will_do = self._space.allows(other) and ranking.overshoot(other) <= ranking.overshoot(pick)
+        return will_do and gain.estimate > (_TIE if is_cheaper else -_TIE)

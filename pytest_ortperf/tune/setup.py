@@ -1,5 +1,6 @@
 """From settings and a model to the space to search and the case to start from."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,9 +21,10 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.tune.space import BUILT_IN, COMMON, Knob, Space, Values, ladder
+from pytest_ortperf.tune.space import BUILT_IN, COMMON, Candidate, Knob, Space, Values, ladder
 
 _HEAVY = ("Conv", "MatMul", "Gemm", "LSTM", "GRU", "Attention", "Einsum", "Loop", "Pool")
+_MOST_CURRENT = 4
 # onnxruntime's own values of the options that the tuner turns.
 _USUAL = {"execution_mode": "sequential", "opt_level": "all", "spinning": "true", "io_binding": "false"}
 
@@ -203,12 +205,31 @@ def ineffective_settings(machine: Machine, settings: Settings, case: Case, space
     return list(advice.ineffective_settings(everything, machine.builds.get(case.runtime)))
 
 
-def includes_defaults(space: Space) -> bool:
-    """Whether onnxruntime's defaults are among what the user would accept."""
-    return (
-        any(not provider.is_accelerator for provider, _ in space.providers)
-        and (space.threads is None or None in space.threads)
-        and "sequential" in space.modes
-        and 1 in space.callers
-        and all(None in values for values in space.axes.values())
-    )
+def bounded(space: Space, most_threads: int | None, notes: list[str]) -> Space:
+    if most_threads is None or space.threads:
+        return space
+    if most_threads > space.cores:
+        notes.append(f"num_threads is {most_threads}, and {space.cores} cores are usable here. The search stops there.")
+    return replace(space, most_threads=min(most_threads, space.cores))
+
+
+def current_candidates(settings: Settings, space: Space, traits: Traits) -> list[Candidate]:
+    """What [tool.ortperf] runs today, if it sets anything that the tuner turns. The first few stand for a matrix."""
+    file = settings.file_axes
+    options = {key: choice.values for key, choice in file.options.items() if key in BUILT_IN}
+    named = [choice.provider for choice in file.eps or ()]
+    if not (file.threads or options or any(provider.is_accelerator for provider in named)):
+        return []
+    where = [one for one in space.providers if one[0] in (named or [providers.CPU])]
+    counts = [count for count in map(thread_count, file.threads or ["default"]) if (count or 1) <= space.cores]
+    found = []
+    combinations = itertools.product(where, counts, itertools.product(*options.values()))
+    for (provider, runtime), count, values in itertools.islice(combinations, _MOST_CURRENT):
+        own = {key: value for key, value in zip(options, values, strict=True) if value != traits.usual.get(key)}
+        is_parallel, inter = own.pop("execution_mode", None), int(own.pop("inter_threads", None) or 0)
+        candidate = Candidate(provider, runtime, count, (inter or space.cores) if is_parallel else None)
+        for key, value in own.items():
+            if option_names.provider_of(key) in (None, provider.name):
+                candidate = candidate.with_knob(("option", key), value)
+        found.append(candidate)
+    return list(dict.fromkeys(found))

@@ -90,7 +90,8 @@ class Space:
     cores: int
     providers: Sequence[tuple[Provider, RuntimeSpec]] = ((CPU, CURRENT),)
     threads: Sequence[int | None] | None = None
-    """None: any count up to the cores."""
+    """None: any count up to `most_threads`, or else up to the cores."""
+    most_threads: int | None = None
     inter_threads: Sequence[int] | None = None
     modes: Sequence[str] = ("sequential", "parallel")
     callers: Sequence[int] = (1,)
@@ -111,6 +112,27 @@ class Space:
             if not is_anothers:
                 knobs[kind, name] = values
         return knobs
+
+    @property
+    def _counts(self) -> list[int]:
+        return ladder(self.most_threads or self.cores)
+
+    def allows(self, candidate: Candidate) -> bool:
+        """Whether the user's flags leave it as a choice. The defaults are measured even if they don't."""
+        own = dict(candidate.knobs)
+        return (
+            any(provider == candidate.provider for provider, _ in self.providers)
+            and (self.threads is None or candidate.threads in self.threads)
+            and (candidate.provider.is_accelerator or (candidate.threads or self.cores) <= self._counts[-1])
+            and (
+                candidate.provider.is_accelerator
+                or ("parallel" if candidate.inter_threads else "sequential") in self.modes
+            )
+            and candidate.callers in self.callers
+            and all(
+                own.get(knob) in values for knob, values in self.knobs(candidate.provider).items() if knob in self.axes
+            )
+        )
 
     def applies(self, candidate: Candidate) -> bool:
         """False where a setting would do nothing, or can't work."""
@@ -143,13 +165,13 @@ class Space:
         """A ladder of thread counts. The parallel executor starts where its threads just fill the cores."""
         return [
             candidate
-            for candidate in self._shapes(ladder(self.cores))
+            for candidate in self._shapes(self._counts)
             if self.applies(candidate)
             and (
                 self.threads
                 or (width := (candidate.inter_threads or 1) * candidate.callers) == 1
                 or candidate.threads
-                in (None, 1, max(rung for rung in ladder(self.cores) if rung <= max(1, self.cores // width)))
+                in (None, 1, max(rung for rung in self._counts if rung <= max(1, self.cores // width)))
             )
         ]
 
@@ -169,7 +191,7 @@ class Space:
             )
             counts = {other.threads for other in alike if other.threads}
             below = max((count for count in counts if count < own), default=0)
-            above = min((count for count in counts if count > own), default=self.cores + 1)
+            above = min((count for count in counts if count > own), default=self._counts[-1] + 1)
             steps = [(below + own) // 2, (own + above + 1) // 2]
             # Counts within a tenth of each other can't be told apart.
             found += [
@@ -183,7 +205,7 @@ class Space:
 
     def everything(self) -> Iterator[Candidate]:
         """Every combination, over the ladder of thread counts."""
-        for shape in self._shapes(ladder(self.cores)):
+        for shape in self._shapes(self._counts):
             knobs = self.knobs(shape.provider)
             for values in itertools.product(*knobs.values()):
                 chosen = sorted((knob, value) for knob, value in zip(knobs, values, strict=True) if value is not None)

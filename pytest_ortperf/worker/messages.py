@@ -53,6 +53,8 @@ class SessionSpec(TypedDict):
     entries: dict[str, str]
     custom_ops: list[str]
     io_binding: bool
+    binder: str | None
+    """The function of bound.py that binds in every call. With None, buffers are bound once, outside the time."""
     providers: list[tuple[str, dict[str, str]]]
     plugin: str | None
     """The module of a plugin provider."""

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
+from . import bound
 from .messages import SessionSpec
 from .values import Packed
 
@@ -110,7 +111,7 @@ def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
     def as_ort_values(feed: dict[str, Any]) -> dict[str, Any]:
         return {name: _as_ort_value(value) for name, value in feed.items()}
 
-    def bound(feed: dict[str, Any]) -> Any:
+    def on_the_device(feed: dict[str, Any]) -> Any:
         binding, values = session.io_binding(), as_ort_values(feed)
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
@@ -120,8 +121,10 @@ def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
         binding.synchronize_outputs()
         return binding.get_outputs()
 
+    if binder := spec.get("binder"):
+        return functools.partial(getattr(bound, binder), session, device=spec["device"], device_id=spec["device_id"])
     if spec["io_binding"]:
-        return bound
+        return on_the_device
     if any(_is_packed(output.type) for output in session.get_outputs()):
         return lambda feed: session.run_with_ort_values(None, as_ort_values(feed))
     return functools.partial(session.run, None)
@@ -134,7 +137,9 @@ class Call:
         self._names = [output.name for output in session.get_outputs()]
         self._binding = None
         self.run: Callable[[], Any]
-        if spec["io_binding"]:
+        if spec.get("binder"):
+            self.run = functools.partial(runner(session, spec), feed)
+        elif spec["io_binding"]:
             self._binding = self._bind(session, feed, spec["device"], spec["device_id"])
             self.run = functools.partial(session.run_with_iobinding, self._binding)
         elif any(_is_packed(output.type) for output in session.get_outputs()):

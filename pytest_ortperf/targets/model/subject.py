@@ -27,6 +27,8 @@ class ModelSubject(Subject):
     seed: int = 0
     digests: str = ""
     """Of the model and the feeds, to key a compiled engine."""
+    binds_in_every_call: bool = False
+    """With IO binding, the time then includes the binding and the copies."""
     profile_prefix: Path | None = None
     """If set, the session is profiled into a file whose name starts so."""
 
@@ -35,6 +37,8 @@ class ModelSubject(Subject):
 
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         spec = self._session()[0]
+        if self.binds_in_every_call:
+            spec["binder"] = sessions.binder_for(spec)
         if self.profile_prefix:
             spec["attributes"] |= {"enable_profiling": True, "profile_file_prefix": str(self.profile_prefix)}
         request = Load(spec, str(self.model), str(self.feeds), cores, self.seed, memory, self.feedback)
