@@ -27,6 +27,8 @@ class Run:
     notes: Sequence["Note"] = ()
     parts_ms: Mapping[str, float] = field(default_factory=dict)
     """The time of a call in each part that it ran, by its label."""
+    taken: float = 0.0
+    """The time that its threads together lost to others, as a share of its own length."""
 
     @property
     def fastest_ms(self) -> float:

@@ -88,10 +88,10 @@ def finish_alone(
     if side.first_ns:
         figures[Metric.FIRST_RUN] = side.first_ns[0] / 1e6
     if side.is_very_slow and side.first_ns and not needs.least_calls(side.call_ns):
-        times = side.first_ns
+        times, taken = side.first_ns, 0.0
     else:
-        turn = side.run(_call_count(side, needs, long), discard=int(_SETTLE_NS / side.call_ns))
-        times = turn.times_ns
+        turn = side.run_alone(_call_count(side, needs, long), discard=int(_SETTLE_NS / side.call_ns))
+        times, taken = turn.times_ns, turn.taken_ns / max(1, turn.ended_ns - turn.began_ns)
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     remarks: list[notes.Note] = []
     if subject.gpu:
@@ -116,7 +116,7 @@ def finish_alone(
             else:
                 if part.metric in DECODING:
                     figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
-    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms)
+    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms, taken)
 
 
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:

@@ -205,15 +205,10 @@ class Pairs:
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
     # Time that others took is taken off both sides or neither, or a busy machine would favour one.
-    single_threaded = all(map(_is_single_threaded, sides, turns))
+    single_threaded = all(map(Side.is_single_threaded, sides, turns))
+    if single_threaded:
+        turns = [[turn.without_waits() for turn in own] for own in turns]
     return {
         side.subject: Sample(own, figures.get(side, {}), side.subject.feed_count, single_threaded)
         for side, own in zip(sides, turns, strict=True)
     }
-
-
-def _is_single_threaded(side: Side, turns: list[Turn]) -> bool:
-    """Where the number of threads isn't known, the turns show it. A stray wait in a few of them doesn't count."""
-    if side.threads is None:
-        return sum(turn.used_one_thread for turn in turns) >= 0.8 * len(turns)
-    return side.threads == 1 and not side.subject.provider.is_accelerator

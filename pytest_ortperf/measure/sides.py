@@ -5,7 +5,7 @@ import copy
 import random
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -150,8 +150,19 @@ class Side:
     def switch_back(self) -> None:
         self.ask(SwitchBack())
 
-    def run(self, calls: int, discard: int = 0, stop_ns: int | None = None) -> Turn:
-        return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns, idle_ns=self.idle_ns))
+    def run(self, calls: int, stop_ns: int | None = None) -> Turn:
+        return self.ask(TimeCalls(calls, stop_ns=stop_ns, idle_ns=self.idle_ns))
+
+    def run_alone(self, calls: int, discard: int) -> Turn:
+        """Also finds how much of its time others took. A single thread's waits for its core are left out."""
+        turn = self.ask(TimeCalls(calls, discard=discard, idle_ns=self.idle_ns, cores=self.cores[: self.subject.cores]))
+        return turn.without_waits() if self.is_single_threaded([turn]) else turn
+
+    def is_single_threaded(self, turns: Sequence[Turn]) -> bool:
+        """Where the number of threads isn't known, the turns show it. A stray wait in a few of them doesn't count."""
+        if self.threads is None:
+            return sum(turn.used_one_thread for turn in turns) >= 0.8 * len(turns)
+        return self.threads == 1 and not self.subject.provider.is_accelerator
 
     def ask(self, request: Request[R]) -> R:
         with self.running():

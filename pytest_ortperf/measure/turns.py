@@ -90,7 +90,7 @@ def _sliced(sides: Sequence[Side], calls: int) -> list[Turn]:
 
     Its time is that of the slices in which it ran.
     """
-    times: list[list[int]] = [[] for _ in sides]
+    turns = [Turn([]) for _ in sides]
     for offset in range(calls):
         slices: dict[int, list[tuple[int, int]]] = {index: [] for index in range(len(sides))}
         request = TimeCalls(1, offset)
@@ -99,17 +99,16 @@ def _sliced(sides: Sequence[Side], calls: int) -> list[Turn]:
             side.worker.send(request)
         while slices:
             for index in list(slices):
-                if (elapsed := _one_slice(sides[index], request, slices[index])) is not None:
-                    times[index].append(elapsed)
-                    del slices[index]
+                if reply := _one_slice(sides[index], request, slices[index]):
+                    _add_call(turns[index], reply, slices.pop(index))
     for side in sides:
         side.worker.resume()
         side.pause()
-    return [Turn(own) for own in times]
+    return turns
 
 
-def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) -> int | None:
-    """Let the side run for a moment. Returns the call's time once it has ended."""
+def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) -> Turn | None:
+    """Let the side run for a moment. Returns its reply once the call has ended."""
     with side.running():
         if sum(end - start for start, end in slices) > side.subject.timeout_s * 1e9:
             raise side.worker.timed_out(side.subject.timeout_s, "one call")
@@ -120,6 +119,11 @@ def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) ->
         if isinstance(reply, Alive):
             reply = side.worker.receive(request, side.subject.timeout_s)
         side.worker.suspend()
-    if reply is None:
-        return None
-    return max(1, sum(max(0, min(end, reply.ended_ns) - max(start, reply.began_ns)) for start, end in slices))
+    return reply
+
+
+def _add_call(turn: Turn, reply: Turn, slices: list[tuple[int, int]]) -> None:
+    elapsed = max(1, sum(max(0, min(end, reply.ended_ns) - max(start, reply.began_ns)) for start, end in slices))
+    turn.times_ns.append(elapsed)
+    # Some of its waits fell between the slices. It can't have lost more in them than it didn't compute.
+    turn.waits_ns.append(max(0, min(sum(reply.waits_ns), elapsed - max(1, reply.cpu_ns))))

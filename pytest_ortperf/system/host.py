@@ -14,19 +14,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pytest_ortperf.worker.host import cgroup_folders, read
+
 CAN_FORK = sys.platform == "linux"
 """macOS's frameworks don't survive a fork, and Windows has none."""
 CAN_SUSPEND = sys.platform != "win32"
 # Where a process can't be suspended, its idle threads are given this long to stop spinning.
 _SPIN_DOWN_S = 0.05
 _STOP_POLLS = 2000
-
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def allowed_cores() -> list[int]:
@@ -38,26 +33,15 @@ def allowed_cores() -> list[int]:
 
 @functools.cache
 def _is_second_thread(core: int) -> bool:
-    first = re.match(r"\d+", _read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"))
+    first = re.match(r"\d+", read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"))
     return first is not None and int(first[0]) != core
-
-
-def _cgroup_folders(controller: str, root: Path) -> list[Path]:
-    """This process's control groups and their ancestors: a limit on any of them binds."""
-    folders = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            folders += [root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents)]
-    return folders
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     quotas = []
-    for folder in _cgroup_folders("cpu", root):
+    for folder in cgroup_folders("cpu", root):
         words = (
-            _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+            read(folder / "cpu.max") or read(folder / "cpu.cfs_quota_us") + read(folder / "cpu.cfs_period_us")
         ).split()
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
@@ -84,8 +68,8 @@ def total_memory() -> int:
 
         physical = int(psutil.virtual_memory().total)
     limits = [
-        _read(folder / name).strip()
-        for folder in _cgroup_folders("memory", Path("/"))
+        read(folder / name).strip()
+        for folder in cgroup_folders("memory", Path("/"))
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
@@ -94,7 +78,7 @@ def total_memory() -> int:
 @functools.cache
 def processor() -> tuple[str, frozenset[str]]:
     """The CPU's model and feature flags."""
-    first = _read("/proc/cpuinfo").split("\n\n")[0]
+    first = read("/proc/cpuinfo").split("\n\n")[0]
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
     flags = frozenset((facts.get("flags") or facts.get("Features") or "").split())
     if "model name" in facts and "cpu family" in facts:
@@ -175,7 +159,7 @@ def _has_stopped(pid: int) -> bool:
         time.sleep(0.001)
         return True
     tasks = f"/proc/{pid}/task"
-    return all(_read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1] in "TtZX" for task in os.listdir(tasks))
+    return all(read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1] in "TtZX" for task in os.listdir(tasks))
 
 
 def resume(pid: int) -> None:

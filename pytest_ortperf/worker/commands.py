@@ -9,7 +9,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import callers, graphs, host, identity, messages, reference, sessions, streams, values
+from . import callers, contention, graphs, host, identity, messages, reference, sessions, streams, values
 
 _clock = time.perf_counter_ns
 
@@ -82,32 +82,34 @@ class Commands:
         return messages.FirstResults(times, sorted(not_finite))
 
     def time_calls(self, request: messages.TimeCalls) -> messages.Turn:
-        calls, offset, discard, stop_ns = request.calls, request.offset, request.discard, request.stop_ns
+        offset, stop_ns, idle_s = request.offset, request.stop_ns, request.idle_ns / 1e9
         runs = [call.run for call in self._calls]
-        times, idle_s = [], request.idle_ns / 1e9
-        beat = _clock()
-        sleeps = host.sleeps()
-        began, cpu_began = _clock(), time.process_time_ns()
-        for index in range(offset - discard, offset + calls):
-            if index == offset and discard:
-                sleeps = host.sleeps()
-                began, cpu_began = _clock(), time.process_time_ns()
-            run = runs[index % len(runs)]
-            if idle_s:
-                time.sleep(idle_s)
-            start = _clock()
-            run()
-            end = _clock()
-            times.append(end - start)
-            if end - beat > callers.HEARTBEAT_NS:
-                self._heartbeat()
-                beat = end
-            if stop_ns and index >= offset and end - began > stop_ns:
-                break
-        cpu_ns = time.process_time_ns() - cpu_began
+        for index in range(offset - request.discard, offset):
+            runs[index % len(runs)]()
+        taken = contention.Taken(request.cores) if request.cores else None
+        times, sleeps = [], host.sleeps()
+        with contention.CallWaits() as waits:
+            began, cpu_began = _clock(), time.process_time_ns()
+            beat = began
+            for index in range(offset, offset + request.calls):
+                run = runs[index % len(runs)]
+                if idle_s:
+                    time.sleep(idle_s)
+                start = _clock()
+                run()
+                end = _clock()
+                times.append(end - start)
+                waits.after(end - start)
+                if end - beat > callers.HEARTBEAT_NS:
+                    self._heartbeat()
+                    beat = end
+                if stop_ns and end - began > stop_ns:
+                    break
+            cpu_ns = time.process_time_ns() - cpu_began
         never_slept = sleeps is not None and sleeps == host.sleeps()
         lost_ns = max(0, end - began - cpu_ns) if never_slept else 0
-        return messages.Turn(times[discard:], cpu_ns, lost_ns, began, end)
+        taken_ns = taken.so_far_ns(end - began, cpu_ns) if taken else 0
+        return messages.Turn(times, cpu_ns, lost_ns, began, end, waits_ns=waits.waits_ns, taken_ns=taken_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:
         return callers.serve([call.run for call in self._calls], request, self._heartbeat)

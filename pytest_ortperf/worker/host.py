@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _SYNCHRONIZE = 0x00100000
@@ -73,12 +74,23 @@ def pin_new_threads(earlier: set[int], cores: list[int], each: bool = True) -> i
     return len(threads)
 
 
-def _read(path: str) -> str:
+def read(path: str | Path) -> str:
     try:
         with open(path, errors="replace") as file:
             return file.read()
     except OSError:
         return ""
+
+
+def cgroup_folders(controller: str, root: Path) -> list[Path]:
+    """This process's control groups and their ancestors: a limit on any of them binds."""
+    folders = []
+    for line in read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents)]
+    return folders
 
 
 def sleeps(this_thread: bool = False) -> int | None:
@@ -95,9 +107,9 @@ def peak_memory(reset: bool = False) -> int | None:
     if reset:
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
             file.write("5")
-    peak = re.search(r"VmHWM:\s+(\d+)", _read("/proc/self/status"))
+    peak = re.search(r"VmHWM:\s+(\d+)", read("/proc/self/status"))
     if peak:
-        code = re.findall(r"\.so[.\d]*\n(?:.*\n){1,4}?Rss:\s+(\d+)", _read("/proc/self/smaps"))
+        code = re.findall(r"\.so[.\d]*\n(?:.*\n){1,4}?Rss:\s+(\d+)", read("/proc/self/smaps"))
         return (int(peak[1]) - sum(map(int, code))) * 1024
     if sys.platform == "darwin":
         import resource

@@ -6,7 +6,7 @@ The worker may run under an interpreter that has only numpy and onnxruntime, so 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypedDict, TypeVar
 
 R = TypeVar("R")
@@ -240,6 +240,18 @@ class Turn:
     ended_ns: int = 0
     used_one_thread: bool = False
     """Set for a user's code that neither waited nor had another thread work."""
+    waits_ns: list[int] = field(default_factory=list)
+    """How long the calling thread waited for a core in each call, as far as that is known."""
+    taken_ns: int = 0
+    """What all its threads together lost to others, if the request named its cores."""
+
+    def without_waits(self) -> Turn:
+        """As it would have been if a single thread had never waited for its core."""
+        if not (waited := sum(self.waits_ns)):
+            return self
+        times = [time - wait for time, wait in zip(self.times_ns, self.waits_ns)]
+        left = {name: max(0, getattr(self, name) - waited) for name in ("lost_ns", "taken_ns")}
+        return Turn(**{**vars(self), **left, "times_ns": times, "waits_ns": []})
 
 
 @dataclass
@@ -252,6 +264,8 @@ class TimeCalls(Request[Turn]):
     stop_ns: int | None = None
     idle_ns: int = 0
     """A pause before each call."""
+    cores: list[int] | None = None
+    """Those that it runs on, if the reply is to say how much of them others took."""
 
 
 @dataclass

@@ -55,7 +55,7 @@ class Codebase:
         )
 
     def _has_model(self, loaded: LoadedModel) -> bool:
-        """One outside the project and its packages, as in a download cache, has no known place. It counts as changed."""
+        """False for one outside the project and its packages, as in a download cache, whose place isn't known."""
         if loaded.model.path:
             return self.models.in_work_tree(loaded.model) is not None
         paths = (Path(folder, loaded.name) for folder in sys.path if stays_inside(loaded.name))
@@ -63,7 +63,7 @@ class Codebase:
         return found is not None and self.models.is_the_same(ModelRef(loaded.name, found), loaded.model)
 
     def files_beside(self, code: CodeRecord) -> list[str]:
-        """The names of files that the test might use if they were new: conftests, and data like the data that it read."""
+        """The names of files that the test might use if they were new: conftests, and data like what it read."""
         used = [PurePosixPath(name) for name in code.all_files]
         kinds = {(path.parent, path.suffix) for path in used if path.suffix != ".py"}
         above_the_test = PurePosixPath(code.test.partition("::")[0]).parents
