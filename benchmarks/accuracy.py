@@ -30,8 +30,10 @@ ROWS = {
     "+5% at 2%": (42, ["--ort-tolerance=2%"], 0.4, False),
     "stored +50%": (60, ["--ort-method=stored"], 0.4, False),
 }
+# The same for a tolerance of 1%, where 33 layers are the baseline.
+FINE_BASE, FINE_ROWS = 33, {"same cost at 1%": 33, "+3% at 1%": 34}
 WITH_PEER = ("same cost", "+10%")
-SPECIAL_SHARE = 0.2
+SPECIAL_SHARE, FINE_SHARE = 0.2, 0.6
 
 
 def rows_of(row, cases, peer=None):
@@ -46,22 +48,31 @@ def rows_of(row, cases, peer=None):
         }
 
 
-def planted_batch(folder, seed, size, rows, with_peer):
-    def plant(layers, variant):
-        for index in range(size):
-            family = planted.FAMILIES[index % len(planted.FAMILIES)]
-            planted.write(folder / f"models/{family}-{index}.onnx", family, layers, [*seed, index, variant])
+def plant(folder, seed, size, layers, variant):
+    for index in range(size):
+        family = planted.FAMILIES[index % len(planted.FAMILIES)]
+        planted.write(folder / f"models/{family}-{index}.onnx", family, layers, [*seed, index, variant])
 
-    plant(planted.BASE, 0)
+
+def planted_batch(folder, seed, size, rows, with_peer):
+    plant(folder, seed, size, planted.BASE, 0)
     commands.ours(folder, THREADS)
     if with_peer and set(rows) & set(WITH_PEER):
         commands.peer(folder, THREADS, save=True)
     for variant, row in enumerate(rows, 1):
         layers, flags, _, _ = ROWS[row]
         if layers:
-            plant(layers, variant)
+            plant(folder, seed, size, layers, variant)
         cases, _ = commands.ours(folder, THREADS, *flags)
         yield from rows_of(row, cases, commands.peer(folder, THREADS)[0] if with_peer and row in WITH_PEER else None)
+
+
+def fine_batch(folder, seed, size):
+    plant(folder, seed, size, FINE_BASE, 0)
+    commands.ours(folder, THREADS, "--ort-method=replay")
+    for variant, (row, layers) in enumerate(FINE_ROWS.items(), 1):
+        plant(folder, seed, size, layers, variant)
+        yield from rows_of(row, commands.ours(folder, THREADS, "--ort-tolerance=1%")[0])
 
 
 def stalling_batch(folder, seed, size):
@@ -99,8 +110,12 @@ def run(arguments):
                 if row in arguments.rows and index < batches * share and (beside or not busy)
             ]
             makers = {"planted": lambda *common, rows=rows: planted_batch(*common, rows, not arguments.no_peer)}
+            if not rows:
+                makers.clear()
             if index < batches * SPECIAL_SHARE:
                 makers |= {"resaved": resaved_batch} | ({} if busy else {"stalling": stalling_batch})
+            if index < batches * FINE_SHARE and not busy:
+                makers |= {"fine": fine_batch}
             for kind, make in makers.items():
                 if (busy, batch := f"{arguments.seed}-{kind}-{index}") in done or kind in arguments.skip:
                     continue
@@ -140,7 +155,7 @@ def show(results):
         + " |"
     )
     print("|---|" + "--:|" * len(conditions))
-    for name in (*ROWS, "1 in 10 stalls", "re-saved"):
+    for name in (*ROWS, *FINE_ROWS, "1 in 10 stalls", "re-saved"):
         rows = [row for row in results if row["row"] == name]
         line(f"{name}: fails", rows, count("failed"))
         if name in ("+2.5%", "stored +50%"):
@@ -159,7 +174,7 @@ def show(results):
         replayed,
         lambda rows: f"{statistics.median(math.log(row['ratio_high'] / row['ratio_low']) * 50 for row in rows):.1f}%",
     )
-    for name in ("+10%", "+2.5%", "+5% at 2%"):
+    for name in ("+10%", "+2.5%", "+5% at 2%", "+3% at 1%"):
         ratios = {
             family: [row["ratio"] for row in results if (row["row"], row["family"]) == (name, family)]
             for family in planted.FAMILIES
@@ -186,7 +201,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1000, help="seeds below 1000 are for tuning")
     parser.add_argument("--no-peer", action="store_true", help="leave pytest-benchmark out")
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS, metavar="ROW", help="of the planted")
-    parser.add_argument("--skip", nargs="*", default=[], choices=["planted", "stalling", "resaved"])
+    parser.add_argument("--skip", nargs="*", default=[], choices=["planted", "stalling", "resaved", "fine"])
     arguments = parser.parse_args()
     run(arguments)
     show(commands.read_results(arguments.results))

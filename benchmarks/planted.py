@@ -89,6 +89,14 @@ def write(path, family, layers, seed):
     return path
 
 
+def write_product(path, rows, width):
+    """One matrix product, whose load and first call are short enough to show any step that only one side takes."""
+    builder = _Builder(0)
+    onnx.save(
+        builder.model([rows, width], builder.node("MatMul", "x", builder.weight(width, width, fan_in=width))), path
+    )
+
+
 def resave(source, path, seed):
     """The same model with other bytes: every node renamed, and a note added."""
     model, builder = onnx.load(source), _Builder(seed)

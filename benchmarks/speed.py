@@ -1,6 +1,6 @@
 """How long whole commands take, and whether the reported latency is the true one. All as ratios in one run.
 
-python benchmarks/speed.py [commands] [latency] [idle] [scale] [stored]
+python benchmarks/speed.py [commands] [changed] [latency] [idle] [scale] [stored]
 """
 
 import json
@@ -59,6 +59,27 @@ def whole_commands(folder):
             ratios[label].append(commands.ours(project, (1, 2))[1] / theirs)
     for label, values in ratios.items():
         report(f"8 cases, {label}, over pytest-benchmark", values)
+
+
+def left_out(folder):
+    """A fresh checkout, as in CI, has no cache, so every model is read to its end."""
+    empty = commands.new_project(folder / "empty")
+    (empty / "test_empty.py").write_text("".join(f"def test_{index}(): pass\n" for index in range(100)))
+    for family in ("loop", "matrix"):
+        project = commands.new_project(folder / family)
+        for index in range(100):
+            size = planted.write(project / f"models/{index}.onnx", family, 40, index).stat().st_size
+        flags = ["--ort-model=models", "--ort-threads=1", "--ort-changed"]
+        commands.pytest(project, *flags)
+        ratios = {"with a cache": [], "with none": []}
+        for label in [*["with a cache"] * 15, *["with none"] * 15]:
+            if label == "with none":
+                shutil.rmtree(project / ".cache", ignore_errors=True)
+            done, seconds = commands.pytest(project, *flags)
+            assert "100 cases unchanged" in done.stdout, done.stdout
+            ratios[label].append(seconds / commands.pytest(empty)[1])
+        for label, values in ratios.items():
+            report(f"100 unchanged models of {size / 1e6:.2f} MB, {label}, over 100 empty tests", values)
 
 
 def latency(folder):
@@ -131,7 +152,14 @@ def stored(folder):
         )
 
 
-PARTS = {"commands": whole_commands, "latency": latency, "idle": idle, "scale": scale, "stored": stored}
+PARTS = {
+    "commands": whole_commands,
+    "changed": left_out,
+    "latency": latency,
+    "idle": idle,
+    "scale": scale,
+    "stored": stored,
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -2,7 +2,7 @@
 
 import re
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -99,6 +99,11 @@ class MachineSlower(Reason, frozen=True):
     """Of the reference workload that slowed most, as a ratio."""
 
 
+class MachineBusy(Reason, frozen=True):
+    taken: float
+    """The share of the runs' time that went to others."""
+
+
 class MachineFaster(Reason, frozen=True):
     hidden_slowdown: float
     """The ratio that the machine's gain could be hiding."""
@@ -110,6 +115,20 @@ class Ratio(NamedTuple):
     value: float
     low: float | None = None
     high: float | None = None
+
+
+class TimesCompared(Struct, frozen=True):
+    """The two times behind a ratio against stored times, which is `new_ms / old_ms / machine`."""
+
+    of: Literal["fastest call", "typical run"]
+    old_ms: float
+    new_ms: float
+    machine: float = 1.0
+    """How much slower the reference workloads are, where that was allowed for."""
+
+    @property
+    def ratio(self) -> float:
+        return self.new_ms / self.old_ms / self.machine
 
 
 class FeedRatio(NamedTuple):
@@ -144,6 +163,7 @@ class Answer(Struct, frozen=True):
     is_improvement: bool = False
     is_allowed: bool = False
     """It failed, but not by more than the check's allowance."""
+    times: TimesCompared | None = None
 
 
 def not_made(check: Check, reason: Reason) -> Answer:

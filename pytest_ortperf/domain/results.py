@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
+from pytest_ortperf.domain.checks import TimesCompared
 from pytest_ortperf.domain.code_causes import FunctionTimes, PartTimes
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.model_causes import NodeTimes, OperatorTimes
@@ -27,6 +28,7 @@ class Comparison(_Reported, frozen=True, kw_only=True):
     tolerance: Annotated[float, Meta(ge=0, lt=1e30)] | None = None
     verdict: Verdict | None = None
     """None for a metric that isn't gated."""
+    times: TimesCompared | None = None
 
 
 class FeedResult(_Reported, frozen=True, kw_only=True):

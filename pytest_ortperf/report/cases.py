@@ -84,6 +84,7 @@ def _comparison(ratio: Ratio, answer: Answer | None) -> Comparison:
         high=ratio.high and rounded(ratio.high),
         tolerance=answer.check.limit if answer else None,
         verdict=(Verdict.IMPROVED if answer.is_improvement else _VERDICTS.get(answer.state)) if answer else None,
+        times=answer.times if answer else None,
     )
 
 

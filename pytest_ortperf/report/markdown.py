@@ -65,7 +65,7 @@ def render(report: Report) -> str:
     room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes]).encode())
     shown_details = _within(details, room // 2)
     rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))
-    table = ["| case | verdict | median | change | method |", "|---|---|--:|--:|---|", *rows]
+    table = ["| case | verdict | latency | change | method |", "|---|---|--:|--:|---|", *rows]
     parts = [*head, "\n".join(table) if rows else ""]
     if len(rows) < len(cases) or len(shown_details) < len(details):
         parts.append(

@@ -10,7 +10,7 @@ from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, Sta
 from pytest_ortperf.domain.evidence import OutputDifference
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, MEMORIES, Metric
 from pytest_ortperf.domain.notes import ContextChanged
-from pytest_ortperf.domain.units import format_change, format_fraction
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
 from pytest_ortperf.domain.verdicts import Judgement, Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of
@@ -18,6 +18,7 @@ from pytest_ortperf.judge.stored import WATCH_S
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
 from pytest_ortperf.report.changes import describe_changes, describe_difference
 from pytest_ortperf.report.notes import describe_not_made
+from pytest_ortperf.report.phrases import machine_text
 
 _NOTHING_COMPARED = "Nothing was compared"
 # A profile of calls says nothing about these.
@@ -114,7 +115,10 @@ def _figure(answer: Answer, judgement: Judgement | None = None) -> str:
     label = _label(answer.check.metric)
     if answer.check.metric is Metric.FEED and judgement:
         label = f"latency with {judgement.feeds[answer.check.against][0].label}"
-    return f"{label} {format_change(*answer.found)} (limit {format_fraction(answer.check.limit)})"
+    limit = f"limit {format_fraction(answer.check.limit)}"
+    if times := answer.times:
+        limit += f"; {times.of} {format_ms(times.old_ms)} -> {format_ms(times.new_ms)}{machine_text(times)}"
+    return f"{label} {format_change(*answer.found)} ({limit})"
 
 
 def _figures(answers: Sequence[Answer], judgement: Judgement) -> str:
@@ -229,6 +233,11 @@ def _undecided(answers: Sequence[Answer], method: Method, judgement: Judgement) 
             return (
                 f"The limit on {first.check.metric} is undecided: it needs {CALLS_TO_GATE[first.check.metric]} calls "
                 "in a process, and --ort-max-time leaves too few. Raise it, or gate a lower percentile."
+            )
+        case checks.MachineBusy(taken), _:
+            return (
+                f"Not judged: other work on this machine took {taken:.0%} of its time, which could explain why "
+                f"{_label(first.check.metric)} is over its limit. Run it again when the machine is quieter."
             )
         case _, float(figure):
             metric = first.check.metric

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pytest_ortperf.domain.checks import TimesCompared
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import counted
@@ -41,14 +42,28 @@ def change_text(case: CaseResult) -> str:
     return "" if case.ratio is None else format_change(case.ratio, case.ratio_low, case.ratio_high)
 
 
+def _times_compared(case: CaseResult) -> TimesCompared | None:
+    return latency.times if (latency := case.comparisons.get(Metric.MEDIAN)) else None
+
+
 def latency_text(case: CaseResult, like: float | None = None) -> str:
+    """The median, unless the change beside it is that of another time."""
+    if times := _times_compared(case):
+        return format_ms(times.new_ms, like)
     return format_ms(case.latency_ms.median, like) if case.latency_ms else ""
+
+
+def machine_text(times: TimesCompared) -> str:
+    pace = f"{times.machine:.2f} times slower" if times.machine > 1 else f"{1 / times.machine:.2f} times faster"
+    return f", allowing for a machine {pace}" if times.machine != 1 else ""
 
 
 def method_text(case: CaseResult) -> str:
     if case.method is Method.NONE:
         return "nothing compared" if case.latency_ms else ""
     how = "replayed" if case.method is Method.REPLAY else "stored times"
+    if times := _times_compared(case):
+        how += f": {times.of} was {format_ms(times.old_ms)}{machine_text(times)}"
     latency = case.comparisons.get(Metric.MEDIAN)
     return f"limit {format_fraction(latency.tolerance)}, {how}" if latency and latency.tolerance is not None else how
 

@@ -29,7 +29,7 @@ function intervalBar(one) {
 const table = sortableTable([
   { name: "case", cell: (one) => one.title, key: (one) => one.title },
   { name: "verdict", cell: (one) => element("span", { className: tone(one) }, one.verdict_text), key: (one) => cases.indexOf(one) },
-  { name: "median", figure: true, cell: (one) => one.latency_text, key: median },
+  { name: "latency", figure: true, cell: (one) => one.latency_text, key: median },
   { name: "change", figure: true, cell: (one) => one.change_text, key: (one) => one.ratio },
   { name: "interval and limit", cell: intervalBar, key: (one) => one.ratio_low },
   { name: "method", cell: (one) => one.method_text, key: (one) => one.method_text },
