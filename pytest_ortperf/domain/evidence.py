@@ -5,13 +5,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, TAILS, Figures, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, LATENCIES, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.records import Placement, TypicalRun
 from pytest_ortperf.domain.statistics import quantile
 
 if TYPE_CHECKING:
     from pytest_ortperf.domain.checks import Against
     from pytest_ortperf.domain.notes import Note
+
+
+# These keep a delay finite.
+_LARGEST_SHARE = 0.95
+_MOST_CORES_COUNTED = 64
+
+
+class Contention(NamedTuple):
+    """Time that a run's threads wanted, and that went to other processes, a CPU quota or the hypervisor."""
+
+    share: float = 0.0
+    """Of the time of the run's cores."""
+    share_in_calls: float = 0.0
+    """The part of that which couldn't be taken out of the calls' times."""
+    cores: int = 1
+
+    def delay(self, metric: Metric) -> float:
+        """How many times worse this can have made the metric.
+
+        Threads wait for each other, so at worst they get on only while every one of them has its core. For two
+        threads that each lost 75%, that gives 16. The largest delay seen under such a load was 10.
+        """
+        if metric in (*MEMORIES, Metric.SIZE):
+            return 1.0
+        share = self.share_in_calls if metric in LATENCIES else self.share
+        return (1 - min(share, _LARGEST_SHARE)) ** -min(self.cores, _MOST_CORES_COUNTED)
 
 
 @dataclass(frozen=True)
@@ -27,8 +53,7 @@ class Run:
     notes: Sequence["Note"] = ()
     parts_ms: Mapping[str, float] = field(default_factory=dict)
     """The time of a call in each part that it ran, by its label."""
-    taken: float = 0.0
-    """The time that its threads together lost to others, as a share of its own length."""
+    contention: Contention = Contention()  # noqa: RUF009 (it is immutable)
 
     @property
     def fastest_ms(self) -> float:
@@ -41,6 +66,8 @@ class ReferenceReading(NamedTuple):
     fastest_ms: float
     compute_ms: float
     memory_ms: float
+    delay: float = 1.0
+    """How many times longer others can have made that call."""
 
 
 class PairScore(NamedTuple):
@@ -127,6 +154,11 @@ def best_of(runs: Sequence[Run], metric: Metric) -> float | None:
     runs = [run for run in runs if can_gate(metric, run)]
     values = [figures[metric] for run in runs if metric in (figures := summarise([run]))]
     return max(values, default=None) if metric.more_is_better else min(values, default=None)
+
+
+def usual_contention(runs: Sequence[Run]) -> Contention:
+    """That of the middle run. So where it is small, most of the runs were undisturbed."""
+    return sorted(run.contention for run in runs)[len(runs) // 2]
 
 
 RUNS_FOR_A_TYPICAL_ONE = 3

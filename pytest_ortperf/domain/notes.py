@@ -157,6 +157,11 @@ class FasterThanStored(Note, frozen=True):
     pass
 
 
+class RecordedWhileBusy(Note, frozen=True):
+    taken: float
+    """The share of the runs' time that went to others."""
+
+
 class AllowedForTheMachine(Note, frozen=True):
     references_use_onnxruntime: bool
 

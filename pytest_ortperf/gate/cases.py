@@ -12,9 +12,9 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable
-from pytest_ortperf.domain.evidence import Evidence
+from pytest_ortperf.domain.evidence import Evidence, usual_contention
 from pytest_ortperf.domain.explanations import Explanation
-from pytest_ortperf.domain.metrics import Figures
+from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.traces import SessionTrace
@@ -35,6 +35,9 @@ from pytest_ortperf.measure.outputs import read_outputs
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.target import Comparable, Target
+
+# Times that may be this much too long would hide a slowdown of twice the default tolerance.
+_HIDES_A_SLOWDOWN = 1.5
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,8 @@ def _conclude(
         remarks = [
             note for note in remarks if not isinstance(note, notes.FasterThanStored | notes.StoredForOtherValues)
         ]
+    if write and (busy := usual_contention(evidence.runs)).delay(Metric.MIN) > _HIDES_A_SLOWDOWN:
+        remarks.append(notes.RecordedWhileBusy(busy.share))
     remarks += [note for run in evidence.runs for note in run.notes]
     if plan.stored and (drift := list(differences(records.stored_context(plan.stored), context))):
         remarks.append(notes.ContextChanged(drift))

@@ -56,14 +56,6 @@ _NOT_FROM_TURNS = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES)
 # Keeps the bounds of an interval from one or two pairs finite.
 _LARGEST_LOG = 20.0
 
-# Once the verdict is sure, a few more pairs may be spent on making the reported interval this narrow.
-_WANTED_HALF_WIDTH = 0.03
-_NARROWING_S = 4.0
-_NARROWING_PAIRS = 5
-# Beyond this ratio the exact figure matters less, and the wanted width grows by 0.3 for each further such step.
-_PLAINLY_DIFFERENT = math.log(1.5)
-_WIDTH_PER_STEP = 0.3
-
 
 def _weight(pair: PairScore) -> float:
     """Weigh a pair by how well its turns agreed: noisy pairs count for less.
@@ -192,14 +184,13 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
         return False
     if State.FAILED not in at_limits and any(_a_feed_is_in_doubt(check, pairs) for check in checks):
         return False
-    if _errors_are_known(pairs):  # such pairs are slow to start, so none is spent on narrowing
-        is_plain = all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
-        # A slow process would have slowed its usual calls along with a decoder's prompt.
-        is_plain |= bool(pairs[0].decoding) and all(
-            _state(one.metric, pairs, one.limit) is State.PASSED for one in checks if one.metric not in DECODING
-        )
-        return State.FAILED not in at_limits or is_plain or len(pairs) >= _LEAST_PAIRS_TO_FAIL
-    return _is_narrow(pairs) or replay.elapsed_s >= _NARROWING_S or len(pairs) >= _NARROWING_PAIRS
+    if State.FAILED not in at_limits or len(pairs) >= _LEAST_PAIRS_TO_FAIL:
+        return True
+    # A slow process would have slowed its usual calls along with a decoder's prompt.
+    is_only_decoding = bool(pairs[0].decoding) and all(
+        _state(one.metric, pairs, one.limit) is State.PASSED for one in checks if one.metric not in DECODING
+    )
+    return is_only_decoding or all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
 
 
 def _a_feed_is_in_doubt(check: Check, pairs: Sequence[PairScore]) -> bool:
@@ -216,9 +207,3 @@ def _is_out_of_time(plan: Plan, replay: Replay) -> bool:
         return replay.elapsed_s >= plan.max_time_s / replays
     least = _LEAST_PAIRS_OF_A_DECODER if replay.pairs[0].decoding else _LEAST_PAIRS_BY_DEFAULT
     return replay.elapsed_s >= DEFAULT_MAX_TIME_S and len(replay.pairs) >= least
-
-
-def _is_narrow(pairs: Sequence[PairScore]) -> bool:
-    median = _interval(Metric.MEDIAN, pairs, _CONFIDENCE)
-    steps_beyond = max(0, abs(median.estimate) / _PLAINLY_DIFFERENT - 1)
-    return median.half_width <= _WANTED_HALF_WIDTH + _WIDTH_PER_STEP * steps_beyond

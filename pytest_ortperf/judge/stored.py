@@ -5,22 +5,28 @@ long. Times recorded while the machine was slow would hide a slowdown from that,
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pytest_ortperf.domain import checks
-from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, Reason, State, not_made
+from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, Reason, State, TimesCompared, not_made
 from pytest_ortperf.domain.evidence import (
     RUNS_FOR_A_TYPICAL_ONE,
+    Contention,
     Evidence,
     ReferenceReading,
     best_of,
     summarise,
     typical_run,
+    usual_contention,
 )
 from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry, ReferenceTimes, TypicalRun
+from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
 
@@ -28,6 +34,11 @@ from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
 WATCH_S = 12.0
 _WATCH_RUNS = 8
 _LEAST_RUNS = 3
+# Where the recipe has changed, one run passes a case only within this share of the tolerance, in logs. The rest
+# of the tolerance is approached as runs add up. In recorded runs, this cut the misses of +50% from 15% to 5%.
+_SURE_AT_ONCE = 0.6
+# Others delay a run by this much or more only on a host that is overloaded. Waiting rarely ends that.
+_OVERLOADED = 2.0
 # Noise slows a shared machine up to twofold. A case that is this many times over its limit needs no long watch.
 _BEYOND_NOISE = 3.0
 # The shared cache is free only for moments. A long watch meets one that the model's own runs may have missed,
@@ -78,10 +89,11 @@ def _typical(readings: Sequence[ReferenceReading], stored: TypicalRun) -> _Typic
         now = typical_run(some)
         return sorted([now.over_compute / stored.over_compute, now.over_memory / stored.over_memory])
 
-    least, most = by_references(readings)
+    undelayed = [one._replace(fastest_ms=one.fastest_ms / one.delay) for one in readings]
     # Something that the references can't feel may have slowed most of the runs, and be over now.
-    lately = max(by_references([one])[0] for one in readings[-RUNS_FOR_A_TYPICAL_ONE:])
-    return _Typical(typical_run(readings).min_ms / stored.min_ms, min(least, lately), most)
+    lately = max(by_references([one])[0] for one in undelayed[-RUNS_FOR_A_TYPICAL_ONE:])
+    at_least = min(by_references(undelayed)[0], lately)
+    return _Typical(typical_run(undelayed).min_ms / stored.min_ms, at_least, by_references(readings)[1])
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,7 @@ class _Comparison:
     typical: _Typical
     runs: int
     watched_s: float
+    contention: Contention
 
     @classmethod
     def of(cls, plan: Plan, evidence: Evidence) -> "_Comparison":
@@ -111,7 +124,8 @@ class _Comparison:
             over_limit.discard(Metric.MEMORY)
         shifts = _machine_shifts(evidence.readings, reference) if reference else (1.0,)
         typical = _typical(evidence.readings, reference.typical) if reference and reference.typical else _Typical()
-        return cls(ratios, tolerances, over_limit, shifts, typical, len(evidence.runs), evidence.watched_s)
+        contention = usual_contention(evidence.runs)
+        return cls(ratios, tolerances, over_limit, shifts, typical, len(evidence.runs), evidence.watched_s, contention)
 
     @property
     def limit(self) -> float:
@@ -122,9 +136,21 @@ class _Comparison:
     def machine_slowdown(self) -> float:
         return max(1, *self.machine_shifts)
 
+    def excuse(self, metric: Metric) -> float:
+        """How many times worse the machine's speed and its other work can have made the metric."""
+        return 1 if metric in MEMORIES else self.machine_slowdown * self.contention.delay(metric)
+
     @property
     def looks_fine(self) -> bool:
         return not self.over_limit and self.typical.at_least <= self.limit
+
+    @property
+    def is_too_busy_to_tell(self) -> bool:
+        return (
+            self.runs >= _LEAST_RUNS
+            and self.contention.delay(Metric.MEDIAN) >= _OVERLOADED
+            and not any(map(self.is_beyond_the_machine, self.over_limit))
+        )
 
     @property
     def slowed_only_with_the_machine(self) -> bool:
@@ -132,7 +158,7 @@ class _Comparison:
 
     @property
     def is_watched_enough(self) -> bool:
-        far_over = self.ratios[Metric.MEDIAN] > self.limit * self.machine_slowdown * _BEYOND_NOISE
+        far_over = self.ratios[Metric.MEDIAN] > self.limit * self.excuse(Metric.MEDIAN) * _BEYOND_NOISE
         if far_over or (self.over_limit and self.over_limit <= set(MEMORIES)):
             return self.runs >= _LEAST_RUNS
         least_runs = _WATCH_RUNS if self.watched_s < DEFAULT_MAX_TIME_S else _LEAST_RUNS
@@ -141,8 +167,7 @@ class _Comparison:
     def is_beyond_the_machine(self, metric: Metric) -> bool:
         """Whether the metric is worse than its tolerance by more than the machine has slowed."""
         ratio = self.ratios[metric]
-        excused = 1 if metric in MEMORIES else self.machine_slowdown
-        return metric in self.over_limit and max(ratio, 1 / ratio) / excused > 1 + self.tolerances[metric]
+        return metric in self.over_limit and max(ratio, 1 / ratio) / self.excuse(metric) > 1 + self.tolerances[metric]
 
 
 def is_settled(plan: Plan, evidence: Evidence) -> bool:
@@ -150,7 +175,26 @@ def is_settled(plan: Plan, evidence: Evidence) -> bool:
         return False
     found = _Comparison.of(plan, evidence)
     out_of_time = plan.max_time_s is not None and found.watched_s >= plan.max_time_s and found.runs >= _LEAST_RUNS
-    return found.looks_fine or found.slowed_only_with_the_machine or found.is_watched_enough or out_of_time
+    if found.is_watched_enough or out_of_time:
+        return True
+    passes = found.looks_fine or found.slowed_only_with_the_machine
+    # Where something has changed, a slowdown is likely enough to be worth further runs, and a wait for a quiet moment.
+    if plan.changes:
+        return passes and _is_surely_fine(plan, evidence, found.limit)
+    return passes or found.is_too_busy_to_tell
+
+
+def _is_surely_fine(plan: Plan, evidence: Evidence, limit: float) -> bool:
+    """A run's fastest call may have met a faster moment than the references did. Its median shows that."""
+    entry = plan.stored
+    if not (entry and entry.reference and (typical := entry.reference.typical)):
+        return True
+    usual_gap = max(1, entry.metrics[Metric.MEDIAN.field] / typical.min_ms)
+    steady = [
+        reading._replace(fastest_ms=max(reading.fastest_ms, statistics.median(run.times_ns) / 1e6 / usual_gap))
+        for reading, run in zip(evidence.readings, evidence.runs, strict=True)
+    ]
+    return _typical(steady, typical).at_most <= limit ** (1 - (1 - _SURE_AT_ONCE) / math.sqrt(len(steady)))
 
 
 def slowed_only_with_the_machine(plan: Plan, evidence: Evidence) -> bool:
@@ -166,35 +210,50 @@ def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if metric not in found.ratios:
         return not_made(check, checks.NotStored() if best_of(evidence.runs, metric) else checks.NotMeasurable())
     if metric is Metric.MEDIAN:
-        return _answer_for_latency(check, found)
+        assert plan.stored is not None
+        return _answer_for_latency(check, found, evidence, plan.stored)
     ratio = found.ratios[metric]
     if found.is_beyond_the_machine(metric):
         return _slower(check, ratio, found)
     if metric in found.over_limit:
-        return _undecided(check, ratio, checks.MachineSlower(found.machine_slowdown))
+        return _undecided(check, ratio, _what_could_explain(metric, found))
     return Answer(check, State.PASSED, found=Ratio(ratio))
 
 
-def _answer_for_latency(check: Check, found: _Comparison) -> Answer:
+def _answer_for_latency(check: Check, found: _Comparison, evidence: Evidence, entry: MachineEntry) -> Answer:
     fastest, typical = found.ratios[Metric.MEDIAN], found.typical
+    was_fastest_ms = entry.metrics[Metric.MIN.field]
+    fastest_calls = TimesCompared("fastest call", was_fastest_ms, rounded(was_fastest_ms * fastest))
+
+    def typical_runs(ratio: float) -> TimesCompared:
+        assert entry.reference and entry.reference.typical
+        old_ms, new_ms = entry.reference.typical.min_ms, typical_run(evidence.readings).min_ms
+        return TimesCompared("typical run", old_ms, rounded(new_ms), rounded(new_ms / old_ms / ratio))
+
     if found.slowed_only_with_the_machine:
-        return Answer(check, State.PASSED, found=Ratio(typical.at_most))
+        return Answer(check, State.PASSED, found=Ratio(typical.at_most), times=typical_runs(typical.at_most))
     if found.is_beyond_the_machine(Metric.MEDIAN):
-        return _slower(check, fastest, found)
+        return replace(_slower(check, fastest, found), times=fastest_calls)
     if (by_typical_run := min(typical.by_clock, typical.at_least)) > found.limit:
-        return _slower(check, by_typical_run, found)
+        return replace(_slower(check, by_typical_run, found), times=typical_runs(by_typical_run))
     if Metric.MEDIAN in found.over_limit:
-        return _undecided(check, fastest, checks.MachineSlower(found.machine_slowdown))
+        return replace(_undecided(check, fastest, _what_could_explain(Metric.MEDIAN, found)), times=fastest_calls)
     if typical.at_least > found.limit:
-        return _undecided(check, fastest, checks.MachineFaster(typical.at_least))
+        return replace(_undecided(check, fastest, checks.MachineFaster(typical.at_least)), times=fastest_calls)
     is_improvement = fastest < min(1, *found.machine_shifts) / found.limit
-    return Answer(check, State.PASSED, found=Ratio(fastest), is_improvement=is_improvement)
+    return Answer(check, State.PASSED, found=Ratio(fastest), is_improvement=is_improvement, times=fastest_calls)
+
+
+def _what_could_explain(metric: Metric, found: _Comparison) -> Reason:
+    if found.contention.delay(metric) > found.machine_slowdown:
+        return checks.MachineBusy(found.contention.share)
+    return checks.MachineSlower(found.machine_slowdown)
 
 
 def _slower(check: Check, ratio: float, found: _Comparison) -> Answer:
     if not found.is_watched_enough:
         return _undecided(check, ratio, checks.OutOfTime())
-    excused = 1 if check.metric in MEMORIES else found.machine_slowdown
+    excused = found.excuse(check.metric)
     own_ratio = ratio * excused if check.metric.more_is_better else ratio / excused
     is_allowed = check.allowance is not None and check.metric.worsening(own_ratio) <= check.allowance
     return Answer(check, State.FAILED, found=Ratio(ratio), is_allowed=is_allowed)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pytest_ortperf.config.rules import Rules
@@ -28,6 +28,8 @@ _SERVE_NS = 100_000_000
 # A percentile that isn't gated is still measured if its calls take no longer than this.
 _LONGEST_FOR_A_TAIL_NS = {Metric.P90: 8e8, Metric.P95: 4e8, Metric.P99: 2e8}
 _MOST_CALLS = 20_000
+# Models with 3 MB of weights were 0% to 4% slower in turns than alone. One with 20 MB was 14% to 37% slower.
+_FITS_IN_THE_CACHE_TWICE = 12e6
 # However little time is left, a gated percentile gets its calls if they take no longer than this.
 _LEAST_TAIL_S = 1.0
 # Calls after a pause vary far more. So many are made, if they take no longer than this.
@@ -42,10 +44,11 @@ class Needs:
     callers: int | None = None
     tail_s: float = math.inf
     """How long one process may spend on the calls that a percentile needs."""
+    has_budgets: bool = False
 
     @classmethod
     def of(cls, rules: Rules) -> "Needs":
-        return cls(rules.watched, rules.callers, rules.max_time or math.inf)
+        return cls(rules.watched, rules.callers, rules.max_time or math.inf, bool(rules.budget))
 
     def least_calls(self, call_ns: float) -> int:
         """For the highest gated percentile that there is time for."""
@@ -81,17 +84,23 @@ def finish_alone(
     long: bool = True,
     idle_gpu: Reading | None = None,
     outputs: OutputFile | None = None,
+    in_turns_ns: Sequence[int] = (),
 ) -> Run:
-    """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap."""
+    """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap.
+
+    `in_turns_ns` are calls that it made beside another side. They count where running alone would show the same.
+    """
     subject = side.subject
     figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
     if side.first_ns:
         figures[Metric.FIRST_RUN] = side.first_ns[0] / 1e6
     if side.is_very_slow and side.first_ns and not needs.least_calls(side.call_ns):
-        times, taken = side.first_ns, 0.0
+        times, contention = side.first_ns, side.first_contention
     else:
-        turn = side.run_alone(_call_count(side, needs, long), discard=int(_SETTLE_NS / side.call_ns))
-        times, taken = turn.times_ns, turn.taken_ns / max(1, turn.ended_ns - turn.began_ns)
+        earlier = list(in_turns_ns) if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
+        calls = max(_call_count(side, needs, long) - len(earlier), subject.feed_count)
+        turn, contention = side.run_alone(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
+        times = earlier + turn.times_ns
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     remarks: list[notes.Note] = []
     if subject.gpu:
@@ -116,7 +125,15 @@ def finish_alone(
             else:
                 if part.metric in DECODING:
                     figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
-    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms, taken)
+    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms, contention)
+
+
+def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
+    """A limit on a time is always held against calls made alone."""
+    if needs.has_budgets or side.subject.provider.is_accelerator or not side.subject.only_computes:
+        return False
+    memory = side.ask(ReadMemory()).bytes
+    return memory is not None and memory <= _FITS_IN_THE_CACHE_TWICE
 
 
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:

@@ -15,7 +15,7 @@ from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.growth import memory_growth
 from pytest_ortperf.measure.parts import Parts, with_parts
-from pytest_ortperf.measure.scores import Sample, by_label, score, with_error
+from pytest_ortperf.measure.scores import Sample, by_label, samples_of, score, with_error
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
@@ -28,7 +28,9 @@ _WANTED_ERROR = 0.0125
 _WANTED_SHARE = 0.1
 # They take turns for as long as they took to start, or for this long.
 _LEAST_TURNS_S = 0.75
+# With fewer rounds, a pair's turns say too little about its error. A model's calls vary less than code's.
 _LEAST_ROUNDS_FOR_AN_ERROR = 8
+_LEAST_ROUNDS_OF_A_MODEL = 6
 # With a start this long and parts to time, the usual five pairs or more would take most of the default time.
 _COSTLY_START_S = 2.0
 
@@ -50,9 +52,11 @@ class Pairs:
         self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened = 0
         self._are_costly = new.starts_slowly
-        """Then each pair also works out its own error, so that fewer pairs are needed."""
+        """Then each part of a pair also works out its own error, so that fewer pairs are needed."""
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
+        self._new_calls_ns: list[int] = []
+        """From the turns so far, where they were like calls of a run alone."""
         self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
         """A device counts its memory as a whole, and may be too small for both sides."""
         self.clash: WorkerError | None = None
@@ -99,6 +103,7 @@ class Pairs:
         turns = self._take_turns(list(sides.values()), start_s)
         figures = self._other_figures(list(sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
+        self._new_calls_ns += samples[self._new].calls_as_if_alone_ns()
 
         def new_side_alone(needs: Needs) -> Run:
             if self._new.may_clash:  # both have ended
@@ -107,7 +112,7 @@ class Pairs:
             sides[self._new].resume()
             if self._new.parts:
                 sides[self._new].switch_back()
-            return alone.finish_alone(machine.gpus, sides[self._new], needs)
+            return alone.finish_alone(machine.gpus, sides[self._new], needs, in_turns_ns=self._new_calls_ns)
 
         pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
         return self._pair(samples, self.parts.in_turns(list(sides.values()), pace, self._are_costly), new_side_alone)
@@ -129,13 +134,13 @@ class Pairs:
 
     def _start(self, side: Side) -> None:
         subject = side.subject
-        memory = subject is self._new or Metric.MEMORY in self._needs.metrics
+        # Only the new side's memory is always wanted. But reading it speeds up the load that follows, so both do.
         if subject in self._very_slow and Metric.FIRST_RUN not in self._needs.metrics:
             # Its first call is as good as any, so it is kept for the turns.
-            side.load(memory)
+            side.load(memory=True)
             side.call_ns, side.first_ns = self._very_slow[subject].call_ns, self._very_slow[subject].first_ns
         else:
-            side.start(self._outputs.get(subject), memory)
+            side.start(self._outputs.get(subject), memory=True)
         if side.is_very_slow:
             self._very_slow[subject] = side
 
@@ -199,16 +204,12 @@ class Pairs:
         """`samples` is in the order of the turns."""
         new = samples[self._new]
         found = score(samples[self._old], new, next(iter(samples)) is self._new, self._needs.metrics)
-        is_known = self._are_costly and len(new.turns) >= _LEAST_ROUNDS_FOR_AN_ERROR
+        # How much two processes differ by themselves has been measured only on the CPU.
+        is_measured = self._are_costly or not self._new.provider.is_accelerator
+        least_rounds = _LEAST_ROUNDS_FOR_AN_ERROR if self._are_costly else _LEAST_ROUNDS_OF_A_MODEL
+        is_known = is_measured and len(new.turns) >= least_rounds
         return with_error(found, len(new.turns)) if is_known else found
 
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
-    # Time that others took is taken off both sides or neither, or a busy machine would favour one.
-    single_threaded = all(map(Side.is_single_threaded, sides, turns))
-    if single_threaded:
-        turns = [[turn.without_waits() for turn in own] for own in turns]
-    return {
-        side.subject: Sample(own, figures.get(side, {}), side.subject.feed_count, single_threaded)
-        for side, own in zip(sides, turns, strict=True)
-    }
+    return dict(zip((side.subject for side in sides), samples_of(sides, turns, figures), strict=True))

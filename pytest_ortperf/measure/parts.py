@@ -7,7 +7,7 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import DifferentWork, RunError
 from pytest_ortperf.domain.evidence import PairScore, Run
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.measure.scores import Sample, score, with_error
+from pytest_ortperf.measure.scores import samples_of, score, with_error
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject
 from pytest_ortperf.measure.turns import Pace, take_turns
@@ -60,7 +60,7 @@ class Parts:
             if errors:
                 self._drop(label, errors)
                 continue
-            samples = {side.subject: Sample(own, {}) for side, own in zip(sides, turns, strict=True)}
+            samples = dict(zip((side.subject for side in sides), samples_of(switched, turns, {}), strict=True))
             found = score(samples[self._old], samples[self._new], new_began=sides[0].subject is self._new)
             is_known = knows_errors and len(turns[0]) >= _LEAST_ROUNDS_FOR_AN_ERROR
             yield parts[self._new], with_error(found, len(turns[0])) if is_known else found

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pytest_ortperf.domain.evidence import ReferenceReading, Run
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.environments.machine import Machine
@@ -40,4 +41,5 @@ class References:
         with lease(machine.leases, subject, prefer=run.cores) as cores:
             request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes, self.library)
             times = machine.reference_worker(subject.runtime).ask(request, START_TIMEOUT_S)
-        return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6)
+        delay = run.contention.delay(Metric.MIN)
+        return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6, delay)

@@ -2,16 +2,24 @@
 
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_ortperf.domain.evidence import PairScore, fastest_ns
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.statistics import middle_mean, quantile
+from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.worker.messages import Turn
 
 # Keeps a weight finite when turns agree exactly.
 _LEAST_SPREAD = 0.001
+# Once others take this share of the time of several threads, the scheduler's ticks set the length of each call.
+# Turns can then agree closely on a wrong ratio. The ratio of the means is the better score, and has this error.
+# Both figures are from 230 pairs of the same cost, under four loads (benchmarks/crowd.py).
+_CROWDED_SHARE = 0.3
+_CROWDED_ERROR = 0.11
+# A turn's first call refills the core's own caches. For models of a few milliseconds, that adds 1% to 4%.
+_FIRST_CALL_IS_AS_FAST = 1.06
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class Sample:
     figures: Figures
     feed_count: int = 1
     single_threaded: bool = False
+    is_crowded: bool = False
+    """Its threads lost much of their time to other processes."""
 
     def _unhindered_ns(self, turn: Turn) -> float:
         """A turn's time, less what another process took. With more threads, that can't be told."""
@@ -51,13 +61,39 @@ class Sample:
             Turn([turn.times_ns[start + index] for start in starts for index in indices])
             for turn, starts in zip(self.turns, cycles, strict=True)
         ]
-        return Sample(turns, {}, len(indices))
+        return Sample(turns, {}, len(indices), is_crowded=self.is_crowded)
 
     def mean_ns(self) -> float:
         return sum(map(self._unhindered_ns, self.turns)) / self.call_count
 
+    def calls_as_if_alone_ns(self) -> list[int]:
+        """All its calls; or none, if the other side or other processes have slowed some."""
+        firsts = [turn.times_ns[0] / later[0] for turn in self.turns if (later := turn.times_ns[self.feed_count :])]
+        if not firsts or statistics.median(firsts) > _FIRST_CALL_IS_AS_FAST or self.is_crowded:
+            return []
+        return [time for turn in self.turns for time in turn.times_ns]
+
     def warm_times_ns(self) -> list[int]:
         return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
+
+
+def samples_of(sides: Sequence[Side], turns: Sequence[list[Turn]], figures: Mapping[Side, Figures]) -> list[Sample]:
+    """Waits for a core are taken off both sides or neither, or a busy machine would favour one."""
+    single_threaded = all(map(Side.is_single_threaded, sides, turns))
+    is_crowded = not single_threaded and statistics.fmean(map(_share_taken, sides, turns)) >= _CROWDED_SHARE
+    if single_threaded or is_crowded:
+        turns = [[turn.without_waits() for turn in own] for own in turns]
+    return [
+        Sample(own, figures.get(side, {}), side.feed_count, single_threaded, is_crowded)
+        for side, own in zip(sides, turns, strict=True)
+    ]
+
+
+def _share_taken(side: Side, turns: Sequence[Turn]) -> float:
+    """Of the calling thread's time. While the process uses all its cores, its threads wait only for each other."""
+    all_ns = sum(sum(turn.times_ns) for turn in turns)
+    unused_ns = len(side.cores[: side.subject.cores]) * all_ns - sum(turn.cpu_ns for turn in turns)
+    return min(sum(sum(turn.waits_ns) for turn in turns), unused_ns) / all_ns
 
 
 def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
@@ -100,6 +136,8 @@ def score(old: Sample, new: Sample, new_began: bool, gated: Collection[Metric] =
     for metric in old.figures.keys() & new.figures.keys():
         floor = LEAST_MEMORY if metric in MEMORIES else 0
         log_ratios[metric] = math.log(max(new.figures[metric], floor) / max(old.figures[metric], floor))
+    if new.is_crowded:
+        return PairScore(log_ratios | {Metric.MEDIAN: log_ratios[Metric.MEAN]}, 2 * _CROWDED_ERROR, _CROWDED_ERROR)
     return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5)
 
 
@@ -113,4 +151,4 @@ def by_label(old: Sample, new: Sample, new_began: bool, labels: Sequence[str]) -
 
 def with_error(found: PairScore, rounds: int) -> PairScore:
     """The two halves of a pair's turns were seen to differ by 0.8 to 1.2 times what this error predicts."""
-    return found._replace(error=found.spread / math.sqrt(rounds))
+    return found._replace(error=found.error or found.spread / math.sqrt(rounds))

@@ -11,6 +11,10 @@ from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
 # The time that two sides spend on all their turns, unless one round takes longer.
 _ALL_TURNS_NS = 500_000_000
+# Rounds beyond the first few are made only within this time. Six rounds give a pair's score a deviation of 1% to
+# 2.7%, and ten give 0.7% to 2.3%. Short calls get more rounds all the same, since those show a rare stall.
+_FIRST_ROUNDS = 6
+_FURTHER_ROUNDS_NS = 200_000_000
 # Calls after a pause vary far more, so each side may then take this long.
 _ALL_IDLE_TURNS_NS = 1_000_000_000
 # A shared core changes speed within a call that is this long.
@@ -55,8 +59,11 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
     calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
     # Processes that were slow to start are worth keeping for longer.
-    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, share * sum(side.load_ns for side in sides))
+    loading_ns = share * sum(side.load_ns for side in sides)
+    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, loading_ns)
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
+    if pace is SHORT_TURNS:
+        rounds = min(rounds, max(_FIRST_ROUNDS, round(max(_FURTHER_ROUNDS_NS, loading_ns) / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = min(rounds, pace.rounds_far_apart)
     # Every feed must be met in every turn.

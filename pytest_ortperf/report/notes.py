@@ -144,6 +144,11 @@ def _about_the_comparison(note: Note) -> str | None:
                 "Nothing recorded has changed: either the system is faster, or the times were recorded while the "
                 "machine was busy. A later slowdown could hide in the gap; --ort-update records them again."
             )
+        case notes.RecordedWhileBusy(taken):
+            return (
+                f"Other work on this machine took {taken:.0%} of the time, so the stored times are too long and could "
+                "hide a slowdown. Replays don't use them. To mend it, run --ort-update when the machine is quiet."
+            )
         case notes.AllowedForTheMachine(references_use_onnxruntime):
             doubt = " This baseline measures the machine with onnxruntime, so a slower onnxruntime would look the same."
             return "The machine is slower than when the times were recorded; the change shown allows for that." + (

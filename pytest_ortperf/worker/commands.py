@@ -66,11 +66,14 @@ class Commands:
 
     def first_calls(self, request: messages.FirstCalls) -> messages.FirstResults:
         outputs, most_bytes = request.outputs, request.most_bytes
-        times, results, not_finite, size = [], [], set(), 0
+        times, results, not_finite, size, waited_ns = [], [], set(), 0, 0
         for call in self._calls:
-            start = _clock()
-            result = call.run()
-            times.append(_clock() - start)
+            with contention.CallWaits() as waits:
+                start = _clock()
+                result = call.run()
+                times.append(_clock() - start)
+                waits.after(times[-1])
+            waited_ns += waits.waits_ns[0]
             if outputs:
                 named = call.named(result)
                 not_finite |= {name for name, value in named.items() if not values.is_finite(value)}
@@ -79,7 +82,7 @@ class Commands:
             self._heartbeat()
         if outputs and len(results) == len(times):
             values.save(outputs, results)
-        return messages.FirstResults(times, sorted(not_finite))
+        return messages.FirstResults(times, sorted(not_finite), waited_share=waited_ns / max(1, sum(times)))
 
     def time_calls(self, request: messages.TimeCalls) -> messages.Turn:
         offset, stop_ns, idle_s = request.offset, request.stop_ns, request.idle_ns / 1e9

@@ -220,6 +220,8 @@ class FirstResults:
     not_finite: list[str]
     preparation_ns: int = 0
     """What each call needs besides its own time, such as a test's `setup`."""
+    waited_share: float = 0.0
+    """The share of those times in which the calling thread waited for a core."""
 
 
 @dataclass

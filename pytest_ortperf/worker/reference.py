@@ -14,7 +14,7 @@ from typing import Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import graphs, host
+from . import contention, graphs, host
 from .messages import ReferenceResults, TimeReferences
 
 _WINDOWS = 3
@@ -85,17 +85,22 @@ def _on_onnxruntime(cores: list[int], rows: int, width: int, layers: int) -> Cal
 
 
 def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> float:
-    """A window as long as the model's call is interrupted as often as that call is."""
+    """A window as long as the model's call is interrupted as often as that call is.
+
+    Waits for a core are left out, as they are of the model's calls.
+    """
     call()
     times: list[float] = []
-    while len(times) < _WINDOWS or least_calls > 0:
-        start, calls = time.perf_counter_ns(), 0
-        while True:
-            call()
-            calls += 1
-            elapsed = time.perf_counter_ns() - start
-            if elapsed >= window_ns:
-                break
-        times.append(elapsed / calls)
-        least_calls -= calls
+    with contention.CallWaits() as waits:
+        while len(times) < _WINDOWS or least_calls > 0:
+            start, calls = time.perf_counter_ns(), 0
+            while True:
+                call()
+                calls += 1
+                elapsed = time.perf_counter_ns() - start
+                if elapsed >= window_ns:
+                    break
+            waits.after(elapsed)
+            times.append((elapsed - waits.waits_ns[-1]) / calls)
+            least_calls -= calls
     return min(times)
