@@ -7,6 +7,7 @@ Those heats are spread between the tuner's runs, so that both meet the same chan
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
@@ -33,8 +34,8 @@ from pytest_ortperf.tune.measuring import Goal, WorkerMeasurer
 from pytest_ortperf.tune.ranking import Ranking
 from pytest_ortperf.tune.space import Candidate
 
-RUNS, SWEEPS, FINALS, NAIVE_RUNS = 10, 3, 20, 5
-FINALS_S = 25  # between two runs; a model whose heats are cheap gets more of them
+RUNS, SWEEPS, FINALS, NAIVE_RUNS = 5, 2, 12, 3
+FINALS_S = 10  # between two runs; a model whose heats are cheap gets more of them
 MODELS = {
     "minilm": lambda path: shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path),
     "minilm-int8": lambda path: shutil.copy(
@@ -66,20 +67,6 @@ def lowest_mean(machine, measurer, candidates):
     return min(means, key=means.get), time.perf_counter() - began
 
 
-def gate_all(project, candidates):
-    """Seconds to gate every candidate against a re-saved copy of the model."""
-    planted.resave(project / "models/model.onnx", project / "old.onnx", 0)
-    tests = "".join(
-        f"@pytest.mark.ort_threads({one.threads})\n@pytest.mark.ort_options({one.settings('option')})\n"
-        f"def test_{index}(ortperf): ortperf()\n"
-        for index, one in enumerate(candidates)
-    )
-    (project / "test_all.py").write_text(
-        f"import pytest\npytestmark = pytest.mark.ort_model('models/model.onnx')\n{tests}"
-    )
-    return commands.pytest(project, "test_all.py", "--ort-against=old.onnx")[1]
-
-
 def run_heats(measurer, ranking, field):
     for start in range(0, len(field), 6):
         results = measurer.heat(field[start : start + 6], "thorough")
@@ -95,9 +82,11 @@ def measure(name, project):
         case = setup.reference_case(opened.settings, model)
         target = ModelTarget(machine, opened.models, case, opened.models.today(model), machine.scratch)
         target.runnable_feeds()
-        candidates = list(setup.make_space(machine, opened.settings, case, target.graph, 1, "median", []).everything())
+        traits = setup.traits_of_a_model(target.graph, 1)
+        candidates = list(setup.make_space(machine, opened.settings, case, traits, "median", []).everything())
         by_name = {one.name: one for one in (Candidate(), *candidates)}
-        measurer, ranking = WorkerMeasurer(machine, target.subject, target.model.size, Goal()), Ranking()
+        subject = dataclasses.replace(target.subject, binds_in_every_call=True)
+        measurer, ranking = WorkerMeasurer(machine, subject, target.model.size, Goal()), Ranking()
         generator, picks, naive = random.Random(0), [], []
         for run in range(RUNS):
             picks.append(tune(project))
@@ -112,16 +101,14 @@ def measure(name, project):
                 picked = [by_name[pick] for pick, _ in (*picks, *naive)]
                 field = list(dict.fromkeys([*ranking.ranked()[:8], *picked]))
                 run_heats(measurer, ranking, generator.sample(field, len(field)))
-            if run == RUNS // 2:
-                gating_s = gate_all(project, candidates)
     best = next(one for one in ranking.ranked() if len(ranking.seen(one)) >= FINALS / 2)
-    print(f"{name}: {len(candidates)} candidates, gated in {gating_s:.0f} s; the best is {best.name}")
+    print(f"{name}: {len(candidates)} candidates; the best is {best.name}")
     for label, found in (("tuner", picks), ("20 calls each", naive)):
         gaps = sorted(ranking.cost_ms(by_name[pick]) / ranking.cost_ms(best) - 1 for pick, _ in found)
         seconds = statistics.median(seconds for _, seconds in found)
         print(
             f"  {label}: within 3% in {sum(gap <= 0.03 for gap in gaps)} of {len(gaps)}, worst {gaps[-1]:+.1%}; "
-            f"{seconds:.0f} s, {seconds / gating_s:.2f} of gating",
+            f"{seconds:.1f} s",
             [f"{gap:+.1%}" for gap in gaps],
             flush=True,
         )

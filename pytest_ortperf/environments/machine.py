@@ -4,7 +4,6 @@ import functools
 import shutil
 import sys
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,8 +25,6 @@ class Machine:
         self.gpus = Gpus()
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus)
-        self.recent_reference_ms: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=60))
-        """The compute reference's recent times, by the number of cores. A whole run's best is too hard to match."""
         self._reference_workers: dict[str, Worker] = {}
 
     @functools.cached_property

@@ -49,6 +49,8 @@ class Comparison:
     gathering: Gathering
     judgement: Judgement
     seconds: float
+    may_use_stored_times: bool
+    """False if the case is always replayed."""
 
 
 @dataclass(kw_only=True)
@@ -138,7 +140,8 @@ def compare(
             has_guessed_again = True
         else:
             target.check_unmodified()
-            return Comparison(plan, old_sides, gathering, judge(plan, evidence), machine.now() - began)
+            judgement, seconds = judge(plan, evidence), machine.now() - began
+            return Comparison(plan, old_sides, gathering, judgement, seconds, rules.method is not Method.REPLAY)
 
 
 def _conclude(
@@ -156,7 +159,8 @@ def _conclude(
     ):
         record = records.part_for(machine_class, own)
     elif policy.uses_baselines:
-        references, write = found.gathering.references_for_a_record(to_store=outcome.write), outcome.write
+        write = outcome.write
+        references = found.gathering.references_for_a_record(write and found.may_use_stored_times)
         if own and not records.exceeds_the_update(judgement):
             lineage = own.lineage
         else:
@@ -169,7 +173,11 @@ def _conclude(
         remarks = [
             note for note in remarks if not isinstance(note, notes.FasterThanStored | notes.StoredForOtherValues)
         ]
-    if write and (busy := usual_contention(evidence.runs)).delay(Metric.MIN) > _HIDES_A_SLOWDOWN:
+    if (
+        write
+        and found.may_use_stored_times
+        and (busy := usual_contention(evidence.runs)).delay(Metric.MIN) > _HIDES_A_SLOWDOWN
+    ):
         remarks.append(notes.RecordedWhileBusy(busy.share))
     remarks += [note for run in evidence.runs for note in run.notes]
     if plan.stored and (drift := list(differences(records.stored_context(plan.stored), context))):

@@ -33,14 +33,10 @@ _SLOWER_IN_TURNS = 1.3
 _RUNS_WITHOUT_A_PAUSE = 3
 _PAUSE_S = 0.3
 
-# A record takes the first number of runs, or up to the second while the machine seems slow, within this time.
-_RECORDING_RUNS = (6, 12)
-_RECORDING_RUNS_IF_SLOW_TO_START = (RUNS_FOR_A_TYPICAL_ONE, 5)
+# A record takes so many runs, within the time below. With fewer than six, recorded runs of a noisy machine gave a
+# false alarm in about a thousand; more than six caught no more slowdowns.
+_RECORDING_RUNS = 6
 _RECORDING_S = 6.0
-# The machine seems slow while the two best runs differ by more than the first ratio, or the compute reference
-# is slower than its recent best by more than the second.
-_BEST_RUNS_AGREE = 1.03
-_REFERENCE_IS_AS_USUAL = 1.12
 
 
 class Gathering:
@@ -158,15 +154,15 @@ class Gathering:
         if self._references:
             self.evidence.readings.append(self._references.time_after(self._machine, self._subject, run))
 
-    def references_for_a_record(self, to_store: bool) -> ReferenceTimes:
-        """Measure what a record holds, once the verdict is in. One that is only reported gets no further runs."""
+    def references_for_a_record(self, to_compare_with: bool) -> ReferenceTimes:
+        """Measure what a record holds, once the verdict is in. Times that no gate will use get no further runs."""
         evidence = self.evidence
         if self._references is None or self._references.library is None:
             self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
         seconds = min(_RECORDING_S, self._plan.max_time_s or _RECORDING_S)
-        wanted = _RECORDING_RUNS_IF_SLOW_TO_START if self._subject.starts_slowly else _RECORDING_RUNS
-        while to_store and len(evidence.runs) < wanted[self._seems_slow()] and self._running_s <= seconds:
+        wanted = RUNS_FOR_A_TYPICAL_ONE if self._subject.starts_slowly else _RECORDING_RUNS
+        while to_compare_with and len(evidence.runs) < wanted and self._running_s <= seconds:
             self._add_run()
         # The references run on the CPU, so they can't tell how fast another device should be.
         has_typical = len(evidence.readings) >= RUNS_FOR_A_TYPICAL_ONE and not self._subject.provider.runs_on_a_device
@@ -181,14 +177,6 @@ class Gathering:
             else None,
             library=self._references.library,
         )
-
-    def _seems_slow(self) -> bool:
-        """Times recorded while the machine is slow would hide a later slowdown, so that is waited out a little."""
-        best = sorted(run.fastest_ms for run in self.evidence.runs)[:2]
-        now = min(one.compute_ms for one in self.evidence.readings)
-        recent = self._machine.recent_reference_ms[self._subject.cores]
-        recent.append(now)
-        return best[-1] > best[0] * _BEST_RUNS_AGREE or now > min(recent) * _REFERENCE_IS_AS_USUAL
 
 
 def _add_pair(replay: Replay, pair: Pair) -> None:

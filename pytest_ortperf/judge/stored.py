@@ -34,8 +34,8 @@ from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
 WATCH_S = 12.0
 _WATCH_RUNS = 8
 _LEAST_RUNS = 3
-# Where the recipe has changed, one run passes a case only within this share of the tolerance, in logs. The rest
-# of the tolerance is approached as runs add up. In recorded runs, this cut the misses of +50% from 15% to 5%.
+# One run is sure only within this share of the tolerance, in logs. The rest is approached as runs add up.
+# In recorded runs of a noisy machine, waiting to be sure cut the misses of +50% from 15% to 5%.
 _SURE_AT_ONCE = 0.6
 # Others delay a run by this much or more only on a host that is overloaded. Waiting rarely ends that.
 _OVERLOADED = 2.0
@@ -58,6 +58,15 @@ class _Typical(NamedTuple):
     """After allowing for the reference workload that slowed more."""
     at_most: float = math.inf
     """After allowing for the one that slowed less."""
+    steady: float | None = None
+    """As `at_most`, but a run counts as no faster than its median suggests. Its fastest call may have met a faster
+    moment than the references did."""
+    runs: int = 0
+
+    def is_surely_within(self, limit: float) -> bool:
+        if self.steady is None:
+            return False
+        return bool(self.steady <= limit ** (1 - (1 - _SURE_AT_ONCE) / math.sqrt(self.runs)))
 
 
 def _needs_a_replay(check: Check) -> bool:
@@ -84,16 +93,26 @@ def _machine_shifts(readings: Sequence[ReferenceReading], stored: ReferenceTimes
     return min(one.compute_ms for one in readings) / stored.compute_ms, memory / stored.memory_ms
 
 
-def _typical(readings: Sequence[ReferenceReading], stored: TypicalRun) -> _Typical:
+def _typical(evidence: Evidence, stored: TypicalRun, stored_median_ms: float) -> _Typical:
     def by_references(some: Sequence[ReferenceReading]) -> list[float]:
         now = typical_run(some)
         return sorted([now.over_compute / stored.over_compute, now.over_memory / stored.over_memory])
 
+    readings, usual_gap = evidence.readings, max(1, stored_median_ms / stored.min_ms)
+    steady = [
+        reading._replace(fastest_ms=max(reading.fastest_ms, statistics.median(run.times_ns) / 1e6 / usual_gap))
+        for reading, run in zip(readings, evidence.runs, strict=True)
+    ]
     undelayed = [one._replace(fastest_ms=one.fastest_ms / one.delay) for one in readings]
     # Something that the references can't feel may have slowed most of the runs, and be over now.
     lately = max(by_references([one])[0] for one in undelayed[-RUNS_FOR_A_TYPICAL_ONE:])
-    at_least = min(by_references(undelayed)[0], lately)
-    return _Typical(typical_run(undelayed).min_ms / stored.min_ms, at_least, by_references(readings)[1])
+    return _Typical(
+        by_clock=typical_run(undelayed).min_ms / stored.min_ms,
+        at_least=min(by_references(undelayed)[0], lately),
+        at_most=by_references(readings)[1],
+        steady=by_references(steady)[1],
+        runs=len(readings),
+    )
 
 
 @dataclass(frozen=True)
@@ -123,7 +142,9 @@ class _Comparison:
         if (ratios.get(Metric.MEMORY, 1) - 1) * (stored_figure(Metric.MEMORY, entry) or 0) < _ALLOCATOR_BYTES:
             over_limit.discard(Metric.MEMORY)
         shifts = _machine_shifts(evidence.readings, reference) if reference else (1.0,)
-        typical = _typical(evidence.readings, reference.typical) if reference and reference.typical else _Typical()
+        typical = _Typical()
+        if reference and reference.typical:
+            typical = _typical(evidence, reference.typical, entry.metrics[Metric.MEDIAN.field])
         contention = usual_contention(evidence.runs)
         return cls(ratios, tolerances, over_limit, shifts, typical, len(evidence.runs), evidence.watched_s, contention)
 
@@ -154,7 +175,8 @@ class _Comparison:
 
     @property
     def slowed_only_with_the_machine(self) -> bool:
-        return self.runs >= _LEAST_RUNS and self.over_limit == {Metric.MEDIAN} and self.typical.at_most <= self.limit
+        is_sure = self.runs >= _LEAST_RUNS or self.typical.is_surely_within(self.limit)
+        return is_sure and self.over_limit == {Metric.MEDIAN} and self.typical.at_most <= self.limit
 
     @property
     def is_watched_enough(self) -> bool:
@@ -180,21 +202,8 @@ def is_settled(plan: Plan, evidence: Evidence) -> bool:
     passes = found.looks_fine or found.slowed_only_with_the_machine
     # Where something has changed, a slowdown is likely enough to be worth further runs, and a wait for a quiet moment.
     if plan.changes:
-        return passes and _is_surely_fine(plan, evidence, found.limit)
+        return passes and (found.typical.is_surely_within(found.limit) or found.typical.steady is None)
     return passes or found.is_too_busy_to_tell
-
-
-def _is_surely_fine(plan: Plan, evidence: Evidence, limit: float) -> bool:
-    """A run's fastest call may have met a faster moment than the references did. Its median shows that."""
-    entry = plan.stored
-    if not (entry and entry.reference and (typical := entry.reference.typical)):
-        return True
-    usual_gap = max(1, entry.metrics[Metric.MEDIAN.field] / typical.min_ms)
-    steady = [
-        reading._replace(fastest_ms=max(reading.fastest_ms, statistics.median(run.times_ns) / 1e6 / usual_gap))
-        for reading, run in zip(evidence.readings, evidence.runs, strict=True)
-    ]
-    return _typical(steady, typical).at_most <= limit ** (1 - (1 - _SURE_AT_ONCE) / math.sqrt(len(steady)))
 
 
 def slowed_only_with_the_machine(plan: Plan, evidence: Evidence) -> bool:

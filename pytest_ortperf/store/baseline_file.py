@@ -1,6 +1,7 @@
 """The contents of one baseline file. Records that aren't changed keep their bytes, however they were laid out."""
 
 import copy
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,12 @@ def _members(text: str | Raw) -> dict[str, Raw]:
     return {str(name): value for name, value in msgspec.json.decode(text, type=dict[_Key, Raw], dec_hook=key).items()}
 
 
+@functools.lru_cache(maxsize=1024)
+def _record(text: bytes) -> Record:
+    """A run checks each record before it measures, and then reads it again for its case."""
+    return from_json(json.loads(text), Record)
+
+
 class BaselineFile:
     def __init__(self, text: str | None, name: str) -> None:
         """`text` is None for a file that isn't there; `name` is for messages."""
@@ -76,7 +83,7 @@ class BaselineFile:
         if case_id not in self._cases:
             return None
         try:
-            return from_json(json.loads(bytes(self._cases[case_id])), Record)
+            return _record(bytes(self._cases[case_id]))
         except (ValueError, RecursionError) as error:
             raise self._damaged(f"in {case_id}: {error}") from None
 

@@ -48,8 +48,14 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+@functools.cache
+def _own_quota() -> float | None:
+    """Every case asks for it several times, and reading it takes a millisecond."""
+    return cpu_quota()
+
+
 def usable_cores() -> int:
-    quota, allowed = cpu_quota(), len(allowed_cores())
+    quota, allowed = _own_quota(), len(allowed_cores())
     return allowed if quota is None else max(1, min(allowed, int(quota)))
 
 

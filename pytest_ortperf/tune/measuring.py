@@ -31,9 +31,9 @@ S = TypeVar("S", bound=Subject)
 _MOST_AT_ONCE = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
 _TIMES_KEPT = 1000
-_HEAT_PACE = Pace(4_000_000, 3, 12)
+_HEAT_PACE = Pace(4_000_000, 2, 8)
 # A candidate's time in a first, short measurement.
-_GLANCE_NS = 40_000_000
+_GLANCE_NS = 20_000_000
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def look_closer(machine: Machine, subject: ModelSubject, entry: Entry, profile_p
     """Adds to the entry the share of the machine that it uses. Returns a table of where the time goes."""
     try:
         figures = run_alone(machine, subject, Needs(), long=False).figures
-        nodes = take_profiles(machine, [subject], [profile_path])[0].nodes
+        nodes = take_profiles(machine, [subject], [profile_path], most_turns=1)[0].nodes
     except OrtperfError as error:
         entry.profile_error = str(error)
         return []

@@ -25,11 +25,12 @@ _MOST_EXPANSIONS = 12
 # The best of each other thread count or executor stays in the race from this far behind, for so many heats.
 _RIVAL_WITHIN = 1.35
 _HEATS_TO_DISMISS_A_RIVAL = 6
-# The race has the first number of heats, and up to the second while they fit in the time below.
-_RACES = (10, 40)
-_RACE_S = 20.0  # where heats are cheap, a close race gets more of them
-# The least and the most heats of the pick against the defaults.
-_CONFIRMATIONS = (4, 8)
+# The race has the first number of heats, and up to the second while it has time. That is a share of the time that
+# exploring took, or what a time budget leaves.
+_RACES = (2, 40)
+_RACE_SHARE = 0.4
+# The least and the most heats of the pick against the defaults. The least run even past a time budget.
+_CONFIRMATIONS = (3, 8)
 # The shares of a time budget at which exploring and racing stop.
 _EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
 
@@ -219,8 +220,11 @@ class Search:
     def _race(self) -> None:
         try:
             began = self._measurer.now()
+            explored_s = began - self._began
+            race_s = self._budget_s * _RACE_UNTIL - explored_s if self._budget_s else explored_s * _RACE_SHARE
             for step in range(_RACES[1]):
-                done = min(step / _RACES[0], max(step / _RACES[1], (self._measurer.now() - began) / _RACE_S))
+                spent = (self._measurer.now() - began) / race_s if race_s > 0 else 1
+                done = min(step / _RACES[0], max(step / _RACES[1], spent))
                 if (
                     step
                     and not self._fixed
@@ -270,7 +274,7 @@ class Search:
 
         for step in range(1, _CONFIRMATIONS[1] + 1) if others else ():
             self._say(0.85 + 0.15 * step / _CONFIRMATIONS[1], "confirming")
-            self._heat([pick, *others], "thorough", 1.0)
+            self._heat([pick, *others], "thorough", math.inf if step <= _CONFIRMATIONS[0] else 1.0)
             tuning.gain, tuning.gain_over_current = gain_over(defaults), gain_over(current)
             gains = [gain_over(one) for one in others if one not in ranking.failures]
             is_sure = all(gain and (gain.high < 0 or gain.low > -2 * _TIE) for gain in gains)

@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import os
 import platform
+import re
 
 import numpy as np
 import onnxruntime as ort
@@ -18,7 +19,9 @@ def _distributions() -> dict[str, importlib.metadata.Distribution]:
     """onnxruntime's and NVIDIA's, by name. Of two with one name, the first on the path is the one in use."""
     found: dict[str, importlib.metadata.Distribution] = {}
     for distribution in importlib.metadata.distributions():
-        name = (distribution.metadata["Name"] or "").replace("_", "-").lower()
+        # Parsing every package's metadata in full would take most of the time.
+        field = re.search(r"(?m)^Name: *(\S+)", distribution.read_text("METADATA") or "")
+        name = (field[1] if field else distribution.metadata["Name"] or "").replace("_", "-").lower()
         if name.startswith(("onnxruntime", "nvidia-", "tensorrt")):
             found.setdefault(name, distribution)
     return found

@@ -52,7 +52,7 @@ class ModelSubject(Subject):
     def inspect(self, machine: Machine) -> Inspection | None:
         if not self.provider.is_accelerator:
             return None
-        profile = take_profiles(machine, [self], [machine.scratch / "placement.json"], brief=True)[0]
+        profile = take_profiles(machine, [self], [machine.scratch / "placement.json"], most_turns=0)[0]
         placement = placement_of(profile)
         if self.provider.full_name not in placement:
             ops = ", ".join(sorted({node.op for node in profile.nodes})[:6])

@@ -75,9 +75,9 @@ def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]
 
 
 def take_profiles(
-    machine: Machine, subjects: Sequence["ModelSubject"], paths: Sequence[Path], brief: bool = False
+    machine: Machine, subjects: Sequence["ModelSubject"], paths: Sequence[Path], most_turns: int = _MOST_TURNS
 ) -> list[Profile]:
-    """The subjects take turns. `brief` is enough to see where nodes run, not how long."""
+    """The subjects take turns. With none, the profile shows where nodes run, and not how long."""
     with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
         sides = []
         for subject, path in zip(subjects, paths, strict=True):
@@ -90,7 +90,7 @@ def take_profiles(
         cycle_ns = slowest * max(subject.feed_count for subject in subjects)
         cycles = _CYCLES_IN_A_TURN if cycle_ns < _PASS_NS / 20 else 1
         least = 0 if slowest > 10 * _PASS_NS else 1 if slowest > _PASS_NS else 4
-        turns = 0 if brief else max(least, min(_MOST_TURNS, int(_PASS_NS / (cycle_ns * cycles))))
+        turns = min(most_turns, max(least, int(_PASS_NS / (cycle_ns * cycles))))
         for side in sides * turns:
             side.resume()
             side.run(cycles * side.subject.feed_count)
