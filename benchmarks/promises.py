@@ -17,6 +17,7 @@ from pathlib import Path
 
 import commands
 import planted
+import psutil
 
 ROUNDS = 15
 # A promise is broken if the measured ratio is this much above the worse end of the reported interval.
@@ -43,8 +44,6 @@ for _ in sys.stdin:
 
 def one_pair(project, order):
     """The time of best.py over that of the defaults."""
-    import psutil
-
     options = {"cwd": project, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     sides = {name: subprocess.Popen([sys.executable, "-c", TIMING, name], **options) for name in order}
     times = {name: [] for name in sides}

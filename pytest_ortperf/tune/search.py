@@ -254,6 +254,8 @@ class Search:
                 tied += [one] if (behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
                 equal += [one] if gap < _TIE else []
         pick = min(equal, key=lambda one: one.cost(self._space.cores), default=None)
+        # A setting that leads by less than the noise hasn't earned its place.
+        pick = pick and self._plainest_equal(pick, ranked)
         self._tuning.pick, self._tuning.ties = pick, [one for one in tied if one != pick]
 
     def _confirm(self) -> None:
