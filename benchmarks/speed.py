@@ -70,7 +70,7 @@ def left_out(folder):
         for index in range(100):
             size = planted.write(project / f"models/{index}.onnx", family, 40, index).stat().st_size
         flags = ["--ort-model=models", "--ort-threads=1", "--ort-changed"]
-        commands.pytest(project, *flags)
+        commands.pytest(project, *flags, "--ort-method=replay")  # which records far sooner
         ratios = {"with a cache": [], "with none": []}
         for label in [*["with a cache"] * 15, *["with none"] * 15]:
             if label == "with none":

@@ -29,6 +29,8 @@ class Script:
         """Slows everything, the reference workloads too."""
         self.factor = lambda load, call: 1.0
         """Slows a model's call, given its worker's load request and the call's number in that worker."""
+        self.taken = lambda load: 0.0
+        """The share of a worker's time that other processes take. It lengthens its calls, and the system reports it."""
         self.load_ms = lambda load: 5.0
         self.replies = {}
         """Replaces the replies to a type of request, given the load request."""
@@ -90,6 +92,15 @@ class _Worker:
         script.calls += count
         return times
 
+    def _turn(self, own_times, taken):
+        """Several threads also wait for each other, which the system doesn't count as a wait for a core."""
+        threads = len(self._load["cores"])
+        times = [int(time / (1 - taken) ** min(threads, 1.5)) for time in own_times]
+        waits = [int(time * taken) for time in times] if taken else []
+        self._script.seconds += (sum(times) - sum(own_times)) / 1e9
+        cpu_ns = threads * (sum(times) - sum(waits)) if taken else sum(times)
+        return messages.Turn(times, cpu_ns, ended_ns=sum(times), waits_ns=waits, taken_ns=threads * sum(waits))
+
     def ask(self, request, *limits):
         script = self._script
         if isinstance(request, messages.Load):
@@ -112,7 +123,7 @@ class _Worker:
                 del times[: request.discard]
                 script.seconds += request.calls * request.idle_ns / 1e9
                 script.pauses_ns += [request.idle_ns] * bool(request.idle_ns)
-                return messages.Turn(times, cpu_ns=sum(times), ended_ns=sum(times))
+                return self._turn(times, script.taken(self._load))
             case messages.Serve():
                 times = self._times(100)
                 return messages.Served(request.callers * 1e9 * len(times) / sum(times), times)

@@ -20,7 +20,7 @@ from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.limits import list_checks
 from pytest_ortperf.judge.answers import is_settled, judge
 from pytest_ortperf.judge.replay import MOST_PAIRS
-from pytest_ortperf.measure.scores import Sample, score, without_drift
+from pytest_ortperf.measure.scores import Sample, score, with_error, without_drift
 from pytest_ortperf.worker.messages import Turn
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -99,10 +99,13 @@ def scored(series, slowdown):
     """The recorded calls go through the real scoring, with the new side's made longer."""
     return [
         (
-            score(
-                recorded_sample(pair["old"], 1, series["threads"] == 1),
-                recorded_sample(pair["new"], slowdown, series["threads"] == 1),
-                pair["new_began"],
+            with_error(
+                score(
+                    recorded_sample(pair["old"], 1, series["threads"] == 1),
+                    recorded_sample(pair["new"], slowdown, series["threads"] == 1),
+                    pair["new_began"],
+                ),
+                rounds=len(pair["new"]),
             ),
             pair["seconds"],
         )
@@ -160,14 +163,19 @@ def test_one_value_has_a_moderated_interval_whatever_the_rounding(value, varianc
     assert interval.half_width == pytest.approx(t_multiplier(0.97, 6) * math.sqrt(variance))
 
 
-def judged_with_known_errors(draw):
-    """The verdict, and the pairs that it took. `draw` gives a pair's log ratio."""
+def judged_with(draw):
+    """The verdict, and the pairs that it took. `draw` gives a pair's score."""
     plan, replay = replay_plan(), Replay()
     evidence = Evidence(replays={Against.OLD_SIDE: replay})
     while not is_settled(plan, evidence, Against.OLD_SIDE):
-        replay.pairs.append(PairScore(dict.fromkeys((Metric.MEDIAN, Metric.MEAN), draw()), 0.04, error=0.01))
+        replay.pairs.append(draw())
         replay.elapsed_s += 1.5
     return judge(plan, evidence).verdict, len(replay.pairs)
+
+
+def judged_with_known_errors(draw):
+    """`draw` gives a pair's log ratio."""
+    return judged_with(lambda: PairScore(dict.fromkeys((Metric.MEDIAN, Metric.MEAN), draw()), 0.04, error=0.01))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.inputs.conventions import DEFAULT_SIZES
+from pytest_ortperf.worker import messages
 
 pytestmark = pytest.mark.usefixtures("script")
 
@@ -207,12 +208,39 @@ def test_the_reference_runs_on_the_core_that_the_model_has_just_used(project, sc
     assert cores[0] != cores[1] or len(host.allowed_cores()) == 1
 
 
-@pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
-def test_a_reference_on_more_cores_does_not_make_fewer_look_busy(project, script):
-    script.references_take(lambda: [1e5 / len(script.loads[-1]["cores"])] * 2)
+@pytest.mark.parametrize(("flags", "processes"), [([], 6), (["--ort-method=replay"], 1)])
+def test_times_that_will_not_be_used_are_recorded_in_one_process(project, script, flags, processes):
     project.model(1.0)
-    project.pytest("--ort-model=model.onnx", "--ort-threads=2,1")
-    assert [len(load["cores"]) for load in script.loads[-12:]] == [2] * 6 + [1] * 6
+    assert project.gate(*flags).outcome == (0, "new", "none")
+    assert len(script.loads) == processes
+
+
+@pytest.mark.parametrize(("cost", "pairs"), [(1.0, 2), (1.2, 3)])
+def test_no_pair_is_spent_on_a_verdict_that_is_sure(recorded, cost, pairs):
+    recorded.model(cost, note="new bytes")
+    assert recorded.gate().case["metrics"]["pairs"] == pairs
+
+
+def test_both_sides_are_loaded_alike(recorded, script):
+    recorded.model(1.0, note="new bytes")
+    script.loads.clear()
+    recorded.gate()
+    assert [load["memory"] for load in script.loads] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "memory", "is_reused"), [([], 1e6, True), ([], 1e8, False), (["--ort-budget=median=1s"], 1e6, False)]
+)
+def test_calls_in_turns_give_the_latency_only_of_a_small_model_without_a_budget(
+    recorded, script, flags, memory, is_reused
+):
+    script.replies[messages.ReadMemory] = lambda load: messages.PeakMemory(int(memory))
+    recorded.model(5.0, "old.onnx")
+    recorded.model(5.0, note="new bytes")
+    before = script.calls
+    ran = recorded.gate("--ort-against=old.onnx", *flags)
+    assert ran.case["metrics"]["calls"] >= 40 and ran.case["latency_ms"]["p95"] == 5
+    assert (script.calls - before < 110) == is_reused
 
 
 def test_a_case_that_looks_fine_is_measured_once(recorded, script):

@@ -1,0 +1,168 @@
+"""Time that other work takes is never the evidence against a case."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+
+from pytest_ortperf.measure.scores import Sample, score
+from pytest_ortperf.system import host
+from pytest_ortperf.worker import contention
+from pytest_ortperf.worker.messages import Turn
+from tests.test_statistics import judged_with
+
+two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def gate(project, threads, *flags):
+    return project.pytest("--ort-model=model.onnx", f"--ort-threads={threads}", *flags)
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, (0, "ok", "stored")), (1.5, (1, "regressed", "stored"))])
+def test_one_threads_waits_are_left_out_of_its_times(project, script, factor, outcome):
+    project.model(1.0)
+    gate(project, 1)
+    script.taken, script.factor = lambda load: 0.7, lambda load, call: factor
+    ran = gate(project, 1)
+    assert ran.outcome == outcome
+    assert ran.case["latency_ms"]["median"] == ran.case["ratio"] == pytest.approx(factor)
+
+
+@two_cores
+def test_several_threads_on_a_busy_machine_are_not_judged_and_not_watched_for_long(project, script):
+    project.model(1.0)
+    gate(project, 2)
+    script.taken, began = lambda load: 0.5, script.seconds
+    ran = gate(project, 2)
+    assert ran.outcome == (0, "inconclusive", "stored")
+    assert ran.case["checks"][0]["reason"] == "machine_busy" and "took 50% of its time" in ran.case["message"]
+    assert script.seconds - began < 3
+    script.factor = lambda load, call: 10
+    assert gate(project, 2).outcome == (1, "regressed", "stored")
+
+
+@two_cores
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.5, "regressed")])
+def test_a_few_disturbed_runs_change_no_verdict(project, script, factor, verdict):
+    project.model(1.0)
+    gate(project, 2)
+    first = len(script.loads)
+    script.taken = lambda load: 0.6 * ((load["index"] - first) % 4 == 0)
+    script.factor = lambda load, call: factor
+    assert gate(project, 2).case["verdict"] == verdict
+
+
+@two_cores
+@pytest.mark.parametrize(("cost", "outcome"), [(1, (0, "inconclusive")), (20, (1, "over_budget"))])
+def test_a_budget_is_broken_only_by_more_than_others_can_explain(project, script, cost, outcome):
+    project.model(cost)
+    script.taken = lambda load: 0.5
+    assert gate(project, 2, "--ort-budget=median=2ms").outcome[:2] == outcome
+
+
+def test_a_load_that_waited_for_its_core_is_not_judged(project, script):
+    project.model(1.0)
+    gate(project, 1, "--ort-tolerance=load=25%")
+    script.taken, script.load_ms = lambda load: 0.7, lambda load: 15.0
+    assert gate(project, 1, "--ort-tolerance=load=25%").outcome == (0, "inconclusive", "stored")
+
+
+@two_cores
+def test_times_recorded_on_a_busy_machine_get_a_note_if_they_are_too_long(project, script):
+    project.model(1.0)
+    script.taken = lambda load: 0.5
+    assert "stored times are too long" in gate(project, 2).text
+    assert "stored times are too long" not in gate(project, 1).text
+
+
+@pytest.mark.parametrize(("busy", "kind", "machine"), [(1, "fastest call", 1), (1.5, "typical run", 1.5)])
+def test_the_printed_change_is_that_of_the_printed_times(project, script, busy, kind, machine):
+    project.model(2.0)
+    gate(project, 1)
+    script.busy, script.factor = busy, lambda load, call: 1.1 if call % 4 == 0 else 1.2
+    ran = gate(project, 1, "-v")
+    times = ran.case["comparisons"]["median"]["times"]
+    assert (times["of"], times["machine"]) == (kind, pytest.approx(machine, rel=1e-3))
+    assert times["new_ms"] / times["old_ms"] / machine == pytest.approx(ran.case["ratio"], rel=1e-3)
+    (row,) = [line for line in ran.text.splitlines() if "+10.0%" in line and "stored times:" in line]
+    assert f"{2.2 * busy:.2f} ms" in row and "was 2.00 ms" in row
+
+
+def test_a_lucky_call_does_not_pass_a_changed_model_at_once(project, script):
+    project.model(1.0)
+    gate(project, 1)
+    project.model(1.5)
+    first = len(script.loads)
+    script.references_take(lambda: (1e5, 2e5))
+    script.factor = lambda load, call: 0.7 if (load["index"], call) == (first, 20) else 1
+    assert gate(project, 1, "--ort-method=stored").outcome == (1, "regressed", "stored")
+
+
+@pytest.mark.parametrize(("ratio", "least", "most"), [(1.0, 0, 2), (1.25, 190, 200)])
+def test_turns_that_agree_only_by_the_schedulers_ticks_raise_no_false_alarm(ratio, least, most):
+    generator = random.Random(0)
+
+    def draw():
+        times = (4_000_000, int(4e6 * ratio * math.exp(generator.gauss(0, 0.11))))
+        old, new = (Sample([Turn([time] * 2)] * 10, {}, is_crowded=True) for time in times)
+        return score(old, new, new_began=False)
+
+    assert least <= [judged_with(draw)[0] for _ in range(200)].count("regressed") <= most
+
+
+@two_cores
+def test_a_crowded_replay_says_how_little_it_knows(project, script):
+    project.model(1.0, "old.onnx")
+    project.model(1.0, note="new bytes")
+    script.taken = lambda load: 0.6
+    ran = gate(project, 2, "--ort-against=old.onnx", "--ort-max-time=1")
+    assert ran.outcome == (0, "inconclusive", "replay") and ran.case["ratio_high"] > 1.1
+
+
+@linux
+def test_the_system_shows_how_long_a_call_waited_for_its_core():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        with contention.CallWaits() as waits:
+            began, cpu_began = time.perf_counter_ns(), time.thread_time_ns()
+            while time.thread_time_ns() - cpu_began < 50e6:
+                pass
+            waits.after(elapsed := time.perf_counter_ns() - began)
+    finally:
+        os.sched_setaffinity(0, allowed)
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    assert 45e6 < elapsed - waits.waits_ns[0] < elapsed / 2
+
+
+@linux
+@pytest.mark.parametrize(
+    ("name", "before", "after", "cpu_ms", "taken_ms"),
+    [
+        ("proc/self/task/7/schedstat", "5 1000000 1", "9 31000000 2", 50, 30),
+        ("proc/self/task/7/schedstat", "5 1000000 1", "9 31000000 2", 100, 0),
+        ("sys/fs/cgroup/job/cpu.stat", "throttled_usec 10", "throttled_usec 40010", 50, 40),
+        (
+            "proc/stat",
+            "cpu1 0 0 0 0 0 0 0 5\ncpu2 0 0 0 0 0 0 0 5",
+            "cpu1 0 0 0 0 0 0 0 7\ncpu2 0 0 0 0 0 0 0 9",
+            100,
+            20,
+        ),
+    ],
+    ids=["other processes", "its own threads", "a quota", "the hypervisor"],
+)
+def test_who_took_the_time(project, name, before, after, cpu_ms, taken_ms):
+    project.write("proc/self/cgroup", "0::/job\n")
+    project.write(name, before)
+    taken = contention.Taken([1], project.root)
+    project.write(name, after)
+    assert taken.so_far_ns(100_000_000, cpu_ms * 10**6) == taken_ms * 10**6
