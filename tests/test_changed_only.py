@@ -126,3 +126,11 @@ def test_code_is_left_out_without_being_run(project):
     assert project.pytest("--ort-changed").outcome == LEFT_OUT
     project.write("data/b.txt", "b")
     assert measured(project.pytest("--ort-changed", code.QUICKLY))
+
+
+def test_a_report_in_which_nothing_changed_can_be_accepted(project, script):
+    project.model()
+    project.gate()
+    project.gate("--ort-changed")
+    ran = project.ortperf("baselines", "accept", project.outside / "report.json")
+    assert (ran.code, ran.text) == (0, "Wrote 0 records; 1 needed no change.\n")

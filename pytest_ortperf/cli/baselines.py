@@ -94,9 +94,11 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
     folder = project.baselines.folder
     by_file: dict[str, list[tuple[str, Record]]] = {}
     first: dict[str, Record] = {}
-    left_out = 0
+    left_out = unchanged = 0
     for path in arguments.reports:
-        for case in document.read(path).cases:
+        cases = document.read(path).cases
+        unchanged += sum(case.is_left_out for case in cases)
+        for case in (one for one in cases if not one.is_left_out):
             name = case.baseline or ""
             if case.record is None or case.verdict in (Verdict.ERROR, Verdict.OVER_BUDGET, Verdict.SKIPPED):
                 left_out += case.verdict is not Verdict.SKIPPED
@@ -108,14 +110,14 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
                 raise UsageError(f"The reports disagree on what {case.id} measured. Give the reports of one commit.")
             folder.read(name).get(case.id)  # so that nothing is written if any file is damaged
             by_file.setdefault(name, []).append((case.id, case.record))
-    if not by_file:
+    if not (by_file or unchanged):
         raise UsageError("The reports hold no result that can be accepted. Those of --ort-against have none.")
     remarks = (note for record in first.values() for note in project.keep_recorded(record.recipe))
     for text in dict.fromkeys(map(describe_note, remarks)):
         say(f"note: {text}")
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     say(
-        f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed)} needed no change."
+        f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed) + unchanged} needed no change."
         + " Commit them." * bool(changed)
     )
     return int(left_out > 0)

@@ -52,7 +52,7 @@ def read(path: Path) -> Report:
 def joined(reports: Sequence[Report]) -> Report:
     """The reports of several shards as one."""
     cases = [case for report in reports for case in report.cases]
-    ran = {case.id for case in cases if case.latency_ms}
+    ran = {case.id for case in cases if case.latency_ms or case.is_left_out}
     return replace(
         reports[-1],
         format=max(report.format for report in reports),
