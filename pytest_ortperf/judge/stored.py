@@ -197,13 +197,23 @@ def is_settled(plan: Plan, evidence: Evidence) -> bool:
         return False
     found = _Comparison.of(plan, evidence)
     out_of_time = plan.max_time_s is not None and found.watched_s >= plan.max_time_s and found.runs >= _LEAST_RUNS
-    if found.is_watched_enough or out_of_time:
+    if out_of_time:
         return True
+    if found.is_watched_enough:
+        may_wait = bool(plan.changes) and found.watched_s < DEFAULT_MAX_TIME_S
+        return not (may_wait and _is_in_doubt(plan, evidence, found))
     passes = found.looks_fine or found.slowed_only_with_the_machine
     # Where something has changed, a slowdown is likely enough to be worth further runs, and a wait for a quiet moment.
     if plan.changes:
         return passes and (found.typical.is_surely_within(found.limit) or found.typical.steady is None)
     return passes or found.is_too_busy_to_tell
+
+
+def _is_in_doubt(plan: Plan, evidence: Evidence, found: _Comparison) -> bool:
+    """Then the machine may yet come back to the speed that it had for the recorded times, which would decide it."""
+    latency = next(check for check in plan.checks_against(Against.STORED_TIMES) if check.metric is Metric.MEDIAN)
+    state = answer(latency, plan, evidence).state
+    return state is State.UNDECIDED or (state is State.PASSED and (found.typical.steady or 1) > found.limit)
 
 
 def slowed_only_with_the_machine(plan: Plan, evidence: Evidence) -> bool:
