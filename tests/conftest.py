@@ -1,5 +1,6 @@
 """Loaded even by `pytest --ort-model X` in a clone, so it imports only what a user has."""
 
+import compileall
 import contextlib
 import importlib
 import os
@@ -25,6 +26,8 @@ def _imported():
     """pytester forgets the modules that a run imported, and numpy can't be imported twice."""
     import pytest_ortperf
 
+    # Where Python is told to write no bytecode, every process that a test starts would compile the package again.
+    compileall.compile_dir(pytest_ortperf.__path__[0], quiet=1)
     for module in pkgutil.walk_packages(pytest_ortperf.__path__, "pytest_ortperf."):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)

@@ -119,7 +119,7 @@ def test_both_metrics_are_gated_by_default_in_a_replay(project, script, metric, 
     slower_in(script, feedback=metric == "tokens")
     ran = project.gate()
     assert ran.outcome == REGRESSED
-    assert [check["metric"] for check in ran.case["checks"] if check["answer"] != "passed"] == [metric]
+    assert [check["metric"] for check in ran.case["checks"] if check["answer"] == "failed"] == [metric]
     assert ran.case["comparisons"][metric]["ratio"] == pytest.approx(ratio, 0.01)
 
 

@@ -29,6 +29,8 @@ def test_files_written_by_format_1_open_whole(project):
     }
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"parts": [], "sessions": {}, "functions": []}
+    for comparison in (one for case in stored["cases"] for one in case["comparisons"].values()):
+        comparison["times"] = None
     assert to_json(document.read(FORMAT_1 / "report.json")) == with_later_fields
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0
