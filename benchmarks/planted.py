@@ -55,7 +55,10 @@ def _flag(name):
 
 
 def build(family, layers, seed):
-    """`stalling` is `loop` with one call in ten, at random, six times as long. `tiny` takes about 10 µs."""
+    """`stalling` is `loop` with one call in ten, at random, six times as long. `tiny` takes about 10 µs.
+
+    `wide` has enough work for a GPU.
+    """
     builder, value = _Builder(seed), "x"
     if family == "convolution":
         shape = [1, 32, 28, 28]
@@ -78,7 +81,7 @@ def build(family, layers, seed):
         value = builder.node("Sum", *ends)
     else:
         # Forty of the memory family's weights come to 20 MB, each read once a call.
-        shape = {"matrix": [192, 128], "memory": [1, 352], "tiny": [1, 16]}[family]
+        shape = {"matrix": [192, 128], "memory": [1, 352], "tiny": [1, 16], "wide": [4096, 256]}[family]
         for _ in range(layers):
             value = builder.dense(value, shape[-1])
     return builder.model(shape, value)

@@ -29,7 +29,7 @@ def _imported():
     # Where Python is told to write no bytecode, every process that a test starts would compile the package again.
     compileall.compile_dir(pytest_ortperf.__path__[0], quiet=1)
     for module in pkgutil.walk_packages(pytest_ortperf.__path__, "pytest_ortperf."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith(("__main__", ".windows")):
             importlib.import_module(module.name)
     for name in (
         "ml_dtypes",

@@ -12,7 +12,7 @@ from pytest_ortperf.config.providers import CUDA, TENSORRT
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, RecipeRecord, Record, RuntimeRecord
-from pytest_ortperf.environments import availability, gpus, package_index, sessions
+from pytest_ortperf.environments import availability, gpus, package_index, sessions, tensorrt
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection
@@ -36,14 +36,14 @@ def test_cuda_stands_behind_tensorrt_on_the_same_device_and_graphs_get_io_bindin
 
 def test_tensorrts_caches_do_not_cancel_its_variables():
     bare, variables = sessions.session_spec(GPU_WHEEL, TENSORRT, {}, None), {"ORT_TENSORRT_FP16_ENABLE": "1"}
-    old, new = (sessions.engine_folders(bare, variables, model, "gpu") for model in ("old", "new"))
+    old, new = (tensorrt.engine_folders(bare, variables, model, "gpu") for model in ("old", "new"))
     assert old[0] != new[0] and old[1] == new[1]
-    assert sessions.engine_folders(bare, {}, "old", "gpu")[0] != old[0]
-    spec, environment = sessions.with_engine_cache(bare, variables, *old)
+    assert tensorrt.engine_folders(bare, {}, "old", "gpu")[0] != old[0]
+    spec, environment = tensorrt.with_engine_cache(bare, variables, *old)
     assert (spec["providers"][0][1], environment["ORT_TENSORRT_CACHE_PATH"]) == ({}, str(old[0]))
-    assert sessions.with_engine_cache(bare, {}, *old)[0]["providers"][0][1]["trt_timing_cache_path"] == str(old[1])
+    assert tensorrt.with_engine_cache(bare, {}, *old)[0]["providers"][0][1]["trt_timing_cache_path"] == str(old[1])
     with pytest.raises(UsageError, match="would ignore ORT_TENSORRT_FP16_ENABLE"):
-        sessions.with_engine_cache(
+        tensorrt.with_engine_cache(
             sessions.session_spec(GPU_WHEEL, TENSORRT, {"tensorrt.device_id": "1"}, None), variables, *old
         )
 
@@ -85,10 +85,11 @@ def test_nvml_gives_memory_throttling_and_other_processes(monkeypatch):
         nvmlInit=lambda: None,
         nvmlDeviceGetHandleByIndex=lambda index: index,
         nvmlDeviceGetComputeRunningProcesses=lambda handle: [SimpleNamespace(pid=7, usedGpuMemory=100)],
+        nvmlDeviceGetGraphicsRunningProcesses=lambda handle: [SimpleNamespace(pid=8, usedGpuMemory=5)],
         nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0x21,
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    assert gpus.Gpus().read(gpus.Gpu(0, "", "", "")) == gpus.Reading(None, None, {7: 100}, ("heat",))
+    assert gpus.Gpus().read(gpus.Gpu(0, "", "", "")) == gpus.Reading(None, None, {7: 100, 8: 5}, ("heat",), computing=1)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def accelerator(project, script, monkeypatch):
     )
     real = sessions.session_spec
     monkeypatch.setattr(sessions, "session_spec", lambda runtime, provider, *rest: real(runtime, sessions.CPU, *rest))
-    monkeypatch.setattr(sessions, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
+    monkeypatch.setattr(tensorrt, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
     project.model()
     return state
 

@@ -14,7 +14,7 @@ import pytest
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.system import host
+from pytest_ortperf.system import host, topology
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import values
@@ -24,10 +24,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
 
 
-@pytest.mark.parametrize("system", ["linux", "without fork", "without fork or signals"])
+@pytest.mark.parametrize("system", ["linux", "without fork"])
 def test_a_real_regression_fails_and_its_reverse_improves(project, monkeypatch, system):
     monkeypatch.setattr(host, "CAN_FORK", host.CAN_FORK and system == "linux")
-    monkeypatch.setattr(host, "CAN_SUSPEND", host.CAN_SUSPEND and "signals" not in system)
     project.write("fast.onnx", graphs.layers(2))
     project.write("slow.onnx", graphs.layers(24))
     flags = ["--ort-threads=max" if system != "linux" else "--ort-threads=1"]
@@ -154,6 +153,7 @@ def test_the_cgroup_quota_is_read(project, files, quota):
 def test_leases_never_share_a_core_or_a_device(project, monkeypatch):
     project.setenv(ORTPERF_LOCKS=project.outside / "locks")
     monkeypatch.setattr(host, "allowed_cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(topology, "cores_of", lambda numbers: {number: topology.Core(number) for number in numbers})
     held, clashes, widest = [], [], []
 
     def work(count, device):

@@ -124,9 +124,12 @@ def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row[t
     today = functools.partial(archive.today, model)
     if _names_a_release(project, good):
         wheel, numbers = _releases(project, case, _Ends(good, bad), {})
-        return Row(
-            case, [version(f"{wheel} {one}", today, RuntimeSpec((f"{wheel}=={one}",))) for one in numbers], between
-        )
+        builds = machine.builds
+
+        def release(number: str) -> tuple[ModelFiles, RuntimeSpec]:
+            return today(), builds.release(wheel, number, case.provider, builds.get(case.runtime))
+
+        return Row(case, [Labelled(f"{wheel} {one}", functools.partial(release, one)) for one in numbers], between)
     files = _files_in_git(project, model, _Ends(good, bad))
     return Row(case, [version(label, get, case.runtime) for label, get in files], between)
 

@@ -42,7 +42,9 @@ _OTHER_NAMES = {
     "inter_op_num_threads": "inter_threads",
 }
 _ENTRY_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
-_TENSORRT_SWITCH = re.compile(r"tensorrt\.trt_\w*(_enable|_fallback|_log|force_\w+|dump_\w+)")
+_TENSORRT_SWITCH = re.compile(
+    r"tensorrt\.trt_\w*(_enable|_fallback|_log|force_\w+|dump_\w+|_native_calibration_table|_hw_compatible)"
+)
 # Whole words of a key, so that `trt_profile_min_shapes` names no file and `directml.` no folder.
 _NAMES_A_PLACE = re.compile(
     r"(?<![a-z])(\w*paths?|files?|filename|dirs?|directory|folder|librar(y|ies)|libs?|dump|debug|prefix|load_config"

@@ -20,6 +20,12 @@ class Provider(NamedTuple):
     """Where IO binding leaves its tensors."""
     builds_engines: bool = False
     """It compiles a model by timing kernels, so that builds are slow, worth caching, and differ from each other."""
+    queues_work: bool = False
+    """A node's time in a profile is only that of handing it to the device, and nothing makes it wait."""
+    is_opt_in: bool = False
+    """It comes with the plain wheel, so having it doesn't show that anybody uses it."""
+    leaves_files: bool = False
+    """Its sessions make temporary files, which stay behind if the process is killed."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -28,7 +34,7 @@ class Provider(NamedTuple):
 
     @property
     def runs_on_a_device(self) -> bool:
-        return self.device != "cpu"
+        return self.device != "cpu" or self.vendor is not None
 
     @property
     def forks_safely(self) -> bool:
@@ -38,21 +44,20 @@ class Provider(NamedTuple):
 
 CPU = Provider("cpu", "CPU" + _SUFFIX, "onnxruntime")
 CUDA = Provider("cuda", "CUDA" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda")
-TENSORRT = Provider(
-    "tensorrt", "Tensorrt" + _SUFFIX, "onnxruntime-gpu[cuda,cudnn]", "nvidia", "cuda", builds_engines=True
-)
+TENSORRT = Provider("tensorrt", "Tensorrt" + _SUFFIX, "pytest-ortperf[tensorrt]", "nvidia", "cuda", builds_engines=True)
 KNOWN = (
     CPU,
     CUDA,
     TENSORRT,
     Provider("tensorrt_rtx", "NvTensorRTRTX" + _SUFFIX, "onnxruntime-ep-nv-tensorrt-rtx", "nvidia", "cuda"),
     Provider("openvino", "OpenVINO" + _SUFFIX, "onnxruntime-openvino"),
-    Provider("webgpu", "WebGpu" + _SUFFIX, "onnxruntime-ep-webgpu", device="webgpu"),
+    Provider("webgpu", "WebGpu" + _SUFFIX, "onnxruntime-ep-webgpu", device="webgpu", queues_work=True),
     Provider("dnnl", "Dnnl" + _SUFFIX),
-    Provider("directml", "Dml" + _SUFFIX, "onnxruntime-directml", device="dml"),
-    Provider("coreml", "CoreML" + _SUFFIX),
-    Provider("rocm", "ROCM" + _SUFFIX, "onnxruntime-rocm", "amd", "cuda"),
-    Provider("migraphx", "MIGraphX" + _SUFFIX, "onnxruntime-migraphx", "amd", "cuda"),
+    Provider("directml", "Dml" + _SUFFIX, "onnxruntime-directml", device="dml", queues_work=True),
+    Provider("coreml", "CoreML" + _SUFFIX, is_opt_in=True, leaves_files=True),
+    # To onnxruntime, "cuda" means NVIDIA's memory. So these two hand their outputs to the host.
+    Provider("rocm", "ROCM" + _SUFFIX, "onnxruntime-rocm", "amd"),
+    Provider("migraphx", "MIGraphX" + _SUFFIX, "onnxruntime-migraphx", "amd"),
     Provider("qnn", "QNN" + _SUFFIX, "onnxruntime-qnn"),
     Provider("xnnpack", "Xnnpack" + _SUFFIX),
 )

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shlex
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import UsageError
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PLAIN_ON_WINDOWS = re.compile(r"[\w=./\\:+-]+", re.ASCII)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -64,4 +64,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def shell_command(words: Iterable[str]) -> str:
-    return subprocess.list2cmdline(list(words)) if os.name == "nt" else shlex.join(words)
+    return " ".join(map(_windows_word, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _windows_word(word: str) -> str:
+    """Double quotes are the only ones that both cmd and PowerShell take."""
+    if _PLAIN_ON_WINDOWS.fullmatch(word):
+        return word
+    # A doubled quote stands for one in both. A program's own parser wants backslashes before a quote doubled.
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'

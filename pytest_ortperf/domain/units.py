@@ -1,6 +1,7 @@
 """Quantities as people type and read them."""
 
 import math
+import os
 import re
 
 from pytest_ortperf.domain.errors import UsageError
@@ -80,7 +81,8 @@ def parse_switch(value: object, what: str) -> bool:
 def time_unit(ms: float) -> tuple[str, float]:
     """The unit that suits this time, and how many of it make a millisecond."""
     if ms < 0.1:
-        return "µs", 1e3
+        # Windows pipes text in a legacy code page, and a log that is read as UTF-8 then garbles the "µ".
+        return "us" if os.name == "nt" else "µs", 1e3
     return ("ms", 1.0) if ms < 1e4 else ("s", 1e-3)
 
 

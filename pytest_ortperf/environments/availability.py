@@ -1,5 +1,6 @@
 """Whether a provider really works here, and if not, why."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -9,10 +10,12 @@ from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments import sessions
 from pytest_ortperf.environments.builds import Runtime, worker_environment
+from pytest_ortperf.environments.devices import gpu_for, lock_name
 from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.system import host
+from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
-from pytest_ortperf.worker.messages import Probe
+from pytest_ortperf.worker.messages import Probe, SessionSpec
 
 _REMOTE = "AzureExecutionProvider"
 _NO_HARDWARE = re.compile(
@@ -20,15 +23,22 @@ _NO_HARDWARE = re.compile(
     r"|no ROCm-capable device|Device \S+ is not available|No devices detected",
     re.IGNORECASE,
 )
+# As Linux's loader says it, and as onnxruntime says it on Windows.
+_MISSING_LIBRARY = re.compile(
+    r'([\w.+-]+\.so[.\d]*): cannot open shared object file|depends on "([^"]+\.dll)" which is missing', re.IGNORECASE
+)
+_DRIVERS = ("libcuda.", "nvcuda.")
 
 
 class Status(NamedTuple):
     state: Literal["works", "absent", "broken"]
     reason: str = ""
+    lacks_a_library: bool = False
 
 
 class Availability:
-    def __init__(self, launcher: Launcher, gpus: Gpus) -> None:
+    def __init__(self, launcher: Launcher, gpus: Gpus, leases: Leases) -> None:
+        self._leases = leases
         self._launcher = launcher
         self._gpus = gpus
         self._probed: dict[str, Status] = {}
@@ -61,15 +71,19 @@ class Availability:
         spec = sessions.session_spec(runtime, provider, choosing, None)
         key = repr((runtime.python, spec, sorted(environment.items())))
         if key not in self._probed:
-            worker = self._launcher.start(runtime.python, environment, forkable=False)
+            device = lock_name(provider, options, gpu_for(self._gpus, provider, options, variables))
+            # A probe would disturb another run's timing, and fail on a GPU that the other has to itself.
+            with self._leases.hold(1, device):
+                self._probed[key] = self._probe(runtime, provider, spec, environment)
+        return self._probed[key]
+
+    def _probe(self, runtime: Runtime, provider: Provider, spec: SessionSpec, environment: Mapping[str, str]) -> Status:
+        with contextlib.closing(self._launcher.start(runtime.python, environment, forkable=False)) as worker:
             try:
                 worker.ask(Probe(spec), START_TIMEOUT_S)
-                self._probed[key] = Status("works")
             except WorkerError as error:
-                self._probed[key] = _classify(provider, error)
-            finally:
-                worker.close()
-        return self._probed[key]
+                return _classify(provider, error)
+        return Status("works")
 
     def _missing_hardware(self, provider: Provider, device: int, environment: Mapping[str, str]) -> str | None:
         if provider.vendor == "nvidia":
@@ -93,4 +107,9 @@ def _classify(provider: Provider, error: WorkerError) -> Status:
     cause = loader_cause(error)
     if match := _NO_HARDWARE.search(cause):
         return Status("absent", f"{provider.full_name} is installed, but has no hardware here ({match[0]})")
+    if match := _MISSING_LIBRARY.search(cause):
+        library = match[1] or match[2]
+        remedy = f"install {provider.package}, or put" if provider.package else "put"
+        remedy = "install NVIDIA's driver" if library.startswith(_DRIVERS) else f"{remedy} it on the library path"
+        return Status("absent", f"{provider.full_name} needs {library}, which wasn't found ({remedy})", True)
     return Status("broken", f"{provider.full_name} is installed but fails to load: {cause}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
 from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, RuntimeNotFound, UsageError, WorkerError
 from pytest_ortperf.domain.records import PluginRecord, RuntimeRecord
@@ -18,7 +18,10 @@ from pytest_ortperf.worker.messages import Describe, RuntimeFacts
 
 # All that a baseline file can make us install. Exact names: anyone can publish one that starts alike.
 _OFFICIAL = {f"onnxruntime{suffix}" for suffix in ("", "-gpu", "-openvino", "-directml", "-qnn", "-webgpu")}
-_OFFICIAL_PLUGINS = {f"onnxruntime-ep-{name}" for name in ("webgpu", "openvino", "nv-tensorrt-rtx")}
+_OFFICIAL_PLUGINS = {
+    f"onnxruntime-ep-{name}"
+    for name in ("webgpu", "openvino", "nv-tensorrt-rtx", "nv-tensorrt-rtx-cu12", "nv-tensorrt-rtx-cu13")
+} | {"onnxruntime-qnn"}
 _CUDA_LIBRARIES = {
     f"nvidia-{name}{suffix}"
     for name in ("cublas", "cuda-nvrtc", "cuda-runtime", "cufft", "curand", "nvjitlink")
@@ -42,7 +45,8 @@ class Runtime:
     def record(self, provider: Provider) -> RuntimeRecord:
         """What a baseline keeps, to have this runtime again."""
         facts, plugin = self.facts, self.facts.plugins.get(provider.full_name)
-        libraries = {name: version for name, version in facts.libraries.items() if name in _CUDA_LIBRARIES}
+        needed = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES if provider == TENSORRT else ())
+        libraries = {name: version for name, version in facts.libraries.items() if name in needed}
         return RuntimeRecord(
             platform=hardware.platform_name(),
             distribution=facts.distribution,
@@ -74,7 +78,8 @@ def pinned_wheels(record: RuntimeRecord, numpy_version: str) -> list[str]:
     wanted = [(record.distribution, record.version, _OFFICIAL)]
     if plugin := record.plugin:
         wanted.append((plugin.distribution, plugin.version, _OFFICIAL_PLUGINS))
-    wanted += [(name, version, _CUDA_LIBRARIES) for name, version in (record.libraries or {}).items()]
+    libraries = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES)
+    wanted += [(name, version, libraries) for name, version in (record.libraries or {}).items()]
     for name, version, allowed in wanted:
         if name not in allowed or not _VERSION.fullmatch(version):
             raise RuntimeNotFound(f"{name} {version} is not an official release, so a baseline can't have it installed")
@@ -106,6 +111,25 @@ class Builds:
                     f"The runtime {spec} can't be used: {error}. Check it with `ortperf runtimes sync`."
                 ) from None
         return self._by_spec[spec]
+
+    def get_any(self) -> Runtime:
+        """For a job that any worker can do. pytest's own environment may have no onnxruntime."""
+        return next(iter(self._by_python.values()), None) or self.get()
+
+    def release(self, wheel: str, version: str, provider: Provider, today: Runtime) -> RuntimeSpec:
+        """Another release of today's wheel, with what it needs to run this provider. May install it."""
+        plugin = today.facts.plugins.get(provider.full_name)
+        if plugin and provider.full_name not in today.facts.providers:
+            plugins = (f"{plugin['distribution']}=={plugin['version']}",) if plugin["distribution"] != wheel else ()
+            return RuntimeSpec((f"{wheel}=={version}", *plugins))
+        if provider.vendor != "nvidia":
+            return RuntimeSpec((f"{wheel}=={version}",))
+        # Each release names the CUDA that it was built for. Before 1.21 it has no such extras, and uses the system's.
+        spec = RuntimeSpec((f"{wheel}[cuda,cudnn]=={version}",))
+        cudnn = (name for name in self.get(spec).facts.libraries if name.startswith("nvidia-cudnn-"))
+        if provider == TENSORRT and (name := next(cudnn, None)):
+            return RuntimeSpec((*spec.install, f"tensorrt-{name.rpartition('-')[2]}-libs>=10,<11"))
+        return spec
 
     def recorded(self, record: RuntimeRecord, today: Runtime, recorded_python: str | None = None) -> Runtime:
         """The runtime that a baseline names: one that is at hand, or else installed now.

@@ -1,20 +1,25 @@
 """This machine, as a run uses it: its workers, cores, GPUs, runtimes and clock."""
 
+import contextlib
 import functools
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
+from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments.availability import Availability
 from pytest_ortperf.environments.builds import Builds, Runtime, worker_environment
 from pytest_ortperf.environments.gpus import Gpus
-from pytest_ortperf.system import files
+from pytest_ortperf.system import files, host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.worker.messages import CudaDevices, ListCudaDevices
+
+_DRIVER_TIMEOUT_S = 30.0
 
 
 class Machine:
@@ -22,10 +27,21 @@ class Machine:
         self.progress = progress
         self.launcher = Launcher(root)
         self.leases = Leases()
-        self.gpus = Gpus()
+        self.gpus = Gpus(ask_cuda=self._ask_cuda)
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
-        self.availability = Availability(self.launcher, self.gpus)
+        self.availability = Availability(self.launcher, self.gpus, self.leases)
         self._reference_workers: dict[str, Worker] = {}
+
+    def _ask_cuda(self, variables: Mapping[str, str | None]) -> CudaDevices | None:
+        """In a process of its own, since the driver reads its variables once, and doesn't survive a fork."""
+        if not host.has_device_file("nvidia"):
+            return None
+        python = self.builds.get_any().python
+        try:
+            with contextlib.closing(self.launcher.start(python, worker_environment(python, variables))) as worker:
+                return worker.ask(ListCudaDevices(), _DRIVER_TIMEOUT_S)
+        except WorkerError:
+            return None
 
     @functools.cached_property
     def scratch(self) -> Path:
@@ -51,12 +67,13 @@ class Machine:
         return worker
 
     def found_providers(self, spec: RuntimeSpec) -> list[Provider]:
-        """Broken ones too: one that has a baseline must fail, not vanish."""
+        """Also those that are broken or lack a library: they must fail or skip with the cause, not vanish."""
         runtime = self.builds.get(spec)
         return [
             provider
             for provider in self.availability.installed(runtime)
-            if self.availability.status(runtime, provider, {}, {}).state != "absent"
+            if (status := self.availability.status(runtime, provider, {}, {})).state != "absent"
+            or status.lacks_a_library
         ]
 
     def close(self) -> None:

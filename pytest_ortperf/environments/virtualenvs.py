@@ -20,6 +20,8 @@ from pytest_ortperf.environments import package_index
 from pytest_ortperf.system import files, host
 
 _MANIFEST = "ortperf.json"
+TENSORRT_LIBRARIES = ("tensorrt-cu12-libs", "tensorrt-cu13-libs")
+"""PyPI has no wheels of these, only NVIDIA's own stubs that fetch one."""
 _INSTALL_TIMEOUT_S = 1800
 _MOST_RELEASES = 200
 # Without these, uv spends most of a minute on a network that isn't there.
@@ -98,7 +100,8 @@ class Environments:
             try:
                 self._uv(["venv", "--no-project", "--python", sys.executable, str(draft)])
                 command = ["pip", "install", "--python", str(host.interpreter_of(draft))]
-                self._uv([*command, *(["--no-deps", "--only-binary", ":all:"] if exact else [])], install)
+                stubs = [f"--no-binary={name}" for name in TENSORRT_LIBRARIES]
+                self._uv([*command, *(["--no-deps", "--only-binary", ":all:", *stubs] if exact else [])], install)
                 if not exact and _needs_numpy_1(draft):
                     self._uv(command, ["numpy<2"])
                 (draft / _MANIFEST).write_text(json.dumps({"install": list(install)}))

@@ -155,6 +155,7 @@ def _conclude(
     if (
         own
         and own.definition == definition
+        and records.entry_that_applies(own, machine_class, target.subject)
         and records.needs_no_change(own, today, machine_class, plan, evidence, judgement)
     ):
         record = records.part_for(machine_class, own)

@@ -12,6 +12,7 @@ from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVa
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.limits import list_checks
+from pytest_ortperf.gate.record import entry_that_applies
 from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
@@ -30,7 +31,7 @@ def make_plan(
             old_sides = target.old_subjects()
         except Unobtainable as error:
             obstacle = error
-    stored = record.entry_for(target.machine_class) if record else None
+    stored = entry_that_applies(record, target.machine_class, subject)
     has_times = bool(record and stored and record.workload.digest == today.workload.digest)
 
     why_not: Reason | None = None

@@ -18,6 +18,7 @@ from pytest_ortperf.measure.subjects import Subject
 
 # Within the bounds that a record is read with.
 _LEVELS = (1e-8, 1e29)
+_TIMING = "timing"
 
 
 def figures_of(plan: Plan, evidence: Evidence) -> dict[Metric, float]:
@@ -34,12 +35,19 @@ def context_of(subject: Subject, threads: int | None, root: Path) -> dict[str, s
     """What surrounds the recipe. A difference in it is reported, and never replayed."""
     facts = subject.runtime.facts
     context = {"python": facts.python, "numpy": facts.numpy, "threads": str(threads or subject.threads or "default")}
+    if subject.timing:
+        context[_TIMING] = subject.timing
     if subject.gpu:
         context |= {"driver": subject.gpu.driver, **facts.libraries}
     for name, value in subject.env.items():
         if value is not None and not variables.is_replayed(name):
             context[f"${name}"] = variables.recorded_form(name, value, root)
     return context
+
+
+def entry_that_applies(record: Record | None, machine_class: MachineClass, subject: Subject) -> MachineEntry | None:
+    entry = record.entry_for(machine_class) if record else None
+    return entry if entry and entry.context.get(_TIMING) == subject.timing else None
 
 
 def stored_context(entry: MachineEntry) -> dict[str, str]:

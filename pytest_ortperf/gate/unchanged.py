@@ -12,9 +12,9 @@ from pytest_ortperf.config import options as option_names
 from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.records import CodeRecord, Record
 from pytest_ortperf.environments import hardware
+from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.measure.subjects import gpu_for
 from pytest_ortperf.system.files import sha256_of
 from pytest_ortperf.targets import recipes
 

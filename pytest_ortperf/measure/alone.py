@@ -106,9 +106,9 @@ def finish_alone(
     if subject.gpu:
         # Read once the calls are over, so that reading doesn't disturb them.
         reading = gpus.read(subject.gpu)
-        figures |= _gpu_figures(reading, idle_gpu, side.worker.pid)
+        figures |= _gpu_figures(reading, idle_gpu, side.worker.working_pid)
         remarks += [notes.GpuThrottled(reading.throttles)] if reading.throttles else []
-        remarks += [notes.GpuShared()] if len(reading.process_bytes or {}) > 1 else []
+        remarks += [notes.GpuShared()] if reading.computing > 1 else []
     if (memory := side.ask(ReadMemory()).bytes) is not None:
         figures[Metric.MEMORY] = max(1, memory)
     if Metric.THROUGHPUT in needs.metrics:

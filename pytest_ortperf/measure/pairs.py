@@ -57,8 +57,8 @@ class Pairs:
         self._very_slow: dict[Subject, Side] = {}
         self._new_calls_ns: list[int] = []
         """From the turns so far, where they were like calls of a run alone."""
-        self.one_at_a_time = new.gpu is not None and Metric.MEMORY in needs.metrics
-        """A device counts its memory as a whole, and may be too small for both sides."""
+        self.one_at_a_time = new.gpu is not None and (new.gpu.is_exclusive or Metric.MEMORY in needs.metrics)
+        """A device counts its memory as a whole, and may be too small for both sides, or admit only one."""
         self.clash: WorkerError | None = None
         """How a side failed beside the other, if that is why they take turns alone."""
 

@@ -20,7 +20,17 @@ from pytest_ortperf.system.workers import Launcher, Refusal
 from pytest_ortperf.worker.messages import FirstCalls, Pin, Request, SwitchBack, TimeCalls, Turn
 
 R = TypeVar("R")
-_OUT_OF_MEMORY = re.compile(r"out of memory|Failed to allocate memory|ALLOC_FAILED|OutOfMemory", re.IGNORECASE)
+# How onnxruntime's arena, CUDA and its libraries, TensorRT, HIP, Direct3D and Vulkan say that a device has no room.
+# The last is what a second process gets from a GPU in exclusive-process mode.
+_DEVICE_IS_FULL = re.compile(
+    r"out[ _]?of[ _]?(device[ _])?memory|Failed to allocate memory|ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation"
+    r"|is smaller than requested bytes|insufficient memory|CUBLAS_STATUS_NOT_INITIALIZED|8007000E"
+    r"|Not enough memory resources|busy or unavailable",
+    re.IGNORECASE,
+)
+# An idle GPU runs at a fraction of its clock, and takes some tenths of a second of work to raise it.
+_RAISING_CLOCKS_NS = 300_000_000
+_MOST_CALLS_TO_RAISE_CLOCKS = 5000
 # Warm-up runs batches of about this length, until two in a row are no more than 3% faster than the best so far.
 _BATCH_NS = 1_500_000
 _STILL_IMPROVING = 0.97
@@ -97,7 +107,8 @@ class Side:
         with self._naming_the_subject():
             self.load_ns = self.subject.load(self.worker, cores, memory)
         # A driver's threads are many and mostly idle, so they share the cores.
-        self.threads = self.ask(Pin(cores, each=not self.subject.provider.is_accelerator)).threads
+        pinned = self.ask(Pin(cores, each=not self.subject.provider.is_accelerator))
+        self.threads, self.worker.working_pid = pinned.threads, pinned.pid or self.worker.pid
 
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
@@ -137,7 +148,16 @@ class Side:
         """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""
         self.load(memory)
         self.first_calls(outputs if outputs and outputs.not_finite is None else None)
+        if self.subject.provider.runs_on_a_device:
+            self._raise_clocks()
         self.warm_up()
+
+    def _raise_clocks(self) -> None:
+        """Calls at a low clock are steady too, so the usual warm-up would end among them."""
+        spent_ns, calls = 0, 1
+        while spent_ns < _RAISING_CLOCKS_NS and calls <= _MOST_CALLS_TO_RAISE_CLOCKS:
+            spent_ns += sum(self.ask(TimeCalls(calls)).times_ns)
+            calls *= 2
 
     def on(self, part: Part, outputs: OutputFile | None = None) -> "Side":
         """The same process, switched to a part and ready to be timed on it. Raises RunError."""
@@ -202,7 +222,7 @@ class Side:
         try:
             yield
         except WorkerError as error:
-            if self.subject.provider.is_accelerator and _OUT_OF_MEMORY.search(str(error)):
+            if self.subject.provider.is_accelerator and _DEVICE_IS_FULL.search(str(error)):
                 error = DeviceFull(str(error))
             error.subject = self.subject
             raise error from None

@@ -10,9 +10,9 @@ from typing import ClassVar, NamedTuple, Self
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.environments import sessions
-from pytest_ortperf.environments.builds import Runtime, worker_environment
-from pytest_ortperf.environments.gpus import Gpu, Gpus
+from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.devices import lock_name
+from pytest_ortperf.environments.gpus import Gpu
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
@@ -73,6 +73,11 @@ class Subject(ABC):
     def metrics_of_parts(self) -> set[Metric]:
         return {part.metric for part in self.parts} | ({Metric.FEED} if self.labels else set())
 
+    @property
+    def timing(self) -> str | None:
+        """How its calls are timed, where release 1.0 timed them otherwise. Times stored another way don't apply."""
+        return None
+
     @abstractmethod
     def start(self, launcher: Launcher, seed: int) -> Worker:
         """A fresh process that can load it. Both sides of a pair get the same `seed`."""
@@ -117,24 +122,12 @@ def thread_count(written: str) -> int | None:
     return None if written == "default" else host.usable_cores() if written == "max" else int(written)
 
 
-def gpu_for(gpus: Gpus, provider: Provider, options: Mapping[str, str], env: Mapping[str, str | None]) -> Gpu | None:
-    if not provider.runs_on_a_device:
-        return None
-    visible = gpus.visible(worker_environment("", env))
-    index = sessions.device_id(provider, options)
-    return visible[index] if index < len(visible) else None
-
-
-def _device_name(subject: Subject) -> str:
-    if subject.gpu:
-        return subject.gpu.uuid.replace("/", "-")
-    return f"{subject.provider.name}-{sessions.device_id(subject.provider, subject.options)}"
-
-
 def lease(
     leases: Leases, *subjects: Subject, callers: int = 1, prefer: Sequence[int] = ()
 ) -> AbstractContextManager[list[int]]:
     """The cores, and the device, that these subjects take turns on."""
     cores = min(host.usable_cores(), callers * max(subject.cores for subject in subjects))
-    device = next((_device_name(subject) for subject in subjects if subject.provider.is_accelerator), None)
+    device = next(
+        (lock_name(one.provider, one.options, one.gpu) for one in subjects if one.provider.is_accelerator), None
+    )
     return leases.hold(cores, device, prefer)

@@ -1,12 +1,12 @@
 """Live sides taking short turns, so that whatever the machine does, it does to all of them."""
 
 import math
+import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.system import host
 from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
 # The time that two sides spend on all their turns, unless one round takes longer.
@@ -73,8 +73,9 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
     if idle_ns := max(side.idle_ns for side in sides):
         rounds = max(rounds, min(pace.rounds, int(_ALL_IDLE_TURNS_NS * len(sides) / round_ns)))
     # A device goes on working while its process is suspended, and so does a disk, a timer or another machine.
-    can_slice = host.CAN_SUSPEND and all(
-        side.subject.only_computes and not side.subject.provider.is_accelerator for side in sides
+    can_slice = all(
+        side.subject.only_computes and not side.subject.provider.is_accelerator and _shares_our_clock(side)
+        for side in sides
     )
     sliced = can_slice and not idle_ns and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
     turns: list[list[Turn]] = [[] for _ in sides]
@@ -83,6 +84,11 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
         for own, turn in zip(turns, taken, strict=True):
             own.append(turn)
     return turns
+
+
+def _shares_our_clock(side: Side) -> bool:
+    """Outside Linux, Python 3.9 starts `perf_counter` anew in every process."""
+    return sys.platform == "linux" or not side.subject.runtime.facts.python.startswith("3.9.")
 
 
 def _whole(side: Side, calls: int) -> Turn:

@@ -4,37 +4,33 @@ import contextlib
 import functools
 import os
 import platform
-import re
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.worker.host import cgroup_folders, read
 
+if sys.platform == "win32":
+    from pytest_ortperf.system import windows
+
 CAN_FORK = sys.platform == "linux"
 """macOS's frameworks don't survive a fork, and Windows has none."""
-CAN_SUSPEND = sys.platform != "win32"
-# Where a process can't be suspended, its idle threads are given this long to stop spinning.
-_SPIN_DOWN_S = 0.05
 _STOP_POLLS = 2000
+# Windows ends a process that crashes with the code of its exception, such as 0xC0000005 for a bad address.
+_FIRST_CRASH_STATUS = 0xC0000000
 
 
 def allowed_cores() -> list[int]:
-    """The cores that this process may run on; second hardware threads come last."""
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    return sorted(os.sched_getaffinity(0), key=lambda core: (_is_second_thread(core), core))
+    if sys.platform == "win32":
+        import psutil
 
-
-@functools.cache
-def _is_second_thread(core: int) -> bool:
-    first = re.match(r"\d+", read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"))
-    return first is not None and int(first[0]) != core
+        return sorted(psutil.Process().cpu_affinity())
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
@@ -84,7 +80,7 @@ def total_memory() -> int:
 @functools.cache
 def processor() -> tuple[str, frozenset[str]]:
     """The CPU's model and feature flags."""
-    first = read("/proc/cpuinfo").split("\n\n")[0]
+    first = read("/proc/cpuinfo").split("\n\n")[0] if sys.platform == "linux" else ""
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
     flags = frozenset((facts.get("flags") or facts.get("Features") or "").split())
     if "model name" in facts and "cpu family" in facts:
@@ -119,6 +115,13 @@ def own_group() -> dict[str, Any]:
     return {"process_group": 0}
 
 
+def hold_family(pid: int) -> Callable[[], None]:
+    """Returns what ends every process that this one starts. Only Windows needs it: elsewhere they die with us."""
+    if sys.platform == "win32":
+        return windows.Job(pid).close
+    return lambda: None
+
+
 def group_of(pid: int) -> int | None:
     with contextlib.suppress(OSError):
         return os.getpgid(pid) if hasattr(os, "getpgid") else None
@@ -149,8 +152,8 @@ def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
 
 def suspend(pid: int) -> None:
     """Stop a process, and return only when all of its threads have stopped."""
-    if not CAN_SUSPEND:
-        time.sleep(_SPIN_DOWN_S)  # its threads stop spinning by themselves
+    if sys.platform == "win32":
+        windows.suspend(pid)
         return
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGSTOP)
@@ -169,7 +172,9 @@ def _has_stopped(pid: int) -> bool:
 
 
 def resume(pid: int) -> None:
-    if CAN_SUSPEND:
+    if sys.platform == "win32":
+        windows.resume(pid)
+    else:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGCONT)
 
@@ -188,6 +193,8 @@ def kill(pid: int) -> None:
 def describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"
+    if code >= _FIRST_CRASH_STATUS:
+        return f"crashed with status {code:#X}".replace("0X", "0x")
     if code >= 0:
         return f"exited with status {code}"
     name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"

@@ -1,12 +1,14 @@
 """Machine-wide leases on cores and devices, so that no two timings share one."""
 
 import contextlib
+import itertools
+import random
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.system import files, host
+from pytest_ortperf.system import files, host, topology
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -20,16 +22,16 @@ class Leases:
         self.waited_s = 0.0
         self._locks: dict[str, BaseFileLock] = {}
         self._granted = 0
+        self._offset = random.SystemRandom().randrange(2**32)
 
     @contextlib.contextmanager
     def hold(self, count: int, device: str | None = None, prefer: Sequence[int] = ()) -> Iterator[list[int]]:
         """Wait for `count` cores, and the device if there is one. `prefer` goes back to an earlier lease's cores."""
-        cores = host.allowed_cores()
-        count = min(count, len(cores))
-        # Cores drift separately, so successive leases start from different ones.
-        span = max(count, min(len(cores), 2))
-        shift = self._granted % span
-        order = [*prefer, *cores[shift:span], *cores[:shift], *cores[span:]]
+        allowed = host.allowed_cores()
+        count = min(count, len(allowed))
+        pools = [self._in_order(pool, count) for pool in topology.pools(topology.cores_of(tuple(allowed)), count)]
+        if prefer:
+            pools.insert(0, list(prefer))
         self._granted += not prefer
         began = time.monotonic()
         with contextlib.ExitStack() as held:
@@ -39,16 +41,29 @@ class Leases:
                 # One run at a time gathers cores: wide cases don't starve, and none deadlock.
                 while not self._take("queue", queue):
                     self._wait(began)
-                taken: list[int] = []
-                while True:
-                    for core in order:
-                        if len(taken) < count and core not in taken and self._take(f"core-{core}", held):
-                            taken.append(core)
-                    if len(taken) == count:
-                        break
+                while not (taken := next(filter(None, (self._take_cores(pool, count, held) for pool in pools)), None)):
                     self._wait(began)
             self.waited_s += time.monotonic() - began
             yield taken
+
+    def _in_order(self, pool: list[int], count: int) -> list[int]:
+        # Containers under a quota see all the host's cores, and not each other's locks. So each starts elsewhere.
+        is_shared = host.usable_cores() < len(host.allowed_cores())
+        start = self._offset % len(pool) if is_shared else 0
+        cores = pool[start:] + pool[:start]
+        # Cores drift separately, so successive leases start from different ones.
+        span = max(count, min(len(cores), 2))
+        shift = self._granted % span
+        return [*cores[shift:span], *cores[:shift], *cores[span:]]
+
+    def _take_cores(self, pool: list[int], count: int, held: contextlib.ExitStack) -> list[int] | None:
+        """All or none."""
+        with contextlib.ExitStack() as attempt:
+            taken = list(itertools.islice((core for core in pool if self._take(f"core-{core}", attempt)), count))
+            if len(taken) < count:
+                return None
+            held.push(attempt.pop_all())
+            return taken
 
     def _take(self, name: str, held: contextlib.ExitStack) -> bool:
         try:

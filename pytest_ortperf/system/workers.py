@@ -23,6 +23,7 @@ R = TypeVar("R")
 _SCRIPT = Path(__file__).parents[1] / "worker" / "__main__.py"
 _STDERR_KEPT = 16 << 10
 _PARENTS_KEPT = 4
+_LAST_REQUEST_S = 5.0
 START_TIMEOUT_S = 120.0
 
 
@@ -43,7 +44,8 @@ def _reply_type(request: Request[R]) -> type[R]:
 
 class Worker:
     def __init__(self, pid: int, pipes: tuple[int, int, int], reap: Callable[[], int | None]) -> None:
-        self.pid = pid
+        self.pid = self.working_pid = pid
+        self._end_family = host.hold_family(pid)
         self._requests, self._replies, self._errors = pipes
         self._reap = reap
         self._open = [self._replies, self._errors]
@@ -51,6 +53,8 @@ class Worker:
         self._stderr = b""
         self._exit_code: int | None = None
         self.closed = False
+        self.last_request: Request[Any] | None = None
+        """What it gets a moment for, before it is killed."""
         self.longest_wait_s = math.inf
         """Shortens every time limit."""
         self.not_after = math.inf
@@ -104,12 +108,17 @@ class Worker:
         return self.receive(request, timeout_s, doing)
 
     def suspend(self) -> None:
-        host.suspend(self.pid)
+        host.suspend(self.working_pid)
 
     def resume(self) -> None:
-        host.resume(self.pid)
+        host.resume(self.working_pid)
 
     def close(self) -> None:
+        if not self.closed and (request := self.last_request):
+            self.last_request = None
+            self.resume()
+            with contextlib.suppress(WorkerError):
+                self.ask(request, _LAST_REQUEST_S)
         if self.closed:
             return
         self.closed = True
@@ -119,6 +128,7 @@ class Worker:
 
     def _close_pipes(self, exit_code: int | None) -> None:
         self.closed, self._exit_code = True, exit_code
+        self._end_family()
         for _ in range(4):
             self._read(0)
         for descriptor in (self._requests, self._replies, self._errors):

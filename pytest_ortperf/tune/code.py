@@ -7,9 +7,10 @@ from importlib import resources
 from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
-from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
 from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.environments.sessions import binder_for, session_spec
+from pytest_ortperf.environments.virtualenvs import TENSORRT_LIBRARIES
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.tune.space import Candidate
 
@@ -39,7 +40,7 @@ _TRY_FEED = """\
 
 def python_source(subject: Subject, model: Path, title: str, input_names: list[str] | None) -> str:
     """A program that stands alone. With `input_names`, it also runs the inputs.npz beside it."""
-    spec = session_spec(subject.runtime, subject.provider, subject.options, subject.threads)
+    spec = session_spec(subject.runtime, subject.provider, subject.options, subject.threads, subject.env)
     lines = [f"# {one_line(title)}", f"# Measured on {subject.runtime.label}.", "import os", ""]
     lines.append('os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")')
     for name, value in subject.env.items():
@@ -51,6 +52,8 @@ def python_source(subject: Subject, model: Path, title: str, input_names: list[s
         f"MODEL = {str(model)!r}",
     ]
     body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts.libraries else []
+    if subject.provider == TENSORRT and subject.runtime.facts.libraries.keys() & TENSORRT_LIBRARIES:
+        body.append("import tensorrt_libs  # which loads them")
     body.append("options = ort.SessionOptions()")
     for name, item in spec["attributes"].items():
         body.append(f"options.{name} = " + (f"ort.{'.'.join(item)}" if isinstance(item, list) else repr(item)))

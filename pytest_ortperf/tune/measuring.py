@@ -12,13 +12,14 @@ from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
 from pytest_ortperf.domain.statistics import middle_mean, quantile
 from pytest_ortperf.domain.units import format_fraction
+from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, outputs
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.scores import without_drift
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
-from pytest_ortperf.measure.subjects import Subject, gpu_for, lease
+from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
 from pytest_ortperf.system import host
 from pytest_ortperf.tune.ranking import Observation

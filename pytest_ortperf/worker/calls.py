@@ -79,7 +79,7 @@ class Calls:
         can_batch = self._is_plain and not request.idle_ns
         batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if can_batch else 1
         self._times(request.discard // batch, batch)
-        taken = contention.Taken(request.cores) if request.cores else None
+        taken = contention.Taken(request.cores) if request.cores and contention.IS_KNOWN else None
         sleeps = host.sleeps(this_thread=True)
         with contention.CallWaits() as waits:
             began, cpu_began, own_began = _clock(), time.process_time_ns(), time.thread_time_ns()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from typing import Any, Callable
@@ -9,7 +10,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import callers, contention, graphs, host, identity, messages, reference, sessions, streams, values
+from . import callers, contention, cuda, graphs, host, identity, messages, reference, sessions, streams, values
 
 _clock = time.perf_counter_ns
 
@@ -39,6 +40,7 @@ class Commands:
         self._padding = [np.empty(16 * byte + 1024, np.uint8) for byte in os.urandom(16)]
         ort.set_seed(request.seed % 2**31)
         prepared = [sessions.prepare(feed) for feed in values.load(request.feeds)]
+        sessions.start_provider(request.spec)
         self._earlier_threads = set(host.thread_ids())
         if request.memory:
             self._idle_memory = host.peak_memory(reset=True)
@@ -48,6 +50,12 @@ class Commands:
         self._spec = request.spec
         self._calls = self._usual_calls = streams.calls_for(self._session, prepared, request.spec, request.feedback)
         return messages.Loaded(load_ns)
+
+    def unload(self, request: messages.Unload) -> messages.Done:
+        self._calls = self._usual_calls = []
+        self._session = None
+        gc.collect()
+        return messages.Done()
 
     def switch(self, request: messages.Switch) -> messages.Done:
         # The memory that is gated is that of the usual feeds, whatever else was run.
@@ -62,7 +70,7 @@ class Commands:
 
     def pin(self, request: messages.Pin) -> messages.Pinned:
         count = host.pin_new_threads(self._earlier_threads, request.cores, request.each)
-        return messages.Pinned(count if self._earlier_threads else None)
+        return messages.Pinned(count if self._earlier_threads else None, os.getpid())
 
     def first_calls(self, request: messages.FirstCalls) -> messages.FirstResults:
         outputs, most_bytes = request.outputs, request.most_bytes
@@ -89,7 +97,7 @@ class Commands:
         runs = [call.run for call in self._calls]
         for index in range(offset - request.discard, offset):
             runs[index % len(runs)]()
-        taken = contention.Taken(request.cores) if request.cores else None
+        taken = contention.Taken(request.cores) if request.cores and contention.IS_KNOWN else None
         times, sleeps = [], host.sleeps()
         with contention.CallWaits() as waits:
             began, cpu_began = _clock(), time.process_time_ns()
@@ -128,6 +136,8 @@ class Commands:
 _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Ready: lambda commands, request: messages.Done(),
     messages.Describe: lambda commands, request: identity.describe(),
+    messages.ListCudaDevices: lambda commands, request: cuda.devices(),
+    messages.Unload: Commands.unload,
     messages.Probe: Commands.probe,
     messages.ReadSignature: Commands.read_signature,
     messages.Load: Commands.load,

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 import time
 from pathlib import Path
 
 from . import host
 
+IS_KNOWN = sys.platform == "linux"
 _clock = time.perf_counter_ns
 # Another process keeps a core for longer than this, so a shorter call wasn't interrupted.
 _SHORTEST_INTERRUPTED_NS = 100_000
@@ -29,6 +31,8 @@ class CallWaits:
         self._file: int | None = None
 
     def __enter__(self) -> CallWaits:
+        if not IS_KNOWN:
+            return self
         with contextlib.suppress(OSError):
             self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
             self._read_at, self._queued_ns = _clock(), _queued_ns(os.pread(self._file, 128, 0))

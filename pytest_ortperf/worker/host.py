@@ -12,6 +12,9 @@ import threading
 import time
 from pathlib import Path
 
+if sys.platform == "win32":
+    from . import windows
+
 _PR_SET_PDEATHSIG = 1
 _SYNCHRONIZE = 0x00100000
 
@@ -46,6 +49,8 @@ def take_pipes() -> tuple[int, int]:
 
 
 def thread_ids() -> list[int]:
+    if sys.platform == "win32":
+        return windows.thread_ids()
     try:
         return sorted(int(name) for name in os.listdir("/proc/self/task"))
     except OSError:
@@ -53,7 +58,9 @@ def thread_ids() -> list[int]:
 
 
 def confine(cores: list[int], thread: int = 0) -> None:
-    if cores and hasattr(os, "sched_setaffinity"):
+    if cores and sys.platform == "win32":
+        windows.confine(cores, thread or threading.get_native_id())
+    elif cores and hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids it
             os.sched_setaffinity(thread, cores)
 
@@ -66,8 +73,8 @@ def move_to(core: int) -> None:
 
 
 def pin_new_threads(earlier: set[int], cores: list[int], each: bool = True) -> int:
-    """Give the main thread and every new one a core of its own, where there are enough. Returns their number."""
-    threads = [os.getpid(), *(thread for thread in thread_ids() if thread not in earlier)]
+    """Give this thread and every new one a core of its own, where there are enough. Returns their number."""
+    threads = [threading.get_native_id(), *(thread for thread in thread_ids() if thread not in earlier)]
     own_core = each and len(threads) <= len(cores)
     for index, thread in enumerate(threads):
         confine([cores[index]] if own_core else cores, thread)
@@ -75,6 +82,7 @@ def pin_new_threads(earlier: set[int], cores: list[int], each: bool = True) -> i
 
 
 def read(path: str | Path) -> str:
+    """Empty if it can't be read."""
     try:
         with open(path, errors="replace") as file:
             return file.read()
@@ -85,7 +93,7 @@ def read(path: str | Path) -> str:
 def cgroup_folders(controller: str, root: Path) -> list[Path]:
     """This process's control groups and their ancestors: a limit on any of them binds."""
     folders = []
-    for line in read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines() if sys.platform != "win32" else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -104,6 +112,8 @@ def sleeps(this_thread: bool = False) -> int | None:
 
 def peak_memory(reset: bool = False) -> int | None:
     """Peak resident bytes, less the code of shared libraries."""
+    if sys.platform == "win32":
+        return windows.peak_memory()
     if reset:
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
             file.write("5")
@@ -114,5 +124,5 @@ def peak_memory(reset: bool = False) -> int | None:
     if sys.platform == "darwin":
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes there, and in KiB on Linux
     return None

@@ -12,6 +12,7 @@ import re
 import numpy as np
 import onnxruntime as ort
 
+from . import host
 from .messages import PluginFacts, RuntimeFacts
 
 
@@ -42,16 +43,26 @@ def _own_build(distribution: importlib.metadata.Distribution | None) -> str | No
 
 
 def _plugins(installed: dict[str, importlib.metadata.Distribution]) -> dict[str, PluginFacts]:
+    """A package's name doesn't give its module's: onnxruntime-ep-cuda13 has onnxruntime_ep_cuda."""
     plugins = {}
     for name, distribution in installed.items():
-        if name.startswith("onnxruntime-ep-"):
-            module = name.replace("-", "_")
+        for module in _plugin_modules(distribution) if name.startswith("onnxruntime-") else ():
             try:
                 provider = importlib.import_module(module).get_ep_name()
             except Exception:
                 continue
             plugins[provider] = PluginFacts(distribution=name, version=distribution.version, module=module)
     return plugins
+
+
+def _plugin_modules(distribution: importlib.metadata.Distribution) -> list[str]:
+    """Their text is read first, since other packages of onnxruntime's are slow to import."""
+    files = [line.partition(",")[0] for line in _record_lines(distribution) if re.match(r"\w+/__init__\.py,", line)]
+    return [
+        file.partition("/")[0]
+        for file in files
+        if file != "onnxruntime/__init__.py" and "get_ep_name" in host.read(str(distribution.locate_file(file)))
+    ]
 
 
 def describe() -> RuntimeFacts:

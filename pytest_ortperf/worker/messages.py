@@ -59,6 +59,9 @@ class SessionSpec(TypedDict):
     plugin: str | None
     """The module of a plugin provider."""
     preload: bool
+    """Whether it needs NVIDIA's libraries."""
+    graph_per_feed: bool
+    """It captures a graph, which reads the addresses of one feed. So each feed needs a graph of its own."""
     """Whether to load NVIDIA's libraries from their wheels first."""
     device: str
     device_id: int
@@ -67,6 +70,23 @@ class SessionSpec(TypedDict):
 @dataclass
 class Ready(Request[Done]):
     """Answered once the imports are done, so that they don't count against a load's time limit."""
+
+
+class CudaDevice(TypedDict):
+    name: str
+    uuid: str
+    is_exclusive: bool
+
+
+@dataclass
+class CudaDevices:
+    devices: list[CudaDevice]
+    driver: str
+
+
+@dataclass
+class ListCudaDevices(Request[CudaDevices]):
+    pass
 
 
 class PluginFacts(TypedDict):
@@ -153,6 +173,11 @@ class Switch(Request[Done]):
 
 
 @dataclass
+class Unload(Request[Done]):
+    """End the session, so that it removes its temporary files."""
+
+
+@dataclass
 class SwitchBack(Request[Done]):
     """To the feeds that it was loaded with."""
 
@@ -205,6 +230,8 @@ class ProfileCalls(Request[Stacks]):
 @dataclass
 class Pinned:
     threads: int | None
+    pid: int | None = None
+    """On Windows, a virtual environment's python.exe only starts the process that does the work."""
 
 
 @dataclass

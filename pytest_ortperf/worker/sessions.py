@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import bound
+from . import bound, cuda
 from .messages import SessionSpec
 from .values import Packed
 
 CPU = "CPUExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 NO_DEVICE = "found no device"
 _PACKED = ("bfloat16", "float8", "float4", "int4", "int2")
 _registered: set[str] = set()
+_graph_ids = itertools.count()
 
 
 def create(spec: SessionSpec, model: str | bytes) -> Any:
@@ -26,6 +30,30 @@ def create(spec: SessionSpec, model: str | bytes) -> Any:
     session = ort.InferenceSession(model, options, providers=choose_providers(spec, options), enable_fallback=False)
     refuse_fallback(spec, session)
     return session
+
+
+def start_provider(spec: SessionSpec) -> None:
+    """What a process does once, whatever its model. It is no part of the model's load."""
+    _load_libraries(spec)
+    if spec["preload"]:
+        cuda.start(spec["device_id"])
+    if spec["plugin"]:
+        _plugin_devices(spec["plugin"], spec["device_id"])
+
+
+def _load_libraries(spec: SessionSpec) -> None:
+    """The loader doesn't look among pip's packages, so their libraries must be in the process first."""
+    if spec["preload"]:
+        _load_cuda_libraries()
+    if spec["providers"][0][0] == TENSORRT:
+        with contextlib.suppress(ImportError):  # then TensorRT is on the library path, or missing
+            importlib.import_module("tensorrt_libs")
+
+
+@functools.cache
+def _load_cuda_libraries() -> None:
+    if hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
 
 
 def apply_settings(spec: SessionSpec, options: Any) -> None:
@@ -44,8 +72,7 @@ def apply_settings(spec: SessionSpec, options: Any) -> None:
 
 def choose_providers(spec: SessionSpec, options: Any) -> list[Any] | None:
     """The session's `providers` argument. A plugin provider goes into its options instead."""
-    if spec["preload"] and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()
+    _load_libraries(spec)
     if not spec["plugin"]:
         return [tuple(provider) for provider in spec["providers"]]
     devices = _plugin_devices(spec["plugin"], spec["device_id"])
@@ -104,6 +131,19 @@ def from_ort_value(value: Any) -> Any:
     return Packed(value.element_type(), tuple(value.shape()), data)
 
 
+def _bind_outputs(binding: Any, names: list[str], spec: SessionSpec) -> None:
+    for index, name in enumerate(names):
+        # WebGPU's `synchronize_outputs` returns at once. Only reading an output back waits for the work.
+        device = "cpu" if spec["device"] == "webgpu" and index == 0 else spec["device"]
+        binding.bind_output(name, device, spec["device_id"] if device != "cpu" else 0)
+
+
+def _run_to_the_end(session: Any, binding: Any, options: Any = None) -> None:
+    """With its outputs on a device, a run may return as soon as its work is queued."""
+    session.run_with_iobinding(binding, options)
+    binding.synchronize_outputs()
+
+
 def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
     """Runs a feed that is another each time. The outputs can be fed to it as they are."""
     names = [output.name for output in session.get_outputs()]
@@ -115,10 +155,8 @@ def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
         binding, values = session.io_binding(), as_ort_values(feed)
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
-        for name in names:
-            binding.bind_output(name, spec["device"], spec["device_id"] if spec["device"] != "cpu" else 0)
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
+        _bind_outputs(binding, names, spec)
+        _run_to_the_end(session, binding)
         return binding.get_outputs()
 
     if binder := spec.get("binder"):
@@ -140,16 +178,20 @@ class Call:
         if spec.get("binder"):
             self.run = functools.partial(runner(session, spec), feed)
         elif spec["io_binding"]:
-            self._binding = self._bind(session, feed, spec["device"], spec["device_id"])
-            self.run = functools.partial(session.run_with_iobinding, self._binding)
+            self._binding, options = self._bind(session, feed, spec), None
+            if spec["graph_per_feed"]:
+                options = ort.RunOptions()
+                options.add_run_config_entry("gpu_graph_id", str(next(_graph_ids)))
+            run = _run_to_the_end if spec["device"] != "cpu" else type(session).run_with_iobinding
+            self.run = functools.partial(run, session, self._binding, options)
         elif any(_is_packed(output.type) for output in session.get_outputs()):
             values = {name: _as_ort_value(value) for name, value in feed.items()}
             self.run = functools.partial(session.run_with_ort_values, None, values)
         else:
             self.run = functools.partial(session.run, None, feed)
 
-    def _bind(self, session: Any, feed: dict[str, Any], device: str, device_id: int) -> Any:
-        binding = session.io_binding()
+    def _bind(self, session: Any, feed: dict[str, Any], spec: SessionSpec) -> Any:
+        binding, device, device_id = session.io_binding(), spec["device"], spec["device_id"]
         self._kept = []
         for name, value in feed.items():
             if isinstance(value, (list, dict)) or getattr(value, "dtype", None) == np.dtype(object):
@@ -159,8 +201,7 @@ class Call:
             # Binding a host tensor copies it, once, to the device that reads it.
             self._kept.append(_as_ort_value(value))
             binding.bind_ortvalue_input(name, self._kept[-1])
-        for name in self._names:
-            binding.bind_output(name, device, device_id if device != "cpu" else 0)
+        _bind_outputs(binding, self._names, spec)
         binding.synchronize_inputs()
         return binding
 

@@ -1,10 +1,11 @@
-"""CUDA and TensorRT. Install `.[gpu,test]` on a machine with an NVIDIA GPU, and run `pytest tests/gpu`."""
+"""CUDA and TensorRT. Install `.[tensorrt,test]` on a machine with an NVIDIA GPU, and run `pytest tests/gpu`."""
 
 import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pytest_ortperf.config.providers import CUDA, TENSORRT
@@ -20,7 +21,7 @@ def gate(project):
     def run(provider, *flags):
         with contextlib.closing(Machine(Path.cwd(), offline=True)) as machine:
             status = machine.availability.status(machine.builds.get(), provider, {}, {})
-        if status.state == "absent" or (status.state == "broken" and "nvinfer" in status.reason):
+        if status.state == "absent":
             pytest.skip(status.reason)
         return project.pytest("--ort-model=model.onnx", f"--ort-eps={provider.name}", *flags)
 
@@ -66,3 +67,17 @@ def test_the_tuners_code_runs_on_the_gpu(project, gate):
     gate(CUDA)
     assert project.ortperf("tune", "model.onnx", "--eps=cuda", "--max-time=60", "-s", "1").code == 0
     assert CUDA.full_name in subprocess.check_output([sys.executable, "ortperf-result/best.py"], text=True, timeout=300)
+
+
+def test_cuda_graphs_give_each_feed_its_own_outputs(project, gate):
+    for index in range(2):
+        np.savez(project.root / f"feed{index}.npz", x=np.full((1024, 1024), index - 0.5, np.float32))
+    feeds = "--ort-inputs=feed0.npz", "--ort-inputs=feed1.npz"
+    ran = gate(CUDA, "--ort-option=cuda.enable_cuda_graph=1", "--ort-budget=outputs=5%", *feeds)
+    assert ran.outcome == (0, "new", "none")
+
+
+def test_a_cuda_profile_blames_the_operator_that_does_the_work(project, gate):
+    gate(CUDA)
+    project.write("model.onnx", graphs.layers(4, width=1024, rows=1024, widened=1))
+    assert gate(CUDA).case["explanation"]["operators"][0]["op"] == "MatMul"

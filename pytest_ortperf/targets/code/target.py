@@ -20,9 +20,10 @@ from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord, FeedShapes, Record, WorkloadRecord
 from pytest_ortperf.environments import advice, hardware
+from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.sides import try_once
-from pytest_ortperf.measure.subjects import Subject, gpu_for, thread_count
+from pytest_ortperf.measure.subjects import Subject, thread_count
 from pytest_ortperf.targets import recipes
 from pytest_ortperf.targets.code import old_packages, traces
 from pytest_ortperf.targets.code.codebase import Codebase

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from pytest_ortperf.domain.errors import WorkerError
-from pytest_ortperf.environments import sessions
+from pytest_ortperf.environments import cuda_graphs, sessions, tensorrt
 from pytest_ortperf.environments.availability import loader_cause
 from pytest_ortperf.environments.builds import worker_environment
 from pytest_ortperf.environments.machine import Machine
@@ -16,7 +16,7 @@ from pytest_ortperf.system.workers import Launcher, Refusal, Worker
 from pytest_ortperf.targets.model.operators.placement import placement_of
 from pytest_ortperf.targets.model.operators.profiles import take_profiles
 from pytest_ortperf.worker import values
-from pytest_ortperf.worker.messages import Feedback, Load, SessionSpec
+from pytest_ortperf.worker.messages import Feedback, Load, SessionSpec, Unload
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,6 +25,8 @@ class ModelSubject(Subject):
     feeds: Path
     feedback: Feedback | None = None
     seed: int = 0
+    root: Path = Path()
+    """What relative paths in its options start from."""
     digests: str = ""
     """Of the model and the feeds, to key a compiled engine."""
     binds_in_every_call: bool = False
@@ -33,7 +35,9 @@ class ModelSubject(Subject):
     """If set, the session is profiled into a file whose name starts so."""
 
     def start(self, launcher: Launcher, seed: int) -> Worker:
-        return launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)
+        worker = launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)
+        worker.last_request = Unload() if self.provider.leaves_files else None
+        return worker
 
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         spec = self._session()[0]
@@ -74,12 +78,24 @@ class ModelSubject(Subject):
             values.save(str(feeds), [values.load(str(self.feeds))[self.labels.index(label)]])
         return replace(self, feeds=feeds, feedback=feedback, feed_count=1, labels=(), parts=())
 
+    def profiled(self, prefix: Path, for_times: bool) -> Self:
+        options, env = self.options, self.env
+        if for_times:
+            options, env = cuda_graphs.for_a_profile(self.provider, options, env)
+        return replace(self, profile_prefix=prefix, options=options, env=env)
+
+    @property
+    def timing(self) -> str | None:
+        has_changed = self.provider.queues_work or self.provider.vendor == "amd"
+        return "to the end of the work" if has_changed and self.options.get("io_binding") == "true" else None
+
     def reseeded(self) -> Self:
         return replace(self, seed=self.seed + 1)
 
     def discard_build(self) -> bool:
-        if self._engine_folders:
-            shutil.rmtree(self._engine_folders[0], ignore_errors=True)
+        # With its timing cache, a new build would pick the same kernels again.
+        for folder in self._engine_folders or ():
+            shutil.rmtree(folder, ignore_errors=True)
         return self._engine_folders is not None
 
     @functools.cached_property
@@ -87,7 +103,7 @@ class ModelSubject(Subject):
         if not self.provider.builds_engines:
             return None
         shared = [self.runtime.label, self.runtime.facts.libraries, self.gpu and (self.gpu.name, self.gpu.driver)]
-        return sessions.engine_folders(*self._uncached_session(), self.digests, shared)
+        return tensorrt.engine_folders(*self._uncached_session(), self.digests, shared)
 
     def _session(self) -> tuple[SessionSpec, dict[str, str]]:
         """The session's description, and the environment of the process that builds it."""
@@ -95,8 +111,8 @@ class ModelSubject(Subject):
             return self._uncached_session()
         for folder in self._engine_folders:
             folder.mkdir(parents=True, exist_ok=True)
-        return sessions.with_engine_cache(*self._uncached_session(), *self._engine_folders)
+        return tensorrt.with_engine_cache(*self._uncached_session(), *self._engine_folders)
 
     def _uncached_session(self) -> tuple[SessionSpec, dict[str, str]]:
-        spec = sessions.session_spec(self.runtime, self.provider, self.options, self.threads)
-        return spec, worker_environment(self.runtime.python, self.env)
+        spec = sessions.session_spec(self.runtime, self.provider, self.options, self.threads, self.env)
+        return tensorrt.with_the_tables_path(spec, worker_environment(self.runtime.python, self.env), self.root)

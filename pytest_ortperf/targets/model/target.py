@@ -22,15 +22,16 @@ from pytest_ortperf.domain.errors import (
 )
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.explanations import Explanation, Question
-from pytest_ortperf.domain.metrics import DECODING
+from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.notes import NotADecoder, Note, OldRuntimeUsed, SameFile
 from pytest_ortperf.domain.records import Record, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.environments import advice, hardware, sessions
+from pytest_ortperf.environments import advice, cuda_graphs, hardware
 from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import try_once
-from pytest_ortperf.measure.subjects import Subject, gpu_for, thread_count
+from pytest_ortperf.measure.subjects import Subject, thread_count
 from pytest_ortperf.targets import recipes
 from pytest_ortperf.targets.model import branches
 from pytest_ortperf.targets.model.archive.archive import Archive
@@ -100,12 +101,13 @@ class ModelTarget:
 
     def _use(self, workload: Workload) -> None:
         case, digest = self.case, workload.save(self._folder / "new-feeds")
-        self.workload = workload
-        usage = self._usage = Usage(
-            self.graph, workload, self._folder / "new-feeds", sessions.captures_a_graph(case.options)
-        )
+        self.workload, captures = workload, cuda_graphs.captures_a_graph(case.provider, case.options, case.env)
+        usage = self._usage = Usage(self.graph, workload, self._folder / "new-feeds", captures)
         size = self._text_size(case.options, self._graphs)
         parts = (*(usage.text_parts(size) if size else ()), *usage.flag_parts(usage.with_other_flags()))
+        if captures:
+            has_steps, has_callers = any(part.calls > 1 for part in parts), Metric.THROUGHPUT in case.rules.watched
+            cuda_graphs.check_graph_capture(case.provider, len(workload.feeds) + len(parts), has_steps, has_callers)
         self._inputs_note = usage.note(parts, size)
         self.subject = ModelSubject(
             runtime=self._runtime,
@@ -121,6 +123,7 @@ class ModelTarget:
             env=case.env,
             seed=case.rules.seed,
             timeout_s=case.rules.timeout,
+            root=self._root,
             digests=self.model.digest + digest,
             gpu=self._gpu,
         )
@@ -135,7 +138,9 @@ class ModelTarget:
     def _text_size(self, options: Mapping[str, str], graphs: Sequence[Graph]) -> TextSize | None:
         """None where no text is timed. Some providers would compile the model again for every step's shapes."""
         case = self.case
-        has_fixed_shapes = case.provider.builds_engines or sessions.captures_a_graph(case.options)
+        has_fixed_shapes = case.provider.builds_engines or cuda_graphs.captures_a_graph(
+            case.provider, case.options, case.env
+        )
         if not decoder_in(graphs[0]) or (has_fixed_shapes and case.rules.watched.isdisjoint(DECODING)):
             return None
         return text_size(options, graphs)
@@ -215,7 +220,8 @@ class ModelTarget:
     def _old_subject(
         self, base: ModelSubject, model: _OldModel, workload: Workload, options: Mapping[str, str], against: Against
     ) -> ModelSubject:
-        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds", sessions.captures_a_graph(options))
+        captures = cuda_graphs.captures_a_graph(self.case.provider, options, self.case.env)
+        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds", captures)
         try:
             size = self._text_size(options, [model.graph, self.graph])
         except UsageError as error:

@@ -70,8 +70,9 @@ class ModelCache:
         try:
             fill(path)
             with path.open("rb") as file:
-                if is_ort_format(file.read(8)):
-                    path = path.rename(path.with_suffix(".ort"))
+                head = file.read(8)
+            if is_ort_format(head):  # only now, since Windows can't rename an open file
+                path = path.rename(path.with_suffix(".ort"))
             found = self._reader.files(path)
             model = found if digest in (None, found.digest) else None
         finally:

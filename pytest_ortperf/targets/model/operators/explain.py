@@ -49,6 +49,9 @@ def explain(
     suspects = [change for change in changes if not isinstance(change, cleared)]
     # On other inputs every node differs, and none of them is the cause.
     workload = next((change for change in changes if isinstance(change, WorkloadChanged)), None)
+    if new.provider.queues_work:  # its nodes' times would blame the wrong operator
+        graph = differences.graph_changes() if old else []
+        return ModelExplanation(cause=workload, shares=shares, operators=[], nodes=[], graph=graph, profiles=paths)
     return ModelExplanation(
         cause=(workload or differences.cause(suspects, ratio)) if old else None,
         shares=shares,

@@ -81,7 +81,7 @@ def take_profiles(
     with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
         sides = []
         for subject, path in zip(subjects, paths, strict=True):
-            profiled = replace(subject, profile_prefix=machine.scratch / f"profile-{path.stem}")
+            profiled = subject.profiled(machine.scratch / f"profile-{path.stem}", for_times=most_turns > 0)
             sides.append(stack.enter_context(Side(machine.launcher, profiled, cores)))
             sides[-1].load()
             sides[-1].first_calls()

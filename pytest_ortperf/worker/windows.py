@@ -1,0 +1,58 @@
+"""Threads and memory on Windows. The worker may run where psutil isn't installed."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from ctypes import wintypes
+
+assert sys.platform == "win32"
+
+# From tlhelp32.h and winnt.h.
+_SNAPSHOT_THREADS, _SET_AND_QUERY = 0x4, 0x60
+# A thread's mask names cores of one processor group.
+_CORES_IN_A_GROUP = 64
+_kernel = ctypes.WinDLL("kernel32")
+_kernel.CreateToolhelp32Snapshot.restype = _kernel.OpenThread.restype = wintypes.HANDLE
+_kernel.GetCurrentProcess.restype = wintypes.HANDLE
+
+
+class _Thread(ctypes.Structure):
+    """THREADENTRY32."""
+
+    _fields_ = tuple((name, wintypes.DWORD) for name in ("size", "usage", "id", "process", "base", "delta", "flags"))
+
+
+class _Memory(ctypes.Structure):
+    """PROCESS_MEMORY_COUNTERS."""
+
+    _fields_ = (
+        ("size", wintypes.DWORD),
+        ("faults", wintypes.DWORD),
+        ("peak", ctypes.c_size_t),
+        ("rest", ctypes.c_size_t * 7),
+    )
+
+
+def thread_ids() -> list[int]:
+    snapshot, found = wintypes.HANDLE(_kernel.CreateToolhelp32Snapshot(_SNAPSHOT_THREADS, 0)), []
+    thread = _Thread(size=ctypes.sizeof(_Thread))
+    has_one = _kernel.Thread32First(snapshot, ctypes.byref(thread))
+    while has_one:
+        found += [thread.id] if thread.process == os.getpid() else []
+        has_one = _kernel.Thread32Next(snapshot, ctypes.byref(thread))
+    _kernel.CloseHandle(snapshot)
+    return found
+
+
+def confine(cores: list[int], thread: int) -> None:
+    if max(cores) < _CORES_IN_A_GROUP:
+        handle = wintypes.HANDLE(_kernel.OpenThread(_SET_AND_QUERY, False, thread))
+        _kernel.SetThreadAffinityMask(handle, ctypes.c_size_t(sum(1 << core for core in cores)))
+        _kernel.CloseHandle(handle)
+
+
+def peak_memory() -> int | None:
+    memory, process = _Memory(size=ctypes.sizeof(_Memory)), wintypes.HANDLE(_kernel.GetCurrentProcess())
+    return int(memory.peak) if _kernel.K32GetProcessMemoryInfo(process, ctypes.byref(memory), memory.size) else None
