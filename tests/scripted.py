@@ -69,6 +69,9 @@ class _Worker:
     def __getattr__(self, name):
         return getattr(self._real, name)
 
+    def __setattr__(self, name, value):
+        setattr(self._real, name, value) if name == "last_request" else super().__setattr__(name, value)
+
     def _note_load(self, request):
         found = re.search(rb"cost=([\d.e-]+);", Path(request.model).read_bytes())
         self._load = vars(request) | {

@@ -14,13 +14,12 @@ from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, RecipeRecord, Record, RuntimeRecord
 from pytest_ortperf.environments import availability, gpus, package_index, sessions, tensorrt
 from pytest_ortperf.environments.builds import Runtime
-from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure.subjects import Inspection
 from pytest_ortperf.system.workers import Refusal, Worker
-from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.targets.recipes import old_runtime
 from pytest_ortperf.worker.messages import Failure, Load
+from tests import accelerators
 
+accelerator, placed = accelerators.accelerator, accelerators.placed
 GPU_WHEEL = Runtime("python", SimpleNamespace(providers=[TENSORRT.full_name, CUDA.full_name], plugins={}))
 SMI = "0, GPU-aaa, 50, 1000, 100, 900, 550.1, Stand-in, 1, Off, Off, 40\n"
 SMI += "1, GPU-bbb, [N/A], 1000, 7, 9, 550.1, Other, 2, Off, Off, 40"
@@ -103,34 +102,6 @@ def test_nvml_gives_memory_throttling_and_other_processes(monkeypatch):
 def test_nodes_that_move_to_the_cpu_are_named(new, named):
     moved = moved_to_cpu({"Gpu": {"Conv": 3}, "CPUExecutionProvider": {"LRN": 1}}, new)
     assert moved.counts == named
-
-
-@pytest.fixture
-def accelerator(project, script, monkeypatch):
-    """A provider that is found here. Its sessions are the CPU's, since there is no other."""
-    monkeypatch.setattr(Machine, "found_providers", lambda machine, spec: [sessions.CPU, TENSORRT])
-    state = SimpleNamespace(status=availability.Status("works"), looks=[])
-    monkeypatch.setattr(
-        availability.Availability,
-        "status",
-        lambda self, runtime, provider, *rest: state.status if provider == TENSORRT else availability.Status("works"),
-    )
-    real = sessions.session_spec
-    monkeypatch.setattr(sessions, "session_spec", lambda runtime, provider, *rest: real(runtime, sessions.CPU, *rest))
-    monkeypatch.setattr(tensorrt, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
-    project.model()
-    return state
-
-
-@pytest.fixture
-def placed(accelerator, monkeypatch):
-    def look(subject, machine):
-        accelerator.looks.append(subject)
-        return Inspection(accelerator.placement(subject), 1234.0)
-
-    accelerator.placement = lambda subject: {TENSORRT.full_name: {"Compiled": 1}}
-    monkeypatch.setattr(ModelSubject, "inspect", look)
-    return accelerator
 
 
 def test_a_provider_that_got_no_node_is_an_error(project, accelerator):

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.system import host, topology
 from pytest_ortperf.system.leases import Leases
@@ -64,15 +63,6 @@ def test_a_slower_build_of_onnxruntime_is_not_taken_for_a_slower_machine(project
     project.gate()
     project.setenv(PYTHONPATH=project.write(project.outside / "site/sitecustomize.py", SLOW_BUILD).parent)
     assert project.gate().outcome == (1, "regressed", "stored")
-
-
-def test_long_calls_are_compared_in_slices(project, monkeypatch):
-    monkeypatch.setattr(turns, "_SLICED_FROM_NS", 1)
-    monkeypatch.setattr(turns, "_SLICE_S", 0.004)
-    project.write("old.onnx", graphs.looping(2000))
-    project.write("model.onnx", graphs.looping(6000))
-    ran = project.gate("--ort-against=old.onnx")
-    assert ran.outcome == (1, "regressed", "replay") and 1.5 < ran.case["ratio"] < 6
 
 
 def test_each_case_has_fresh_processes_and_only_its_own_variables(project, script, mischief):

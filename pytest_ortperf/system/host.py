@@ -181,8 +181,11 @@ def resume(pid: int) -> None:
 
 def interrupt(pid: int) -> None:
     """As Ctrl-C would, for a process in a group of its own."""
-    with contextlib.suppress(OSError):
-        os.kill(pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
+    if sys.platform == "win32":
+        windows.interrupt(pid)
+    else:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGINT)
 
 
 def kill(pid: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import signal
 import sys
 from ctypes import wintypes
 
@@ -51,3 +52,8 @@ def resume(pid: int) -> None:
     if process := _suspended.pop(pid, None):
         with contextlib.suppress(psutil.Error):
             process.resume()
+
+
+def interrupt(pid: int) -> None:
+    """Does nothing where there is no console. `os.kill` would raise a SystemError there."""
+    _kernel.GenerateConsoleCtrlEvent(signal.CTRL_BREAK_EVENT, pid)

@@ -1,6 +1,7 @@
 """OpenVINO, WebGPU on a software adapter, and the GPU wheel, each from its real wheel."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -111,11 +112,47 @@ def test_webgpu_without_an_adapter_skips(fleet):
 
 
 @no_gpu
-def test_a_provider_that_has_hardware_and_fails_to_load_quotes_the_loader(fleet, monkeypatch):
+def test_a_missing_library_skips_with_its_remedy_unless_the_provider_is_required(fleet, monkeypatch):
     monkeypatch.setattr(host, "has_device_file", lambda vendor: True)
-    fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["cuda"]' + RUNTIMES)
+    fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["tensorrt"]' + RUNTIMES)
     ran = fleet.gate()
-    assert ran.outcome == (1, "error", "none") and "cannot open shared object file" in ran.case["message"]
+    assert ran.outcome == (0, "skipped", "none") and "pytest-ortperf[tensorrt]" in ran.case["message"]
+    assert fleet.gate("--ort-require-eps=tensorrt").outcome == (1, "error", "none")
+
+
+@no_gpu
+def test_tensorrts_libraries_are_loaded_from_their_package(fleet, monkeypatch):
+    """The provider's library is the real one. NVIDIA's are empty stand-ins, so it gets no further than linking."""
+    monkeypatch.setattr(host, "has_device_file", lambda vendor: True)
+    fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["tensorrt"]' + RUNTIMES)
+    missing = []
+    for _ in range(12):
+        found = re.search(r"needs (\S+), which wasn't found", (ran := fleet.gate()).case["message"])
+        if not found or found[1] in missing:
+            break
+        missing.append(found[1])
+        package = next(fleet.cache.glob("runtimes/*/lib/*/site-packages")) / "tensorrt_libs"
+        fleet.write(
+            package / "__init__.py", f"import ctypes\nfor name in {missing}: ctypes.CDLL(f'{package}/{{name}}')"
+        )
+        compiling = ["cc", "-shared", "-xc", "/dev/null", f"-Wl,-soname,{found[1]}", "-o", package / found[1]]
+        subprocess.run(compiling, check=True, timeout=60)
+    assert {"libnvinfer.so.10", "libnvonnxparser.so.10"} <= set(missing)
+    assert ran.outcome == (1, "error", "none") and "fails to load" in ran.case["message"]
+
+
+def test_qnns_plugin_is_found(fleet):
+    fleet.write("pyproject.toml", '[tool.ortperf.runtimes]\nqnn = { install = ["onnxruntime-qnn>=2"], eps = ["qnn"] }')
+    assert re.search(
+        r"qnn: (works|absent\. QNNExecutionProvider is installed)", fleet.ortperf("doctor", "--quick").text
+    )
+
+
+def test_webgpu_with_io_binding_is_timed_to_the_end_of_its_work(fleet):
+    fleet.write("model.onnx", graphs.layers(2))
+    ran = fleet.gate("--ort-eps=webgpu", "--ort-option=io_binding=false,true", "--ort-method=replay")
+    plain, bound = (case["latency_ms"]["median"] for case in ran.cases.values())
+    assert bound > plain / 5
 
 
 @pytest.mark.parametrize("provider", ["openvino", "webgpu"])
