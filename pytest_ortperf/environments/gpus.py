@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -150,7 +151,9 @@ def _nvml_read(gpu: Gpu) -> Reading:
 
 
 def _gputil() -> list[Any]:
-    import GPUtil
+    # Its import of distutils warns, and a project's `filterwarnings = error` would make that a failure.
+    with warnings.catch_warnings(action="ignore"):
+        import GPUtil
 
     return list(GPUtil.getGPUs())
 

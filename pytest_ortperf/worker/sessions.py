@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import io
 import itertools
 from typing import Any, Callable
 
@@ -53,7 +54,9 @@ def _load_libraries(spec: SessionSpec) -> None:
 @functools.cache
 def _load_cuda_libraries() -> None:
     if hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()
+        # It prints each library that it lacks, needed or not. The provider's own error names the one that matters.
+        with contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
 
 
 def apply_settings(spec: SessionSpec, options: Any) -> None:

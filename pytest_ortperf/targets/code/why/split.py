@@ -80,7 +80,6 @@ def split(observed: Observed, name_of: Callable[[str], str]) -> Split:
         name, built = traces.model_label(session.built, name_of), session.built
         use = models.setdefault(name, ModelUse(name, [0.0] * turn_count, [0.0] * turn_count))
         use.sessions.append(session)
-        use.builds += (turn_at(built.began_ns) is not None) / len(spans)
         busy[turn_at(built.began_ns)].append((built.began_ns, built.build_ns, use.building))
         for run in runs_of(session):
             busy[turn_at(run.began_ns)].append((run.began_ns, run.run_ns, use.running))
@@ -100,6 +99,8 @@ def split(observed: Observed, name_of: Callable[[str], str]) -> Split:
             if series is not None:
                 series[turn] += took * scale
                 calls[-1] += took * scale
+    for use in models.values():
+        use.builds = sum(turn_at(one.built.began_ns) is not None for one in use.sessions) / len(spans)
     in_use = {name: use for name, use in models.items() if use.runs or use.builds}
     shown = [one for one in observed.seen.sessions if _is_shown(one, turn_at)]
     return Split(calls, python, in_use, traces.summarised(shown, name_of, runs_of, len(spans)))
