@@ -186,6 +186,11 @@ def test_pairs_with_known_errors_decide_early(ratios, expected):
     assert judged_with_known_errors(map(math.log, ratios).__next__) == expected
 
 
+def test_three_pairs_that_are_only_just_over_the_limit_do_not_end_a_replay():
+    ratios = iter([1.08] * 3 + [1.02] * 97)
+    assert judged_with_known_errors(lambda: math.log(next(ratios)))[0] == "ok"
+
+
 @pytest.mark.parametrize(("deviation", "unlucky_share"), [(0.018, 0), (0.05, 0), (0.018, 0.1)])
 def test_processes_that_differ_more_than_expected_raise_no_false_alarm(deviation, unlucky_share):
     """An unlucky process is 30% slower."""

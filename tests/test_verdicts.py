@@ -221,6 +221,12 @@ def test_no_pair_is_spent_on_a_verdict_that_is_sure(recorded, cost, pairs):
     assert recorded.gate().case["metrics"]["pairs"] == pairs
 
 
+def test_two_pairs_of_a_model_that_fills_the_cache_decide_nothing_small(recorded, script):
+    script.replies[messages.ReadMemory] = lambda load: messages.PeakMemory(20_000_000)
+    recorded.model(1.0, note="new bytes")
+    assert recorded.gate().case["metrics"]["pairs"] > 2
+
+
 def test_both_sides_are_loaded_alike(recorded, script):
     recorded.model(1.0, note="new bytes")
     script.loads.clear()

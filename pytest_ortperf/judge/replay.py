@@ -49,6 +49,9 @@ _PAIRS_TO_TRIM = 7
 # unless both were slower by more than this ratio. It is a judgement, and was not measured.
 _LEAST_PAIRS_TO_FAIL = 3
 _FAILS_ON_TWO_PAIRS = math.log(2.5)
+# A few pairs on a noisy machine can agree by chance. So they end a replay as a failure only at this confidence.
+# At the usual one, three pairs failed a change of 2.5% beside a noisy neighbour, once in 40 trials.
+_CONFIDENCE_TO_FAIL_EARLY = 0.995
 # Smaller gains than this aren't called improvements.
 _LEAST_IMPROVEMENT = 0.02
 # These are measured once in each process, so how well the turns agreed says nothing about them.
@@ -184,6 +187,8 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
         return False
     if State.FAILED not in at_limits and any(_a_feed_is_in_doubt(check, pairs) for check in checks):
         return False
+    if _fails_only_narrowly(checks, pairs):
+        return False
     if State.FAILED not in at_limits or len(pairs) >= _LEAST_PAIRS_TO_FAIL:
         return True
     # A slow process would have slowed its usual calls along with a decoder's prompt.
@@ -191,6 +196,18 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
         _state(one.metric, pairs, one.limit) is State.PASSED for one in checks if one.metric not in DECODING
     )
     return is_only_decoding or all(pair.log_ratios[Metric.MEDIAN] > _FAILS_ON_TWO_PAIRS for pair in pairs)
+
+
+def _fails_only_narrowly(checks: Sequence[Check], pairs: Sequence[PairScore]) -> bool:
+    """Whether the median has failed only on the strength of a few pairs' expected errors."""
+    if len(pairs) >= _PAIRS_TO_TRIM or not _errors_are_known(pairs):
+        return False
+    least = _interval(Metric.MEDIAN, pairs, _CONFIDENCE_TO_FAIL_EARLY).low
+    return any(
+        _state(check.metric, pairs, check.limit) is State.FAILED and least <= math.log1p(check.limit)
+        for check in checks
+        if check.metric is Metric.MEDIAN
+    )
 
 
 def _a_feed_is_in_doubt(check: Check, pairs: Sequence[PairScore]) -> bool:

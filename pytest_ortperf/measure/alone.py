@@ -132,6 +132,11 @@ def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
     """A limit on a time is always held against calls made alone."""
     if needs.has_budgets or side.subject.provider.is_accelerator or not side.subject.only_computes:
         return False
+    return fits_in_the_cache_twice(side)
+
+
+def fits_in_the_cache_twice(side: Side) -> bool:
+    """Whether two such processes leave each other's weights in the processor's cache. False if that isn't known."""
     memory = side.ask(ReadMemory()).bytes
     return memory is not None and memory <= _FITS_IN_THE_CACHE_TWICE
 

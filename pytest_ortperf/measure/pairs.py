@@ -53,6 +53,8 @@ class Pairs:
         self._opened = 0
         self._are_costly = new.starts_slowly
         """Then each part of a pair also works out its own error, so that fewer pairs are needed."""
+        self._are_small_models_on_the_cpu = False
+        """Then two processes differ by themselves only a little. With 20 MB of weights, some differed by over 20%."""
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self._new_calls_ns: list[int] = []
@@ -102,6 +104,8 @@ class Pairs:
         self._are_costly |= self._opened == 1 and bool(self.parts.labels) and start_s > _COSTLY_START_S
         turns = self._take_turns(list(sides.values()), start_s)
         figures = self._other_figures(list(sides.values()))
+        if self._opened == 1 and not (self._are_costly or self._new.provider.is_accelerator):
+            self._are_small_models_on_the_cpu = all(map(_is_small, sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
         self._new_calls_ns += samples[self._new].calls_as_if_alone_ns()
 
@@ -204,11 +208,17 @@ class Pairs:
         """`samples` is in the order of the turns."""
         new = samples[self._new]
         found = score(samples[self._old], new, next(iter(samples)) is self._new, self._needs.metrics)
-        # How much two processes differ by themselves has been measured only on the CPU.
-        is_measured = self._are_costly or not self._new.provider.is_accelerator
+        has_usual_bias = self._are_costly or self._are_small_models_on_the_cpu
         least_rounds = _LEAST_ROUNDS_FOR_AN_ERROR if self._are_costly else _LEAST_ROUNDS_OF_A_MODEL
-        is_known = is_measured and len(new.turns) >= least_rounds
+        is_known = has_usual_bias and len(new.turns) >= least_rounds
         return with_error(found, len(new.turns)) if is_known else found
+
+
+def _is_small(side: Side) -> bool:
+    side.resume()
+    fits = alone.fits_in_the_cache_twice(side)
+    side.pause()
+    return fits
 
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
