@@ -49,8 +49,8 @@ _PAIRS_TO_TRIM = 7
 # unless both were slower by more than this ratio. It is a judgement, and was not measured.
 _LEAST_PAIRS_TO_FAIL = 3
 _FAILS_ON_TWO_PAIRS = math.log(2.5)
-# A few pairs on a noisy machine can agree by chance. So they end a replay as a failure only at this confidence.
-# At the usual one, three pairs failed a change of 2.5% beside a noisy neighbour, once in 40 trials.
+# Every further pair is another chance of an unlucky interval. So a failure ends a replay early only at this confidence.
+# At the usual one, a noisy model of the same cost failed a tolerance of 1% after seven pairs.
 _CONFIDENCE_TO_FAIL_EARLY = 0.995
 # Smaller gains than this aren't called improvements.
 _LEAST_IMPROVEMENT = 0.02
@@ -199,9 +199,7 @@ def is_settled(plan: Plan, replay: Replay, against: Against) -> bool:
 
 
 def _fails_only_narrowly(checks: Sequence[Check], pairs: Sequence[PairScore]) -> bool:
-    """Whether the median has failed only on the strength of a few pairs' expected errors."""
-    if len(pairs) >= _PAIRS_TO_TRIM or not _errors_are_known(pairs):
-        return False
+    """Whether the median has failed, but not surely enough to stop while there is time for more pairs."""
     least = _interval(Metric.MEDIAN, pairs, _CONFIDENCE_TO_FAIL_EARLY).low
     return any(
         _state(check.metric, pairs, check.limit) is State.FAILED and least <= math.log1p(check.limit)
