@@ -54,7 +54,8 @@ class Pairs:
         self._are_costly = new.starts_slowly
         """Then each part of a pair also works out its own error, so that fewer pairs are needed."""
         self._are_small_models_on_the_cpu = False
-        """Then two processes differ by themselves only a little. With 20 MB of weights, some differed by over 20%."""
+        """Two processes of such a model run at nearly the same speed, so a few pairs can decide.
+        With 20 MB of weights, some pairs were wrong by over 20%."""
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self._new_calls_ns: list[int] = []
