@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
-_CI_VARIABLES = ("CI", "GITHUB_", "GITLAB_", "CI_", "GIT_DIR", "GIT_WORK_TREE", "PYTEST_XDIST")
+_CI_VARIABLES = (
+    *("CI", "GITHUB_", "GITLAB_", "CI_", "TF_BUILD", "SYSTEM_PULLREQUEST", "JENKINS_", "CHANGE_", "BUILDKITE", "TOX_"),
+    *("GIT_DIR", "GIT_WORK_TREE", "PYTEST_XDIST"),
+)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -99,3 +102,11 @@ def mischief(tmp_path_factory):
     source = Path(__file__).with_name("data") / "mischief.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=120)
     return library
+
+
+@pytest.fixture
+def forge():
+    from tests.forge import serving
+
+    with serving() as server:
+        yield server

@@ -126,7 +126,7 @@ def test_flags(tmp_path, name, text):
         assert f"--ort-{name}" in str(error)
 
 
-SWITCHES = "code changed update strict placement offline explain"
+SWITCHES = "code changed update report-only strict placement offline explain"
 NUMBERS = "threads seed callers"
 TABLES = "env option dim shape tolerance budget runtimes"
 

@@ -182,7 +182,8 @@ def test_every_policy_gives_what_the_reference_says(judged):
         excused_by_the_branch = policy.branch_updated and situation is SITUATIONS["other work"]
         acceptable = verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
         assert outcome.accepted == (acceptable and (policy.update or excused_by_the_branch))
-        assert outcome.failed == (
+        assert outcome.failed == (outcome.would_fail and not policy.report_only)
+        assert outcome.would_fail == (
             verdict is Verdict.OVER_BUDGET
             or (acceptable and not outcome.accepted)
             or (verdict is Verdict.NEW and policy.in_ci and not policy.update)
@@ -232,7 +233,7 @@ def test_a_replay_at_the_limit_is_undecided_and_only_strict_fails_it(metric):
     judgement = judge(plan, evidence)
     assert judgement.verdict is Verdict.INCONCLUSIVE
     for policy in POLICIES:
-        assert decide(plan, judgement, policy).failed == (policy.strict and not policy.update)
+        assert decide(plan, judgement, policy).would_fail == (policy.strict and not policy.update)
 
 
 @pytest.mark.parametrize(("kind", "verdict"), [("tolerance", Verdict.INCOMPARABLE), ("budget", Verdict.ERROR)])

@@ -58,6 +58,8 @@ def test_keywords_and_attributes_are_listed():
 @pytest.mark.parametrize(
     "command",
     [
+        "init",
+        "comment",
         "doctor",
         "runtimes sync",
         "baselines accept",

@@ -25,7 +25,10 @@ def test_files_written_by_format_1_open_whole(project):
         assert text.with_changes({}).text == path.read_text()
     stored = json.loads((FORMAT_1 / "report.json").read_text())
     with_later_fields = stored | {
-        "cases": [case | {"checks": [], "sessions": None, "feeds": []} for case in stored["cases"]]
+        "cases": [
+            case | {"checks": [], "sessions": None, "feeds": [], "report_only": False} for case in stored["cases"]
+        ],
+        "weakened": [],
     }
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"parts": [], "sessions": {}, "functions": []}

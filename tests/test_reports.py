@@ -29,7 +29,7 @@ def test_markdown_is_worst_first_and_fits_a_comment():
 
 def test_names_stay_text_in_csv():
     (row,) = csv.DictReader(io.StringIO(table.render(document(name=HOSTILE)), newline=""))
-    assert row["id"] == f"'{HOSTILE}0.onnx[cpu-t1]"
+    assert row["id"] == f"'{HOSTILE}0.onnx[cpu-t1]".replace("\n", r"\n").replace("\x1b", r"\x1b")
     assert (row["failed"], float(row["ratio"])) == ("true", 1)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say, say_table
 from pytest_ortperf.config.project import absolute, relative_name
-from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.text import counted, json_text, read_bytes
 from pytest_ortperf.domain.units import format_ms
@@ -18,9 +18,19 @@ from pytest_ortperf.report.history import diff_lines
 from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.store import base_ref, baselines, conflicts
 from pytest_ortperf.store.baseline_file import BaselineFile, has_conflict
+from pytest_ortperf.store.conflicts import Choice
 from pytest_ortperf.store.merging import same_subject
 from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import files
+
+_CHOICES = {
+    Choice.OURS: "kept our record, which matches the work tree, and dropped theirs.",
+    Choice.THEIRS: "kept their record, which matches the work tree, and dropped ours.",
+    Choice.BOTH_MATCH: "kept our record and dropped theirs, which has other inputs or settings.",
+    Choice.NEITHER_MATCHES: "kept our record and dropped theirs. Neither matches the work tree, so a run replays it.",
+    Choice.OURS_OVER_DELETION: "kept our changed record, which their side had removed.",
+    Choice.THEIRS_OVER_DELETION: "kept their changed record, which our side had removed.",
+}
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +40,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         ("list", _list, "show every record"),
         ("diff", _diff, "show what changed since a git ref"),
         ("accept", _accept, "make the results in JSON reports the baseline, without measuring again"),
+        ("propose", _propose, "in CI, accept JSON reports, and open a pull request with the new baselines"),
         ("merge", _merge, "resolve git conflicts in baseline files"),
         ("prune", _prune, "remove records whose model or test is gone"),
     ):
@@ -37,8 +48,9 @@ def define(parser: argparse.ArgumentParser) -> None:
         add_flags(made[name], "baselines")
         made[name].set_defaults(run=lambda arguments, run=run: _in_project(arguments, run))
     made["diff"].add_argument("ref", nargs="?", default="HEAD", metavar="REF", help="default: HEAD")
-    made["accept"].add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
-    add_flags(made["accept"], "store")
+    for name in ("accept", "propose"):
+        made[name].add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+        add_flags(made[name], "store")
     made["merge"].add_argument("files", nargs="*", metavar="FILE", help="default: every one that has a conflict")
     made["prune"].add_argument(
         "--match", action="append", default=[], metavar="PATTERN", help="also remove ids like this; * is any text"
@@ -79,7 +91,7 @@ def _folder_in_git(project: Project) -> str:
 
 def _diff(project: Project, arguments: argparse.Namespace) -> None:
     repository = project.repository
-    commit = base_ref.resolve(repository, arguments.ref, project.settings.offline, "baselines diff")
+    commit = base_ref.resolve(repository, arguments.ref, "baselines diff")
     before = baselines.at_commit(repository, commit, _folder_in_git(project)).records()
     after = project.baselines.own.records()
     lines = [
@@ -116,11 +128,36 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
     for text in dict.fromkeys(map(describe_note, remarks)):
         say(f"note: {text}")
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
+    for note in project.baselines.kept_from_git(by_file):
+        say(f"note: {describe_note(note)}")
     say(
         f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed) + unchanged} needed no change."
         + " Commit them." * bool(changed)
     )
     return int(left_out > 0)
+
+
+def _propose(project: Project, arguments: argparse.Namespace) -> None:
+    from pytest_ortperf.store import proposals
+    from pytest_ortperf.system.forges import this_jobs_forge
+
+    forge = this_jobs_forge()
+    if forge is None or forge.request or not forge.branch:
+        raise UsageError(
+            "propose runs in a job for a push on GitHub or GitLab. Elsewhere, commit the baselines yourself."
+        )
+    project.repository.check_readable("propose")
+    _accept(project, arguments)
+    if (commit := proposals.commit_of(project.repository, _folder_in_git(project))) is None:
+        say("The baselines are up to date.")
+        return
+    try:
+        say(f"Proposed the new baselines: {proposals.propose(project.repository, commit, forge)}")
+    except OrtperfError as error:
+        raise OrtperfError(
+            f"The new baselines couldn't be proposed: {error}. "
+            f"Give {forge.token_variable} the right to push a branch and to open a pull request."
+        ) from None
 
 
 def _merge(project: Project, arguments: argparse.Namespace) -> None:
@@ -137,19 +174,20 @@ def _merge(project: Project, arguments: argparse.Namespace) -> None:
         path, in_git = folder.path(name), relative_name(folder.path(name), settings.root)
         texts = conflicts.versions(repository, in_git, marked[name])
         ancestor, ours, theirs = (BaselineFile(text, name) for text in texts)
-        merged, stale = conflicts.resolve(
+        merged, dropped = conflicts.resolve(
             ancestor, ours, theirs, lambda record: project.is_in_the_work_tree(record.recipe)
         )
         with files.locked(path):
             files.write_atomically(path, merged.encode())
         say(f"Merged {in_git or path}. Now `git add` it.")
-        for case_id in stale:
-            say(f"  {case_id}: neither side recorded what is here; ours is kept, and the next run replays it.")
+        for case_id, choice in dropped.items():
+            say(f"  {case_id}: {_CHOICES[choice]}")
     if not conflicted:
         say("No baseline has a conflict.")
 
 
 def _prune(project: Project, arguments: argparse.Namespace) -> None:
+    project.repository.check_readable("Telling a removed model from one that git ignores")
     texts = project.baselines.own.whole()
     to_remove = unused_records(texts, project.settings.root, project.repository)
     for pattern in arguments.match:

@@ -85,9 +85,9 @@ def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, 
 
 
 def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
-    repository, offline, bad = project.repository, project.settings.offline, ends.bad or "HEAD"
-    start, end = (base_ref.resolve(repository, ref, offline, "bisect") for ref in (ends.good, bad))
-    if repository.text("merge-base", "--is-ancestor", start, end) is None:
+    repository, bad = project.repository, ends.bad or "HEAD"
+    start, end = (base_ref.resolve(repository, ref, "bisect") for ref in (ends.good, bad))
+    if not repository.is_ancestor(start, end):
         raise UsageError(
             f"{ends.good} is no ancestor of {bad} in this clone. Check the order, or run `git fetch --unshallow`."
         )
@@ -97,9 +97,9 @@ def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
 def _commits(project: Project, start: str, end: str, paths: Iterable[str] = ()) -> dict[str, str]:
     """Each with its label, along first parents. With `paths`, only those that changed one."""
     form = ("log", "--no-show-signature", "--format=%H %h %s")
-    first = project.repository.text(*form, "-1", start)
-    rest = project.repository.text(*form, "--first-parent", "--reverse", f"{start}..{end}", "--", *map(literal, paths))
-    return {line.partition(" ")[0]: line.partition(" ")[2] for line in f"{first}\n{rest or ''}".split("\n") if line}
+    first = project.repository.lines(*form, "-1", start)
+    rest = project.repository.lines(*form, "--first-parent", "--reverse", f"{start}..{end}", "--", *map(literal, paths))
+    return {line.partition(" ")[0]: line.partition(" ")[2] for line in (*first, *rest)}
 
 
 def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row[tuple[ModelFiles, RuntimeSpec]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import Settings, load_settings
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.text import one_line
+from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.report.terminal import inert, table_text
+from pytest_ortperf.report.terminal import table_text
 from pytest_ortperf.system.progress import Progress
 
 _STDERR = 2
@@ -42,7 +43,7 @@ def open_project(flags: dict[str, Any]) -> Iterator[Project]:
     _progress.open(_STDERR)
     with (
         contextlib.closing(_progress),
-        contextlib.closing(Machine(settings.root, settings.offline, _progress.show)) as machine,
+        contextlib.closing(Machine(settings.root, settings.offline, _progress.show, _warn)) as machine,
     ):
         yield Project(settings, machine)
 
@@ -56,7 +57,12 @@ def one_model(text: str, settings: Settings) -> ModelRef:
 
 def say(text: str = "") -> None:
     _progress.show("")
-    print(inert("\n".join(map(one_line, text.split("\n")))), flush=True)
+    print(inert(text), flush=True)
+
+
+def _warn(text: str) -> None:
+    _progress.show("")
+    print(f"ortperf: {text}", file=sys.stderr, flush=True)
 
 
 def say_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:

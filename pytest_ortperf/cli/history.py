@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say
+from pytest_ortperf.config.outputs import check_not_read, check_reports
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.gate import history
@@ -33,8 +34,13 @@ def _moment(version: Version) -> float:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    reports = [Path(word) for word in arguments.words if word.endswith(".json")]
+    outputs = [(f"--{kind}", path) for kind in ("json", "html") if (path := getattr(arguments, kind))]
+    check_reports(outputs)
+    check_not_read(outputs, reports)
     versions: dict[str, list[Version]] = {}
     with open_project(given_flags(arguments)) as project:
+        project.repository.check_readable("The history")
         folder = relative_name(project.settings.baselines, project.settings.root)
         committed = history.committed_versions(project.repository, folder) if folder else ()
         current = [
@@ -45,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
             own += [] if own and own[-1].record == version.record else [version]
         if project.repository.is_shallow():
             say("note: this clone is shallow, so the history is cut short. Run `git fetch --unshallow`.")
-    for path in (Path(word) for word in arguments.words if word.endswith(".json")):
+    for path in reports:
         report = document.read(path)
         for case in report.cases:
             if case.record:

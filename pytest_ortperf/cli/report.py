@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from pytest_ortperf.cli.context import say
-from pytest_ortperf.config.settings import REPORTS, check_report_path
-from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.config.outputs import check_not_read, check_reports
+from pytest_ortperf.config.settings import REPORTS
 from pytest_ortperf.report import document, phrases, terminal
 from pytest_ortperf.report.writers import write_report
 
@@ -20,10 +20,9 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     report = document.joined([document.read(path) for path in arguments.reports])
     wanted = {kind: path for kind in REPORTS if (path := getattr(arguments, kind))}
-    for kind, path in wanted.items():
-        check_report_path(path, f"--{kind}")
-        if kind != "json" and path.exists() and any(map(path.samefile, arguments.reports)):
-            raise UsageError(f"--{kind} would overwrite {path}, which it reads. Give another name.")
+    check_reports((f"--{kind}", path) for kind, path in wanted.items())
+    # A joined JSON report holds all that it was made from.
+    check_not_read([(f"--{kind}", path) for kind, path in wanted.items() if kind != "json"], arguments.reports)
     for kind, path in wanted.items():
         write_report(kind, report, path)
     if not wanted:

@@ -3,12 +3,15 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
 from msgspec import to_builtins
 
 from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.cli.tune_arguments import TuneArguments, define_arguments, read_arguments
 from pytest_ortperf.cli.tuned import TunedCode, TunedModel
+from pytest_ortperf.config.outputs import check_not_read
 from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.metrics import Metric
@@ -25,6 +28,7 @@ from pytest_ortperf.tune.search import Search, Tuning
 from pytest_ortperf.tune.space import Candidate
 
 _ROWS_SHOWN = 10
+_RESULT_FILES = ("inputs.npz", "best.py", "latencies.json", "latencies.txt", "report.html")
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +40,7 @@ def _run(arguments: TuneArguments) -> int:
     with open_project(arguments.flags) as project:
         tuned = (TunedCode if is_a_test_id(arguments.model) else TunedModel)(project, arguments)
         settings, case, machine, notes = tuned.settings, tuned.case, project.machine, list(arguments.notes)
+        _check_result_folder(arguments.result, case.rules.inputs)
         space = setup.make_space(machine, settings, case, tuned.traits, arguments.objective, notes)
         space = setup.bounded(space, arguments.most_threads, notes)
         try:
@@ -70,6 +75,14 @@ def _run(arguments: TuneArguments) -> int:
             progress=lambda share, text: machine.progress(f"{share:.0%}, {text}"),
         ).run()
         return _ResultFolder(arguments, tuned, measurer, tuning).write()
+
+
+def _check_result_folder(folder: Path, inputs: Iterable[Path]) -> None:
+    """A search replaces only what an earlier search wrote."""
+    paths = [folder / name for name in _RESULT_FILES]
+    check_not_read([("--result", path) for path in paths], inputs)
+    if not (folder / "latencies.json").exists() and (taken := next(filter(Path.exists, paths), None)):
+        raise UsageError(f"--result would overwrite {taken}, which is not from an earlier search. Give another folder.")
 
 
 class _ResultFolder:

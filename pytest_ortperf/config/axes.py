@@ -84,7 +84,7 @@ def parse_threads(value: object, what: str) -> tuple[str, ...]:
         if not re.fullmatch(r"[0-9]{1,6}", text) or int(text) == 0:
             hint = " Did you mean 'default'?" if text == "0" else did_you_mean(text, ("max", "default"))
             raise UsageError(f"{what}: {text!r} is not a thread count.{hint} Use 1 or more, max or default.")
-        return str(int(text))
+        return str(units.parse_count(text, what))
 
     return tuple(one(word) for item in as_list(value) or [[]] for word in _words(item, what))
 

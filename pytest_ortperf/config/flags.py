@@ -4,6 +4,7 @@
 FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "model": ("PATH", True, "gate this file, folder, glob or hf://org/repo/file; needs no test file"),
     "code": (None, False, "gate every test that uses pytest-benchmark's `benchmark` fixture"),
+    "case": ("ID", True, "run only the case with exactly this id"),
     "eps": ("A,B", True, "execution providers (default: every one that works here)"),
     "threads": ("1,max", True, "intra-op threads: numbers, max, default (default: 1,max on the CPU)"),
     "env": ("NAME=A,B", True, "an environment variable as an axis; an empty value is 'unset'"),
@@ -23,6 +24,7 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "budget": ("METRIC=20ms", True, "an absolute limit on a metric"),
     "stored-tolerance": ("25%", False, "the tolerance against stored times (default: 25%)"),
     "strict": (None, False, "fail inconclusive cases"),
+    "report-only": (None, False, "judge and report as usual, but fail only on errors"),
     "require-eps": ("A,B", True, "providers that must fail, not skip, when they are missing"),
     "placement": ("on|off", False, "fail when nodes move from an accelerator to the CPU (default: on)"),
     "callers": ("N", False, "concurrent callers for the throughput metric"),

@@ -57,18 +57,19 @@ def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
     path = absolute(text, base)
     if not names_many(text, base):
         return [file_ref(path, root)]
+    top = next(folder for folder in (path, *path.parents) if folder.is_dir())
     if path.is_dir():
-        found = _models_under(path)
+        found = files_under(path)
     else:
-        pattern = os.path.expanduser(text).replace("\\", "/")
-        matches = [absolute(match, base) for match in glob.glob(pattern, root_dir=base, recursive=True)]
-        found = [model for match in matches for model in (_models_under(match) if match.is_dir() else [match])]
+        # The folders that exist are names, even if they hold brackets.
+        pattern = path.relative_to(top).as_posix()
+        matches = [top / match for match in glob.glob(pattern, root_dir=top, recursive=True)]
+        found = [model for match in matches for model in (files_under(match) if match.is_dir() else [match])]
     found = sorted({model for model in found if model.suffix.lower() in MODEL_SUFFIXES})
     if not found:
         raise UsageError(f"No .onnx or .ort file matches {text}. Check the path, which starts from {base}.")
     refs = [file_ref(model, root) for model in found]
     uses = Counter(ref.name for ref in refs)
-    top = next(folder for folder in (path, *path.parents) if folder.is_dir())
     # Outside the project, a zoo of model.onnx files is told apart by its folders.
     return [
         ref if uses[ref.name] == 1 else ModelRef(model.relative_to(top).as_posix(), model)
@@ -76,7 +77,7 @@ def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
     ]
 
 
-def _models_under(top: Path) -> list[Path]:
+def files_under(top: Path) -> list[Path]:
     """Links to folders are followed, unless they lead to one that is searched anyway."""
     found: list[Path] = []
     searched = [Path(os.path.realpath(top))]

@@ -94,7 +94,9 @@ def parse_value(key: str, value: object, what: str) -> str:
         if (count := units.parse_count(value, what)) > TEXT_SIZES[key]:
             raise UsageError(f"{what}: {count:,} is more than the limit of {TEXT_SIZES[key]:,}. Lower it.")
         return str(count)
-    if key == "inter_threads" or key.endswith(".device_id"):
+    if key == "inter_threads":
+        return str(units.parse_thread_count(value, what, least=0))
+    if key.endswith(".device_id"):
         return str(units.parse_count(value, what, least=0))
     if _TENSORRT_SWITCH.fullmatch(key):
         return str(units.parse_switch(value, what))  # TensorRT throws on "1"

@@ -65,7 +65,3 @@ def relative_name(path: Path, root: Path) -> str | None:
         if candidate.is_relative_to(root):
             return candidate.relative_to(root).as_posix()
     return None
-
-
-def in_ci() -> bool:
-    return os.environ.get("CI", "").strip().lower() not in ("", "0", "false")

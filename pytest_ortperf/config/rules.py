@@ -125,7 +125,7 @@ PARSERS: dict[str, Callable[[Any, str, Path], object]] = {
     "strict": _plain(units.parse_switch),
     "placement": _plain(units.parse_switch),
     "explain": _plain(units.parse_switch),
-    "callers": _plain(units.parse_count),
+    "callers": _plain(units.parse_thread_count),
     "max_time": _plain(units.parse_seconds),
     "timeout": _plain(units.parse_seconds),
     "seed": lambda value, what, base: units.parse_count(value, what, least=0),

@@ -1,9 +1,8 @@
 """The settings of a run, from `[tool.ortperf]` and the flags."""
 
 import contextlib
+import copy
 import functools
-import json
-import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,8 +23,7 @@ from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.domain.verdicts import Method
 
 REPORTS = ("json", "markdown", "html", "csv")
-_NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
-_FILE_KEYS = [*FLAGS, "models", "runtimes"]
+_FILE_KEYS = [*(name for name in FLAGS if name != "case"), "models", "runtimes"]
 _PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
 _MODEL_KEYS = ["path", "eps", "threads", "env", "option", "dim", *(name.replace("_", "-") for name in rules.PARSERS)]
 
@@ -56,6 +54,8 @@ class Settings:
     code: bool = False
     changed: bool = False
     update: bool = False
+    report_only: bool = False
+    only_cases: tuple[str, ...] = ()
     offline: bool = False
     store: str | None = None
     base: str | None = None
@@ -68,6 +68,10 @@ class Settings:
     @property
     def flag_shapes(self) -> frozenset[str]:
         return frozenset(self.flag_rules.get("shape", ()))
+
+    @property
+    def input_paths(self) -> list[Path]:
+        return [*self.rules.inputs, *(path for own in self.model_settings for path in own.rules.get("inputs", ()))]
 
     @functools.cached_property
     def _by_model(self) -> dict[ModelRef, list[ModelSettings]]:
@@ -94,8 +98,18 @@ class Settings:
 def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = "--ort-") -> Settings:
     """`flags` holds those that were given, by their names in `FLAGS`."""
     root = find_root(working_folder)
-    table = _read_table(root)
+    table = our_table(read_pyproject(root), root)
     notices = _check_for_misplaced_settings(root, is_gating=bool(table or flags))
+    settings = settings_from(table, flags, root, working_folder, prefix)
+    return replace(settings, notices=(*notices, *settings.notices))
+
+
+def settings_from(
+    table: Mapping[str, Any], flags: Mapping[str, Any], root: Path, working_folder: Path, prefix: str = "--ort-"
+) -> Settings:
+    """`table` is what `our_table` gives."""
+    table = copy.deepcopy(dict(table))
+    notices: list[str] = []
     named = _named_runtimes(table.pop("runtimes", {}), root, notices)
     settings = Settings(root=root, working_folder=working_folder, baselines=root / "baselines", runtimes=named)
     model_settings = _take_model_settings(table, root, notices)
@@ -118,6 +132,7 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
         flag_axes=from_flags.axes(named),
         flag_rules=from_flags.rules(),
         model_settings=model_settings,
+        only_cases=tuple(flags.get("case", ())),
         notices=tuple(dict.fromkeys(notices)),
     )
 
@@ -175,8 +190,6 @@ class _Source:
     def applied_to(self, settings: Settings) -> Settings:
         required = self._get("require-eps", self._eps)
         reports = {kind: self._get(kind, self._path) for kind in REPORTS if kind in self.values}
-        for kind, path in reports.items():
-            check_report_path(path, self._describe(kind))
         return replace(
             settings,
             rules=settings.rules.updated(self.rules()),
@@ -185,6 +198,7 @@ class _Source:
             code=self._get("code", units.parse_switch, settings.code),
             changed=self._get("changed", units.parse_switch, settings.changed),
             update=self._get("update", units.parse_switch, settings.update),
+            report_only=self._get("report-only", units.parse_switch, settings.report_only),
             offline=self._get("offline", units.parse_switch, settings.offline),
             store=self._get("store", self._place, settings.store),
             base=self._get("base", _text, settings.base),
@@ -192,21 +206,6 @@ class _Source:
             cache_limit=self._get("cache-limit", units.parse_bytes, settings.cache_limit),
             reports={**settings.reports, **reports},
         )
-
-
-def check_report_path(path: Path, what: str) -> None:
-    if path.is_dir():
-        raise UsageError(f"{what}: {path} is a folder. Give the name of a file.")
-    if path.is_file() and (path.suffix.lower() in _NEVER_REPORTS or _is_a_baseline(path)):
-        raise UsageError(f"{what} would overwrite {path}, which is no report. Give another name.")
-
-
-def _is_a_baseline(path: Path) -> bool:
-    """A baseline's cases are a mapping, and a report's a list."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        start = file.read(4096)
-        return re.search(r'"cases"\s*:\s*{', start.decode(json.detect_encoding(start), "replace")) is not None
-    return False
 
 
 def _text(value: Any, what: str) -> str:
@@ -236,8 +235,9 @@ def _check_for_misplaced_settings(root: Path, is_gating: bool) -> list[str]:
     return messages
 
 
-def _read_table(root: Path) -> dict[str, Any]:
-    tools = read_pyproject(root).get("tool", {})
+def our_table(pyproject: Mapping[str, Any], root: Path) -> dict[str, Any]:
+    """Its keys are spelled as the flags are."""
+    tools = pyproject.get("tool", {})
     table = tools.get("ortperf", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
         raise UsageError("tool.ortperf in pyproject.toml is not a table. Write it under [tool.ortperf].")

@@ -34,6 +34,16 @@ class TooFewCores(Absent):
     pass
 
 
+class CacheRemoved(OrtperfError):
+    """What a case took from the cache was deleted while it ran."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The cache was emptied while this case was using it. Run it again. "
+            "If another job cleans that folder, give this one its own ORTPERF_CACHE."
+        )
+
+
 class Unobtainable(OrtperfError):
     """The old side of a comparison can't be had. Each subclass is one cause, with a remedy of its own."""
 
@@ -43,6 +53,10 @@ class Unobtainable(OrtperfError):
 
 class ModelNotFound(Unobtainable):
     pass
+
+
+class ModelUnreachable(ModelNotFound):
+    """A place that may hold it couldn't be searched. The text says why, and what to do."""
 
 
 class CodeNotFound(Unobtainable):

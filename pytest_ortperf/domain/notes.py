@@ -279,6 +279,18 @@ class NotInGit(Note, frozen=True):
     why: OutsideGit
 
 
+class GitUnreadable(Note, frozen=True):
+    error: OrtperfError
+
+
+class BaselineIgnored(Note, frozen=True):
+    paths: Sequence[str]
+
+
+class BaselineInLfs(Note, frozen=True):
+    paths: Sequence[str]
+
+
 class AnotherModelHere(Note, frozen=True):
     path: str
     measured_digest: str

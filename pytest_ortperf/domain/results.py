@@ -1,6 +1,6 @@
 """The JSON report, field for field. docs/reference.md describes each."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -76,6 +76,8 @@ class CaseResult(_Reported, frozen=True, kw_only=True):
     method: Method = Method.NONE
     accepted: bool = False
     failed: bool = False
+    report_only: bool = False
+    """It would have failed, but for --ort-report-only."""
     provider: str
     ratio: Positive | None = None
     ratio_low: Positive | None = None
@@ -114,11 +116,24 @@ class Base(_Reported, frozen=True, kw_only=True):
     commit: str
 
 
+class Weakening(_Reported, frozen=True, kw_only=True):
+    """One way in which a branch asks less of the gate than its base does."""
+
+    kind: Literal["limit", "setting", "removed", "not_checked"]
+    what: str
+    """The limit, the setting, or the id of the case."""
+    where: str | None = None
+    """The file, model or test that it is set for."""
+    before: str | None = None
+    after: str | None = None
+
+
 class Report(_Reported, frozen=True, kw_only=True):
     format: int
     created: str = ""
     commit: str | None = None
     base: Base | None = None
+    weakened: list[Weakening] = []
     notices: list[str] = []
     not_run: list[str] = []
     cases: list[CaseResult]

@@ -12,6 +12,12 @@ from pytest_ortperf.domain.errors import UsageError
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLAIN_ON_WINDOWS = re.compile(r"[\w=./\\:+-]+", re.ASCII)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# A URL's user and password, or a token in their place. A password may hold any character, even a slash or an @.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|(?!git@)[^\s/:@]+)@")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]*=[^\s'\"]*")
+# How a line gives a command to GitHub Actions, and how any text gives one to GitHub, Azure Pipelines or TeamCity.
+_GITHUB_COMMAND = re.compile(r"(?m)^(\s*):(?=:)")
+_SERVICE_COMMAND = re.compile(r"##(?=(vso|teamcity)?\[)", re.IGNORECASE)
 
 
 def decode(data: bytes, name: object, encoding: str) -> str:
@@ -53,10 +59,21 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def inert(text: str) -> str:
+    """Lines that neither a terminal nor a CI service takes for a command."""
+    lines = "\n".join(map(one_line, text.split("\n")))
+    return _SERVICE_COMMAND.sub("## ", _GITHUB_COMMAND.sub(r"\1: ", lines))
+
+
+def without_secrets(text: str) -> str:
+    """With the credentials and the query of each URL hidden. A signed URL has its secret in the query."""
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", text))
+
+
 def last_lines(output: str, count: int = 6, width: int = 700) -> str:
     """The end of another program's output, without its colours."""
     lines = [line.strip() for line in _COLOUR.sub("", output).splitlines() if line.strip()]
-    return "\n".join(one_line(line[-width:]) for line in lines[-count:])
+    return "\n".join(one_line(without_secrets(line)[-width:]) for line in lines[-count:])
 
 
 def counted(number: int, noun: str) -> str:
@@ -64,7 +81,15 @@ def counted(number: int, noun: str) -> str:
 
 
 def shell_command(words: Iterable[str]) -> str:
-    return " ".join(map(_windows_word, words)) if os.name == "nt" else shlex.join(words)
+    """A command to show to the user. It holds no secret and no control character."""
+    return " ".join(map(_windows_word if os.name == "nt" else _posix_word, map(without_secrets, words)))
+
+
+def _posix_word(word: str) -> str:
+    if not _CONTROL.search(word):
+        return shlex.quote(word)
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+    return "$'" + _CONTROL.sub(lambda match: "".join(f"\\{byte:03o}" for byte in os.fsencode(match[0])), escaped) + "'"
 
 
 def _windows_word(word: str) -> str:
@@ -72,4 +97,4 @@ def _windows_word(word: str) -> str:
     if _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
     # A doubled quote stands for one in both. A program's own parser wants backslashes before a quote doubled.
-    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", one_line(word)).replace('"', '""') + '"'

@@ -6,6 +6,8 @@ import re
 
 from pytest_ortperf.domain.errors import UsageError
 
+MOST_THREADS = 1024
+"""For counts that the cores don't bound. It is twice the hardware threads of a large server."""
 _QUANTITY = re.compile(r"\+?(\d+(?:[.,]\d*)?|\.\d+)(e[+-]?\d+)?\s*(\D*)", re.IGNORECASE | re.ASCII)
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "min": 6e4}
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
@@ -64,9 +66,21 @@ def parse_rate(value: object, what: str) -> float:
 
 def parse_count(value: object, what: str, least: int = 1) -> int:
     text = str(value).strip()
+    # Commas part the values of a list, so 1,024 arrives here as 1 and 024.
+    if re.fullmatch(r"0[0-9]{2}", text):
+        raise UsageError(
+            f"{what}: {text!r} looks like the end of a number such as 1,{text}. A comma separates values, "
+            f"so write that as 1{text}."
+        )
     if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
         raise UsageError(f"{what}: {text!r} is not a whole number of {least} or more.")
     return int(text)
+
+
+def parse_thread_count(value: object, what: str, least: int = 1) -> int:
+    if (count := parse_count(value, what, least)) > MOST_THREADS:
+        raise UsageError(f"{what}: {count:,} is more than the limit of {MOST_THREADS:,} threads. Lower it.")
+    return count
 
 
 def parse_switch(value: object, what: str) -> bool:

@@ -79,6 +79,7 @@ class Policy(Struct, frozen=True, kw_only=True):
 
     update: bool = False
     strict: bool = False
+    report_only: bool = False
     in_ci: bool = False
     uses_baselines: bool = True
     """False under --ort-against."""
@@ -104,3 +105,9 @@ class Outcome(Struct, frozen=True):
     write: bool = False
     """The case's record may be written."""
     remedy: Remedy | None = None
+    report_only: bool = False
+    """It passes only because the run is report-only."""
+
+    @property
+    def would_fail(self) -> bool:
+        return self.failed or self.report_only

@@ -30,7 +30,8 @@ _CUDA_LIBRARIES = {
 _VERSION = re.compile(r"[0-9]{1,4}(\.[0-9]{1,6}){1,3}((a|b|rc|\.post|\.dev)[0-9]{1,14})?")
 # onnxruntime 1.18 and older were built against numpy 1.
 _LAST_NUMPY_1 = "1.26.4"
-_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_SOURCE", "COVERAGE_PROCESS_START")
+# The last two start coverage.py in every Python process, which slows the calls that we time.
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Runtime:
 
 
 def inherited_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
 
 
 def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:

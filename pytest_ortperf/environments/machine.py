@@ -23,10 +23,17 @@ _DRIVER_TIMEOUT_S = 30.0
 
 
 class Machine:
-    def __init__(self, root: Path, offline: bool, progress: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        offline: bool,
+        progress: Callable[[str], None] = lambda text: None,
+        warn: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        """`progress` shows only on a terminal. `warn` shows at once, in a log too."""
         self.progress = progress
         self.launcher = Launcher(root)
-        self.leases = Leases()
+        self.leases = Leases(warn)
         self.gpus = Gpus(ask_cuda=self._ask_cuda)
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus, self.leases)

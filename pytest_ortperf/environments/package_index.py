@@ -1,20 +1,28 @@
 """Pointing uv at the index that the user's pip is set up for."""
 
 import ast
+import contextlib
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlparse
 
 from pytest_ortperf.config.settings import read_pyproject
 from pytest_ortperf.domain.errors import RuntimeNotFound
-from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.domain.text import decode, last_lines, read_bytes
 
 _UV_INDEX_VARIABLES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_CONFIG_FILE")
 _PIP_TIMEOUT_S = 60
+_PINS = ("override-dependencies", "constraint-dependencies", "exclude-dependencies")
+_ABOUT_INDEXES = ("index", "find-links", "keyring-provider", "allow-insecure-host", "native-tls")
 
 
 def pip_settings() -> dict[str, str]:
@@ -81,3 +89,40 @@ def uv_settings(root: Path) -> tuple[dict[str, str], list[str]]:
         {name: value for name, value in variables.items() if value and name not in os.environ},
         ["--no-index"] if no_index else [],
     )
+
+
+@contextlib.contextmanager
+def folder_for_uv(root: Path) -> Iterator[Path]:
+    """Where uv finds the project's indexes, but not its pins, which would replace the versions that we ask for."""
+    own = root / "uv.toml"
+    if own.is_file():
+        try:
+            table = tomllib.loads(decode(read_bytes(own), own, "utf-8-sig"))
+        except tomllib.TOMLDecodeError as error:
+            raise RuntimeNotFound(f"{own} is not valid TOML: {error}") from None
+    else:
+        table = read_pyproject(root).get("tool", {}).get("uv", {})
+    if not any(key in table for key in _PINS):
+        yield root
+        return
+    kept = _about_indexes(table) | {"pip": _about_indexes(table.get("pip", {}))}
+    with tempfile.TemporaryDirectory() as folder:
+        lines = [f"{key} = {_as_toml(value, root)}\n" for key, value in kept.items()]
+        Path(folder, "uv.toml").write_text("".join(lines), "utf-8")
+        yield Path(folder)
+
+
+def _about_indexes(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if any(word in key for word in _ABOUT_INDEXES)}
+
+
+def _as_toml(value: Any, root: Path, key: str = "") -> str:
+    """A path in the project becomes absolute."""
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{json.dumps(name)} = {_as_toml(item, root, name)}" for name, item in value.items()) + "}"
+        )
+    if isinstance(value, list):
+        return "[" + ", ".join(_as_toml(item, root) for item in value) + "]"
+    is_a_path = isinstance(value, str) and key != "name" and os.path.exists(root / value)
+    return json.dumps(str(root / value) if is_a_path else value, ensure_ascii=False)

@@ -24,6 +24,7 @@ TENSORRT_LIBRARIES = ("tensorrt-cu12-libs", "tensorrt-cu13-libs")
 """PyPI has no wheels of these, only NVIDIA's own stubs that fetch one."""
 _INSTALL_TIMEOUT_S = 1800
 _MOST_RELEASES = 200
+_PACKAGES = ("lib/*/site-packages", "Lib/site-packages")
 # Without these, uv spends most of a minute on a network that isn't there.
 _FAIL_QUICKLY = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
 
@@ -60,7 +61,7 @@ class Environments:
         contents = [files.sha256_of(Path(item)) if os.path.isfile(item) else item for item in install]
         identity = [sorted(contents), exact, sys.implementation.cache_tag, sysconfig.get_platform()]
         folder = home() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-        if not _is_whole(folder) and folder not in self._failures:
+        if not _is_ready(folder, install) and folder not in self._failures:
             try:
                 self._build(folder, install, exact)
             except (RuntimeNotFound, OSError) as error:
@@ -90,7 +91,7 @@ class Environments:
         if self._offline:
             raise RuntimeNotFound("it isn't in the cache, and the run is offline")
         with files.locked(folder, _INSTALL_TIMEOUT_S):
-            if _is_whole(folder):
+            if _is_ready(folder, install):
                 return
             self._announce(f"installing {os.path.basename(install[0])}")
             draft = folder.with_name(f".{folder.name}")
@@ -104,6 +105,8 @@ class Environments:
                 self._uv([*command, *(["--no-deps", "--only-binary", ":all:", *stubs] if exact else [])], install)
                 if not exact and _needs_numpy_1(draft):
                     self._uv(command, ["numpy<2"])
+                if unmet := _unmet(draft, install):
+                    raise RuntimeNotFound(f"{unmet}. Check uv's configuration for override-dependencies")
                 (draft / _MANIFEST).write_text(json.dumps({"install": list(install)}))
                 draft.rename(folder)
             finally:
@@ -120,16 +123,17 @@ class Environments:
         # The project's own pins describe today's environment, not this one.
         inherited = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
         try:
-            done = subprocess.run(
-                [find_uv_bin(), "--quiet", *arguments, *([*options, "--", *install] if install else [])],
-                cwd=self._root,
-                env={**_FAIL_QUICKLY, **inherited, **variables},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_INSTALL_TIMEOUT_S,
-            )
+            with package_index.folder_for_uv(self._root) as folder:
+                done = subprocess.run(
+                    [find_uv_bin(), "--quiet", *arguments, *([*options, "--", *install] if install else [])],
+                    cwd=folder,
+                    env={**_FAIL_QUICKLY, **inherited, **variables},
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=_INSTALL_TIMEOUT_S,
+                )
         except subprocess.TimeoutExpired:
             raise RuntimeNotFound(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
         if done.returncode:
@@ -143,13 +147,30 @@ def _kind_of_failure(uv_output: str) -> type[RuntimeNotFound]:
     return NoSuchRelease if "No solution found" in uv_output else RuntimeNotFound
 
 
-def _is_whole(folder: Path) -> bool:
-    return (folder / _MANIFEST).is_file() and host.interpreter_of(folder).exists()
+def _is_ready(folder: Path, install: Sequence[str]) -> bool:
+    return (folder / _MANIFEST).is_file() and host.interpreter_of(folder).exists() and not _unmet(folder, install)
+
+
+def _unmet(folder: Path, install: Sequence[str]) -> str | None:
+    """The first requirement that the environment doesn't meet, with what it has in its place."""
+    from importlib.metadata import distributions
+
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    places = [str(path) for packages in _PACKAGES for path in folder.glob(packages)]
+    for text in install:
+        try:
+            wanted = Requirement(text)
+        except InvalidRequirement:
+            continue  # a path
+        if os.path.isfile(text) or (wanted.marker and not wanted.marker.evaluate()):
+            continue
+        found = next(iter(distributions(name=wanted.name, path=places)), None)
+        if found is None or not wanted.specifier.contains(found.version, prereleases=True):
+            return f"uv was asked for {text}, and installed {f'version {found.version}' if found else 'none of it'}"
+    return None
 
 
 def _needs_numpy_1(folder: Path) -> bool:
     """onnxruntime 1.18 and older were built against numpy 1, and don't all say so."""
-    return any(
-        any(folder.glob(f"{packages}/onnxruntime*-1.1[0-8].*.dist-info"))
-        for packages in ("lib/*/site-packages", "Lib/site-packages")
-    )
+    return any(any(folder.glob(f"{packages}/onnxruntime*-1.1[0-8].*.dist-info")) for packages in _PACKAGES)

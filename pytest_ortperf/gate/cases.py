@@ -1,5 +1,6 @@
 """One case from start to end: plan, gather, judge, decide, and then explain and record."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence, usual_contention
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures, Metric
@@ -77,6 +78,13 @@ class Conclusion:
 
 def run_case(project: Project, job: Job) -> Conclusion:
     """The case has been admitted. Raises OrtperfError if it can't be measured."""
+    try:
+        return _run_once(project, job)
+    except CacheRemoved:  # git or the store may still have what the cache had
+        return _run_once(project, job)
+
+
+def _run_once(project: Project, job: Job) -> Conclusion:
     settings = project.settings
     rules = replace(job.case.rules, method=Method.REPLAY) if settings.against else job.case.rules
     opened: AbstractContextManager[tuple[Target, Baseline, Path]] = (
@@ -87,6 +95,7 @@ def run_case(project: Project, job: Job) -> Conclusion:
         policy = Policy(
             update=settings.update,
             strict=rules.strict,
+            report_only=settings.report_only,
             in_ci=project.in_ci,
             uses_baselines=not settings.against,
             judged_by_base=baseline.is_from_base,
@@ -132,6 +141,10 @@ def compare(
         try:
             evidence = gathering.gather(old_sides, target.runs)
         except Unobtainable as error:
+            # An old side whose files were taken away hasn't failed by itself.
+            target.check_unmodified()
+            if not all(os.path.exists(side.runtime.python) for side in old_sides.values()):
+                raise CacheRemoved from None
             obstacle = error
         except RunError as error:
             if has_guessed_again:
@@ -183,7 +196,7 @@ def _conclude(
     remarks += [note for run in evidence.runs for note in run.notes]
     if plan.stored and (drift := list(differences(records.stored_context(plan.stored), context))):
         remarks.append(notes.ContextChanged(drift))
-    if baseline.record and plan.changes and not (own or outcome.failed or outcome.write):
+    if baseline.record and plan.changes and not (own or outcome.would_fail or outcome.write):
         remarks.append(notes.BaselineBehind(plan.changes, improved=judgement.verdict is Verdict.IMPROVED))
     known_wheels = {runtime.distribution for runtime in baseline.record.recipe.runtimes} if baseline.record else None
     if known_wheels and today.runtime.distribution not in known_wheels and not (plan.changes or outcome.write):

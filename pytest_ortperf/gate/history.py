@@ -69,11 +69,14 @@ class Point:
 
 def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[str, Version]]:
     """Each case's record at every commit that touched its file, oldest first."""
-    log = repository.text(
+    if not repository.commit("HEAD"):
+        return
+    log = repository.lines(
         *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m", "--name-only"),
         *("--format=%x00%H %cI %s", "--", literal(folder)),
+        separator="\0",
     )
-    for entry in (log or "").split("\0")[1:]:
+    for entry in log:
         header, *paths = entry.split("\n")
         commit, when, subject = [*header.split(" ", 2), ""][:3]
         then = baselines.at_commit(repository, commit, folder)

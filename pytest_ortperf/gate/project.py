@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import FreeNames
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.project import in_ci, relative_name
+from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
@@ -18,6 +18,7 @@ from pytest_ortperf.domain.records import RecipeRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.store import base_ref
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
+from pytest_ortperf.system import ci
 from pytest_ortperf.system.git import Repository
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles, head_of
@@ -38,8 +39,8 @@ class Project:
     def __init__(self, settings: Settings, machine: Machine, sent: SentProject | None = None) -> None:
         self.settings = settings
         self.machine = machine
-        self.in_ci = sent.in_ci if sent else in_ci()
-        self.repository = Repository(settings.root)
+        self.in_ci = sent.in_ci if sent else ci.in_ci()
+        self.repository = Repository(settings.root, settings.offline)
         self.baselines = BaselineLookup(settings, self.repository, sent.baselines if sent else None)
         self.models = Archive(settings, machine, self.repository, self._base_commit)
 
@@ -75,7 +76,7 @@ class Project:
             return None
         if settings.against.startswith("git:"):
             ref = settings.against.removeprefix("git:")
-            return base_ref.resolve(self.repository, ref, settings.offline, "--ort-against")
+            return base_ref.resolve(self.repository, ref, "--ort-against")
         found = model_refs.expand(settings.against, settings.root, settings.root)
         if len(found) > 1:
             raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")

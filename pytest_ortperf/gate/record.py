@@ -62,7 +62,7 @@ def needs_no_change(
     entry, was, now = own.entry_for(machine_class), own.recipe.model, today.model
     if entry is None or entry.placement != evidence.placement or own.workload.digest != today.workload.digest:
         return False
-    if own.workload.generator != today.workload.generator:
+    if own.workload.generator != today.workload.generator or (was and now and was.digest != now.digest):
         return False
     is_of_release_1_0 = own.workload.feeds is None or not (entry.reference and entry.reference.library)
     has_moved = bool(was and now and (now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub))

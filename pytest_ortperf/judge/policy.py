@@ -1,5 +1,7 @@
 """The fourth step of a case: what its verdict means for this run. This is the table in docs/reference.md."""
 
+from msgspec.structs import replace
+
 from pytest_ortperf.domain.checks import Answer, NoBaseline, NoOldSide, State
 from pytest_ortperf.domain.verdicts import Judgement, Outcome, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.judge.answers import verdict_of
@@ -26,6 +28,13 @@ _TABLE = {
 
 
 def decide(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
+    outcome = _when_blocking(plan, judgement, policy)
+    if policy.report_only and outcome.failed and judgement.verdict is not Verdict.ERROR:
+        return replace(outcome, failed=False, report_only=True)
+    return outcome
+
+
+def _when_blocking(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
     verdict = judgement.verdict
     if verdict is Verdict.INCONCLUSIVE and isinstance(plan.why_not_compared, NoBaseline) and not policy.strict:
         verdict = Verdict.NEW  # an undecided budget doesn't make up for the missing baseline

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import RunError
+from pytest_ortperf.domain.errors import OrtperfError, RunError
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, Metric
 from pytest_ortperf.environments.gpus import Gpus, Reading
@@ -170,7 +170,13 @@ def _call_count(side: Side, needs: Needs, long: bool) -> int:
 
 
 def serve(side: Side, callers: int) -> Served:
-    return side.ask(Serve(callers, max(_SERVE_NS, int(3 * side.call_ns)), side.cores))
+    served = side.ask(Serve(callers, max(_SERVE_NS, int(3 * side.call_ns)), side.cores))
+    if served.callers_started is not None:
+        raise OrtperfError(
+            f"This machine could start threads for only {served.callers_started:,} of {callers:,} callers. "
+            "Lower --ort-callers, or raise the limit on processes or memory."
+        )
+    return served
 
 
 def _gpu_figures(reading: Reading, idle: Reading | None, pid: int) -> dict[Metric, float]:

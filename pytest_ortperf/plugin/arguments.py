@@ -55,6 +55,16 @@ def typed_flags(config: pytest.Config, leaving_out: Iterable[str] = ()) -> list[
     return [word for word in words if word.startswith("--ort-") and word.partition("=")[0] not in dropped]
 
 
+def asks_only_for_models(config: pytest.Config) -> bool:
+    """Whether the command names models, and no tests. Flags in addopts don't narrow a run."""
+    options = config.known_args_namespace
+    typed = [word.partition("=") for word in typed_flags(config)]
+    names = {name for name, _, _ in typed}
+    cases = [value for name, _, value in typed if name == "--ort-case"]
+    names_a_model = "--ort-model" in names or bool(cases and not any("::" in case for case in cases))
+    return names_a_model and "--ort-code" not in names and not options.file_or_dir
+
+
 def is_remote(node: Any) -> bool:
     """Whether an xdist worker has a folder of its own."""
     return bool(not node.gateway.spec.popen or node.gateway.spec.chdir)

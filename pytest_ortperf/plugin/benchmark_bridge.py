@@ -56,3 +56,8 @@ def add_case(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None
     except (ImportError, AttributeError, TypeError) as error:
         return f"This version of pytest-benchmark can't list our cases ({error}). The gate is not affected."
     return None
+
+
+def remove_case(config: pytest.Config, nodeid: str) -> None:
+    listed = getattr(getattr(config, "_benchmarksession", None), "benchmarks", [])
+    listed[:] = [entry for entry in listed if getattr(entry, "fullname", None) != nodeid]

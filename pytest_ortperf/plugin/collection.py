@@ -18,14 +18,16 @@ from pytest_ortperf.config import project
 from pytest_ortperf.config.markers import parse_markers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef, file_ref
+from pytest_ortperf.config.outputs import check_not_read
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
+from pytest_ortperf.domain.text import inert, one_line
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.hooks import CASE_FIXTURE, MARKERS
+from pytest_ortperf.plugin.relevance import Relevance
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.state import PluginState
 
-_MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
 _MODEL_FIXTURES = {"ort_case", "ort_inputs", "ort_session"}
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
 
@@ -52,7 +54,7 @@ class ModelItem(pytest.Item):
     """A case that needs no test file."""
 
     def __init__(self, *, state: "PluginState", identity: Identity, **keywords: Any) -> None:
-        super().__init__(nodeid=identity.id, **keywords)
+        super().__init__(nodeid=one_line(identity.id), **keywords)
         self._state = state
         self.stash[IDENTITY] = identity
         self.fixturenames: list[str] = []
@@ -62,7 +64,8 @@ class ModelItem(pytest.Item):
         self._state.execution.gate(self)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.name
+        # Where this ends the id, pytest takes it for a dotted name, and prints a.onnx as a::onnx.
+        return self.path, 0, f"{self.name} "
 
 
 def is_gated(item: pytest.Item) -> bool:
@@ -87,26 +90,28 @@ class Collection:
         self._problems: list[str] = []
         self._code_tests: set[pytest.Item] = set()
         self._has_cases = False
+        self._only_models = arguments.asks_only_for_models(self._config) and not arguments.is_a_side(self._config)
+        self._relevance = Relevance(state.settings.root)
 
     @property
     def _has_path_arguments(self) -> bool:
         return self._config.args_source == pytest.Config.ArgsSource.ARGS
 
-    @property
-    def _only_flag_models(self) -> bool:
-        wants_tests = self._has_path_arguments or "--ort-code" in arguments.typed_flags(self._config)
-        return bool(self._state.settings.flag_axes.models) and not wants_tests
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        """pytest never ignores a folder that `testpaths` names."""
+        if self._only_models:
+            folder = self._config.invocation_params.dir
+            self._config.args = [
+                word for word in self._config.args if self._relevance.may_use_our_fixtures(folder / word)
+            ]
 
+    @pytest.hookimpl(trylast=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """With only --ort-model, modules that can't use our fixtures aren't even imported."""
-        if not self._only_flag_models or collection_path.suffix != ".py" or collection_path.name == "__init__.py":
+        if not self._only_models or collection_path.name == "__init__.py":
             return None
-        root = self._state.settings.root
-        conftests = [folder / "conftest.py" for folder in collection_path.parents if folder.is_relative_to(root)]
-        for path in filter(os.path.isfile, (collection_path, *conftests)):
-            if _MENTION.search(path.read_bytes()):
-                return None
-        return True
+        runs_code = collection_path.suffix == ".py" or os.path.isfile(collection_path / "conftest.py")
+        return True if runs_code and not self._relevance.may_use_our_fixtures(collection_path) else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -140,11 +145,11 @@ class Collection:
     def _items(self, session: pytest.Session, model: ModelRef) -> list[ModelItem]:
         cases = self._state.matrix.for_model(model)
         ids = tuple(f"{model.name}[{case.label}]" for case in cases)
-        path = self._state.settings.root / model.name.replace("://", "/")
+        path = self._state.settings.root / one_line(model.name).replace("://", "/")
         return [
             ModelItem.from_parent(
                 session,
-                name=case_id,
+                name=one_line(case_id),
                 path=path,
                 state=self._state,
                 identity=Identity(case_id, model.name, case),
@@ -225,6 +230,11 @@ class Collection:
             for name, uses in ids.items()
             if uses > 1
         ]
+        self._problems += [
+            f"--ort-case {name} matches no case.{did_you_mean(name, ids)} `pytest --collect-only -q` lists them."
+            for name in self._state.settings.only_cases
+            if name not in ids
+        ]
         if not self._problems and (dropped := [item for item in items if not self._is_wanted(item)]):
             self._config.hook.pytest_deselected(items=dropped)
             items[:] = filter(self._is_wanted, items)
@@ -240,7 +250,7 @@ class Collection:
         except OrtperfError as error:
             items.clear()
             if not self._state.is_xdist_worker:
-                raise pytest.UsageError(str(error)) from None
+                raise pytest.UsageError(inert(str(error))) from None
             self._config.workeroutput["ortperf"] = {"error": str(error)}  # type: ignore[attr-defined]
 
     def _limits_that_nothing_applies(self, items: list[pytest.Item]) -> list[str]:
@@ -288,10 +298,13 @@ class Collection:
         item.stash[IDENTITY] = Identity(f"{owner}::{start}{ending}", owner, case, in_a_side)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
+        only_cases = self._state.settings.only_cases
         if IDENTITY not in item.stash:
-            return not self._only_flag_models
-        case, models = item.stash[IDENTITY].case, self._only_flag_models and self._state.matrix.default_models
-        return case.selected and (not models or case.model in models.values)
+            return not (self._only_models or only_cases)
+        identity, models = item.stash[IDENTITY], self._only_models and self._state.matrix.default_models
+        if only_cases:
+            return identity.id in only_cases
+        return identity.case.selected and (not models or identity.case.model in models.values)
 
     def _disguise_as_benchmarks(self, items: list[pytest.Item]) -> list[Any]:
         """--benchmark-only and --benchmark-skip look for pytest-benchmark's fixture."""
@@ -327,6 +340,8 @@ class Collection:
             if isinstance(item, ModelItem) and identity.case.model:
                 state.project.check_model(identity.case.model, identity.case.rules.inputs)
         state.matrix.check_flags_matched()
+        models = [one.case.model.path for one in identities if one.case.model and one.case.model.path]
+        check_not_read(state.outputs, [*models, *(path for one in identities for path in one.case.rules.inputs)])
         if not self._config.option.collectonly:
             for model in self.standalone_models():
                 state.project.baselines.check_name_is_free(model)

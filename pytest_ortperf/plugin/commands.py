@@ -1,34 +1,24 @@
 """The commands that messages tell the user to type."""
 
-import re
 from pathlib import Path
 
 import pytest
 
-from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import REPORTS, Settings
 from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY, ModelItem
 
-_PLAIN_KEYWORD = re.compile(r"[\w:+.\[\]/-]+", re.ASCII)
-
 
 def rerun(item: pytest.Item, settings: Settings) -> str:
-    """Runs this item's case alone."""
-    case = item.stash[IDENTITY].case
-    flags = arguments.typed_flags(item.config, ("update", *REPORTS))
-    other_flags = [flag for flag in flags if not flag.startswith("--ort-model=")]
-    if isinstance(item, ModelItem) and case.model:
-        label = f"[{case.label}]"
-        keywords = label if _PLAIN_KEYWORD.fullmatch(label) else " and ".join(_PLAIN_KEYWORD.findall(label))
-        return shell_command(
-            ["pytest", f"--ort-model={_typed_model(case.model, settings)}", *other_flags, "-k", keywords]
-        )
+    """Runs this item's case, and no other."""
+    flags = arguments.typed_flags(item.config, ("update", "case", *REPORTS))
+    only_this = f"--ort-case={item.stash[IDENTITY].id}"
+    if isinstance(item, ModelItem):
+        return shell_command(["pytest", *(flag for flag in flags if flag != "--ort-code"), only_this])
     test = f"{_typed_path(item.path, settings)}::{item.nodeid.partition('::')[2]}"
     # A model that a flag names has cases of its own, besides the tests that take it.
-    only_the_test = ["-k", item.name.partition("[")[0]] if flags != other_flags else []
-    return shell_command(["pytest", test, *flags, *only_the_test])
+    return shell_command(["pytest", test, *flags, *([only_this] if settings.flag_axes.models else [])])
 
 
 def accept_report(config: pytest.Config, settings: Settings) -> str:
@@ -45,12 +35,6 @@ def accept(command: str, config: pytest.Config, settings: Settings, in_ci: bool)
     if not in_ci:
         return f"{command} --ort-update"
     return f"{accept_report(config, settings)}, or {command} --ort-update; then commit the baseline"
-
-
-def _typed_model(model: ModelRef, settings: Settings) -> str:
-    if model.path is None:
-        return model.name + (f"@{model.hub.revision}" if model.hub and model.hub.revision else "")
-    return _typed_path(model.path, settings)
 
 
 def _typed_path(path: Path, settings: Settings) -> str:

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from pytest_ortperf.domain.documents import Document, to_json
 from pytest_ortperf.domain.errors import Absent, OrtperfError, TooFewCores
 from pytest_ortperf.domain.results import CaseResult
+from pytest_ortperf.domain.text import inert
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
 from pytest_ortperf.plugin import commands
 from pytest_ortperf.plugin.collection import IDENTITY, is_gated
 from pytest_ortperf.plugin.faults import Fault, fault_of
 from pytest_ortperf.plugin.hooks import CASE_FIXTURE
 from pytest_ortperf.plugin.sources import digest_of_test
-from pytest_ortperf.report.terminal import inert
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job
@@ -50,6 +50,8 @@ class SentResult(Document, frozen=True):
 
 RESULT = pytest.StashKey[SentResult]()
 _TEST_FAULT = pytest.StashKey[Fault]()
+_FAILURE = pytest.StashKey[SentResult]()
+"""A failure that was judged. It outlasts the test, since a plugin may run a failed test again."""
 _ABSENCE = pytest.StashKey[Absent]()
 _ENDING: "pytest.StashKey[Ending]" = pytest.StashKey()
 """How the test of a code case ended on today's side."""
@@ -92,6 +94,9 @@ class Execution:
 
         __tracebackhide__ = True
         state, job, outputs = self._state, dataclasses.replace(self.job(item), **job_fields), None
+        if _FAILURE in item.stash:
+            # Measuring until the noise gives a pass would undo the verdict's error rate.
+            _conclude(item, item.stash[_FAILURE])
         try:
             self.admit(item)
             if state.settings.changed and is_unchanged(state.project, job):
@@ -125,10 +130,6 @@ class Execution:
         from pytest_ortperf.plugin import code_items
 
         __tracebackhide__ = True
-        of_an_earlier_run: list[pytest.StashKey[Any]] = [RESULT, _ENDING, _TEST_FAULT]
-        for key in of_an_earlier_run:
-            if key in item.stash:
-                del item.stash[key]
         try:
             self.gate(
                 item, test=code_items.test_of(item), on_test_passed=functools.partial(item.stash.__setitem__, _ENDING)
@@ -161,6 +162,10 @@ class Execution:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         """Skip before fixtures are built for a case that can't run."""
+        of_an_earlier_run: list[pytest.StashKey[Any]] = [RESULT, _ENDING, _TEST_FAULT, _ABSENCE]
+        for key in of_an_earlier_run:
+            if key in item.stash:
+                del item.stash[key]
         if IDENTITY in item.stash and item.stash[IDENTITY].case.is_code:
             from pytest_ortperf.plugin import code_items
 
@@ -170,7 +175,7 @@ class Execution:
                 self.admit(item)
             except Absent as absence:
                 item.stash[_ABSENCE] = absence
-                item.add_marker(pytest.mark.skip(reason=str(absence)))
+                item.add_marker(pytest.mark.skip(reason=inert(str(absence))))
             except OrtperfError:
                 pass  # raised again by the test itself, so that it fails and doesn't error
         return (yield)
@@ -210,7 +215,9 @@ class Execution:
         message = f"The test itself {'skipped' if fault.is_skip else 'failed'} ({fault.cause}), so nothing is recorded."
         if sent.case.verdict is not Verdict.NEW:
             message += f"\n{sent.case.message}"
-        case = replace(sent.case, failed=not fault.is_skip, accepted=False, record=None, message=message)
+        case = replace(
+            sent.case, failed=not fault.is_skip, accepted=False, report_only=False, record=None, message=message
+        )
         return replace(sent, case=case, write=False, remedy=None)
 
     def pytest_sessionfinish(self) -> None:
@@ -237,7 +244,9 @@ def _conclude(item: pytest.Item, sent: SentResult) -> None:
     __tracebackhide__ = True
     item.stash[RESULT] = sent
     if sent.case.verdict is Verdict.SKIPPED or sent.case.is_left_out:
-        pytest.skip(sent.case.message)
+        pytest.skip(inert(sent.case.message))
+    if sent.case.failed and sent.case.verdict not in (Verdict.ERROR, Verdict.INCONCLUSIVE):
+        item.stash[_FAILURE] = sent
     if sent.case.failed:
         pytest.fail(inert(sent.case.message), pytrace=False)
 

@@ -17,11 +17,11 @@ from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.elements import pack
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.results import CaseResult
+from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.gate.opening import open_model
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.plugin.collection import IDENTITY
-from pytest_ortperf.plugin.execution import RESULT
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.state import PluginState
@@ -54,8 +54,6 @@ class Fixtures:
         self._identity = item.stash[IDENTITY]
         self._case = self._identity.case
         self._called = False
-        if RESULT in item.stash:  # the test is being run again
-            del item.stash[RESULT]
         if "ortperf" not in getattr(item, "fixturenames", ()):
             with self._failing():
                 state.execution.admit(item)
@@ -65,7 +63,7 @@ class Fixtures:
         try:
             yield
         except OrtperfError as error:
-            message = str(error)
+            message = inert(str(error))
         else:
             return
         raise pytest.fail.Exception(message, pytrace=False) from None

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -40,13 +41,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, object, object]:
     early_config.stash[IMPORT_PATHS] = list(sys.path)
     if arguments.must_restart(early_config):
         # Nothing that was found from the wrong rootdir may take effect.
         early_config.known_args_namespace.noconftest = True
         args.clear()
-    return (yield)
+    try:
+        return (yield)
+    except Exception as error:  # pytest has no public name for a conftest's failure
+        if not _is_from_an_unrelated_conftest(error, early_config):
+            raise
+        return []
+
+
+def _is_from_an_unrelated_conftest(error: Exception, config: pytest.Config) -> bool:
+    """pytest imports the conftest of every folder named test*, before anything can be left out."""
+    from pytest_ortperf.plugin.relevance import Relevance
+
+    path, here = getattr(error, "path", None), config.invocation_params.dir
+    if not (isinstance(path, Path) and path.name == "conftest.py" and arguments.asks_only_for_models(config)):
+        return False
+    return not (
+        here.is_relative_to(path.parent) or Relevance(project.find_root(here)).may_use_our_fixtures(path.parent)
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

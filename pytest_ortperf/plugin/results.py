@@ -1,6 +1,7 @@
 """The controller's part: gathering results, writing baselines and reports, and the summary."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -10,11 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.records import Record
-from pytest_ortperf.domain.results import Report
-from pytest_ortperf.domain.text import counted, shell_command
+from pytest_ortperf.domain.results import Report, Weakening
+from pytest_ortperf.domain.text import counted, inert, shell_command
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
 from pytest_ortperf.plugin import arguments, benchmark_bridge, commands
 from pytest_ortperf.plugin.execution import SentResult
@@ -22,6 +24,7 @@ from pytest_ortperf.report import document, github, markdown, phrases, terminal
 from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.report.writers import write_report
 from pytest_ortperf.store.unused import unused_records
+from pytest_ortperf.system import ci
 
 if TYPE_CHECKING:
     from pytest_ortperf.plugin.state import PluginState
@@ -30,7 +33,8 @@ if TYPE_CHECKING:
 class Results:
     def __init__(self, state: "PluginState") -> None:
         self._state = state
-        self._received: list[SentResult] = []
+        self._results: dict[tuple[str, str | None], SentResult] = {}
+        """By id and worker. Of a test that a plugin runs again, the last run counts."""
         self._refusals: list[str] = []
         """Usage errors that pytest-xdist's workers met while collecting."""
         self._faults: list[str] = []
@@ -38,6 +42,10 @@ class Results:
         self._written: list[str] = []
         self._report: Report | None = None
         self._has_remote_workers = False
+
+    @property
+    def _received(self) -> list[SentResult]:
+        return list(self._results.values())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -62,22 +70,39 @@ class Results:
         sent = from_json(raw, SentResult)
         if getattr(self._state.config.option, "dist", None) == "each":
             sent = replace(sent, case=replace(sent.case, worker=report.node.gateway.id))
+        key = (sent.case.id, sent.case.worker)
+        if key in self._results:
+            benchmark_bridge.remove_case(self._state.config, report.nodeid)
         if notice := benchmark_bridge.add_case(self._state.config, report.nodeid, sent):
             self._state.notices.append(notice)
-        self._received.append(replace(sent, samples_ns=[]))
+        self._results[key] = replace(sent, samples_ns=[])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._state.config
         is_run = not config.option.collectonly and session.exitstatus != pytest.ExitCode.USAGE_ERROR
         if self._refusals:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif is_run and (self._received or self._state.notices or arguments.typed_flags(config)):
+        elif is_run and (self._received or self._state.notices or arguments.typed_flags(config) or self._weakened):
             self._check_required_providers()
             self._write_baselines()
             self._report = self._make_report()
             self._write_reports(self._report)
         if self._faults and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @functools.cached_property
+    def _weakened(self) -> list[Weakening]:
+        """A run that has no case is asked only if it ran everything, since the branch may have removed them all."""
+        config, settings = self._state.config, self._state.settings
+        is_narrowed = config.args_source is config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+        if (is_narrowed and not self._results) or not (settings.base or ci.pull_request()):
+            return []
+        from pytest_ortperf.gate.weakening.finding import find_weakenings
+
+        sent = self._received
+        still_gated = {one.case.id for one in sent if one.case.latency_ms or one.case.is_left_out}
+        still_gated |= {one.former_id for one in sent if one.former_id}
+        return find_weakenings(self._state.project, arguments.given_flags(config), still_gated)
 
     def _check_required_providers(self) -> None:
         ran = {sent.case.provider for sent in self._received if sent.case.verdict is not Verdict.SKIPPED}
@@ -102,29 +127,37 @@ class Results:
                 self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")
+        if by_file:
+            self._state.notices += map(describe_note, self._state.project.baselines.kept_from_git(by_file))
 
     def _make_report(self) -> Report:
         project, settings, notices = self._state.project, self._state.settings, self._state.notices
         cases = [sent.case for sent in self._received]
         if not (cases or arguments.typed_flags(self._state.config)):
-            return document.make([], notices, [], None, None)
+            return document.make([], notices, [], None, None, self._weakened)
         former_ids = {sent.case.id: sent.former_id for sent in self._received if sent.former_id}
         ran = {case.id for case in cases if case.latency_ms or case.is_left_out} | set(former_ids.values())
         in_use = {former for case_id, former in former_ids.items() if case_id not in self._written}
         stored: set[str] = set()
+        if obstacle := project.repository.obstacle:
+            notices.append(describe_note(notes.GitUnreadable(obstacle)))
         for source in {project.baselines.own, project.baselines.judging} if not settings.against else ():
             files, faults = source.readable()
             notices += faults
             stored.update(*files.values())
-            if source is project.baselines.own and (
-                unused := unused_records(files, settings.root, project.repository).keys() - in_use
+            if (
+                source is project.baselines.own
+                and not obstacle
+                and (unused := unused_records(files, settings.root, project.repository).keys() - in_use)
             ):
                 notices.append(
                     f"{counted(len(unused), 'baseline record')} outlived a model or test; "
                     "see `ortperf baselines prune`."
                 )
         commit = project.repository.commit("HEAD") if settings.reports else None
-        return document.make(cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base)
+        return document.make(
+            cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base, self._weakened
+        )
 
     def _write_reports(self, report: Report) -> None:
         if not (report.cases or arguments.typed_flags(self._state.config)):
@@ -134,18 +167,16 @@ class Results:
                 write_report(kind, report, path)
             except OrtperfError as error:
                 self._faults.append(str(error))
-        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-            try:
-                with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(markdown.render(report))
-            except OSError as error:
-                report.notices.append(f"The job summary couldn't be written: {error.strerror}.")
+        try:
+            github.add_to_the_job_summary(markdown.render(report))
+        except OSError as error:
+            report.notices.append(f"The job summary couldn't be written: {error.strerror}.")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         yield  # after pytest-benchmark's table
         if self._refusals:
-            terminalreporter.write_line(f"ERROR: {self._refusals[0]}", red=True)
+            terminalreporter.write_line(inert(f"ERROR: {self._refusals[0]}"), red=True)
         if (report := self._report) is None:
             return
         terminalreporter.section("ortperf")
@@ -156,8 +187,8 @@ class Results:
             for line in github.annotations(report, f"{inside}/" if inside not in (None, ".") else ""):
                 terminalreporter.write_line(line)
         for fault in self._faults:
-            terminalreporter.write_line(f"ERROR: {fault}", red=True)
-        terminalreporter.write_line(self._closing_line(report), bold=True)
+            terminalreporter.write_line(inert(f"ERROR: {fault}"), red=True)
+        terminalreporter.write_line(inert(self._closing_line(report)), bold=True)
 
     def _closing_line(self, report: Report) -> str:
         config, settings = self._state.config, self._state.settings

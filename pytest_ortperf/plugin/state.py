@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_ortperf.config import outputs
 from pytest_ortperf.config.matrix import Matrix
+from pytest_ortperf.config.project import absolute
 from pytest_ortperf.config.settings import load_settings
 from pytest_ortperf.domain.documents import from_json
 from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.system.progress import Progress
@@ -24,7 +28,7 @@ def as_usage_error() -> Iterator[None]:
     try:
         yield
     except OrtperfError as error:
-        raise pytest.UsageError(str(error)) from None
+        raise pytest.UsageError(inert(str(error))) from None
 
 
 class PluginState:
@@ -37,9 +41,12 @@ class PluginState:
         self.is_xdist_worker = hasattr(config, "workerinput")
         with as_usage_error():
             self.settings = load_settings(config.invocation_params.dir, arguments.given_flags(config))
+            if not arguments.is_a_side(config):
+                outputs.check_reports(self.outputs)
+                outputs.check_not_read(self.outputs, self.settings.input_paths)
         self.notices = list(self.settings.notices)
         self.progress = Progress()
-        self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show)
+        self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn)
         config.add_cleanup(self.machine.close)
         config.add_cleanup(self.progress.close)
         self.collection = Collection(self)
@@ -50,6 +57,19 @@ class PluginState:
             config.pluginmanager.register(part)
         if self.settings.flag_axes.models or "--ort-code" in arguments.typed_flags(config):
             self.warm()
+
+    @property
+    def outputs(self) -> list[outputs.Output]:
+        """Our reports, and pytest's own JUnit file beside them."""
+        ours = [(f"--ort-{kind}", path) for kind, path in self.settings.reports.items()]
+        junit = getattr(self.config.option, "xmlpath", None)
+        return [*ours, ("--junitxml", absolute(junit, self.settings.working_folder))] if ours and junit else ours
+
+    def _warn(self, text: str) -> None:
+        self.progress.show("")
+        capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\nortperf: {text}", file=sys.stderr, flush=True)
 
     def warm(self) -> None:
         """A case is coming, so its worker can import while pytest collects."""

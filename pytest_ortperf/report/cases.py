@@ -35,6 +35,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
         method=found.plan.method,
         accepted=found.outcome.accepted,
         failed=found.outcome.failed,
+        report_only=found.outcome.report_only,
         ratio=latency and latency.ratio,
         ratio_low=latency and latency.low,
         ratio_high=latency and latency.high,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain.documents import Invalid, from_json, to_json
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.results import Base, CaseResult, Report
+from pytest_ortperf.domain.results import Base, CaseResult, Report, Weakening
 from pytest_ortperf.domain.text import read_json
 
 FORMAT = 2
@@ -17,13 +17,19 @@ FORMAT = 2
 
 
 def make(
-    cases: Sequence[CaseResult], notices: Iterable[str], not_run: Sequence[str], commit: str | None, base: Base | None
+    cases: Sequence[CaseResult],
+    notices: Iterable[str],
+    not_run: Sequence[str],
+    commit: str | None,
+    base: Base | None,
+    weakened: Sequence[Weakening] = (),
 ) -> Report:
     return Report(
         format=FORMAT if any(case.record and case.record.recipe.code for case in cases) else 1,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         commit=commit,
         base=base,
+        weakened=list(weakened),
         notices=list(dict.fromkeys(notices)),
         not_run=list(not_run),
         cases=list(cases),
@@ -53,8 +59,10 @@ def joined(reports: Sequence[Report]) -> Report:
     """The reports of several shards as one."""
     cases = [case for report in reports for case in report.cases]
     ran = {case.id for case in cases if case.latency_ms or case.is_left_out}
+    weakened = {(one.what, one.where): one for report in reports for one in report.weakened if one.what not in ran}
     return replace(
         reports[-1],
+        weakened=list(weakened.values()),
         format=max(report.format for report in reports),
         cases=cases,
         notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),

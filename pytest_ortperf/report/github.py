@@ -1,15 +1,16 @@
-"""GitHub Actions' annotations."""
+"""GitHub Actions' annotations and job summary."""
+
+import os
 
 from pytest_ortperf.domain.results import Report
-from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import phrases
+from pytest_ortperf.domain.text import inert
+from pytest_ortperf.report import phrases, weakening
 
 _MOST = 10  # of each level, which is all that GitHub shows for a step
 
 
 def _data(text: str) -> str:
-    return "%0A".join(one_line(line).replace("%", "%25").replace("##[", "## [") for line in text.split("\n"))
+    return "%0A".join(inert(text).replace("%", "%25").split("\n"))
 
 
 def _property(text: str) -> str:
@@ -18,10 +19,21 @@ def _property(text: str) -> str:
 
 def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
     lines: dict[str, list[str]] = {"warning": [], "error": []}
+    if report.weakened:
+        listed = _data("\n".join(weakening.lines(report)))
+        lines["warning"].append(f"::warning title={_property(weakening.heading(report))}::{listed}")
     for case in phrases.worst_first(report.cases):
-        if case.failed or case.accepted or case.verdict is Verdict.INCONCLUSIVE:
+        if phrases.is_flagged(case):
             level = "error" if case.failed else "warning"
             file = root_in_workspace + (case.baseline or "").removesuffix(".json")
             heading = f"{phrases.title(case)}: {phrases.verdict_text(case)}"
             lines[level].append(f"::{level} file={_property(file)},title={_property(heading)}::{_data(case.message)}")
     return [line for found in lines.values() for line in found[:_MOST]]
+
+
+def add_to_the_job_summary(text: str) -> bool:
+    """Whether this job has one. Raises OSError."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+    return bool(path)

@@ -5,7 +5,7 @@ from importlib import resources
 
 from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.results import Report
-from pytest_ortperf.report import phrases
+from pytest_ortperf.report import phrases, weakening
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -54,6 +54,7 @@ def render(report: Report) -> str:
     data = {
         "tally": phrases.tally(report.cases),
         "facts": list(filter(None, facts)),
+        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
         "notes": phrases.run_notes(report),
     }
     return _page(data | {"cases": cases}, "code.js", "run.js")

@@ -4,7 +4,7 @@ import re
 
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.report import phrases
+from pytest_ortperf.report import phrases, weakening
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -27,7 +27,7 @@ def _block(text: str) -> str:
 
 
 def _row(case: CaseResult) -> str:
-    verdict = f"**{phrases.verdict_text(case)}**" if case.failed or case.accepted else phrases.verdict_text(case)
+    verdict = f"**{phrases.verdict_text(case)}**" if phrases.is_flagged(case) else phrases.verdict_text(case)
     cells = [
         _code(phrases.title(case), True) + (f"<br>{_code(parts, True)}" if (parts := phrases.parts_text(case)) else ""),
         verdict,
@@ -51,6 +51,11 @@ def _within(pieces: list[str], room: int) -> list[str]:
 def render(report: Report) -> str:
     cases = phrases.worst_first(report.cases)
     head = [f"### ortperf: {phrases.tally(cases)}"]
+    if report.weakened:
+        listed = [f"- {_code(text)}" for text in weakening.lines(report)]
+        shown = _within(listed, MOST_BYTES // 4)
+        shown += [f"- {len(listed) - len(shown):,} more in the JSON report"] * (len(shown) < len(listed))
+        head += [f"**{weakening.heading(report)}:**", "\n".join(shown)]
     head.append(f"{phrases.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
     if left_out := phrases.left_out_text(cases):
         head.append(f"{left_out}.")

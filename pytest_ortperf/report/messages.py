@@ -37,7 +37,7 @@ class Commands(NamedTuple):
 def message(found: Conclusion, commands: Commands, base_ref: str | None) -> str:
     outcome, explanation = found.outcome, found.explanation
     rows = [("changed", _what_changed(found)), *(explanation_rows(explanation) if explanation else [])]
-    if outcome.failed or outcome.accepted or explanation:
+    if outcome.would_fail or outcome.accepted or explanation:
         rows.append(("rerun", commands.rerun))
     if outcome.accepted and not found.policy.update:
         rows.append(("accepted", f"this branch updated its baseline; the comparison is with {base_ref}"))
@@ -91,10 +91,10 @@ def headline(found: Conclusion) -> str:
         return " ".join(dict.fromkeys(sentences))
     no_baseline = "There is no baseline for this case, and CI records none."
     if judgement.verdict is Verdict.INCONCLUSIVE:
-        lacks_one = Verdict.NEW in by_verdict and found.policy.in_ci and found.outcome.failed
+        lacks_one = Verdict.NEW in by_verdict and found.policy.in_ci and found.outcome.would_fail
         return f"{no_baseline} " * lacks_one + _undecided(by_verdict[Verdict.INCONCLUSIVE], plan.method, judgement)
     if judgement.verdict is Verdict.NEW:
-        return no_baseline if found.outcome.failed else "Recorded: there was no baseline."
+        return no_baseline if found.outcome.would_fail else "Recorded: there was no baseline."
     if judgement.verdict is Verdict.UNCHANGED:
         return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {_why_no_times(plan.stored is not None)}."
     latency = next(
@@ -211,7 +211,9 @@ def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
         return "Give --ort-against a version that runs here and does the same work."
     if obstacle.is_lasting:
         return "If that is intended, start afresh with --ort-update."
-    if isinstance(obstacle, errors.ModelNotFound):
+    if isinstance(obstacle, errors.ModelUnreachable):
+        remedy = "Mend that, and run again"
+    elif isinstance(obstacle, errors.ModelNotFound):
         remedy = "Keep old models in git or in an --ort-store"
     elif isinstance(obstacle, errors.CodeNotFound):
         remedy = "Commit the code together with its baseline"

@@ -255,6 +255,18 @@ def _about_keeping_the_model(note: Note) -> str | None:
                 f"This model {_OUTSIDE_GIT[why]}, so only this machine's cache will keep it, and other machines "
                 "can't replay it. Set --ort-store, or commit it."
             )
+        case notes.GitUnreadable(error):
+            return f"Old versions and renames can't be looked up in this repository: {error}."
+        case notes.BaselineIgnored(paths):
+            return (
+                f"git ignores {listed(paths)}, so CI would have no baseline. "
+                "Narrow the pattern in .gitignore that matches it; `git check-ignore -v` shows which."
+            )
+        case notes.BaselineInLfs(paths):
+            return (
+                f"{listed(paths)} would go into Git LFS, where a pull request's base can't be read. "
+                "Narrow the pattern in .gitattributes that matches it, as in *.onnx."
+            )
         case notes.AnotherModelHere(path, digest):
             return (
                 f"{path} here is not the model that was measured ({digest[:6]}). "

@@ -19,15 +19,19 @@ def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
         cases,
         key=lambda case: (
             not (case.accepted and case.verdict is Verdict.REGRESSED),
-            not case.failed,
+            not (case.failed or case.report_only),
             case.verdict.rank,
             -(case.ratio or 0) if case.verdict is Verdict.REGRESSED else 0,
         ),
     )
 
 
+def is_flagged(case: CaseResult) -> bool:
+    return case.failed or case.accepted or case.report_only or case.verdict is Verdict.INCONCLUSIVE
+
+
 def needs_attention(case: CaseResult) -> bool:
-    return bool(case.failed or case.accepted or case.verdict is Verdict.INCONCLUSIVE or case.explanation)
+    return bool(is_flagged(case) or case.explanation)
 
 
 def title(case: CaseResult) -> str:
@@ -35,7 +39,11 @@ def title(case: CaseResult) -> str:
 
 
 def verdict_text(case: CaseResult) -> str:
-    return f"{case.verdict}, accepted" if case.accepted else case.verdict.value
+    return f"{case.verdict}, {excuse}" if (excuse := _why_it_passes(case)) else case.verdict.value
+
+
+def _why_it_passes(case: CaseResult) -> str:
+    return "accepted" if case.accepted else "report only" if case.report_only else ""
 
 
 def change_text(case: CaseResult) -> str:
@@ -90,7 +98,10 @@ def left_out_text(cases: Sequence[CaseResult]) -> str:
 
 
 def tally(cases: Sequence[CaseResult]) -> str:
-    counts = Counter(f"{case.verdict} (accepted)" if case.accepted else case.verdict for case in worst_first(cases))
+    counts = Counter(
+        f"{case.verdict} ({excuse})" if (excuse := _why_it_passes(case)) else case.verdict
+        for case in worst_first(cases)
+    )
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
 
 

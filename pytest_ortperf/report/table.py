@@ -4,7 +4,8 @@ import csv
 import io
 
 from pytest_ortperf.domain.results import Report
-from pytest_ortperf.report import phrases
+from pytest_ortperf.domain.text import inert, one_line
+from pytest_ortperf.report import phrases, weakening
 
 _FIELDS = (
     "id",
@@ -28,21 +29,26 @@ _METRICS = (
 _LATER_METRICS = ("first_token_ms", "tokens_per_s", "memory_growth_bytes")
 
 
-def as_text(value: object) -> object:
+def as_text(value: object, keep_lines: bool = False) -> object:
     """A spreadsheet runs a cell that starts like a formula."""
     if isinstance(value, bool):
         return str(value).lower()
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if not isinstance(value, str):
+        return value
+    text = inert(value if keep_lines else one_line(value))
+    return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_FIELDS, *_RATIOS, *(f"{name}_ms" for name in _LATENCIES), *_METRICS, "message", *_LATER_METRICS])
-    for case in phrases.worst_first(report.cases):
+    latencies = [f"{name}_ms" for name in _LATENCIES]
+    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *_LATER_METRICS, "report_only", "weakened"])
+    weakened = "; ".join(weakening.lines(report))
+    for index, case in enumerate(phrases.worst_first(report.cases)):
         row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
         row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
         row += [case.metrics.get(name) for name in _METRICS]
-        row += [case.message, *map(case.metrics.get, _LATER_METRICS)]
-        writer.writerow(map(as_text, row))
+        later = [*map(case.metrics.get, _LATER_METRICS), case.report_only, "" if index else weakened]
+        writer.writerow([*map(as_text, row), as_text(case.message, keep_lines=True), *map(as_text, later)])
     return text.getvalue()

@@ -1,13 +1,12 @@
 """The summary at the end of a run, as lines with a colour each."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_ortperf.domain.results import CaseResult, Report
-from pytest_ortperf.domain.text import one_line, shell_command
+from pytest_ortperf.domain.text import inert, one_line, shell_command
 from pytest_ortperf.domain.units import format_ms
 from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import phrases
+from pytest_ortperf.report import phrases, weakening
 
 Line = tuple[str, str | None]
 _MOST_QUIET_ROWS = 40
@@ -15,15 +14,10 @@ _MOST_NOTES = 20
 _MOST_MODELS = 8
 
 
-def inert(text: str) -> str:
-    """A CI runner obeys output that looks like one of its commands."""
-    return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).replace("##[", "## [")
-
-
 def _colour(case: CaseResult) -> str | None:
     if case.failed:
         return "red"
-    if case.accepted or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
+    if case.accepted or case.report_only or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
         return "yellow"
     return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 
@@ -33,7 +27,9 @@ def summary(report: Report, verbose: bool = False, whole_messages: bool = False)
     quiet = [case for case in cases if not phrases.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
-    lines = list(_rows([case for case in cases if id(case) not in hidden_ids], whole_messages))
+    lines: list[Line] = [(f"{weakening.heading(report)}:", "yellow")] if report.weakened else []
+    lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
+    lines += _rows([case for case in cases if id(case) not in hidden_ids], whole_messages)
     if hidden:
         lines.append((f"... and {phrases.tally(hidden)}; -v lists them", None))
     if left_out := phrases.left_out_text(report.cases):

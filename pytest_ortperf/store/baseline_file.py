@@ -54,6 +54,11 @@ class BaselineFile:
         self.text = _EMPTY if text is None else text
         if has_conflict(self.text):
             raise UsageError(f"The baseline {name} has a git conflict in it. Run `ortperf baselines merge`.")
+        if self.text.startswith("version https://git-lfs"):
+            raise UsageError(
+                f"The baseline {name} is a Git LFS pointer, since a pattern in .gitattributes matches it. "
+                "Narrow that pattern, as in *.onnx, run `git lfs pull`, and commit the baseline again."
+            )
         try:
             self._top = _members(self.text)
             self._check_format()

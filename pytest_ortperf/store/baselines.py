@@ -1,8 +1,9 @@
 """A project's baseline files: in the work tree, at a git commit, or as sent to a remote worker."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pytest_ortperf.config.model_refs import HUB_PREFIX
@@ -13,7 +14,7 @@ from pytest_ortperf.store.baseline_file import MOST_BYTES, BaselineFile
 from pytest_ortperf.store.merging import merged
 from pytest_ortperf.system import files
 from pytest_ortperf.system.files import stays_inside
-from pytest_ortperf.system.git import Repository
+from pytest_ortperf.system.git import GitError, Repository
 
 _SUFFIX = ".json"
 _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
@@ -70,12 +71,24 @@ def as_sent(label: str, texts: Mapping[str, str]) -> Baselines:
 
 
 def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
+    @contextlib.contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except GitError as error:
+            raise UsageError(
+                f"The baselines at {commit[:9]} can't be read: {error}. "
+                "Let this job fetch from the remote, or clone without a filter."
+            ) from None
+
     def names() -> list[str]:
-        paths = repository.files(commit, folder)
+        with reading():
+            paths = repository.files(commit, folder)
         return [path.removeprefix(f"{folder}/") for path in paths if path.endswith(_SUFFIX)]
 
     def text(name: str) -> str | None:
-        data = repository.read(commit, f"{folder}/{name}")
+        with reading():
+            data = repository.read(commit, f"{folder}/{name}")
         return None if data is None else json_text(data, f"{commit[:9]}:{folder}/{name}")
 
     return Baselines(f"{commit[:9]}:{folder}", names, text)

@@ -1,6 +1,7 @@
 """Resolving a git conflict in a baseline file, record by record."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 
 from msgspec.structs import replace
 
@@ -11,10 +12,23 @@ from pytest_ortperf.store.merging import merged, same_subject
 from pytest_ortperf.system.git import Repository, literal
 
 
+class Choice(Enum):
+    """Which side's change to a record was kept, where both couldn't be."""
+
+    OURS = auto()
+    THEIRS = auto()
+    BOTH_MATCH = auto()
+    """Both describe the work tree's model or code. Ours is kept."""
+    NEITHER_MATCHES = auto()
+    """Ours is kept."""
+    OURS_OVER_DELETION = auto()
+    THEIRS_OVER_DELETION = auto()
+
+
 def versions(repository: Repository, path: str | None, marked: str) -> list[str | None]:
     """The ancestor, ours and theirs. git's own are whole; the marked-up text may mix the two sides' lines."""
     if path:
-        found = [repository.read(stage, path) for stage in (":1", ":2", ":3")]
+        found = [repository.read_staged(stage, path) for stage in (1, 2, 3)]
         if None in found[1:]:
             commits = _merged_commits(repository, path, marked)
             found = [repository.read(commit, path) if commit else None for commit in commits]
@@ -49,23 +63,28 @@ def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]
 
 def resolve(
     ancestor: BaselineFile, ours: BaselineFile, theirs: BaselineFile, is_current: Callable[[Record], bool]
-) -> tuple[str, list[str]]:
-    """The merged text, and the ids for which neither side recorded the model that is in the work tree."""
+) -> tuple[str, dict[str, Choice]]:
+    """The merged text, and each record of which one side's change was dropped."""
     changes: dict[str, Record | None] = {}
-    stale = []
+    choices = {}
     for case_id in sorted({*ours, *theirs}):
         was, mine, other = ancestor.get(case_id), ours.get(case_id), theirs.get(case_id)
         if other in (was, mine):
             continue
-        if mine == was or mine is None or other is None:
-            changes[case_id] = other if mine == was else mine or other
+        if mine == was:
+            changes[case_id] = other
+        elif mine is None or other is None:
+            changes[case_id] = mine or other
+            choices[case_id] = Choice.OURS_OVER_DELETION if mine else Choice.THEIRS_OVER_DELETION
         elif same_subject(mine, other):
             changes[case_id] = merged(mine, _own_changes(other, was, mine))
-        elif is_current(other) and not is_current(mine):
-            changes[case_id] = other
-        elif not is_current(mine):
-            stale.append(case_id)
-    return ours.with_changes(changes).text, stale
+        elif is_current(mine):
+            choices[case_id] = Choice.BOTH_MATCH if is_current(other) else Choice.OURS
+        elif is_current(other):
+            changes[case_id], choices[case_id] = other, Choice.THEIRS
+        else:
+            choices[case_id] = Choice.NEITHER_MATCHES
+    return ours.with_changes(changes).text, choices
 
 
 def _own_changes(theirs: Record, was: Record | None, ours: Record) -> Record:

@@ -1,6 +1,7 @@
 """Finding the record that judges a case: in the work tree, at the base of a branch, or under a former id."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable
 
@@ -19,6 +20,9 @@ from pytest_ortperf.store import base_ref, baselines
 from pytest_ortperf.store.baselines import BaselineFolder, Baselines
 from pytest_ortperf.store.renames import Renames
 from pytest_ortperf.system.git import Repository
+
+# git is asked about each, and one pattern usually matches them all.
+_FILES_CHECKED_IN_GIT = 20
 
 
 class Baseline(Struct, frozen=True):
@@ -58,7 +62,7 @@ class BaselineLookup:
         if self._sent:
             return self._sent.base
         settings = self._settings
-        return None if settings.against else base_ref.find_base(self._repository, settings.base, settings.offline)
+        return None if settings.against else base_ref.find_base(self._repository, settings.base)
 
     @functools.cached_property
     def judging(self) -> Baselines:
@@ -131,6 +135,17 @@ class BaselineLookup:
                 f"{model.path} is outside the project, and would share the baseline of the project's own "
                 f"{model.name}. To compare the two, add --ort-against={model.name}. To gate it by itself, rename it."
             )
+
+    def kept_from_git(self, names: Iterable[str]) -> list[notes.Note]:
+        """A pattern like `*.onnx*`, meant for models, matches their baselines too."""
+        repository, folder = self._repository, relative_name(self._settings.baselines, self._settings.root)
+        if folder is None or not repository.exists() or repository.ignores(""):
+            return []
+        paths = [f"{folder}/{name}" for name in itertools.islice(names, _FILES_CHECKED_IN_GIT)]
+        ignored, in_lfs = list(filter(repository.ignores, paths)), list(filter(repository.keeps_in_lfs, paths))
+        return [
+            kind(found) for kind, found in ((notes.BaselineIgnored, ignored), (notes.BaselineInLfs, in_lfs)) if found
+        ]
 
     def providers_with_records(self, owner: str, start_of_id: str) -> set[str]:
         files = [source.read(baselines.file_name(owner)) for source in (self.own, self.judging)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baseline_file import BaselineFile
-from pytest_ortperf.system.git import GitError, Repository, literal
+from pytest_ortperf.system.git import Repository, literal
 
 
 def unused_records(texts: Mapping[str, BaselineFile], root: Path, repository: Repository) -> dict[str, str]:
@@ -30,7 +30,7 @@ def unused_records(texts: Mapping[str, BaselineFile], root: Path, repository: Re
             unused[owner] = dict.fromkeys(gone, name)
     # A model that git ignores is built, and may just not be built yet.
     missing = [owner for owner in unused if not os.path.isfile(root / owner)]
-    in_use = _ignored(missing, repository)
+    in_use = repository.ignored_among(missing)
     in_use |= _judging_a_successor([owner for owner in missing if owner not in in_use], texts, repository)
     return {case_id: name for owner, ids in unused.items() if owner not in in_use for case_id, name in ids.items()}
 
@@ -65,11 +65,3 @@ def is_test_gone(test_id: str, source: str) -> bool:
         return True
     may_inherit = "import *" in source or any(re.search(rf"class {re.escape(name)}\(", source) for name in classes)
     return not may_inherit and not re.search(rf"\b{re.escape(function)}\b", source)
-
-
-def _ignored(paths: list[str], repository: Repository) -> set[str]:
-    try:
-        listed = repository.run("check-ignore", "-z", "--stdin", stdin=os.fsencode("\0".join(paths))) if paths else b""
-    except GitError:  # which is also how it says "none"
-        return set()
-    return set(os.fsdecode(listed).split("\0"))

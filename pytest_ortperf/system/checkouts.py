@@ -4,9 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from pytest_ortperf.system.git import GitError, Repository
+from pytest_ortperf.system.git import SUBMODULE_MODE, Repository
 
-_SUBMODULE = "160000"
 # The user's settings for their own checkout must not narrow ours, and their hooks must not run for it.
 _PLAIN = [
     word
@@ -20,7 +19,7 @@ _PLAIN = [
 ]
 
 
-def check_out(repository: Repository, commit: str, folder: Path, offline: bool) -> None:
+def check_out(repository: Repository, commit: str, folder: Path) -> None:
     """`repository` is at the top of its work tree. Submodules come too, if the user has them. Raises GitError."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
@@ -31,10 +30,7 @@ def check_out(repository: Repository, commit: str, folder: Path, offline: bool) 
         return
     for entry in os.fsdecode(repository.run("ls-tree", "-r", "-z", commit)).split("\0"):
         facts, _, path = entry.partition("\t")
-        if facts.startswith(_SUBMODULE) and (repository.root / path / ".git").exists():
-            inner, wanted = Repository(repository.root / path), facts.split()[2]
-            if not inner.commit(wanted):
-                if offline or not (remote := inner.remote()):
-                    raise GitError(f"the submodule {path} lacks its commit {wanted[:9]}")
-                inner.run("fetch", "--quiet", "--no-tags", *["--depth=1"] * inner.is_shallow(), remote, wanted)
-            check_out(inner, wanted, folder / path, offline)
+        if facts.startswith(SUBMODULE_MODE) and (repository.root / path / ".git").exists():
+            inner, wanted = Repository(repository.root / path, repository.offline), facts.split()[2]
+            inner.fetch_commit(wanted)
+            check_out(inner, wanted, folder / path)

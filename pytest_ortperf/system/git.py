@@ -1,17 +1,19 @@
 """The git commands that we need. None touches the work tree or the index."""
 
 import contextlib
+import functools
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
 
-from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import last_lines
-from pytest_ortperf.system import files
+from pytest_ortperf.system import files, host
 
 _TIMEOUT_S = 600
+SUBMODULE_MODE = "160000"
 
 
 class GitError(OrtperfError):
@@ -21,8 +23,9 @@ class GitError(OrtperfError):
 class Repository:
     """Paths are relative to `root`, which may lie below the top of the work tree."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, offline: bool = False) -> None:
         self.root = root
+        self.offline = offline
 
     def run(
         self,
@@ -39,6 +42,8 @@ class Repository:
                     **os.environ,
                     "GIT_TERMINAL_PROMPT": "0",
                     "GIT_OPTIONAL_LOCKS": "0",
+                    # A partial clone fetches a missing file as soon as any command reads it.
+                    **({"GIT_ALLOW_PROTOCOL": "none"} if self.offline else {}),
                     **(variables or {}),
                 },
                 input=stdin,
@@ -46,10 +51,13 @@ class Repository:
                 stderr=subprocess.PIPE,
                 timeout=_TIMEOUT_S,
             )
+        except FileNotFoundError:
+            raise GitError("git isn't installed, or isn't on PATH: install it") from None
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-            raise GitError(f"git failed: {error}") from None
+            raise GitError(f"git couldn't be run: {error}") from None
         if done.returncode:
-            raise GitError(f"git failed: {last_lines(os.fsdecode(done.stderr), 2)}")
+            said = " ".join(last_lines(os.fsdecode(done.stderr), 4).split("\n"))
+            raise GitError(f'git says "{said}"' if said else f"git {host.describe_exit(done.returncode)}")
         return done.stdout or b""
 
     def text(self, *arguments: str) -> str | None:
@@ -60,7 +68,24 @@ class Repository:
             return None
 
     def exists(self) -> bool:
+        """Whether there is a repository that git will read. If not, `obstacle` tells the two causes apart."""
         return self.text("rev-parse", "--is-inside-work-tree") == "true"
+
+    @functools.cached_property
+    def obstacle(self) -> GitError | None:
+        """Why git can't read the repository that is here. None if it can, or if there is no repository."""
+        marks = (folder / ".git" for folder in (self.root, *self.root.parents))
+        if not any(os.path.isfile(mark) or os.path.exists(mark / "HEAD") for mark in marks):
+            return None
+        try:
+            self.run("rev-parse", "--git-dir")
+        except GitError as error:
+            return error
+        return None
+
+    def check_readable(self, needed_by: str) -> None:
+        if self.obstacle:
+            raise UsageError(f"{needed_by} needs git to read this repository, and {self.obstacle}.")
 
     def is_shallow(self) -> bool:
         return self.text("rev-parse", "--is-shallow-repository") == "true"
@@ -68,23 +93,90 @@ class Repository:
     def commit(self, ref: str) -> str | None:
         return self.text("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        """A commit counts as its own ancestor."""
+        return self.text("merge-base", "--is-ancestor", older, newer) is not None
+
     def ignores(self, path: str) -> bool:
+        if inner := self.submodule_with(path):
+            return self.ignores(inner.folder) or inner.repository.ignores(inner.path)
         return self.text("check-ignore", "--quiet", "--", f"./{path}") is not None
 
+    def ignored_among(self, paths: Sequence[str]) -> set[str]:
+        nested = {path for path in paths if self.submodule_with(path)}  # for which git refuses the whole question
+        try:
+            own = os.fsencode("\0".join(path for path in paths if path not in nested))
+            listed = self.run("check-ignore", "-z", "--stdin", stdin=own) if own else b""
+        except GitError:  # which is also how it says "none"
+            listed = b""
+        return {*filter(None, os.fsdecode(listed).split("\0")), *filter(self.ignores, nested)}
+
+    def tracks(self, path: str) -> bool:
+        if inner := self.submodule_with(path):
+            return self.tracks(inner.folder) and inner.repository.tracks(inner.path)
+        return self.text("ls-files", "--error-unmatch", "--", literal(path)) is not None
+
+    def keeps_in_lfs(self, path: str) -> bool:
+        return (self.text("check-attr", "filter", "--", f"./{path}") or "").endswith(": lfs")
+
+    @functools.cached_property
+    def is_partial(self) -> bool:
+        """Whether it was cloned with a filter, so that it may know of files that it hasn't fetched."""
+        return self.text("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$") is not None
+
+    def _entry(self, commit: str, path: str) -> list[str]:
+        """The mode, type and id of what a commit has at a path. Empty if it has nothing there."""
+        listed = self.run("ls-tree", "-z", "--end-of-options", commit, "--", literal(path))
+        return os.fsdecode(listed).partition("\t")[0].split()
+
     def read(self, commit: str, path: str) -> bytes | None:
-        if self.text("cat-file", "-t", f"{commit}:./{path}") != "blob":
-            return None
-        return self.run("cat-file", "blob", f"{commit}:./{path}")
+        """None if the commit has no such file. Raises GitError if git can't tell, or can't get the file."""
+        entry = self._entry(commit, path)
+        return self.run("cat-file", "blob", entry[2]) if entry[1:2] == ["blob"] else None
+
+    def read_staged(self, stage: int, path: str) -> bytes | None:
+        """One version of a file that has a conflict."""
+        blob = self.text("rev-parse", "--verify", "--quiet", f":{stage}:./{path}")
+        return self.run("cat-file", "blob", blob) if blob else None
 
     def files(self, commit: str, folder: str) -> list[str]:
-        listing = self.text("ls-tree", "-r", "-z", "--name-only", commit, "--", literal(folder)) or ""
-        return [path for path in listing.split("\0") if path]
+        return self.lines("ls-tree", "-r", "-z", "--name-only", commit, "--", literal(folder), separator="\0")
+
+    def lines(self, *arguments: str, separator: str = "\n") -> list[str]:
+        return [line for line in os.fsdecode(self.run(*arguments)).split(separator) if line]
 
     def objects(self, names: Sequence[str]) -> list[tuple[str, int] | None]:
         """The id and size of each `COMMIT:./PATH`; None where there is no such file."""
         answer = self.run("cat-file", "--batch-check", stdin=os.fsencode("".join(f"{name}\n" for name in names)))
         rows = [line.split() for line in answer.splitlines()]
-        return [(row[0].decode(), int(row[2])) if len(row) == 3 and row[1] == b"blob" else None for row in rows]
+        found = [(row[0].decode(), int(row[2])) if len(row) == 3 and row[1] == b"blob" else None for row in rows]
+        for name, blob in zip(names, found, strict=False) if self.is_partial else ():
+            if blob is None and self._entry(*name.split(":./", 1))[1:2] == ["blob"]:
+                raise GitError(f"this partial clone lacks {name.partition(':./')[2]}, and git can't fetch it")
+        return found
+
+    def submodule_with(self, path: str) -> "Submodule | None":
+        """The outermost checked-out submodule that holds a path."""
+        for folder in reversed(PurePosixPath(path).parents[:-1]):
+            if os.path.lexists(self.root / folder / ".git"):
+                inside = PurePosixPath(path).relative_to(folder)
+                return Submodule(str(folder), Repository(self.root / folder, self.offline), str(inside))
+        return None
+
+    def pinned(self, commit: str, folder: str) -> str | None:
+        """The commit of the submodule that `commit` has at that folder."""
+        entry = self._entry(commit, folder)
+        return entry[2] if entry[:1] == [SUBMODULE_MODE] else None
+
+    def fetch_commit(self, commit: str) -> None:
+        """Unless it is here already."""
+        if self.commit(commit):
+            return
+        if self.offline or not (remote := self.remote()):
+            cause = "the run is offline" if self.offline else "it has no remote"
+            raise GitError(f"the repository {self.root.name} lacks its commit {commit[:9]}, and {cause}")
+        with self.fetching():
+            self.run("fetch", "--quiet", "--no-tags", *["--depth=1"] * self.is_shallow(), remote, commit)
 
     def renames(self, *commits: str) -> dict[str, str]:
         """Each renamed file's name at the first commit, and at the second or now, by git's own detection."""
@@ -118,6 +210,13 @@ class Repository:
                 self.run(*fetch)
                 if tips:
                     self.run(*fetch, *tips)
+
+
+class Submodule(NamedTuple):
+    folder: str
+    repository: Repository
+    path: str
+    """Of the file that was asked about, inside the submodule."""
 
 
 def literal(path: str) -> str:

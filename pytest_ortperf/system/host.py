@@ -201,4 +201,8 @@ def describe_exit(code: int | None) -> str:
     if code >= 0:
         return f"exited with status {code}"
     name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"
-    return f"was killed by {name}" + (" (usually the out-of-memory killer)" if name == "SIGKILL" else "")
+    usual_causes = {
+        "SIGKILL": " (usually the out-of-memory killer)",
+        "SIGXFSZ": " (a file passed this process's size limit: raise `ulimit -f`)",
+    }
+    return f"was killed by {name}{usual_causes.get(name, '')}"

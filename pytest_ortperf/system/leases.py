@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.domain.errors import OrtperfError
@@ -15,10 +16,15 @@ if TYPE_CHECKING:
 
 _LONGEST_WAIT_S = 3600.0
 _POLL_S = 0.004
+# Another case usually holds its cores for a second or two, which is no news.
+_QUIET_WAIT_S = 5.0
+_WARN_EVERY_S = 60.0
 
 
 class Leases:
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None] = lambda text: None) -> None:
+        self._warn = warn
+        self._warned_at = -math.inf
         self.waited_s = 0.0
         self._locks: dict[str, BaseFileLock] = {}
         self._granted = 0
@@ -79,8 +85,14 @@ class Leases:
         held.callback(self._locks[name].release)
         return True
 
-    @staticmethod
-    def _wait(began: float) -> None:
-        if time.monotonic() - began > _LONGEST_WAIT_S:
+    def _wait(self, began: float) -> None:
+        now = time.monotonic()
+        if now - began > _LONGEST_WAIT_S:
             raise OrtperfError("Another run has held this machine's cores for an hour. End it, or resume it.")
+        if now - began > _QUIET_WAIT_S and now - self._warned_at > _WARN_EVERY_S:
+            self._warned_at = now
+            self._warn(
+                f"Waiting for cores or a GPU that another ortperf run on this machine is using ({now - began:.0f} s "
+                "so far, an hour at most)."
+            )
         time.sleep(_POLL_S)

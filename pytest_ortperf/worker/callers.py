@@ -24,9 +24,9 @@ def serve(
 
     def caller(index: int) -> None:
         host.confine(cores)
-        ready.wait()
-        began = end = _clock()
         try:
+            ready.wait()
+            began = end = _clock()
             # Whole cycles of feeds, so that both sides do the same work.
             while end - began < duration_ns:
                 for call in calls:
@@ -39,8 +39,12 @@ def serve(
             errors.append(error)
 
     threads = [threading.Thread(target=caller, args=(index,)) for index in range(callers)]
-    for thread in threads:
-        thread.start()
+    for started, thread in enumerate(threads):
+        try:
+            thread.start()
+        except RuntimeError:
+            ready.abort()
+            return messages.Served(0.0, [], callers_started=started)
     done = 0
     for thread in threads:
         while thread.is_alive():

@@ -301,6 +301,8 @@ class TimeCalls(Request[Turn]):
 class Served:
     per_s: float
     times_ns: list[int]
+    callers_started: int | None = None
+    """Set if the system refused to start them all."""
 
 
 @dataclass

@@ -1,13 +1,13 @@
-"""Git LFS, an S3 server on loopback, and the workflows in the docs."""
+"""Git LFS, servers on loopback, and other tools that a team runs us under."""
 
-import re
-import shutil
 import subprocess
-from pathlib import Path
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests import graphs
+from tests import code_projects, graphs
 
 pytestmark = pytest.mark.extended
 
@@ -60,10 +60,81 @@ def test_a_built_model_is_replayed_from_s3(project, bucket):
     assert project.pytest(separately=True).outcome == (1, "regressed", "replay")
 
 
-def test_the_workflows_in_the_docs_pass_actionlint(tmp_path):
-    assert shutil.which("actionlint"), "install actionlint"
-    blocks = re.findall(r"```yaml\n(# \.github/.*?)```", (Path(__file__).parents[2] / "docs/ci.md").read_text(), re.S)
-    assert len(blocks) == 2
-    for index, block in enumerate(blocks):
-        (tmp_path / f"{index}.yml").write_text(block)
-    subprocess.run(["actionlint", *tmp_path.iterdir()], check=True, timeout=120)
+def test_a_bucket_that_is_not_there_is_not_taken_for_an_empty_one(project, bucket):
+    project.write("model.onnx", graphs.layers(2))
+    project.gate(f"--ort-store={bucket}", separately=True)
+    project.write("model.onnx", graphs.layers(20))
+    project.forget_cache()
+    project.setenv(CI="true")
+    assert "can't be read" in project.gate("--ort-store=s3://misspelled/team", separately=True).case["message"]
+
+
+@pytest.fixture
+def failing_server(project):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404 if "empty" in self.path else 503)
+
+        do_HEAD = do_GET
+
+    project.setenv(no_proxy="127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_web_store_that_fails_is_not_taken_for_an_empty_one(project, failing_server):
+    project.write("model.onnx", graphs.layers(2))
+    project.gate(separately=True)
+    project.write("model.onnx", graphs.layers(20))
+    project.forget_cache()
+    project.setenv(CI="true")
+    ran = project.gate(f"--ort-store=http://me:hunter2@{failing_server}/models", separately=True)
+    assert "503" in ran.case["message"] and "hunter2" not in ran.text + str(ran.report)
+    assert "isn't in" in project.gate(f"--ort-store=http://{failing_server}/empty", separately=True).case["message"]
+
+
+def test_a_hub_that_is_down_does_not_give_its_cached_revision_in_silence(project, failing_server):
+    flags = ["--ort-model=hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx", "--collect-only"]
+    assert project.pytest(*flags, separately=True).code == 0
+    project.setenv(HF_ENDPOINT=f"http://{failing_server}")
+    assert project.pytest(*flags, separately=True).refused("Can't download", "--ort-offline")
+    assert project.pytest(*flags, "--ort-offline", separately=True).code == 0
+
+
+def test_uvs_overrides_do_not_replace_the_runtime_that_was_asked_for(project):
+    overrides = 'override-dependencies = ["onnxruntime==1.21.0"]\n'
+    project.write("model.onnx", graphs.layers(2))
+    project.write("pyproject.toml", f"[tool.uv]\n{overrides}")
+    flags = ["--ort-runtime=onnxruntime==1.20.0", "--ort-max-time=0.01"]
+    assert project.gate(*flags, separately=True).case["runtime"] == "onnxruntime 1.20.0"
+    project.forget_cache()
+    project.write("pyproject.toml", "")
+    project.write(project.outside / "uv/uv.toml", overrides)
+    project.setenv(XDG_CONFIG_HOME=project.outside)
+    assert project.gate(*flags, separately=True).refused("installed version 1.21.0", "override-dependencies")
+
+
+def test_under_tox_the_job_is_still_in_ci_and_has_its_base(project):
+    project.write("model.onnx", graphs.layers(2))
+    project.commit()
+    project.write(
+        "tox.ini",
+        f"""
+        [testenv]
+        skip_install = true
+        allowlist_externals = *
+        commands = {sys.executable} -m pytest --ort-model=model.onnx --ort-threads=1 --ort-max-time=0.01
+        """,
+    )
+    project.setenv(TF_BUILD="True", SYSTEM_PULLREQUEST_TARGETBRANCH="refs/heads/main")
+    done = subprocess.run([sys.executable, "-m", "tox", "-e", "py"], capture_output=True, text=True, timeout=280)
+    assert done.returncode == 1 and "1 new, against main" in done.stdout and not project.baseline_path().exists()
+
+
+def test_coverage_does_not_trace_the_code_that_is_timed(project):
+    code = "import sys\ndef work():\n    assert sys.gettrace() is None\n    return 42"
+    code_projects.start(project, code=code)
+    project.write(".coveragerc", "[run]\npatch = subprocess\ncore = ctrace")
+    assert project.pytest("--cov=.", code_projects.QUICKLY, separately=True).outcome == (0, "new", "none")

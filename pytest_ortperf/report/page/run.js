@@ -1,7 +1,7 @@
 // The report of a run.
 
 const cases = data.cases;
-const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.accepted || one.verdict === "inconclusive" ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
+const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.accepted || one.report_only || one.verdict === "inconclusive" ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
 const median = (one) => one.latency_ms?.median;
 const axesText = (one) => Object.entries(one.axes).map(([name, value]) => `-${name}:${value}`).join("");
 const configuration = (one) => `${one.provider.replace("ExecutionProvider", "").toLowerCase()}-t${one.threads}${axesText(one)}${one.worker ? ` on ${one.worker}` : ""}`;
@@ -144,6 +144,10 @@ function showCase(one) {
 }
 
 startPage(`ortperf: ${data.tally}`, data.facts.join(" · "));
+if (data.weakened.lines.length) {
+  const list = element("ul", { className: "scroll" }, ...data.weakened.lines.map((line) => element("li", {}, line)));
+  document.body.append(card(null, element("h2", { className: "warn" }, data.weakened.heading), list));
+}
 if (!cases.some((one) => one.ratio !== null)) shade.value = "latency";
 if (cases.length) {
   document.body.append(

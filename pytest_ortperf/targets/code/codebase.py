@@ -24,9 +24,9 @@ class Codebase:
         self, settings: Settings, machine: Machine, models: Archive, base_commit: Callable[[], str | None]
     ) -> None:
         self.machine, self.models = machine, models
-        self.work_tree = WorkTree(settings.root, [settings.baselines, machine.scratch])
+        self.work_tree = WorkTree(settings.root, [settings.baselines, machine.scratch], settings.offline)
         self._cache = FileCache(settings.cache_limit)
-        self.history = History(self.work_tree, machine, self._cache, base_commit, settings.offline)
+        self.history = History(self.work_tree, machine, self._cache, base_commit)
 
     @functools.cached_property
     def packages(self) -> Packages:
@@ -41,7 +41,7 @@ class Codebase:
             )
         except OSError as error:
             return [notes.NotCached(error)]
-        return [] if work_tree.is_in_git else [notes.CodeNotInGit()]
+        return [] if work_tree.is_in_git or work_tree.repository.obstacle else [notes.CodeNotInGit()]
 
     def is_as_recorded(self, code: CodeRecord) -> bool:
         return all(self.work_tree.digest(name) == digest for name, digest in code.all_files.items())

@@ -21,7 +21,6 @@ from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
 # A shallow clone is deepened by these many commits in turn. The old code is usually in the first few.
 _DEEPENINGS = (2, 8, 64, 512, 4096)
-_MOST_VERSIONS = 200
 _CHECKOUTS_KEPT = 3
 
 
@@ -32,12 +31,10 @@ class History:
         machine: Machine,
         cache: FileCache,
         base_commit: Callable[[], str | None],
-        offline: bool,
     ) -> None:
         self._work_tree, self._machine, self._cache, self._base_commit = work_tree, machine, cache, base_commit
-        self._offline = offline
         self._repository = work_tree.repository
-        self._git = GitModels(self._repository, offline)
+        self._git = GitModels(self._repository)
         self._checkouts: dict[str, Path] = {}
         self._found: dict[str, Path] = {}
         self._deepenings = iter(_DEEPENINGS)
@@ -103,6 +100,8 @@ class History:
             found = self._in_git(path, digest)
         if found or not is_needed:
             return found
+        if obstacle := self._repository.obstacle:
+            raise CodeNotFound(f"the recorded version of {name} couldn't be fetched: {obstacle}")
         where = "the cache or git history" if self._work_tree.is_in_git else "the cache, and the project isn't in git"
         raise CodeNotFound(f"the recorded version of {name} isn't in {where}{self._why_not_deeper}")
 
@@ -119,9 +118,12 @@ class History:
         """A commit for each version of the file, the likeliest first."""
         if not (tips := self._tips()):
             return []
-        search = ("rev-list", f"-{_MOST_VERSIONS}", "--all", *tips, "--full-history", "--", literal(path.as_posix()))
-        commits = [*tips, *(self._repository.text(*search) or "").split()]
-        blobs = self._repository.objects([f"{commit}:./{path.as_posix()}" for commit in commits])
+        search = ("rev-list", "--all", *tips, "--full-history", "--", literal(path.as_posix()))
+        try:
+            commits = [*tips, *self._repository.lines(*search)]
+            blobs = self._repository.objects([f"{commit}:./{path.as_posix()}" for commit in commits])
+        except GitError as error:
+            raise CodeNotFound(f"the recorded version of {path.as_posix()} couldn't be fetched: {error}") from None
         return {blob: commit for blob, commit in zip(blobs, commits, strict=True) if blob}.values()
 
     def _extract(self, commit: str, path: Path, digest: str = "") -> Path:
@@ -141,7 +143,7 @@ class History:
                 shutil.rmtree(self._checkouts.pop(unused), ignore_errors=True)
             folder = Path(tempfile.mkdtemp(dir=self._machine.scratch))
             try:
-                check_out(self._repository, commit, folder, self._offline)
+                check_out(self._repository, commit, folder)
             except GitError as error:
                 raise CodeNotFound(f"the commit {commit[:9]} can't be checked out: {error}") from None
             self._checkouts[commit] = folder

@@ -30,7 +30,7 @@ def digest_of(path: Path) -> str | None:
 
 
 class WorkTree:
-    def __init__(self, root: Path, others: list[Path]) -> None:
+    def __init__(self, root: Path, others: list[Path], offline: bool = False) -> None:
         """`others` are folders of our own that may lie in it."""
         self.root = Path(os.path.realpath(root))
         here = Repository(self.root)
@@ -39,7 +39,7 @@ class WorkTree:
         self.is_in_git = bool(top) and (Path(top or "") == self.root or not here.ignores(""))
         self.top = Path(os.path.realpath(top)) if top and self.is_in_git else self.root
         """The whole repository counts, since a project may import from another folder of it."""
-        self.repository = Repository(self.top)
+        self.repository = Repository(self.top, offline)
         ours = [*others, files.cache_folder(), Path(pytest_ortperf.__file__).parent]
         pythons = [sys.prefix, sysconfig.get_path("stdlib"), site.getuserbase()]
         folders = [os.path.realpath(folder) for folder in (*map(str, ours), *pythons)]

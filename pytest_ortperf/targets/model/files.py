@@ -29,6 +29,11 @@ class ModelFiles:
     size: int
     stamp: Stamp
     hub: HubAddress | None = None
+    former_digest: str | None = None
+    """For a model with compiled files: its digest without them, which is what earlier releases recorded."""
+
+    def has_digest(self, digest: str) -> bool:
+        return digest in (self.digest, self.former_digest)
 
     @property
     def paths(self) -> list[Path]:
@@ -143,6 +148,14 @@ class ModelReader:
             paths = [path, *(path.parent / location for location in external)]
             stamp = _stamp(paths)
             digests = [self.file_digest(item) for item in paths]
-            digest = hashlib.sha256(" ".join(digests).encode()).hexdigest() if external else digests[0]
-            self._files[path] = ModelFiles(path, external, digest, digests[0], sum(row[0] for row in stamp), stamp)
+            graph, former = self.graph(path), None
+            if graph and graph.compiled_files:
+                named = zip(external, digests[1:], strict=True)
+                former = _joined([digests[0], *(one for name, one in named if name not in graph.compiled_files)])
+            size = sum(row[0] for row in stamp)
+            self._files[path] = ModelFiles(path, external, _joined(digests), digests[0], size, stamp, None, former)
         return self._files[path]
+
+
+def _joined(digests: list[str]) -> str:
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest() if len(digests) > 1 else digests[0]

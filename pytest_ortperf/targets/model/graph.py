@@ -64,6 +64,8 @@ class Graph:
     constants: dict[str, Constant] = field(default_factory=dict)
     external_files: dict[str, int] = field(default_factory=dict)
     """Each file's location, and the least size that it must have."""
+    compiled_files: set[str] = field(default_factory=set)
+    """Those of the external files that hold a provider's compiled model, which an EPContext node names."""
     overridable: int = 0
     """How many initializers are listed as inputs too. Before IR version 4, all were, and stayed constants."""
 
@@ -173,6 +175,10 @@ class _Parser:
                     arms.append((key == "then_branch", slice(first, len(self.result.nodes)), body_span))
         if op == "If" and inputs:
             self.result.branches += [Branch(name, inputs[0], *arm) for arm in arms]
+        if op == "EPContext" and attributes.get("embed_mode") == [0]:
+            for location in filter(None, attributes.get("ep_cache_context", [])):
+                self.result.external_files.setdefault(str(location), 0)
+                self.result.compiled_files.add(str(location))
         if op == "Constant" and outputs:
             values = next(iter(attributes.values()), [])
             if values and isinstance(values[0], Constant):

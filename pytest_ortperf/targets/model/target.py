@@ -13,6 +13,7 @@ from pytest_ortperf.config.options import TEXT_SIZES
 from pytest_ortperf.domain.changes import Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import (
+    CacheRemoved,
     DifferentWork,
     OldSideFailed,
     OrtperfError,
@@ -154,7 +155,7 @@ class ModelTarget:
         try:
             if self._other:
                 files = self._other.files
-            elif self._record and (stored := self._record.recipe.model) and stored.digest != self.model.digest:
+            elif self._record and (stored := self._record.recipe.model) and not self.model.has_digest(stored.digest):
                 files = self._archive.find(stored, self.model.hub.repo if self.model.hub else None)
             else:
                 return None
@@ -176,6 +177,8 @@ class ModelTarget:
 
     def recipe_in(self, record: Record) -> Recipe:
         recipe = recipes.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
+        if record.recipe.digest == self.model.former_digest:
+            recipe = msgspec.structs.replace(recipe, model=self.recipe.model)
         is_same_work = self._is_same_work(record.workload, record.recipe.digest)
         return msgspec.structs.replace(recipe, workload=self.recipe.workload) if is_same_work else recipe
 
@@ -183,7 +186,7 @@ class ModelTarget:
         """An old model may name, type or lay out its inputs in another way. That is no change of work."""
         if workload.digest == self.recipe.workload.digest:
             return True
-        if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
+        if isinstance(old := self._old_model, _OldModel) and old.files.has_digest(model_digest):
             try:
                 return recorded.is_as_recorded(self._work_for_the_old_model, old.graph, workload)
             except DifferentWork:
@@ -273,7 +276,10 @@ class ModelTarget:
         return self.workload.feeds
 
     def check_unmodified(self) -> None:
-        if self.model.has_changed() or (isinstance(self._old_model, _OldModel) and self._old_model.files.has_changed()):
+        old = self._old_model.files if isinstance(self._old_model, _OldModel) else self.model
+        if old.has_changed() and self._archive.cache.holds(old):
+            raise CacheRemoved
+        if self.model.has_changed() or old.has_changed():
             raise OrtperfError("The model changed while it was being measured. Run again once it is written.")
 
     def explain(self, old: Subject | None, question: Question) -> Explanation:

@@ -11,12 +11,12 @@ from pytest_ortperf.config.model_refs import HubAddress, ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import ModelNotFound, OrtperfError
+from pytest_ortperf.domain.errors import ModelNotFound, ModelUnreachable, OrtperfError
 from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.records import HubFile, ModelRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system.files import stays_inside
-from pytest_ortperf.system.git import Repository, literal
+from pytest_ortperf.system.git import GitError, Repository
 from pytest_ortperf.targets.model.archive import hub, places
 from pytest_ortperf.targets.model.archive.cache import ModelCache
 from pytest_ortperf.targets.model.archive.git_history import GitModels
@@ -35,7 +35,7 @@ class Archive:
         self._settings, self._machine, self._repository, self._base_commit = settings, machine, repository, base_commit
         self.root = settings.root
         self.reader = ModelReader()
-        self._git = GitModels(repository, settings.offline)
+        self._git = GitModels(repository)
         self._downloads: dict[HubAddress, tuple[Path, HubAddress]] = {}
         self._has_test_data: dict[Path, bool] = {}
         self._not_found: dict[str, ModelNotFound] = {}
@@ -95,9 +95,12 @@ class Archive:
         if known and (model := self.cache.get(known)):
             return model
         name = path
-        if self._repository.objects([f"{commit}:./{path}"])[0] is None:
-            name = self._repository.renamed_from(commit, path) or path
-        model = self.cache.fetch(functools.partial(self._git.fill, commit, name), None)
+        try:
+            if self._repository.objects([f"{commit}:./{path}"])[0] is None:
+                name = self._repository.renamed_from(commit, path) or path
+            model = self.cache.fetch(functools.partial(self._git.fill, commit, name), None)
+        except GitError as error:
+            raise ModelUnreachable(f"{path} at {commit[:9]} couldn't be fetched: {error}") from None
         assert model is not None
         self._digests_at_commits[commit, path] = model.digest
         return model
@@ -119,15 +122,19 @@ class Archive:
                 except OrtperfError as error:
                     obstacles.append(str(error).rstrip("."))
             searched = f"the cache, git history or {self.store.name}" if self.store else "the cache or git history"
-            self._not_found[recorded.digest] = ModelNotFound(
-                "; ".join([f"the old model {recorded.digest[:6]} isn't in {searched}", *dict.fromkeys(obstacles)])
+            # Where a place couldn't be searched, the model may well be in it.
+            outcome = (
+                f"couldn't be fetched: {'; '.join(dict.fromkeys(obstacles))}" if obstacles else f"isn't in {searched}"
             )
+            kind = ModelUnreachable if obstacles else ModelNotFound
+            self._not_found[recorded.digest] = kind(f"the old model {recorded.digest[:6]} {outcome}")
         raise self._not_found[recorded.digest]
 
     def _places(self, hub_repo: str | None) -> list[places.Place]:
         """The cheapest first."""
         progress = self._machine.progress
-        history = places.GitHistory(self._git, self.cache, self._base_commit)
+        folder = relative_name(self._settings.baselines, self.root)
+        history = places.GitHistory(self._git, self.cache, self._base_commit, folder)
         return [
             places.Cache(self.cache),
             places.WorkTree(self.root, self.reader),
@@ -184,8 +191,7 @@ class Archive:
         if len(names) < len(model.paths):
             return OutsideGit.OUTSIDE_THE_PROJECT
         if not self._repository.exists():
-            return OutsideGit.NO_REPOSITORY
+            return None if self._repository.obstacle else OutsideGit.NO_REPOSITORY
         if any(map(self._repository.ignores, names[:_FILES_CHECKED_FOR_IGNORING])):
             return OutsideGit.IGNORED
-        is_tracked = self._repository.text("ls-files", "--error-unmatch", "--", literal(names[0])) is not None
-        return None if is_tracked else OutsideGit.NOT_ADDED
+        return None if self._repository.tracks(names[0]) else OutsideGit.NOT_ADDED

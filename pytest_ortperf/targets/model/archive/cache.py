@@ -42,6 +42,9 @@ class ModelCache:
         shutil.rmtree(entry, ignore_errors=True)
         return None
 
+    def holds(self, model: ModelFiles) -> bool:
+        return model.path.is_relative_to(self._folder)
+
     def keep(self, model: ModelFiles) -> None:
         """A copy, never a link: exporters overwrite files in place."""
 
@@ -74,7 +77,7 @@ class ModelCache:
             if is_ort_format(head):  # only now, since Windows can't rename an open file
                 path = path.rename(path.with_suffix(".ort"))
             found = self._reader.files(path)
-            model = found if digest in (None, found.digest) else None
+            model = found if digest is None or found.has_digest(digest) else None
         finally:
             if model is None:
                 shutil.rmtree(path.parent, ignore_errors=True)

@@ -1,26 +1,25 @@
 """Models in git history and Git LFS."""
 
-import itertools
 import posixpath
-from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import ModelNotFound
-from pytest_ortperf.domain.records import ModelRecord
 from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import GitError, Repository, literal
 from pytest_ortperf.targets.model.files import graph_of, lfs_pointer
 
 # Git LFS allows a pointer no more than this.
 POINTER_BYTES = 1024
-_MOST_COMMITS = 2000
-_MOST_CANDIDATES = 200
+
+
+class FileNotInCommit(ModelNotFound):
+    pass
 
 
 class GitModels:
-    def __init__(self, repository: Repository, offline: bool) -> None:
+    def __init__(self, repository: Repository) -> None:
         self.repository = repository
-        self._offline = offline
+        self._offline = repository.offline
 
     def fill(self, commit: str, path: str, target: Path) -> None:
         """Write the model as it was at a commit."""
@@ -32,9 +31,13 @@ class GitModels:
     def extract(self, commit: str, path: str, target: Path, digest: str = "") -> None:
         """Write one file. One in Git LFS stays a pointer unless its digest starts with `digest`."""
         path = posixpath.normpath(path)
+        if (inner := self.repository.submodule_with(path)) and (pinned := self.repository.pinned(commit, inner.folder)):
+            inner.repository.fetch_commit(pinned)
+            GitModels(inner.repository).extract(pinned, inner.path, target, digest)
+            return
         found = self.repository.objects([f"{commit}:./{path}"])[0]
         if found is None:
-            raise ModelNotFound(f"{path} isn't in git at {commit[:9]}")
+            raise FileNotInCommit(f"{path} isn't in git at {commit[:9]}")
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             self.repository.run("cat-file", "blob", found[0], stdout=file)
@@ -51,14 +54,11 @@ class GitModels:
 
     def _smudge(self, pointer: bytes, path: str, target: Path) -> None:
         if self.repository.text("lfs", "version") is None:
-            raise ModelNotFound(f"{path} is in Git LFS, and git-lfs isn't installed")
+            raise ModelNotFound(f"{path} is in Git LFS, and git-lfs isn't installed: install it")
         try:
             with target.open("wb") as file:
                 # Runners that skip LFS on checkout set this, which would leave us the pointer.
-                skip = {
-                    "GIT_LFS_SKIP_SMUDGE": "0",
-                    **({"GIT_ALLOW_PROTOCOL": "none"} if self._offline else {}),
-                }
+                skip = {"GIT_LFS_SKIP_SMUDGE": "0"}
                 settings = [
                     "-c",
                     "lfs.fetchexclude=",
@@ -75,50 +75,6 @@ class GitModels:
             raise ModelNotFound(
                 f"Git LFS can't fetch {path}" + (" offline" if self._offline else f": {error}")
             ) from None
-
-    def candidates(self, model: ModelRecord, first: list[str]) -> Iterator[tuple[str, str]]:
-        """Commits and paths that may hold the recorded model, likeliest first; `first` are commits to begin with."""
-        seen: set[tuple[str, str]] = set()
-        plausible = (place for places in self._places(model, first) for place in self._plausible(model, places, seen))
-        return itertools.islice(plausible, _MOST_CANDIDATES)
-
-    def _places(self, model: ModelRecord, first: list[str]) -> Iterator[list[tuple[str, str]]]:
-        path = model.path or ""
-        if stays_inside(path) and "\n" not in path:
-            yield [(commit, path) for commit in first]
-            # With external data, a commit that changed only the weights counts too.
-            watched = posixpath.dirname(path) or "." if model.file_digest else path
-            commits = self.repository.text(
-                "rev-list", f"-{_MOST_COMMITS}", "--all", *first, "--full-history", "--", literal(watched)
-            )
-            yield [(commit, path) for commit in (commits or "").split()]
-        # It was moved before it was committed.
-        log = self.repository.text(
-            *("log", f"-{_MOST_COMMITS}", "--all", *first, "--relative", "--no-renames", "--diff-filter=AM"),
-            *("--name-only", "--format=%x00%H", "--", ":(icase)*.onnx", ":(icase)*.ort"),
-        )
-        entries = [entry.split("\n") for entry in (log or "").split("\0")[1:]]
-        yield [(lines[0], name) for lines in entries for name in lines[1:] if name and not name.startswith('"')]
-
-    def _plausible(
-        self, model: ModelRecord, places: list[tuple[str, str]], seen: set[tuple[str, str]]
-    ) -> Iterator[tuple[str, str]]:
-        """Sizes and LFS pointers rule out nearly all, without a model being read."""
-        whole = model.file_digest is None
-        for (commit, path), found in zip(
-            places, self.repository.objects([f"{c}:./{p}" for c, p in places]), strict=True
-        ):
-            if found is None or (key := (found[0], "" if whole else commit)) in seen:
-                continue
-            seen.add(key)
-            pointer = (
-                lfs_pointer(self.repository.run("cat-file", "blob", found[0])) if found[1] < POINTER_BYTES else None
-            )
-            if pointer:
-                if pointer[0] == (model.file_digest or model.digest):
-                    yield commit, path
-            elif found[1] == model.size or found[1] < POINTER_BYTES or (not whole and found[1] < model.size):
-                yield commit, path
 
     def deepen(self, commits: int) -> None:
         if self._offline or not (remote := self.repository.remote()):

@@ -20,10 +20,13 @@ from pytest_ortperf.targets.model.files import graph_of
 
 _TIMEOUT_S = 4 * 3600
 _DOWNLOAD = """
-import sys
-from huggingface_hub import hf_hub_download
+import re, sys
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 offline, repo, revision, *files = sys.argv[1:]
 try:
+    # Where the hub doesn't answer, hf_hub_download gives the copy in its cache, however old that is.
+    if not (offline == "True" or constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
+        get_hf_file_metadata(hf_hub_url(repo, files[0], revision=revision or None))
     for file in files:
         path = hf_hub_download(repo, file, revision=revision or None, local_files_only=offline == "True")
 except Exception as error:
@@ -53,7 +56,8 @@ def download(wanted: HubAddress, environments: Environments, offline: bool) -> t
         if done.returncode:
             raise UsageError(
                 f"Can't download {address}: {last_lines(done.stderr.decode(errors='replace'), 1)} "
-                "Check the name and revision; a private model needs HF_TOKEN."
+                "Check the name and revision; a private model needs HF_TOKEN. If the hub is down, --ort-offline "
+                "uses the copy in its cache, which may be an older revision."
             )
         return Path(done.stdout.rpartition(b"\n")[2].decode())
 

@@ -14,7 +14,8 @@ from pytest_ortperf.store.base_ref import FULL_HISTORY
 from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import GitError
 from pytest_ortperf.targets.model.archive.cache import Fill, ModelCache
-from pytest_ortperf.targets.model.archive.git_history import GitModels
+from pytest_ortperf.targets.model.archive.git_history import FileNotInCommit, GitModels
+from pytest_ortperf.targets.model.archive.git_search import Search
 from pytest_ortperf.targets.model.archive.team_store import TeamStore
 from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
 
@@ -33,7 +34,7 @@ def _fetch(cache: ModelCache, fill: Fill, digest: str) -> ModelFiles | None:
     except UsageError:
         return None  # not a whole model, so not the one that was recorded
     except OSError as error:
-        raise ModelNotFound(str(error)) from None
+        raise ModelNotFound(f"a copy of it can't be written ({error.strerror or error})") from None
 
 
 @dataclass
@@ -59,7 +60,7 @@ class WorkTree:
             model = self.reader.files(path)
         except UsageError:
             return None
-        return model if model.digest == recorded.digest else None
+        return model if model.has_digest(recorded.digest) else None
 
 
 @dataclass
@@ -67,22 +68,27 @@ class GitHistory:
     git: GitModels
     cache: ModelCache
     base_commit: Callable[[], str | None]
+    baselines: str | None
     _tried: set[tuple[str, str]] = field(default_factory=set)
 
     def may_hold(self, recorded: ModelRecord) -> bool:
         return not recorded.hub and self.git.repository.exists()
 
     def find(self, recorded: ModelRecord) -> ModelFiles | None:
+        if not recorded.hub and self.git.repository.obstacle:
+            raise self.git.repository.obstacle
         if not self.may_hold(recorded):
             return None
         likeliest = [commit for commit in (self.base_commit(), self.git.repository.commit("HEAD")) if commit]
         obstacle = None
-        for place in self.git.candidates(recorded, likeliest):
+        for place in Search(self.git, recorded, likeliest, self.baselines).versions():
             if place not in self._tried:
                 self._tried.add(place)
                 try:
                     if model := _fetch(self.cache, functools.partial(self.git.fill, *place), recorded.digest):
                         return model
+                except FileNotInCommit:
+                    continue
                 except OrtperfError as error:  # another commit may still have it
                     obstacle = obstacle or error
         if obstacle:
@@ -145,4 +151,4 @@ class Hub:
         if not recorded.hub or recorded.hub.repo != self.allowed_repo:
             return None
         model = self.download(parse_hub(f"hf://{recorded.hub.repo}/{recorded.hub.file}@{recorded.hub.revision}"))
-        return model if model.digest == recorded.digest else None
+        return model if model.has_digest(recorded.digest) else None

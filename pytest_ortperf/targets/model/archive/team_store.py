@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.domain.errors import ModelNotFound, OrtperfError, UsageError
-from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.domain.text import last_lines, without_secrets
 from pytest_ortperf.targets.model.files import ModelFiles, graph_of
 
 
@@ -16,14 +16,14 @@ class TeamStore:
     def __init__(self, place: str) -> None:
         import fsspec
 
-        self.name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", place)  # without credentials
+        self.name = re.sub(r"(?<=//).*@|\?.*", "", place)  # without credentials
         self.is_remote = "://" in place and not place.startswith("file:")
         try:
             self._system: Any
             self._system, self._top = fsspec.core.url_to_fs(place, skip_instance_cache=True)
         except (ImportError, ValueError, OSError) as error:
             raise UsageError(
-                f"The store {self.name} can't be opened: {error}. Give a folder, or a URL whose "
+                f"The store {self.name} can't be opened: {without_secrets(str(error))}. Give a folder, or a URL whose "
                 "fsspec package (s3fs, gcsfs, adlfs) is installed."
             ) from None
 
@@ -44,8 +44,16 @@ class TeamStore:
                     self._system.mv(draft, target)
 
     def has(self, digest: str) -> bool:
+        """fsspec's own `exists` answers False to any error, so this reads a byte."""
         with self._failing(ModelNotFound, "read"):
-            return bool(self._system.exists(f"{self._top}/{digest}/model"))
+            try:
+                self._system.cat_file(f"{self._top}/{digest}/model", start=0, end=1)
+            except FileNotFoundError:
+                # A folder that isn't mounted, or a misspelled bucket, answers the same. A web server needn't list.
+                if not self.name.startswith(("http:", "https:")):
+                    self._system.info(self._top)
+                return False
+        return True
 
     def fill(self, digest: str, path: Path) -> None:
         with self._failing(ModelNotFound, "read"):
@@ -62,5 +70,6 @@ class TeamStore:
         except UsageError:
             raise
         except Exception as error:  # each file system has exceptions of its own
-            cause = last_lines(str(error), 1, 300) or type(error).__name__
+            cause = "not found" if type(error) is FileNotFoundError else last_lines(str(error), 1, 300)
+            cause = cause or type(error).__name__
             raise kind(f"the store {self.name} can't be {verb} ({cause}); check its address and credentials") from None

@@ -1,0 +1,190 @@
+"""`ortperf init`: what it will do, and doing it. It changes no file that exists, except to add to pyproject.toml."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_ortperf.cli.context import open_project, say
+from pytest_ortperf.cli.init import workflows
+from pytest_ortperf.cli.init.installing import installation
+from pytest_ortperf.cli.init.survey import Survey, survey
+from pytest_ortperf.cli.init.workflows import Service
+from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.config.settings import read_pyproject
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.text import counted, read_bytes, shell_command
+from pytest_ortperf.gate.project import Project
+from pytest_ortperf.report.changes import listed
+from pytest_ortperf.system.files import write_atomically
+
+_PYTEST_FILES = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg")
+
+
+@dataclass
+class _Plan:
+    arguments: list[str]
+    """pytest's, here and in CI."""
+    table: str = ""
+    """To be added to pyproject.toml."""
+    new_files: dict[Path, str] = field(default_factory=dict)
+    kept_files: list[Path] = field(default_factory=list)
+    to_do: list[str] = field(default_factory=list)
+    """What is left to the user."""
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--yes", "-y", action="store_true", help="don't ask before writing")
+    parser.add_argument(
+        "--report-only", action="store_true", help="the workflow reports slowdowns, and blocks no merge"
+    )
+    parser.add_argument("--ci", choices=list(map(str, Service)), help="whose workflow to write (default: the remote's)")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    with open_project({}) as project:
+        project.repository.check_readable("ortperf init")
+        root, found = project.settings.root, survey(project.settings.root, project.repository)
+        plan = _plan_settings(project, found)
+        _plan_workflow(project, plan, arguments.ci and Service(arguments.ci), arguments.report_only)
+        _show(project, found, plan)
+        if not (arguments.yes or _is_confirmed()):
+            say("Nothing was changed. To go ahead without being asked, pass --yes.")
+            return 1
+        if plan.table:
+            _add_table(root / "pyproject.toml", plan.table)
+        _record(project, plan.arguments)
+        for path, text in plan.new_files.items():
+            write_atomically(path, text.encode())
+        paths = [root / "pyproject.toml", project.settings.baselines, *plan.new_files]
+        adding = shell_command(["git", "add", *(os.path.relpath(path) for path in paths if path.exists())])
+        say("\nThe gate is set up. What is left:")
+        say("\n".join(f"- {step}" for step in [*plan.to_do, f"Commit it, with the models: {adding}"]))
+    return 0
+
+
+def _plan_settings(project: Project, found: Survey) -> _Plan:
+    root = project.settings.root
+    plan = _Plan(_pytest_arguments(root, found))
+    if "ortperf" in read_pyproject(root).get("tool", {}):
+        plan.kept_files.append(root / "pyproject.toml")
+        return plan
+    if not (found.models or found.benchmarks or found.model_tests):
+        ignored = (
+            f" git ignores {listed(found.ignored_models)}, so CI wouldn't have it." if found.ignored_models else ""
+        )
+        raise UsageError(
+            f"{root} has no .onnx or .ort model, and no test that uses `benchmark`.{ignored} "
+            'Add one, or name a model yourself: put models = ["PATH"] under [tool.ortperf] in pyproject.toml.'
+        )
+    models = "".join(f"    {json.dumps(name, ensure_ascii=False)},\n" for name in found.models)
+    plan.table = (
+        "[tool.ortperf]\n" + f"models = [\n{models}]\n" * bool(models) + "code = true\n" * bool(found.benchmarks)
+    )
+    return plan
+
+
+def _pytest_arguments(root: Path, found: Survey) -> list[str]:
+    """Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`."""
+    settings = b"".join(read_bytes(root / name) for name in _PYTEST_FILES if (root / name).is_file())
+    arguments = ["-m", "ortperf"]
+    if b"testpaths" in settings and (found.benchmarks or found.model_tests):
+        arguments.append(".")
+    if b"--benchmark-skip" in settings:
+        arguments += ["--benchmark-only", "--benchmark-enable"]
+    return arguments
+
+
+def _plan_workflow(project: Project, plan: _Plan, service: Service | None, report_only: bool) -> None:
+    root, repository = project.settings.root, project.repository
+    top = Path(repository.text("rev-parse", "--show-toplevel") or root)
+    service = service or workflows.service_of(repository, top)
+    arguments = [*plan.arguments, *["--ort-report-only"] * report_only]
+    if service is Service.NONE:
+        command = shell_command(["pytest", *arguments, "--ort-changed"])
+        plan.to_do.append(
+            f"Have your CI run this on pull requests: {command}. For a workflow, pass --ci github or gitlab."
+        )
+        return
+    install = installation(root, project.machine.builds.get().record(CPU))
+    folder = relative_name(Path(os.path.realpath(root)), Path(os.path.realpath(top))) or "."
+    job = workflows.Job(folder, install.commands, shell_command(arguments), workflows.main_branch(repository))
+    for name, text in workflows.files_for(service, job).items():
+        if not os.path.lexists(path := top / name):
+            plan.new_files[path] = text
+            continue
+        plan.kept_files.append(path)
+        if text == workflows.GITLAB_INCLUDE and b".gitlab/ortperf.yml" not in read_bytes(path):
+            plan.to_do.append(f"Add `- local: .gitlab/ortperf.yml` under `include:` in {name}.")
+    if install.lacks_us and plan.new_files:
+        plan.to_do.append(
+            "Add pytest-ortperf to the project's requirements, by its git URL. "
+            "Here it came from this machine's disk, which CI can't reach."
+        )
+    if report_only and plan.new_files:
+        plan.to_do.append("When you want it to block merges, take --ort-report-only out of the workflow.")
+
+
+def _show(project: Project, found: Survey, plan: _Plan) -> None:
+    kinds = {"model": found.models, "benchmark test": found.benchmarks, "model test": found.model_tests}
+    lines = [f"Found {counted(len(names), kind)}: {listed(names)}" for kind, names in kinds.items() if names]
+    if found.ignored_models and plan.table:
+        lines.append(f"Left out, since git ignores it and CI wouldn't have it: {listed(found.ignored_models)}")
+    lines.append("\nThis will:")
+    if plan.table:
+        lines += ["- add to pyproject.toml:", *(f"    {line}" for line in plan.table.splitlines())]
+    folder = os.path.relpath(project.settings.baselines)
+    lines.append(f"- record the baselines that {folder}/ lacks, with: {shell_command(['pytest', *plan.arguments])}")
+    lines += [f"- write {os.path.relpath(path)}" for path in plan.new_files]
+    lines += [f"- leave {os.path.relpath(path)} as it is" for path in plan.kept_files]
+    say("\n".join(lines) + "\n")
+
+
+def _is_confirmed() -> bool:
+    try:
+        return input("Go ahead? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _add_table(path: Path, table: str) -> None:
+    old = read_bytes(path) if path.exists() else b""
+    newline = b"\r\n" if b"\r\n" in old else b"\n"
+    gap = b"" if not old.strip() else newline if old.endswith(b"\n") else newline * 2
+    new = old + gap + table.encode().replace(b"\n", newline)
+    try:
+        tomllib.loads(new.decode("utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:  # as when `tool` is an inline table
+        raise UsageError(f"The table can't be added to the end of {path} ({error}). Add it by hand.") from None
+    write_atomically(path, new)
+
+
+def _record(project: Project, arguments: list[str]) -> None:
+    """Without --ort-update, a run writes only the baselines that are missing."""
+    settings = project.settings
+    if settings.update:
+        raise UsageError("With update = true, a run would replace the baselines. Take it out of [tool.ortperf].")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *arguments,
+        "--ort-changed",
+        "--ort-report-only",
+        "--ort-base=none",
+    ]
+    # The gate limits the time of every load and call.
+    status = subprocess.run(command, cwd=settings.root, env={**os.environ, "CI": "false"}).returncode
+    if status or not project.baselines.folder.names():
+        cause = "pytest failed" if status else "no case was measured"
+        raise OrtperfError(
+            f"The baselines aren't all recorded, since {cause}; see above. No workflow was written. Mend that, or "
+            "take the model out of [tool.ortperf], and run `ortperf init` again."
+        )

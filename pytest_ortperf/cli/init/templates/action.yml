@@ -1,0 +1,62 @@
+name: ortperf
+description: Runs the pytest-ortperf gate, and keeps one comment on the pull request up to date.
+inputs:
+  arguments:
+    description: pytest's arguments, quoted as in a shell.
+    default: -m ortperf
+  working-directory:
+    description: The project's root.
+    default: .
+  name:
+    description: Names the comment and the artifact. Give each job of a matrix its own.
+    default: ortperf
+  propose-baselines:
+    description: With "true", a passing run opens a pull request for the baselines that are out of date.
+    default: "false"
+  token:
+    description: Writes the comment, and opens that pull request.
+    default: ${{ github.token }}
+runs:
+  using: composite
+  steps:
+    - uses: actions/cache@v4
+      with:
+        path: ${{ runner.temp }}/ortperf-cache # old models and runtimes
+        key: ortperf-${{ inputs.name }}-${{ runner.os }}-${{ hashFiles('**/baselines/**') }}
+        restore-keys: ortperf-${{ inputs.name }}-${{ runner.os }}-
+    - name: Run the gate
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        ARGUMENTS: ${{ inputs.arguments }}
+        ORTPERF_CACHE: ${{ runner.temp }}/ortperf-cache
+      run: |
+        if ! command -v ortperf >/dev/null; then
+          echo "::error::pytest-ortperf isn't installed. Add it to the project's requirements."
+          exit 1
+        fi
+        eval "set -- $ARGUMENTS"
+        # The next step shows the report, as a comment or else as the job summary.
+        GITHUB_STEP_SUMMARY='' pytest "$@" --ort-json=ortperf-report.json --ort-html=ortperf-report.html
+    - name: Show the report
+      if: ${{ !cancelled() }}
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        GITHUB_TOKEN: ${{ inputs.token }}
+        NAME: ${{ inputs.name }}
+      run: ortperf comment ortperf-report.json --name="$NAME"
+    - uses: actions/upload-artifact@v4
+      if: ${{ !cancelled() }}
+      with:
+        name: ${{ inputs.name }}
+        path: "**/ortperf-report.*"
+        if-no-files-found: ignore
+    - name: Propose new baselines
+      if: ${{ inputs.propose-baselines == 'true' }}
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        GITHUB_TOKEN: ${{ inputs.token }}
+        ORTPERF_CACHE: ${{ runner.temp }}/ortperf-cache
+      run: ortperf baselines propose ortperf-report.json

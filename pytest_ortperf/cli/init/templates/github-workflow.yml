@@ -1,0 +1,60 @@
+name: ortperf
+on:
+  pull_request:
+  merge_group:
+  push:
+    branches: ["@BRANCH@"]
+  schedule:
+    - cron: "17 3 * * 1"
+concurrency:
+  group: ortperf-${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: true
+jobs:
+  # Make this job a required check.
+  gate:
+    if: github.event_name == 'pull_request' || github.event_name == 'merge_group'
+    permissions:
+      contents: read
+      pull-requests: write
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # old models and code come from history
+          lfs: true
+          submodules: recursive
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "@PYTHON@"
+      - run: "@INSTALL@"
+        working-directory: "@FOLDER@"
+      - uses: ./.github/actions/ortperf
+        with:
+          working-directory: "@FOLDER@"
+          arguments: "@ARGUMENTS@ --ort-changed"
+
+  # After a merge, this proposes new baselines. Once a week it measures every case, changed or not.
+  baselines:
+    if: github.event_name == 'push' || github.event_name == 'schedule'
+    permissions:
+      contents: write
+      pull-requests: write
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # old models and code come from history
+          lfs: true
+          submodules: recursive
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "@PYTHON@"
+      - run: "@INSTALL@"
+        working-directory: "@FOLDER@"
+      - uses: ./.github/actions/ortperf
+        with:
+          working-directory: "@FOLDER@"
+          arguments: "@ARGUMENTS@ ${{ github.event_name == 'push' && '--ort-changed' || '' }}"
+          propose-baselines: ${{ github.event_name == 'push' }}
+          # GitHub runs no checks on a pull request that its own token opens. Set this secret if checks are required.
+          token: ${{ secrets.ORTPERF_TOKEN || github.token }}

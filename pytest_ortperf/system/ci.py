@@ -1,0 +1,127 @@
+"""Whether this is a CI job, and which pull request it is for, from the variables that each service sets."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# Most services also set CI. Azure Pipelines, TeamCity, CodeBuild, Bamboo and older Jenkins don't.
+_SET_BY_A_SERVICE = (
+    *("GITHUB_ACTIONS", "GITLAB_CI", "TF_BUILD", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID", "CODEBUILD_BUILD_ARN"),
+    *("JENKINS_URL", "HUDSON_URL", "BUILDKITE", "CIRCLECI", "TRAVIS", "BITBUCKET_BUILD_NUMBER", "bamboo_buildKey"),
+)
+# The variable that names a pull request's target branch, and one that must be set beside it, if any.
+_TARGET_BRANCHES = {
+    "SYSTEM_PULLREQUEST_TARGETBRANCH": None,  # Azure Pipelines
+    "CODEBUILD_WEBHOOK_BASE_REF": None,
+    "CHANGE_TARGET": None,  # Jenkins, in a multibranch pipeline
+    "ghprbTargetBranch": None,  # Jenkins, with the GitHub pull request builder
+    "BUILDKITE_PULL_REQUEST_BASE_BRANCH": None,
+    "BITBUCKET_PR_DESTINATION_BRANCH": None,
+    "TRAVIS_BRANCH": "TRAVIS_PULL_REQUEST",
+    "DRONE_TARGET_BRANCH": "DRONE_PULL_REQUEST",
+}
+_MOST_ANCESTORS = 8
+
+
+class PullRequest(NamedTuple):
+    target: str
+    """The branch that it is to be merged into."""
+    base_commit: str | None = None
+    head_commit: str | None = None
+    is_merge_base: bool = False
+    """`base_commit` is known to be the very commit to compare with."""
+    may_lack_the_head: bool = False
+    """The service checks out the target branch, unless the workflow asks for the pull request."""
+
+
+def variables() -> Mapping[str, str]:
+    """The job's variables. tox hides most of them from its commands, so they are read from tox's own process."""
+    if "TOX_ENV_NAME" not in os.environ:
+        return os.environ
+    import psutil
+
+    hidden = {"CI": os.environ.get("__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI", "")}
+    with contextlib.suppress(psutil.Error):
+        inherited = (process.environ() for process in psutil.Process().parents()[:_MOST_ANCESTORS])
+        outside: dict[str, str] = next((found for found in inherited if "TOX_ENV_NAME" not in found), {})
+        hidden = outside | {name: value for name, value in hidden.items() if value}
+    return {**hidden, **os.environ}
+
+
+def _is_on(value: str | None) -> bool:
+    return (value or "").strip().lower() not in ("", "0", "false")
+
+
+def in_ci() -> bool:
+    """A value of CI settles it, so that `CI=false` lets a job record baselines."""
+    known = variables()
+    if known.get("CI", "").strip():
+        return _is_on(known["CI"])
+    return any(_is_on(known.get(name)) for name in _SET_BY_A_SERVICE)
+
+
+def pull_request() -> PullRequest | None:
+    known = variables()
+    return _on_github(known) or _on_gitlab(known) or _on_teamcity(known) or _on_another_service(known)
+
+
+def github_event(known: Mapping[str, str]) -> dict[str, Any]:
+    """What started the workflow. Empty if the file is out of reach, as it may be in a container."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads(Path(known["GITHUB_EVENT_PATH"]).read_bytes()))
+    return {}
+
+
+def _on_github(known: Mapping[str, str]) -> PullRequest | None:
+    name = known.get("GITHUB_EVENT_NAME")
+    if name == "merge_group":
+        # A queue's branch is named after its target, and after the commit that it was built on.
+        named = re.search(r"gh-readonly-queue/(.+)/pr-\d+-([0-9a-f]+)$", known.get("GITHUB_REF", ""))
+        target, commit = named.groups() if named else ("", None)
+        group = github_event(known).get("merge_group", {})
+        target, commit = _branch(group.get("base_ref", target)), group.get("base_sha", commit)
+        return PullRequest(target or str(commit)[:9], commit, is_merge_base=True) if commit else None
+    if not (target := known.get("GITHUB_BASE_REF", "")):
+        return None
+    request = github_event(known).get("pull_request", {})
+    base, head = (request.get(end, {}).get("sha") for end in ("base", "head"))
+    return PullRequest(target, base, head, may_lack_the_head=name == "pull_request_target")
+
+
+def _on_gitlab(known: Mapping[str, str]) -> PullRequest | None:
+    target = known.get("CI_MERGE_REQUEST_TARGET_BRANCH_NAME")
+    # The first is set only where the pipeline runs on the merged result.
+    tip, fork = known.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA"), known.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
+    commit = tip or fork or None
+    if not (target or commit):
+        return None
+    return PullRequest(target or str(commit)[:9], commit, is_merge_base=bool(fork) and commit == fork)
+
+
+def _on_teamcity(known: Mapping[str, str]) -> PullRequest | None:
+    """TeamCity keeps the target in a file of parameters, which another such file names."""
+
+    def parameter(file: str, name: str) -> str:
+        found = re.search(rf"(?m)^{re.escape(name)}=(.*)$", Path(file).read_text("utf-8", "replace"))
+        return re.sub(r"\\(.)", r"\1", found[1]) if found else ""
+
+    with contextlib.suppress(KeyError, OSError):
+        file = parameter(known["TEAMCITY_BUILD_PROPERTIES_FILE"], "teamcity.configuration.properties.file")
+        if target := parameter(file, "teamcity.pullRequest.target.branch"):
+            return PullRequest(_branch(target))
+    return None
+
+
+def _on_another_service(known: Mapping[str, str]) -> PullRequest | None:
+    for name, beside in _TARGET_BRANCHES.items():
+        if known.get(name) and (beside is None or _is_on(known.get(beside))):
+            return PullRequest(_branch(known[name]), head_commit=known.get("SYSTEM_PULLREQUEST_SOURCECOMMITID"))
+    return None
+
+
+def _branch(ref: str) -> str:
+    return ref.removeprefix("refs/heads/")

@@ -1,0 +1,151 @@
+"""The parts of GitHub's and GitLab's APIs that a CI job uses: one comment, and one pull request."""
+
+import base64
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.text import last_lines
+from pytest_ortperf.system import ci
+
+_TIMEOUT_S = 30
+_PAGE = 100
+_MOST_PAGES = 100
+
+
+class ForgeError(OrtperfError):
+    pass
+
+
+class Forge(ABC):
+    token_variable: str
+    git_user: str
+
+    def __init__(self, api: str, web: str, token: str, request: str | None, branch: str) -> None:
+        """`api` and `web` are the project's addresses. `request` is the number of this job's pull request."""
+        self._api, self._token, self.request, self.branch = api, token, request, branch
+        self.git_url = f"{web}.git"
+
+    def keep_comment(self, marker: str, text: str) -> None:
+        """Replace the comment that starts with `marker`, or add one."""
+        body = {"body": f"{marker}\n{text}"}
+        earlier = next((one for one in self._listed(self._comments()) if str(one["body"]).startswith(marker)), None)
+        if earlier:
+            self._call(*self._comment(earlier["id"]), body)
+        else:
+            self._call("POST", self._comments(), body)
+
+    @abstractmethod
+    def _comments(self) -> str:
+        """The path of this pull request's comments."""
+
+    @abstractmethod
+    def _comment(self, number: int) -> tuple[str, str]:
+        """The method and the path that edit one."""
+
+    @abstractmethod
+    def open_request(self, source: str, title: str, text: str) -> str:
+        """The address of the pull request from `source` into this job's branch. It is opened unless it is open."""
+
+    def git_variables(self) -> dict[str, str]:
+        """They make git use the token, in place of the one that the checkout left, and keep it off the command line."""
+        key = f"http.{self.git_url}.extraheader"
+        secret = base64.b64encode(f"{self.git_user}:{self._needed_token()}".encode()).decode()
+        return {
+            "GIT_CONFIG_COUNT": "2",
+            "GIT_CONFIG_KEY_0": key,
+            "GIT_CONFIG_VALUE_0": "",
+            "GIT_CONFIG_KEY_1": key,
+            "GIT_CONFIG_VALUE_1": f"Authorization: Basic {secret}",
+        }
+
+    def _needed_token(self) -> str:
+        if not self._token:
+            raise ForgeError(f"{self.token_variable} is not set")
+        return self._token
+
+    def _listed(self, path: str, **query: str) -> Iterator[dict[str, Any]]:
+        for page in range(1, _MOST_PAGES + 1):
+            found = self._call("GET", f"{path}?{urllib.parse.urlencode({**query, 'per_page': _PAGE, 'page': page})}")
+            yield from found
+            if len(found) < _PAGE:
+                return
+
+    def _call(self, method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._api + path, data, {"Content-Type": "application/json"}, method=method)
+        request.add_unredirected_header("Authorization", f"Bearer {self._needed_token()}")
+        try:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            said = last_lines(error.read(1000).decode(errors="replace").replace("\n", " "), 1, 300)
+            raise ForgeError(f"the API answered {error.code} {said}") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = last_lines(str(error).replace(self._token, "***"), 1)
+            raise ForgeError(f"the API can't be reached ({cause})") from None
+
+
+class GitHub(Forge):
+    token_variable = "GITHUB_TOKEN"
+    git_user = "x-access-token"
+
+    def _comments(self) -> str:
+        return f"/issues/{self.request}/comments"
+
+    def _comment(self, number: int) -> tuple[str, str]:
+        return "PATCH", f"/issues/comments/{number}"
+
+    def open_request(self, source: str, title: str, text: str) -> str:
+        owner = self._api.split("/")[-2]
+        found = next(self._listed("/pulls", state="open", head=f"{owner}:{source}", base=self.branch), None)
+        wanted = {"title": title, "body": text, "head": source, "base": self.branch}
+        return str((found or self._call("POST", "/pulls", wanted))["html_url"])
+
+
+class GitLab(Forge):
+    # A job's own token can't write comments or open merge requests.
+    token_variable = "ORTPERF_GITLAB_TOKEN"
+    git_user = "oauth2"
+
+    def _comments(self) -> str:
+        return f"/merge_requests/{self.request}/notes"
+
+    def _comment(self, number: int) -> tuple[str, str]:
+        return "PUT", f"{self._comments()}/{number}"
+
+    def open_request(self, source: str, title: str, text: str) -> str:
+        branches = {"source_branch": source, "target_branch": self.branch}
+        found = next(self._listed("/merge_requests", state="opened", **branches), None)
+        wanted = {"title": title, "description": text, "remove_source_branch": True, **branches}
+        return str((found or self._call("POST", "/merge_requests", wanted))["web_url"])
+
+
+def this_jobs_forge() -> Forge | None:
+    known = ci.variables()
+    if project := known.get("GITHUB_REPOSITORY"):
+        number = ci.github_event(known).get("pull_request", {}).get("number")
+        return GitHub(
+            f"{known.get('GITHUB_API_URL', 'https://api.github.com')}/repos/{project}",
+            f"{known.get('GITHUB_SERVER_URL', 'https://github.com')}/{project}",
+            known.get(GitHub.token_variable, "").strip(),
+            str(number) if number else None,
+            known.get("GITHUB_REF_NAME", ""),
+        )
+    if api := known.get("CI_API_V4_URL"):
+        # A fork's pipeline runs in the fork, and its merge request lives in the original.
+        project = known.get("CI_MERGE_REQUEST_PROJECT_ID") or known.get("CI_PROJECT_ID")
+        return GitLab(
+            f"{api}/projects/{project}",
+            known.get("CI_PROJECT_URL", ""),
+            known.get(GitLab.token_variable, "").strip(),
+            known.get("CI_MERGE_REQUEST_IID"),
+            known.get("CI_COMMIT_BRANCH", ""),
+        )
+    return None

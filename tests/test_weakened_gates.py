@@ -1,0 +1,143 @@
+"""A reviewer must see a branch that asks less of the gate."""
+
+import csv
+
+import pytest
+
+MODELS = 'models = ["model.onnx", "other.onnx"]\n'
+STRICT = MODELS + 'threads = [1, "max"]\nbudget = { median = "9ms" }\nstrict = true\n'
+
+
+def start(project, settings, tests=""):
+    project.settings(settings)
+    for name in ("model.onnx", "other.onnx"):
+        project.model(name=name, note=name)
+    if tests:
+        project.tests(tests)
+    assert project.pytest("--ort-max-time=0.01").code == 0
+    project.commit()
+    project.git("switch", "-c", "feature")
+    project.setenv(CI="true", GITHUB_BASE_REF="main")
+
+
+def weakened(project, *arguments):
+    ran = project.pytest("--ort-changed", *arguments)
+    assert ran.report, ran.text
+    return {
+        one["what"] if one["kind"] == "removed" else (one["what"], one["before"], one["after"])
+        for one in ran.report["weakened"]
+    }
+
+
+def test_a_loosened_tolerance_leads_every_report(project, script):
+    start(project, MODELS + "threads = 1")
+    project.settings(MODELS + 'threads = 1\ntolerance = "500%"')
+    project.model(2.5)
+    project.setenv(GITHUB_ACTIONS="true")
+    ran = project.pytest(*(f"--ort-{kind}={project.outside}/r.{kind}" for kind in ("markdown", "html", "csv")))
+    line = "pyproject.toml: tolerance 5% -> 500%"
+    assert ran.code == 0
+    assert ran.text.split("= ortperf =")[1].splitlines()[1:3] == ["This branch weakens the gate:", f"  {line}"]
+    assert f"::warning title=This branch weakens the gate::{line.replace('%', '%25')}" in ran.text
+    markdown = (project.outside / "r.markdown").read_text()
+    assert markdown.index(line) < markdown.index("model.onnx") and line in (project.outside / "r.html").read_text()
+    assert next(csv.DictReader((project.outside / "r.csv").read_text().splitlines()))["weakened"] == line
+    assert line in project.ortperf("report", project.outside / "report.json").text
+
+
+def test_each_way_to_weaken_the_settings_is_listed(project, script):
+    start(project, STRICT)
+    own_entry = '[{ path = "model.onnx", tolerance = "50%" }, "other.onnx"]'
+    for settings, expected in (
+        (STRICT, set()),
+        (STRICT + 'tolerance = "1%"', set()),
+        (STRICT.replace("9ms", "90ms"), {("median budget", "9.00 ms", "90.00 ms")}),
+        (STRICT.replace("strict = true", ""), {("strict", "true", "false")}),
+        (STRICT + "report_only = true", {("report_only", "false", "true")}),
+        (STRICT + 'base = "none"', {("base", "not set", "none")}),
+        (STRICT + 'method = "stored"', {("method", "auto", "stored")}),
+        (STRICT + 'baselines = "new"', {("baselines", "baselines", "new")}),
+        (STRICT.replace(', "max"', ""), {"model.onnx[cpu-tmax]", "other.onnx[cpu-tmax]"}),
+        (STRICT.replace(', "other.onnx"', ""), {"other.onnx[cpu-t1]", "other.onnx[cpu-tmax]"}),
+        (STRICT.replace('["model.onnx", "other.onnx"]', own_entry), {("tolerance", "5%", "50%")}),
+        (STRICT + "update = true", {("update", "false", "true")}),
+    ):
+        project.settings(settings)
+        assert weakened(project, "-k", "model and t1") == expected, settings
+
+
+def test_flags_in_addopts_and_workflows_count(project, script):
+    project.write(".github/workflows/gate.yml", "run: pytest --ort-tolerance 10% --ort-strict")
+    start(project, MODELS + "threads = 1")
+    assert weakened(project, "--ort-tolerance=10%") == set()
+    project.write(".github/workflows/gate.yml", "run: pytest --ort-tolerance 80% # --ort-strict")
+    project.write("pytest.ini", "[pytest]\naddopts = --ort-report-only")
+    project.commit()
+    expected = {("tolerance", "10%", "80%"), ("strict", "true", "false"), ("report_only", "false", "true")}
+    assert weakened(project) == expected
+
+
+def test_markers_count(project, script):
+    source = """
+        LIMIT = "2%"
+        pytestmark = pytest.mark.ort_model("model.onnx")
+        @pytest.mark.ort_threads(1)
+        def test_kept(ortperf): ortperf()
+        class TestIt:
+            @pytest.mark.ort_threads(1, "max")
+            @pytest.mark.ort_gate(tolerance=LIMIT)
+            def test_it(self, ortperf): ortperf()
+    """
+    start(project, "", source)
+    both = {f"test_it.py::TestIt::test_it[cpu-t{threads}]" for threads in (1, "max")}
+    for old, new, expected in (
+        ('"2%"', '"300%"', {("tolerance", "2%", "300%")}),
+        ("@pytest.mark.ort_gate(tolerance=LIMIT)", "", {("tolerance", "2%", "5%")}),
+        ('1, "max"', "1", {"test_it.py::TestIt::test_it[cpu-tmax]"}),
+        ("ort_gate(tolerance=LIMIT)", "skip", both),
+        ("def test_it(self, ortperf): ortperf()", "def helper(self): pass", both),
+        ('"2%"', 'f"{2 * 100}%"', {("its ort_ markers, whose values are computed and have changed", None, None)}),
+        ("def test_it(self", "def test_renamed(self", set()),
+    ):
+        project.tests(source.replace(old, new))
+        assert weakened(project) == expected, new
+
+
+def test_a_deleted_model_is_listed_and_a_moved_one_is_not(project, script):
+    start(project, 'models = ["*.onnx"]\nthreads = 1')
+    project.git("mv", "other.onnx", "moved.onnx")
+    assert weakened(project) == set()
+    project.git("rm", "-f", "moved.onnx")
+    assert weakened(project) == {"other.onnx[cpu-t1]"}
+
+
+def test_removing_every_case_is_said_by_a_plain_run(project, script):
+    start(project, MODELS + "threads = 1", "def test_other(): pass")
+    project.settings("threads = 1")
+    assert "model.onnx[cpu-t1] is no longer gated" in project.pytest(report=False).text
+
+
+def test_settings_that_cannot_be_read_at_the_base_are_not_called_unchanged(repo):
+    repo.settings("of_a_later_release = 1")
+    repo.commit()
+    repo.settings("")
+    assert "This branch may weaken the gate" in repo.gate("--ort-base=HEAD").text
+
+
+@pytest.mark.parametrize(
+    ("cost", "flags", "verdict"), [(2.0, [], "regressed"), (1.0, ["--ort-budget=median=1us"], "over_budget")]
+)
+def test_report_only_judges_and_passes(repo, cost, flags, verdict):
+    repo.model(cost)
+    before = repo.snapshot()
+    ran = repo.gate("--ort-report-only", *flags)
+    assert (ran.code, ran.case["verdict"], ran.case["failed"], ran.case["report_only"]) == (0, verdict, False, True)
+    assert f"1 {verdict} (report only)" in ran.text and ran.case["message"].splitlines()[0] in ran.text
+    assert repo.snapshot() == before
+
+
+def test_report_only_fails_on_an_error_and_records_nothing_in_ci(project, script):
+    project.model()
+    project.setenv(CI="true")
+    assert project.gate("--ort-report-only").outcome == (0, "new", "none") and not project.baseline_path().exists()
+    assert project.gate("--ort-report-only", "--ort-shape=x=1x5").code == 1
