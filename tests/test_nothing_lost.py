@@ -61,13 +61,14 @@ def test_a_stores_password_is_in_no_report(repo):
 def test_a_name_or_a_value_cannot_start_a_command(project, script):
     name = "a\x1b[31m\n::error::x ##vso[task.complete].onnx"
     project.model(name=name)
+    project.tests("def test_it(ortperf): ortperf()")
     project.setenv(CI="true")
     flags = ["--ort-threads=1", "--ort-env=A=\x1b[2J\n::stop-commands::x", f"--ort-csv={project.outside}/r.csv"]
     ran, missing = project.pytest("-v", "-rA", "--ort-model=.", *flags), project.pytest(f"--ort-model=no{name}")
     assert (ran.code, missing.code) == (1, 4)
     for text in (ran.text, missing.text, (project.outside / "r.csv").read_text()):
         assert "\x1b" not in text and "\n::" not in text and "##vso[" not in text
-    assert name in ran.case["id"]
+    assert [name in case_id for case_id in ran.cases] == [True, True]
 
 
 def test_a_printed_command_gives_the_shell_the_same_words():

@@ -139,12 +139,8 @@ def compare(
         plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
         gathering = Gathering(machine, plan, target.subject, Needs.of(rules), folder, keep_outputs)
         try:
-            evidence = gathering.gather(old_sides, target.runs)
+            evidence = _gather(gathering, target, old_sides)
         except Unobtainable as error:
-            # An old side whose files were taken away hasn't failed by itself.
-            target.check_unmodified()
-            if not all(os.path.exists(side.runtime.python) for side in old_sides.values()):
-                raise CacheRemoved from None
             obstacle = error
         except RunError as error:
             if has_guessed_again:
@@ -152,9 +148,21 @@ def compare(
             target.find_inputs_that_run(error)
             has_guessed_again = True
         else:
-            target.check_unmodified()
             judgement, seconds = judge(plan, evidence), machine.now() - began
             return Comparison(plan, old_sides, gathering, judgement, seconds, rules.method is not Method.REPLAY)
+
+
+def _gather(gathering: Gathering, target: Comparable, old_sides: Mapping[Against, Subject]) -> Evidence:
+    """A side whose files were changed or removed meanwhile shows nothing, whether it ran or failed."""
+    try:
+        evidence = gathering.gather(old_sides, target.runs)
+    except (OrtperfError, OSError):
+        if not all(os.path.exists(side.runtime.python) for side in (target.subject, *old_sides.values())):
+            raise CacheRemoved from None
+        target.check_unmodified()
+        raise
+    target.check_unmodified()
+    return evidence
 
 
 def _conclude(

@@ -54,7 +54,7 @@ class ModelItem(pytest.Item):
     """A case that needs no test file."""
 
     def __init__(self, *, state: "PluginState", identity: Identity, **keywords: Any) -> None:
-        super().__init__(nodeid=one_line(identity.id), **keywords)
+        super().__init__(nodeid=_shown(identity.id), **keywords)
         self._state = state
         self.stash[IDENTITY] = identity
         self.fixturenames: list[str] = []
@@ -66,6 +66,11 @@ class ModelItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         # Where this ends the id, pytest takes it for a dotted name, and prints a.onnx as a::onnx.
         return self.path, 0, f"{self.name} "
+
+
+def _shown(name: str) -> str:
+    """pytest prints its ids as they are."""
+    return inert(one_line(name))
 
 
 def is_gated(item: pytest.Item) -> bool:
@@ -145,11 +150,11 @@ class Collection:
     def _items(self, session: pytest.Session, model: ModelRef) -> list[ModelItem]:
         cases = self._state.matrix.for_model(model)
         ids = tuple(f"{model.name}[{case.label}]" for case in cases)
-        path = self._state.settings.root / one_line(model.name).replace("://", "/")
+        path = self._state.settings.root / _shown(model.name).replace("://", "/")
         return [
             ModelItem.from_parent(
                 session,
-                name=one_line(case_id),
+                name=_shown(case_id),
                 path=path,
                 state=self._state,
                 identity=Identity(case_id, model.name, case),
@@ -165,9 +170,9 @@ class Collection:
             metafunc.fixturenames.append(CASE_FIXTURE)
         parameters = []
         for case in cases:
-            parameter = _Parameter(case.label)
+            parameter = _Parameter(_shown(case.label))
             parameter.case = case
-            parameters.append(pytest.param(parameter, id=case.label, marks=pytest.mark.ortperf))
+            parameters.append(pytest.param(parameter, id=str(parameter), marks=pytest.mark.ortperf))
         metafunc.parametrize(CASE_FIXTURE, parameters, indirect=True)
 
     def _cases_of(self, node: pytest.Function, fixtures: Names[str], is_code: bool) -> list[Case]:
@@ -277,7 +282,7 @@ class Collection:
             # pytest escapes what isn't ASCII in its ids; ours keep it.
             escaped = parameter.encode("unicode_escape").decode()
             theirs = callspec.id.removesuffix(escaped if callspec.id.endswith(escaped) else parameter)
-            case, ending = parameter.case, f"[{theirs}{parameter}]"
+            case, ending = parameter.case, f"[{theirs}{parameter.case.label}]"
             plain_ending = f"[{theirs.removesuffix('-')}]" if theirs else ""
         elif item in self._code_tests and (cases := self._cases_of(item, item.fixturenames, is_code=True)):
             if len(cases) > 1:
