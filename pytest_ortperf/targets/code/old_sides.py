@@ -61,6 +61,11 @@ class OldSides:
             old, today.code.packages, named, codebase.machine.builds.environments, is_recorded
         )
 
+    @property
+    def has_lost_a_model(self) -> bool:
+        """The old models that are swapped as they load stay in the cache."""
+        return not all(path.exists() for path in self._old_models.values())
+
     def _restore_models(self) -> Iterator[tuple[str, Path]]:
         """Put each old model where the old code will look. Yields those that can only be swapped as they load."""
         todays = {(one.name, one.model.digest) for one in self._today.code.models}

@@ -15,7 +15,7 @@ from pytest_ortperf.config.options import TEXT_SIZES
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError, WorkerError
+from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable, UsageError, WorkerError
 from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord, FeedShapes, Record, WorkloadRecord
@@ -248,6 +248,8 @@ class CodeTarget:
         raise error
 
     def check_unmodified(self) -> None:
+        if self._old_sides and self._old_sides.has_lost_a_model:
+            raise CacheRemoved
         models_changed = any(model.has_changed() for model in self._today.models_outside_git)
         work_tree = self._codebase.work_tree
         if models_changed or any(work_tree.digest(name) != digest for name, digest in self._today.code.files.items()):
