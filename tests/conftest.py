@@ -81,6 +81,8 @@ def script(project, monkeypatch, _launcher):
     """Real workers whose clocks are scripted: a call takes what its model says that it costs."""
     from tests.scripted import Script
 
+    # Nothing is timed, so it needn't wait for the cores that a test on a real clock holds.
+    project.setenv(ORTPERF_LOCKS=project.outside / "locks")
     return Script(monkeypatch, _launcher)
 
 

@@ -175,7 +175,7 @@ def test_a_pull_request_without_a_checkout_is_refused(repo):
 
 def add_commits(project, count, path, content):
     """Quickly, with git fast-import."""
-    stream = b""
+    stream = bytearray()
     for index in range(count):
         data = content(index)
         stream += b"commit refs/heads/main\ncommitter t <t@example.invalid> %d +0000\ndata 0\n" % (2e9 + index)

@@ -31,6 +31,7 @@ def test_code_is_recorded_then_replayed_only_when_it_changes(project):
     assert (project.snapshot(), project.git("ls-files", "--stage"), project.git("worktree", "list")) == before
 
 
+@pytest.mark.extended
 def test_a_smaller_input_hides_no_slowdown(project):
     code.start(project)
     project.write(TEST, code.benchmark_of(call="work, 10"))

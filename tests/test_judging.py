@@ -188,9 +188,11 @@ def test_every_policy_gives_what_the_reference_says(judged):
             or (acceptable and not outcome.accepted)
             or (verdict is Verdict.NEW and policy.in_ci and not policy.update)
         )
-        may_write = policy.uses_baselines and not outcome.failed
+        may_write = policy.uses_baselines and not outcome.would_fail
         assert outcome.write == (may_write and (policy.update or verdict is Verdict.NEW))
-        assert bool(outcome.remedy) == (outcome.failed and policy.uses_baselines and verdict is not Verdict.OVER_BUDGET)
+        assert bool(outcome.remedy) == (
+            outcome.would_fail and policy.uses_baselines and verdict is not Verdict.OVER_BUDGET
+        )
 
 
 def test_every_judgement_can_be_put_into_words(judged):

@@ -126,7 +126,6 @@ def test_ctrl_c_while_the_command_starts_is_quiet(monkeypatch):
 
 
 def test_a_run_that_waits_for_cores_says_so(repo, monkeypatch):
-    repo.setenv(ORTPERF_LOCKS=repo.outside / "locks")
     monkeypatch.setattr(leases, "_QUIET_WAIT_S", 0.0)
     monkeypatch.setattr(leases, "_LONGEST_WAIT_S", 0.2)
     with leases.Leases().hold(10_000):

@@ -139,6 +139,7 @@ def test_the_arguments_of_2019(project, script):
     ],
     ids=lambda flags: flags[0],
 )
+@pytest.mark.extended
 def test_every_way_of_measuring_runs_for_real(project, flags):
     project.write("model.onnx", graphs.layers(2))
     ran = project.ortperf(

@@ -159,6 +159,7 @@ def work():
 """
 
 
+@pytest.mark.extended
 def test_a_leak_in_code_is_over_its_budget(project):
     flags = ("--ort-code", "--ort-budget=memory_growth=5MB", "--ort-option=idle=1ms", code.QUICKLY)
     project.write("app.py", LEAKY.format(0))

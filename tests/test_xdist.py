@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests import graphs
 
 SAFE = ("--max-worker-restart=0", "--ort-max-time=0.01")
@@ -66,6 +68,7 @@ def fleet(project, folders):
         yield [*specs, "--dist=each", SAFE[0]]
 
 
+@pytest.mark.extended
 def test_baselines_go_out_to_remote_workers_and_results_come_back(project):
     folders = [project.outside / name for name in ("one", "two")]
     project.write("model.onnx", graphs.layers(1))
