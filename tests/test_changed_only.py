@@ -117,6 +117,7 @@ def test_a_branchs_own_update_does_not_hide_its_change(repo):
     assert repo.gate("--ort-changed", "--ort-base=main").case["verdict"] == "regressed"
 
 
+@pytest.mark.extended
 def test_code_is_left_out_without_being_run(project):
     reading = "import glob\nDATA = [open(name).read() for name in glob.glob('data/*.txt')]"
     code.start(project, code=code.sleeping(1) + reading)

@@ -296,6 +296,7 @@ def test_prune_removes_only_what_is_gone_or_asked_for(project, script):
     assert list(project.records("test_it.py")) == ["test_it.py::test_a[cpu-t1]"]
 
 
+@pytest.mark.extended
 def test_history_shows_creep_and_not_a_change_of_machine(repo, script):
     for step in range(1, 11):
         if step == 5:

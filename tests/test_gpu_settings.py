@@ -50,6 +50,7 @@ def test_without_nvml_or_under_mig_unlike_gpus_share_no_stored_times(project, dr
     assert project.gate(*TRT).outcome == (0, "unchanged", "none")
 
 
+@pytest.mark.extended
 def test_an_exclusive_gpu_holds_one_side_at_a_time(project, driver, placed):
     project.model(0.5, "old.onnx")
     assert "alone on the device" not in project.gate("--ort-against=old.onnx", *TRT).text

@@ -125,6 +125,7 @@ def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
     assert verdicts() == ["ok", "error"]
 
 
+@pytest.mark.extended
 def test_nodes_that_moved_fail_until_the_branch_has_accepted_them(project, placed):
     def placement(subject):
         moved = {"CPUExecutionProvider": {"LRN": 1}} if b"moved" in subject.model.read_bytes() else {}

@@ -171,6 +171,7 @@ def test_a_leak_in_code_is_over_its_budget(project):
     assert project.pytest(*flags, separately=True).outcome == (0, "new", "none")
 
 
+@pytest.mark.extended
 def test_a_model_that_holds_its_memory_keeps_a_budget(project):
     project.model()
     ran = project.gate("--ort-budget=memory_growth=1MB", "--ort-max-time=0.01")

@@ -76,6 +76,7 @@ def test_each_case_has_fresh_processes_and_only_its_own_variables(project, scrip
     assert "mischief" not in project.baseline_path().read_text()
 
 
+@pytest.mark.extended
 def test_a_worker_that_misbehaves_fails_only_its_own_case(project, mischief):
     project.model()
     flags = ["--ort-env=MISCHIEF=crash,memory,hang,flood,", f"--ort-option=custom_ops={mischief}"]
