@@ -45,6 +45,20 @@ def test_it_shows_its_plan_and_waits_for_a_yes(project, monkeypatch, answer):
     assert "1 benchmark test: test_it.py::TestIt::test_speed" in ran.text and "code = true" in ran.text
 
 
+def test_the_projects_own_pytest_settings_are_followed(project, monkeypatch):
+    project.write("pytest.ini", "[pytest]\npython_files =\n  bench_*.py\naddopts = --cov=app --cov-fail-under=90")
+    project.tests("def test_speed(benchmark): pass", "bench_it.py")
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    text = project.ortperf("init").text
+    assert "bench_it.py::test_speed" in text and "pytest -m ortperf --no-cov" in text
+
+
+def test_a_table_that_gates_nothing_is_told_what_to_add(project):
+    project.model()
+    project.settings('tolerance = "9%"')
+    assert project.ortperf("init", "--yes").refused('add models = ["model.onnx"]')
+
+
 def test_a_project_with_nothing_to_gate_is_refused(project):
     assert project.ortperf("init", "--yes").refused("has no .onnx or .ort model")
 

@@ -77,6 +77,41 @@ def test_flags_in_addopts_and_workflows_count(project, script):
     assert weakened(project) == expected
 
 
+def test_flags_are_counted_over_all_files_and_jobs(project, script):
+    job = "run: pytest --ort-tolerance=5% --ort-strict --ort-model=model.onnx\n"
+    project.write("ci/gate.yml", 2 * job)
+    start(project, MODELS + "threads = 1")
+    project.git("mv", "ci/gate.yml", "ci/renamed.yml")
+    project.write("refresh.sh", "pytest --ort-update")
+    project.commit()
+    assert weakened(project) == set()
+    project.settings(MODELS + "threads = 1\nstrict = true")
+    project.write(
+        "ci/renamed.yml", job.replace("5%", "500%").replace("--ort-strict", "") + job.replace("=model", "=other")
+    )
+    assert weakened(project) == {("tolerance", "5%", "500%"), ("--ort-model", "model.onnx", "other.onnx")}
+
+
+def test_parameters_and_skips_count(project, script):
+    source = """
+        @pytest.mark.skipif(False, reason="nevre")
+        @pytest.mark.parametrize("n", [1, 2])
+        @pytest.mark.ort_model("model.onnx")
+        def test_it(ortperf, n):
+            ortperf()
+    """
+    start(project, 'models = "other.onnx"\nthreads = 1', source)
+    one, two = (f"test_it.py::test_it[{n}-cpu-t1]" for n in (1, 2))
+    for old, new, flags, expected in (
+        ("nevre", "never", ["-k", "other"], set()),
+        ("[1, 2]", "[1, 3]", [], {two}),
+        ("    ortperf()", "    pytest.skip()", [], {one, two}),
+        ("skipif(False", "xfail(True", [], {("xfail", "false", "true")}),
+    ):
+        project.tests(source.replace(old, new))
+        assert weakened(project, *flags) == expected, new
+
+
 def test_markers_count(project, script):
     source = """
         LIMIT = "2%"
@@ -94,7 +129,7 @@ def test_markers_count(project, script):
         ('"2%"', '"300%"', {("tolerance", "2%", "300%")}),
         ("@pytest.mark.ort_gate(tolerance=LIMIT)", "", {("tolerance", "2%", "5%")}),
         ('1, "max"', "1", {"test_it.py::TestIt::test_it[cpu-tmax]"}),
-        ("ort_gate(tolerance=LIMIT)", "skip", both),
+        ("class TestIt", "@pytest.mark.skip\n        class TestIt", both),
         ("def test_it(self, ortperf): ortperf()", "def helper(self): pass", both),
         ('"2%"', 'f"{2 * 100}%"', {("its ort_ markers, whose values are computed and have changed", None, None)}),
         ("def test_it(self", "def test_renamed(self", set()),

@@ -10,7 +10,8 @@ from pytest_ortperf.config.markers import Marker
 
 class WrittenMarker(NamedTuple):
     name: str
-    text: str
+    arguments: str
+    """As written, without the `reason` of a skip."""
     marker: Marker | None
     """None if its arguments are computed."""
 
@@ -19,6 +20,8 @@ class WrittenTest(NamedTuple):
     arguments: frozenset[str]
     markers: list[WrittenMarker]
     """The closest first."""
+    skips: list[str]
+    """The conditions under which it is skipped: by its markers, its own statements, or its module's."""
 
     def has(self, *names: str) -> bool:
         return any(marker.name in names for marker in self.markers)
@@ -27,7 +30,16 @@ class WrittenTest(NamedTuple):
 def read_tests(source: bytes) -> dict[str, WrittenTest]:
     """By name, with its classes, as in `TestA::test_b`. Raises SyntaxError or ValueError."""
     module = ast.parse(source)
-    return dict(_tests_in(module.body, "", [], _assigned(module.body)))
+    statements = [
+        node for node in module.body if not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+    ]
+    tests = _tests_in(module.body, "", [], _assigned(module.body))
+    return {name: test._replace(skips=test.skips + _skipping_calls(statements)) for name, test in tests}
+
+
+def _skipping_calls(statements: Iterable[ast.stmt]) -> list[str]:
+    calls = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return [name for call in calls if (name := ast.unparse(call.func)) in ("pytest.skip", "pytest.importorskip")]
 
 
 def _assigned(body: list[ast.stmt]) -> dict[str, ast.expr]:
@@ -50,7 +62,9 @@ def _tests_in(
             yield from _tests_in(node.body, f"{prefix}{node.name}::", markers, names)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
             arguments = frozenset(one.arg for one in (*node.args.args, *node.args.kwonlyargs))
-            yield prefix + node.name, WrittenTest(arguments, _markers(reversed(node.decorator_list), names) + outer)
+            markers = _markers(reversed(node.decorator_list), names) + outer
+            skips = [f"{one.name} {one.arguments}" for one in markers if one.name in ("skip", "skipif")]
+            yield prefix + node.name, WrittenTest(arguments, markers, skips + _skipping_calls(node.body))
 
 
 def _markers(expressions: Iterable[ast.expr], names: Mapping[str, ast.expr]) -> list[WrittenMarker]:
@@ -59,7 +73,10 @@ def _markers(expressions: Iterable[ast.expr], names: Mapping[str, ast.expr]) -> 
         node = _Constants(names).visit(copy.deepcopy(written))
         call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
         if isinstance(call.func, ast.Attribute):
-            found.append(WrittenMarker(call.func.attr, ast.unparse(node), _evaluated(call.func.attr, call)))
+            given = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != "reason")]
+            found.append(
+                WrittenMarker(call.func.attr, ", ".join(map(ast.unparse, given)), _evaluated(call.func.attr, call))
+            )
     return found
 
 

@@ -59,7 +59,9 @@ def joined(reports: Sequence[Report]) -> Report:
     """The reports of several shards as one."""
     cases = [case for report in reports for case in report.cases]
     ran = {case.id for case in cases if case.latency_ms or case.is_left_out}
-    weakened = {(one.what, one.where): one for report in reports for one in report.weakened if one.what not in ran}
+    weakened = {
+        (one.what, one.where, one.after): one for report in reports for one in report.weakened if one.what not in ran
+    }
     return replace(
         reports[-1],
         weakened=list(weakened.values()),

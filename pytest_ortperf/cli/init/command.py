@@ -16,14 +16,12 @@ from pytest_ortperf.cli.init.survey import Survey, survey
 from pytest_ortperf.cli.init.workflows import Service
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.config.settings import read_pyproject
+from pytest_ortperf.config.settings import Settings, read_pyproject
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report.changes import listed
 from pytest_ortperf.system.files import write_atomically
-
-_PYTEST_FILES = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg")
 
 
 @dataclass
@@ -71,9 +69,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _plan_settings(project: Project, found: Survey) -> _Plan:
     root = project.settings.root
-    plan = _Plan(_pytest_arguments(root, found))
+    plan = _Plan(_pytest_arguments(found))
     if "ortperf" in read_pyproject(root).get("tool", {}):
         plan.kept_files.append(root / "pyproject.toml")
+        plan.to_do += _not_in_the_table(project.settings, found)
         return plan
     if not (found.models or found.benchmarks or found.model_tests):
         ignored = (
@@ -90,14 +89,28 @@ def _plan_settings(project: Project, found: Survey) -> _Plan:
     return plan
 
 
-def _pytest_arguments(root: Path, found: Survey) -> list[str]:
+def _not_in_the_table(settings: Settings, found: Survey) -> list[str]:
+    """What to add to a table that the project already has."""
+    steps = []
+    if found.models and not (settings.file_axes.models or found.model_tests):
+        steps.append(f"To gate its models, add models = {json.dumps(found.models)} to [tool.ortperf].")
+    if found.benchmarks and not (settings.code or found.marks_code):
+        steps.append("To gate its benchmark tests, add code = true to [tool.ortperf].")
+    gates_code = found.benchmarks and (settings.code or found.marks_code)
+    if steps and not (settings.file_axes.models or found.model_tests or gates_code):
+        raise UsageError(" ".join(["This project's settings gate nothing, and init doesn't edit them.", *steps]))
+    return steps
+
+
+def _pytest_arguments(found: Survey) -> list[str]:
     """Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`."""
-    settings = b"".join(read_bytes(root / name) for name in _PYTEST_FILES if (root / name).is_file())
     arguments = ["-m", "ortperf"]
-    if b"testpaths" in settings and (found.benchmarks or found.model_tests):
+    if "testpaths" in found.pytest_settings and (found.benchmarks or found.model_tests):
         arguments.append(".")
-    if b"--benchmark-skip" in settings:
+    if "--benchmark-skip" in found.pytest_settings:
         arguments += ["--benchmark-only", "--benchmark-enable"]
+    if "--cov" in found.pytest_settings:  # the gate's tests alone wouldn't reach the project's least coverage
+        arguments.append("--no-cov")
     return arguments
 
 
@@ -122,6 +135,8 @@ def _plan_workflow(project: Project, plan: _Plan, service: Service | None, repor
         plan.kept_files.append(path)
         if text == workflows.GITLAB_INCLUDE and b".gitlab/ortperf.yml" not in read_bytes(path):
             plan.to_do.append(f"Add `- local: .gitlab/ortperf.yml` under `include:` in {name}.")
+        elif folder != "." and json.dumps(folder) in text and folder.encode() not in read_bytes(path):
+            plan.to_do.append(f"{name} doesn't run this project. Copy its jobs for the folder {folder}.")
     if install.lacks_us and plan.new_files:
         plan.to_do.append(
             "Add pytest-ortperf to the project's requirements, by its git URL. "
@@ -134,6 +149,8 @@ def _plan_workflow(project: Project, plan: _Plan, service: Service | None, repor
 def _show(project: Project, found: Survey, plan: _Plan) -> None:
     kinds = {"model": found.models, "benchmark test": found.benchmarks, "model test": found.model_tests}
     lines = [f"Found {counted(len(names), kind)}: {listed(names)}" for kind, names in kinds.items() if names]
+    if (root := project.settings.root) != project.settings.working_folder:
+        lines.insert(0, f"The project is {root}. To set up only this folder, give it a pyproject.toml.")
     if found.ignored_models and plan.table:
         lines.append(f"Left out, since git ignores it and CI wouldn't have it: {listed(found.ignored_models)}")
     lines.append("\nThis will:")
@@ -186,5 +203,5 @@ def _record(project: Project, arguments: list[str]) -> None:
         cause = "pytest failed" if status else "no case was measured"
         raise OrtperfError(
             f"The baselines aren't all recorded, since {cause}; see above. No workflow was written. Mend that, or "
-            "take the model out of [tool.ortperf], and run `ortperf init` again."
+            "change what [tool.ortperf] gates, and run `ortperf init` again."
         )

@@ -5,6 +5,7 @@ import functools
 import os
 import posixpath
 import tomllib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
@@ -28,7 +29,6 @@ from pytest_ortperf.system.files import stays_inside
 
 Kind = Literal["model", "code"]
 _PYPROJECT = "pyproject.toml"
-_SKIPS = ("skip", "skipif", "xfail")
 _AXES = ("ort_model", "ort_eps", "ort_threads", "ort_env", "ort_options", "ort_dims")
 
 
@@ -37,10 +37,10 @@ def find_weakenings(project: Project, given_flags: Mapping[str, Any], still_gate
     try:
         if not (commit := _base_commit(project, given_flags)):
             return []
-        found = list(_Branch(project, commit).weakenings())
+        found = list(_Branch(project, commit, still_gated).weakenings())
     except OrtperfError as error:
         return [_not_checked("the base", f"its settings. {error}")]
-    unique = {(one.what, one.where): one for one in found if one.what not in still_gated}
+    unique = {(one.what, one.where, one.after): one for one in found if one.what not in still_gated}
     return list(unique.values())
 
 
@@ -63,8 +63,8 @@ def _removed(case_ids: Collection[str]) -> Iterator[Weakening]:
 
 
 class _Branch:
-    def __init__(self, project: Project, commit: str) -> None:
-        self._project, self._commit = project, commit
+    def __init__(self, project: Project, commit: str, still_gated: Collection[str]) -> None:
+        self._project, self._commit, self._still_gated = project, commit, still_gated
         self._root, self._repository = project.settings.root, project.repository
         old_text = decode(self._repository.read(commit, _PYPROJECT) or b"", _PYPROJECT, "utf-8-sig")
         try:
@@ -73,7 +73,8 @@ class _Branch:
             raise UsageError(f"Its {_PYPROJECT} is not valid TOML: {error}.") from None
         # Without this run's flags, which are the same for both.
         self._old = self._settings(self._old_table, {})
-        self._new = self._settings(our_table(read_pyproject(self._root), self._root), {})
+        self._new_table = our_table(read_pyproject(self._root), self._root)
+        self._new = self._settings(self._new_table, {})
         folder = relative_name(self._old.baselines, self._root)
         files = baselines.at_commit(self._repository, commit, folder).readable()[0] if folder else {}
         self._ids = {baselines.owner_of(name, ids[0]): ids for name, file in files.items() if (ids := list(file))}
@@ -86,8 +87,7 @@ class _Branch:
         if not self._ids:
             return  # the base has no gate to weaken
         yield from in_settings(self._old, self._new, _PYPROJECT)
-        for path in self._changed(*(f":(top){pattern}" for pattern in flags.FILES)):
-            yield from self._in_flags(path)
+        yield from self._in_flags()
         yield from self._in_models()
         for owner in self._ids:
             if owner.endswith(".py") and (owner in self._changed_modules or self._old != self._new):
@@ -106,13 +106,27 @@ class _Branch:
         today = (self._root / path).read_bytes() if os.path.isfile(self._root / path) else b""
         return self._repository.read(self._commit, path) or b"", today
 
-    def _in_flags(self, path: str) -> Iterator[Weakening]:
-        old, new = (flags.flags_in(data.decode("utf-8-sig", "replace")) for data in self._versions(path))
-        if old != new:
-            try:
-                yield from in_settings(self._settings(self._old_table, old), self._settings(self._old_table, new), path)
-            except UsageError:  # a value may be a variable of the shell
-                yield _not_checked(path, "its --ort- flags, which have changed")
+    def _in_flags(self) -> Iterator[Weakening]:
+        """Over all files together, so that a flag that has only moved is no change."""
+        by_file = {
+            path: [flags.flags_in(path, data) for data in self._versions(path)] for path in self._changed(*flags.FILES)
+        }
+        old, new = (sum((both[side] for both in by_file.values()), Counter[flags.Flag]()) for side in (0, 1))
+        gone, added = list(old - new), list(new - old)
+        where = ", ".join(path for path, (before, after) in by_file.items() if before != after)
+        for name in flags.SELECTING:
+            before, after = (", ".join(one.value for one in some if one.name == name) for some in (gone, added))
+            if after if name == "case" else before:
+                yield Weakening(
+                    kind="setting", what=f"--ort-{name}", where=where, before=before or None, after=after or None
+                )
+        try:
+            was = self._settings(self._new_table, flags.as_given(gone))
+            # They may be in several commands, so each gets to be the one that wins.
+            for last in [[one] for one in added] or [[]]:
+                yield from in_settings(was, self._settings(self._new_table, flags.as_given([*added, *last])), where)
+        except UsageError:  # a value may be a variable of the shell
+            yield _not_checked(where, "the --ort- flags, which have changed")
 
     def _matrix(self, settings: Settings) -> Matrix:
         """As on a machine that has every provider."""
@@ -160,10 +174,10 @@ class _Branch:
 
     def _in_test(self, where: str, old: WrittenTest, new: WrittenTest, ids: list[str]) -> Iterator[Weakening]:
         kind = _kind(old, self._old)
-        is_newly_skipped = any(one.name in _SKIPS and one not in old.markers for one in new.markers)
-        if is_newly_skipped or (kind and _kind(new, self._new) is None):
+        if Counter(new.skips) - Counter(old.skips) or (kind and _kind(new, self._new) is None):
             yield from _removed(ids)
-            return
+        if new.has("xfail") and not old.has("xfail"):
+            yield Weakening(kind="setting", what="xfail", where=where, before="false", after="true")
         if _computed(old) != _computed(new):
             yield _not_checked(where, "its ort_ markers, whose values are computed and have changed")
             return
@@ -176,11 +190,22 @@ class _Branch:
             return
         endings = tuple(f"{start}{label}]" for label in before - after for start in "[-")
         yield from _removed([case_id for case_id in ids if case_id.endswith(endings)])
+        if _parameters(old) != _parameters(new):
+            yield from _removed(self._with_lost_parameters(where, ids, before | after))
         rules = [
             functools.reduce(Rules.updated, one.rules, settings.rules)
             for settings, one in ((self._old, was), (self._new, now))
         ]
         yield from self._beyond_the_whole_project(in_rules(rules[0], rules[1], where))
+
+    def _with_lost_parameters(self, test: str, ids: list[str], labels: set[str]) -> list[str]:
+        """Only pytest can turn parameters into ids, so this goes by those that ran."""
+
+        def without_our_part(case_id: str) -> str:
+            return min((case_id.removesuffix(f"{label}]") for label in labels), key=len)
+
+        ran = {without_our_part(case_id) for case_id in self._still_gated if case_id.partition("[")[0] == test}
+        return [case_id for case_id in ids if ran and without_our_part(case_id) not in ran]
 
     def _marked(self, test: WrittenTest) -> Marked:
         ours = [one.marker for one in test.markers if one.marker and one.name in (*_AXES, "ort_gate")]
@@ -226,4 +251,8 @@ def _kind(test: WrittenTest, settings: Settings) -> Kind | None:
 
 
 def _computed(test: WrittenTest) -> list[str]:
-    return [one.text for one in test.markers if one.name.startswith("ort_") and one.marker is None]
+    return [one.arguments for one in test.markers if one.name.startswith("ort_") and one.marker is None]
+
+
+def _parameters(test: WrittenTest) -> list[str]:
+    return [one.arguments for one in test.markers if one.name == "parametrize"]
