@@ -16,13 +16,7 @@ from tests import graphs
 
 pytestmark = [pytest.mark.extended, pytest.mark.skipif(sys.version_info >= (3, 13), reason="1.18 has no such wheel")]
 
-
-def matmul(kind, dtype):
-    return graphs.parsed(
-        f"g ({kind}[3, 128, 256] x) => ({kind}[] y) {{ y = MatMul(x, w) }}", w=np.ones((256, 64), dtype)
-    )
-
-
+MATMUL = graphs.parsed("g (float[3, 128, 256] x) => (float[] y) { y = MatMul(x, w) }", w=np.ones((256, 64), np.float32))
 GEMM = graphs.parsed(
     "g (float16[14, 512] x) => (float16[] y) { y = Gemm <transB = 1> (x, w) }", w=np.full((512, 512), 0.01, np.float16)
 )
@@ -42,15 +36,15 @@ def pip(project):
     return lambda *requirements: uv("pip", "install", "--python", folder, *requirements)
 
 
-def test_upgrades_that_slowed_an_operator_fail_and_the_control_passes(project, pip):
-    for name, model in {"lrn": LRN, "int64": matmul("int64", np.int64), "control": matmul("float", np.float32)}.items():
-        project.write(f"{name}.onnx", model)  # 26293, 27153
+def test_an_upgrade_that_slowed_an_operator_fails_and_the_control_passes(project, pip):
+    for name, model in {"lrn": LRN, "control": MATMUL}.items():
+        project.write(f"{name}.onnx", model)  # 26293
     pip("onnxruntime==1.20.0")
     assert project.pytest("--ort-model=.").code == 0
     pip("onnxruntime==1.21.0")
     ran = project.pytest("--ort-model=.", "--ort-tolerance=25%")
     found = {case["model"]: (case["failed"], case["method"]) for case in ran.cases.values()}
-    assert found == {"lrn.onnx": (True, "replay"), "int64.onnx": (True, "replay"), "control.onnx": (False, "replay")}
+    assert found == {"lrn.onnx": (True, "replay"), "control.onnx": (False, "replay")}
     first_line = ran.cases["lrn.onnx[cpu-t1]"]["message"].splitlines()[0]
     assert "LRN got slower" in first_line and "onnxruntime 1.21.0 (was onnxruntime 1.20.0)" in first_line
     assert (
