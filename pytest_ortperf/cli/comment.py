@@ -32,7 +32,8 @@ def _run(arguments: argparse.Namespace) -> None:
             return
         except ForgeError as error:
             cause = str(error)
-    if github.add_to_the_job_summary(text):
+    if github.has_a_job_summary():
+        github.add_to_the_job_summary(text)
         say(f"No comment was written, since {cause}. The report is in the job summary.")
     else:
         say(f"No comment was written, since {cause}. It would have said:\n\n{text}")

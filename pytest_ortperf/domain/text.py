@@ -65,6 +65,10 @@ def inert(text: str) -> str:
     return _SERVICE_COMMAND.sub("## ", _GITHUB_COMMAND.sub(r"\1: ", lines))
 
 
+def inert_line(text: str) -> str:
+    return inert(one_line(text))
+
+
 def without_secrets(text: str) -> str:
     """With the credentials and the query of each URL hidden. A signed URL has its secret in the query."""
     return _QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", text))

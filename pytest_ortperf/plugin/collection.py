@@ -20,7 +20,7 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef, file_ref
 from pytest_ortperf.config.outputs import check_not_read
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
-from pytest_ortperf.domain.text import inert, one_line
+from pytest_ortperf.domain.text import inert, inert_line
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.hooks import CASE_FIXTURE, MARKERS
 from pytest_ortperf.plugin.relevance import Relevance
@@ -54,7 +54,7 @@ class ModelItem(pytest.Item):
     """A case that needs no test file."""
 
     def __init__(self, *, state: "PluginState", identity: Identity, **keywords: Any) -> None:
-        super().__init__(nodeid=_shown(identity.id), **keywords)
+        super().__init__(nodeid=inert_line(identity.id), **keywords)
         self._state = state
         self.stash[IDENTITY] = identity
         self.fixturenames: list[str] = []
@@ -66,11 +66,6 @@ class ModelItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         # Where this ends the id, pytest takes it for a dotted name, and prints a.onnx as a::onnx.
         return self.path, 0, f"{self.name} "
-
-
-def _shown(name: str) -> str:
-    """pytest prints its ids as they are."""
-    return inert(one_line(name))
 
 
 def is_gated(item: pytest.Item) -> bool:
@@ -105,7 +100,7 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
         """pytest never ignores a folder that `testpaths` names."""
-        if self._only_models:
+        if self._only_models and self._config.args_source is pytest.Config.ArgsSource.TESTPATHS:
             folder = self._config.invocation_params.dir
             self._config.args = [
                 word for word in self._config.args if self._relevance.may_use_our_fixtures(folder / word)
@@ -150,11 +145,11 @@ class Collection:
     def _items(self, session: pytest.Session, model: ModelRef) -> list[ModelItem]:
         cases = self._state.matrix.for_model(model)
         ids = tuple(f"{model.name}[{case.label}]" for case in cases)
-        path = self._state.settings.root / _shown(model.name).replace("://", "/")
+        path = self._state.settings.root / inert_line(model.name).replace("://", "/")
         return [
             ModelItem.from_parent(
                 session,
-                name=_shown(case_id),
+                name=inert_line(case_id),
                 path=path,
                 state=self._state,
                 identity=Identity(case_id, model.name, case),
@@ -170,7 +165,7 @@ class Collection:
             metafunc.fixturenames.append(CASE_FIXTURE)
         parameters = []
         for case in cases:
-            parameter = _Parameter(_shown(case.label))
+            parameter = _Parameter(inert_line(case.label))
             parameter.case = case
             parameters.append(pytest.param(parameter, id=str(parameter), marks=pytest.mark.ortperf))
         metafunc.parametrize(CASE_FIXTURE, parameters, indirect=True)

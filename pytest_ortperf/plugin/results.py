@@ -168,7 +168,8 @@ class Results:
             except OrtperfError as error:
                 self._faults.append(str(error))
         try:
-            github.add_to_the_job_summary(markdown.render(report))
+            if github.has_a_job_summary():
+                github.add_to_the_job_summary(markdown.render(report))
         except OSError as error:
             report.notices.append(f"The job summary couldn't be written: {error.strerror}.")
 

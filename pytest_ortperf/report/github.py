@@ -6,6 +6,7 @@ from pytest_ortperf.domain.results import Report
 from pytest_ortperf.domain.text import inert
 from pytest_ortperf.report import phrases, weakening
 
+_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 _MOST = 10  # of each level, which is all that GitHub shows for a step
 
 
@@ -31,9 +32,11 @@ def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
     return [line for found in lines.values() for line in found[:_MOST]]
 
 
-def add_to_the_job_summary(text: str) -> bool:
-    """Whether this job has one. Raises OSError."""
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-    return bool(path)
+def has_a_job_summary() -> bool:
+    return bool(os.environ.get(_SUMMARY_VARIABLE))
+
+
+def add_to_the_job_summary(text: str) -> None:
+    """Raises OSError."""
+    with open(os.environ[_SUMMARY_VARIABLE], "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)

@@ -4,7 +4,7 @@ import csv
 import io
 
 from pytest_ortperf.domain.results import Report
-from pytest_ortperf.domain.text import inert, one_line
+from pytest_ortperf.domain.text import inert, inert_line
 from pytest_ortperf.report import phrases, weakening
 
 _FIELDS = (
@@ -35,7 +35,7 @@ def as_text(value: object, keep_lines: bool = False) -> object:
         return str(value).lower()
     if not isinstance(value, str):
         return value
-    text = inert(value if keep_lines else one_line(value))
+    text = inert(value) if keep_lines else inert_line(value)
     return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_ortperf.domain.results import CaseResult, Report
-from pytest_ortperf.domain.text import inert, one_line, shell_command
+from pytest_ortperf.domain.text import inert_line, one_line, shell_command
 from pytest_ortperf.domain.units import format_ms
 from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.report import phrases, weakening
@@ -39,7 +39,7 @@ def summary(report: Report, verbose: bool = False, whole_messages: bool = False)
         notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
     lines += [(f"note: {note}", None) for note in notes]
     lines += [(text, None) for text in _fastest(cases)]
-    return [(inert(one_line(text)), colour) for text, colour in lines]
+    return [(inert_line(text), colour) for text, colour in lines]
 
 
 def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:

@@ -50,6 +50,8 @@ class BaselineLookup:
     def __init__(self, settings: Settings, repository: Repository, sent: SentBaselines | None = None) -> None:
         self._settings, self._repository, self._sent = settings, repository, sent
         self.folder = BaselineFolder(settings.baselines, settings.root)
+        self.at_commit = functools.cache(functools.partial(baselines.at_commit, repository))
+        """The baselines in a folder of a commit. All who ask for the same ones share what was read."""
 
     @functools.cached_property
     def own(self) -> Baselines:
@@ -76,7 +78,7 @@ class BaselineLookup:
                 f"The baselines in {self._settings.baselines} are outside the project, so {self.base.ref} has none. "
                 "Use --ort-base=none."
             )
-        return baselines.at_commit(self._repository, self.base.commit, folder)
+        return self.at_commit(self.base.commit, folder)
 
     def to_send(self, with_files: bool) -> SentBaselines:
         def texts(source: Baselines) -> dict[str, str]:
@@ -142,7 +144,7 @@ class BaselineLookup:
         if folder is None or not repository.exists() or repository.ignores(""):
             return []
         paths = [f"{folder}/{name}" for name in itertools.islice(names, _FILES_CHECKED_IN_GIT)]
-        ignored, in_lfs = list(filter(repository.ignores, paths)), list(filter(repository.keeps_in_lfs, paths))
+        ignored, in_lfs = sorted(repository.ignored_among(paths)), list(filter(repository.keeps_in_lfs, paths))
         return [
             kind(found) for kind, found in ((notes.BaselineIgnored, ignored), (notes.BaselineInLfs, in_lfs)) if found
         ]

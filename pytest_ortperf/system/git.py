@@ -14,6 +14,7 @@ from pytest_ortperf.system import files, host
 
 _TIMEOUT_S = 600
 SUBMODULE_MODE = "160000"
+_LINK_MODE = "120000"
 
 
 class GitError(OrtperfError):
@@ -133,6 +134,9 @@ class Repository:
         """None if the commit has no such file. Raises GitError if git can't tell, or can't get the file."""
         entry = self._entry(commit, path)
         return self.run("cat-file", "blob", entry[2]) if entry[1:2] == ["blob"] else None
+
+    def is_link(self, commit: str, path: str) -> bool:
+        return self._entry(commit, path)[:1] == [_LINK_MODE]
 
     def read_staged(self, stage: int, path: str) -> bytes | None:
         """One version of a file that has a conflict."""

@@ -76,7 +76,7 @@ class _Branch:
         self._new_table = our_table(read_pyproject(self._root), self._root)
         self._new = self._settings(self._new_table, {})
         folder = relative_name(self._old.baselines, self._root)
-        files = baselines.at_commit(self._repository, commit, folder).readable()[0] if folder else {}
+        files = project.baselines.at_commit(commit, folder).readable()[0] if folder else {}
         self._ids = {baselines.owner_of(name, ids[0]): ids for name, file in files.items() if (ids := list(file))}
         """The base's cases, by their model or module."""
 
@@ -116,7 +116,9 @@ class _Branch:
         where = ", ".join(path for path, (before, after) in by_file.items() if before != after)
         for name in flags.SELECTING:
             before, after = (", ".join(one.value for one in some if one.name == name) for some in (gone, added))
-            if after if name == "case" else before:
+            # Naming a case leaves the others out. Each of the other flags loses cases by losing a value.
+            narrows = bool(after if name == "case" else before)
+            if narrows:
                 yield Weakening(
                     kind="setting", what=f"--ort-{name}", where=where, before=before or None, after=after or None
                 )

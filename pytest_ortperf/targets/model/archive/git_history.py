@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain.errors import ModelNotFound
 from pytest_ortperf.system.files import stays_inside
-from pytest_ortperf.system.git import GitError, Repository, literal
+from pytest_ortperf.system.git import GitError, Repository
 from pytest_ortperf.targets.model.files import graph_of, lfs_pointer
 
 # Git LFS allows a pointer no more than this.
@@ -44,11 +44,9 @@ class GitModels:
         if found[1] < POINTER_BYTES and (stands_for := lfs_pointer(pointer := target.read_bytes())):
             if stands_for[0].startswith(digest):
                 self._smudge(pointer, path, target)
-        elif (self.repository.text("ls-tree", commit, "--", literal(path)) or "").startswith("120000"):
+        elif self.repository.is_link(commit, path):
             linked = posixpath.normpath(posixpath.join(posixpath.dirname(path), target.read_text(errors="replace")))
-            if not stays_inside(linked) or (
-                self.repository.text("ls-tree", commit, "--", literal(linked)) or ""
-            ).startswith("120000"):
+            if not stays_inside(linked) or self.repository.is_link(commit, linked):
                 raise ModelNotFound(f"git keeps only a link at {path}")
             self.extract(commit, linked, target, digest)
 
