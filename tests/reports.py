@@ -17,14 +17,16 @@ def document(count=1, name="model"):
     for index in range(count):
         model, threads = f"{name}{index // 4}.onnx", 2 ** (index % 4)
         failed = index % 10 == 9 or count == 1
+        ratio, verdict = 1 + index / 1000, "regressed" if failed else "ok"
         cases.append(
             case
             | {"id": f"{model}[cpu-t{threads}]", "model": model, "threads": str(threads), "thread_count": threads}
             | {
-                "verdict": "regressed" if failed else "ok",
+                "verdict": verdict,
                 "failed": failed,
                 "accepted": False,
-                "ratio": 1 + index / 1000,
+                "ratio": ratio,
+                "comparisons": {"median": case["comparisons"]["median"] | {"ratio": ratio, "verdict": verdict}},
             }
             | {"message": f"{name} is slower\n{case['message']}", "notes": [name], "baseline": f"{model}.json"}
         )

@@ -89,8 +89,9 @@ def test_the_printed_change_is_that_of_the_printed_times(project, script, busy, 
     times = ran.case["comparisons"]["median"]["times"]
     assert (times["of"], times["machine"]) == (kind, pytest.approx(machine, rel=1e-3))
     assert times["new_ms"] / times["old_ms"] / machine == pytest.approx(ran.case["ratio"], rel=1e-3)
-    (row,) = [line for line in ran.text.splitlines() if "+10.0%" in line and "stored times:" in line]
-    assert f"{2.2 * busy:.2f} ms" in row and "was 2.00 ms" in row
+    (row,) = [line for line in ran.text.splitlines() if "+10.0%" in line and "  ok (" in line]
+    assert f"{'~' * (busy != 1)}{2 * busy:.2f} ms -> {2.2 * busy:.2f} ms" in row and kind in row
+    assert ("it was 2.00 ms when the machine was 1.50 times faster" in row) == (busy != 1)
 
 
 def test_a_lucky_call_does_not_pass_a_changed_model_at_once(project, script):

@@ -35,11 +35,13 @@ def test_larger_inputs_regress_until_an_update_accepts_them(project, gate, befor
     project.forget_cache()
     ran = gate(after)
     assert (*ran.outcome, ran.case["ratio"], ran.case["changes"]) == (*REGRESSED, 64, ["inputs batch 8 -> 512"])
-    assert ran.case["message"].startswith("Regressed: the inputs changed (batch 8 -> 512); latency 64.0x")
+    assert ran.case["message"].startswith(
+        "Regressed: the inputs changed (batch 8 -> 512); latency ~1.00 ms -> 64.00 ms, 64.0x"
+    )
     assert gate(after, "--ort-update").case["accepted"]
     assert gate(after).outcome == (0, "ok", "stored")
     assert gate(after, "--ort-base=HEAD").case["accepted"]
-    assert "64.0x, paired" in project.ortperf("baselines", "diff").text
+    assert "64.0x, replayed" in project.ortperf("baselines", "diff").text
     project.ortperf("history", "--json=h.json")
     points = json.loads((project.root / "h.json").read_text())["cases"][0]["points"]
     assert [(point["ratio"], point["latency_ms"]) for point in points] == [(None, 1), (64, 64)]
@@ -60,7 +62,7 @@ def test_smaller_inputs_do_not_hide_a_slower_model(project, gate):
     project.model(2.0)
     ran = gate(8)
     assert (*ran.outcome, ran.case["ratio"]) == (*REGRESSED, 2)
-    assert ran.case["message"].startswith("Regressed with both sides on today's inputs")
+    assert ran.case["message"].startswith("Regressed with both versions on today's inputs")
     medians = {check["against"]: check["answer"] for check in ran.case["checks"] if check["metric"] == "median"}
     assert medians == {"old_side": "passed", "old_side_same_work": "failed"}
     gate(8, "--ort-update")

@@ -134,4 +134,4 @@ def test_a_report_in_which_nothing_changed_can_be_accepted(project, script):
     project.gate()
     project.gate("--ort-changed")
     ran = project.ortperf("baselines", "accept", project.outside / "report.json")
-    assert (ran.code, ran.text) == (0, "Wrote 0 records; 1 needed no change.\n")
+    assert (ran.code, ran.text) == (0, "No baseline needed a change.\n")

@@ -38,7 +38,7 @@ def test_a_changed_variable_is_replayed_on_a_machine_with_no_times(project, scri
     gate("--ort-update", **{name: new})
     assert len(project.record("test_it.py")["machines"]) == 1
     assert gate(**{name: new}).outcome == (0, "ok", "stored")
-    assert "+100.0%, paired" in project.ortperf("baselines", "diff").text
+    assert "+100.0%, replayed" in project.ortperf("baselines", "diff").text
 
 
 def test_a_variable_that_was_added_was_inherited_before(project, script, gate):

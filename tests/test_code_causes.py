@@ -86,5 +86,5 @@ def runs(*shapes, count=1):
     ],
 )
 def test_a_finding_in_words(reason, words):
-    text = describe_cause(why.Findings([why.Finding(reason, 2.0, 0.9)], adds_up=True))
-    assert words in text and text.endswith("(+2.00 ms, 90% of the slowdown)")
+    text = describe_cause(why.Findings([why.Finding(reason, 0.9)], adds_up=True))
+    assert words in text and text.endswith("(90% of the slowdown)")

@@ -99,7 +99,7 @@ def test_logits_for_every_position_fail_on_the_first_token(project):
     ran = project.gate("--ort-tolerance=50%")
     assert ran.outcome == REGRESSED and list(ran.cases) == list(recorded.cases)
     assert ran.case["comparisons"]["first_token"]["ratio"] > 2
-    assert "MatMul" in ran.case["message"].splitlines()[0] and "first_token +" in ran.case["message"].splitlines()[0]
+    assert "MatMul" in ran.case["message"].splitlines()[0] and "first_token ~" in ran.case["message"].splitlines()[0]
 
 
 def slower_in(script, feedback):
@@ -164,4 +164,4 @@ def test_a_shorter_prompt_hides_no_slowdown(project, script):
     script.factor = factor
     project.settings("option = { prompt_tokens = 8 }")
     ran = project.gate()
-    assert ran.outcome == REGRESSED and "both sides on today's prompt_tokens" in ran.case["message"]
+    assert ran.outcome == REGRESSED and "both versions on today's prompt_tokens" in ran.case["message"]

@@ -23,7 +23,7 @@ def explained(project):
         ran = project.gate("--ort-against=old.onnx", *flags)
         assert ran.outcome == (1, "regressed", "replay")
         first_line = ran.case["message"].splitlines()[0]
-        assert first_line in ran.text.split("= ortperf =")[1].splitlines()[2]
+        assert ran.text.count(first_line) == 1
         return first_line, ran.case["explanation"]
 
     return run
@@ -184,4 +184,4 @@ def test_added_layers_are_named_even_while_the_machine_drifts():
         return Profile(Path(), nodes, 0)
 
     differences = Differences(profile(40, [1, 1, 2, 2, 2, 1, 1, 2]), profile(44, [1, 1, 2, 2, 1, 1, 1, 2]))
-    assert describe_cause(differences.cause()).startswith("4 more MatMul nodes (40 -> 44, +0.15 ms)")
+    assert describe_cause(differences.cause()).startswith("4 more MatMul nodes (40 -> 44)")

@@ -38,7 +38,7 @@ def test_new_baselines_come_as_one_pull_request(repo, forge, service):
     assert repo.ortperf("baselines", "propose", report).refused("commit the baselines yourself")
     repo.setenv(**job_variables(repo, forge, service, on_pull_request=False))
     repo.gate("--ort-changed")
-    assert "up to date" in repo.ortperf("baselines", "propose", report).text and not forge.requests
+    assert "nothing to propose" in repo.ortperf("baselines", "propose", report).text and not forge.requests
     for cost in (0.5, 0.25):
         repo.git("restore", ".")
         repo.model(cost)

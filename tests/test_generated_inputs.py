@@ -208,7 +208,7 @@ def test_a_seed_gives_the_same_bytes_everywhere(graph, tmp_path):
 
 
 def test_a_shape_that_cannot_fit_is_refused_with_its_size(feed):
-    with pytest.raises(UsageError, match=r"1000000x1000000 takes 4\.0 TB"):
+    with pytest.raises(UsageError, match=r"1000000x1000000 takes 4\.00 TB"):
         feed(taking("float[a, b] x"), dims={"a": 10**6, "b": 10**6})
 
 

@@ -36,11 +36,11 @@ def test_external_data_is_in_the_digest_the_cache_and_git(project, script):
     project.commit()
     data = path.with_name("weights.data")
     data.write_bytes(data.read_bytes()[4:] + bytes(4))
-    assert "differs from the old side's" in project.pytest(*flags).case["message"]
+    assert "differs from the old version's" in project.pytest(*flags).case["message"]
     project.commit()
     project.clone()
     ran = project.pytest(*flags)
-    assert ran.outcome == REGRESSED and "differs from the old side's" in ran.case["message"]
+    assert ran.outcome == REGRESSED and "differs from the old version's" in ran.case["message"]
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_an_update_accepts_only_the_slowdown_that_it_saw(repo, script, authors_c
         assert "accept:  ortperf baselines accept" in ran.case["message"] and "--ort-update" not in ran.case["message"]
         assert repo.ortperf("baselines", "accept", repo.outside / "report.json").code == 0
         assert repo.gate("--ort-base=main").case["accepted"]
-        assert f"+{(on_the_runner - 1) * 100:.1f}%, paired" in repo.ortperf("baselines", "diff", "main").text
+        assert f"+{(on_the_runner - 1) * 100:.1f}%, replayed" in repo.ortperf("baselines", "diff", "main").text
 
 
 def test_an_update_that_compared_nothing_accepts_no_slowdown(repo):
@@ -127,7 +127,9 @@ def test_an_update_does_not_excuse_an_old_model_that_was_not_found(project, scri
     project.forget_cache()
     project.setenv(CI="true")
     ran = project.gate("--ort-base=HEAD~1")
-    assert ran.outcome == (1, "incomparable", "none") and "--ort-base=none" in ran.text and "To accept" not in ran.text
+    assert (
+        ran.outcome == (1, "incomparable", "none") and "--ort-base=none" in ran.text and "--ort-update" not in ran.text
+    )
     assert project.gate("--ort-base=none").code == 0
 
 
@@ -135,7 +137,7 @@ def test_different_work_on_a_branch_can_be_accepted(repo):
     repo.git("switch", "-c", "feature")
     repo.model(1.0, shape="batch, 8")
     ran = repo.gate("--ort-base=main")
-    assert ran.outcome == (1, "incomparable", "none") and "To accept" in ran.text
+    assert ran.outcome == (1, "incomparable", "none") and "accept:  " in ran.text
     repo.gate("--ort-update")
     assert repo.gate("--ort-base=main").code == 0
 
@@ -219,11 +221,11 @@ def test_reports_of_shards_and_machines_are_accepted_without_measuring(repo, scr
         shutil.copy(repo.outside / "report.json", repo.outside / f"shard {cpu} {model}.json")
     script.loads.clear()
     ran = repo.ortperf("baselines", "accept", *repo.outside.glob("shard*"))
-    assert (ran.code, script.loads) == (0, []) and "Wrote 2 records" in ran.text
+    assert (ran.code, script.loads) == (0, []) and "Updated 2 baselines" in ran.text
     assert [entry["class"]["cpu"] for entry in repo.record()["machines"]] == ["gpu runner", "runner"]
     assert repo.gate().outcome == (0, "ok", "stored")
     diff = repo.ortperf("baselines", "diff").text
-    assert "~ model.onnx[cpu-t1]  +50.0%, paired" in diff and "+ second.onnx[cpu-t1]" in diff
+    assert "~ model.onnx[cpu-t1]  +50.0%, replayed" in diff and "+ second.onnx[cpu-t1]" in diff
     assert repo.ortperf("baselines", "list").text.count("1.50 ms") == 2
 
 
@@ -243,7 +245,7 @@ def test_the_command_that_ci_prints_accepts_into_the_same_places(project, script
     project.model()
     project.setenv(CI="true")
     flags = ["--ort-baselines=perf/base", "--ort-store=kept", "--ort-json=out/r.json"]
-    command = project.gate(*flags, report=False).text.split("To accept: ortperf ")[1].split(" (")[0]
+    command = project.gate(*flags, report=False).text.split("accept:  ortperf ")[1].split(" (")[0]
     assert project.ortperf(*command.split()).code == 0
     assert project.gate(*flags, report=False).code == 0 and any(project.root.glob("kept/*/model"))
 
@@ -290,7 +292,7 @@ def test_prune_removes_only_what_is_gone_or_asked_for(project, script):
     project.pytest()
     project.tests(head + "def test_a(ortperf): ortperf()\ndef test_b(ortperf): ortperf()")
     project.pytest("-k", "test_a", "--ort-update")
-    assert "Would remove 1 record" in project.ortperf("baselines", "prune", "--dry-run").text
+    assert "Would remove 1 baseline" in project.ortperf("baselines", "prune", "--dry-run").text
     assert len(project.records("test_it.py")) == 3
     project.ortperf("baselines", "prune", "--match", "*test_b[cpu-*")
     assert list(project.records("test_it.py")) == ["test_it.py::test_a[cpu-t1]"]

@@ -53,9 +53,9 @@ def test_without_nvml_or_under_mig_unlike_gpus_share_no_stored_times(project, dr
 @pytest.mark.extended
 def test_an_exclusive_gpu_holds_one_side_at_a_time(project, driver, placed):
     project.model(0.5, "old.onnx")
-    assert "alone on the device" not in project.gate("--ort-against=old.onnx", *TRT).text
+    assert "used the device one after the other" not in project.gate("--ort-against=old.onnx", *TRT).text
     project.setenv(STAND_IN_MODE=3)
-    assert "alone on the device" in project.gate("--ort-against=old.onnx", *TRT).text
+    assert "used the device one after the other" in project.gate("--ort-against=old.onnx", *TRT).text
 
 
 def test_a_load_leaves_out_cudas_own_start(project, driver, monkeypatch):

@@ -1,6 +1,7 @@
 """Metrics beyond the median, budgets, and outputs."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def test_a_tail_is_gated_only_on_request_and_then_gets_more_calls(against, scrip
     script.factor = lambda load, call: 1.8 if load["cost"] > 1 and call % 37 == 20 else 1
     assert against().outcome == (0, "ok", "replay")
     ran = against("--ort-tolerance=p99=20%")
-    assert ran.outcome == REGRESSED and "p99 +80" in ran.case["message"]
+    assert ran.outcome == REGRESSED and re.search(r"p99 ~\S+ ms -> \S+ ms, \+80", ran.case["message"])
     assert ran.case["metrics"]["calls"] >= 500
 
 
@@ -35,7 +36,7 @@ def test_a_tail_is_not_reported_from_too_few_calls(project, script):
 
 def test_first_run_and_throughput(against, script):
     script.factor = lambda load, call: 5 if load["cost"] > 1 and call == 0 else 1
-    assert "first_run +400" in against("--ort-tolerance=first_run=50%").case["message"]
+    assert "first_run ~1.00 ms -> 5.00 ms, +400" in against("--ort-tolerance=first_run=50%").case["message"]
     script.factor = lambda load, call: 1
     script.replies[Serve] = lambda load: Served(500 if load["cost"] > 1 else 1000, [1])
     ran = against("--ort-tolerance=throughput=10%", "--ort-callers=3")
@@ -85,7 +86,7 @@ def test_a_faster_wrong_model_is_no_improvement(project, against):
     ran = against()
     assert (ran.case["verdict"], ran.case["metrics"]["outputs_difference"]) == ("improved", pytest.approx(0.1))
     ran = against("--ort-tolerance=outputs=1%")
-    assert ran.outcome == REGRESSED and "'y' differs from the old side's by 10%" in ran.case["message"]
+    assert ran.outcome == REGRESSED and "'y' differs from the old version's by 10%" in ran.case["message"]
 
 
 def test_a_gated_metric_that_cannot_be_compared_is_not_green(project, script):
@@ -100,14 +101,14 @@ def test_masked_logits_do_not_hide_the_other_outputs(project, script):
     for name, sign in (("old.onnx", 1), ("model.onnx", -1)):
         project.write(name, graphs.parsed(text, sign=np.float32(sign), mask=np.float32([0, 0, 0, -1e9])))
     ran = project.gate("--ort-against=old.onnx", "--ort-tolerance=outputs=1%")
-    assert ran.outcome == REGRESSED and "'y' differs from the old side's by 200%" in ran.case["message"]
+    assert ran.outcome == REGRESSED and "'y' differs from the old version's by 200%" in ran.case["message"]
 
 
 def test_a_large_change_in_a_metric_that_is_not_gated_is_said(project, against, script):
-    assert not any("changed by" in note for note in against().case["notes"])
+    assert not any("changed a lot" in note for note in against().case["notes"])
     script.load_ms = lambda load: 735.0 if load["cost"] > 1 else 5.0
     ran = against()
-    assert ran.outcome == (0, "ok", "replay") and "load changed by 147.0x" in ran.text
+    assert ran.outcome == (0, "ok", "replay") and re.search(r"load changed a lot: ~?\S+ ms -> \S+ ms, 147.0x", ran.text)
 
 
 def test_a_large_change_against_stored_times_is_said_too(project, script):
@@ -115,7 +116,7 @@ def test_a_large_change_against_stored_times_is_said_too(project, script):
     project.gate()
     script.load_ms = lambda load: 735.0
     ran = project.gate()
-    assert ran.outcome == (0, "ok", "stored") and "load changed by 147.0x" in ran.text
+    assert ran.outcome == (0, "ok", "stored") and re.search(r"load changed a lot: ~?\S+ ms -> \S+ ms, 147.0x", ran.text)
 
 
 def answers(ran):

@@ -78,7 +78,7 @@ def test_a_printed_command_gives_the_shell_the_same_words():
     assert subprocess.check_output(["bash", "-c", command], timeout=30).decode() == "|".join(words) + "|"
 
 
-@pytest.mark.parametrize(("kept", "said"), [(2.0, "kept our record"), (3.0, "kept their record")])
+@pytest.mark.parametrize(("kept", "said"), [(2.0, "kept our baseline"), (3.0, "kept their baseline")])
 def test_merging_says_whose_record_was_dropped(repo, kept, said):
     for branch, cost in (("theirs", 3.0), ("ours", 2.0)):
         repo.git("switch", "-c", branch, "main")

@@ -164,7 +164,12 @@ def test_sides_that_do_not_fit_together_take_turns_alone(project, script, placed
     monkeypatch.setattr(Worker, "send", crowded)
     project.model(0.5, "new.onnx")
     ran = project.pytest("--ort-model=new.onnx", "--ort-against=model.onnx", "--ort-eps=trt", "--ort-threads=1")
-    assert (*ran.outcome, ran.case["ratio"]) == (0, "improved", "replay", 0.5) and "alone on the device" in ran.text
+    assert (*ran.outcome, ran.case["ratio"]) == (
+        0,
+        "improved",
+        "replay",
+        0.5,
+    ) and "used the device one after the other" in ran.text
 
 
 def test_settings_that_do_nothing_are_pointed_out(project, script):

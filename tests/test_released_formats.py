@@ -26,7 +26,8 @@ def test_files_written_by_format_1_open_whole(project):
     stored = json.loads((FORMAT_1 / "report.json").read_text())
     with_later_fields = stored | {
         "cases": [
-            case | {"checks": [], "sessions": None, "feeds": [], "report_only": False} for case in stored["cases"]
+            case | {"checks": [], "sessions": None, "feeds": [], "report_only": False, "readings": []}
+            for case in stored["cases"]
         ],
         "weakened": [],
     }

@@ -20,9 +20,9 @@ def test_moving_a_model_does_not_escape_the_gate(repo, how):
     repo.clone()
     flags = [f"--ort-model={name}", "--ort-threads=1"]
     ran = repo.pytest(*flags)
-    assert (ran.outcome, ran.report["not_run"]) == (REGRESSED, []) and "outlived" not in ran.text
-    assert "Removed 0 records" in repo.ortperf("baselines", "prune").text
-    assert "outlived" in repo.pytest(*flags, "--ort-update").text
+    assert (ran.outcome, ran.report["not_run"]) == (REGRESSED, []) and "is gone; see" not in ran.text
+    assert "Removed 0 baselines" in repo.ortperf("baselines", "prune").text
+    assert "is gone; see" in repo.pytest(*flags, "--ort-update").text
     assert "- model.onnx[cpu-t1]" in repo.ortperf("baselines", "prune").text
     assert [path.name for path in repo.root.glob("baselines/**/*.json")] == [f"{name}.json"]
     assert list(repo.records(name)) == [f"{name}[cpu-t1]"]

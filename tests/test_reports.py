@@ -14,14 +14,14 @@ from tests.reports import HOSTILE, document
 def test_names_stay_text_in_markdown():
     rendered = MarkdownIt("commonmark").enable("table").render(markdown.render(document(name=HOSTILE)))
     assert "<img" not in rendered and "<a " not in rendered
-    assert rendered.count("<td") == 5 and "<strong>regressed</strong></td>" in rendered
+    assert rendered.count("<td") == 2 and "<strong>regressed</strong></td>" in rendered
 
 
 def test_markdown_is_worst_first_and_fits_a_comment():
     report = document(3000)
     report.cases[17] = replace(report.cases[17], verdict=Verdict.REGRESSED, accepted=True)
     text = markdown.render(report)
-    rows = [line for line in text.splitlines() if line.startswith("| `")]
+    rows = [line for line in text.splitlines() if line.startswith("| ") and "onnx" in line]
     assert len(text.encode()) <= 65_536 and "Left out for size" in text
     assert "model4.onnx[cpu-t2]" in rows[0] and "accepted" in rows[0]
     assert "model749.onnx[cpu-t8]" in rows[1]

@@ -85,7 +85,7 @@ def test_the_gain_is_also_given_over_the_projects_settings(project, script):
 def test_throughput_is_compared_at_the_same_number_of_callers(project, script):
     project.model()
     text = project.ortperf("tune", "model.onnx", *NARROW, "--objective=throughput", "--callers=2").text
-    assert re.search(r"throughput [+-]0.0% .*with 2 callers on both sides", text), text
+    assert re.search(r"throughput [+-]0.0% .*with 2 callers for each", text), text
 
 
 def test_num_threads_bounds_the_search(project, script, monkeypatch):

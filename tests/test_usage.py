@@ -61,7 +61,7 @@ def test_a_changed_branch_that_no_feed_reaches_is_named(project, script):
     project.write("old.onnx", branching(condition="positive", inputs="float unused"))
     project.write("model.onnx", branching(1.001, 16, condition="positive", inputs="float unused"))
     ran = project.gate("--ort-against=old.onnx")
-    assert ran.outcome == OK and "The else branch of the If node 'pick' changed, and no feed reached it" in ran.text
+    assert ran.outcome == OK and "The else branch of the If node 'pick' changed, and no input reached it" in ran.text
     np.savez(project.root / "below.npz", x=-ones(64, 96))
     assert "no feed reached" not in project.gate("--ort-against=old.onnx", "--ort-inputs=below.npz").text
 
@@ -94,7 +94,7 @@ def test_one_slow_shape_fails_though_the_total_hides_it(project, shapes):
     reports = [project.outside / name for name in ("r.md", "r.html")]
     ran = shapes(2, f"--ort-markdown={reports[0]}", f"--ort-html={reports[1]}")
     assert ran.outcome == REGRESSED and ran.case["comparisons"]["median"]["verdict"] == "ok"
-    assert "latency with x 1x4 +100" in ran.case["message"]
+    assert "latency with x 1x4 ~1.00 ms -> 2.00 ms, +100" in ran.case["message"]
     found = [(feed["feed"], round(feed["ratio"], 2), feed["verdict"]) for feed in ran.case["feeds"]]
     assert sorted(found) == [("x 1x4", 2, "regressed"), ("x 49x4", 1, "ok"), ("x 50x4", 1, "ok")]
     assert all("x 1x4: +100" in text for text in (ran.text, *(path.read_text() for path in reports)))
@@ -183,7 +183,7 @@ def test_a_percentile_that_there_is_no_time_for_is_undecided(project, script, li
     project.model(300, "old.onnx")
     project.model(300.1)
     ran = project.gate("--ort-against=old.onnx", "--ort-max-time=10", limit)
-    assert ran.outcome == (0, "inconclusive", "replay") and "--ort-max-time leaves too few" in ran.case["message"]
+    assert ran.outcome == (0, "inconclusive", "replay") and "there was no time for them" in ran.case["message"]
     assert script.seconds < 20
 
 

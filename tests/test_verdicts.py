@@ -54,7 +54,7 @@ def test_a_slowdown_at_the_limit_is_inconclusive(recorded):
     recorded.model(1.05)
     ran = recorded.gate("--ort-max-time=2")
     assert ran.outcome == (0, "inconclusive", "replay")
-    assert "smallest change" in ran.case["message"]
+    assert "only a change beyond +6" in ran.case["message"]
     assert recorded.gate("--ort-max-time=2", "--ort-strict").outcome == (1, "inconclusive", "replay")
 
 
@@ -141,7 +141,7 @@ def test_an_unchanged_model_that_beats_its_stored_times_says_to_record_them_agai
     script.factor = lambda load, call: 0.6
     ran = recorded.gate()
     assert ran.outcome == (0, "improved", "stored")
-    assert "--ort-update records them again" in ran.text
+    assert "--ort-update records new times" in ran.text
     assert "records them again" not in recorded.gate("--ort-update").text
     ran = recorded.gate()
     assert (*ran.outcome, ran.case["ratio"]) == (0, "ok", "stored", 1)
@@ -333,7 +333,7 @@ def test_an_improvement_that_is_not_recorded_is_pointed_out(recorded):
 def test_the_summary_counts_baselined_cases_that_did_not_run(recorded):
     ran = recorded.pytest("--ort-model=model.onnx", "--ort-threads=default")
     assert ran.report["not_run"] == ["model.onnx[cpu-t1]"]
-    assert "1 baselined case didn't run" in ran.text
+    assert "1 case with a baseline didn't run" in ran.text
 
 
 def test_each_run_is_read_against_the_references_once(recorded, script):

@@ -30,7 +30,7 @@ def test_local_workers_measure_and_the_controller_writes(project):
         def test_it(ortperf): ortperf()
     """)
     ran = project.pytest("-n2", SAFE[0], "--benchmark-json=b.json", separately=True, report=False)
-    assert ran.code == 0 and "3 new. Wrote 3 records" in ran.text and "benchmark: 3 tests" in ran.text
+    assert ran.code == 0 and "3 new. Updated 3 baselines" in ran.text and "benchmark: 3 tests" in ran.text
     project.write("model.onnx", graphs.layers(30))
     ran = project.pytest("-n2", SAFE[0], separately=True)
     assert (ran.code, {(case["verdict"], case["method"]) for case in ran.cases.values()}) == (

@@ -24,12 +24,12 @@ from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import files
 
 _CHOICES = {
-    Choice.OURS: "kept our record, which matches the work tree, and dropped theirs.",
-    Choice.THEIRS: "kept their record, which matches the work tree, and dropped ours.",
-    Choice.BOTH_MATCH: "kept our record and dropped theirs, which has other inputs or settings.",
-    Choice.NEITHER_MATCHES: "kept our record and dropped theirs. Neither matches the work tree, so a run replays it.",
-    Choice.OURS_OVER_DELETION: "kept our changed record, which their side had removed.",
-    Choice.THEIRS_OVER_DELETION: "kept their changed record, which our side had removed.",
+    Choice.OURS: "kept our baseline, which matches the work tree, and dropped theirs.",
+    Choice.THEIRS: "kept their baseline, which matches the work tree, and dropped ours.",
+    Choice.BOTH_MATCH: "kept our baseline and dropped theirs, which has other inputs or settings.",
+    Choice.NEITHER_MATCHES: "kept our baseline and dropped theirs. Neither matches the work tree, so a run replays it.",
+    Choice.OURS_OVER_DELETION: "kept our changed baseline, which their branch had removed.",
+    Choice.THEIRS_OVER_DELETION: "kept their changed baseline, which our branch had removed.",
 }
 
 
@@ -37,12 +37,12 @@ def define(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     made = {}
     for name, run, text in (
-        ("list", _list, "show every record"),
+        ("list", _list, "show every baseline"),
         ("diff", _diff, "show what changed since a git ref"),
         ("accept", _accept, "make the results in JSON reports the baseline, without measuring again"),
         ("propose", _propose, "in CI, accept JSON reports, and open a pull request with the new baselines"),
         ("merge", _merge, "resolve git conflicts in baseline files"),
-        ("prune", _prune, "remove records whose model or test is gone"),
+        ("prune", _prune, "remove baselines whose model or test is gone"),
     ):
         made[name] = actions.add_parser(name, help=text, description=text)
         add_flags(made[name], "baselines")
@@ -102,7 +102,7 @@ def _diff(project: Project, arguments: argparse.Namespace) -> None:
     say("\n".join(lines) or f"No baseline has changed since {arguments.ref}.")
 
 
-def _accept(project: Project, arguments: argparse.Namespace) -> int:
+def _accept(project: Project, arguments: argparse.Namespace, advice: str = " Commit the change.") -> int:
     folder = project.baselines.folder
     by_file: dict[str, list[tuple[str, Record]]] = {}
     first: dict[str, Record] = {}
@@ -130,10 +130,7 @@ def _accept(project: Project, arguments: argparse.Namespace) -> int:
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     for note in project.baselines.kept_from_git(by_file):
         say(f"note: {describe_note(note)}")
-    say(
-        f"Wrote {counted(len(changed), 'record')}; {len(first) - len(changed) + unchanged} needed no change."
-        + " Commit them." * bool(changed)
-    )
+    say(f"Updated {counted(len(changed), 'baseline')}.{advice}" if changed else "No baseline needed a change.")
     return int(left_out > 0)
 
 
@@ -147,9 +144,9 @@ def _propose(project: Project, arguments: argparse.Namespace) -> None:
             "propose runs in a job for a push on GitHub or GitLab. Elsewhere, commit the baselines yourself."
         )
     project.repository.check_readable("propose")
-    _accept(project, arguments)
+    _accept(project, arguments, advice="")
     if (commit := proposals.commit_of(project.repository, _folder_in_git(project))) is None:
-        say("The baselines are up to date.")
+        say("There is nothing to propose.")
         return
     try:
         say(f"Proposed the new baselines: {proposals.propose(project.repository, commit, forge)}")
@@ -198,7 +195,7 @@ def _prune(project: Project, arguments: argparse.Namespace) -> None:
             if fnmatch.fnmatchcase(case_id, pattern.replace("[", "[[]"))
         }
         if not matches:
-            raise UsageError(f"--match {pattern} matches no record. See `ortperf baselines list`.")
+            raise UsageError(f"--match {pattern} matches no baseline. See `ortperf baselines list`.")
         to_remove |= matches
     for name in () if arguments.dry_run else set(to_remove.values()):
         project.baselines.folder.rewrite(name, lambda text: {case_id: None for case_id in text if case_id in to_remove})
@@ -206,7 +203,7 @@ def _prune(project: Project, arguments: argparse.Namespace) -> None:
         "\n".join(
             [
                 *(f"- {case_id}" for case_id in sorted(to_remove)),
-                f"{'Would remove' if arguments.dry_run else 'Removed'} {counted(len(to_remove), 'record')}.",
+                f"{'Would remove' if arguments.dry_run else 'Removed'} {counted(len(to_remove), 'baseline')}.",
             ]
         )
     )

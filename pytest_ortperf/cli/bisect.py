@@ -20,8 +20,10 @@ from pytest_ortperf.gate.bisection import Step, bisect
 from pytest_ortperf.gate.cases import Comparison, compare
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.project import Project
+from pytest_ortperf.gate.record import figures_of
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
 from pytest_ortperf.report.changes import describe_changes
+from pytest_ortperf.report.figures import DERIVED, label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
 from pytest_ortperf.targets.code.finding import is_a_test_id
 from pytest_ortperf.targets.target import Comparable
@@ -97,7 +99,7 @@ class _Bisection:
             say(f"Or one of those that couldn't be run: {', '.join(version.label for version in culprit.skipped)}")
         if not self._step(found).has_regressed:
             say("That step alone is within the tolerance: the slowdown built up over several.")
-        rows = [("changed", describe_changes(found.plan.changes))]
+        rows = [(label_of(metric), self._before_and_after(found)), ("changed", describe_changes(found.plan.changes))]
         if metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
             explanation = explain(target, key, found.plan, found.judgement, found.old_sides, found.seconds)
             cause = describe_cause(explanation.cause) if explanation.cause else ""
@@ -136,6 +138,14 @@ class _Bisection:
             case OutputDifference(_, amount):
                 return Step(1 + min(amount, _ANY), has_regressed)
         raise OrtperfError(f"{self._metric} can't be measured here. Bisect another metric.")
+
+    def _before_and_after(self, found: Comparison) -> str:
+        ratio = self._answer(found).found
+        after = figures_of(found.plan, found.gathering.evidence).get(self._metric)
+        if not (after and isinstance(ratio, Ratio)):
+            return ""
+        show = self._metric.show
+        return f"{DERIVED}{show(after / ratio.value)} -> {show(after)} (the old figure is derived)"
 
     def _figure(self, found: Comparison) -> str:
         figure = self._answer(found).found

@@ -12,7 +12,8 @@ from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.gate import history
 from pytest_ortperf.gate.history import Version
 from pytest_ortperf.report import document
-from pytest_ortperf.report.history import series_json, series_text
+from pytest_ortperf.report.figures import DERIVED
+from pytest_ortperf.report.history import is_derived, series_json, series_text
 from pytest_ortperf.report.writers import write_text
 
 
@@ -68,6 +69,8 @@ def _run(arguments: argparse.Namespace) -> None:
         )
     series = {case_id: points for case_id in wanted if (points := history.chain(versions[case_id]))}
     say("\n\n".join(series_text(case_id, points) for case_id, points in series.items()))
+    if any(is_derived(point) for points in series.values() for point in points):
+        say(f"\n{DERIVED} marks a time that is derived from the latest one and the measured changes.")
     if arguments.json:
         write_text(
             arguments.json,

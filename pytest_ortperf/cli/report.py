@@ -26,5 +26,5 @@ def _run(arguments: argparse.Namespace) -> None:
     for kind, path in wanted.items():
         write_report(kind, report, path)
     if not wanted:
-        lines = [text for text, _ in terminal.summary(report, verbose=True, whole_messages=True)]
+        lines = [text for text, _ in terminal.summary(report, verbose=True)]
         say("\n".join([*lines, f"{phrases.tally(report.cases)}. {phrases.coverage(report.cases)}."]))

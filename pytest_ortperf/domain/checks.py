@@ -135,6 +135,7 @@ class FeedRatio(NamedTuple):
     label: str
     ratio: Ratio
     state: "State"
+    new_ms: float | None = None
 
 
 class State(StrEnum):

@@ -105,7 +105,6 @@ Reason = (BuiltInTheCall | BuildSlower | RunsMoreOften | OtherModelsRun | ModelD
 
 class Finding(Struct, frozen=True):
     reason: Reason
-    delta_ms: float
     share: float
     """Of all the time that a call has gained."""
     packages: Sequence[PackageChanged] = ()

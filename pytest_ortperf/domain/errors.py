@@ -55,6 +55,10 @@ class ModelNotFound(Unobtainable):
     pass
 
 
+class ModelNotInTheStore(ModelNotFound):
+    """The project has a store, and neither that nor any other place holds it."""
+
+
 class ModelUnreachable(ModelNotFound):
     """A place that may hold it couldn't be searched. The text says why, and what to do."""
 

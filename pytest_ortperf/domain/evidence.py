@@ -83,6 +83,8 @@ class PairScore(NamedTuple):
     """Each shape and each branch by itself, under its label."""
     decoding: Mapping[Metric, "PairScore"] = {}
     """A decoder's prompt and its steps. Their scores are of times, so that of `tokens` is the rate's inverse."""
+    new_ms: float | None = None
+    """The new side's median call. It is reported for a feed, which no run alone times by itself."""
 
 
 class OutputDifference(NamedTuple):

@@ -65,7 +65,7 @@ class _Unit(NamedTuple):
 
 _TIME = _Unit("_ms", units.parse_ms, units.format_ms)
 _BYTES = _Unit("_bytes", units.parse_bytes, units.format_bytes)
-_RATE = _Unit("_per_s", units.parse_rate, "{:,.1f}/s".format)
+_RATE = _Unit("_per_s", units.parse_rate, units.format_rate)
 _DIFFERENCE = _Unit("_difference", units.parse_fraction, units.format_fraction)
 _PERCENT = _Unit("_percent", units.parse_count, "{:.0f}%".format)
 _COUNT = _Unit("", units.parse_count, "{:,.0f}".format)

@@ -49,7 +49,6 @@ class NodeReshaped(Struct, frozen=True):
     end: Literal["input", "output"]
     old: Tensor
     new: Tensor
-    delta_ms: float
     others: int
     """How many more nodes changed with it."""
 
@@ -58,7 +57,6 @@ class NodesAdded(Struct, frozen=True):
     op: str
     old_count: int
     new_count: int
-    delta_ms: float
 
 
 class MoreRuns(Struct, frozen=True):
@@ -66,7 +64,6 @@ class MoreRuns(Struct, frozen=True):
     inside: str | None
     old_runs: float
     new_runs: float
-    delta_ms: float
 
 
 class OperatorSlower(Struct, frozen=True):
@@ -74,7 +71,6 @@ class OperatorSlower(Struct, frozen=True):
     name: str | None
     """Set when one node accounts for most of it."""
     ratio: float
-    delta_ms: float
     suspects: Sequence[Change]
     """What changed besides the graph."""
 

@@ -171,6 +171,9 @@ class LargeChange(Note, frozen=True):
 
     metric: Metric
     ratio: Ratio
+    before: float | None
+    """None after a replay, which measures the ratio."""
+    after: float
 
 
 class NodesMoved(Note, frozen=True):

@@ -117,7 +117,7 @@ class RecipeRecord(Document, frozen=True):
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.code is None):
-            raise ValueError("A recipe needs either a model or code")
+            raise ValueError("A baseline needs either a model or code")
 
     @property
     def digest(self) -> str:

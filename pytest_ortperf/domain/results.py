@@ -12,6 +12,9 @@ from pytest_ortperf.domain.records import Figure, Positive, Record
 from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
+LARGEST_DIFFERENCE = 1e9
+"""Stands for outputs that are missing or of another shape, since JSON has no infinity."""
+
 
 class _Reported(Document, frozen=True, kw_only=True):
     """Programs read reports, so every field is always there."""
@@ -47,6 +50,26 @@ class CheckResult(_Reported, frozen=True, kw_only=True):
     limit: float
     answer: str
     reason: str | None = None
+
+
+class Reading(_Reported, frozen=True, kw_only=True):
+    """The figures behind one check, in its metric's unit. `after / before` is `ratio`."""
+
+    metric: str
+    against: str
+    limit: float | None = None
+    decides: bool = False
+    """The case's verdict comes from this check."""
+    before: Positive | None = None
+    after: Figure | None = None
+    derived: bool = False
+    """`before` was not measured as such: it is `after / ratio`."""
+    ratio: Positive | None = None
+    low: Positive | None = None
+    high: Positive | None = None
+    feed: str | None = None
+    runs: int = 1
+    """`after` is the best of this many runs."""
 
 
 class ExplanationResult(_Reported, frozen=True, kw_only=True):
@@ -87,6 +110,7 @@ class CaseResult(_Reported, frozen=True, kw_only=True):
     notes: list[str] = []
     changes: list[str] = []
     checks: list[CheckResult] = []
+    readings: list[Reading] = []
     model: str | None = None
     threads: str = "default"
     thread_count: int | None = None

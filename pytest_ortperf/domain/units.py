@@ -100,17 +100,27 @@ def time_unit(ms: float) -> tuple[str, float]:
     return ("ms", 1.0) if ms < 1e4 else ("s", 1e-3)
 
 
+def _with_three_digits(value: float, least_decimals: int) -> str:
+    """With fewer, an old and a new figure would visibly disagree with the change that is printed beside them."""
+    decimals = 3 if 0 < abs(value) < 1 else 2 if abs(value) < 10 else 1 if abs(value) < 100 else 0
+    return f"{value:,.{max(decimals, least_decimals)}f}"
+
+
 def format_ms(ms: float, like: float | None = None) -> str:
     """`like` picks the unit, so that a table can keep to one."""
     unit, scale = time_unit(abs(ms) if like is None else like)
-    return f"{ms * scale:,.2f} {unit}"
+    return f"{_with_three_digits(ms * scale, 2)} {unit}"
 
 
 def format_bytes(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
-            return f"{size / scale:,.1f} {unit}"
+            return f"{_with_three_digits(size / scale, 0)} {unit}"
     return f"{size:.0f} B"
+
+
+def format_rate(per_second: float) -> str:
+    return f"{_with_three_digits(per_second, 1)}/s"
 
 
 def format_fraction(fraction: float) -> str:
@@ -119,6 +129,8 @@ def format_fraction(fraction: float) -> str:
 
 def format_change(ratio: float, low: float | None = None, high: float | None = None) -> str:
     """`+12.4% [+9.1, +15.8]`, or a factor where a percentage would be hard to read."""
+    if low == high:  # a size is exact
+        low = high = None
     if ratio >= 10:
         return f"{ratio:,.1f}x" + ("" if low is None or high is None else f" [{low:,.1f}, {high:,.1f}]")
     interval = "" if low is None or high is None else f" [{(low - 1) * 100:+.1f}, {(high - 1) * 100:+.1f}]"

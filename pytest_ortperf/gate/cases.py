@@ -75,6 +75,11 @@ class Conclusion:
     former_id: str | None = None
     outputs: dict[str, Any] | None = None
 
+    @property
+    def is_updating(self) -> bool:
+        """Then advice to update the baseline would be idle."""
+        return self.policy.update or self.outcome.write
+
 
 def run_case(project: Project, job: Job) -> Conclusion:
     """The case has been admitted. Raises OrtperfError if it can't be measured."""

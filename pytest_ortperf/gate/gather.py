@@ -91,7 +91,7 @@ class Gathering:
         try:
             inspection = old.inspect(machine)
         except WorkerError as error:
-            raise OldSideFailed(f"the old side doesn't run here ({error})") from None
+            raise OldSideFailed(f"the old version doesn't run here ({error})") from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
         # Two pairs always run, and each replay has an equal share of the time.
         replays = 2 if self._plan.checks_against(Against.SAME_WORK) else 1
@@ -111,10 +111,10 @@ class Gathering:
                         evidence.notes += _slower_in_turns(pair, replay, evidence.runs[0])
                 pairs.parts.settled = replay_rule.settled_parts(self._plan.checks_against(against), replay.pairs)
                 so_far = replay_rule.ratios(replay.pairs)[Metric.MEDIAN].value
-                machine.progress(f"replaying, pair {len(replay.pairs) + 1}: {format_change(so_far)}")
+                machine.progress(f"comparing old and new, run {len(replay.pairs) + 1}: {format_change(so_far)} so far")
         except WorkerError as error:
             if error.subject is old:
-                raise OldSideFailed(f"the old side doesn't run here ({error})") from None
+                raise OldSideFailed(f"the old version doesn't run here ({error})") from None
             raise
         replay.parts = pairs.parts.labels
         evidence.notes += pairs.parts.failures

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain import notes as note
 from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
-from pytest_ortperf.domain.evidence import Evidence, PairScore
+from pytest_ortperf.domain.evidence import Evidence, PairScore, best_of
 from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineEntry
@@ -42,7 +42,7 @@ def notes(
     for against, by_metric in list(ratios.items())[:1]:
         for metric, ratio in _large_changes(plan, evidence, against, by_metric):
             if metric not in gated and not _follows_latency(metric, ratio, by_metric[Metric.MEDIAN]):
-                yield note.LargeChange(metric, ratio)
+                yield from _large_change(metric, ratio, plan, evidence)
     old_placement = exact.old_placement(plan, evidence, Against.OLD_SIDE)
     if Metric.PLACEMENT not in gated and old_placement and evidence.placement:
         moved = moved_to_cpu(old_placement, evidence.placement)
@@ -56,6 +56,12 @@ def _about_stored_times(plan: Plan, evidence: Evidence, verdict: Verdict) -> Ite
         yield note.FasterThanStored()
     if stored.slowed_only_with_the_machine(plan, evidence) and plan.stored and plan.stored.reference:
         yield note.AllowedForTheMachine(references_use_onnxruntime=plan.stored.reference.library is None)
+
+
+def _large_change(metric: Metric, ratio: Ratio, plan: Plan, evidence: Evidence) -> Iterator[note.Note]:
+    if after := plan.size_bytes if metric is Metric.SIZE else best_of(evidence.runs, metric):
+        is_exact = metric is Metric.SIZE or plan.method is Method.STORED
+        yield note.LargeChange(metric, ratio, after / ratio.value if is_exact else None, after)
 
 
 def _factor(ratio: float) -> float:

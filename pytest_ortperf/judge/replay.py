@@ -1,6 +1,7 @@
 """Judging a replay, from the scores of its pairs. docs/method.md explains the rule."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 from pytest_ortperf.domain.checks import (
@@ -107,10 +108,17 @@ def feed_ratios(pairs: Sequence[PairScore], tolerance: float) -> list[FeedRatio]
     feeds, limit = _by_feed(pairs), math.log1p(tolerance)
     confidence = 1 - _CHANCE_FOR_ALL_FEEDS / max(1, len(feeds))
     found = [
-        FeedRatio(label, _ratio(Metric.MEDIAN, own), _state_when_noisy(Metric.MEDIAN, own, limit, confidence))
+        FeedRatio(
+            label, _ratio(Metric.MEDIAN, own), _state_when_noisy(Metric.MEDIAN, own, limit, confidence), _new_ms(own)
+        )
         for label, own in feeds.items()
     ]
     return sorted(found, key=lambda one: (one.state is not State.FAILED, one.state is State.PASSED, -one.ratio.value))
+
+
+def _new_ms(pairs: Sequence[PairScore]) -> float | None:
+    times = [pair.new_ms for pair in pairs if pair.new_ms]
+    return statistics.median(times) if times else None
 
 
 def _ratio(metric: Metric, pairs: Sequence[PairScore]) -> Ratio:

@@ -77,8 +77,8 @@ class Parts:
             if errors:
                 self._drop(label, errors)
             else:
-                ratio = runs[self._new].parts_ms[label] / runs[self._old].parts_ms[label]
-                yield parts[self._new], PairScore({Metric.MEDIAN: math.log(ratio)})
+                old_ms, new_ms = (runs[subject].parts_ms[label] for subject in (self._old, self._new))
+                yield parts[self._new], PairScore({Metric.MEDIAN: math.log(new_ms / old_ms)}, new_ms=new_ms)
 
     def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
         if self._old not in errors:

@@ -136,9 +136,11 @@ def score(old: Sample, new: Sample, new_began: bool, gated: Collection[Metric] =
     for metric in old.figures.keys() & new.figures.keys():
         floor = LEAST_MEMORY if metric in MEMORIES else 0
         log_ratios[metric] = math.log(max(new.figures[metric], floor) / max(old.figures[metric], floor))
+    new_ms = quantile(new.warm_times_ns(), 0.5) / 1e6
     if new.is_crowded:
-        return PairScore(log_ratios | {Metric.MEDIAN: log_ratios[Metric.MEAN]}, 2 * _CROWDED_ERROR, _CROWDED_ERROR)
-    return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5)
+        by_means = log_ratios | {Metric.MEDIAN: log_ratios[Metric.MEAN]}
+        return PairScore(by_means, 2 * _CROWDED_ERROR, _CROWDED_ERROR, new_ms=new_ms)
+    return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5, new_ms=new_ms)
 
 
 def by_label(old: Sample, new: Sample, new_began: bool, labels: Sequence[str]) -> dict[str, PairScore]:

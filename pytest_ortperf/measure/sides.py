@@ -214,7 +214,9 @@ class Side:
                 yield
             except Refusal as refusal:
                 if refusal.is_os_error:
-                    raise WorkerError(f"The worker can't write its files: {refusal}. Make room in TMPDIR.") from None
+                    raise WorkerError(
+                        f"The measured process can't write its files: {refusal}. Make room in TMPDIR."
+                    ) from None
                 raise RunError(f"The model failed on its inputs: {refusal}") from None
 
     @contextlib.contextmanager

@@ -9,10 +9,12 @@ from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY, ModelItem
 
+_TAKING_PATHS = ("model", "against", "inputs", "baselines", "store")
+
 
 def rerun(item: pytest.Item, settings: Settings) -> str:
     """Runs this item's case, and no other."""
-    flags = arguments.typed_flags(item.config, ("update", "case", *REPORTS))
+    flags = [_portable(flag, settings) for flag in arguments.typed_flags(item.config, ("update", "case", *REPORTS))]
     only_this = f"--ort-case={item.stash[IDENTITY].id}"
     if isinstance(item, ModelItem):
         return shell_command(["pytest", *(flag for flag in flags if flag != "--ort-code"), only_this])
@@ -21,20 +23,40 @@ def rerun(item: pytest.Item, settings: Settings) -> str:
     return shell_command(["pytest", test, *flags, *([only_this] if settings.flag_axes.models else [])])
 
 
-def accept_report(config: pytest.Config, settings: Settings) -> str:
-    """Records what this very run measured."""
-    report, given = settings.reports.get("json"), arguments.given_flags(config)
-    places = [f"--{name}={given[name]}" for name in ("baselines", "store") if name in given]
-    typed = _typed_path(report, settings) if report else "REPORT.json"
-    source = "with this job's report" if report else "with a report from --ort-json=REPORT.json"
-    return f"{shell_command(['ortperf', 'baselines', 'accept', typed, *places])} ({source})"
+def accept_report(config: pytest.Config, settings: Settings) -> str | None:
+    """Records what this very run measured. None if the run writes no JSON report."""
+    if (report := settings.reports.get("json")) is None:
+        return None
+    given = arguments.given_flags(config)
+    places = [_portable(f"--{name}={given[name]}", settings) for name in ("baselines", "store") if name in given]
+    typed = _typed_path(report, settings)
+    return f"{shell_command(['ortperf', 'baselines', 'accept', typed, *places])} (with this job's report)"
 
 
 def accept(command: str, config: pytest.Config, settings: Settings, in_ci: bool) -> str:
     """`command` runs the cases that are to be accepted."""
+    update = f"{command} --ort-update"
     if not in_ci:
-        return f"{command} --ort-update"
-    return f"{accept_report(config, settings)}, or {command} --ort-update; then commit the baseline"
+        return update
+    return f"{', or '.join(filter(None, [accept_report(config, settings), update]))}; then commit the baseline"
+
+
+def accept_this_run(config: pytest.Config, settings: Settings) -> str:
+    """For a slowdown that the author's own machine doesn't show, so that an update there can't record it."""
+    command = accept_report(config, settings)
+    without_one = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
+    return f"{command or without_one}; then commit the baseline"
+
+
+def _portable(flag: str, settings: Settings) -> str:
+    """With a path inside the working folder made relative, so that the command works in another clone."""
+    name, _, value = flag.partition("=")
+    is_a_path = name.removeprefix("--").removeprefix("ort-") in _TAKING_PATHS and Path(value).is_absolute()
+    return (
+        f"{name}={_typed_path(Path(value), settings)}"
+        if is_a_path and Path(value).is_relative_to(settings.working_folder)
+        else flag
+    )
 
 
 def _typed_path(path: Path, settings: Settings) -> str:

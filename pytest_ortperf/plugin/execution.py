@@ -40,6 +40,8 @@ class SentResult(Document, frozen=True):
     """The id of the record that judged it, if that is another."""
     lacks_required_cores: bool = False
     """It was skipped for want of cores, and --ort-require-eps names its provider."""
+    is_the_tests_fault: bool = False
+    """The test itself failed, so what pytest prints for it is not the case's message."""
     samples_ns: list[int] = []
     name: str = ""
     group: str | None = None
@@ -84,7 +86,7 @@ class Execution:
         return Commands(
             rerun,
             commands.accept(rerun, config, settings, self._state.project.in_ci),
-            f"{commands.accept_report(config, settings)}; then commit the baseline",
+            commands.accept_this_run(config, settings),
         )
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
@@ -204,11 +206,13 @@ class Execution:
 
     def _final_result(self, item: pytest.Item) -> SentResult | None:
         sent, fault = item.stash.get(RESULT, None), item.stash.get(_TEST_FAULT, None)
+        if sent and sent.case.verdict is Verdict.ERROR and _ENDING in item.stash:
+            sent = replace(sent, is_the_tests_fault=True)
         if fault is None:
             return sent  # which is None under --setup-only
         if sent is None:
             error = Absent(fault.cause) if fault.is_skip else OrtperfError(f"The test failed: {fault.cause}")
-            return self._not_measured(item, item.stash.get(_ABSENCE, error))
+            return replace(self._not_measured(item, item.stash.get(_ABSENCE, error)), is_the_tests_fault=True)
         if sent.case.record is None:
             return sent
         # A record is written, now or by `ortperf baselines accept`, only if its whole test passed.
@@ -218,7 +222,7 @@ class Execution:
         case = replace(
             sent.case, failed=not fault.is_skip, accepted=False, report_only=False, record=None, message=message
         )
-        return replace(sent, case=case, write=False, remedy=None)
+        return replace(sent, case=case, write=False, remedy=None, is_the_tests_fault=True)
 
     def pytest_sessionfinish(self) -> None:
         if self._state.is_xdist_worker:

@@ -18,7 +18,7 @@ from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import Report, Weakening
 from pytest_ortperf.domain.text import counted, inert, shell_command
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
-from pytest_ortperf.plugin import arguments, benchmark_bridge, commands
+from pytest_ortperf.plugin import arguments, benchmark_bridge, commands, pytest_output
 from pytest_ortperf.plugin.execution import SentResult
 from pytest_ortperf.report import document, github, markdown, phrases, terminal
 from pytest_ortperf.report.notes import describe_note
@@ -40,6 +40,8 @@ class Results:
         self._faults: list[str] = []
         """What fails the run, though no test failed."""
         self._written: list[str] = []
+        self._failed_tests: dict[str, str] = {}
+        """By node id, the verdict of each test that the gate failed."""
         self._report: Report | None = None
         self._has_remote_workers = False
 
@@ -63,6 +65,11 @@ class Results:
         self._state.notices += output.get("notices", [])
         self._refusals += [output["error"]] if "error" in output else []
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if reporter := self._state.config.pluginmanager.get_plugin("terminalreporter"):
+            pytest_output.start_line_of_a_hub_model(reporter, nodeid)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         if (raw := report.__dict__.pop("ortperf", None)) is None:
@@ -75,6 +82,8 @@ class Results:
             benchmark_bridge.remove_case(self._state.config, report.nodeid)
         if notice := benchmark_bridge.add_case(self._state.config, report.nodeid, sent):
             self._state.notices.append(notice)
+        if sent.case.failed and not sent.is_the_tests_fault:
+            self._failed_tests[report.nodeid] = sent.case.verdict.value
         self._results[key] = replace(sent, samples_ns=[])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -151,8 +160,7 @@ class Results:
                 and (unused := unused_records(files, settings.root, project.repository).keys() - in_use)
             ):
                 notices.append(
-                    f"{counted(len(unused), 'baseline record')} outlived a model or test; "
-                    "see `ortperf baselines prune`."
+                    f"The model or test of {counted(len(unused), 'baseline')} is gone; see `ortperf baselines prune`."
                 )
         commit = project.repository.commit("HEAD") if settings.reports else None
         return document.make(
@@ -175,13 +183,15 @@ class Results:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        pytest_output.shorten_failures(terminalreporter, self._failed_tests)
         yield  # after pytest-benchmark's table
         if self._refusals:
             terminalreporter.write_line(inert(f"ERROR: {self._refusals[0]}"), red=True)
         if (report := self._report) is None:
             return
         terminalreporter.section("ortperf")
-        for text, colour in terminal.summary(report, self._state.config.get_verbosity() > 0):
+        is_verbose = self._state.config.get_verbosity() > 0
+        for text, colour in terminal.summary(report, is_verbose, self._messages_printed(terminalreporter)):
             terminalreporter.write_line(text, **({colour: True} if colour else {}))
         if os.environ.get("GITHUB_ACTIONS") == "true":
             inside = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
@@ -191,17 +201,24 @@ class Results:
             terminalreporter.write_line(inert(f"ERROR: {fault}"), red=True)
         terminalreporter.write_line(inert(self._closing_line(report)), bold=True)
 
+    def _messages_printed(self, terminalreporter: Any) -> set[str]:
+        """The ids of the cases whose messages pytest has printed as failures."""
+        if not pytest_output.prints_failures(terminalreporter):
+            return set()
+        return {sent.case.id for sent in self._received if sent.case.failed and not sent.is_the_tests_fault}
+
     def _closing_line(self, report: Report) -> str:
         config, settings = self._state.config, self._state.settings
         line = phrases.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
         if self._written:
             folder = os.path.relpath(settings.baselines, settings.working_folder)
-            line += f" Wrote {counted(len(self._written), 'record')} in {folder}{os.sep}."
+            line += f" Updated {counted(len(self._written), 'baseline')} in {folder}{os.sep}."
         line += f" {phrases.coverage(report.cases)}."
-        remedies = {sent.remedy for sent in self._received}
+        # One case's message has its command already.
+        remedies = [sent.remedy for sent in self._received if sent.remedy in (Remedy.UPDATE, Remedy.ACCEPT_THIS_RUN)]
+        if len(remedies) < 2:
+            return line
         if Remedy.ACCEPT_THIS_RUN in remedies:
-            line += f" To accept: {commands.accept_report(config, settings)}"
-        elif Remedy.UPDATE in remedies:
-            command = shell_command(["pytest", *arguments.joined(config.invocation_params.args)])
-            line += f" To accept: {commands.accept(command, config, settings, self._state.project.in_ci)}"
-        return line
+            return f"{line} To accept all: {commands.accept_this_run(config, settings)}"
+        command = shell_command(["pytest", *arguments.joined(config.invocation_params.args)])
+        return f"{line} To accept all: {commands.accept(command, config, settings, self._state.project.in_ci)}"

@@ -50,7 +50,7 @@ class Turns:
         while isinstance(request := self._receive(), messages.Ready):
             self._send(messages.Done())
         if not isinstance(request, messages.RunTest):
-            pytest.exit("The gate no longer needs this side.")
+            pytest.exit("The gate no longer needs this process.")
         self._watching.stage("setup")
         self._began_ns = time.perf_counter_ns()
 
@@ -115,7 +115,7 @@ class Turns:
         try:
             while not isinstance(request := self._receive(), messages.EndTest):
                 if isinstance(request, messages.AbandonTest):
-                    pytest.skip("The gate no longer needs this side.")
+                    pytest.skip("The gate no longer needs this process.")
                 with _collector_off(fixture._disable_gc):
                     reply = self._answer(request, calls)
                 self._send(reply)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
 from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.metrics import LATENCIES, Metric
-from pytest_ortperf.domain.results import CaseResult, Comparison, FeedResult, Latencies
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, Comparison, FeedResult, Latencies
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Verdict
@@ -18,10 +18,9 @@ from pytest_ortperf.report.changes import describe_change
 from pytest_ortperf.report.entries import check_result, identified
 from pytest_ortperf.report.messages import Commands, message
 from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.report.readings import readings_of
 
 _QUANTILES = 41
-# JSON has no infinity.
-_LARGEST_DIFFERENCE = 1e9
 _VERDICTS = {State.PASSED: Verdict.OK, State.FAILED: Verdict.REGRESSED, State.UNDECIDED: Verdict.INCONCLUSIVE}
 
 
@@ -48,16 +47,17 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
             min=found.figures[Metric.MIN],
         ),
         message=message(found, commands, base_ref),
-        notes=list(dict.fromkeys(map(describe_note, found.notes))),
+        notes=list(dict.fromkeys(describe_note(note, is_updating=found.is_updating) for note in found.notes)),
         changes=[describe_change(change) for change in found.plan.changes],
         checks=[check_result(answer) for answer in judgement.answers],
+        readings=readings_of(found),
         thread_count=found.evidence.runs[0].threads,
         runtime=found.runtime,
         metrics=_other_metrics(found),
         comparisons=comparisons,
         feeds=[
             FeedResult(feed=label, ratio=ratio.value, low=ratio.low, high=ratio.high, verdict=_VERDICTS[state])
-            for label, ratio, state in judgement.feeds.get(judgement.reported or Against.OLD_SIDE, ())
+            for label, ratio, state, _ in judgement.feeds.get(judgement.reported or Against.OLD_SIDE, ())
         ],
         distribution_ms=_distributions(found.evidence, judgement),
         explanation=explanation_result(found.explanation) if found.explanation else None,
@@ -95,7 +95,7 @@ def _other_metrics(found: Conclusion) -> dict[str, float]:
     if replays:
         figures[Metric.PAIRS] = sum(len(replay.pairs) for replay in replays)
     if amounts := [one.amount for one in (found.evidence.cpu_outputs, *(replay.outputs for replay in replays)) if one]:
-        figures[Metric.OUTPUTS] = rounded(min(max(amounts), _LARGEST_DIFFERENCE))
+        figures[Metric.OUTPUTS] = rounded(min(max(amounts), LARGEST_DIFFERENCE))
     return dict(sorted((metric.field, value) for metric, value in figures.items()))
 
 

@@ -32,7 +32,7 @@ def _with(packages: Sequence[PackageChanged]) -> str:
 
 def _finding(finding: why.Finding, names_packages: bool = True) -> str:
     opening = _with(finding.packages) if names_packages else ""
-    return f"{opening}{_reason(finding.reason)} (+{format_ms(finding.delta_ms)}, {finding.share:.0%} of the slowdown)"
+    return f"{opening}{_reason(finding.reason)} ({finding.share:.0%} of the slowdown)"
 
 
 def _reason(reason: why.Reason) -> str:
@@ -138,4 +138,7 @@ def explanation_rows(explanation: why.CodeExplanation) -> list[tuple[str, str]]:
         for part in parts
     )
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, why.Findings) else ()
-    return [*(("also", _finding(one)) for one in rest), ("a call", split)]
+    return [
+        *(("also", _finding(one)) for one in rest),
+        ("a call", split and f"{split} (traced, so they don't add up to the latency)"),
+    ]

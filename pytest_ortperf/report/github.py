@@ -28,7 +28,8 @@ def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
             level = "error" if case.failed else "warning"
             file = root_in_workspace + (case.baseline or "").removesuffix(".json")
             heading = f"{phrases.title(case)}: {phrases.verdict_text(case)}"
-            lines[level].append(f"::{level} file={_property(file)},title={_property(heading)}::{_data(case.message)}")
+            text = _data(phrases.shared_message(case))
+            lines[level].append(f"::{level} file={_property(file)},title={_property(heading)}::{text}")
     return [line for found in lines.values() for line in found[:_MOST]]
 
 

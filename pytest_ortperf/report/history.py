@@ -8,6 +8,7 @@ from pytest_ortperf.domain.units import format_change, format_ms, rounded
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.history import Point, measured_ratio, what_changed
 from pytest_ortperf.report.changes import describe_change
+from pytest_ortperf.report.figures import DERIVED
 from pytest_ortperf.report.terminal import table_text
 
 _LONGEST_BAR = 24
@@ -32,6 +33,10 @@ def _point_json(point: Point) -> object:
     }
 
 
+def is_derived(point: Point) -> bool:
+    return rounded(point.latency_ms) != rounded(point.entry.median_ms)
+
+
 def series_text(case_id: str, points: Sequence[Point]) -> str:
     slowest = max(point.latency_ms for point in points)
     rows = [
@@ -39,7 +44,7 @@ def series_text(case_id: str, points: Sequence[Point]) -> str:
             "",
             point.version.when[:10],
             point.version.source,
-            format_ms(point.latency_ms, like=points[-1].latency_ms),
+            DERIVED * is_derived(point) + format_ms(point.latency_ms, like=points[-1].latency_ms),
             "#" * max(1, round(_LONGEST_BAR * point.latency_ms / slowest)),
             format_change(point.ratio) if point.ratio else "not compared" if index else "",
             "step" if point.is_step else "",
@@ -51,24 +56,32 @@ def series_text(case_id: str, points: Sequence[Point]) -> str:
     totals = [f"{format_change(points[-1].relative)} over {counted(compared, 'change')}"] if compared else []
     if not_compared := len(points) - 1 - compared:
         totals.append(f"{counted(not_compared, 'change')} not compared")
-    return f"{case_id}: {', and '.join(totals) or 'one record'}\n{table_text(rows, right=[3, 5])}"
+    return f"{case_id}: {', and '.join(totals) or 'one version'}\n{table_text(rows, right=[3, 5])}"
 
 
 def diff_lines(case_id: str, old: Record | None, new: Record | None) -> Iterator[str]:
     if old == new:
         return
+    ratio = None
     if old and new:
         changes, ratio = what_changed(old, new), measured_ratio(old, new)
-        how = "by stored times" if new.lineage.method == Method.STORED else "paired"
+        how = "by stored times" if new.lineage.method == Method.STORED else "replayed"
         measured = f"  {format_change(ratio)}, {how}" if ratio else "  not compared"
-        yield f"~ {case_id}{measured if changes or ratio != 1 else ''}"
+        if not changes and ratio == 1:
+            measured, ratio = "", None
+        yield f"~ {case_id}{measured}"
         yield from (f"    {describe_change(change)}" for change in changes)
     else:
         yield f"{'+' if new else '-'} {case_id}"
     before, after = (
-        {str(entry.machine_class): format_ms(entry.median_ms) for entry in (record.machines if record else ())}
+        {str(entry.machine_class): entry.median_ms for entry in (record.machines if record else ())}
         for record in (old, new)
     )
     for name in before | after:
-        if before.get(name) != after.get(name):
-            yield f"    {name}: {before.get(name, 'no times')} -> {after.get(name, 'no times')}"
+        was, now = before.get(name), after.get(name)
+        if ratio and now and was != now:
+            # The old stored time is from another day, and would disagree with the change that was measured.
+            yield f"    {name}: {DERIVED}{format_ms(now / ratio)} -> {format_ms(now)} (the old time is derived)"
+        elif was != now:
+            stored = " -> ".join(format_ms(ms) if ms else "no times" for ms in (was, now))
+            yield f"    {name}: {stored}" + " (as stored, by separate runs)" * bool(was and now)

@@ -4,8 +4,8 @@ import json
 from importlib import resources
 
 from pytest_ortperf.domain.documents import to_json
-from pytest_ortperf.domain.results import Report
-from pytest_ortperf.report import phrases, weakening
+from pytest_ortperf.domain.results import CaseResult, Report
+from pytest_ortperf.report import figures, phrases, weakening
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -36,19 +36,23 @@ def _page(data: object, *scripts: str) -> str:
 """
 
 
+def _case_data(case: CaseResult) -> dict[str, object]:
+    row = figures.main_row(case)
+    return {key: value for key, value in to_json(case).items() if key != "record"} | {
+        "title": phrases.title(case),
+        "verdict_text": phrases.verdict_text(case),
+        "reading": to_json(figures.main_reading(case)),
+        "figures_text": f"{row.label} {row.figures}".strip(),
+        "change_text": row.change,
+        "limit_text": row.limit,
+        "others_text": figures.other_figures(case),
+        "all_figures": figures.all_figures(case),
+    }
+
+
 def render(report: Report) -> str:
-    cases = [
-        {key: value for key, value in to_json(case).items() if key != "record"}
-        | {
-            "title": phrases.title(case),
-            "verdict_text": phrases.verdict_text(case),
-            "change_text": phrases.change_text(case),
-            "latency_text": phrases.latency_text(case),
-            "method_text": phrases.method_text(case),
-            "parts_text": phrases.parts_text(case),
-        }
-        for case in phrases.worst_first(report.cases)
-    ]
+    cases = list(map(_case_data, phrases.worst_first(report.cases)))
+    marks = figures.marks_in(report.cases)
     facts = [report.created, report.commit and f"commit {report.commit[:9]}"]
     facts += [f"judged against {report.base.ref}" if report.base else None, phrases.coverage(report.cases)]
     data = {
@@ -56,6 +60,9 @@ def render(report: Report) -> str:
         "facts": list(filter(None, facts)),
         "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
         "notes": phrases.run_notes(report),
+        "key": [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
+        + [f"[ ] {figures.INTERVAL_KEY}. Its bar has a solid line at no change, and a dotted one at the limit."]
+        * marks.interval,
     }
     return _page(data | {"cases": cases}, "code.js", "run.js")
 

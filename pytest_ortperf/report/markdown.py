@@ -1,10 +1,13 @@
 """Markdown for a pull-request comment or a job summary."""
 
 import re
+from collections.abc import Sequence
 
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.report import phrases, weakening
+from pytest_ortperf.domain.verdicts import Method
+from pytest_ortperf.report import figures, phrases, weakening
+from pytest_ortperf.report.paths import LocalFolders
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -14,7 +17,7 @@ _MOST_NOTES = 15
 
 def _code(text: str, in_table: bool = False) -> str:
     """A code span, in which links, mentions and HTML are only text."""
-    text = one_line(text)[:500]
+    text = one_line(text)[:600]
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     if in_table:  # cells are split before spans are read, and a backslash could undo the escape
         text = re.sub(r"\\*\|", r"\\|", text)
@@ -27,15 +30,39 @@ def _block(text: str) -> str:
 
 
 def _row(case: CaseResult) -> str:
+    """Two columns, since a phone has room for no more beside an id."""
     verdict = f"**{phrases.verdict_text(case)}**" if phrases.is_flagged(case) else phrases.verdict_text(case)
-    cells = [
-        _code(phrases.title(case), True) + (f"<br>{_code(parts, True)}" if (parts := phrases.parts_text(case)) else ""),
-        verdict,
-        phrases.latency_text(case),
-        phrases.change_text(case),
-        phrases.method_text(case),
-    ]
-    return "| " + " | ".join(cells) + " |"
+    row, reading = figures.main_row(case), figures.main_reading(case)
+    # A feed's label is the user's text.
+    measured = _code(str(row), True) if reading and reading.feed else str(row)
+    others = figures.other_figures(case)
+    lines = [_code(phrases.title(case), True), measured, others and _code(others, True)]
+    return f"| {verdict} | {'<br>'.join(filter(None, lines))} |"
+
+
+def _details(case: CaseResult, folders: LocalFolders) -> str:
+    """The first line wraps, so that the cause can be read on a phone. The commands below it must not."""
+    first, _, rest = folders.removed_from(phrases.shared_message(case)).partition("\n")
+    return "\n\n".join(filter(None, [f"**{_code(phrases.title(case))}**", _code(first), rest and _block(rest)]))
+
+
+def _key(cases: Sequence[CaseResult]) -> list[str]:
+    marks, methods = figures.marks_in(cases), {case.method for case in cases}
+    lines = {
+        "A case is a model or a test, with its settings in brackets. `cpu-t2` is the CPU provider with 2 threads, "
+        "and `tmax` is a thread for each core.": bool(cases),
+        f"`[a, b]` after a change {figures.INTERVAL_KEY}. A case regresses only if all of that range is beyond its "
+        "limit.": marks.interval,
+        f"`{figures.DERIVED}` {figures.DERIVED_KEY}.": marks.derived,
+        "Replayed: the old version was run again in this job, alternating with the new one.": Method.REPLAY in methods,
+        "Stored times are those in the baseline. They are from another day, so their limit is wider.": (
+            Method.STORED in methods
+        ),
+        "The six letters and digits that stand for a model are the start of its checksum.": any(
+            case.changes and phrases.needs_attention(case) for case in cases
+        ),
+    }
+    return [f"- {line}" for line, applies in lines.items() if applies]
 
 
 def _within(pieces: list[str], room: int) -> list[str]:
@@ -49,7 +76,7 @@ def _within(pieces: list[str], room: int) -> list[str]:
 
 
 def render(report: Report) -> str:
-    cases = phrases.worst_first(report.cases)
+    cases, folders = phrases.worst_first(report.cases), LocalFolders()
     head = [f"### ortperf: {phrases.tally(cases)}"]
     if report.weakened:
         listed = [f"- {_code(text)}" for text in weakening.lines(report)]
@@ -62,19 +89,22 @@ def render(report: Report) -> str:
     cases = [case for case in cases if not case.is_left_out]
     notes = phrases.run_notes(report)
     notes = [
-        f"- {_code(note)}" for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])
+        f"- {_code(folders.removed_from(note))}"
+        for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])
     ]
-    details = [
-        f"{_code(phrases.title(case))}\n\n{_block(case.message)}" for case in cases if phrases.needs_attention(case)
-    ]
-    room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes]).encode())
+    details = [_details(case, folders) for case in cases if phrases.needs_attention(case)]
+    key = _key(cases)
+    room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes, *key]).encode())
     shown_details = _within(details, room // 2)
     rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))
-    table = ["| case | verdict | latency | change | method |", "|---|---|--:|--:|---|", *rows]
+    table = ["| verdict | case, and old -> new |", "|---|---|", *rows]
     parts = [*head, "\n".join(table) if rows else ""]
     if len(rows) < len(cases) or len(shown_details) < len(details):
         parts.append(
             f"Left out for size: {len(cases) - len(rows)} rows and {len(details) - len(shown_details)} messages. "
             "The JSON and HTML reports have them all."
         )
-    return "\n\n".join(filter(None, [*parts, *shown_details, "\n".join(notes)])) + "\n"
+    parts += shown_details
+    for heading, lines in (("Notes", notes), ("How to read this", key)):
+        parts += [f"#### {heading}", "\n".join(lines)] if lines else []
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -8,19 +8,23 @@ from pytest_ortperf.domain import checks, errors
 from pytest_ortperf.domain.changes import Change, OptionChanged, WorkloadChanged, changes_the_work
 from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, State
 from pytest_ortperf.domain.evidence import OutputDifference
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, MEMORIES, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, Metric
 from pytest_ortperf.domain.notes import ContextChanged
-from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
-from pytest_ortperf.domain.verdicts import Judgement, Method, Remedy, Verdict
+from pytest_ortperf.domain.units import format_change
+from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of
 from pytest_ortperf.judge.stored import WATCH_S
+from pytest_ortperf.report import figures
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
 from pytest_ortperf.report.changes import describe_changes, describe_difference
-from pytest_ortperf.report.notes import describe_not_made
-from pytest_ortperf.report.phrases import machine_text
+from pytest_ortperf.report.notes import describe_not_made, unless_updating
+from pytest_ortperf.report.readings import behind_the_verdict, reading_of
 
 _NOTHING_COMPARED = "Nothing was compared"
+_NEAR = 0.1
+# Below this ratio, a percentage reads better than "1.2 times slower".
+_SAID_IN_TIMES = 1.5
 # A profile of calls says nothing about these.
 NOT_IN_A_PROFILE = (Metric.SIZE, *MEMORIES, Metric.LOAD)
 
@@ -47,9 +51,7 @@ def message(found: Conclusion, commands: Commands, base_ref: str | None) -> str:
         case Remedy.ACCEPT_THIS_RUN:
             rows += [("update", _beyond_the_update(found.judgement.answers)), ("accept", commands.accept_report)]
         case Remedy.DROP_THE_BASE:
-            rows.append(
-                ("accept", "no update excuses this; to judge by the branch's own baseline, pass --ort-base=none")
-            )
+            rows.append(("accept", "to judge by the branch's own baseline instead, pass --ort-base=none"))
     return "\n".join([headline(found), *labelled(rows)])
 
 
@@ -67,12 +69,10 @@ def _what_changed(found: Conclusion) -> str:
 
 def _beyond_the_update(answers: Sequence[Answer]) -> str:
     check = next(answer.check for answer in answers if answer.state is State.FAILED and not answer.is_allowed)
+    label = figures.label_of(check.metric)
     if check.allowance is None or check.allowance <= check.limit:
-        return f"this branch updated its baseline, but that update saw no such change in {_label(check.metric)}"
-    return (
-        f"this branch updated its baseline, but what that update saw accepts a change in {_label(check.metric)} "
-        f"only up to {check.allowance:.1%}"
-    )
+        return f"this branch updated its baseline, but that update saw no such change in {label}"
+    return f"this branch updated its baseline, but that accepts a change in {label} only up to {check.allowance:.1%}"
 
 
 def headline(found: Conclusion) -> str:
@@ -83,7 +83,7 @@ def headline(found: Conclusion) -> str:
         by_verdict.setdefault(verdict_of(answer, plan), []).append(answer)
     sentences = [
         *(describe_not_made(answer.check, checks.NotMeasurable()) for answer in by_verdict.get(Verdict.ERROR, [])),
-        *map(_broken_limit, by_verdict.get(Verdict.OVER_BUDGET, [])),
+        *(_broken_limit(answer, found) for answer in by_verdict.get(Verdict.OVER_BUDGET, [])),
         *_regressions(found, by_verdict.get(Verdict.REGRESSED, [])),
         *(_not_compared(found, answer) for answer in by_verdict.get(Verdict.INCOMPARABLE, [])),
     ]
@@ -92,44 +92,34 @@ def headline(found: Conclusion) -> str:
     no_baseline = "There is no baseline for this case, and CI records none."
     if judgement.verdict is Verdict.INCONCLUSIVE:
         lacks_one = Verdict.NEW in by_verdict and found.policy.in_ci and found.outcome.would_fail
-        return f"{no_baseline} " * lacks_one + _undecided(by_verdict[Verdict.INCONCLUSIVE], plan.method, judgement)
+        return f"{no_baseline} " * lacks_one + _undecided(found)
     if judgement.verdict is Verdict.NEW:
         return no_baseline if found.outcome.would_fail else "Recorded: there was no baseline."
     if judgement.verdict is Verdict.UNCHANGED:
         return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {_why_no_times(plan.stored is not None)}."
-    latency = next(
-        answer
-        for answer in judgement.answers
-        if (answer.check.metric, answer.check.against) == (Metric.MEDIAN, judgement.reported)
-    )
     opening = "Improved" if judgement.verdict is Verdict.IMPROVED else "Within the limit"
-    return f"{opening}: {_figure(latency)}, against {_other_side(latency.check.against)}."
+    return f"{opening}: {_figure(behind_the_verdict(found)[0], found)}."
 
 
-def _label(metric: Metric) -> str:
-    return {Metric.MEDIAN: "latency", Metric.MEAN: "mean latency"}.get(metric, metric)
+def _figure(answer: Answer, found: Conclusion) -> str:
+    reading = reading_of(answer, found)
+    row = figures.row_of(reading)
+    remarks = [row.limit]
+    if answer.check.against is Against.STORED_TIMES and answer.check.metric is not Metric.SIZE:
+        remarks.append(figures.stored_times_text(answer.times) if answer.times else "against stored times")
+    # A derived figure lies a little above or below the least that counts.
+    if answer.check.metric in MEMORIES and any(
+        abs(figure / LEAST_MEMORY - 1) < _NEAR for figure in (reading.before, reading.after) if figure
+    ):
+        remarks.append(f"less than {LEAST_MEMORY / 1e6:g} MB counts as that much")
+    return str(row._replace(limit=", ".join(remarks)))
 
 
-def _figure(answer: Answer, judgement: Judgement | None = None) -> str:
-    assert isinstance(answer.found, Ratio)
-    label = _label(answer.check.metric)
-    if answer.check.metric is Metric.FEED and judgement:
-        label = f"latency with {judgement.feeds[answer.check.against][0].label}"
-    limit = f"limit {format_fraction(answer.check.limit)}"
-    if times := answer.times:
-        limit += f"; {times.of} {format_ms(times.old_ms)} -> {format_ms(times.new_ms)}{machine_text(times)}"
-    return f"{label} {format_change(*answer.found)} ({limit})"
-
-
-def _figures(answers: Sequence[Answer], judgement: Judgement) -> str:
+def _figures(answers: Sequence[Answer], found: Conclusion) -> str:
     """The mean says nothing new beside the median, or beside the feed that slowed."""
     has_median = any(answer.check.metric in (Metric.MEDIAN, Metric.FEED) for answer in answers)
     shown = (answer for answer in answers if not (has_median and answer.check.metric is Metric.MEAN))
-    return ", ".join(_figure(answer, judgement) for answer in shown if isinstance(answer.found, Ratio))
-
-
-def _other_side(against: Against) -> str:
-    return "its stored times" if against is Against.STORED_TIMES else "the old one, replayed"
+    return "; ".join(_figure(answer, found) for answer in shown if isinstance(answer.found, Ratio))
 
 
 def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> str:
@@ -139,42 +129,39 @@ def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> 
     return f"The output {name!r} differs from {whose} by {amount * 100:.3g}% (limit {limit * 100:g}%)."
 
 
-def _broken_limit(answer: Answer) -> str:
+def _broken_limit(answer: Answer, found: Conclusion) -> str:
     check = answer.check
     match answer.found:
         case OutputDifference() as difference:
-            whose = "the CPU's" if check.against is Against.CPU else "the old side's"
+            whose = "the CPU's" if check.against is Against.CPU else "the old version's"
             return describe_outputs(difference, whose, check.limit)
         case MovedNodes() as nodes:
             return f"{describe_cause(nodes)}."
-        case float(figure):
-            show = check.metric.show
-            return f"Over budget: {check.metric} is {show(figure)}, and its budget is {show(check.limit)}."
         case _:
-            return f"Regressed: {_figure(answer)}."
+            reading, show = reading_of(answer, found), check.metric.show
+            assert reading.after is not None
+            best = f" in the best of {reading.runs} runs" if reading.runs > 1 else ""
+            budget = "at least " * check.metric.more_is_better + show(check.limit)
+            return f"Over budget: {check.metric} is {show(reading.after)}{best}, and its budget is {budget}."
 
 
 def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
-    sentences = [_broken_limit(answer) for answer in failed if not isinstance(answer.found, Ratio)]
+    sentences = [_broken_limit(answer, found) for answer in failed if not isinstance(answer.found, Ratio)]
     workload = next((change for change in found.plan.changes if isinstance(change, WorkloadChanged)), None)
     for against in (Against.OLD_SIDE, Against.SAME_WORK, Against.STORED_TIMES):
         answers = [answer for answer in failed if answer.check.against is against and isinstance(answer.found, Ratio)]
         if not answers:
             continue
-        metrics, figures = {answer.check.metric for answer in answers}, _figures(answers, found.judgement)
+        metrics, measured = {answer.check.metric for answer in answers}, _figures(answers, found)
         if metrics == {Metric.MEAN}:
-            figures += ", so some calls are much slower than the typical one"
+            measured += ", so some calls are much slower than the typical one"
         cause = found.explanation.cause if found.explanation and metrics.difference(NOT_IN_A_PROFILE) else None
         if against is Against.OLD_SIDE and workload and metrics != {Metric.SIZE}:
             cause = workload
         opening = "Regressed"
         if against is Against.SAME_WORK:
-            opening += f" with both sides on today's {_work_that_changed(found.plan.changes)}"
-        sentences.append(
-            f"{opening}: {describe_cause(cause)}; {figures}."
-            if cause
-            else f"{opening}: {figures}, against {_other_side(against)}."
-        )
+            opening += f" with both versions on today's {_work_that_changed(found.plan.changes)}"
+        sentences.append(f"{opening}: {describe_cause(cause)}; {measured}." if cause else f"{opening}: {measured}.")
     return sentences
 
 
@@ -198,72 +185,84 @@ def _why_no_times(inputs_differ: bool) -> str:
 def _not_compared(found: Conclusion, answer: Answer) -> str:
     match answer.reason:
         case checks.NoOldSide(obstacle):
-            return f"{_NOTHING_COMPARED}: {obstacle}. {_remedy(found, obstacle)}"
+            return f"{_NOTHING_COMPARED}: {obstacle}. {_remedy(found, obstacle)}".rstrip()
         case checks.NoStoredTimes(inputs_differ):
-            why = _why_no_times(inputs_differ)
-            return f"{_NOTHING_COMPARED}: stored times were asked for, and {why}. Record some with --ort-update."
+            text = f"{_NOTHING_COMPARED}: stored times were asked for, and {_why_no_times(inputs_differ)}."
+            return text + unless_updating("Record some with --ort-update.", found.is_updating)
         case reason:
-            return describe_not_made(answer.check, reason or checks.NotMeasurable())
+            return describe_not_made(answer.check, reason or checks.NotMeasurable(), found.is_updating)
 
 
 def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
     if not found.policy.uses_baselines:
-        return "Give --ort-against a version that runs here and does the same work."
+        return "Compare with a version that runs here and does the same work."
+    if found.is_updating:
+        return "The baseline starts again from the new version."
     if obstacle.is_lasting:
-        return "If that is intended, start afresh with --ort-update."
+        return "" if found.outcome.accepted else "If that is intended, start a new baseline with --ort-update."
     if isinstance(obstacle, errors.ModelUnreachable):
-        remedy = "Mend that, and run again"
+        old, remedy = "model", "Fix that, and run again"
+    elif isinstance(obstacle, errors.ModelNotInTheStore):
+        old, remedy = "model", "Record each model with this store set, so that it is uploaded"
     elif isinstance(obstacle, errors.ModelNotFound):
-        remedy = "Keep old models in git or in an --ort-store"
+        old, remedy = "model", "Keep old models in git or in an --ort-store"
     elif isinstance(obstacle, errors.CodeNotFound):
-        remedy = "Commit the code together with its baseline"
+        old, remedy = "code", "Commit the code together with its baseline"
     elif isinstance(obstacle, errors.PackageNotFound):
-        remedy = "Make the old version's wheel available on your package index"
+        old, remedy = "package", "Make the old version's wheel available on your package index"
     else:
-        remedy = "Make the old runtime available (`ortperf runtimes sync` with a network)"
+        old, remedy = "runtime", "Make the old runtime available (`ortperf runtimes sync` with a network)"
+    if found.outcome.remedy is Remedy.DROP_THE_BASE:
+        return f"{remedy}. If the old {old} can't be found, the check fails even after an update."
     has_times = found.plan.stored is not None and found.plan.is_on_the_same_work(Against.OLD_SIDE)
     return remedy + (
-        "; or use the coarser --ort-method=stored." if has_times else "; or start afresh with --ort-update."
+        "; or use the coarser --ort-method=stored." if has_times else "; or start a new baseline with --ort-update."
     )
 
 
-def _undecided(answers: Sequence[Answer], method: Method, judgement: Judgement) -> str:
-    first = answers[0]
-    limit = 1 + first.check.limit
+def _undecided(found: Conclusion) -> str:
+    answers = behind_the_verdict(found)
+    first, machine = answers[0], "runner" if found.policy.in_ci else "machine"
+    metric, limit = first.check.metric, first.check.limit
     match first.reason, first.found:
         case _, None:
             return (
-                f"The limit on {first.check.metric} is undecided: it needs {CALLS_TO_GATE[first.check.metric]} calls "
-                "in a process, and --ort-max-time leaves too few. Raise it, or gate a lower percentile."
+                f"Not judged: {metric} needs {CALLS_TO_GATE[metric]} calls in a process, and there was no time for "
+                "them. Raise --ort-max-time, or gate a lower percentile."
             )
         case checks.MachineBusy(taken), _:
             return (
-                f"Not judged: other work on this machine took {taken:.0%} of its time, which could explain why "
-                f"{_label(first.check.metric)} is over its limit. Run it again when the machine is quieter."
+                f"Not judged: other work on this {machine} took {taken:.0%} of its time, which could explain why "
+                f"{figures.label_of(metric)} is over its limit. Run it again when the {machine} is quieter."
             )
         case _, float(figure):
-            metric = first.check.metric
             return (
-                f"One process had a {metric} of {metric.show(figure)}, over its budget of "
-                f"{metric.show(first.check.limit)}. There was no time to confirm that in another; raise --ort-max-time."
+                f"Not judged: one process had a {metric} of {metric.show(figure)}, over its budget of "
+                f"{metric.show(limit)}. There was no time to confirm that in another; raise --ort-max-time."
             )
         case checks.MachineSlower(slowdown), _:
-            return (
-                f"It looks slower, but so does the machine: a reference workload is at {format_change(slowdown)}. "
-                f"Only a slowdown beyond {format_change(limit * slowdown)} could have been seen."
-            )
+            pace = f"{slowdown:.1f} times" if slowdown >= _SAID_IN_TIMES else f"{slowdown - 1:.0%}"
+            return f"Not judged: this {machine} is {pace} slower than usual. {_what_is_at_stake(found)}"
         case checks.MachineFaster(hidden), _:
             return (
-                "The machine is faster than when the times were recorded, and the model hasn't gained as much, which "
-                f"could hide a slowdown of {format_change(hidden)}. Record it again on a quiet machine."
+                f"Not judged: this {machine} is faster than usual, and the case hasn't gained as much. "
+                f"That could hide a slowdown of {format_change(hidden)}."
+            ) + unless_updating("Record new times with --ort-update on a quiet machine.", found.is_updating)
+        case _, Ratio(value, low, high) if found.plan.method is Method.REPLAY:
+            smallest = (
+                (1 - limit) * value / (high or value) if metric.more_is_better else (1 + limit) * value / (low or value)
             )
-        case _, Ratio(value, low, high) if method is Method.REPLAY:
-            is_rate = first.check.metric.more_is_better
-            smallest = (1 - first.check.limit) * value / (high or value) if is_rate else limit * value / (low or value)
             return (
-                f"Time ran out with {_figures(answers, judgement)}. The smallest change in {first.check.metric} "
-                f"that could have failed it is {format_change(smallest)}; "
-                "raise --ort-max-time, or use a quieter machine."
+                f"Not judged: time ran out with {_figures(answers, found)}. In this much noise, only a change beyond "
+                f"{format_change(smallest)} could have failed. Raise --ort-max-time, or use a quieter {machine}."
             )
         case _:
-            return f"It looks slower, but stored times need {WATCH_S:g} s to be sure; raise --ort-max-time."
+            return f"Not judged: it seems slower, but stored times need {WATCH_S:g} s to be sure. Raise --ort-max-time."
+
+
+def _what_is_at_stake(found: Conclusion) -> str:
+    if found.plan.changes:
+        return "That could explain the whole change. Run it again later."
+    if found.sessions is None:
+        return "The model and onnxruntime haven't changed."
+    return "The code, its models and its packages haven't changed."

@@ -37,18 +37,15 @@ def describe_cause(cause: why.ModelCause) -> str:
             return f"added {_listed(counts)}"
         case why.NodeReshaped():
             return _reshaped(cause)
-        case why.NodesAdded(op, old_count, new_count, delta_ms):
+        case why.NodesAdded(op, old_count, new_count):
             added = counted(new_count - old_count, f"{'more' if old_count else 'new'} {op} node")
-            return f"{added} ({old_count} -> {new_count}, +{format_ms(delta_ms)})"
-        case why.MoreRuns(op, inside, old_runs, new_runs, delta_ms):
-            return (
-                f"{op} runs {new_runs:.4g} times a call inside {inside or 'the graph'}, "
-                f"up from {old_runs:.4g} (+{format_ms(delta_ms)})"
-            )
-        case why.OperatorSlower(op, name, ratio, delta_ms, suspects):
+            return f"{added} ({old_count} -> {new_count})"
+        case why.MoreRuns(op, inside, old_runs, new_runs):
+            return f"{op} runs {new_runs:.4g} times a call inside {inside or 'the graph'}, up from {old_runs:.4g}"
+        case why.OperatorSlower(op, name, ratio, suspects):
             subject = op if name is None else f"the {op} node {name!r}"
             ending = f" with {describe_suspects(suspects)}" if suspects else ""
-            return f"{subject} got slower ({format_change(ratio)}, +{format_ms(delta_ms)}){ending}"
+            return f"{subject} got slower ({format_change(ratio)} in its profile){ending}"
         case why.NoOperatorSlower(within_noise, suspects):
             finding = "no operator stands out from the noise" if within_noise else "no operator got slower overall"
             return finding + (f"; what changed is {describe_suspects(suspects)}" if suspects else "")
@@ -67,7 +64,7 @@ def _reshaped(node: why.NodeReshaped) -> str:
         was, now = ("x".join(map(str, shape)) or "scalar" for shape in (old_shape, new_shape))
         change = f"{verb}: its {node.end} went from {was} to {now}"
     others = f"; {counted(node.others, 'other node')} changed with it" if node.others else ""
-    return f"the {node.op} node {node.name!r} {change} (+{format_ms(node.delta_ms)}){others}"
+    return f"the {node.op} node {node.name!r} {change}{others}"
 
 
 def describe_suspects(changes: Sequence[Change]) -> str:
@@ -97,9 +94,10 @@ def explanation_result(explanation: ModelExplanation) -> ExplanationResult:
 def explanation_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
     """The labelled lines that follow the cause."""
     shares = (explanation.shares or {}).items()
+    operators = ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:4])
     return [
         ("shares", ", ".join(f"the {name} {format_change(ratio)}" for name, ratio in shares)),
-        ("where", ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:4])),
+        ("where", operators and f"{operators} (profiled, so they don't add up to the latency)"),
         ("nodes", ", ".join(map(_node, explanation.nodes[:3]))),
         ("graph", "; ".join(describe_cause(change) for change in explanation.graph if change != explanation.cause)),
         ("traces", " ".join(map(str, explanation.profiles.values()))),

@@ -11,6 +11,7 @@ from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.report.causes import describe_cause
 from pytest_ortperf.report.changes import describe_changes, describe_difference, listed
+from pytest_ortperf.report.figures import DERIVED
 
 _OUTSIDE_GIT = {
     OutsideGit.OUTSIDE_THE_PROJECT: "is outside the project",
@@ -19,12 +20,34 @@ _OUTSIDE_GIT = {
 }
 
 
-def describe_note(note: Note, prefix: str = "--ort-") -> str:
+def describe_note(note: Note, prefix: str = "--ort-", is_updating: bool = False) -> str:
     """`prefix` is how flags start in the command that is running."""
+    if isinstance(note, notes.CheckNotMade):
+        return describe_not_made(note.check, note.reason, is_updating)
     text = _about_inputs(note) or _about_settings(note, prefix) or _about_the_baseline(note)
     text = text or _about_the_comparison(note) or _about_code(note) or _about_keeping_the_model(note)
     assert text, note
-    return text
+    return text + unless_updating(_what_an_update_does(note), is_updating)
+
+
+def unless_updating(advice: str | None, is_updating: bool) -> str:
+    """Advice to pass --ort-update, as a further sentence. A run that is updating doesn't get it."""
+    return f" {advice}" if advice and not is_updating else ""
+
+
+def _what_an_update_does(note: Note) -> str | None:
+    match note:
+        case notes.FormerId():
+            return "--ort-update records the new one."
+        case notes.BaselineBehind():
+            return "To record it as it is now, add --ort-update."
+        case notes.WheelNotRecorded():
+            return "To record this one, add --ort-update."
+        case notes.StoredForOtherValues() | notes.FasterThanStored():
+            return "--ort-update records new times."
+        case notes.AllowedForTheMachine(True):
+            return "--ort-update fixes that."
+    return None
 
 
 def _about_inputs(note: Note) -> str | None:
@@ -37,12 +60,12 @@ def _about_inputs(note: Note) -> str | None:
         case notes.BranchNotReached(node_name, condition, is_then):
             node = f"the If node {node_name!r}" if node_name else f"the If on {condition!r}"
             return (
-                f"The {'then' if is_then else 'else'} branch of {node} changed, and no feed reached it, so it was "
-                "not compared. Add a feed that takes it to --ort-inputs."
+                f"The {'then' if is_then else 'else'} branch of {node} changed, and no input reached it, so it was "
+                "not compared. Add real inputs that take it."
             )
         case notes.BranchesNotTraced(count, error):
             branches = "1 branch" if count == 1 else f"{count} branches"
-            return f"{branches} of If nodes changed. It couldn't be seen whether a feed reached them: {error}"
+            return f"{branches} of If nodes changed. It couldn't be seen whether an input reached them: {error}"
         case notes.TestDataUnused(error):
             return f"The test data beside the model isn't used: {error}"
         case notes.OutputsNotFinite(names):
@@ -102,7 +125,7 @@ def _about_settings(note: Note, prefix: str) -> str | None:
 def _about_the_baseline(note: Note) -> str | None:
     match note:
         case notes.FormerId(former):
-            return f"Judged by the baseline of {former}, its former id. --ort-update records the new one."
+            return f"Judged by the baseline of {former}, its former id."
         case notes.NamesakeGone(path):
             return (
                 f"{path} had a baseline and is gone. If it has become this file, move its baseline file along "
@@ -112,66 +135,63 @@ def _about_the_baseline(note: Note) -> str | None:
             return f"{ref} has no baseline for this case, so it is judged by the branch's own."
         case notes.BaselineBehind(changes, improved):
             risk = " A later slowdown could hide in this improvement." if improved else ""
-            return (
-                f"Changed since the baseline was recorded: {describe_changes(changes)}.{risk} "
-                "To record it as it is now, add --ort-update."
-            )
+            return f"Changed since the baseline was recorded: {describe_changes(changes)}.{risk}"
         case notes.ContextChanged(found):
             others = "; ".join(describe_difference(*one) for one in found)
             return f"Also changed since it was recorded, and not replayed: {others}."
         case notes.WheelNotRecorded(runtime):
-            return (
-                f"The baseline was recorded with another wheel than {runtime}, and the two were not compared. "
-                "To record this one, add --ort-update."
-            )
+            return f"The baseline was recorded with another wheel than {runtime}, and the two were not compared."
     return None
 
 
 def _about_the_comparison(note: Note) -> str | None:
     match note:
         case notes.SameFile():
-            return "Both sides are the same file, byte for byte."
+            return "The old and the new model are the same file, byte for byte."
         case notes.OldRuntimeUsed(runtime):
-            return f"The old side ran on {runtime}, as recorded, in an environment of its own."
+            return f"The old version ran on {runtime}, as recorded, in an environment of its own."
         case notes.FellBackToStoredTimes(obstacle):
             return f"Judged by stored times, which are coarser, since {obstacle}."
         case notes.StoredForOtherValues():
-            return "Nothing was compared: the times were stored for other input values. --ort-update records new ones."
-        case notes.CheckNotMade(check, reason):
-            return describe_not_made(check, reason)
+            return "Nothing was compared: the times were stored for other input values."
         case notes.FasterThanStored():
             return (
                 "Nothing recorded has changed: either the system is faster, or the times were recorded while the "
-                "machine was busy. A later slowdown could hide in the gap; --ort-update records them again."
+                "machine was busy. A later slowdown could hide in the gap."
             )
         case notes.RecordedWhileBusy(taken):
             return (
                 f"Other work on this machine took {taken:.0%} of the time, so the stored times are too long and could "
-                "hide a slowdown. Replays don't use them. To mend it, run --ort-update when the machine is quiet."
+                "hide a slowdown. Replays don't use them. Record them again when the machine is quiet."
             )
         case notes.AllowedForTheMachine(references_use_onnxruntime):
-            doubt = " This baseline measures the machine with onnxruntime, so a slower onnxruntime would look the same."
+            doubt = " This baseline measures the machine with onnxruntime, so a slower onnxruntime would go unseen."
             return "The machine is slower than when the times were recorded; the change shown allows for that." + (
-                f"{doubt} --ort-update mends that." if references_use_onnxruntime else ""
+                doubt if references_use_onnxruntime else ""
             )
-        case notes.LargeChange(metric, ratio):
-            return f"{metric} changed by {format_change(*ratio)}. To gate it, add --ort-tolerance={metric}=20%."
+        case notes.LargeChange(metric, ratio, before, after):
+            was = metric.show(before) if before else f"{DERIVED}{metric.show(after / ratio.value)}"
+            return (
+                f"{metric} changed a lot: {was} -> {metric.show(after)}, {format_change(*ratio)}. "
+                f"To gate it, add --ort-tolerance={metric}=20%."
+            )
         case notes.NodesMoved(nodes):
             return f"{describe_cause(nodes)}."
         case notes.SlowerInTurns(in_turns_ms, alone_ms):
             return (
-                f"Taking turns, a call took {format_ms(in_turns_ms)}; alone, {format_ms(alone_ms)}. "
-                "The ratio comes from the turns, the latency from the run alone."
+                f"A call took {format_ms(in_turns_ms)} while the old and the new version alternated, and "
+                f"{format_ms(alone_ms)} alone. The change was measured while they alternated, and the latency alone."
             )
         case notes.TurnsAlone(None):
-            return "The two sides took longer turns, alone on the device, which is less precise."
+            return "The old and the new version used the device one after the other, which is less precise."
         case notes.TurnsAlone(clash):
             return (
-                f"The two sides took turns alone, which is less precise, since one failed beside the other ({clash}). "
-                "If the test holds a fixed port or file, let it choose a free port, or use tmp_path."
+                "The old and the new version ran one after the other, which is less precise, since one failed beside "
+                f"the other ({clash}). If the test holds a fixed port or file, let it choose a free port, "
+                "or use tmp_path."
             )
         case notes.EngineRebuilt():
-            return "It looked slower, so its TensorRT engine was built again; these are the second build's figures."
+            return "It seemed slower, so its TensorRT engine was built again; these are the second build's figures."
         case notes.GpuThrottled(causes):
             return f"The GPU was throttled by {' and '.join(causes)}."
         case notes.GpuShared():
@@ -184,18 +204,18 @@ def _about_the_comparison(note: Note) -> str | None:
 def _about_code(note: Note) -> str | None:
     match note:
         case notes.FilesShared(paths):
-            return f"Both sides shared today's {listed(paths)}, which git ignores."
+            return f"The old and the new code shared today's {listed(paths)}, which git ignores."
         case notes.OldPackagesUsed(versions):
             packages = listed([f"{name} {version}" for name, version in versions.items()])
-            return f"The old side ran with {packages}, in an environment of its own."
+            return f"The old code ran with {packages}, in an environment of its own."
         case notes.OldPackagesLeftOut(names):
             return (
-                f"The old side ran without {listed(names)}. A baseline may only name a package that is "
+                f"The old code ran without {listed(names)}. A baseline may only name a package that is "
                 "installed now, or that the old commit's requirements name."
             )
         case notes.NewTestFailsOnOldCode(error):
             return (
-                f"The new test doesn't run on the old code ({error}), so each side ran its own test. "
+                f"The new test doesn't run on the old code ({error}), so each version ran its own test. "
                 "Check that the two do the same work."
             )
         case notes.NoOldTest():
@@ -223,20 +243,20 @@ def _about_code(note: Note) -> str | None:
     return None
 
 
-def describe_not_made(check: Check, reason: Reason) -> str:
+def describe_not_made(check: Check, reason: Reason, is_updating: bool = False) -> str:
     """For one check of a case that was otherwise compared."""
     match reason:
         case checks.NeedsReplay():
             why = "stored times can't show it, and only a replay can"
         case checks.NotStored():
-            why = "the baseline has no figure for it. --ort-update records one"
+            why = "the baseline had no figure for it" + ("" if is_updating else ". --ort-update records one")
         case checks.OnlyInputsChanged():
-            why = "the two sides were fed different inputs"
+            why = "the two versions were fed different inputs"
         case _ if check.metric in DECODING:
             why = "it needs a decoder with a cache, which runs on a prompt and on steps. Set it for such models only"
             why = "the decoder's prompt or steps couldn't be compared" if check.is_default else why
         case _ if check.metric is Metric.FEED:
-            why = "the two sides have no shapes or branches in common that could be timed apart"
+            why = "the two versions have no shapes or branches in common that could be timed apart"
         case _:
             why = "it can't be measured on this system"
     return f"The limit on {check.metric} was not checked: {why}."

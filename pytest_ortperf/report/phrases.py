@@ -3,14 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_ortperf.domain.checks import TimesCompared
-from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
 from pytest_ortperf.domain.verdicts import Method, Verdict
-
-_FEEDS_LISTED = 8
 
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -46,49 +41,10 @@ def _why_it_passes(case: CaseResult) -> str:
     return "accepted" if case.accepted else "report only" if case.report_only else ""
 
 
-def change_text(case: CaseResult) -> str:
-    return "" if case.ratio is None else format_change(case.ratio, case.ratio_low, case.ratio_high)
-
-
-def _times_compared(case: CaseResult) -> TimesCompared | None:
-    return latency.times if (latency := case.comparisons.get(Metric.MEDIAN)) else None
-
-
-def latency_text(case: CaseResult, like: float | None = None) -> str:
-    """The median, unless the change beside it is that of another time."""
-    if times := _times_compared(case):
-        return format_ms(times.new_ms, like)
-    return format_ms(case.latency_ms.median, like) if case.latency_ms else ""
-
-
-def machine_text(times: TimesCompared) -> str:
-    pace = f"{times.machine:.2f} times slower" if times.machine > 1 else f"{1 / times.machine:.2f} times faster"
-    return f", allowing for a machine {pace}" if times.machine != 1 else ""
-
-
-def method_text(case: CaseResult) -> str:
-    if case.method is Method.NONE:
-        return "nothing compared" if case.latency_ms else ""
-    how = "replayed" if case.method is Method.REPLAY else "stored times"
-    if times := _times_compared(case):
-        how += f": {times.of} was {format_ms(times.old_ms)}{machine_text(times)}"
-    latency = case.comparisons.get(Metric.MEDIAN)
-    return f"limit {format_fraction(latency.tolerance)}, {how}" if latency and latency.tolerance is not None else how
-
-
-def parts_text(case: CaseResult) -> str:
-    """What was measured besides the latency of the usual calls. Empty for most cases."""
-    texts = []
-    for metric in (*DECODING, Metric.MEMORY_GROWTH):
-        if (figure := case.metrics.get(metric.field)) is not None:
-            compared = case.comparisons.get(metric)
-            # Stored figures are positive, so no growth is kept as one byte.
-            shown = "none" if metric is Metric.MEMORY_GROWTH and figure <= 1 else metric.show(figure)
-            texts.append(f"{metric} {shown}" + (f" ({format_change(compared.ratio)})" if compared else ""))
-    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED]]
-    if len(case.feeds) > _FEEDS_LISTED:
-        texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")
-    return "; ".join(texts)
+def shared_message(case: CaseResult) -> str:
+    """For a reader who isn't on the machine that ran the case, and so can't open its profiles."""
+    profiles = case.explanation.profiles.values() if case.explanation else ()
+    return "\n".join(line for line in case.message.splitlines() if not any(path in line for path in profiles))
 
 
 def left_out_text(cases: Sequence[CaseResult]) -> str:
@@ -124,7 +80,7 @@ def run_notes(report: Report) -> list[str]:
         notes.append(f"{subject or f'{len(cases)} cases'}: {note}")
     if missing := report.not_run:
         listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
-        notes.append(f"{counted(len(missing), 'baselined case')} didn't run: {listed}")
+        notes.append(f"{counted(len(missing), 'case')} with a baseline didn't run: {listed}")
     if report.cases and not any(case.latency_ms or case.is_left_out for case in report.cases):
         notes.append("Nothing was measured.")
     return notes

@@ -5,7 +5,7 @@ import io
 
 from pytest_ortperf.domain.results import Report
 from pytest_ortperf.domain.text import inert, inert_line
-from pytest_ortperf.report import phrases, weakening
+from pytest_ortperf.report import figures, phrases, weakening
 
 _FIELDS = (
     "id",
@@ -27,6 +27,7 @@ _METRICS = (
 )
 # These come last, since a program may read the other columns by their position.
 _LATER_METRICS = ("first_token_ms", "tokens_per_s", "memory_growth_bytes")
+_DECIDING = ("deciding_metric", "before", "after", "derived")
 
 
 def as_text(value: object, keep_lines: bool = False) -> object:
@@ -43,12 +44,15 @@ def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     latencies = [f"{name}_ms" for name in _LATENCIES]
-    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *_LATER_METRICS, "report_only", "weakened"])
+    later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING]
+    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
     weakened = "; ".join(weakening.lines(report))
     for index, case in enumerate(phrases.worst_first(report.cases)):
         row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
         row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
         row += [case.metrics.get(name) for name in _METRICS]
         later = [*map(case.metrics.get, _LATER_METRICS), case.report_only, "" if index else weakened]
+        reading = figures.main_reading(case)
+        later += [reading.metric, reading.before, reading.after, reading.derived] if reading else [None] * 4
         writer.writerow([*map(as_text, row), as_text(case.message, keep_lines=True), *map(as_text, later)])
     return text.getvalue()

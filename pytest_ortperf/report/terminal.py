@@ -1,12 +1,13 @@
 """The summary at the end of a run, as lines with a colour each."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert_line, one_line, shell_command
-from pytest_ortperf.domain.units import format_ms
 from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import phrases, weakening
+from pytest_ortperf.report import figures, phrases, weakening
 
 Line = tuple[str, str | None]
 _MOST_QUIET_ROWS = 40
@@ -22,18 +23,21 @@ def _colour(case: CaseResult) -> str | None:
     return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 
 
-def summary(report: Report, verbose: bool = False, whole_messages: bool = False) -> list[Line]:
+def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()) -> list[Line]:
+    """`printed` are the ids of the cases whose messages the reader has seen already."""
     cases = phrases.worst_first(case for case in report.cases if verbose or not case.is_left_out)
     quiet = [case for case in cases if not phrases.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
     lines: list[Line] = [(f"{weakening.heading(report)}:", "yellow")] if report.weakened else []
     lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
-    lines += _rows([case for case in cases if id(case) not in hidden_ids], whole_messages)
+    shown = [case for case in cases if id(case) not in hidden_ids]
+    lines += _rows(shown, printed)
     if hidden:
         lines.append((f"... and {phrases.tally(hidden)}; -v lists them", None))
     if left_out := phrases.left_out_text(report.cases):
         lines.append((left_out, None))
+    lines += [(text, None) for text in _key(shown)]
     notes = phrases.run_notes(report)
     if len(notes) > _MOST_NOTES and not verbose:
         notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
@@ -42,45 +46,58 @@ def summary(report: Report, verbose: bool = False, whole_messages: bool = False)
     return [(inert_line(text), colour) for text, colour in lines]
 
 
-def _rows(cases: Sequence[CaseResult], whole_messages: bool) -> Iterator[Line]:
+def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Line]:
     medians = [case.latency_ms.median for case in cases if case.latency_ms]
     # One unit for the table, unless no one unit can show it.
     like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
+    rows = [figures.main_row(case, like) for case in cases]
     cells = [
-        (one_line(phrases.title(case)), phrases.latency_text(case, like), phrases.change_text(case)) for case in cases
+        (one_line(phrases.title(case)), _labelled_figures(row), row.change)
+        for case, row in zip(cases, rows, strict=True)
     ]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
     said: dict[str, str] = {}
-    for case, (name, latency, change) in zip(cases, cells, strict=True):
-        method = f" ({text})" if (text := phrases.method_text(case)) else ""
+    for case, row, (name, measured, change) in zip(cases, rows, cells, strict=True):
+        limit = f" ({row.limit})" if row.limit else ""
         reason = f": {case.message}" if case.verdict is Verdict.SKIPPED else ""
-        columns = [name.ljust(widths[0]), latency.rjust(widths[1]), change.rjust(widths[2])]
+        columns = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
         yield (
-            "  ".join([*filter(None, columns), phrases.verdict_text(case) + method + reason.split("\n")[0]]),
+            "  ".join([*filter(None, columns), phrases.verdict_text(case) + limit + reason.split("\n")[0]]),
             _colour(case),
         )
-        if phrases.needs_attention(case) and case.message in said:
+        if others := figures.other_figures(case):
+            yield f"  {others}", None
+        if not phrases.needs_attention(case) or (case.failed and case.id in printed):
+            continue
+        if case.message in said:
             yield f"  as for {said[case.message]}", None
-        elif phrases.needs_attention(case):
+        else:
             said[case.message] = name
-            # pytest has printed the whole message of a failure already.
-            lines = case.message.splitlines()[: 1 if case.failed and not whole_messages else None]
-            yield from ((f"  {line}", None) for line in lines)
-        if parts := phrases.parts_text(case):
-            yield f"  {parts}", None
+            yield from ((f"  {line}", None) for line in case.message.splitlines())
+
+
+def _labelled_figures(row: figures.Row) -> str:
+    """Nearly every row is of the latency, so only the others say what they are."""
+    return row.figures if row.label == figures.label_of(Metric.MEDIAN) else one_line(f"{row.label} {row.figures}")
+
+
+def _key(cases: Sequence[CaseResult]) -> list[str]:
+    marks = figures.marks_in(cases)
+    lines = [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
+    return lines + [f"[ ] {figures.INTERVAL_KEY}."] * marks.interval
 
 
 def _fastest(cases: Sequence[CaseResult]) -> list[str]:
-    """Only cases that did the same work are ranked against each other."""
-    best: dict[tuple[str, str], tuple[float, CaseResult]] = {}
+    """For each model that did the same work in several configurations."""
+    by_work: dict[tuple[str, str], list[tuple[float, str]]] = {}
     for case in cases:
         if case.latency_ms and case.model:
             work = (case.model, case.record.workload.digest if case.record else "")
-            if work not in best or case.latency_ms.median < best[work][0]:
-                best[work] = case.latency_ms.median, case
-    lines = [f"fastest: {phrases.title(case)}, {format_ms(ms)}" for ms, case in list(best.values())[:_MOST_MODELS]]
-    if lines:
-        model = next(iter(best))[0] if len({model for model, _ in best}) == 1 else "MODEL"
+            by_work.setdefault(work, []).append((case.latency_ms.median, phrases.title(case)))
+    best = [(model, min(timed)[1]) for (model, _), timed in by_work.items() if len(timed) > 1]
+    lines = [f"fastest: {title}" for _, title in best[:_MOST_MODELS]]
+    # A model's name is a path from the project's root, which may not be the folder that the reader is in.
+    if len(models := {model for model, _ in best}) == 1 and ("://" in (model := models.pop()) or os.path.exists(model)):
         lines[-1] += f". To search further: {shell_command(['ortperf', 'tune', model])}"
     return lines
 

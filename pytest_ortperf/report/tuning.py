@@ -47,7 +47,7 @@ def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
         lines.append(
             f"No configuration met the latency limit; this one is closest, at {ranking.overshoot(pick):.2f} times it."
         )
-    callers = f", with {counted(pick.callers, 'caller')} on both sides" if objective == "throughput" else ""
+    callers = f", with {counted(pick.callers, 'caller')} for each" if objective == "throughput" else ""
 
     def change(gain: Interval) -> str:
         bounds = sorted(math.exp(sign * bound) for bound in gain[1:])

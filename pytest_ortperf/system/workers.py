@@ -92,13 +92,13 @@ class Worker:
 
     def _ended_early(self) -> WorkerError:
         self.close()
-        return WorkerError(self._with_stderr(f"The worker {host.describe_exit(self._exit_code)}."))
+        return WorkerError(self._with_stderr(f"The measured process {host.describe_exit(self._exit_code)}."))
 
     def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
         self.close()
         return WorkerError(
             self._with_stderr(
-                f"The worker was stopped: {doing} took longer than the limit of {timeout_s:g} s. "
+                f"The measured process was stopped: {doing} took longer than the limit of {timeout_s:g} s. "
                 "If it needs that long, raise --ort-timeout."
             )
         )

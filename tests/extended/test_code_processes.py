@@ -139,7 +139,7 @@ def test_sides_that_clash_take_turns_alone(project, held):
     project.write("app.py", sleeping(SLOW))
     ran = against_head(project)
     assert ran.outcome == REGRESSED, ran.text
-    assert "took turns alone" in notes_of(ran)
+    assert "ran one after the other" in notes_of(ran)
 
 
 def test_a_long_call_that_waits_is_timed_whole(project):
@@ -184,7 +184,7 @@ def test_xdist_and_accepting_its_report(project):
     assert [case["verdict"] for case in ran.cases.values()] == ["regressed"] * 2
     assert "benchmark: 2 tests" in ran.text
     assert ran.report["format"] == 2
-    assert "Wrote 2 records" in project.ortperf("baselines", "accept", project.outside / "report.json").text
+    assert "Updated 2 baselines" in project.ortperf("baselines", "accept", project.outside / "report.json").text
     assert project.pytest(*flags, separately=True).code == 0
     assert project.ortperf("baselines", "list").text.count("test_work[") == 2
 

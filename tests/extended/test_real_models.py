@@ -1,6 +1,7 @@
 """Models that people ship, with no flag but the model."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,14 @@ def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
     assert project.ortperf("baselines", "accept", project.outside / "report.json").code == 0
     project.write("model.onnx", int8.read_bytes())
     assert project.gate().outcome == (0, "improved", "replay")
+
+
+def test_the_first_command_of_the_readme_compares_and_explains(project):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    arguments = re.search(r"&& pytest (--ort-model.*)", readme)[1].split()
+    ran = project.pytest(*arguments, separately=True)
+    assert ran.code == 0 and {case["method"] for case in ran.cases.values()} == {"replay"}
+    assert "MatMul" in ran.text and " ms -> " in ran.text and not re.search("hf:/[^/]|didn't run", ran.text)
 
 
 def test_the_examples_pass_against_their_baselines(project):

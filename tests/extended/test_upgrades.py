@@ -48,7 +48,8 @@ def test_an_upgrade_that_slowed_an_operator_fails_and_the_control_passes(project
     first_line = ran.cases["lrn.onnx[cpu-t1]"]["message"].splitlines()[0]
     assert "LRN got slower" in first_line and "onnxruntime 1.21.0 (was onnxruntime 1.20.0)" in first_line
     assert (
-        "The old side ran on onnxruntime 1.20.0" in ran.text and "Changed since the baseline was recorded" in ran.text
+        "The old version ran on onnxruntime 1.20.0" in ran.text
+        and "Changed since the baseline was recorded" in ran.text
     )
 
 

@@ -202,6 +202,6 @@ def _record(project: Project, arguments: list[str]) -> None:
     if status or not project.baselines.folder.names():
         cause = "pytest failed" if status else "no case was measured"
         raise OrtperfError(
-            f"The baselines aren't all recorded, since {cause}; see above. No workflow was written. Mend that, or "
+            f"The baselines aren't all recorded, since {cause}; see above. No workflow was written. Fix that, or "
             "change what [tool.ortperf] gates, and run `ortperf init` again."
         )

@@ -1,7 +1,5 @@
 // What a case of code adds to the report of a run: the two sides' sessions, and a differential flame graph.
 
-const milliseconds = (ms) => (ms >= 0.1 || ms === 0 ? `${ms.toFixed(2)} ms` : `${(ms * 1000).toFixed(1)} µs`);
-
 function callParts(one) {
   const rows = one.explanation.parts;
   const name = (row) => label(row.model === null ? "Python" : `${row.part === "runs" ? "runs of" : "building"} ${shorten(row.model, 30)}`);
@@ -41,7 +39,7 @@ function sessionTable(bySide) {
 // Each function is as wide as its time on one side, and coloured by how that changed. Its callees are below it.
 function flameGraph(functions, hasOld) {
   const area = element("div", { className: "flames" });
-  const width = element("select", { id: "flame-side", onchange: () => fill(0) }, element("option", { value: "new" }, "widths of the new side"), hasOld ? element("option", { value: "old" }, "widths of the old side") : null);
+  const width = element("select", { id: "flame-side", onchange: () => fill(0) }, element("option", { value: "new" }, "widths by new times"), hasOld ? element("option", { value: "old" }, "widths by old times") : null);
   const largest = Math.max(1e-9, ...functions.map((row) => Math.abs(row.new_ms - row.old_ms)));
   function fill(top) {
     const time = (row) => row[`${width.value}_ms`];

@@ -10,7 +10,7 @@ function showSeries({ id, points }) {
   const hover = (point) => [point.when.slice(0, 10), point.subject, ...point.changes, `measured ${figure(point.measured_ms)} ms on ${point.machine}`];
   draw(chart, () => [[
     {
-      name: "chained by paired ratios", x, y: points.map((point) => point.latency_ms),
+      name: "derived from the measured changes", x, y: points.map((point) => point.latency_ms),
       mode: "lines+markers+text", line: { color: colour("new"), shape: "hv" }, textposition: "top center", cliponaxis: false,
       text: points.map((point, index) => (point.step ? percent(point.ratio) : index && point.ratio === null ? "not compared" : "")),
       marker: {
@@ -30,11 +30,11 @@ function showSeries({ id, points }) {
 const table = sortableTable([
   { name: "case", cell: (series) => series.id, key: (series) => series.id },
   { name: "now, ms", figure: true, cell: (series) => figure(last(series).latency_ms), key: (series) => last(series).latency_ms },
-  { name: "since the first record", figure: true, cell: (series) => percent(last(series).relative), key: (series) => last(series).relative },
+  { name: "since the first baseline", figure: true, cell: (series) => percent(last(series).relative), key: (series) => last(series).relative },
   { name: "steps", figure: true, cell: (series) => series.points.filter((point) => point.step).length, key: (series) => series.points.filter((point) => point.step).length },
 ], showSeries);
 
-startPage("ortperf history", "A change of machine is no step: only paired comparisons move the line.");
+startPage("ortperf history", "Only a measured change from one version to the next moves the line. A change of machine doesn't.");
 document.body.append(card(null, chartTitle, chart), card(null, table.node));
 data.sort((a, b) => last(b).relative - last(a).relative);
 table.show(data);

@@ -15,6 +15,8 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const label = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shorten = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 const figure = (value) => (value === null || value === undefined ? "" : Number(value.toPrecision(4)).toLocaleString("en", { maximumSignificantDigits: 4 }));
+const milliseconds = (ms) => (ms >= 0.1 || ms === 0 ? `${ms.toFixed(2)} ms` : `${(ms * 1000).toFixed(1)} µs`);
+const isNarrow = () => matchMedia("(max-width: 760px)").matches;
 const percent = (ratio) => (ratio >= 10 ? `${figure(ratio)}x` : `${ratio >= 1 ? "+" : ""}${((ratio - 1) * 100).toFixed(1)}%`);
 
 function startPage(title, subtitle) {

@@ -3,6 +3,8 @@
 const cases = data.cases;
 const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.accepted || one.report_only || one.verdict === "inconclusive" ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
 const median = (one) => one.latency_ms?.median;
+const isRate = (reading) => ["throughput", "tokens"].includes(reading.metric);
+const latencyText = (one) => milliseconds(median(one));
 const axesText = (one) => Object.entries(one.axes).map(([name, value]) => `-${name}:${value}`).join("");
 const configuration = (one) => `${one.provider.replace("ExecutionProvider", "").toLowerCase()}-t${one.threads}${axesText(one)}${one.worker ? ` on ${one.worker}` : ""}`;
 // The id without the axes, which the heat map lays across.
@@ -12,7 +14,8 @@ function subject(one) {
 }
 
 function intervalBar(one) {
-  if (one.ratio === null) return "";
+  const reading = one.reading;
+  if (!reading?.ratio) return "";
   // Linear near zero and compressed far from it, so that +3% and 300x both show.
   const place = (ratio) => Math.max(2, Math.min(98, 40 + 15 * Math.asinh(Math.log(ratio) / 0.04)));
   const mark = (className, ratio) => {
@@ -20,25 +23,26 @@ function intervalBar(one) {
     node.style.left = `${place(ratio)}%`;
     return node;
   };
-  const span = mark("span", one.ratio_low ?? one.ratio);
-  span.style.width = `${place(one.ratio_high ?? one.ratio) - place(one.ratio_low ?? one.ratio)}%`;
-  const limit = mark("limit", 1 + (one.comparisons.median?.tolerance ?? 0));
-  return element("div", { className: `interval ${tone(one)}` }, mark("zero", 1), limit, span, mark("point", one.ratio));
+  const span = mark("span", reading.low ?? reading.ratio);
+  span.style.width = `${place(reading.high ?? reading.ratio) - place(reading.low ?? reading.ratio)}%`;
+  const limit = mark("limit", Math.max(0.001, 1 + (isRate(reading) ? -1 : 1) * (reading.limit ?? 0)));
+  return element("div", { className: `interval ${tone(one)}` }, mark("zero", 1), limit, span, mark("point", reading.ratio));
 }
 
 const table = sortableTable([
   { name: "case", cell: (one) => one.title, key: (one) => one.title },
   { name: "verdict", cell: (one) => element("span", { className: tone(one) }, one.verdict_text), key: (one) => cases.indexOf(one) },
-  { name: "latency", figure: true, cell: (one) => one.latency_text, key: median },
-  { name: "change", figure: true, cell: (one) => one.change_text, key: (one) => one.ratio },
-  { name: "interval and limit", cell: intervalBar, key: (one) => one.ratio_low },
-  { name: "method", cell: (one) => one.method_text, key: (one) => one.method_text },
+  { name: "old -> new", figure: true, cell: (one) => one.figures_text, key: median },
+  { name: "change", figure: true, cell: (one) => one.change_text, key: (one) => one.reading?.ratio },
+  { name: "range", cell: intervalBar, key: (one) => one.reading?.low },
+  { name: "limit and method", cell: (one) => one.limit_text, key: (one) => one.limit_text },
 ], showCase);
+table.node.classList.add("cases");
 const search = element("input", { id: "search", type: "search", placeholder: "Filter cases", oninput: refresh });
 const verdicts = ["all verdicts", ...new Set(cases.map((one) => one.verdict))];
 const verdict = element("select", { id: "verdict", onchange: refresh }, ...verdicts.map((name) => element("option", {}, name)));
 const count = element("span", { id: "count", className: "faint" });
-const shade = element("select", { id: "shade", onchange: refresh }, element("option", {}, "change"), element("option", {}, "latency"));
+const shade = element("select", { id: "shade", onchange: refresh }, element("option", { value: "change" }, "change in latency"), element("option", {}, "latency"));
 const detail = element("section", { id: "detail" });
 const heatMap = element("div", { id: "heat-map" });
 
@@ -64,8 +68,8 @@ function drawHeatMap(shown) {
   draw(heatMap, () => [[{
     type: "heatmap",
     z: each((one) => (byChange ? Math.log(one.ratio ?? 1) / Math.max(0.01, one.comparisons.median?.tolerance ?? 0.05) : Math.log(median(one)))),
-    text: each((one) => (!byChange ? one.latency_text : one.ratio === null ? label(one.verdict) : percent(one.ratio))),
-    hovertext: each((one) => `${label(one.title)}<br>${one.latency_text} ${one.change_text} ${label(one.verdict_text)}`),
+    text: each((one) => (!byChange ? latencyText(one) : one.ratio === null ? label(one.verdict) : percent(one.ratio))),
+    hovertext: each((one) => `${label(one.title)}<br>${label(one.figures_text)} ${one.change_text} ${label(one.verdict_text)}`),
     hoverinfo: "text", hoverongaps: false, texttemplate: columns.length <= 16 ? "%{text}" : "", textfont: { size: 12 },
     xgap: 2, ygap: 2, showscale: false,
     ...(byChange
@@ -74,7 +78,7 @@ function drawHeatMap(shown) {
   }], {
     height: (columns.length > 6 ? 150 : 50) + 28 * rows.length,
     xaxis: { ...ticks(columns, 32), side: "top" },
-    yaxis: { ...ticks(rows, 60), autorange: "reversed" },
+    yaxis: { ...ticks(rows, isNarrow() ? 16 : 60), autorange: "reversed" },
   }]).then(() => {
     heatMap.removeAllListeners("plotly_click");
     heatMap.on("plotly_click", ({ points: [point] }) => {
@@ -105,7 +109,7 @@ function feedChanges(one) {
   const feeds = one.feeds.slice(0, 12);
   const each = (value) => feeds.map((feed) => 100 * value(feed));
   return [[{
-    mode: "markers", x: each((feed) => feed.ratio - 1), y: feeds.map((feed) => label(shorten(feed.feed, 40))),
+    mode: "markers", x: each((feed) => feed.ratio - 1), y: feeds.map((feed) => label(shorten(feed.feed, isNarrow() ? 20 : 40))),
     error_x: { array: each((feed) => feed.high - feed.ratio), arrayminus: each((feed) => feed.ratio - feed.low), color: colour("old") },
     marker: { size: 9, color: feeds.map((feed) => colour(feed.verdict === "regressed" ? "bad" : "new")) },
   }], { showlegend: false, xaxis: { title: { text: "change in latency" }, ticksuffix: "%", rangemode: "tozero" }, yaxis: { type: "category", autorange: "reversed" } }];
@@ -131,14 +135,14 @@ function showCase(one) {
     one.explanation?.operators.length && ["Operators that differ", () => operators(one)],
     new Set(kin.map((other) => other.thread_count)).size > 1 && ["Scaling with threads", () => scaling(kin)],
   ].filter(Boolean).map(([title, describe]) => ({ title, describe, node: element("div") }));
-  const figures = [...Object.entries(one.latency_ms ?? {}).map(([name, value]) => [`${name}_ms`, value]), ...Object.entries(one.metrics)];
-  const listed = figures.filter(([, value]) => typeof value === "number").map(([name, value]) => `${name} ${figure(value)}`);
+  const figures = [...one.all_figures, ...(one.runtime ? [["Runtime", one.runtime]] : [])];
+  const listed = figures.map(([title, text]) => element("div", {}, element("span", { className: "faint" }, title), ` ${text}`));
   detail.replaceChildren(
     element("h2", {}, `${one.title}: `, element("span", { className: tone(one) }, one.verdict_text)),
-    element("pre", {}, [one.message, one.parts_text, ...one.notes].filter(Boolean).join("\n")),
+    element("pre", {}, [one.message, one.others_text, ...one.notes].filter(Boolean).join("\n")),
     element("div", { className: "columns" }, ...charts.map(({ title, node }) => element("div", {}, element("h2", { className: "faint" }, title), node))),
     ...codeSections(one),
-    element("div", { className: "faint" }, [one.runtime, ...listed].filter(Boolean).join(" · ")),
+    element("div", { className: "figures" }, ...listed),
   );
   for (const { node, describe } of charts) draw(node, describe);
 }
@@ -151,7 +155,7 @@ if (data.weakened.lines.length) {
 if (!cases.some((one) => one.ratio !== null)) shade.value = "latency";
 if (cases.length) {
   document.body.append(
-    card(null, element("div", { className: "controls" }, search, verdict, count), table.node),
+    card(null, element("div", { className: "controls" }, search, verdict, count), table.node, element("div", { className: "faint key" }, data.key.join(" "))),
     detail,
     card(null, element("div", { className: "controls" }, element("h2", {}, "Matrix"), shade), element("div", { className: "scroll" }, heatMap)),
   );

@@ -34,7 +34,7 @@ def check_versions(codebase: Codebase, versions: Mapping[str, str], trees: Trees
     for name, version in versions.items():
         if used.get(name, version) != version:
             raise OrtperfError(
-                f"The old side imported {name} {used[name]} and not {version}, so nothing was compared. "
+                f"The old code imported {name} {used[name]} and not {version}, so nothing was compared. "
                 "Check what puts that version first on sys.path."
             )
 
@@ -128,7 +128,7 @@ class OldSides:
                 self._shared.add(self._work_tree.name_of(file) or inside)
             elif file in modules or digest_of(Path(file)) != digest_of(Path(trees.tree, inside)):
                 raise OrtperfError(
-                    f"The old side used {Path(inside).as_posix()} from today's work tree, so nothing was compared. "
+                    f"The old code used {Path(inside).as_posix()} from today's work tree, so nothing was compared. "
                     "Make the code find it from __file__ or the working folder, and not by an absolute path."
                 )
         check_versions(self._codebase, self._packages.versions, trees, seen)

@@ -71,7 +71,7 @@ class CodeTarget:
         machine, work_tree, root = codebase.machine, codebase.work_tree, codebase.models.root
         if work_tree.name_of(test.file) is None:
             raise UsageError(
-                f"{test.file} is outside the project {root}, so it has no old side. Run pytest from there."
+                f"{test.file} is outside the project {root}, so it has no old version. Run pytest from there."
             )
         self._runtime = machine.builds.get(case.runtime)
         first = self._first_subject(test)

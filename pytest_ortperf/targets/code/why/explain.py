@@ -142,7 +142,7 @@ class _Inquiry:
         for old, new in sorted(self._pairs, key=lambda pair: -statistics.fmean(pair[1].running if pair[1] else [0])):
             found += self._in_a_model(old, new, least_ms) if new else ()
         findings = [
-            why.Finding(reason, ms, min(1.0, ms / whole_ms), self._came_with(modules))
+            why.Finding(reason, min(1.0, ms / whole_ms), self._came_with(modules))
             for reason, ms, modules in sorted(found, key=lambda one: -one[1])
             if ms >= least_ms
         ]

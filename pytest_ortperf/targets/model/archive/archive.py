@@ -11,7 +11,7 @@ from pytest_ortperf.config.model_refs import HubAddress, ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import ModelNotFound, ModelUnreachable, OrtperfError
+from pytest_ortperf.domain.errors import ModelNotFound, ModelNotInTheStore, ModelUnreachable, OrtperfError
 from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.records import HubFile, ModelRecord
 from pytest_ortperf.environments.machine import Machine
@@ -126,7 +126,7 @@ class Archive:
             outcome = (
                 f"couldn't be fetched: {'; '.join(dict.fromkeys(obstacles))}" if obstacles else f"isn't in {searched}"
             )
-            kind = ModelUnreachable if obstacles else ModelNotFound
+            kind = ModelUnreachable if obstacles else ModelNotInTheStore if self.store else ModelNotFound
             self._not_found[recorded.digest] = kind(f"the old model {recorded.digest[:6]} {outcome}")
         raise self._not_found[recorded.digest]
 

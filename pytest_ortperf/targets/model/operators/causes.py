@@ -234,20 +234,20 @@ class Differences:
             key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms),
         )
         assert top.reshaping is not None
-        return why.NodeReshaped(top.op, top.node.name, *top.reshaping, top.delta_ms, len(reshaped) - 1)
+        return why.NodeReshaped(top.op, top.node.name, *top.reshaping, len(reshaped) - 1)
 
     def _slower_operator(self, suspects: Sequence[Change]) -> why.ModelCause:
         slower = [shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0]
         # More trips also cost the Loop itself, but it is its body that shows them.
         top = next((shift for shift in slower if shift.node.inside == slower[0].op and shift.more_runs >= 1), slower[0])
         if len(top.new) > len(top.old):
-            return why.NodesAdded(top.op, len(top.old), len(top.new), top.delta_ms)
+            return why.NodesAdded(top.op, len(top.old), len(top.new))
         old_runs, new_runs = (sum(node.runs for node in nodes) for nodes in (top.old, top.new))
         if new_runs > old_runs * 1.01:
-            return why.MoreRuns(top.op, top.node.inside, old_runs, new_runs, top.delta_ms)
+            return why.MoreRuns(top.op, top.node.inside, old_runs, new_runs)
         name = None
         slowest_node = self.nodes[0] if self.nodes and len(top.new) > 1 else None
         if slowest_node and slowest_node.op == top.op and slowest_node.delta_ms >= self.total_ms / 2:
             top, name = slowest_node, slowest_node.node.name
         # A profile's clock counts whole microseconds.
-        return why.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), top.delta_ms, suspects)
+        return why.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), suspects)

@@ -1,0 +1,203 @@
+"""A case's figures as text: the old and the new one, the change, and the limit. Every format shows these."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pytest_ortperf.domain.checks import Against, TimesCompared
+from pytest_ortperf.domain.metrics import DECODING, LATENCIES, Metric
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, Reading
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
+from pytest_ortperf.domain.verdicts import Method, Verdict
+
+DERIVED = "~"
+DERIVED_KEY = "marks an old figure that is derived from the new one and the measured change"
+INTERVAL_KEY = "is the range that holds the true change, with 95% confidence"
+
+_FEEDS_LISTED = 8
+_BY_NAME = {metric.value: metric for metric in Metric}
+# These are in a case's row when they decide it, and tell little otherwise.
+_ONLY_IF_DECIDING = (Metric.MEDIAN, Metric.MEAN, Metric.FEED, Metric.PLACEMENT, Metric.OUTPUTS)
+_TITLES = {
+    Metric.P90: "90th percentile",
+    Metric.P95: "95th percentile",
+    Metric.P99: "99th percentile",
+    Metric.MIN: "Fastest call",
+    Metric.LOAD: "Load time",
+    Metric.BUILD: "Engine build",
+    Metric.SIZE: "Model size",
+    Metric.CPU: "CPU use",
+    Metric.GPU: "GPU use",
+    Metric.OUTPUTS: "Outputs differ by",
+    Metric.CALLS: "Calls timed",
+    Metric.PAIRS: "Processes of each version",
+}
+
+
+class Row(NamedTuple):
+    """What a table says of one reading. Each part may be empty."""
+
+    label: str = ""
+    figures: str = ""
+    change: str = ""
+    limit: str = ""
+
+    def __str__(self) -> str:
+        text = " ".join(filter(None, [self.label, ", ".join(filter(None, [self.figures, self.change]))]))
+        return f"{text} ({self.limit})" if self.limit else text
+
+
+def label_of(metric: str) -> str:
+    """Other metrics keep the names that limits are set by."""
+    return {"median": "latency", "mean": "mean latency"}.get(metric, metric)
+
+
+def row_of(reading: Reading, like: float | None = None) -> Row:
+    """`like` picks the unit of latencies, so that a table can keep to one."""
+    metric = _BY_NAME.get(reading.metric)
+    if metric is None:
+        return Row("a metric that this release doesn't know")
+    if metric is Metric.PLACEMENT:
+        return Row("placement", f"{reading.after or 0:,.0f} moved to the CPU")
+
+    def show(figure: float) -> str:
+        return format_ms(figure, like) if metric in LATENCIES else _shown(metric, figure)
+
+    figures = "" if reading.after is None else show(reading.after)
+    if reading.before:
+        figures = f"{DERIVED * reading.derived}{show(reading.before)} -> {figures}"
+    if metric is Metric.OUTPUTS and figures:
+        figures = f"differ by {figures}"
+    limits = []
+    if reading.limit is not None:
+        is_a_budget = reading.against == Against.BUDGET
+        limits.append(f"budget {show(reading.limit)}" if is_a_budget else f"limit {format_fraction(reading.limit)}")
+    if reading.runs > 1:
+        limits.append(f"best of {reading.runs} runs")
+    return Row(
+        f"latency with {reading.feed}" if reading.feed else label_of(metric),
+        figures,
+        format_change(reading.ratio, reading.low, reading.high) if reading.ratio else "",
+        ", ".join(limits),
+    )
+
+
+def _shown(metric: Metric, figure: float) -> str:
+    if metric is Metric.MEMORY_GROWTH and figure <= 1:  # stored figures are positive, so no growth is kept as one byte
+        return "none"
+    return (
+        "more than can be measured"
+        if metric is Metric.OUTPUTS and figure >= LARGEST_DIFFERENCE
+        else metric.show(figure)
+    )
+
+
+def _readings(case: CaseResult) -> list[Reading]:
+    return case.readings or list(_from_comparisons(case))
+
+
+def _from_comparisons(case: CaseResult) -> Iterator[Reading]:
+    """For a report that was written before there were readings."""
+    gated = {name: one for name, one in case.comparisons.items() if one.verdict and name in _BY_NAME}
+    deciding = [name for name, one in gated.items() if one.verdict is case.verdict]
+    for name, one in gated.items():
+        after = one.times.new_ms if one.times else figure_of(case, _BY_NAME[name])
+        yield Reading(
+            metric=name,
+            against=Against.STORED_TIMES if case.method is Method.STORED else Against.OLD_SIDE,
+            limit=one.tolerance,
+            decides=name == (Metric.MEDIAN if Metric.MEDIAN in deciding else next(iter(deciding), None)),
+            before=after and after / one.ratio,
+            after=after,
+            derived=True,
+            ratio=one.ratio,
+            low=one.low,
+            high=one.high,
+        )
+
+
+def figure_of(case: CaseResult, metric: Metric) -> float | None:
+    return getattr(case.latency_ms, metric.value, None) if metric in LATENCIES else case.metrics.get(metric.field)
+
+
+def main_reading(case: CaseResult) -> Reading | None:
+    """The one that decided the case; or else its latency, if that was measured."""
+    readings = _readings(case)
+    if deciding := next((one for one in readings if one.decides), None):
+        return deciding
+    if case.verdict is Verdict.OVER_BUDGET or case.latency_ms is None:
+        return None  # an older report doesn't have the figure that broke the budget
+    of_the_latency = (one for one in readings if one.metric == Metric.MEDIAN)
+    return next(of_the_latency, Reading(metric=Metric.MEDIAN, against="", after=case.latency_ms.median))
+
+
+def main_row(case: CaseResult, like: float | None = None) -> Row:
+    """Its `limit` also says how the case was compared."""
+    if (reading := main_reading(case)) is None:
+        return Row()
+    row = row_of(reading, like)
+    return row._replace(limit=", ".join(filter(None, [row.limit, _method_text(case, reading)])))
+
+
+def _method_text(case: CaseResult, reading: Reading) -> str:
+    if case.method is Method.NONE:
+        return "" if reading.decides else "nothing compared"
+    if reading.against in (Against.BUDGET, Against.CPU):
+        return ""
+    if case.method is Method.REPLAY:
+        return "replayed"
+    latency = case.comparisons.get(Metric.MEDIAN) if reading.metric == Metric.MEDIAN else None
+    return stored_times_text(latency.times) if latency and latency.times else "against stored times"
+
+
+def stored_times_text(times: TimesCompared) -> str:
+    pace = f"{times.machine:.2f} times faster" if times.machine > 1 else f"{1 / times.machine:.2f} times slower"
+    then = f": it was {format_ms(times.old_ms)} when the machine was {pace}" if times.machine != 1 else ""
+    return f"{times.of}, against stored times{then}"
+
+
+def _other_readings(case: CaseResult) -> list[Reading]:
+    main, readings = main_reading(case), _readings(case)
+    # With two comparisons, the case's own is the one that its main reading or its latency comes from.
+    own = next((one.against for one in (main, *readings) if one and one.ratio), None)
+    return [
+        one
+        for one in readings
+        if one != main
+        and (one.against == Against.BUDGET or (one.against == own and one.metric not in _ONLY_IF_DECIDING))
+    ]
+
+
+def other_figures(case: CaseResult) -> str:
+    """What else has a limit or was measured apart from the usual calls. Empty for most cases."""
+    texts = [str(row_of(one)) for one in _other_readings(case)]
+    has_a_reading = {one.metric for one in _readings(case)}
+    for metric in (*DECODING, Metric.MEMORY_GROWTH):
+        if metric not in has_a_reading and (figure := figure_of(case, metric)) is not None:
+            texts.append(f"{metric} {_shown(metric, figure)}")
+    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED]]
+    if len(case.feeds) > _FEEDS_LISTED:
+        texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")
+    return "; ".join(texts)
+
+
+def all_figures(case: CaseResult) -> list[tuple[str, str]]:
+    """Everything that was measured of the new version, each with a title."""
+    titled = (
+        (_TITLES.get(metric, metric.replace("_", " ").capitalize()), metric)
+        for metric in (*LATENCIES, *(one for one in Metric if one not in LATENCIES))
+    )
+    return [
+        (title, _shown(metric, figure)) for title, metric in titled if (figure := figure_of(case, metric)) is not None
+    ]
+
+
+class Marks(NamedTuple):
+    """Which signs some rows use, so that a key explains those and no others."""
+
+    derived: bool
+    interval: bool
+
+
+def marks_in(cases: Iterable[CaseResult]) -> Marks:
+    shown = [one for case in cases for one in (main_reading(case), *_other_readings(case)) if one]
+    return Marks(any(one.derived and one.before for one in shown), any(one.low != one.high for one in shown))

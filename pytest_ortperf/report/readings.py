@@ -1,0 +1,83 @@
+"""The old and the new figure behind each check, and which check decided the case."""
+
+from msgspec.structs import replace
+
+from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, State
+from pytest_ortperf.domain.evidence import OutputDifference, best_of
+from pytest_ortperf.domain.metrics import LEAST_MEMORY, MEMORIES, Metric
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
+from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.gate.cases import Conclusion
+from pytest_ortperf.judge.answers import verdict_of
+from pytest_ortperf.judge.stored import stored_figure
+
+
+def readings_of(found: Conclusion) -> list[Reading]:
+    deciding = next(iter(behind_the_verdict(found)), None)
+    return [
+        replace(reading_of(answer, found), decides=answer is deciding)
+        for answer in found.judgement.answers
+        if answer.found is not None or (answer is deciding and answer.state is State.UNDECIDED)
+    ]
+
+
+def behind_the_verdict(found: Conclusion) -> list[Answer]:
+    """The answers that give the case its verdict. The one that tells a reader most comes first."""
+    judgement = found.judgement
+    return sorted(
+        (answer for answer in judgement.answers if verdict_of(answer, found.plan) is judgement.verdict),
+        key=lambda answer: (
+            answer.is_allowed,
+            answer.check.against is not judgement.reported,
+            answer.check.metric is not Metric.MEDIAN,
+            answer.check.metric is Metric.MEAN,
+        ),
+    )
+
+
+def reading_of(answer: Answer, found: Conclusion) -> Reading:
+    check = answer.check
+    reading = Reading(metric=check.metric.value, against=check.against.value, limit=check.limit)
+    match answer.found:
+        case Ratio() as ratio:
+            return _compared(reading, answer, ratio, found)
+        case OutputDifference(_, amount):
+            return replace(reading, after=rounded(min(amount, LARGEST_DIFFERENCE)))
+        case MovedNodes() as nodes:
+            return replace(reading, after=nodes.amount)
+        case float(figure):
+            runs = 1 if check.metric is Metric.SIZE else len(found.evidence.runs)
+            return replace(reading, after=check.metric.rounded(figure), runs=runs)
+    return reading
+
+
+def _compared(reading: Reading, answer: Answer, ratio: Ratio, found: Conclusion) -> Reading:
+    """A replay measures a ratio more exactly than either figure, so its old figure is worked out from the ratio."""
+    metric, against, plan = answer.check.metric, answer.check.against, found.plan
+    before: float | None = None
+    after: float | None
+    if metric is Metric.SIZE:
+        before, after = plan.old_size_bytes, plan.size_bytes
+    elif metric is Metric.FEED:
+        worst = found.judgement.feeds[against][0]
+        after, reading = worst.new_ms, replace(reading, feed=worst.label)
+    elif times := answer.times:
+        before, after = times.old_ms if times.machine == 1 else None, times.new_ms
+    elif against is Against.STORED_TIMES and plan.stored:
+        before, after = stored_figure(metric, plan.stored), best_of(found.evidence.runs, metric)
+        reading = replace(reading, runs=len(found.evidence.runs))
+    else:
+        after = (metric is Metric.MEMORY and found.figures.get(Metric.DEVICE_MEMORY)) or found.figures.get(metric)
+    if metric is Metric.MEMORY_GROWTH or (metric in MEMORIES and against is not Against.STORED_TIMES):
+        before, after = (figure and max(figure, LEAST_MEMORY) for figure in (before, after))
+    reading = replace(
+        reading,
+        ratio=rounded(ratio.value),
+        low=ratio.low and rounded(ratio.low),
+        high=ratio.high and rounded(ratio.high),
+    )
+    if not after:
+        return reading
+    if before:
+        return replace(reading, before=before, after=metric.rounded(after))
+    return replace(reading, before=rounded(after / ratio.value), after=metric.rounded(after), derived=True)
