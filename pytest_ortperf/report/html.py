@@ -9,6 +9,7 @@ from pytest_ortperf.report import figures, phrases, weakening
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+_NOT_DRAWN = ("record", "metrics", "checks", "readings")
 
 
 def _page(data: object, *scripts: str) -> str:
@@ -38,8 +39,9 @@ def _page(data: object, *scripts: str) -> str:
 
 def _case_data(case: CaseResult) -> dict[str, object]:
     row = figures.main_row(case)
-    return {key: value for key, value in to_json(case).items() if key != "record"} | {
+    return {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN} | {
         "title": phrases.title(case),
+        "message": phrases.shared_message(case),
         "verdict_text": phrases.verdict_text(case),
         "reading": to_json(figures.main_reading(case)),
         "figures_text": f"{row.label} {row.figures}".strip(),
@@ -61,8 +63,7 @@ def render(report: Report) -> str:
         "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
         "notes": phrases.run_notes(report),
         "key": [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
-        + [f"[ ] {figures.INTERVAL_KEY}. Its bar has a solid line at no change, and a dotted one at the limit."]
-        * marks.interval,
+        + [f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit."] * marks.interval,
     }
     return _page(data | {"cases": cases}, "code.js", "run.js")
 

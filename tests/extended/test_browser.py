@@ -36,7 +36,8 @@ def test_light_and_dark(show):
 def test_a_phone_shows_a_whole_case_in_words(show):
     page = show(html.render(document(4, "a/long/folder/" * 4)))
     page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 390", timeout=10_000)
+    page.reload()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.evaluate("document.querySelector('.cases').scrollWidth") <= 390
     assert " ms -> " in page.inner_text(".cases tbody") and "Load time" in page.inner_text(".figures")
     assert "_bytes" not in page.inner_text("body") and "_ms" not in page.inner_text("body")

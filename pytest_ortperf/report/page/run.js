@@ -120,7 +120,7 @@ function scaling(kin) {
   const x = points.map((one) => one.thread_count);
   const line = (name, y, more) => ({ name, x, y, mode: "lines+markers", line: { color: colour(name === "new" ? "new" : "old"), ...more } });
   const traces = [line("new", points.map(median))];
-  if (points.every((one) => one.ratio !== null)) traces.push(line("old", points.map((one) => median(one) / one.ratio)));
+  if (points.every((one) => one.ratio !== null)) traces.push(line("old, derived", points.map((one) => median(one) / one.ratio)));
   traces.push({ ...line("perfect scaling", x.map((threads) => (median(points[0]) * x[0]) / threads), { dash: "dot", width: 1 }), mode: "lines" });
   return [traces, { xaxis: { title: { text: "threads" }, tickvals: x }, yaxis: { title: { text: "median, ms" }, rangemode: "tozero" } }];
 }
@@ -129,7 +129,7 @@ function showCase(one) {
   for (const node of detail.querySelectorAll(".js-plotly-plot")) Plotly.purge(node);
   const kin = cases.filter((other) => median(other) && other.thread_count && subject(other) === subject(one) && other.provider === one.provider && other.worker === one.worker && axesText(other) === axesText(one));
   const charts = [
-    Object.keys(one.distribution_ms).length && ["Distribution", () => distributions(one)],
+    Object.keys(one.distribution_ms).length && [one.distribution_ms.old ? "Calls, while old and new alternated" : "Calls", () => distributions(one)],
     one.feeds.length && ["Each shape and branch", () => feedChanges(one)],
     one.explanation?.parts.length && ["Parts of a call", () => callParts(one)],
     one.explanation?.operators.length && ["Operators that differ", () => operators(one)],
