@@ -85,3 +85,14 @@ def test_links_in_the_docs_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     links = [page.parent / target for page in pages for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert len(links) > 20 and [link for link in links if not link.exists()] == []
+
+
+def test_links_to_headings_lead_to_one():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([\w/.-]*)#([^)]+)", page.read_text())]
+    broken = [(page.name, to) for page, file, to in links if to not in anchors(page.parent / file if file else page)]
+    assert len(links) > 20 and broken == []

@@ -1,0 +1,43 @@
+"""The tutorial's commands, as they stand, from an install by git URL to an accepted slowdown."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.extended
+ROOT = Path(__file__).parents[2]
+HOME = str(Path.home())
+
+
+def test_the_tutorial(project):
+    # A repository of the work tree, so that what isn't committed yet is tested too.
+    shutil.copytree(ROOT / "pytest_ortperf", project.root / "pytest_ortperf", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project.root)
+    project.commit()
+    page = (ROOT / "docs/tutorial.md").read_text()
+    script = ["trap 'echo \"exit $? from: $BASH_COMMAND\"' ERR", *re.findall(r"```sh\n(.*?)```", page, re.S)]
+    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTEST_ADDOPTS")}
+    # pytester has moved HOME, where pip's settings may be.
+    variables |= {"ORTPERF_URL": f"file://localhost{project.root}", "HOME": HOME}
+
+    done = subprocess.run(
+        ["bash", "-c", "\n".join(script)],
+        cwd=project.outside,
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+
+    text = done.stdout
+    assert re.findall(r"^exit .*", text, re.M) == ["exit 1 from: pytest --ort-changed --ort-base=main"], text
+    for said in ("Regressed: model.onnx is fed 1x256, and used to get 1x8", "2 cases unchanged, and not measured"):
+        assert said in page and said in text
+    assert "1 regressed (accepted), 2 unchanged, against main." in text
+    assert (project.outside / "embedder/.github/workflows/ortperf.yml").exists()
