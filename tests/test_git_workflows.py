@@ -245,7 +245,7 @@ def test_the_command_that_ci_prints_accepts_into_the_same_places(project, script
     project.model()
     project.setenv(CI="true")
     flags = ["--ort-baselines=perf/base", "--ort-store=kept", "--ort-json=out/r.json"]
-    command = project.gate(*flags, report=False).text.split("accept:  ortperf ")[1].split(" (")[0]
+    command = project.gate(*flags, report=False).text.split("accept:  ortperf ")[1].splitlines()[0]
     assert project.ortperf(*command.split()).code == 0
     assert project.gate(*flags, report=False).code == 0 and any(project.root.glob("kept/*/model"))
 

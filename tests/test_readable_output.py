@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import pytest_ortperf
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.units import format_bytes, format_ms
 from pytest_ortperf.report import figures, markdown
 from pytest_ortperf.report.paths import LocalFolders
@@ -69,6 +70,7 @@ def test_a_throughput_budget_shows_the_throughput(project, script, budget, verdi
     script.replies[Serve] = lambda load: Served(500, [1])
     ran = project.gate(f"--ort-budget=throughput={budget}")
     assert ran.case["verdict"] == verdict and "throughput 500.0/s" in ran.text.split("= ortperf =")[1]
+    assert "(budget at least " in ran.text
 
 
 def test_a_budgets_row_and_message_give_one_figure(project, script):
@@ -86,12 +88,13 @@ def test_a_report_of_format_1_gets_old_times_too(project):
     assert new / old == pytest.approx(1 + change / 100, rel=0.01)
 
 
-@pytest.mark.parametrize("flags", [[], ["--tb=no"], ["-vv"], ["--ort-report-only"]])
+@pytest.mark.parametrize("flags", [[], ["--tb=no"], ["--no-summary"], ["-vv"], ["--ort-report-only"]])
 def test_a_regression_is_said_once_in_ci(repo, flags):
     repo.setenv(CI="true")
     repo.model(2.0)
     ran = repo.gate(*flags, "--junitxml=junit.xml")
     assert ran.text.count("Regressed:") == ran.text.count("baselines accept") == 1 and "fastest:" not in ran.text
+    assert "report-only" not in ran.case["command"]
     assert ran.code == 0 or 'message="Failed: Regressed:' in (repo.root / "junit.xml").read_text()
 
 
@@ -100,6 +103,7 @@ def test_a_tests_own_failure_keeps_its_words(project, script):
     project.tests('@pytest.mark.ort_model("model.onnx")\ndef test_it(ortperf):\n    ortperf()\n    assert 1 == 2')
     ran = project.pytest("--ort-threads=1", "-vv")
     assert "- assert 1 == 2" in ran.text and "so nothing is recorded" in ran.text
+    assert "new, but the test failed" in row(ran) and "1 new (but the test failed)" in ran.text
 
 
 def test_several_failures_get_one_command_that_accepts_all(project, script):
@@ -115,7 +119,7 @@ def test_no_report_is_named_that_was_not_written(repo):
     repo.setenv(CI="true")
     repo.model(2.0)
     text = repo.gate(report=False).text
-    assert "--ort-update; then commit the baseline" in text and ".json" not in text.split("accept:")[1]
+    assert "--ort-update\nthen:    commit the baseline\n" in text and ".json" not in text.split("accept:")[1]
 
 
 @pytest.mark.parametrize("change", ["lost", "other work", "other machine", "renamed"])
@@ -156,15 +160,15 @@ def test_markdown_has_no_path_on_the_runner_and_explains_itself(project, script)
     text = path.read_text()
     assert str(project.cache) in ran.text and str(project.outside / "report.json") in ran.text
     assert str(project.root.parents[1]) not in text and "traces:" not in text
-    assert "pytest --ort-model=model.onnx " in text and "ortperf baselines accept report.json" in text
+    assert "pytest --ort-model=model.onnx " in text and "ortperf baselines accept .../report.json\n" in text
     assert "`cpu-t2` is the CPU provider with 2 threads" in text and "with 95% confidence" in text
 
 
 def test_only_paths_lose_their_folders(project):
-    kept = "node '/encoder/layer.0/MatMul' of hf://org/repo/m.onnx, s3://b/k/m, a/b/c.py at 20.0/s"
+    kept = "node '/lib/layer.0/MatMul' of hf://org/repo/m.onnx, s3://b/k/m, a/b/c.py at 20.0/s"
     project.enter(project.write("a b/x", "").parent)
     text = f"{kept} ({project.root / 'a b/x'}, {project.root / 'y'}, {project.outside / 'z.json'})"
-    assert LocalFolders().removed_from(text) == f"{kept} (x, ../y, z.json)"
+    assert LocalFolders().removed_from(text) == f"{kept} (x, ../y, .../z.json)"
 
 
 def test_a_key_lists_only_what_the_report_shows():
@@ -177,7 +181,7 @@ def test_figures_have_titles_and_units():
     titled = dict(figures.all_figures(case))
     assert titled["Model size"] == format_bytes(case.metrics["size_bytes"]) and "Load time" in titled
     assert [format_bytes(size) for size in (136.3e6, 23.04e6, 1.234e6)] == ["136 MB", "23.0 MB", "1.23 MB"]
-    assert format_ms(0.104) == "0.104 ms"
+    assert format_ms(0.104) == "0.104 ms" and Metric.LOAD.show_both(0.0647, 0.121).count("ms") == 0
 
 
 def test_our_own_terms_stay_out_of_messages():

@@ -97,7 +97,8 @@ def test_one_slow_shape_fails_though_the_total_hides_it(project, shapes):
     assert "latency with x 1x4 ~1.00 ms -> 2.00 ms, +100" in ran.case["message"]
     found = [(feed["feed"], round(feed["ratio"], 2), feed["verdict"]) for feed in ran.case["feeds"]]
     assert sorted(found) == [("x 1x4", 2, "regressed"), ("x 49x4", 1, "ok"), ("x 50x4", 1, "ok")]
-    assert all("x 1x4: +100" in text for text in (ran.text, *(path.read_text() for path in reports)))
+    for text in (ran.text, *(path.read_text() for path in reports)):
+        assert "latency with x 1x4 ~1.00 ms" in text and "x 49x4: " in text and "x 1x4: " not in text
 
 
 def test_a_noisy_shape_is_not_passed_on_its_first_pairs(project, script, shapes):

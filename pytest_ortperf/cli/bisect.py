@@ -144,8 +144,7 @@ class _Bisection:
         after = figures_of(found.plan, found.gathering.evidence).get(self._metric)
         if not (after and isinstance(ratio, Ratio)):
             return ""
-        show = self._metric.show
-        return f"{DERIVED}{show(after / ratio.value)} -> {show(after)} (the old figure is derived)"
+        return f"{DERIVED}{self._metric.show_both(after / ratio.value, after)} (the old figure is derived)"
 
     def _figure(self, found: Comparison) -> str:
         figure = self._answer(found).found

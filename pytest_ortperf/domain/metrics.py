@@ -49,6 +49,14 @@ class Metric(StrEnum):
     def show(self, value: float) -> str:
         return _UNITS[self].show(value)
 
+    def show_both(self, old: float, new: float, like: float | None = None) -> str:
+        """Two times share a unit, unless they are far apart. `like` picks it."""
+        if _UNITS[self] is not _TIME:
+            return f"{self.show(old)} -> {self.show(new)}"
+        if like is None and max(old, new) < 100 * min(old, new):
+            like = min(old, new)
+        return f"{units.format_ms(old, like)} -> {units.format_ms(new, like)}"
+
     def rounded(self, value: float) -> float:
         return int(value) if _UNITS[self] in (_BYTES, _COUNT) else units.rounded(value)
 

@@ -9,12 +9,13 @@ from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY, ModelItem
 
+_NOT_IN_A_RERUN = ("update", "case", "report-only", *REPORTS)
 _TAKING_PATHS = ("model", "against", "inputs", "baselines", "store")
 
 
 def rerun(item: pytest.Item, settings: Settings) -> str:
     """Runs this item's case, and no other."""
-    flags = [_portable(flag, settings) for flag in arguments.typed_flags(item.config, ("update", "case", *REPORTS))]
+    flags = [_portable(flag, settings) for flag in arguments.typed_flags(item.config, _NOT_IN_A_RERUN)]
     only_this = f"--ort-case={item.stash[IDENTITY].id}"
     if isinstance(item, ModelItem):
         return shell_command(["pytest", *(flag for flag in flags if flag != "--ort-code"), only_this])
@@ -29,23 +30,7 @@ def accept_report(config: pytest.Config, settings: Settings) -> str | None:
         return None
     given = arguments.given_flags(config)
     places = [_portable(f"--{name}={given[name]}", settings) for name in ("baselines", "store") if name in given]
-    typed = _typed_path(report, settings)
-    return f"{shell_command(['ortperf', 'baselines', 'accept', typed, *places])} (with this job's report)"
-
-
-def accept(command: str, config: pytest.Config, settings: Settings, in_ci: bool) -> str:
-    """`command` runs the cases that are to be accepted."""
-    update = f"{command} --ort-update"
-    if not in_ci:
-        return update
-    return f"{', or '.join(filter(None, [accept_report(config, settings), update]))}; then commit the baseline"
-
-
-def accept_this_run(config: pytest.Config, settings: Settings) -> str:
-    """For a slowdown that the author's own machine doesn't show, so that an update there can't record it."""
-    command = accept_report(config, settings)
-    without_one = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
-    return f"{command or without_one}; then commit the baseline"
+    return shell_command(["ortperf", "baselines", "accept", _typed_path(report, settings), *places])
 
 
 def _portable(flag: str, settings: Settings) -> str:

@@ -82,12 +82,7 @@ class Execution:
         from pytest_ortperf.report.messages import Commands
 
         config, settings = self._state.config, self._state.settings
-        rerun = commands.rerun(item, settings)
-        return Commands(
-            rerun,
-            commands.accept(rerun, config, settings, self._state.project.in_ci),
-            commands.accept_this_run(config, settings),
-        )
+        return Commands(commands.rerun(item, settings), commands.accept_report(config, settings))
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""

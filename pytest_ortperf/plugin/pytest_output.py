@@ -13,7 +13,7 @@ def start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
 
 
 def prints_failures(reporter: Any) -> bool:
-    return reporter.config.option.tbstyle not in ("no", "line")
+    return reporter.config.option.tbstyle not in ("no", "line") and not reporter.no_summary
 
 
 def shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:

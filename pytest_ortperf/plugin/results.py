@@ -218,7 +218,9 @@ class Results:
         remedies = [sent.remedy for sent in self._received if sent.remedy in (Remedy.UPDATE, Remedy.ACCEPT_THIS_RUN)]
         if len(remedies) < 2:
             return line
-        if Remedy.ACCEPT_THIS_RUN in remedies:
-            return f"{line} To accept all: {commands.accept_this_run(config, settings)}"
-        command = shell_command(["pytest", *arguments.joined(config.invocation_params.args)])
-        return f"{line} To accept all: {commands.accept(command, config, settings, self._state.project.in_ci)}"
+        if self._state.project.in_ci and (command := commands.accept_report(config, settings)):
+            return f"{line} To accept all, with this job's report: {command}"
+        if Remedy.ACCEPT_THIS_RUN in remedies:  # which an update on another machine can't do
+            return line
+        words = ["pytest", *arguments.joined(config.invocation_params.args), "--ort-update"]
+        return f"{line} To accept all: {shell_command(words)}"

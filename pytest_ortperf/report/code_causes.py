@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pytest_ortperf.domain import code_causes as why
 from pytest_ortperf.domain.changes import PackageChanged
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.traces import TracedRuns, element_count
 from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.report import model_causes
@@ -125,18 +126,18 @@ def _times(count: float) -> str:
     return "once" if count == 1 else f"{count:.3g} times"
 
 
-def _time(ms: float) -> str:
-    return format_ms(ms) if ms else "none"
+def _times_of(part: why.PartTimes, has_old: bool) -> str:
+    if has_old and part.old_ms and part.new_ms:
+        return Metric.MEDIAN.show_both(part.old_ms, part.new_ms)
+    shown = (part.old_ms, part.new_ms) if has_old else (part.new_ms,)
+    return " -> ".join(format_ms(ms) if ms else "none" for ms in shown)
 
 
 def explanation_rows(explanation: why.CodeExplanation) -> list[tuple[str, str]]:
     has_old = "old" in explanation.sessions
     parts = sorted(explanation.parts, key=lambda part: part.old_ms - part.new_ms)[:_PARTS_LISTED]
     labels = {"runs": "runs of {}", "builds": "building {}", "python": "Python"}
-    split = ", ".join(
-        f"{labels[part.part].format(part.model)} {f'{_time(part.old_ms)} -> ' * has_old}{_time(part.new_ms)}"
-        for part in parts
-    )
+    split = ", ".join(f"{labels[part.part].format(part.model)} {_times_of(part, has_old)}" for part in parts)
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, why.Findings) else ()
     return [
         *(("also", _finding(one)) for one in rest),

@@ -59,18 +59,20 @@ def row_of(reading: Reading, like: float | None = None) -> Row:
     if metric is Metric.PLACEMENT:
         return Row("placement", f"{reading.after or 0:,.0f} moved to the CPU")
 
-    def show(figure: float) -> str:
-        return format_ms(figure, like) if metric in LATENCIES else _shown(metric, figure)
-
-    figures = "" if reading.after is None else show(reading.after)
-    if reading.before:
-        figures = f"{DERIVED * reading.derived}{show(reading.before)} -> {figures}"
+    like = like if metric in LATENCIES else None
+    if reading.after is None:
+        figures = ""
+    elif reading.before:
+        figures = DERIVED * reading.derived + metric.show_both(reading.before, reading.after, like)
+    else:
+        figures = format_ms(reading.after, like) if like else _shown(metric, reading.after)
     if metric is Metric.OUTPUTS and figures:
         figures = f"differ by {figures}"
     limits = []
-    if reading.limit is not None:
-        is_a_budget = reading.against == Against.BUDGET
-        limits.append(f"budget {show(reading.limit)}" if is_a_budget else f"limit {format_fraction(reading.limit)}")
+    if reading.limit is not None and reading.against == Against.BUDGET:
+        limits.append(f"budget {'at least ' * metric.more_is_better}{metric.show(reading.limit)}")
+    elif reading.limit is not None:
+        limits.append(f"limit {format_fraction(reading.limit)}")
     if reading.runs > 1:
         limits.append(f"best of {reading.runs} runs")
     return Row(
@@ -174,7 +176,8 @@ def other_figures(case: CaseResult) -> str:
     for metric in (*DECODING, Metric.MEMORY_GROWTH):
         if metric not in has_a_reading and (figure := figure_of(case, metric)) is not None:
             texts.append(f"{metric} {_shown(metric, figure)}")
-    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED]]
+    in_the_row = main.feed if (main := main_reading(case)) else None
+    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED] if one.feed != in_the_row]
     if len(case.feeds) > _FEEDS_LISTED:
         texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")
     return "; ".join(texts)

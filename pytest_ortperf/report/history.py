@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms, rounded
@@ -81,7 +82,7 @@ def diff_lines(case_id: str, old: Record | None, new: Record | None) -> Iterator
         was, now = before.get(name), after.get(name)
         if ratio and now and was != now:
             # The old stored time is from another day, and would disagree with the change that was measured.
-            yield f"    {name}: {DERIVED}{format_ms(now / ratio)} -> {format_ms(now)} (the old time is derived)"
+            yield f"    {name}: {DERIVED}{Metric.MEDIAN.show_both(now / ratio, now)} (the old time is derived)"
         elif was != now:
             stored = " -> ".join(format_ms(ms) if ms else "no times" for ms in (was, now))
             yield f"    {name}: {stored}" + " (as stored, by separate runs)" * bool(was and now)

@@ -50,16 +50,15 @@ def _key(cases: Sequence[CaseResult]) -> list[str]:
     marks, methods = figures.marks_in(cases), {case.method for case in cases}
     lines = {
         "A case is a model or a test, with its settings in brackets. `cpu-t2` is the CPU provider with 2 threads, "
-        "and `tmax` is a thread for each core.": bool(cases),
+        "and `tmax` is a thread for each core.": any("[" in case.id for case in cases),
         f"`[a, b]` after a change {figures.INTERVAL_KEY}. A case regresses only if all of that range is beyond its "
         "limit.": marks.interval,
         f"`{figures.DERIVED}` {figures.DERIVED_KEY}.": marks.derived,
         "Replayed: the old version was run again in this job, alternating with the new one.": Method.REPLAY in methods,
-        "Stored times are those in the baseline. They are from another day, so their limit is wider.": (
-            Method.STORED in methods
-        ),
+        "Stored times are the baseline's. They are from another day, so their limit is wider. The fastest calls are "
+        "compared, since noise only adds time.": (Method.STORED in methods),
         "The six letters and digits that stand for a model are the start of its checksum.": any(
-            case.changes and phrases.needs_attention(case) for case in cases
+            case.model and case.changes and phrases.needs_attention(case) for case in cases
         ),
     }
     return [f"- {line}" for line, applies in lines.items() if applies]

@@ -10,7 +10,7 @@ from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, Sta
 from pytest_ortperf.domain.evidence import OutputDifference
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, Metric
 from pytest_ortperf.domain.notes import ContextChanged
-from pytest_ortperf.domain.units import format_change
+from pytest_ortperf.domain.units import format_change, format_fraction, rounded
 from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of
@@ -22,6 +22,8 @@ from pytest_ortperf.report.notes import describe_not_made, unless_updating
 from pytest_ortperf.report.readings import behind_the_verdict, reading_of
 
 _NOTHING_COMPARED = "Nothing was compared"
+_GET_A_REPORT = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
+# A derived figure lies within this share of the least memory that counts.
 _NEAR = 0.1
 # Below this ratio, a percentage reads better than "1.2 times slower".
 _SAID_IN_TIMES = 1.5
@@ -33,9 +35,8 @@ class Commands(NamedTuple):
     """What the user can type, for one case."""
 
     rerun: str
-    accept: str
-    accept_report: str
-    """Records what this very run measured."""
+    accept_report: str | None
+    """Records what this very run measured. None if the run writes no JSON report."""
 
 
 def message(found: Conclusion, commands: Commands, base_ref: str | None) -> str:
@@ -47,12 +48,21 @@ def message(found: Conclusion, commands: Commands, base_ref: str | None) -> str:
         rows.append(("accepted", f"this branch updated its baseline; the comparison is with {base_ref}"))
     match outcome.remedy:
         case Remedy.UPDATE:
-            rows.append(("accept", commands.accept))
+            rows += _accepting(
+                commands.accept_report if found.policy.in_ci else None, commands.rerun, found.policy.in_ci
+            )
         case Remedy.ACCEPT_THIS_RUN:
-            rows += [("update", _beyond_the_update(found.judgement.answers)), ("accept", commands.accept_report)]
+            rows += [("update", _beyond_the_update(found.judgement.answers)), *_accepting(commands.accept_report)]
         case Remedy.DROP_THE_BASE:
             rows.append(("accept", "to judge by the branch's own baseline instead, pass --ort-base=none"))
     return "\n".join([headline(found), *labelled(rows)])
+
+
+def _accepting(accept_report: str | None, rerun: str | None = None, in_ci: bool = True) -> list[tuple[str, str]]:
+    """Each command has a line to itself, so that it can be pasted."""
+    ways = list(filter(None, [accept_report, rerun and f"{rerun} --ort-update"])) or [_GET_A_REPORT]
+    then = "commit the baseline" + ". The report is a file of this job: download it first." * bool(accept_report)
+    return [*zip(("accept", "or"), ways, strict=False), ("then", then * in_ci)]
 
 
 def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
@@ -107,7 +117,6 @@ def _figure(answer: Answer, found: Conclusion) -> str:
     remarks = [row.limit]
     if answer.check.against is Against.STORED_TIMES and answer.check.metric is not Metric.SIZE:
         remarks.append(figures.stored_times_text(answer.times) if answer.times else "against stored times")
-    # A derived figure lies a little above or below the least that counts.
     if answer.check.metric in MEMORIES and any(
         abs(figure / LEAST_MEMORY - 1) < _NEAR for figure in (reading.before, reading.after) if figure
     ):
@@ -126,7 +135,7 @@ def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> 
     name, amount = difference
     if math.isinf(amount):
         return f"The output {name!r} is missing, or differs from {whose} in shape or in being finite."
-    return f"The output {name!r} differs from {whose} by {amount * 100:.3g}% (limit {limit * 100:g}%)."
+    return f"The output {name!r} differs from {whose} by {format_fraction(rounded(amount))} (limit {limit * 100:g}%)."
 
 
 def _broken_limit(answer: Answer, found: Conclusion) -> str:

@@ -100,7 +100,7 @@ def explanation_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
         ("where", operators and f"{operators} (profiled, so they don't add up to the latency)"),
         ("nodes", ", ".join(map(_node, explanation.nodes[:3]))),
         ("graph", "; ".join(describe_cause(change) for change in explanation.graph if change != explanation.cause)),
-        ("traces", " ".join(map(str, explanation.profiles.values()))),
+        ("traces", operators and " ".join(map(str, explanation.profiles.values()))),
     ]
 
 

@@ -170,17 +170,15 @@ def _about_the_comparison(note: Note) -> str | None:
                 doubt if references_use_onnxruntime else ""
             )
         case notes.LargeChange(metric, ratio, before, after):
-            was = metric.show(before) if before else f"{DERIVED}{metric.show(after / ratio.value)}"
-            return (
-                f"{metric} changed a lot: {was} -> {metric.show(after)}, {format_change(*ratio)}. "
-                f"To gate it, add --ort-tolerance={metric}=20%."
-            )
+            both = DERIVED * (before is None) + metric.show_both(before or after / ratio.value, after)
+            change = format_change(ratio.value)
+            return f"{metric} changed a lot: {both}, {change}. To gate it, add --ort-tolerance={metric}=20%."
         case notes.NodesMoved(nodes):
             return f"{describe_cause(nodes)}."
         case notes.SlowerInTurns(in_turns_ms, alone_ms):
             return (
-                f"A call took {format_ms(in_turns_ms)} while the old and the new version alternated, and "
-                f"{format_ms(alone_ms)} alone. The change was measured while they alternated, and the latency alone."
+                f"Calls took {in_turns_ms / alone_ms - 1:.0%} longer while the old and the new version alternated than "
+                "they did alone. The change comes from those slower calls, and the new time from calls alone."
             )
         case notes.TurnsAlone(None):
             return "The old and the new version used the device one after the other, which is less precise."

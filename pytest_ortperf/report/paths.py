@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from pathlib import Path
 
 from pytest_ortperf.config.project import find_root
@@ -23,13 +24,14 @@ class LocalFolders:
         }
 
     def removed_from(self, text: str) -> str:
-        """A path in the project becomes relative, and any other keeps only its last name."""
+        """A path in the project becomes relative, and any other visibly loses its folders."""
         for pattern, relative in self._own.items():
             text = pattern.sub(relative, text)
         return _ABSOLUTE.sub(_last_name, text)
 
 
 def _last_name(found: re.Match[str]) -> str:
-    """Nodes have names such as /encoder/MatMul, which are no paths."""
-    parts = Path(found[0]).parts
-    return parts[-1] if len(parts) > 2 and os.path.isdir(Path(*parts[:2])) else found[0]
+    """Nodes have names such as /media/layer.0/MatMul, which lead nowhere. A temporary file may be gone by now."""
+    path = Path(found[0])
+    is_a_path = os.path.exists(Path(*path.parts[:3])) or path.is_relative_to(tempfile.gettempdir())
+    return f".../{path.name}" if is_a_path and len(path.parts) > 2 else found[0]

@@ -34,10 +34,15 @@ def title(case: CaseResult) -> str:
 
 
 def verdict_text(case: CaseResult) -> str:
-    return f"{case.verdict}, {excuse}" if (excuse := _why_it_passes(case)) else case.verdict.value
+    return f"{case.verdict}, {qualifier}" if (qualifier := _qualifier(case)) else case.verdict.value
 
 
-def _why_it_passes(case: CaseResult) -> str:
+def _qualifier(case: CaseResult) -> str:
+    """Why the case passes or fails, where its verdict alone would suggest the other."""
+    would_pass = case.verdict in (Verdict.OK, Verdict.IMPROVED, Verdict.UNCHANGED)
+    # A new case fails in CI by itself, and then it has a record to accept.
+    if case.failed and (would_pass or (case.verdict is Verdict.NEW and case.record is None)):
+        return "but the test failed"
     return "accepted" if case.accepted else "report only" if case.report_only else ""
 
 
@@ -55,7 +60,7 @@ def left_out_text(cases: Sequence[CaseResult]) -> str:
 
 def tally(cases: Sequence[CaseResult]) -> str:
     counts = Counter(
-        f"{case.verdict} ({excuse})" if (excuse := _why_it_passes(case)) else case.verdict
+        f"{case.verdict} ({qualifier})" if (qualifier := _qualifier(case)) else case.verdict
         for case in worst_first(cases)
     )
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"

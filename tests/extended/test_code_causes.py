@@ -121,7 +121,7 @@ def test_a_model_that_is_new_to_the_call_is_named(service):
     line, ran = explained(
         service, ("session = build()", other), ("    return 42", '    other.run(None, {"x": piece})\n    return 42')
     )
-    assert line.startswith("Regressed: a call now runs other.onnx (+")
+    assert line.startswith("Regressed: a call now runs other.onnx (")
     assert "runs of other.onnx none -> " in ran.text
 
 
