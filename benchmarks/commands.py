@@ -29,11 +29,11 @@ def environment(folder):
     return inherited | {"ORT_DISABLE_TELEMETRY": "1", "ORTPERF_CACHE": str(folder / ".cache")}
 
 
-def pytest(folder, *arguments):
+def pytest(folder, *arguments, python=sys.executable):
     """The finished process, and the seconds that it took."""
     began = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *arguments],
+        [python, "-m", "pytest", *arguments],
         cwd=folder,
         env=environment(folder),
         capture_output=True,

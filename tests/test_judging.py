@@ -12,6 +12,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import checks, errors
 from pytest_ortperf.domain.changes import OptionChanged
 from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.evidence import (
     Evidence,
     OutputDifference,
@@ -23,13 +24,16 @@ from pytest_ortperf.domain.evidence import (
 )
 from pytest_ortperf.domain.metrics import DECODING, GATEABLE, OF_PARTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceTimes, RuntimeRecord
+from pytest_ortperf.domain.results import Reading
 from pytest_ortperf.domain.verdicts import Method, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.limits import list_checks
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
+from pytest_ortperf.report.figures import row_of
 from pytest_ortperf.report.messages import Commands, message
 from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.report.readings import readings_of
 
 CHANGED = (OptionChanged("opt_level", None, "basic"),)
 FIGURES = {Metric.LOAD: 100.0, Metric.FIRST_RUN: 20.0, Metric.MEMORY: 1e8, Metric.THROUGHPUT: 100.0}
@@ -211,7 +215,10 @@ def test_every_judgement_can_be_put_into_words(judged):
             record=None,
             write=False,
         )
-        assert message(found, Commands("rerun", "accept", "report"), "main").splitlines()[0].endswith(".")
+        assert message(found, Commands("rerun", "accept"), "main").splitlines()[0].endswith(".")
+        readings = from_json(to_json(readings_of(found)), list[Reading])
+        assert sum(one.decides for one in readings) <= 1 and all(str(row_of(one)) for one in readings)
+        assert all(one.after / one.before == pytest.approx(one.ratio, rel=1e-3) for one in readings if one.before)
         assert all(describe_note(note).endswith(".") for note in judgement.notes)
 
 
