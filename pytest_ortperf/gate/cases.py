@@ -77,7 +77,7 @@ class Conclusion:
 
     @property
     def is_updating(self) -> bool:
-        """Then advice to update the baseline would be idle."""
+        """Such a run isn't advised to update its baseline."""
         return self.policy.update or self.outcome.write
 
 

@@ -49,6 +49,11 @@ class SentResult(Document, frozen=True):
     extra_info: dict[str, Any] = {}
     """What a gated test gave pytest-benchmark to save."""
 
+    @property
+    def is_failed_by_the_gate(self) -> bool:
+        """Then the failure that pytest holds for the test is the case's message."""
+        return self.case.failed and not self.is_the_tests_fault
+
 
 RESULT = pytest.StashKey[SentResult]()
 _TEST_FAULT = pytest.StashKey[Fault]()

@@ -82,7 +82,7 @@ class Results:
             benchmark_bridge.remove_case(self._state.config, report.nodeid)
         if notice := benchmark_bridge.add_case(self._state.config, report.nodeid, sent):
             self._state.notices.append(notice)
-        if sent.case.failed and not sent.is_the_tests_fault:
+        if sent.is_failed_by_the_gate:
             self._failed_tests[report.nodeid] = sent.case.verdict.value
         self._results[key] = replace(sent, samples_ns=[])
 
@@ -205,7 +205,7 @@ class Results:
         """The ids of the cases whose messages pytest has printed as failures."""
         if not pytest_output.prints_failures(terminalreporter):
             return set()
-        return {sent.case.id for sent in self._received if sent.case.failed and not sent.is_the_tests_fault}
+        return {sent.case.id for sent in self._received if sent.is_failed_by_the_gate}
 
     def _closing_line(self, report: Report) -> str:
         config, settings = self._state.config, self._state.settings
