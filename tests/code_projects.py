@@ -1,5 +1,6 @@
 """Projects whose own code is gated. Their calls sleep, and a slow one sleeps ten times as long."""
 
+import hashlib
 import textwrap
 
 TEST = "test_it.py"
@@ -44,6 +45,10 @@ def record(project, *arguments, **how):
 
 def against_head(project, *arguments, **how):
     return project.pytest("--ort-against=git:HEAD", *arguments, **how)
+
+
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def notes_of(ran):

@@ -78,12 +78,12 @@ class Project:
     def settings(self, text):
         self.write("pyproject.toml", "[tool.ortperf]\n" + textwrap.dedent(text))
 
-    def pytest(self, *arguments, separately=False, report=True):
+    def pytest(self, *arguments, separately=False, report=True, prefix=()):
         path = self.outside / "report.json"
         path.unlink(missing_ok=True)
         arguments = [*map(str, arguments), *([f"--ort-json={path}"] if report else [])]
         if separately:
-            result = self._pytester.run(sys.executable, "-m", "pytest", *arguments, timeout=280)
+            result = self._pytester.run(*prefix, sys.executable, "-m", "pytest", *arguments, timeout=280)
         else:
             result = self._pytester.runpytest_inprocess(*arguments)
         text = "\n".join([*result.outlines, *result.errlines])

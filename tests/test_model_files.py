@@ -11,6 +11,7 @@ import pytest
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.targets.model.archive.cache import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
+from pytest_ortperf.versions.cache import Cache
 from pytest_ortperf.worker.graphs import _field, _varint
 from tests import graphs
 
@@ -81,11 +82,12 @@ def test_a_model_behind_the_hubs_symlinks_keeps_its_name(project, script):
 def test_the_cache_copies_and_drops_what_was_used_least_recently(project):
     reader = ModelReader()
     models = [reader.files(project.write(f"{seed}.onnx", graphs.layers(1, seed=seed))) for seed in range(3)]
-    cache = ModelCache(reader, models[0].size * 2.5, spare_folder=lambda: project.outside)
+    cache = ModelCache(reader, shared := Cache(models[0].size * 2.5, spare_folder=lambda: project.outside))
     for age, model in enumerate(models[:2]):
         cache.keep(model)
         os.utime(project.cache / "models" / model.digest, (age, age))
     assert not cache.get(models[0].digest).path.samefile(models[0].path)
-    cache.release()
+    shared.release()
     cache.keep(models[2])
+    shared.release()
     assert [cache.get(model.digest) is not None for model in models] == [True, False, True]

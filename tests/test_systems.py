@@ -18,6 +18,7 @@ from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.archive.cache import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
 from pytest_ortperf.targets.model.subject import ModelSubject
+from pytest_ortperf.versions.cache import Cache
 from pytest_ortperf.worker import values
 from tests import code_projects as code
 from tests import graphs
@@ -109,7 +110,7 @@ def test_an_idle_side_does_no_work_however_often_it_is_paused(project):
 def test_a_model_in_onnxruntimes_own_format_is_cached(project):
     project.write("model.ort", b"\x1c\0\0\0ORTM" + bytes(100))
     cache, model = (
-        ModelCache(ModelReader(), 1e9, lambda: project.outside),
+        ModelCache(ModelReader(), Cache(1e9, lambda: project.outside)),
         ModelReader().files(project.root / "model.ort"),
     )
     cache.keep(model)

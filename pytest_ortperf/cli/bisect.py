@@ -4,10 +4,9 @@ import argparse
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pytest_ortperf.cli import bisect_versions
-from pytest_ortperf.cli.bisect_versions import Labelled, Row
+from pytest_ortperf.cli.bisect_versions import Row
 from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.checks import Answer, Ratio, State
@@ -27,6 +26,7 @@ from pytest_ortperf.report.figures import DERIVED, label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
 from pytest_ortperf.targets.code.finding import is_a_test_id
 from pytest_ortperf.targets.target import Comparable
+from pytest_ortperf.versions.version import Version
 
 # The median is always a check. With this limit it is settled at once.
 _ANY = 1e9
@@ -61,7 +61,7 @@ def _run(arguments: argparse.Namespace) -> int:
     flags, is_a_test = given_flags(arguments), is_a_test_id(arguments.subject)
     with open_project(flags if is_a_test else {"eps": ["cpu"], "threads": ["1"]} | flags) as project:
         metric, ends = _metric(project.settings), (arguments.good, arguments.bad)
-        row: Row[Any] = (
+        row = (
             bisect_versions.of_a_test(project, arguments.subject, flags, *ends)
             if is_a_test
             else bisect_versions.of_a_model(project, arguments.subject, *ends)
@@ -79,7 +79,7 @@ def _metric(settings: Settings) -> Metric:
 
 
 class _Bisection:
-    def __init__(self, project: Project, row: Row[Any], metric: Metric) -> None:
+    def __init__(self, project: Project, row: Row, metric: Metric) -> None:
         self._machine, self._row, self._metric = project.machine, row, metric
 
     def run(self, key: str) -> int:
@@ -107,7 +107,7 @@ class _Bisection:
         say("\n".join(labelled(rows)))
         return 0
 
-    def _probe(self, old: Labelled[Any], new: Labelled[Any], worsening: float) -> Step:
+    def _probe(self, old: Version, new: Version, worsening: float) -> Step:
         try:
             found = self._replay(old, new, worsening)[1]
             step = self._step(found)
@@ -117,11 +117,11 @@ class _Bisection:
         say(f"  {new.label}: {self._figure(found)}")
         return step
 
-    def _replay(self, old: Labelled[Any], new: Labelled[Any], worsening: float) -> tuple[Comparable, Comparison]:
+    def _replay(self, old: Version, new: Version, worsening: float) -> tuple[Comparable, Comparison]:
         limit = worsening / (1 + worsening) if self._metric.more_is_better else worsening
         tolerance = {Metric.MEDIAN: _ANY, self._metric: limit}
         rules = replace(self._row.case.rules, tolerance=tolerance, budget={}, placement=False, method=Method.REPLAY)
-        target = self._row.between(old.get(), new.get(), rules)
+        target = self._row.between(old, new, rules)
         found = compare(self._machine, target, rules, Path(tempfile.mkdtemp(dir=self._machine.scratch)))
         if found.plan.obstacle:
             raise OrtperfError(f"{found.plan.obstacle}. Choose another --good.")

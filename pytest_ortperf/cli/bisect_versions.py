@@ -1,16 +1,15 @@
 """The versions that `ortperf bisect` searches: commits or releases, of a model or of a test's code."""
 
-import functools
 import posixpath
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import InvalidVersion, parse
 
 from pytest_ortperf.cli.context import one_model
 from pytest_ortperf.config.matrix import Case, Matrix
@@ -22,29 +21,22 @@ from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.gate.admission import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store import base_ref
-from pytest_ortperf.system.git import literal
-from pytest_ortperf.targets.code import old_packages
 from pytest_ortperf.targets.code.finding import find_test
-from pytest_ortperf.targets.code.versions import VersionedCode
-from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.code.target import CodeTarget
 from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 from pytest_ortperf.targets.target import Comparable
+from pytest_ortperf.versions.packages import is_a_runtime
+from pytest_ortperf.versions.version import Version
 
-T = TypeVar("T")
 _RELEASE = re.compile(r"(?:([\w.-]+)\s*==\s*(\d[\w.!+-]*))|(\d+\.\d+(?:\.\d+)?)")
 
 
-class Labelled(NamedTuple, Generic[T]):
-    label: str
-    get: Callable[[], T]
-
-
 @dataclass(frozen=True)
-class Row(Generic[T]):
+class Row:
     case: Case
-    versions: list[Labelled[T]]
+    versions: list[Version]
     """Oldest first."""
-    between: Callable[[T, T, Rules], Comparable]
+    between: Callable[[Version, Version, Rules], Comparable]
 
 
 class _Ends(NamedTuple):
@@ -57,8 +49,8 @@ def _names_a_release(project: Project, text: str) -> bool:
     return bool(match and (match[1] or not project.repository.commit(text)))
 
 
-def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, str]) -> tuple[str, list[str]]:
-    """A distribution, and its releases from one end to the other. `packages` are those that may be named."""
+def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, str]) -> list[Version]:
+    """A distribution's releases from one end to the other. `packages` are those that may be named."""
     builds = project.machine.builds
     facts, first, last = (
         builds.get(case.runtime).facts,
@@ -67,7 +59,7 @@ def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, 
     )
     assert first is not None
     name: str = canonicalize_name(first[1] or (last and last[1]) or facts.distribution)
-    installed = facts.version if old_packages.is_a_runtime(name) else packages.get(name)
+    installed = facts.version if is_a_runtime(name) else packages.get(name)
     if installed is None:
         raise UsageError(
             f"What is measured doesn't import {name}, so its releases can't matter.{did_you_mean(name, packages)} "
@@ -76,12 +68,13 @@ def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, 
     start, end = first[2] or first[3], (last[2] or last[3]) if last else installed
     is_of_another = last and last[1] and canonicalize_name(last[1]) != name
     try:
-        is_later = not (is_of_another or (ends.bad and not last)) and Version(start) < Version(end)
+        is_later = not (is_of_another or (ends.bad and not last)) and parse(start) < parse(end)
     except InvalidVersion:
         is_later = False
     if not is_later:
         raise UsageError(f"--bad must be a later release than {ends.good}. Write it like {name}==VERSION.")
-    return name, [start, *builds.environments.releases(name, start, end), end]
+    numbers = [start, *builds.environments.releases(name, start, end), end]
+    return [Version(f"{name} {number}", release=(name, number)) for number in numbers]
 
 
 def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
@@ -94,15 +87,7 @@ def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
     return start, end
 
 
-def _commits(project: Project, start: str, end: str, paths: Iterable[str] = ()) -> dict[str, str]:
-    """Each with its label, along first parents. With `paths`, only those that changed one."""
-    form = ("log", "--no-show-signature", "--format=%H %h %s")
-    first = project.repository.lines(*form, "-1", start)
-    rest = project.repository.lines(*form, "--first-parent", "--reverse", f"{start}..{end}", "--", *map(literal, paths))
-    return {line.partition(" ")[0]: line.partition(" ")[2] for line in (*first, *rest)}
-
-
-def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row[tuple[ModelFiles, RuntimeSpec]]:
+def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row:
     machine, archive, model = project.machine, project.models, one_model(name, project.settings)
     matrix = Matrix(project.settings, machine.found_providers, project.free_names)
     case, *others = matrix.for_model(model)
@@ -112,67 +97,60 @@ def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row[t
             f"Bisecting takes one case, and there are {case.label} and {others[0].label}. Give each axis one value."
         )
 
-    def between(old: tuple[ModelFiles, RuntimeSpec], new: tuple[ModelFiles, RuntimeSpec], rules: Rules) -> Comparable:
-        newer = replace(case, runtime=new[1], rules=rules)
-        admit(project, newer, "bisect", "")
-        other, folder = OtherModel(old[0], machine.builds.get(old[1])), Path(tempfile.mkdtemp(dir=machine.scratch))
-        return ModelTarget(machine, archive, newer, new[0], folder, other)
-
-    def version(label: str, files: Callable[[], ModelFiles], runtime: RuntimeSpec) -> Labelled[Any]:
-        return Labelled(label, lambda: (files(), runtime))
-
-    today = functools.partial(archive.today, model)
-    if _names_a_release(project, good):
-        wheel, numbers = _releases(project, case, _Ends(good, bad), {})
+    def runtime_of(version: Version) -> RuntimeSpec:
         builds = machine.builds
+        return (
+            builds.release(*version.release, case.provider, builds.get(case.runtime))
+            if version.release
+            else case.runtime
+        )
 
-        def release(number: str) -> tuple[ModelFiles, RuntimeSpec]:
-            return today(), builds.release(wheel, number, case.provider, builds.get(case.runtime))
+    def between(old: Version, new: Version, rules: Rules) -> Comparable:
+        newer = replace(case, runtime=runtime_of(new), rules=rules)
+        admit(project, newer, "bisect", "")
+        other = OtherModel(archive.at(old, model), machine.builds.get(runtime_of(old)))
+        return ModelTarget(
+            machine, archive, newer, archive.at(new, model), Path(tempfile.mkdtemp(dir=machine.scratch)), other
+        )
 
-        return Row(case, [Labelled(f"{wheel} {one}", functools.partial(release, one)) for one in numbers], between)
-    files = _files_in_git(project, model, _Ends(good, bad))
-    return Row(case, [version(label, get, case.runtime) for label, get in files], between)
+    ends = _Ends(good, bad)
+    return Row(
+        case,
+        _releases(project, case, ends, {}) if _names_a_release(project, good) else _changing(project, model, ends),
+        between,
+    )
 
 
-def _files_in_git(project: Project, model: ModelRef, ends: _Ends) -> list[Labelled[ModelFiles]]:
+def _changing(project: Project, model: ModelRef, ends: _Ends) -> list[Version]:
+    """The first end, and the commits after it that changed the model."""
     archive = project.models
     if not (path := model.path and relative_name(model.path, project.settings.root)):
         raise UsageError(
             f"{model.name} is outside the project, so git has no history of it. Give --good a release instead."
         )
     start, end = _ends_in_git(project, ends)
-    watched = {
-        path,
-        project.repository.renamed_from(start, path) or path,
-        *(posixpath.join(posixpath.dirname(path), name) for name in archive.at_commit(end, path).external),
-    }
-    versions: list[Labelled[ModelFiles]] = [
-        Labelled(label, functools.partial(archive.at_commit, commit, path))
-        for commit, label in _commits(project, start, end, watched).items()
-    ]
-    if ends.bad is None and archive.today(model).digest != archive.at_commit(end, path).digest:
-        versions.append(Labelled("the work tree", lambda: archive.today(model)))
+    last = archive.at(Version(commit=end), model)
+    paths = [path, project.repository.renamed_from(start, path) or path]
+    paths += [posixpath.join(posixpath.dirname(path), name) for name in last.external]
+    versions = project.versions.between(start, end, filter(None, map(project.versions.work_tree.from_top, paths)))
+    if ends.bad is None and archive.today(model).digest != last.digest:
+        versions.append(Version())
     if len(versions) < 2:
         raise UsageError(f"{path} hasn't changed since {ends.good}. If onnxruntime has, give --good a release.")
     return versions
 
 
-def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: str, bad: str | None) -> Row[Any]:
+def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: str, bad: str | None) -> Row:
     scratch, ends = project.machine.scratch, _Ends(good, bad)
-    commits = None if _names_a_release(project, good) else _commits(project, *_ends_in_git(project, ends))
+    # Every commit counts, since an old version may have used files that today's doesn't.
+    versions = [] if _names_a_release(project, good) else project.versions.between(*_ends_in_git(project, ends))
     found = find_test(test_id, flags, scratch)
     admit(project, found.case, "bisect", "")
-    code = VersionedCode(project.codebase, found.case, found.test, Path(tempfile.mkdtemp(dir=scratch)), None)
-    versions: list[Labelled[Any]]
-    if commits is None:
-        name, numbers = _releases(project, found.case, ends, code.packages)
-        versions = [Labelled(f"{name} {one}", functools.partial(code.with_release, name, one)) for one in numbers]
-    else:
-        # Every commit counts, since an old version may have used files that today's doesn't.
-        versions = [Labelled(label, functools.partial(code.at_commit, commit)) for commit, label in commits.items()]
-        if bad is None and code.at_commit(list(commits)[-1]).recipe != code.recipe:
-            versions.append(Labelled("the work tree", lambda: code.today))
-        if len(versions) < 2:
-            raise UsageError(f"Nothing that the test uses has changed since {good}. Give --good an earlier commit.")
-    versions = [Labelled(label, functools.cache(get)) for label, get in versions]
+    code = CodeTarget(project.codebase, found.case, found.test, Path(tempfile.mkdtemp(dir=scratch)), None)
+    if not versions:
+        versions = _releases(project, found.case, ends, code.recipe.code.packages if code.recipe.code else {})
+    elif bad is None and code.recipe_at(versions[-1]) != code.recipe:
+        versions.append(Version())
+    if len(versions) < 2:
+        raise UsageError(f"Nothing that the test uses has changed since {good}. Give --good an earlier commit.")
     return Row(found.case, versions, lambda old, new, rules: code.between(old, new))

@@ -1,27 +1,43 @@
 """`ortperf capture`"""
 
 import argparse
-import json
+import contextlib
+import itertools
 import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import msgspec
 
 from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.config.model_refs import file_ref
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.project import absolute, relative_name
+from pytest_ortperf.config.toml import lines_of
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report.writers import write_text
 from pytest_ortperf.system import host
+from pytest_ortperf.system.files import sha256_of, write_atomically
 from pytest_ortperf.targets.code import bare, capturing
 from pytest_ortperf.targets.code.capturing import Captured
 
-_FEED_NAMES = "feed_[0-9]*.npz"
+_LEDGER = ".ortperf-capture"
+
+
+class _Ledger(msgspec.Struct):
+    """What captures have written in a folder. Only that is ever replaced, and only while nobody has edited it."""
+
+    digests: dict[str, str] = {}
+    """Of each file, by its path from the folder."""
+    folders: dict[str, str] = {}
+    """Each model's."""
+    entries: dict[str, str] = {}
+    """Each model's settings."""
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -48,11 +64,10 @@ def _run(arguments: argparse.Namespace) -> int:
                 "The program built no InferenceSession in Python. A native library's own onnxruntime can't be seen; "
                 "gate that with @pytest.mark.ort_code."
             )
-        entries = _Saving(project, folder, models).entries()
-        if not entries:
+        saving = _Saving(project, folder, models)
+        if not (entries := saving.entries()):
             raise OrtperfError("No feed was saved. Make the program run its models.")
-        write_text(folder / "settings.toml", "\n".join(entries))
-        say(f"\nTo gate them, add this to pyproject.toml. It is also in {folder / 'settings.toml'}.")
+        say(f"\nTo gate them, add this to pyproject.toml. It is also in {saving.finish()}.")
         if project.settings.file_axes.models and not project.settings.model_settings:
             say("Move what `models` lists now into such tables too, each with its `path`.")
         say("\n" + "\n".join(entries))
@@ -64,7 +79,9 @@ class _Saving:
     def __init__(self, project: Project, folder: Path, models: Sequence[Captured]) -> None:
         self._project, self._folder, self._models, self._root = project, folder, models, project.settings.root
         self._ids = Counter(file_ref(Path(one.built.model_file), self._root).name for one in models)
-        self._taken: Counter[str] = Counter()
+        self._ledger = _Ledger()
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            self._ledger = msgspec.json.decode((folder / _LEDGER).read_bytes(), type=_Ledger)
 
     def entries(self) -> list[str]:
         found = []
@@ -74,25 +91,52 @@ class _Saving:
             if not model.feeds or not file.is_file():
                 say(f"{name}: left out, since {_why_left_out(model)}")
                 continue
-            own = self._own_folder(file.stem if model.built.model_file else "in-memory")
+            key = name if model.built.model_file else file.name  # which is a digest of its bytes
+            own = self._own_folder(key, file.stem if model.built.model_file else "in-memory")
             for index, feed in enumerate(model.feeds):
                 shutil.copyfile(feed.file, own / f"feed_{index}.npz")
             runs = f"{counted(model.runs, 'run')} in {counted(model.shapes, 'shape')}"
             say(f"{name}: {runs}; saved {counted(len(model.feeds), 'feed')} in {self._shown(own)}")
             found.append(self._entry(model, self._lasting(model, file, own), own))
+            self._ledger.entries[key], self._ledger.folders[key] = found[-1], own.name
+            self._note(*own.rglob("*"))
         return found
+
+    def finish(self) -> Path:
+        """Write the settings of every model that was captured into this folder. Returns their file."""
+        path = next(filter(self._may_replace, self._numbered("settings", ".toml")))
+        write_text(path, "\n".join(self._ledger.entries.values()))
+        self._note(path)
+        return path
+
+    def _numbered(self, stem: str, suffix: str = "") -> Iterator[Path]:
+        return (self._folder / f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+
+    def _may_replace(self, path: Path) -> bool:
+        if path.is_symlink():
+            return False
+        if path.is_dir():
+            return all(map(self._may_replace, path.iterdir()))
+        return not path.exists() or self._ledger.digests.get(path.relative_to(self._folder).as_posix()) == sha256_of(
+            path
+        )
+
+    def _note(self, *paths: Path) -> None:
+        self._ledger.digests |= {
+            path.relative_to(self._folder).as_posix(): sha256_of(path) for path in paths if path.is_file()
+        }
+        write_atomically(self._folder / _LEDGER, msgspec.json.encode(self._ledger))
 
     def _shown(self, path: Path) -> str:
         return relative_name(path, self._root) or str(path)
 
-    def _own_folder(self, stem: str) -> Path:
-        """Of what an earlier capture left there, only the feeds are removed."""
-        name = re.sub(r"[^\w.-]", "_", stem)
-        self._taken[name.lower()] += 1
-        own = self._folder / (name if (number := self._taken[name.lower()]) == 1 else f"{name}-{number}")
+    def _own_folder(self, key: str, stem: str) -> Path:
+        """An empty one. An earlier capture of the same model makes way."""
+        taken = {name.lower() for other, name in self._ledger.folders.items() if other != key}
+        free = (path for path in self._numbered(re.sub(r"[^\w.-]", "_", stem)) if path.name.lower() not in taken)
+        own = next(path for path in free if not path.is_file() and self._may_replace(path))
+        shutil.rmtree(own, ignore_errors=True)
         own.mkdir(parents=True, exist_ok=True)
-        for earlier in own.glob(_FEED_NAMES):
-            earlier.unlink()
         return own
 
     def _lasting(self, model: Captured, file: Path, own: Path) -> Path:
@@ -108,23 +152,18 @@ class _Saving:
         return own / file.name
 
     def _entry(self, model: Captured, file: Path, inputs: Path) -> str:
-        def text(value: object) -> str:
-            return json.dumps(value, ensure_ascii=False)
-
         built = model.built
-        lines = [
-            "[[tool.ortperf.models]]",
-            f"path = {text(self._shown(file))}",
-            f"inputs = {text(self._shown(inputs))}",
-            f"eps = [{text(bare.provider_of(built).name)}]",
-            f"threads = [{text(built.threads or 'default')}]",
-        ]
         options: dict[str, object] = {**bare.options_of(built.options)}
         if built.libraries:
             options[CUSTOM_OPS] = [self._shown(Path(path)) for path in built.libraries]
-        if options:
-            lines.append("option = { " + ", ".join(f"{text(key)} = {text(one)}" for key, one in options.items()) + " }")
-        return "\n".join(lines) + "\n"
+        settings = {
+            "path": self._shown(file),
+            "inputs": self._shown(inputs),
+            "eps": [bare.provider_of(built).name],
+            "threads": [built.threads or "default"],
+            "option": options,
+        }
+        return lines_of("[[tool.ortperf.models]]", settings)
 
 
 def _why_left_out(model: Captured) -> str:

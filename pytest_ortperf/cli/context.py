@@ -44,8 +44,9 @@ def open_project(flags: dict[str, Any]) -> Iterator[Project]:
     with (
         contextlib.closing(_progress),
         contextlib.closing(Machine(settings.root, settings.offline, _progress.show, _warn)) as machine,
+        contextlib.closing(Project(settings, machine)) as project,
     ):
-        yield Project(settings, machine)
+        yield project
 
 
 def one_model(text: str, settings: Settings) -> ModelRef:

@@ -10,7 +10,7 @@ from pytest_ortperf.config.outputs import check_not_read, check_reports
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.gate import history
-from pytest_ortperf.gate.history import Version
+from pytest_ortperf.gate.history import Snapshot
 from pytest_ortperf.report import document
 from pytest_ortperf.report.figures import DERIVED
 from pytest_ortperf.report.history import is_derived, series_json, series_text
@@ -27,7 +27,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
-def _moment(version: Version) -> float:
+def _moment(version: Snapshot) -> float:
     try:
         return datetime.datetime.fromisoformat(version.when).timestamp()
     except ValueError:
@@ -39,13 +39,13 @@ def _run(arguments: argparse.Namespace) -> None:
     outputs = [(f"--{kind}", path) for kind in ("json", "html") if (path := getattr(arguments, kind))]
     check_reports(outputs)
     check_not_read(outputs, reports)
-    versions: dict[str, list[Version]] = {}
+    versions: dict[str, list[Snapshot]] = {}
     with open_project(given_flags(arguments)) as project:
         project.repository.check_readable("The history")
         folder = relative_name(project.settings.baselines, project.settings.root)
         committed = history.committed_versions(project.repository, folder) if folder else ()
         current = [
-            (key, Version("", "work tree", "", record)) for key, record in project.baselines.own.records().items()
+            (key, Snapshot("", "work tree", "", record)) for key, record in project.baselines.own.records().items()
         ]
         for case_id, version in (*committed, *current):
             own = versions.setdefault(case_id, [])
@@ -56,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> None:
         report = document.read(path)
         for case in report.cases:
             if case.record:
-                version, own = Version(report.created, path.name, "", case.record), versions.setdefault(case.id, [])
+                version, own = Snapshot(report.created, path.name, "", case.record), versions.setdefault(case.id, [])
                 # Commits keep git's order, whatever their dates say.
                 own.insert(sum(_moment(other) <= _moment(version) for other in own), version)
     filters = [word for word in arguments.words if not word.endswith(".json")]

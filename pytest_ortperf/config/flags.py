@@ -32,7 +32,7 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "timeout": ("S", False, "seconds for one load or call (default: 600)"),
     "runtime": ("SPEC", True, "onnxruntime==1.21.0, a wheel, an interpreter, or a name from pyproject.toml"),
     "offline": (None, False, "install and download nothing"),
-    "cache-limit": ("10GB", False, "size of the cache of old models (default: 10GB)"),
+    "cache-limit": ("10GB", False, "size of the cache of old models, code and builds (default: 10GB)"),
     "explain": (None, False, "profile every case, not only those that regressed"),
     "json": ("FILE", False, "write the JSON report"),
     "markdown": ("FILE", False, "write a Markdown report"),

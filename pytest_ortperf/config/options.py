@@ -50,9 +50,6 @@ _NAMES_A_PLACE = re.compile(
     r"(?<![a-z])(\w*paths?|files?|filename|dirs?|directory|folder|librar(y|ies)|libs?|dump|debug|prefix|load_config"
     r"|context_enable|table_name|compute_stream|device_id)(?![a-z])"
 )
-_LEFT_OUT_BY_RELEASE_1_0 = re.compile(
-    r"path|file|dir|folder|librar|_lib|dump|debug|context_enable|prefix|config|table_name|stream$|device_id"
-)
 _PLAIN_VALUE = re.compile(r"[\w:;,+ -]{0,200}|\d+\.\d+", re.ASCII)
 
 
@@ -121,11 +118,6 @@ def idle_ns(options: Mapping[str, str]) -> int:
 
 def provider_of(key: str) -> str | None:
     return key.partition(".")[0] if "." in key and not key.startswith(_ENTRY_PREFIXES) else None
-
-
-def was_portable_in_release_1_0(key: str) -> bool:
-    """That release's records are silent about the other options, which doesn't mean that they were unset."""
-    return not _LEFT_OUT_BY_RELEASE_1_0.search(key.lower())
 
 
 def is_portable(key: str, value: str) -> bool:

@@ -23,7 +23,7 @@ from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.domain.verdicts import Method
 
 REPORTS = ("json", "markdown", "html", "csv")
-_FILE_KEYS = [*(name for name in FLAGS if name != "case"), "models", "runtimes"]
+_FILE_KEYS = [*(name for name in FLAGS if name != "case"), "models", "runtimes", "build"]
 _PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
 _MODEL_KEYS = ["path", "eps", "threads", "env", "option", "dim", *(name.replace("_", "-") for name in rules.PARSERS)]
 
@@ -61,6 +61,8 @@ class Settings:
     base: str | None = None
     against: str | None = None
     """`git:REF`, a hub address or an absolute path."""
+    build: str | None = None
+    """The shell command that builds what git ignores."""
     cache_limit: float = 10e9
     reports: Mapping[str, Path] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
@@ -203,6 +205,7 @@ class _Source:
             store=self._get("store", self._place, settings.store),
             base=self._get("base", _text, settings.base),
             against=self._get("against", self._place, settings.against),
+            build=self._get("build", _text, settings.build),
             cache_limit=self._get("cache-limit", units.parse_bytes, settings.cache_limit),
             reports={**settings.reports, **reports},
         )

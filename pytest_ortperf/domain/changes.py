@@ -18,6 +18,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     model: ModelRecord | None = None
     code: CodeRecord | None = None
     """A recipe has either a model or code."""
+    python: str | None = None
+    """For code, such as `3.12`."""
     runtime: RuntimeRecord
     options: Mapping[str, str]
     """The fixed options that a baseline may hold."""
@@ -88,8 +90,17 @@ class PackageChanged(Struct, frozen=True):
     new: str | None
 
 
+class PythonChanged(Struct, frozen=True):
+    old: str
+    new: str
+
+
+class SourcesChanged(Struct, frozen=True):
+    """Files that the test doesn't read, and that the setting `build` might."""
+
+
 Change = (ModelChanged | RuntimeChanged | OptionChanged | VariableChanged | WorkloadChanged) | (
-    CodeChanged | TestChanged | LoadedModelsChanged | PackageChanged
+    CodeChanged | TestChanged | LoadedModelsChanged | PackageChanged | PythonChanged | SourcesChanged
 )
 
 
@@ -99,6 +110,8 @@ def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
         changes.append(ModelChanged(old.model, new.model))
     if old.code and new.code:
         changes += changes_in_code(old.code, new.code)
+    if old.python and new.python and old.python != new.python:
+        changes.append(PythonChanged(old.python, new.python))
     if old.runtime.identity != new.runtime.identity:
         changes.append(RuntimeChanged(old.runtime, new.runtime))
     changes += [OptionChanged(*difference) for difference in differences(old.options, new.options)]
@@ -116,6 +129,8 @@ def changes_in_code(old: CodeRecord, new: CodeRecord) -> list[Change]:
         changes.append(CodeChanged(in_code))
     if in_test := tuple(path for path in paths if path in of_the_test):
         changes.append(TestChanged(in_test))
+    if old.sources != new.sources and not in_code:
+        changes.append(SourcesChanged())
     if any(models := (_models_only_in(old, new), _models_only_in(new, old))):
         changes.append(LoadedModelsChanged(*models))
     return changes + [PackageChanged(*difference) for difference in differences(old.packages, new.packages)]

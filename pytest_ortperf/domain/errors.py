@@ -16,6 +16,8 @@ class WorkerError(OrtperfError):
 
     subject: object = None
     """What the worker was measuring, so that an old side's fault isn't laid on the new one."""
+    was_stopped = False
+    """It timed out or was killed, so it might run on another try or on another machine."""
 
 
 class RunError(WorkerError):
@@ -24,6 +26,8 @@ class RunError(WorkerError):
 
 class DeviceFull(WorkerError):
     """The accelerator ran out of memory."""
+
+    was_stopped = True
 
 
 class Absent(OrtperfError):
@@ -42,6 +46,18 @@ class CacheRemoved(OrtperfError):
             "The cache was emptied while this case was using it. Run it again. "
             "If another job cleans that folder, give this one its own ORTPERF_CACHE."
         )
+
+
+class DiskFull(OrtperfError):
+    def __init__(self) -> None:
+        super().__init__(
+            "No space left on device. Free some space in the temporary folder and in the cache, "
+            "or set TMPDIR or ORTPERF_CACHE to a folder on a larger disk."
+        )
+
+
+class CheckoutCompleted(OrtperfError):
+    """A version needed files that its checkout had left out. It has them now, and must be run again."""
 
 
 class Unobtainable(OrtperfError):
@@ -65,6 +81,14 @@ class ModelUnreachable(ModelNotFound):
 
 class CodeNotFound(Unobtainable):
     pass
+
+
+class NotRebuilt(Unobtainable):
+    """What the old version built can't be built again."""
+
+
+class PythonNotFound(Unobtainable):
+    is_lasting = True
 
 
 class PackageNotFound(Unobtainable):
@@ -105,6 +129,16 @@ class OldSideFailed(Unobtainable):
     """The old side was found, and doesn't load or run."""
 
     is_lasting = True
+
+
+class OldSideStopped(Unobtainable):
+    """The old side timed out or was killed. That says nothing about whether it can run."""
+
+
+def old_side_fault(error: WorkerError, what: str = "the old version doesn't run here") -> Unobtainable:
+    if error.was_stopped:
+        return OldSideStopped(f"the old version didn't get to its end ({error})")
+    return OldSideFailed(f"{what} ({error})")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -163,7 +163,11 @@ class RecordedWhileBusy(Note, frozen=True):
 
 
 class AllowedForTheMachine(Note, frozen=True):
-    references_use_onnxruntime: bool
+    pass
+
+
+class TimesOutdated(Note, frozen=True):
+    pass
 
 
 class LargeChange(Note, frozen=True):
@@ -212,9 +216,20 @@ class ProfilingFailed(Note, frozen=True):
 
 
 class FilesShared(Note, frozen=True):
-    """Git ignores them, so the old side used today's."""
+    """Git doesn't have them, so the old side got a copy of today's."""
 
     paths: Sequence[str]
+
+
+class FilesRewritten(Note, frozen=True):
+    """Other tests wrote these tracked files in this run."""
+
+    paths: Sequence[str]
+
+
+class BinaryOutOfDate(Note, frozen=True):
+    binary: str
+    source: str
 
 
 class OldPackagesUsed(Note, frozen=True):
@@ -227,7 +242,9 @@ class OldPackagesLeftOut(Note, frozen=True):
     names: Sequence[str]
 
 
-class NewTestFailsOnOldCode(Note, frozen=True):
+class OldTestOnBoth(Note, frozen=True):
+    """`error` is how today's test fails on the old code."""
+
     error: OrtperfError
 
 

@@ -20,6 +20,8 @@ FileDigest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 """The start of a SHA-256. A record of code may list hundreds of files."""
 ProjectPath = Annotated[str, Meta(pattern=r"\A[^\x00\n/][^\x00\n]*\Z")]
 """From the project's root, with forward slashes. It may lead up, to another part of the same repository."""
+PythonVersion = Annotated[str, Meta(pattern=r"\A[0-9]{1,2}\.[0-9]{1,3}\Z")]
+
 Placement = dict[str, dict[str, Count]]
 """For each provider, its nodes counted by operator. For code, its sessions counted under one name."""
 
@@ -103,6 +105,10 @@ class CodeRecord(Document, frozen=True):
     direct_packages: list[str] = []
     """Those that the project's own files import."""
     imports_onnxruntime: bool = False
+    untracked: list[ProjectPath] | None = None
+    """Data that it read and that git didn't have yet. It may be secret, so no digest of it is kept."""
+    sources: FileDigest | None = None
+    """With the setting `build`, of all the files that the command might read."""
 
     @property
     def all_files(self) -> dict[str, str]:
@@ -114,6 +120,8 @@ class RecipeRecord(Document, frozen=True):
     runtimes: list[RuntimeRecord]
     model: ModelRecord | None = None
     code: CodeRecord | None = None
+    pythons: list[PythonVersion] | None = None
+    """For code, each version of Python that it has been recorded on."""
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.code is None):
@@ -162,9 +170,9 @@ class WorkloadRecord(Document, frozen=True):
     """Of the feeds' bytes."""
     integers: Count | None = None
     generator: Count | None = None
-    """Which rules made its generated inputs. None for the first."""
+    """Which rules made its generated inputs. None for code, and in records of release 1.0."""
     feeds: Annotated[list[FeedShapes], Meta(min_length=1)] | None = None
-    """None in records of release 1.0, which know only the first feed's dimensions."""
+    """None if the record doesn't say, as those of release 1.0 don't."""
 
     def is_same_work(self, other: "WorkloadRecord") -> bool:
         """Whether both have the same shapes and types, in the same proportions. Values and order don't count."""
@@ -256,6 +264,12 @@ class MachineEntry(Document, frozen=True):
         return self.metrics.get(metric.field)
 
     @property
+    def python(self) -> str | None:
+        """Such as `3.12`."""
+        match = re.match(r"[0-9]{1,2}\.[0-9]{1,3}(?![0-9])", self.context.get("python", ""))
+        return match and match[0]
+
+    @property
     def median_ms(self) -> float:
         return self.metrics[Metric.MEDIAN.field]
 
@@ -267,6 +281,11 @@ class Record(Document, frozen=True):
     lineage: Lineage = msgspec.field(default_factory=lambda: Lineage(origin="", level=1.0))
     definition: FileDigest | None = None
     """Of what else made the case: its limits, its test, and options that name files. None in release 1.0."""
+
+    @property
+    def pythons(self) -> set[str]:
+        """The versions of Python that it has been recorded on."""
+        return {*(self.recipe.pythons or ()), *filter(None, (entry.python for entry in self.machines))}
 
     def entry_for(self, machine_class: MachineClass) -> MachineEntry | None:
         return next((entry for entry in self.machines if entry.machine_class == machine_class), None)

@@ -48,11 +48,6 @@ def recorded_form(name: str, value: str | None, root: Path) -> str:
     return _digest(value.replace(str(root), "<root>"))
 
 
-def is_recorded_as(recorded: str, name: str, value: str | None, root: Path) -> bool:
-    """Release 1.0 chose differently which values to digest, so each form is accepted."""
-    return recorded in (recorded_form(name, value, root), value, value and _digest(value))
-
-
 def is_replayed(name: str) -> bool:
     return not _CHOOSES_A_DEVICE.fullmatch(name)
 

@@ -46,6 +46,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Set when the method is `none`."""
     obstacle: Unobtainable | None = None
     """Why there is no replay, though one was wanted."""
+    not_run: Mapping[Against, Unobtainable] = {}
+    """Why one comparison of a replay can't be made, though another can."""
     stored: MachineEntry | None = None
     """What this class of machine measured when the baseline was recorded."""
     size_bytes: int | None = 1

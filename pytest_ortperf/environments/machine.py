@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -38,6 +37,7 @@ class Machine:
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
         self.availability = Availability(self.launcher, self.gpus, self.leases)
         self._reference_workers: dict[str, Worker] = {}
+        self._closing = contextlib.ExitStack()
 
     def _ask_cuda(self, variables: Mapping[str, str | None]) -> CudaDevices | None:
         """In a process of its own, since the driver reads its variables once, and doesn't survive a fork."""
@@ -52,7 +52,11 @@ class Machine:
 
     @functools.cached_property
     def scratch(self) -> Path:
-        return files.scratch_folder()
+        """A run that measures has this folder, and from then on must clean up however it is ended."""
+        self._closing.enter_context(host.interrupted_by_termination())
+        folder = files.scratch_folder()
+        self._closing.callback(files.remove, folder)
+        return folder
 
     def now(self) -> float:
         """Seconds, not counting those spent waiting for another run's cores."""
@@ -87,5 +91,4 @@ class Machine:
         while self._reference_workers:
             self._reference_workers.popitem()[1].close()
         self.launcher.close()
-        if "scratch" in self.__dict__:
-            shutil.rmtree(self.__dict__.pop("scratch"), ignore_errors=True)
+        self._closing.close()

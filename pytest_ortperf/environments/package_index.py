@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import importlib.util
-import json
 import os
 import shutil
 import subprocess
@@ -107,8 +106,9 @@ def folder_for_uv(root: Path) -> Iterator[Path]:
         return
     kept = _about_indexes(table) | {"pip": _about_indexes(table.get("pip", {}))}
     with tempfile.TemporaryDirectory() as folder:
-        lines = [f"{key} = {_as_toml(value, root)}\n" for key, value in kept.items()]
-        Path(folder, "uv.toml").write_text("".join(lines), "utf-8")
+        import tomlkit
+
+        Path(folder, "uv.toml").write_text(tomlkit.dumps(_with_absolute_paths(kept, root)), "utf-8")
         yield Path(folder)
 
 
@@ -116,13 +116,9 @@ def _about_indexes(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if any(word in key for word in _ABOUT_INDEXES)}
 
 
-def _as_toml(value: Any, root: Path, key: str = "") -> str:
-    """A path in the project becomes absolute."""
+def _with_absolute_paths(value: Any, root: Path, key: str = "") -> Any:
     if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{json.dumps(name)} = {_as_toml(item, root, name)}" for name, item in value.items()) + "}"
-        )
+        return {name: _with_absolute_paths(item, root, name) for name, item in value.items()}
     if isinstance(value, list):
-        return "[" + ", ".join(_as_toml(item, root) for item in value) + "]"
-    is_a_path = isinstance(value, str) and key != "name" and os.path.exists(root / value)
-    return json.dumps(str(root / value) if is_a_path else value, ensure_ascii=False)
+        return [_with_absolute_paths(item, root) for item in value]
+    return str(root / value) if isinstance(value, str) and key != "name" and os.path.exists(root / value) else value

@@ -11,10 +11,11 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, RuntimeNotFound
+from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, PythonNotFound, RuntimeNotFound
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.environments import package_index
 from pytest_ortperf.system import files, host
@@ -22,11 +23,31 @@ from pytest_ortperf.system import files, host
 _MANIFEST = "ortperf.json"
 TENSORRT_LIBRARIES = ("tensorrt-cu12-libs", "tensorrt-cu13-libs")
 """PyPI has no wheels of these, only NVIDIA's own stubs that fetch one."""
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _INSTALL_TIMEOUT_S = 1800
 _MOST_RELEASES = 200
 _PACKAGES = ("lib/*/site-packages", "Lib/site-packages")
 # Without these, uv spends most of a minute on a network that isn't there.
 _FAIL_QUICKLY = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "4", "UV_PYTHON_DOWNLOADS": "never"}
+
+
+class Interpreter(NamedTuple):
+    path: str
+    version: str
+    """Such as `3.12`."""
+
+    @classmethod
+    def todays(cls) -> "Interpreter":
+        return cls(sys.executable, "{}.{}".format(*sys.version_info))
+
+    @property
+    def tag(self) -> str:
+        """Compiled modules suit every interpreter that has the same."""
+        return f"{sys.implementation.name}-{self.version.replace('.', '')}"
+
+
+def packages_folder(environment: Path) -> Path:
+    return next(path for packages in _PACKAGES for path in environment.glob(packages))
 
 
 def home() -> Path:
@@ -56,21 +77,62 @@ class Environments:
         self._announce = announce
         self._failures: dict[Path, RuntimeNotFound] = {}
 
-    def provide(self, install: Sequence[str], exact: bool = False) -> Path:
+    def provide(self, install: Sequence[str], exact: bool = False, python: Interpreter | None = None) -> Path:
         """The environment's folder. With `exact`, just these wheels go in, and nothing that they ask for."""
+        python = python or Interpreter.todays()
         contents = [files.sha256_of(Path(item)) if os.path.isfile(item) else item for item in install]
-        identity = [sorted(contents), exact, sys.implementation.cache_tag, sysconfig.get_platform()]
+        identity = [sorted(contents), exact, python.tag, sysconfig.get_platform()]
         folder = home() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
         if not _is_ready(folder, install) and folder not in self._failures:
             try:
-                self._build(folder, install, exact)
+                self._build(folder, install, exact, python)
             except (RuntimeNotFound, OSError) as error:
                 kind = type(error) if isinstance(error, RuntimeNotFound) else RuntimeNotFound
                 others = " with the rest of its environment" if len(install) > 1 else ""
                 self._failures[folder] = kind(f"{os.path.basename(install[0])}{others} can't be installed: {error}")
         if folder in self._failures:
+            files.check_space(str(self._failures[folder]))
             raise self._failures[folder]
         return folder
+
+    def interpreter(self, version: str) -> Interpreter:
+        """One that this machine has, or else that uv downloads. Raises PythonNotFound."""
+        if version == Interpreter.todays().version:
+            return Interpreter.todays()
+        # uv doesn't look among the versions that pyenv and GitHub's runners keep off the PATH.
+        pyenv = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"), "versions")
+        tools = Path(os.environ.get("RUNNER_TOOL_CACHE", os.devnull), "Python")
+        folders = [*pyenv.glob(f"{version}.*/bin"), *tools.glob(f"{version}.*/*/bin"), os.environ.get("PATH", "")]
+        variables = {"PATH": os.pathsep.join(map(str, folders))}
+        find = ["python", "find", "--no-project", "--system", version]
+        try:
+            with contextlib.suppress(RuntimeNotFound):
+                return Interpreter(self._uv(find, variables=variables).strip(), version)
+            self._announce(f"installing Python {version}")
+            downloads = {"UV_PYTHON_DOWNLOADS": os.environ.get("UV_PYTHON_DOWNLOADS", "manual")}
+            self._uv(["python", "install", "--no-bin", version], variables=downloads)
+            return Interpreter(self._uv(find).strip(), version)
+        except RuntimeNotFound as error:
+            raise PythonNotFound(
+                f"the old code ran on Python {version}, which uv can't find or get ({error})"
+            ) from None
+
+    def resolve(self, source: Path, preferred: Mapping[str, str], python: Interpreter) -> dict[str, str]:
+        """The version of each package that a file of requirements, or a project, asks for. Raises RuntimeNotFound.
+
+        A version in `preferred` is taken wherever it is allowed. A project's build backend may run in its folder.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            (found := Path(folder, "found.txt")).write_text("".join(f"{one}=={preferred[one]}\n" for one in preferred))
+            command = ["pip", "compile", "--python", python.path, "--no-deps", "--output-file", str(found)]
+            self._uv([*command, *["--all-extras"] * (source.name in PROJECT_FILES)], [source.name], source.parent)
+            return dict(re.findall(r"(?m)^([\w.-]+)(?:\[.*\])?==([^\s;]+)", found.read_text("utf-8")))
+
+    def build_wheel(self, project: Path, target: Path, python: Interpreter) -> None:
+        """Through the project's own build backend, which works in its folder. Raises RuntimeNotFound."""
+        # A checkout has no repository, from which some backends would take the version.
+        pretended = dict.fromkeys(("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION"), "0")
+        self._uv(["build", "--wheel", "--python", python.path, "--out-dir", str(target)], ["."], project, pretended)
 
     def releases(self, distribution: str, after: str, before: str) -> list[str]:
         """The versions between two that have a wheel for this Python, oldest first."""
@@ -87,7 +149,7 @@ class Environments:
                 found.insert(0, re.findall(r"(?m)^[\w-]+==(\S+)", Path(folder, "found.txt").read_text())[0])
         return found
 
-    def _build(self, folder: Path, install: Sequence[str], exact: bool) -> None:
+    def _build(self, folder: Path, install: Sequence[str], exact: bool, python: Interpreter) -> None:
         if self._offline:
             raise RuntimeNotFound("it isn't in the cache, and the run is offline")
         with files.locked(folder, _INSTALL_TIMEOUT_S):
@@ -99,7 +161,7 @@ class Environments:
                 shutil.rmtree(leftover, ignore_errors=True)
             folder.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._uv(["venv", "--no-project", "--python", sys.executable, str(draft)])
+                self._uv(["venv", "--no-project", "--python", python.path, str(draft)])
                 command = ["pip", "install", "--python", str(host.interpreter_of(draft))]
                 stubs = [f"--no-binary={name}" for name in TENSORRT_LIBRARIES]
                 self._uv([*command, *(["--no-deps", "--only-binary", ":all:", *stubs] if exact else [])], install)
@@ -116,18 +178,31 @@ class Environments:
     def _index_settings(self) -> tuple[dict[str, str], list[str]]:
         return package_index.uv_settings(self._root)
 
-    def _uv(self, arguments: list[str], install: Sequence[str] = ()) -> None:
+    def _uv(
+        self,
+        arguments: list[str],
+        install: Sequence[str] = (),
+        within: Path | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> str:
+        """Returns what it printed. `within` is another version's folder, whose own settings for uv then apply."""
         from uv import find_uv_bin
 
-        variables, options = self._index_settings
+        of_the_index, options = self._index_settings
         # The project's own pins describe today's environment, not this one.
         inherited = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
         try:
-            with package_index.folder_for_uv(self._root) as folder:
+            with contextlib.nullcontext(within) if within else package_index.folder_for_uv(self._root) as folder:
                 done = subprocess.run(
-                    [find_uv_bin(), "--quiet", *arguments, *([*options, "--", *install] if install else [])],
+                    [
+                        find_uv_bin(),
+                        "--quiet",
+                        *["--offline"] * self._offline,
+                        *arguments,
+                        *([*options, "--", *install] if install else []),
+                    ],
                     cwd=folder,
-                    env={**_FAIL_QUICKLY, **inherited, **variables},
+                    env={**_FAIL_QUICKLY, **inherited, **of_the_index, **(variables or {})},
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
                     text=True,
@@ -138,6 +213,7 @@ class Environments:
             raise RuntimeNotFound(f"uv took more than {_INSTALL_TIMEOUT_S} s") from None
         if done.returncode:
             raise _kind_of_failure(" ".join(done.stderr.split()))(" ".join(last_lines(done.stderr, 8, 300).split()))
+        return done.stdout
 
 
 def _kind_of_failure(uv_output: str) -> type[RuntimeNotFound]:

@@ -12,7 +12,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.errors import CacheRemoved, CheckoutCompleted, OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence, usual_contention
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures, Metric
@@ -35,6 +35,7 @@ from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.outputs import read_outputs
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
+from pytest_ortperf.system.files import check_space
 from pytest_ortperf.targets.target import Comparable, Target
 
 # Times that may be this much too long would hide a slowdown of twice the default tolerance.
@@ -142,9 +143,13 @@ def compare(
     has_guessed_again, began = False, machine.now()
     while True:
         plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
+        for found in filter(None, [plan.obstacle, *plan.not_run.values()]):
+            check_space(str(found), folder)
         gathering = Gathering(machine, plan, target.subject, Needs.of(rules), folder, keep_outputs)
         try:
             evidence = _gather(gathering, target, old_sides)
+        except CheckoutCompleted:
+            continue
         except Unobtainable as error:
             obstacle = error
         except RunError as error:
@@ -176,12 +181,12 @@ def _conclude(
     plan, evidence, judgement = found.plan, found.gathering.evidence, found.judgement
     today, machine_class = target.recipe, target.machine_class
     own = baseline.own if is_recorded(target, baseline) else None
-    context = records.context_of(target.subject, evidence.runs[0].threads, root) | dict(target.context)
+    context = records.context_of(target.subject, evidence.runs[0].threads, root)
     record, write = None, False
     if (
         own
         and own.definition == definition
-        and records.entry_that_applies(own, machine_class, target.subject)
+        and records.entry_that_applies(own, machine_class, today)
         and records.needs_no_change(own, today, machine_class, plan, evidence, judgement)
     ):
         record = records.part_for(machine_class, own)
@@ -207,6 +212,8 @@ def _conclude(
     ):
         remarks.append(notes.RecordedWhileBusy(busy.share))
     remarks += [note for run in evidence.runs for note in run.notes]
+    if plan.stored and not (plan.stored.reference or plan.changes or outcome.write):
+        remarks.append(notes.TimesOutdated())
     if plan.stored and (drift := list(differences(records.stored_context(plan.stored), context))):
         remarks.append(notes.ContextChanged(drift))
     if baseline.record and plan.changes and not (own or outcome.would_fail or outcome.write):

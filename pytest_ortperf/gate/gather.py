@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.checks import Against, State
-from pytest_ortperf.domain.errors import OldSideFailed, WorkerError
+from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import RUNS_FOR_A_TYPICAL_ONE, Evidence, Replay, Run, summarise, typical_run
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import ReferenceTimes, TypicalRun
@@ -54,7 +54,7 @@ class Gathering:
         self._began = machine.now()
 
     def gather(self, old_sides: Mapping[Against, Subject], runs: Sequence[Run] = ()) -> Evidence:
-        """`runs` have just been made of today's side. Raises OldSideFailed if an old side doesn't run."""
+        """`runs` have just been made of today's side. Raises Unobtainable if an old side doesn't run."""
         plan, evidence, subject = self._plan, self.evidence, self._subject
         for run in runs:
             self._keep_run(run)
@@ -91,14 +91,15 @@ class Gathering:
         try:
             inspection = old.inspect(machine)
         except WorkerError as error:
-            raise OldSideFailed(f"the old version doesn't run here ({error})") from None
+            raise old_side_fault(error) from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
         # Two pairs always run, and each replay has an equal share of the time.
         replays = 2 if self._plan.checks_against(Against.SAME_WORK) else 1
         compared = {check.metric for check in self._plan.checks_against(against)}
         reported = {Metric.THROUGHPUT}.intersection(self._needs.metrics)
         needs = Needs(compared | reported, self._needs.callers, self._needs.tail_s / 2 / replays)
-        pairs = Pairs(machine, old, self._subject, needs, {self._subject: self.outputs, old: old_outputs})
+        new = old.opposite or self._subject
+        pairs = Pairs(machine, old, new, needs, {new: self.outputs, old: old_outputs})
         began = machine.now()
         try:
             while not is_settled(self._plan, evidence, against):
@@ -114,7 +115,7 @@ class Gathering:
                 machine.progress(f"comparing old and new, run {len(replay.pairs) + 1}: {format_change(so_far)} so far")
         except WorkerError as error:
             if error.subject is old:
-                raise OldSideFailed(f"the old version doesn't run here ({error})") from None
+                raise old_side_fault(error) from None
             raise
         replay.parts = pairs.parts.labels
         evidence.notes += pairs.parts.failures
@@ -157,7 +158,7 @@ class Gathering:
     def references_for_a_record(self, to_compare_with: bool) -> ReferenceTimes:
         """Measure what a record holds, once the verdict is in. Times that no gate will use get no further runs."""
         evidence = self.evidence
-        if self._references is None or self._references.library is None:
+        if self._references is None:
             self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
         seconds = min(_RECORDING_S, self._plan.max_time_s or _RECORDING_S)
@@ -175,7 +176,7 @@ class Gathering:
             typical=TypicalRun(*map(rounded, (typical.min_ms, typical.over_compute, typical.over_memory)))
             if has_typical
             else None,
-            library=self._references.library,
+            library="numpy",
         )
 
 

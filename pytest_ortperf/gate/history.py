@@ -46,7 +46,7 @@ def measured_ratio(old: Record, new: Record) -> float | None:
 
 
 @dataclass(frozen=True)
-class Version:
+class Snapshot:
     when: str
     source: str
     subject: str
@@ -55,7 +55,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Point:
-    version: Version
+    version: Snapshot
     changes: list[Change]
     ratio: float | None
     """Over the point before; None where the two were never compared."""
@@ -67,7 +67,7 @@ class Point:
     is_step: bool
 
 
-def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[str, Version]]:
+def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[str, Snapshot]]:
     """Each case's record at every commit that touched its file, oldest first."""
     if not repository.commit("HEAD"):
         return
@@ -85,10 +85,10 @@ def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[st
                 found = then.read(path.removeprefix(f"{folder}/")).all()
             except UsageError:
                 continue  # committed in a conflict, or not ours
-            yield from ((case_id, Version(when, commit[:9], subject, record)) for case_id, record in found.items())
+            yield from ((case_id, Snapshot(when, commit[:9], subject, record)) for case_id, record in found.items())
 
 
-def chain(versions: Sequence[Version]) -> list[Point]:
+def chain(versions: Sequence[Snapshot]) -> list[Point]:
     """Points joined by measured ratios alone, so that a change of machine is no step."""
     kept = [
         version

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.gate.jobs import Job
+from pytest_ortperf.gate.migration import migrated
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.lookup import Baseline
+from pytest_ortperf.system import files
 from pytest_ortperf.targets.code.runs import CodeTest
-from pytest_ortperf.targets.model.inputs.recorded import generator_of
-from pytest_ortperf.targets.model.inputs.workloads import LATEST_GENERATOR
 from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.targets.target import Target
 
@@ -29,12 +29,11 @@ def open_model(project: Project, job: Job) -> Iterator[tuple[ModelTarget, Baseli
         )
     with _temporary_folder(project) as folder:
         model = archive.today(case.model)
-        baseline = project.baselines.find(job.owner, job.id, case, model.digest)
-        compared_with = project.other_model(model) or baseline.record
-        # A baseline keeps its generator until an update. On a branch, that may have been the branch's own.
-        latest = None if project.settings.update or project.settings.against else baseline.own or baseline.record
-        generator = generator_of(latest.workload) if latest else LATEST_GENERATOR
-        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs, generator)
+        graph = archive.reader.graph(model.path) if model.external else None
+        compiled = archive.describe(model) if graph and graph.compiled_files else None
+        baseline = migrated(project.baselines.find(job.owner, job.id, case, model.digest), case, archive.root, compiled)
+        compared_with = project.other_model(case.model) or baseline.record
+        target = ModelTarget(project.machine, archive, case, model, folder, compared_with, job.inputs)
         yield target, baseline, folder
 
 
@@ -44,11 +43,13 @@ def open_code(project: Project, job: Job, test: CodeTest) -> Iterator[tuple[Targ
     from pytest_ortperf.targets.code.target import CodeTarget, Recorded
 
     with _temporary_folder(project) as folder:
-        baseline = project.baselines.find(job.owner, job.id, job.case, test.body)
+        baseline = migrated(
+            project.baselines.find(job.owner, job.id, job.case, test.body), job.case, project.settings.root
+        )
         owner = baseline.former_id.partition("::")[0] if baseline.former_id else job.owner
         file = project.settings.baselines / baselines.file_name(owner)
         recorded = Recorded(baseline.record, file) if baseline.record else None
-        target = CodeTarget(project.codebase, job.case, test, folder, project.other_commit() or recorded)
+        target = CodeTarget(project.codebase, job.case, test, folder, project.other_version() or recorded)
         job.on_test_passed(target.ending)
         yield target, baseline, folder
 
@@ -59,15 +60,20 @@ def _temporary_folder(project: Project) -> Iterator[Path]:
     folder = None
     try:
         folder = Path(tempfile.mkdtemp(prefix="", dir=project.machine.scratch))
-        yield folder
+        try:
+            yield folder
+        except OrtperfError as error:  # on a full disk, that is the cause of whatever failed
+            files.check_space(str(error), folder)
+            raise
     except MemoryError:
         raise OrtperfError("This machine ran out of memory. Free some, or give the case smaller inputs.") from None
     except OSError as error:
+        files.check_space(str(error))
         raise OrtperfError(
             f"Can't use {error.filename or 'the temporary folder'}: {error.strerror or error}. "
             "Check its space and permissions, or set TMPDIR."
         ) from None
     finally:
-        project.models.cache.release()
+        project.versions.cache.release()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)

@@ -25,23 +25,26 @@ def make_plan(
     """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
     today, old, record, subject = target.recipe, target.old_recipe, baseline.record, target.subject
     changes = changes_between(old, today) if old else ()
-    old_sides: Mapping[Against, Subject] = {}
+    wanted: Mapping[Against, Subject | Unobtainable] = {}
     if old and not obstacle and (rules.method is Method.REPLAY or (changes and rules.method is None)):
         try:
-            old_sides = target.old_subjects()
+            wanted = target.old_subjects()
         except Unobtainable as error:
             obstacle = error
-    stored = entry_that_applies(record, target.machine_class, subject)
-    has_times = bool(record and stored and record.workload.digest == today.workload.digest)
+    old_sides = {against: side for against, side in wanted.items() if isinstance(side, Subject)}
+    stored = entry_that_applies(record, target.machine_class, today)
+    are_outdated = stored is not None and stored.reference is None
+    has_times = bool(record and stored and not are_outdated and record.workload.digest == today.workload.digest)
 
     why_not: Reason | None = None
     if old_sides:
-        method, against = Method.REPLAY, list(old_sides)
+        method, against = Method.REPLAY, list(wanted)
     elif has_times and (obstacle is None or (today.model and _may_fall_back(obstacle, rules, in_ci))):
         method, against = Method.STORED, [Against.STORED_TIMES]
     else:
         method, against = Method.NONE, [Against.OLD_SIDE]
-        why_not = _why_not_compared(bool(old), obstacle, rules, inputs_differ=stored is not None)
+        needs_times = rules.method is Method.STORED and bool(changes or not are_outdated)
+        why_not = _why_not_compared(bool(old), obstacle, needs_times, inputs_differ=bool(stored and not are_outdated))
 
     planned = list_checks(rules, subject.provider, against, today.code is not None, subject.metrics_of_parts)
     if method is Method.NONE and stored and stored.placement:
@@ -57,6 +60,7 @@ def make_plan(
         changes=changes,
         why_not_compared=why_not,
         obstacle=obstacle,
+        not_run={against: side for against, side in wanted.items() if isinstance(side, Unobtainable)},
         stored=stored,
         size_bytes=today.size_bytes,
         old_size_bytes=old.size_bytes if old else None,
@@ -70,14 +74,12 @@ def _may_fall_back(obstacle: Unobtainable, rules: Rules, in_ci: bool) -> bool:
     return not (in_ci or rules.method is Method.REPLAY or isinstance(obstacle, DifferentWork | UnusableVariable))
 
 
-def _why_not_compared(has_old: bool, obstacle: Unobtainable | None, rules: Rules, inputs_differ: bool) -> Reason:
+def _why_not_compared(has_old: bool, obstacle: Unobtainable | None, needs_times: bool, inputs_differ: bool) -> Reason:
     if obstacle:
         return checks.NoOldSide(obstacle)
     if not has_old:
         return checks.NoBaseline()
-    return (
-        checks.NoStoredTimes(inputs_differ) if rules.method is Method.STORED else checks.NothingChanged(inputs_differ)
-    )
+    return checks.NoStoredTimes(inputs_differ) if needs_times else checks.NothingChanged(inputs_differ)
 
 
 def is_recorded(target: Comparable, baseline: Baseline) -> bool:

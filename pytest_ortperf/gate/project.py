@@ -1,6 +1,7 @@
 """What all the cases of a run share: the settings, the machine, the baselines, the models and the code."""
 
 import functools
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,11 +9,10 @@ from typing import TYPE_CHECKING
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import FreeNames
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
-from pytest_ortperf.domain.errors import ModelNotFound, Unobtainable, UsageError, did_you_mean
+from pytest_ortperf.domain.errors import Unobtainable, UsageError, did_you_mean
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import RecipeRecord
 from pytest_ortperf.environments.machine import Machine
@@ -21,7 +21,8 @@ from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system import ci
 from pytest_ortperf.system.git import Repository
 from pytest_ortperf.targets.model.archive.archive import Archive
-from pytest_ortperf.targets.model.files import ModelFiles, head_of
+from pytest_ortperf.targets.model.files import head_of
+from pytest_ortperf.versions.version import Version, Versions
 
 if TYPE_CHECKING:
     from pytest_ortperf.targets.code.codebase import Codebase
@@ -36,13 +37,20 @@ class SentProject(Document, frozen=True):
 
 
 class Project:
-    def __init__(self, settings: Settings, machine: Machine, sent: SentProject | None = None) -> None:
+    def __init__(
+        self, settings: Settings, machine: Machine, sent: SentProject | None = None, began_ns: int | None = None
+    ) -> None:
+        """`began_ns` is when the run began, by the calendar. Files written since then are its tests' doing."""
         self.settings = settings
         self.machine = machine
         self.in_ci = sent.in_ci if sent else ci.in_ci()
         self.repository = Repository(settings.root, settings.offline)
         self.baselines = BaselineLookup(settings, self.repository, sent.baselines if sent else None)
-        self.models = Archive(settings, machine, self.repository, self._base_commit)
+        self.versions = Versions(settings, machine, self._base_commit, began_ns or time.time_ns())
+        self.models = Archive(settings, machine, self.repository, self.versions)
+
+    def close(self) -> None:
+        self.versions.cache.release()
 
     def _base_commit(self) -> str | None:
         return self.baselines.base.commit if self.baselines.base else None
@@ -51,7 +59,7 @@ class Project:
     def codebase(self) -> "Codebase":
         from pytest_ortperf.targets.code.codebase import Codebase
 
-        return Codebase(self.settings, self.machine, self.models, self._base_commit)
+        return Codebase(self.machine, self.versions, self.models, self.settings.build)
 
     def keep_recorded(self, recipe: RecipeRecord) -> list[Note]:
         """Save what a replay needs of a record that was measured elsewhere."""
@@ -69,27 +77,27 @@ class Project:
         return SentProject(self.in_ci, self.baselines.to_send(with_files))
 
     @functools.cached_property
-    def _against(self) -> ModelRef | str | None:
+    def _against(self) -> ModelRef | Version | None:
         """The model, or the commit, that --ort-against names."""
         settings = self.settings
         if not settings.against:
             return None
         if settings.against.startswith("git:"):
             ref = settings.against.removeprefix("git:")
-            return base_ref.resolve(self.repository, ref, "--ort-against")
+            return Version(ref, base_ref.resolve(self.repository, ref, "--ort-against"))
         found = model_refs.expand(settings.against, settings.root, settings.root)
         if len(found) > 1:
             raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")
         self.models.reader.check(self.models.path_of(found[0]))
         return found[0]
 
-    def other_commit(self) -> str | None:
+    def other_version(self) -> Version | None:
         """What --ort-against compares code with."""
         if isinstance(self._against, ModelRef):
             raise UsageError("--ort-against names a model, and code can only be compared with a commit. Give git:REF.")
         return self._against
 
-    def other_model(self, today: ModelFiles) -> "OtherModel | None":
+    def other_model(self, today: ModelRef) -> "OtherModel | None":
         """What --ort-against compares this model with."""
         from pytest_ortperf.targets.model.target import OtherModel
 
@@ -97,10 +105,8 @@ class Project:
             return None
         if isinstance(self._against, ModelRef):
             return OtherModel(self.models.today(self._against))
-        if not (path := relative_name(today.path, self.settings.root)):
-            return OtherModel(ModelNotFound("the model is outside the project, so git has no other version of it"))
         try:
-            return OtherModel(self.models.at_commit(self._against, path))
+            return OtherModel(self.models.at(self._against, today))
         except Unobtainable as obstacle:
             return OtherModel(obstacle)
 

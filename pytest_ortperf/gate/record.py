@@ -18,7 +18,6 @@ from pytest_ortperf.measure.subjects import Subject
 
 # Within the bounds that a record is read with.
 _LEVELS = (1e-8, 1e29)
-_TIMING = "timing"
 
 
 def figures_of(plan: Plan, evidence: Evidence) -> dict[Metric, float]:
@@ -35,8 +34,6 @@ def context_of(subject: Subject, threads: int | None, root: Path) -> dict[str, s
     """What surrounds the recipe. A difference in it is reported, and never replayed."""
     facts = subject.runtime.facts
     context = {"python": facts.python, "numpy": facts.numpy, "threads": str(threads or subject.threads or "default")}
-    if subject.timing:
-        context[_TIMING] = subject.timing
     if subject.gpu:
         context |= {"driver": subject.gpu.driver, **facts.libraries}
     for name, value in subject.env.items():
@@ -45,9 +42,10 @@ def context_of(subject: Subject, threads: int | None, root: Path) -> dict[str, s
     return context
 
 
-def entry_that_applies(record: Record | None, machine_class: MachineClass, subject: Subject) -> MachineEntry | None:
+def entry_that_applies(record: Record | None, machine_class: MachineClass, today: Recipe) -> MachineEntry | None:
+    """Times of code hold only under the same Python."""
     entry = record.entry_for(machine_class) if record else None
-    return entry if entry and entry.context.get(_TIMING) == subject.timing else None
+    return entry if entry and today.python in (None, entry.python) else None
 
 
 def stored_context(entry: MachineEntry) -> dict[str, str]:
@@ -62,14 +60,15 @@ def needs_no_change(
     entry, was, now = own.entry_for(machine_class), own.recipe.model, today.model
     if entry is None or entry.placement != evidence.placement or own.workload.digest != today.workload.digest:
         return False
-    if own.workload.generator != today.workload.generator or (was and now and was.digest != now.digest):
+    if not (entry.reference and own.workload.feeds) or (was and now and was.digest != now.digest):
         return False
-    is_of_release_1_0 = own.workload.feeds is None or not (entry.reference and entry.reference.library)
+    if today.code and own.recipe.code and today.code.untracked != own.recipe.code.untracked:
+        return False
     has_moved = bool(was and now and (now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub))
     has_other_times = plan.method is Method.STORED and judgement.verdict is not Verdict.OK
     wanted = {check.metric for check in plan.checks} | {Metric.THROUGHPUT}
     lacks_a_metric = any(entry.figure(metric) is None for metric in wanted & summarise(evidence.runs).keys())
-    return not (is_of_release_1_0 or has_moved or has_other_times or lacks_a_metric or exceeds_the_update(judgement))
+    return not (has_moved or has_other_times or lacks_a_metric or exceeds_the_update(judgement))
 
 
 def exceeds_the_update(judgement: Judgement) -> bool:
@@ -105,7 +104,9 @@ def new_record(
         placement=evidence.placement,
         reference=references,
     )
-    recipe = RecipeRecord(dict(today.options), [today.runtime], today.model, today.code)
+    recipe = RecipeRecord(
+        dict(today.options), [today.runtime], today.model, today.code, [today.python] if today.python else None
+    )
     return Record(recipe, today.workload, [entry], lineage, definition)
 
 

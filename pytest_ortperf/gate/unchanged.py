@@ -13,6 +13,7 @@ from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.records import CodeRecord, Record
 from pytest_ortperf.environments import hardware
 from pytest_ortperf.environments.devices import gpu_for
+from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.system.files import sha256_of
@@ -64,7 +65,8 @@ def is_unchanged(project: Project, job: Job) -> bool:
     if changes_between(recipes.recipe_in(record, today, case, machine_class, project.settings.root), today):
         return False
     if record.recipe.code:
-        return project.codebase.uses_the_same(record.recipe.code)
+        is_same_python = Interpreter.todays().version in record.pythons
+        return is_same_python and project.codebase.uses_the_same(record.recipe.code)
     return _has_the_same_model_and_inputs(project, job, record)
 
 

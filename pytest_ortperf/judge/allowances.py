@@ -56,17 +56,12 @@ def _seen_by_updates(check: Check, base: Lineage, own: Lineage) -> float | None:
     """The worse end of the ratio that the branch's updates measured."""
     if own.origin != base.origin or own == base:
         return None
-    if own.levels is None or own.margins is None:
-        # Release 1.0 recorded only the latency, and accepted any change in other metrics.
-        if check.metric not in (Metric.MEDIAN, Metric.MEAN):
-            return 0 if check.metric.more_is_better else math.inf
-        return own.level / base.level * (own.ratio_high / own.ratio if own.ratio and own.ratio_high else 1)
     key = _key(check.metric, check.against)
-    if (margin := _lookup(own.margins, key)) is None:
+    if (margin := _lookup(own.margins or {}, key)) is None:
         return None
     if margin >= _LARGEST:
         return math.inf
-    return (_lookup(own.levels, key) or 1) / (_lookup(base.levels or {}, key) or 1) * margin
+    return (_lookup(own.levels or {}, key) or 1) / (_lookup(base.levels or {}, key) or 1) * margin
 
 
 def _seen_in_stored_times(metric: Metric, base: MachineEntry, own: MachineEntry) -> float | None:

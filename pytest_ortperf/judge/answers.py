@@ -55,6 +55,8 @@ def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
         return exact.outputs(check, evidence.cpu_outputs)
     if check.against is not Against.STORED_TIMES and plan.why_not_compared:
         return not_made(check, plan.why_not_compared)
+    if check.against in plan.not_run:
+        return not_made(check, checks.NoOldSide(plan.not_run[check.against]))
     if check.metric is Metric.SIZE:
         return exact.size(check, plan)
     if check.metric is Metric.PLACEMENT:

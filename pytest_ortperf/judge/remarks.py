@@ -35,7 +35,7 @@ def notes(
     if plan.why_not_compared == checks.NothingChanged(inputs_differ=True):
         yield note.StoredForOtherValues()
     for answer in answers:
-        is_expected = answer.check.is_default and not plan.changes
+        is_expected = (answer.check.is_default and not plan.changes) or answer.check.against in plan.not_run
         if answer.state is State.NOT_MADE and answer.reason and plan.method is not Method.NONE and not is_expected:
             yield note.CheckNotMade(answer.check, answer.reason)
     gated = {answer.check.metric for answer in answers if not answer.check.against.is_absolute}
@@ -54,8 +54,8 @@ def _about_stored_times(plan: Plan, evidence: Evidence, verdict: Verdict) -> Ite
         yield note.FellBackToStoredTimes(plan.obstacle)
     if verdict is Verdict.IMPROVED and not plan.changes:
         yield note.FasterThanStored()
-    if stored.slowed_only_with_the_machine(plan, evidence) and plan.stored and plan.stored.reference:
-        yield note.AllowedForTheMachine(references_use_onnxruntime=plan.stored.reference.library is None)
+    if stored.slowed_only_with_the_machine(plan, evidence):
+        yield note.AllowedForTheMachine()
 
 
 def _large_change(metric: Metric, ratio: Ratio, plan: Plan, evidence: Evidence) -> Iterator[note.Note]:

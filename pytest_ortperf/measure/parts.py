@@ -53,10 +53,8 @@ class Parts:
                 side.pause()
             try:
                 turns = [] if errors else take_turns(switched, pace, share=1 / (1 + len(self._shared)))
-            except RunError as error:  # at a later step, which the other side may not have reached
-                errors = dict.fromkeys(parts, error)
-                for side in sides:
-                    side.pause()
+            except RunError as error:
+                errors = _each_to_its_end(sides, parts, error)
             if errors:
                 self._drop(label, errors)
                 continue
@@ -86,6 +84,22 @@ class Parts:
         del self._shared[label]
         is_only_the_old = self._new not in errors
         self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
+
+
+def _each_to_its_end(sides: Sequence[Side], parts: Mapping[Subject, Part], first: RunError) -> dict[Subject, RunError]:
+    """The error of each side that fails. One has failed at a later step, which the other may not have reached."""
+    errors: dict[Subject, RunError] = {}
+    for side in sides:
+        side.worker.resume()
+        try:
+            if side.subject is first.subject:
+                errors[side.subject] = first
+            else:
+                side.on(parts[side.subject]).run(parts[side.subject].calls)
+        except RunError as error:
+            errors[side.subject] = error
+        side.pause()
+    return errors
 
 
 def with_parts(usual: PairScore, parts: Iterator[tuple[Part, PairScore]]) -> PairScore:

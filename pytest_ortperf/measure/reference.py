@@ -24,7 +24,6 @@ class References:
 
     window_ms: float
     working_bytes: int
-    library: str | None = "numpy"
 
     @classmethod
     def like(cls, call_ms: float, size_bytes: int) -> "References":
@@ -33,13 +32,12 @@ class References:
 
     @classmethod
     def as_stored(cls, stored: ReferenceTimes) -> "References":
-        bounded = cls.like(stored.window_ms, stored.working_bytes)
-        return cls(bounded.window_ms, bounded.working_bytes, stored.library)
+        return cls.like(stored.window_ms, stored.working_bytes)
 
     def time_after(self, machine: Machine, subject: Subject, run: Run) -> ReferenceReading:
         """On the cores that the run has just used, since each core speeds up and slows down by itself."""
         with lease(machine.leases, subject, prefer=run.cores) as cores:
-            request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes, self.library)
+            request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes)
             times = machine.reference_worker(subject.runtime).ask(request, START_TIMEOUT_S)
         delay = run.contention.delay(Metric.MIN)
         return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6, delay)

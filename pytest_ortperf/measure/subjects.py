@@ -62,6 +62,8 @@ class Subject(ABC):
     not_after: float = math.inf
     """Its processes are stopped at this time of `time.monotonic`."""
     gpu: Gpu | None = None
+    opposite: "Subject | None" = None
+    """For an old side, the form of today's side that it must be compared with, if that isn't the usual one."""
 
     @property
     def cores(self) -> int:
@@ -72,11 +74,6 @@ class Subject(ABC):
     @property
     def metrics_of_parts(self) -> set[Metric]:
         return {part.metric for part in self.parts} | ({Metric.FEED} if self.labels else set())
-
-    @property
-    def timing(self) -> str | None:
-        """How its calls are timed, where release 1.0 timed them otherwise. Times stored another way don't apply."""
-        return None
 
     @abstractmethod
     def start(self, launcher: Launcher, seed: int) -> Worker:

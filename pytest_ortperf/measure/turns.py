@@ -1,11 +1,13 @@
 """Live sides taking short turns, so that whatever the machine does, it does to all of them."""
 
+import contextlib
 import math
 import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
@@ -112,12 +114,25 @@ def _sliced(sides: Sequence[Side], calls: int) -> list[Turn]:
             side.worker.send(request)
         while slices:
             for index in list(slices):
-                if reply := _one_slice(sides[index], request, slices[index]):
+                try:
+                    reply = _one_slice(sides[index], request, slices[index])
+                except RunError:
+                    _await_calls([sides[other] for other in slices if other != index], request)
+                    raise
+                if reply:
                     _add_call(turns[index], reply, slices.pop(index))
     for side in sides:
         side.worker.resume()
         side.pause()
     return turns
+
+
+def _await_calls(sides: Sequence[Side], request: TimeCalls) -> None:
+    """Let the calls that have begun end, so that their replies aren't taken for those to later requests."""
+    for side in sides:
+        side.worker.resume()
+        with contextlib.suppress(RunError), side.running():
+            side.worker.receive(request, side.subject.timeout_s)
 
 
 def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) -> Turn | None:

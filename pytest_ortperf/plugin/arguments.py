@@ -10,6 +10,8 @@ import pytest
 from pytest_ortperf.config.flags import FLAGS
 
 SIDE_PLUGIN = "ortperf-side"
+BEGAN_NS = pytest.StashKey[int]()
+"""When pytest began to import the user's code, by the calendar."""
 _TAKING_VALUES = {f"--ort-{name}" for name, (metavar, _, _) in FLAGS.items() if metavar}
 
 

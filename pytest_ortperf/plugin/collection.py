@@ -346,7 +346,7 @@ class Collection:
             for model in self.standalone_models():
                 state.project.baselines.check_name_is_free(model)
             if any(identity.case.is_code for identity in identities):
-                state.project.other_commit()
+                state.project.other_version()
             state.project.check(
                 {identity.case.runtime for identity in identities if not identity.case.runtime.eps},
                 [(identity.owner, identity.id) for identity in identities],

@@ -1,6 +1,7 @@
 """The entry point. Every pytest run loads this, so the rest is imported only when a run needs it."""
 
 import sys
+import time
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, object, object]:
     early_config.stash[IMPORT_PATHS] = list(sys.path)
+    early_config.stash[arguments.BEGAN_NS] = time.time_ns()
     if arguments.must_restart(early_config):
         # Nothing that was found from the wrong rootdir may take effect.
         early_config.known_args_namespace.noconftest = True

@@ -82,7 +82,10 @@ class PluginState:
         from pytest_ortperf.gate.project import Project, SentProject
 
         sent = getattr(self.config, "workerinput", {}).get("ortperf")
-        return Project(self.settings, self.machine, from_json(sent, SentProject) if sent else None)
+        began_ns = self.config.stash.get(arguments.BEGAN_NS, None)
+        project = Project(self.settings, self.machine, from_json(sent, SentProject) if sent else None, began_ns)
+        self.config.add_cleanup(project.close)
+        return project
 
     @functools.cached_property
     def matrix(self) -> Matrix:

@@ -10,7 +10,9 @@ from pytest_ortperf.domain.changes import (
     ModelChanged,
     OptionChanged,
     PackageChanged,
+    PythonChanged,
     RuntimeChanged,
+    SourcesChanged,
     TestChanged,
     VariableChanged,
     WorkloadChanged,
@@ -44,6 +46,10 @@ def describe_change(change: Change) -> str:
         case LoadedModelsChanged(old, new):
             was, now = (listed([f"{one.name} ({one.model.digest[:6]})" for one in side]) for side in (old, new))
             return f"model {was or 'none'} -> {now or 'none'}"
+        case PythonChanged(old, new):
+            return f"Python {old} -> {new}"
+        case SourcesChanged():
+            return "files that `build` may read"
         case PackageChanged(name, old, new):
             return f"{name} {old or 'not imported'} -> {new or 'not imported'}"
 

@@ -106,7 +106,8 @@ def headline(found: Conclusion) -> str:
     if judgement.verdict is Verdict.NEW:
         return no_baseline if found.outcome.would_fail else "Recorded: there was no baseline."
     if judgement.verdict is Verdict.UNCHANGED:
-        return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {_why_no_times(plan.stored is not None)}."
+        why = _why_no_times(plan.why_not_compared == checks.NothingChanged(inputs_differ=True))
+        return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {why}."
     opening = "Improved" if judgement.verdict is Verdict.IMPROVED else "Within the limit"
     return f"{opening}: {_figure(behind_the_verdict(found)[0], found)}."
 
@@ -193,6 +194,9 @@ def _why_no_times(inputs_differ: bool) -> str:
 
 def _not_compared(found: Conclusion, answer: Answer) -> str:
     match answer.reason:
+        case checks.NoOldSide(obstacle) if found.plan.method is Method.REPLAY:
+            remedy = "" if found.is_updating else _remedy(found, obstacle)
+            return f"The two versions weren't compared on the same work: {obstacle}. {remedy}".rstrip()
         case checks.NoOldSide(obstacle):
             return f"{_NOTHING_COMPARED}: {obstacle}. {_remedy(found, obstacle)}".rstrip()
         case checks.NoStoredTimes(inputs_differ):
@@ -203,6 +207,10 @@ def _not_compared(found: Conclusion, answer: Answer) -> str:
 
 
 def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
+    if isinstance(obstacle, errors.OldSideStopped) and not found.is_updating:
+        return "Run it again. If it needs more time, raise --ort-timeout."
+    if isinstance(obstacle, errors.NotRebuilt) and not found.is_updating:
+        return 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
     if not found.policy.uses_baselines:
         return "Compare with a version that runs here and does the same work."
     if found.is_updating:
@@ -223,7 +231,7 @@ def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
         old, remedy = "runtime", "Make the old runtime available (`ortperf runtimes sync` with a network)"
     if found.outcome.remedy is Remedy.DROP_THE_BASE:
         return f"{remedy}. If the old {old} can't be found, the check fails even after an update."
-    has_times = found.plan.stored is not None and found.plan.is_on_the_same_work(Against.OLD_SIDE)
+    has_times = found.plan.stored and found.plan.stored.reference and found.plan.is_on_the_same_work(Against.OLD_SIDE)
     return remedy + (
         "; or use the coarser --ort-method=stored." if has_times else "; or start a new baseline with --ort-update."
     )

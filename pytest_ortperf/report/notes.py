@@ -43,10 +43,8 @@ def _what_an_update_does(note: Note) -> str | None:
             return "To record it as it is now, add --ort-update."
         case notes.WheelNotRecorded():
             return "To record this one, add --ort-update."
-        case notes.StoredForOtherValues() | notes.FasterThanStored():
+        case notes.StoredForOtherValues() | notes.FasterThanStored() | notes.TimesOutdated():
             return "--ort-update records new times."
-        case notes.AllowedForTheMachine(True):
-            return "--ort-update fixes that."
     return None
 
 
@@ -164,11 +162,10 @@ def _about_the_comparison(note: Note) -> str | None:
                 f"Other work on this machine took {taken:.0%} of the time, so the stored times are too long and could "
                 "hide a slowdown. Replays don't use them. Record them again when the machine is quiet."
             )
-        case notes.AllowedForTheMachine(references_use_onnxruntime):
-            doubt = " This baseline measures the machine with onnxruntime, so a slower onnxruntime would go unseen."
-            return "The machine is slower than when the times were recorded; the change shown allows for that." + (
-                doubt if references_use_onnxruntime else ""
-            )
+        case notes.AllowedForTheMachine():
+            return "The machine is slower than when the times were recorded; the change shown allows for that."
+        case notes.TimesOutdated():
+            return "The baseline's times are from release 1.0, and can't be compared with today's."
         case notes.LargeChange(metric, ratio, before, after):
             both = DERIVED * (before is None) + metric.show_both(before or after / ratio.value, after)
             change = format_change(ratio.value)
@@ -202,7 +199,15 @@ def _about_the_comparison(note: Note) -> str | None:
 def _about_code(note: Note) -> str | None:
     match note:
         case notes.FilesShared(paths):
-            return f"The old and the new code shared today's {listed(paths)}, which git ignores."
+            return (
+                f"The old and the new code shared today's {listed(paths)}, which git doesn't have. The old got a copy."
+            )
+        case notes.FilesRewritten(paths):
+            return (
+                f"Another test rewrote {listed(paths)} in this run, so the old code didn't get the committed version."
+            )
+        case notes.BinaryOutOfDate(binary, source):
+            return f"{binary} is older than {source}, so the new code may have run without that change. Build it again."
         case notes.OldPackagesUsed(versions):
             packages = listed([f"{name} {version}" for name, version in versions.items()])
             return f"The old code ran with {packages}, in an environment of its own."
@@ -211,11 +216,8 @@ def _about_code(note: Note) -> str | None:
                 f"The old code ran without {listed(names)}. A baseline may only name a package that is "
                 "installed now, or that the old commit's requirements name."
             )
-        case notes.NewTestFailsOnOldCode(error):
-            return (
-                f"The new test doesn't run on the old code ({error}), so each version ran its own test. "
-                "Check that the two do the same work."
-            )
+        case notes.OldTestOnBoth(error):
+            return f"The new test doesn't run on the old code ({error}), so the old test ran on both versions."
         case notes.NoOldTest():
             return "The old commit doesn't have this test, so today's test ran on the old code."
         case notes.NoSessionToOverride():

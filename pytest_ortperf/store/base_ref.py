@@ -1,16 +1,11 @@
 """The commit whose baselines a branch is judged by."""
 
-import contextlib
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.results import Base
 from pytest_ortperf.system import ci
-from pytest_ortperf.system.git import GitError, Repository
-
-FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
-# A shallow clone is deepened by these many commits in turn, until the merge base shows.
-_DEEPENINGS = (8, 64, 512, 4096)
+from pytest_ortperf.system.git import FULL_HISTORY, GitError, Repository, TooShallow
 
 
 def find_base(repository: Repository, ref: str | None) -> Base | None:
@@ -90,18 +85,11 @@ def _merge_base(repository: Repository, tip: str, name: str) -> str:
     """What the base gained since the branch left it is no part of the branch's change."""
     if tip in repository.parents():
         return tip
-    remote = None if repository.offline else repository.remote()
-    for commits in (*_DEEPENINGS, None):
-        if (found := repository.text("merge-base", "HEAD", tip)) or not repository.is_shallow():
-            return found or tip
-        if not (remote and commits):
-            break
-        with contextlib.suppress(GitError):
-            repository.deepen(remote, commits, tip)
-    raise UsageError(
-        f"This clone is too shallow to show where the branch left {name}, and no more of it could be fetched. "
-        f"Clone the whole history ({FULL_HISTORY})."
-    )
+    try:
+        found = (repository.text("merge-base", "HEAD", tip) for _ in repository.deepening(tip))
+        return next(filter(None, found), tip)
+    except TooShallow as error:
+        raise UsageError(f"It can't be seen where the branch left {name}: {error}.") from None
 
 
 def resolve(repository: Repository, ref: str, what: str) -> str:
@@ -115,16 +103,20 @@ def resolve(repository: Repository, ref: str, what: str) -> str:
         if commit := repository.commit(name):
             return commit
     cause = "the run is offline" if offline else "there is no remote to fetch it from"
-    if remote and not offline and not branch.startswith("-") and ":" not in branch:
-        back = branch.startswith("HEAD") and repository.is_shallow()
-        depth = ["--deepen=50"] if back else ["--depth=1"] if repository.is_shallow() else []
-        try:
+    try:
+        if branch.startswith("HEAD"):  # such as HEAD~3
+            if commit := next(filter(None, (repository.commit(ref) for _ in repository.deepening())), None):
+                return commit
+            cause = "the history is shorter"
+        elif remote and not offline and not branch.startswith("-") and ":" not in branch:
             with repository.fetching():
-                repository.run("fetch", "--quiet", "--no-tags", *depth, remote, *([] if back else [branch]))
-                if commit := repository.commit(ref if back else "FETCH_HEAD"):
+                repository.run(
+                    "fetch", "--quiet", "--no-tags", *["--depth=1"] * repository.is_shallow(), remote, branch
+                )
+                if commit := repository.commit("FETCH_HEAD"):
                     return commit
-        except GitError as error:
-            cause = str(error)
+    except GitError as error:
+        cause = str(error)
     known = (repository.text("for-each-ref", "--format=%(refname:short)") or "").split()
     raise UsageError(
         f"{what}: {ref!r} isn't in this clone ({cause}).{did_you_mean(ref, known)} "

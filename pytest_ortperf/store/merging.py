@@ -51,8 +51,11 @@ def merged(stored: Record | None, incoming: Record) -> Record:
     for entry in incoming.machines:
         machines[_class_key(entry)] = with_unknown_keys_of(earlier.get(_class_key(entry)), entry)
     result = with_unknown_keys_of(stored, incoming)
+    pythons = sorted(stored.pythons | incoming.pythons) if incoming.recipe.code else []
     return replace(
         result,
-        recipe=replace(result.recipe, runtimes=[runtimes[wheel] for wheel in sorted(runtimes)]),
+        recipe=replace(
+            result.recipe, runtimes=[runtimes[wheel] for wheel in sorted(runtimes)], pythons=pythons or None
+        ),
         machines=[machines[key] for key in sorted(machines)],
     )

@@ -1,6 +1,7 @@
 """A process together with all that it has started, including those that left its group or outlived their parent."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -25,7 +26,9 @@ class Family:
         self._mark = mark
         self._examined = earlier | {leader}
         self._members = [leader]
-        self._guard = _guard_of(leader)
+        self._guard = _start_guard()
+        self._guarded: list[int] = []
+        self._tell_the_guard()
 
     def suspend(self) -> None:
         for pid in self._each():
@@ -44,7 +47,7 @@ class Family:
                     killed.append(psutil.Process(pid))
                     killed[-1].kill()
         if self._guard:
-            with self._guard:
+            with contextlib.suppress(OSError), self._guard:
                 self._guard.kill()
         deadline = time.monotonic() + _DYING_S
         while any(map(_is_alive, killed)) and time.monotonic() < deadline:
@@ -71,13 +74,22 @@ class Family:
                 if is_child or process.environ().get(name) == value:
                     self._members.append(pid)
         self._examined = running | {self._members[0]}
+        self._tell_the_guard()
+
+    def _tell_the_guard(self) -> None:
+        """It hears of a member before that is suspended, and forgets one that has ended, whose id may be reused."""
+        if self._guard and self._guard.stdin and self._members != self._guarded:
+            self._guarded = list(self._members)
+            with contextlib.suppress(OSError):  # something has killed it
+                # The leader is named by its group, which has children that haven't been seen yet.
+                os.write(self._guard.stdin.fileno(), f"-{' '.join(map(str, self._members))}\n".encode())
 
 
-def _guard_of(leader: int) -> "subprocess.Popen[bytes] | None":
-    """A shell that kills the leader's group if we are killed ourselves, which closes its input."""
+def _start_guard() -> "subprocess.Popen[bytes] | None":
+    """A shell that kills the processes on the last line of its input when that closes, as it does if we are killed."""
     if sys.platform == "win32":
         return None
-    command = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{leader}"]
+    command = ["/bin/sh", "-c", "while read line; do pids=$line; done; kill -s KILL -- $pids"]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, **host.own_group())
 

@@ -4,18 +4,23 @@ import contextlib
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING
 
-from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.errors import DiskFull, OrtperfError
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _ABANDONED_AFTER_S = 2 * 24 * 3600
+# A disk with less free space than this can't hold what a process writes as it starts.
+_LEAST_FREE_BYTES = 256 << 10
+# From <linux/fs.h>.
+_FICLONE = 0x40049409
 
 
 def cache_folder() -> Path:
@@ -29,7 +34,7 @@ def cache_folder() -> Path:
 def scratch_folder() -> Path:
     """A new temporary folder. Those that killed runs left behind are removed on the way."""
     remove_abandoned(Path(tempfile.gettempdir()), "ortperf-run-*")
-    return Path(tempfile.mkdtemp(prefix="ortperf-run-"))
+    return Path(os.path.realpath(tempfile.mkdtemp(prefix="ortperf-run-")))
 
 
 def remove_abandoned(folder: Path, pattern: str) -> None:
@@ -91,6 +96,34 @@ def write_atomically(path: Path, data: bytes) -> None:
             temporary.unlink()
 
 
+def check_space(failure: str, folder: Path | None = None) -> None:
+    """Raises DiskFull if a failure's text says that a disk is full, or if the folder's disk is."""
+    is_said = "No space left on device" in failure or "Disk quota exceeded" in failure
+    if is_said or (folder and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES):
+        raise DiskFull
+
+
+def clone(source: Path, target: Path) -> None:
+    """Copy a file with its mode and times. On Btrfs and XFS, the two share their blocks until one is written."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError), source.open("rb") as original, target.open("wb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+            shutil.copystat(source, target)
+            return
+    shutil.copy2(source, target)
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
 def stays_inside(location: str) -> bool:
     """Whether a relative path keeps below the folder that it starts from, on any system."""
     windows = PureWindowsPath(location)
@@ -102,5 +135,6 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+def size_of(entry: Path) -> int:
+    """Of a file, or of all the files in a folder."""
+    return sum(path.stat().st_size for path in (entry, *entry.rglob("*")) if path.is_file() and not path.is_symlink())

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
+import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
@@ -15,10 +16,22 @@ from pytest_ortperf.system import files, host
 _TIMEOUT_S = 600
 SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
+FULL_HISTORY = "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
+# A shallow clone is deepened by these many commits in turn. What is wanted is usually in the first few.
+_DEEPENINGS = (2, 8, 64, 512, 4096)
+POINTER_BYTES = 1024
+"""Git LFS allows a pointer no more than this."""
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\r?\nsize \d+")
 
 
 class GitError(OrtperfError):
     pass
+
+
+class TooShallow(GitError):
+    def __init__(self, cause: object = None) -> None:
+        fetching = f"more history can't be fetched ({cause}); " if cause else ""
+        super().__init__(f"{fetching}this clone is shallow: set {FULL_HISTORY}")
 
 
 class Repository:
@@ -27,6 +40,7 @@ class Repository:
     def __init__(self, root: Path, offline: bool = False) -> None:
         self.root = root
         self.offline = offline
+        self._too_shallow: TooShallow | None = None
 
     def run(
         self,
@@ -58,6 +72,7 @@ class Repository:
             raise GitError(f"git couldn't be run: {error}") from None
         if done.returncode:
             said = " ".join(last_lines(os.fsdecode(done.stderr), 4).split("\n"))
+            files.check_space(said)
             raise GitError(f'git says "{said}"' if said else f"git {host.describe_exit(done.returncode)}")
         return done.stdout or b""
 
@@ -204,8 +219,26 @@ class Repository:
         """Two fetches at once spoil each other's FETCH_HEAD and shallow file."""
         return files.locked(self.root / ".git", _TIMEOUT_S)
 
-    def deepen(self, remote: str, commits: int, *tips: str) -> None:
-        """Fetch more of a shallow clone's history, behind HEAD and each tip."""
+    def deepening(self, *tips: str) -> Iterator[None]:
+        """Yields at once, and again each time that it has fetched more history behind HEAD and the tips.
+
+        It ends when the history is whole. Raises TooShallow if it isn't, and no more can be fetched.
+        """
+        yield
+        steps = iter(_DEEPENINGS)
+        while self.is_shallow():
+            if self._too_shallow or (commits := next(steps, None)) is None:
+                raise self._too_shallow or TooShallow()
+            try:
+                self._deepen(commits, tips)
+            except GitError as error:
+                self._too_shallow = TooShallow(error)  # a remote that doesn't answer isn't asked for every case
+            else:
+                yield
+
+    def _deepen(self, commits: int, tips: Sequence[str]) -> None:
+        if self.offline or not (remote := self.remote()):
+            raise GitError("the run is offline" if self.offline else "there is no remote")
         fetch = ("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote)
         with self.fetching():
             # By commit, since a pull request's checkout is on no branch.
@@ -226,3 +259,9 @@ class Submodule(NamedTuple):
 def literal(path: str) -> str:
     """A pathspec in which `*` and `[` are only characters."""
     return f":(literal){path}"
+
+
+def lfs_digest(head: bytes) -> str | None:
+    """If a file that starts so is a pointer of Git LFS, the SHA-256 of the file that it stands for."""
+    match = _LFS_POINTER.match(head.removeprefix(b"\xef\xbb\xbf"))
+    return match[1].decode() if match else None

@@ -8,8 +8,9 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -193,6 +194,18 @@ def kill(pid: int) -> None:
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
+def kill_group(pid: int) -> None:
+    """A process that was started with `own_group`, and what is left of its children."""
+    if sys.platform != "win32":
+        pid = -pid
+    kill(pid)
+
+
+def was_killed(code: int | None) -> bool:
+    """Whether something else ended the process. A crash is its own doing."""
+    return code is not None and code < 0 and -code not in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+
+
 def describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"
@@ -206,3 +219,40 @@ def describe_exit(code: int | None) -> str:
         "SIGXFSZ": " (a file passed this process's size limit: raise `ulimit -f`)",
     }
     return f"was killed by {name}{usual_causes.get(name, '')}"
+
+
+@contextlib.contextmanager
+def interrupted_by_termination() -> Iterator[None]:
+    """Meanwhile SIGTERM and SIGHUP act as Ctrl-C does, so that processes and temporary files are cleaned up."""
+    pid = os.getpid()
+
+    def interrupt_this_process(number: int, frame: object) -> None:
+        if os.getpid() == pid:
+            raise KeyboardInterrupt
+        # A test has forked, and its child must end as it would without us.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with contextlib.ExitStack() as restoring:
+        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+            if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                restoring.callback(signal.signal, number, signal.signal(number, interrupt_this_process))
+        yield
+
+
+def read_only(folder: str, writable: Sequence[str]) -> list[str]:
+    """The start of a command whose processes can't change a folder, apart from the `writable` ones inside it.
+
+    Empty where the system won't give a process mounts of its own, as in Docker, on macOS and on Windows.
+    """
+    script = (
+        'top=$1; shift; while [ "$1" != -- ]; do mount --rbind "$1" "$1" || exit; shift; done; shift; '
+        'mount --rbind "$top" "$top" && mount -o remount,bind,ro "$top" && exec "$@"'
+    )
+    # Root needs no user namespace, and in one it would lose its rights over other users' files.
+    for as_whom in ([], ["--map-current-user", "--keep-caps"]) if sys.platform == "linux" else ():
+        command = ["unshare", "--mount", *as_whom, "/bin/sh", "-c", script, "sh", folder, *writable, "--"]
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run([*command, "true"], capture_output=True, timeout=10, check=True)
+            return command
+    return []

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 # From <sys/inotify.h>.
-_OPENED, _WRITTEN, _OVERFLOW, _IS_FOLDER = 0x20, 0x8, 0x4000, 0x40000000
+_OPENED, _WRITTEN, _CREATED, _OVERFLOW, _IS_FOLDER = 0x20, 0x8, 0x100, 0x4000, 0x40000000
 _EVENT = struct.Struct("iIII")
 _POLL_S = 0.25
 
 
 class Reads:
-    """A context manager. Once it has ended, `files` has those that were opened and not written."""
+    """A context manager. Its properties hold once it has ended."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = folders
@@ -35,7 +35,7 @@ class Reads:
         if self._descriptor >= 0:
             self.is_complete = True
             for folder in filter(os.path.isdir, self._folders):
-                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _WRITTEN)
+                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _WRITTEN | _CREATED)
                 self._watches[watch] = folder
                 self.is_complete &= watch >= 0
             self._reader.start()
@@ -50,8 +50,17 @@ class Reads:
             threading.Thread(target=os.close, args=(self._descriptor,), daemon=True).start()
 
     @property
-    def files(self) -> set[Path]:
-        return {path for path, kinds in self._events.items() if not kinds & (_WRITTEN | _IS_FOLDER)}
+    def opened(self) -> set[Path]:
+        return {path for path, kinds in self._events.items() if not kinds & _IS_FOLDER}
+
+    @property
+    def opened_to_write(self) -> set[Path]:
+        return {path for path, kinds in self._events.items() if kinds & _WRITTEN}
+
+    @property
+    def created(self) -> set[Path]:
+        """Files and folders."""
+        return {path for path, kinds in self._events.items() if kinds & _CREATED}
 
     def _read_until_ended(self) -> None:
         """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""

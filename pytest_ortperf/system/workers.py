@@ -92,16 +92,20 @@ class Worker:
 
     def _ended_early(self) -> WorkerError:
         self.close()
-        return WorkerError(self._with_stderr(f"The measured process {host.describe_exit(self._exit_code)}."))
+        error = WorkerError(self._with_stderr(f"The measured process {host.describe_exit(self._exit_code)}."))
+        error.was_stopped = host.was_killed(self._exit_code)
+        return error
 
     def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
         self.close()
-        return WorkerError(
+        error = WorkerError(
             self._with_stderr(
                 f"The measured process was stopped: {doing} took longer than the limit of {timeout_s:g} s. "
                 "If it needs that long, raise --ort-timeout."
             )
         )
+        error.was_stopped = True
+        return error
 
     def ask(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
         self.send(request)

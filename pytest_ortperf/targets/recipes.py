@@ -36,18 +36,14 @@ def recipe_in(record: Record, today: Recipe, case: Case, machine_class: MachineC
         model=record.recipe.model,
         code=record.recipe.code,
         runtime=old_runtime(record, today.runtime, machine_class) or today.runtime,
-        options=_old_options(record, today, case),
+        options=_old_options(record, case),
         variables=_old_variables(record, today, case, machine_class, root),
         workload=record.workload,
     )
 
 
-def _old_options(record: Record, today: Recipe, case: Case) -> dict[str, str]:
+def _old_options(record: Record, case: Case) -> dict[str, str]:
     options = {}
-    if record.workload.feeds is None:  # a record of release 1.0
-        options = {
-            key: value for key, value in today.options.items() if not option_names.was_portable_in_release_1_0(key)
-        }
     for key, value in record.recipe.options.items():
         is_axis = key in case.options and key not in case.fixed_options
         if option_names.is_portable(key, value) and not is_axis:
@@ -72,7 +68,7 @@ def _old_variables(
     old = {}
     for name in {*today.variables, *recorded[0]} - case.axes.keys():
         values = [one.get(name, variables.UNSET) for one in recorded]
-        is_same = any(variables.is_recorded_as(value, name, case.env.get(name), root) for value in values)
+        is_same = variables.recorded_form(name, case.env.get(name), root) in values
         if name in (source := today.variables if is_same else recorded[0]):
             old[name] = source[name]
     return old

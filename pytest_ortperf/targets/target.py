@@ -5,7 +5,7 @@ from typing import Protocol
 
 from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import RunError
+from pytest_ortperf.domain.errors import RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
@@ -39,10 +39,11 @@ class Comparable(Protocol):
     def recipe_in(self, record: Record) -> Recipe:
         """What another record of this case describes."""
 
-    def old_subjects(self) -> Mapping[Against, Subject]:
+    def old_subjects(self) -> Mapping[Against, Subject | Unobtainable]:
         """The old side, ready to run. Raises Unobtainable.
 
         If the workload and something else have both changed, it is given twice: as recorded, and on today's work.
+        If it can't do today's work, the reason stands in the place of that second side.
         """
 
     def find_inputs_that_run(self, error: RunError) -> None:
@@ -60,10 +61,6 @@ class Target(Comparable, Protocol):
 
     @property
     def notes(self) -> Sequence[Note]: ...
-
-    @property
-    def context(self) -> Mapping[str, str]:
-        """What it uses and can't replay, besides what surrounds every case."""
 
     @property
     def sessions(self) -> Sequence[SessionTrace] | None:

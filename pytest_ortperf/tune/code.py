@@ -1,13 +1,13 @@
 """A configuration as things to run: Python, a tuner command, and settings for the gate."""
 
 import ast
-import json
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
+from pytest_ortperf.config.toml import lines_of
 from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.environments.sessions import binder_for, session_spec
 from pytest_ortperf.environments.virtualenvs import TENSORRT_LIBRARIES
@@ -109,29 +109,25 @@ def gate_settings(
     latency_limit_ms: float | None,
 ) -> str:
     """The lines of pyproject.toml that gate this configuration."""
-
-    def text(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    lines = ["[tool.ortperf]", f"models = [{text(model)}]", f"eps = [{text(candidate.provider.name)}]"]
-    lines.append(f"threads = [{text(candidate.threads or 'default')}]")
-    if candidate.runtime.name and not candidate.runtime.eps:
-        lines.append(f"runtime = {text(candidate.runtime.name)}")
-    elif not candidate.runtime.name and (candidate.runtime.install or candidate.runtime.python):
-        lines.append(f"runtime = {text(str(candidate.runtime))}")
-    lines += [f"callers = {candidate.callers}"] if candidate.callers > 1 else []
-    lines += [f"inputs = {text([path.as_posix() for path in inputs])}"] if inputs else []
-    options = {key: value.splitlines() if key == CUSTOM_OPS else value for key, value in subject.options.items()}
-    env = {name: value or "" for name, value in subject.env.items()}
-    tables: dict[str, dict[str, object]] = {"option": {**options}, "env": {**env}, "dim": {**dims}, "shape": {**shapes}}
-    tables["tolerance"] = {} if objective == "median" else {objective: "10%"}
-    tables["budget"] = {"p99": f"{latency_limit_ms:f}".rstrip("0").rstrip(".") + "ms"} if latency_limit_ms else {}
-    for key, table in tables.items():
-        if table:
-            lines.append(
-                f"{key} = {{ " + ", ".join(f"{text(name)} = {text(value)}" for name, value in table.items()) + " }"
-            )
-    return "\n".join(lines)
+    runtime = candidate.runtime
+    limit = latency_limit_ms and f"{latency_limit_ms:f}".rstrip("0").rstrip(".") + "ms"
+    settings = {
+        "models": [model],
+        "eps": [candidate.provider.name],
+        "threads": [candidate.threads or "default"],
+        "runtime": (not runtime.eps and runtime.name)
+        if runtime.name
+        else (runtime.install or runtime.python) and str(runtime),
+        "callers": candidate.callers > 1 and candidate.callers,
+        "inputs": [path.as_posix() for path in inputs],
+        "option": {key: one.splitlines() if key == CUSTOM_OPS else one for key, one in subject.options.items()},
+        "env": {name: value or "" for name, value in subject.env.items()},
+        "dim": dims,
+        "shape": shapes,
+        "tolerance": objective != "median" and {objective: "10%"},
+        "budget": limit and {"p99": limit},
+    }
+    return lines_of("[tool.ortperf]", settings).rstrip()
 
 
 def gate_markers(candidate: Candidate, subject: Subject, own: Provider) -> str:

@@ -59,10 +59,9 @@ class SessionSpec(TypedDict):
     plugin: str | None
     """The module of a plugin provider."""
     preload: bool
-    """Whether it needs NVIDIA's libraries."""
+    """Whether to load NVIDIA's libraries from their wheels first."""
     graph_per_feed: bool
     """It captures a graph, which reads the addresses of one feed. So each feed needs a graph of its own."""
-    """Whether to load NVIDIA's libraries from their wheels first."""
     device: str
     device_id: int
 
@@ -345,7 +344,6 @@ class TimeReferences(Request[ReferenceResults]):
     cores: list[int]
     window_ns: int
     working_bytes: int
-    library: str | None
 
 
 @dataclass

@@ -12,9 +12,8 @@ import time
 from typing import Callable
 
 import numpy as np
-import onnxruntime as ort
 
-from . import contention, graphs, host
+from . import contention, host
 from .messages import ReferenceResults, TimeReferences
 
 _WINDOWS = 3
@@ -26,12 +25,6 @@ _COMPUTE_WIDTH = 128
 def measure(request: TimeReferences) -> ReferenceResults:
     """On all the cores at once, as the model runs: two virtual cores can be fast alone and slow together."""
     cores, window_ns = request.cores, request.window_ns
-    if request.library is None:
-        memory_width = int((request.working_bytes / 4) ** 0.5)
-        return ReferenceResults(
-            _best_ns(_on_onnxruntime(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, 4), window_ns, 0),
-            _best_ns(_on_onnxruntime(cores, 1, memory_width, 1), window_ns, _CALLS_TO_SETTLE),
-        )
     memory_width = int((request.working_bytes / len(cores) / 4) ** 0.5)
     return ReferenceResults(
         _on_numpy(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, window_ns, 0),
@@ -71,17 +64,6 @@ def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_cal
     for thread in threads:
         thread.join()
     return max(times)
-
-
-def _on_onnxruntime(cores: list[int], rows: int, width: int, layers: int) -> Callable[[], object]:
-    """The workload whose times release 1.0 stored. It is made afresh each time, so that its threads end with it."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = len(cores)
-    earlier = set(host.thread_ids())
-    session = ort.InferenceSession(graphs.matmul_chain(rows, width, layers), options, ["CPUExecutionProvider"])
-    host.pin_new_threads(earlier, cores)
-    feed = {"x": np.ones((rows, width), np.float32), "w": np.full((width, width), 1 / width, np.float32)}
-    return functools.partial(session.run, None, feed)
 
 
 def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> float:

@@ -9,6 +9,8 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import tomlkit
+
 from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.cli.init import workflows
 from pytest_ortperf.cli.init.installing import installation
@@ -17,6 +19,7 @@ from pytest_ortperf.cli.init.workflows import Service
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.config.settings import Settings, read_pyproject
+from pytest_ortperf.config.toml import lines_of
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
@@ -82,10 +85,8 @@ def _plan_settings(project: Project, found: Survey) -> _Plan:
             f"{root} has no .onnx or .ort model, and no test that uses `benchmark`.{ignored} "
             'Add one, or name a model yourself: put models = ["PATH"] under [tool.ortperf] in pyproject.toml.'
         )
-    models = "".join(f"    {json.dumps(name, ensure_ascii=False)},\n" for name in found.models)
-    plan.table = (
-        "[tool.ortperf]\n" + f"models = [\n{models}]\n" * bool(models) + "code = true\n" * bool(found.benchmarks)
-    )
+    models = tomlkit.item(list(found.models)).multiline(True)
+    plan.table = lines_of("[tool.ortperf]", {"models": models, "code": bool(found.benchmarks)})
     return plan
 
 
@@ -93,7 +94,9 @@ def _not_in_the_table(settings: Settings, found: Survey) -> list[str]:
     """What to add to a table that the project already has."""
     steps = []
     if found.models and not (settings.file_axes.models or found.model_tests):
-        steps.append(f"To gate its models, add models = {json.dumps(found.models)} to [tool.ortperf].")
+        steps.append(
+            f"To gate its models, add models = {tomlkit.item(list(found.models)).as_string()} to [tool.ortperf]."
+        )
     if found.benchmarks and not (settings.code or found.marks_code):
         steps.append("To gate its benchmark tests, add code = true to [tool.ortperf].")
     gates_code = found.benchmarks and (settings.code or found.marks_code)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from pytest_ortperf.config.settings import read_pyproject
 from pytest_ortperf.domain.records import RuntimeRecord
-from pytest_ortperf.domain.text import shell_command
-from pytest_ortperf.targets.code.requirements import read_requirements
+from pytest_ortperf.domain.text import json_text, read_bytes, shell_command
 
 _US = "pytest-ortperf"
 _REQUIREMENTS = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "requirements/{}.txt")
+_NAMING_PACKAGES = ("*requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.cfg", "*.lock")
 _FOR_TESTS = ("test", "tests", "testing", "dev", "bench", "benchmark", "benchmarks")
 
 
@@ -23,7 +23,7 @@ class Installation(NamedTuple):
 
 
 def installation(root: Path, runtime: RuntimeRecord) -> Installation:
-    named, more = read_requirements([root]), []
+    named, more = _words_of_requirements(root), []
     if _US not in named and (source := _our_source()):
         more.append(source)
     if not any(name.startswith("onnxruntime") for name in named):
@@ -31,6 +31,12 @@ def installation(root: Path, runtime: RuntimeRecord) -> Installation:
         more.append(f"{runtime.distribution}=={runtime.version}")
     commands = [*_of_the_project(root), *([shell_command(["pip", "install", *more])] if more else [])]
     return Installation(commands, lacks_us=_US not in named and not _our_source())
+
+
+def _words_of_requirements(root: Path) -> set[str]:
+    paths = (path for pattern in _NAMING_PACKAGES for path in root.glob(pattern))
+    text = re.sub(r"#.*", "", "\n".join(json_text(read_bytes(path), path) for path in paths))
+    return set(re.findall(r"""(?m)(?:^|["'])\s*([a-z][\w-]*)""", text.lower().replace("_", "-")))
 
 
 def _of_the_project(root: Path) -> list[str]:

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from pytest_ortperf.config.settings import read_pyproject
 from pytest_ortperf.targets.code.sightings import Sightings
-from pytest_ortperf.targets.code.work_tree import WorkTree
+from pytest_ortperf.versions.building import module_in
+from pytest_ortperf.versions.work_tree import WorkTree
 from pytest_ortperf.worker.watch.events import ModuleFound
 from pytest_ortperf.worker.watch.paths import Trees
 
@@ -39,10 +41,21 @@ class UsedPackages:
     """Those that carry an onnxruntime of their own."""
 
 
+class Binary(NamedTuple):
+    """A compiled file that a test uses."""
+
+    name: str
+    """Its own in the project. For one that is installed, that of the folder which it was built from, and a slash."""
+    module: str | None
+    """What it was imported as."""
+
+
 class Packages:
     def __init__(self, work_tree: WorkTree) -> None:
         self._work_tree = work_tree
         self._owners: dict[Path, dict[str, metadata.Distribution]] = {}
+        self._own: dict[str, str] = {}
+        """The project's own distributions, each with the folder that it was built from."""
         self._copies: set[str] = set()
         self.copied = dict(self._copied_modules())
         """For each of the project's packages that is installed as a copy, the folder that has its source."""
@@ -75,6 +88,17 @@ class Packages:
                         used.direct[name].add(top)
         return used
 
+    def loaded(self, seen: Sightings) -> set[str]:
+        """Every other distribution that the test's processes imported, pytest's too."""
+        owners = set(filter(None, map(self._owner, seen.modules)))
+        return {str(canonicalize_name(one.name)) for one in owners} - self._own.keys()
+
+    def installed_extensions(self, seen: Sightings) -> list[Binary]:
+        """The project's own compiled modules that the test imported from the environment."""
+        owners = {one.name: self._owner(one) for one in seen.modules if module_in(one.file)}
+        names = {module: canonicalize_name(owner.name) for module, owner in owners.items() if owner}
+        return [Binary(f"{self._own[name]}/", module) for module, name in sorted(names.items()) if name in self._own]
+
     def _owner(self, module: ModuleFound) -> metadata.Distribution | None:
         parts = Path(module.file).parts
         depth = module.name.count(".") + 1 + parts[-1].startswith("__init__.")
@@ -96,8 +120,9 @@ class Packages:
         named = metadata.distributions(name=name) if name and isinstance(name, str) else ()
         built = [(one, folder) for one in metadata.distributions() if (folder := _built_from(one))]
         for one, folder in [*built, *((one, root) for one in named)]:
-            if self._work_tree.name_of(folder) is None:
+            if (inside := self._work_tree.trees.in_today(str(folder))) is None:
                 continue
+            self._own.setdefault(canonicalize_name(one.name), inside)
             tops = {
                 file.partition("/")[0].removesuffix(".py") for file in _installed_files(one) if file.endswith(".py")
             }
@@ -127,10 +152,3 @@ def _built_from(distribution: metadata.Distribution) -> Path | None:
         return None
     path = urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
     return Path(path.lstrip("/") if os.name == "nt" else path, origin.get("subdirectory", ""))
-
-
-def installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None

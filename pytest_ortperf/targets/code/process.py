@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,14 +32,22 @@ _CRASH_LINES = 6
 class TestEnded(WorkerError):
     """A side's test failed or skipped, or didn't do what a gated test must."""
 
-    def __init__(self, cause: str, ending: Ending | None) -> None:
+    def __init__(self, cause: str, ending: Ending | None, was_stopped: bool = False) -> None:
         super().__init__(cause)
-        self.ending = ending
+        self.ending, self.was_stopped = ending, was_stopped
 
 
 class TestProcess(Worker):
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, folder: Path) -> None:
-        """`folder` holds this side's own files."""
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        cwd: Path,
+        folder: Path,
+        on_failure: Callable[[], None],
+    ) -> None:
+        """`folder` holds this side's own files. `on_failure` may raise a better error than that the test failed."""
+        self._on_failure = on_failure
         earlier = families.running_now()
         self._process, pipes = start_process(command, environment, cwd)
         super().__init__(self._process.pid, pipes, self._process.wait)
@@ -96,11 +104,13 @@ class TestProcess(Worker):
 
     def _ended_early(self) -> WorkerError:
         self.close()
+        self._on_failure()
         ending = self._ending()
         if ending is None:
-            return TestEnded(self._with_stderr(f"its process {host.describe_exit(self._exit_code)}."), None)
+            cause = self._with_stderr(f"its process {host.describe_exit(self._exit_code)}.")
+            return TestEnded(cause, None, host.was_killed(self._exit_code))
         if ending.outcome != "passed":
-            return TestEnded(ending.cause, ending)
+            return TestEnded(ending.cause, ending, ending.cause.startswith(("MemoryError", "KeyboardInterrupt")))
         if ending.called_benchmark:
             return TestEnded("the benchmarked function raised an exception, so nothing was measured", ending)
         return TestEnded("it never called benchmark(), so nothing was measured. Call it once", ending)
@@ -108,11 +118,13 @@ class TestProcess(Worker):
     def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
         host.interrupt(self.pid)
         self.close()
+        self._on_failure()
         if timeout_s == self.longest_wait_s:
-            return TestEnded(f"{doing} hung", self._ending())
+            return TestEnded(f"{doing} hung", self._ending(), was_stopped=True)
         return TestEnded(
             f"{doing} took longer than the limit of {timeout_s:g} s. If it needs that long, raise --ort-timeout",
             self._ending(),
+            was_stopped=True,
         )
 
     @property

@@ -28,9 +28,13 @@ class Sightings:
     imports: set[events.Imported] = field(default_factory=set)
     read: dict[str, str] = field(default_factory=dict)
     """Each file that Python opened, and the project's file that did it."""
-    written: set[str] = field(default_factory=set)
+    touched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """How Python used each path of the project, in order. `events.Touched` names the ways."""
     sessions: list[SeenSession] = field(default_factory=list)
     failed_overrides: list[str] = field(default_factory=list)
+
+    def paths(self, *hows: str) -> list[str]:
+        return [path for path, own in self.touched.items() if any(how in own for how in hows)]
 
     @property
     def model_files(self) -> list[str]:
@@ -44,8 +48,8 @@ def read_log(path: Path) -> Sightings:
     by_id: dict[str, SeenSession] = {}
     stage: Stage | None = Stage.IMPORT
     is_in_the_test = False
-    with path.open("rb") as file:
-        for line in file:
+    with path.open("rb") as log:
+        for line in log:
             event = None
             with contextlib.suppress(ValueError):  # a process was killed as it wrote
                 name, fields = json.loads(line)
@@ -58,11 +62,11 @@ def read_log(path: Path) -> Sightings:
                     seen.modules.add(event)
                 case events.Imported():
                     seen.imports.add(event)
-                case events.Opened(opened, True, _):
-                    seen.written.add(opened)
                 # Before and after the test, pytest and its plugins read their own caches.
-                case events.Opened(opened, False, opener) if opener or is_in_the_test:
-                    seen.read.setdefault(opened, opener)
+                case events.Touched(file, how, opener) if opener or is_in_the_test or how == "refused":
+                    seen.touched[file].append(how)
+                    if how in ("read", "update"):
+                        seen.read.setdefault(file, opener)
                 case events.OverrideFailed(error):
                     seen.failed_overrides.append(error)
                 # While calls are timed, only children log, and only what they have logged before.

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
@@ -18,6 +19,7 @@ from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments.builds import Runtime, inherited_variables
 from pytest_ortperf.environments.sessions import session_spec
+from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import Launcher, Worker
@@ -28,7 +30,7 @@ from pytest_ortperf.targets.code.sightings import Sightings, read_log
 from pytest_ortperf.worker import startup
 from pytest_ortperf.worker.messages import Ready, RunTest
 from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE, SIDE_MODULE, WatchSettings
-from pytest_ortperf.worker.watch.paths import Trees
+from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_among_packages
 
 _LOG = "events"
 
@@ -52,10 +54,30 @@ def folders_of(runtime: Runtime) -> list[Path]:
     return [Path(runtime.facts.folder).parent]
 
 
+def _is_a_site(folder: str) -> bool:
+    return name_among_packages(folder + os.sep) == ""
+
+
 def watching_variables(settings: Path, python_path: str | None) -> dict[str, str]:
     """With these, a Python process and its children are watched. `python_path` is the user's own."""
     paths = [os.path.dirname(startup.__file__), *filter(None, [python_path])]
     return {"PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: str(settings)}
+
+
+class Place:
+    """Where a side's files are. This class is the work tree, which needs no care."""
+
+    guard: Sequence[str] = ()
+    """The start of a command that can't change the work tree."""
+
+    def __init__(self, trees: Trees) -> None:
+        self.trees = trees
+
+    def prepare(self) -> None:
+        """Before each process."""
+
+    def check(self, seen: Sightings, has_failed: bool) -> None:
+        """After each process. Raises if it used what it shouldn't have, or lacked what it needed."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,25 +88,31 @@ class CodeSubject(Subject):
 
     invocation: Invocation
     """As on today's side."""
-    test_file: Path
-    """In this side's tree."""
+    test_file: str
+    """Its name, from the top of this side's tree."""
     test_name: str
-    trees: Trees
+    place: Place
+    python: Interpreter = field(default_factory=Interpreter.todays)
     folder: Path
     overrides_provider: bool = False
     overrides_threads: bool = False
     package_folders: Sequence[Path] = ()
     spare_folders: Sequence[Path] = ()
+    extensions: Mapping[str, Path] = field(default_factory=dict)
+    originals: Path | None = None
+    """`WatchSettings` says what these folders and mappings are for."""
     copied: Mapping[str, Path] = field(default_factory=dict)
     hidden: Sequence[str] = ()
     old_models: Mapping[str, Path] = field(default_factory=dict)
     is_traced: bool = False
     samples: Path | None = None
     """Where to keep a sample of the feeds."""
-    check: Callable[[Sightings], None] = lambda seen: None
-    """Raises if a process used what it shouldn't have."""
     finished: list[Finished] = field(default_factory=list, init=False)
-    """The last such process."""
+    """Holds the last of its processes whose test passed."""
+
+    @property
+    def trees(self) -> Trees:
+        return self.place.trees
 
     @property
     def cores(self) -> int:
@@ -97,12 +125,13 @@ class CodeSubject(Subject):
 
     def start(self, launcher: Launcher, seed: int) -> Worker:
         """Never forked: processes that share a parent share its hash seed and its layout in memory."""
+        self.place.prepare()
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         (folder / _LOG).touch()
         (folder / "watch.json").write_text(json.dumps(self._watch_settings(folder)))
         orders = Orders(
             invocation=self._invocation_here(),
-            test_file=str(self.test_file),
+            test_file=str(Path(self.trees.tree, self.test_file)),
             test_name=self.test_name,
             folder=str(folder),
             parent=os.getpid(),
@@ -110,8 +139,18 @@ class CodeSubject(Subject):
         )
         (folder / "orders.json").write_text(json.dumps(dataclasses.asdict(orders)))
         # With -P, the working folder is on the module search path only if it is on today's.
-        command = [sys.executable, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
-        return TestProcess(command, self._environment(folder, seed), Path(orders.invocation.working_folder), folder)
+        command = [*self.place.guard, self.python.path, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
+        return TestProcess(
+            command,
+            self._environment(folder, seed),
+            Path(orders.invocation.working_folder),
+            folder,
+            on_failure=lambda: self.place.check(read_log(folder / _LOG), has_failed=True),
+        )
+
+    @property
+    def _is_another_python(self) -> bool:
+        return self.python != Interpreter.todays()
 
     def _watch_settings(self, folder: Path) -> WatchSettings:
         provider = self.provider if self.overrides_provider else CPU
@@ -126,6 +165,9 @@ class CodeSubject(Subject):
             first_paths=list(map(str, self.package_folders)),
             last_paths=list(map(str, self.spare_folders)),
             copied={name: self.trees.moved(str(source)) for name, source in self.copied.items()},
+            extensions={name: str(path) for name, path in self.extensions.items()},
+            last_sites=list(filter(_is_a_site, self.invocation.import_paths)) if self._is_another_python else [],
+            originals=str(self.originals) if self.originals else None,
             hidden=list(self.hidden),
             old_models={name: str(path) for name, path in self.old_models.items()},
             session=session if self.overrides_sessions else None,
@@ -134,14 +176,25 @@ class CodeSubject(Subject):
         )
 
     def _moved(self, text: str) -> str:
-        return self.trees.moved(text) if os.path.isabs(text) and "\0" not in text else text
+        """With each path into the work tree led into this side's tree, also within a list or a URL."""
+        if "\0" in text:
+            return text
+        if os.path.isabs(text) and os.pathsep not in text:
+            return self.trees.moved(text)
+        within = rf"(?<![\w.-]){re.escape(self.trees.today)}(?![\w.-])[^{os.pathsep}]*"
+        return re.sub(within, lambda match: self.trees.moved(match[0]), text)
 
     def _invocation_here(self) -> Invocation:
         today = self.invocation
         working_folder = self._moved(today.working_folder)
         os.makedirs(working_folder, exist_ok=True)  # the old tree may be older than it
+        standard = [os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
+        shared = [
+            one for one in today.import_paths if not (_is_a_site(one) or any(is_inside(one, own) for own in standard))
+        ]
         return replace(
             today,
+            import_paths=shared if self._is_another_python else today.import_paths,
             arguments=["=".join(map(self._moved, word.split("=", 1))) for word in today.arguments],
             working_folder=working_folder,
             rootdir=self._moved(today.rootdir),
@@ -155,6 +208,8 @@ class CodeSubject(Subject):
         # The seed orders sets and lays out dicts, which moves a time by a percent or two. A user's own stays.
         if variables.get("PYTHONHASHSEED", "random") in ("", "random"):
             variables["PYTHONHASHSEED"] = str(seed)
+        if self._is_another_python:
+            variables["PATH"] = os.pathsep.join([os.path.dirname(self.python.path), variables.get("PATH", "")])
         # Our own fixtures in the test take cores, and this case already holds them all.
         variables["ORTPERF_LOCKS"] = str(folder / "locks")
         return variables | watching_variables(folder / "watch.json", merged.get("PYTHONPATH"))
@@ -169,7 +224,7 @@ class CodeSubject(Subject):
         assert isinstance(worker, TestProcess)
         ending = worker.finish(self.timeout_s)
         seen = read_log(worker.folder / _LOG)
-        self.check(seen)
+        self.place.check(seen, has_failed=False)
         self._check_provider(seen, ending)
         self.finished[:] = [Finished(ending, seen)]
         shutil.rmtree(worker.folder, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,10 @@ from pathlib import Path
 from pytest_ortperf.config.model_refs import HubAddress
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.system.files import sha256_of, stays_inside
+from pytest_ortperf.system.git import lfs_digest
 from pytest_ortperf.targets.model.graph import Graph, read_graph
 from pytest_ortperf.targets.model.wire import Malformed
 
-_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\r?\nsize (\d+)")
 _GRAPHS_KEPT = 8
 Stamp = tuple[tuple[int, ...], ...]
 
@@ -29,11 +28,6 @@ class ModelFiles:
     size: int
     stamp: Stamp
     hub: HubAddress | None = None
-    former_digest: str | None = None
-    """For a model with compiled files: its digest without them, which is what earlier releases recorded."""
-
-    def has_digest(self, digest: str) -> bool:
-        return digest in (self.digest, self.former_digest)
 
     @property
     def paths(self) -> list[Path]:
@@ -48,12 +42,6 @@ def _stamp(paths: list[Path]) -> Stamp:
         return tuple((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
     except OSError:
         return ()
-
-
-def lfs_pointer(head: bytes) -> tuple[str, int] | None:
-    """The digest and size of the file that this pointer stands for."""
-    match = _LFS_POINTER.match(head.removeprefix(b"\xef\xbb\xbf"))
-    return (match[1].decode(), int(match[2])) if match else None
 
 
 def is_ort_format(head: bytes) -> bool:
@@ -74,7 +62,7 @@ def head_of(path: Path, what: str) -> bytes:
         ) from None
     except OSError as error:
         raise UsageError(f"{what} {path} can't be read: {error.strerror}. Check its permissions.") from None
-    if lfs_pointer(head):
+    if lfs_digest(head):
         raise UsageError(
             f"{what} {path} is a Git LFS pointer, not the file itself. "
             "Run `git lfs pull`; with actions/checkout, set `lfs: true`."
@@ -148,12 +136,8 @@ class ModelReader:
             paths = [path, *(path.parent / location for location in external)]
             stamp = _stamp(paths)
             digests = [self.file_digest(item) for item in paths]
-            graph, former = self.graph(path), None
-            if graph and graph.compiled_files:
-                named = zip(external, digests[1:], strict=True)
-                former = _joined([digests[0], *(one for name, one in named if name not in graph.compiled_files)])
             size = sum(row[0] for row in stamp)
-            self._files[path] = ModelFiles(path, external, _joined(digests), digests[0], size, stamp, None, former)
+            self._files[path] = ModelFiles(path, external, _joined(digests), digests[0], size, stamp)
         return self._files[path]
 
 

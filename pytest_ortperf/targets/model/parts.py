@@ -61,7 +61,7 @@ class Usage:
     def states(self) -> dict[str, str]:
         """A state that the user has given keeps its value. A decoder's usual feed is one step, which is repeated."""
         request = self.workload.request
-        if request.generator == workloads.FIRST_GENERATOR or self.has_fixed_buffers or decoding.decoder_in(self.graph):
+        if self.has_fixed_buffers or decoding.decoder_in(self.graph):
             return {}
         given = {name for feed in request.real for name in feed}
         return {name: output for name, output in roles.fed_back(self.graph).items() if name not in given}

@@ -84,11 +84,6 @@ class ModelSubject(Subject):
             options, env = cuda_graphs.for_a_profile(self.provider, options, env)
         return replace(self, profile_prefix=prefix, options=options, env=env)
 
-    @property
-    def timing(self) -> str | None:
-        has_changed = self.provider.queues_work or self.provider.vendor == "amd"
-        return "to the end of the work" if has_changed and self.options.get("io_binding") == "true" else None
-
     def reseeded(self) -> Self:
         return replace(self, seed=self.seed + 1)
 

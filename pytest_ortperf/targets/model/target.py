@@ -63,7 +63,6 @@ class _OldModel:
 
 class ModelTarget:
     runs: Sequence[Run] = ()
-    context: Mapping[str, str] = {}
     sessions = None
 
     def __init__(
@@ -75,7 +74,6 @@ class ModelTarget:
         folder: Path,
         compared_with: Record | OtherModel | None = None,
         inputs: Any = None,
-        generator: int = workloads.LATEST_GENERATOR,
     ) -> None:
         """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`."""
         self._machine, self._archive, self._folder, self._root = machine, archive, folder, archive.root
@@ -87,7 +85,7 @@ class ModelTarget:
         self.machine_class = hardware.machine_class(self._gpu.name if self._gpu else None)
         self.graph = self._graph_of(model)
         stored = self._record.workload if self._record else None
-        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root, generator)
+        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root)
         self._notes += advice.ineffective_settings(case, self._runtime)
         # Sizes that nobody set are chosen so that the old model can take them too.
         self._old_model = self._find_old_model() if self._other or case.rules.method is not Method.STORED else None
@@ -155,7 +153,7 @@ class ModelTarget:
         try:
             if self._other:
                 files = self._other.files
-            elif self._record and (stored := self._record.recipe.model) and not self.model.has_digest(stored.digest):
+            elif self._record and (stored := self._record.recipe.model) and self.model.digest != stored.digest:
                 files = self._archive.find(stored, self.model.hub.repo if self.model.hub else None)
             else:
                 return None
@@ -177,21 +175,20 @@ class ModelTarget:
 
     def recipe_in(self, record: Record) -> Recipe:
         recipe = recipes.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
-        if record.recipe.digest == self.model.former_digest:
-            recipe = msgspec.structs.replace(recipe, model=self.recipe.model)
         is_same_work = self._is_same_work(record.workload, record.recipe.digest)
         return msgspec.structs.replace(recipe, workload=self.recipe.workload) if is_same_work else recipe
 
     def _is_same_work(self, workload: WorkloadRecord, model_digest: str) -> bool:
         """An old model may name, type or lay out its inputs in another way. That is no change of work."""
-        if workload.digest == self.recipe.workload.digest:
+        # A record without feeds doesn't say what work it timed, so both sides get today's.
+        if workload.digest == self.recipe.workload.digest or workload.feeds is None:
             return True
-        if isinstance(old := self._old_model, _OldModel) and old.files.has_digest(model_digest):
+        if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
             try:
-                return recorded.is_as_recorded(self._work_for_the_old_model, old.graph, workload)
+                return recorded.is_as_recorded(self._work_for_the_old_model, workload)
             except DifferentWork:
                 return False
-        return recorded.is_as_recorded(self.workload, self.graph, workload)
+        return recorded.is_as_recorded(self.workload, workload)
 
     @functools.cached_property
     def _work_for_the_old_model(self) -> Workload:
@@ -256,7 +253,7 @@ class ModelTarget:
         return runtime
 
     def find_inputs_that_run(self, error: RunError) -> None:
-        if self._record:  # a model that no longer runs on its recorded workload is broken
+        if self._record and self._record.workload.feeds:  # a model that no longer runs on those is broken
             raise RunError(f"{error}\n{workloads.advice(self.graph, self.workload)}")
 
         def run_on(workload: Workload) -> None:

@@ -31,6 +31,12 @@ class WatchSettings(TypedDict):
     """Where else to look for an old package, in case that it has moved since."""
     copied: dict[str, str]
     """For each of the project's packages that is installed as a copy, the folder that has its source."""
+    extensions: dict[str, str]
+    """For each compiled module that was built for this side, its file."""
+    last_sites: list[str]
+    """Under another interpreter, today's folders of packages. They serve for those that are pure Python."""
+    originals: str | None
+    """A folder that gets a copy of each file of the project before it is changed in place."""
     hidden: list[str]
     """Top-level modules that weren't there when this side was recorded."""
     old_models: dict[str, str]
@@ -60,9 +66,10 @@ class Imported(NamedTuple):
     imported: str
 
 
-class Opened(NamedTuple):
+class Touched(NamedTuple):
     file: str
-    to_write: bool
+    how: str
+    """`read`, `update` (in place), `write` (anew), `remove`, `list`, `stat`, `missing`, or `refused`."""
     opener_file: str
     """The nearest of the project's files among the callers. Empty if there is none."""
 
@@ -110,7 +117,7 @@ class OverrideFailed(NamedTuple):
     error: str
 
 
-EVENTS = (StageBegan, ModuleFound, Imported, Opened, SessionBuilt, SessionRan, FeedSaved, OverrideFailed)
+EVENTS = (StageBegan, ModuleFound, Imported, Touched, SessionBuilt, SessionRan, FeedSaved, OverrideFailed)
 _open = os.open  # as it is before it is watched
 
 

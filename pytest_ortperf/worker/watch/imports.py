@@ -26,6 +26,8 @@ class Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if name in self._settings["extensions"]:
+            return spec_from_file_location(name, self._settings["extensions"][name])
         if name in self._settings["copied"]:
             spec = self._from_the_source(name, spec)
         if spec and self._trees.is_old:

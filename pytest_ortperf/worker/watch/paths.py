@@ -1,4 +1,4 @@
-"""Which paths are the project's, and where each lies in an old side's tree."""
+"""Which paths are the project's, and where each lies in a checkout."""
 
 from __future__ import annotations
 
@@ -17,27 +17,48 @@ def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def _name_below(path: str, top: str) -> str | None:
+    return path[len(top) :].strip(os.sep).replace(os.sep, "/") if is_inside(path, top) else None
+
+
 class Trees:
+    """A file's name is its path from the top of a tree, with forward slashes."""
+
     def __init__(self, today: str, tree: str, not_project: Sequence[str]) -> None:
         """The arguments are those of `WatchSettings`."""
         self.today, self.tree, self.not_project = today, tree, not_project
         self.is_old = tree != today
 
     def in_today(self, path: str) -> str | None:
-        """Where a file of the project lies in the work tree, from its top. None for any other file."""
-        if name_among_packages(path + os.sep) is not None:
+        """The name of a file of the project that lies in the work tree, once links are followed. Else None."""
+        return self._of_the_project(os.path.realpath(path))
+
+    def name_as_written(self, path: str) -> str | None:
+        """The name of an absolute path in the work tree, whatever it is and wherever its links lead."""
+        return _name_below(path, self.today)
+
+    def _of_the_project(self, path: str) -> str | None:
+        if name_among_packages(path + os.sep) is not None or (self.is_old and is_inside(path, self.tree)):
             return None
-        real = os.path.realpath(path)
-        if not is_inside(real, self.today) or (self.is_old and is_inside(real, self.tree)):
-            return None
-        if any(is_inside(real, folder) for folder in self.not_project):
-            return None
-        return os.path.relpath(real, self.today)
+        return None if any(is_inside(path, folder) for folder in self.not_project) else _name_below(path, self.today)
+
+    def names_in_today(self, path: str) -> set[str]:
+        """As it is written and once links are followed, as far as each is the project's."""
+        return {name for name in (self._of_the_project(path), self.in_today(path)) if name is not None}
+
+    def names_here(self, path: str) -> set[str]:
+        """The same, in this side's tree."""
+        if not self.is_old:
+            return self.names_in_today(path)
+        return {name for one in (path, os.path.realpath(path)) if (name := _name_below(one, self.tree)) is not None}
 
     def is_of_the_project(self, path: str) -> bool:
-        return (self.is_old and is_inside(path, self.tree)) or self.in_today(path) is not None
+        if self.is_old and is_inside(path, self.tree):
+            return name_among_packages(path[len(self.tree) :]) is None
+        return self.in_today(path) is not None
 
     def moved(self, path: str) -> str:
         """The same file in this side's tree. Any other path stays as it is."""
-        inside = self.in_today(path) if self.is_old else None
-        return path if inside is None else os.path.normpath(os.path.join(self.tree, inside))
+        if not self.is_old or (inside := self._of_the_project(os.path.normpath(path)) or self.in_today(path)) is None:
+            return path
+        return os.path.normpath(os.path.join(self.tree, inside))

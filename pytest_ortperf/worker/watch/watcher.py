@@ -6,11 +6,12 @@ import atexit
 import contextlib
 import json
 import os
+import site
 import sys
 from collections.abc import Iterator
 
 from .events import SETTINGS_VARIABLE, SIDE_MODULE, Log, ModuleFound, StageBegan, WatchSettings
-from .files import Opens
+from .files import Files
 from .imports import Finder, ImportStatements, watch_loads_by_path
 from .paths import Trees
 from .sessions import Sessions
@@ -25,17 +26,25 @@ class Watcher:
         self.log = Log(settings["log"])
         self.has_other_packages = bool(settings["first_paths"])
         self._sessions = Sessions(settings, self._trees, self.log)
-        self._statements = ImportStatements(self.log, self._sessions.wrap_once_imported)
-        self._opens = Opens(self._trees, self.log)
+        self._files = Files(self._trees, self.log, settings["originals"])
+        self._statements = ImportStatements(self.log, self._wrap_what_was_imported)
+        for folder in settings["last_sites"]:
+            site.addsitedir(folder)
         self.use_paths(sys.path)
         sys.meta_path.insert(0, Finder(settings, self._trees, self.log))
         watch_loads_by_path(self.log)
         self._statements.watch(True)
         atexit.register(self.note_modules)
 
+    def _wrap_what_was_imported(self) -> None:
+        self._sessions.wrap_once_imported()
+        self._files.wrap_once_imported()
+
     def use_paths(self, todays: list[str]) -> None:
         """Set the module search path to what today's is, in this side's tree."""
         settings = self._settings
+        # Another interpreter has a standard library of its own.
+        todays = [*todays, *sys.path] if settings["last_sites"] else todays
         moved = [self._trees.moved(entry) if os.path.isabs(entry) else entry for entry in todays]
         # The project's own folders keep their place ahead of every package.
         own = [entry for entry in moved if not entry or self._trees.is_of_the_project(entry)]
@@ -50,7 +59,7 @@ class Watcher:
 
     def watch(self, is_on: bool) -> None:
         self.log.is_on = is_on
-        for part in (self._statements, self._opens, self._sessions):
+        for part in (self._statements, self._files, self._sessions):
             part.watch(is_on)
 
     @contextlib.contextmanager

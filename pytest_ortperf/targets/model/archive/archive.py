@@ -3,48 +3,42 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.config.model_refs import HubAddress, ModelRef
+from pytest_ortperf.config.model_refs import HubAddress, ModelRef, parse_hub
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import ModelNotFound, ModelNotInTheStore, ModelUnreachable, OrtperfError
+from pytest_ortperf.domain.errors import ModelNotFound, ModelNotInTheStore, ModelUnreachable, OrtperfError, UsageError
 from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.records import HubFile, ModelRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system.files import stays_inside
-from pytest_ortperf.system.git import GitError, Repository
-from pytest_ortperf.targets.model.archive import hub, places
+from pytest_ortperf.system.git import GitError, Repository, TooShallow
+from pytest_ortperf.targets.model.archive import hub, in_git
 from pytest_ortperf.targets.model.archive.cache import ModelCache
-from pytest_ortperf.targets.model.archive.git_history import GitModels
 from pytest_ortperf.targets.model.archive.team_store import TeamStore
 from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
+from pytest_ortperf.versions.history import FileNotInCommit
+from pytest_ortperf.versions.version import Version, Versions
 
 # A model may have thousands of data files, and git is asked about each.
 _FILES_CHECKED_FOR_IGNORING = 20
 
 
 class Archive:
-    def __init__(
-        self, settings: Settings, machine: Machine, repository: Repository, base_commit: Callable[[], str | None]
-    ) -> None:
-        """`base_commit` gives the commit that the run is judged against, which is likely to hold the old models."""
-        self._settings, self._machine, self._repository, self._base_commit = settings, machine, repository, base_commit
+    def __init__(self, settings: Settings, machine: Machine, repository: Repository, versions: Versions) -> None:
+        self._settings, self._machine, self._repository, self._versions = settings, machine, repository, versions
         self.root = settings.root
         self.reader = ModelReader()
-        self._git = GitModels(repository)
+        self.cache = ModelCache(self.reader, versions.cache)
         self._downloads: dict[HubAddress, tuple[Path, HubAddress]] = {}
         self._has_test_data: dict[Path, bool] = {}
         self._not_found: dict[str, ModelNotFound] = {}
         self._kept: dict[str, list[Note]] = {}
         self._digests_at_commits: dict[tuple[str, str], str] = {}
-
-    @functools.cached_property
-    def cache(self) -> ModelCache:
-        return ModelCache(self.reader, self._settings.cache_limit, lambda: self._machine.scratch)
 
     @functools.cached_property
     def store(self) -> TeamStore | None:
@@ -90,7 +84,12 @@ class Archive:
             hub=HubFile(model.hub.repo, model.hub.file, model.hub.revision or "main") if model.hub else None,
         )
 
-    def at_commit(self, commit: str, path: str) -> ModelFiles:
+    def at(self, version: Version, ref: ModelRef) -> ModelFiles:
+        """Raises ModelNotFound."""
+        if (commit := version.commit) is None:
+            return self.today(ref)
+        if not (path := ref.path and relative_name(ref.path, self.root)):
+            raise ModelNotFound("the model is outside the project, so git has no other version of it")
         known = self._digests_at_commits.get((commit, path))
         if known and (model := self.cache.get(known)):
             return model
@@ -98,7 +97,11 @@ class Archive:
         try:
             if self._repository.objects([f"{commit}:./{path}"])[0] is None:
                 name = self._repository.renamed_from(commit, path) or path
-            model = self.cache.fetch(functools.partial(self._git.fill, commit, name), None)
+            in_repository = self._versions.work_tree.from_top(name) or name
+            fill = functools.partial(in_git.write_model, self._versions.history, commit, in_repository)
+            model = self.cache.fetch(fill, None)
+        except FileNotInCommit:
+            raise ModelNotFound(f"{path} isn't in git at {commit[:9]}") from None
         except GitError as error:
             raise ModelUnreachable(f"{path} at {commit[:9]} couldn't be fetched: {error}") from None
         assert model is not None
@@ -106,7 +109,12 @@ class Archive:
         return model
 
     def in_work_tree(self, recorded: ModelRecord) -> ModelFiles | None:
-        return places.WorkTree(self.root, self.reader).find(recorded)
+        if not recorded.path or not stays_inside(recorded.path):
+            return None
+        if Path(os.path.realpath(path := self.root / recorded.path)).is_relative_to(os.path.realpath(self.root)):
+            with contextlib.suppress(UsageError):
+                return model if (model := self.reader.files(path)).digest == recorded.digest else None
+        return None
 
     def find(self, recorded: ModelRecord, hub_repo: str | None = None) -> ModelFiles:
         """The recorded model, checked against its digest.
@@ -115,9 +123,9 @@ class Archive:
         """
         if recorded.digest not in self._not_found:
             obstacles = []
-            for place in self._places(hub_repo):
+            for look in self._places(recorded, hub_repo):
                 try:
-                    if model := place.find(recorded):
+                    if model := look():
                         return model
                 except OrtperfError as error:
                     obstacles.append(str(error).rstrip("."))
@@ -130,19 +138,49 @@ class Archive:
             self._not_found[recorded.digest] = kind(f"the old model {recorded.digest[:6]} {outcome}")
         raise self._not_found[recorded.digest]
 
-    def _places(self, hub_repo: str | None) -> list[places.Place]:
-        """The cheapest first."""
-        progress = self._machine.progress
-        folder = relative_name(self._settings.baselines, self.root)
-        history = places.GitHistory(self._git, self.cache, self._base_commit, folder)
-        return [
-            places.Cache(self.cache),
-            places.WorkTree(self.root, self.reader),
-            history,
-            *([places.Store(self.store, self.cache, self._settings.offline, progress)] if self.store else []),
-            places.Hub(hub_repo, lambda address: self.reader.files(self._download(address)[0])),
-            places.DeeperHistory(history, self._git, progress),
-        ]
+    def _places(self, recorded: ModelRecord, hub_repo: str | None) -> Iterator[Callable[[], ModelFiles | None]]:
+        """The cheapest first. Each gives None if the model isn't there, and raises OrtperfError if it couldn't look."""
+        yield lambda: self.cache.get(recorded.digest) or self.in_work_tree(recorded)
+        work_tree, search = self._versions.work_tree, None
+        if not recorded.hub and (work_tree.is_in_git or self._repository.obstacle):
+            name, baselines = (
+                work_tree.from_top(str(path)) if path else None for path in (recorded.path, self._settings.baselines)
+            )
+            search = in_git.Search(self._versions.history, self.cache, recorded, name, baselines)
+            yield functools.partial(self._in_git, search)
+        if self.store:
+            yield functools.partial(self._in_the_store, self.store, recorded.digest)
+        if recorded.hub and recorded.hub.repo == hub_repo:
+            yield functools.partial(self._on_the_hub, recorded.hub, recorded.digest)
+        if search and work_tree.repository.is_shallow():
+            yield functools.partial(self._further_back, search, recorded)
+
+    def _in_git(self, search: in_git.Search) -> ModelFiles | None:
+        if self._repository.obstacle:
+            raise self._repository.obstacle
+        return search.run()
+
+    def _in_the_store(self, store: TeamStore, digest: str) -> ModelFiles | None:
+        if store.is_remote and self._settings.offline:
+            raise ModelNotFound("the store wasn't asked, since the run is offline")
+        if not store.has(digest):
+            return None
+        self._machine.progress("fetching the old model")
+        with contextlib.suppress(UsageError):
+            if model := self.cache.fetch(functools.partial(store.fill, digest), digest):
+                return model
+        raise ModelNotFound("the store's copy doesn't match its digest")
+
+    def _on_the_hub(self, file: HubFile, digest: str) -> ModelFiles | None:
+        model = self.reader.files(self._download(parse_hub(f"hf://{file.repo}/{file.file}@{file.revision}"))[0])
+        return model if model.digest == digest else None
+
+    def _further_back(self, search: in_git.Search, recorded: ModelRecord) -> ModelFiles | None:
+        """History isn't fetched for a model that git is unlikely to have had."""
+        if not recorded.path or self._repository.ignores(recorded.path):
+            raise TooShallow()
+        self._machine.progress("fetching git history")
+        return next(filter(None, (search.run() for _ in self._versions.history.repository.deepening())), None)
 
     def keep_for_a_report(self, model: ModelFiles) -> None:
         """A model that a fixture built is gone by the time that its report is accepted."""

@@ -48,7 +48,7 @@ def _described_input(name: str, type_name: str, shape: list[int | str | None]) -
 
 
 def request_for(
-    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path, generator: int
+    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path
 ) -> tuple[Request, list[Note]]:
     """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept."""
     rules = case.rules
@@ -69,7 +69,7 @@ def request_for(
             real, source = real_inputs.from_files(beside, graph), f"{beside[0].name} beside the model"
         except UsageError as error:
             notes.append(TestDataUnused(error))
-    return Request(wishes, rules.seed, real, source, stored.integers if stored else None, generator), notes
+    return Request(wishes, rules.seed, real, source, stored.integers if stored else None), notes
 
 
 def guess_again(graph: Graph, failed: Workload, error: RunError, runs: Callable[[Workload], object]) -> Workload:

@@ -40,12 +40,9 @@ def _random(seed: str, shape: Shape, dtype: Any, convert: Callable[[Array], Arra
 
 
 class Generator:
-    def __init__(
-        self, graph: Graph, shapes: Shapes, seed: int, integers: int | None = None, mixes_bools: bool = True
-    ) -> None:
+    def __init__(self, graph: Graph, shapes: Shapes, seed: int, integers: int | None = None) -> None:
         """`integers` is a value for those that the graph and their names say nothing about."""
         self._graph, self._shapes, self._seed, self._integers = graph, shapes, seed, integers
-        self._mixes_bools = mixes_bools
 
     def value(self, item: Input) -> Any:
         if item.kind == "unsupported" or item.element not in ELEMENTS:
@@ -135,7 +132,7 @@ class Generator:
         if role == "segments" or uses.role == "zero":
             return 0
         if family == "bool":
-            return None if self._mixes_bools and size > 1 else 1
+            return None if size > 1 else 1
         if role in ("last position", "total length"):
             return (self._shapes.past or 0) + (self._shapes.sequence or 1) - (role == "last position")
         if uses.role == "one":

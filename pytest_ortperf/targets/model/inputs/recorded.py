@@ -19,47 +19,20 @@ from pytest_ortperf.targets.model.inputs.real_inputs import Feed
 from pytest_ortperf.targets.model.inputs.workloads import Request, Workload
 
 
-def is_as_recorded(today: Workload, graph: Graph, recorded: WorkloadRecord) -> bool:
-    """`today` is today's workload as the recorded model, whose graph is `graph`, would be fed it."""
+def is_as_recorded(today: Workload, recorded: WorkloadRecord) -> bool:
+    """`today` is today's workload as the recorded model would be fed it."""
     wishes = today.request.wishes
     if not (wishes.dims or wishes.shapes or today.request.real) and recorded.dims.keys() == set(recorded.chosen):
         # The user set no size then, and sets none now. Any difference is the model's own.
         return True
-    if today.request.generator != generator_of(recorded) and not today.request.real:
-        # Two generators may choose other sizes, so only those that the user has set are compared.
-        return _set_dims(today.record(digest="")) == _set_dims(recorded)
-    if recorded.feeds is not None:
-        return today.record(digest="").is_same_work(recorded)
-    # Release 1.0 kept only the first feed's dimensions, and the feeds may come in another order now.
-    return any(_dims_of(feed, graph) == recorded.dims for feed in today.feeds)
-
-
-def generator_of(recorded: WorkloadRecord) -> int:
-    return min(recorded.generator or workloads.FIRST_GENERATOR, workloads.LATEST_GENERATOR)
-
-
-def _set_dims(workload: WorkloadRecord) -> dict[str, int]:
-    return {name: size for name, size in workload.dims.items() if name not in workload.chosen}
-
-
-def _dims_of(feed: Feed, graph: Graph) -> dict[str, int]:
-    given = {name: workloads.shape_of(value).sizes for name, value in feed.items() if not isinstance(value, dict)}
-    return shapes.choose_shapes(graph, shapes.Wishes(shapes=given)).dims
+    return today.record(digest="").is_same_work(recorded)
 
 
 def rebuilt(recorded: WorkloadRecord, graph: Graph, today: Workload) -> Workload:
     """Feeds of the recorded shapes. Where today's inputs are real, their values are cut or repeated to fit."""
-    request = Request(
-        shapes.Wishes(kept=recorded.dims), recorded.seed, integers=recorded.integers, generator=generator_of(recorded)
-    )
+    request = Request(shapes.Wishes(kept=recorded.dims), recorded.seed, integers=recorded.integers)
     try:
-        if recorded.feeds is not None:
-            return replace(today, feeds=_feeds(recorded, graph, request, today))
-        if len(today.feeds) > 1:
-            raise DifferentWork("the inputs' sizes have changed, and the baseline is too old to say what they all were")
-        first = shapes.choose_shapes(graph, shapes.Wishes(dims=recorded.dims)).by_input
-        inputs = {name: InputShape("", sizes) for name, sizes in first.items()}
-        return replace(today, feeds=[_feed(inputs, graph, request, today.feeds[0] if today.request.real else {})])
+        return replace(today, feeds=_feeds(recorded, graph, request, today))
     except UsageError as error:
         raise DifferentWork(f"the recorded inputs can't be made again ({str(error).rstrip('.')})") from None
 

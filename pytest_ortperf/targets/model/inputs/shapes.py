@@ -119,7 +119,7 @@ def axis_order(old: Sequence[Dim], new: Sequence[Dim]) -> list[int]:
 
 
 class _Chooser:
-    def __init__(self, graph: Graph, wishes: Wishes, old: Graph | None, ties_axes: bool) -> None:
+    def __init__(self, graph: Graph, wishes: Wishes, old: Graph | None) -> None:
         self._graph, self._wishes = graph, wishes
         self._old_shapes = {item.name: item.shape for item in old.inputs} if old else {}
         self._inputs = [item for item in graph.inputs if item.name in wishes.shapes or not item.optional]
@@ -129,10 +129,8 @@ class _Chooser:
             item.name: named_shape(graph, item, len(wishes.shapes[item.name]) if item.name in wishes.shapes else None)
             for item in self._inputs
         }
-        self._tied: Mapping[int | str, list[int | str]] = {}
-        if ties_axes:
-            self._declared = {item.name: _without_new_tokens(item, self._declared[item.name]) for item in self._inputs}
-            self._tied = ties.tied_dims(graph, tuple((item, self._declared[item.name]) for item in self._inputs))
+        self._declared = {item.name: _without_new_tokens(item, self._declared[item.name]) for item in self._inputs}
+        self._tied = ties.tied_dims(graph, tuple((item, self._declared[item.name]) for item in self._inputs))
         self._places: dict[str, tuple[Input, int, str]] = {}
         for plain in (True, False):
             for item in self._inputs:
@@ -284,6 +282,6 @@ def longest_text(graph: Graph) -> int | None:
     return min(filter(None, [tracing.longest_sequence(graph), *bounds]), default=None)
 
 
-def choose_shapes(graph: Graph, wishes: Wishes, old: Graph | None = None, ties_axes: bool = False) -> Shapes:
+def choose_shapes(graph: Graph, wishes: Wishes, old: Graph | None = None) -> Shapes:
     """With `old`, sizes are preferred that the old model can take too."""
-    return _Chooser(graph, wishes, old, ties_axes).choose()
+    return _Chooser(graph, wishes, old).choose()

@@ -31,11 +31,8 @@ _OTHER_SIZES = {
     "channels": (1,),
     "batch": (2,),
 }
-FIRST_GENERATOR, LATEST_GENERATOR = 1, 2
-"""A baseline keeps the generator that it was recorded with, so that its inputs stay the same bytes.
-
-The second ties axes that must agree, feeds states back, and mixes bools.
-"""
+# Records name the rules that made their inputs. Stored times hold only while those give the same bytes.
+_GENERATOR = 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,6 @@ class Request:
     real: Sequence[Feed] = ()
     source: str = "generated"
     integers: int | None = None
-    generator: int = LATEST_GENERATOR
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class Workload:
             seed=self.request.seed,
             digest=digest,
             integers=self.request.integers,
-            generator=None if self.request.generator == FIRST_GENERATOR else self.request.generator,
+            generator=_GENERATOR,
             feeds=[FeedShapes(count, dict(inputs)) for inputs, count in counts.items()],
         )
 
@@ -144,9 +140,8 @@ def complete(
                 f"The input {name!r} is {shapes.show(shape)} in {request.source}, and its shape is set to "
                 f"{shapes.show(known[name])}. Drop one of the two."
             )
-    is_latest = request.generator > FIRST_GENERATOR
-    graph = roles.with_roles(graph) if is_latest else graph
-    chosen = shapes.choose_shapes(graph, replace(request.wishes, shapes=known), old, ties_axes=is_latest)
+    graph = roles.with_roles(graph)
+    chosen = shapes.choose_shapes(graph, replace(request.wishes, shapes=known), old)
     missing = [item for item in graph.inputs if item.name not in given and item.name in chosen.by_input]
     sizes = {
         item.name: math.prod(chosen.by_input[item.name]) * ELEMENTS[item.element].bits // 8
@@ -160,7 +155,7 @@ def complete(
             f"A comparison holds the inputs {_COPIES} times, which won't fit in this machine's "
             f"{format_bytes(host.total_memory())} of memory. Choose a smaller --ort-dim or --ort-shape."
         )
-    generator = Generator(graph, chosen, request.seed, request.integers, mixes_bools=is_latest)
+    generator = Generator(graph, chosen, request.seed, request.integers)
     made = {item.name: generator.value(item) for item in missing} | given
     return {item.name: made[item.name] for item in graph.inputs if item.name in made}, chosen
 

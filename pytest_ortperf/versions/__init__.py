@@ -1,0 +1,1 @@
+"""Versions of a project: finding their files, and giving each a checkout, an environment and its built parts."""

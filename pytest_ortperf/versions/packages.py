@@ -1,0 +1,145 @@
+"""The environment of a version: its interpreter, and the packages that it has otherwise than today's."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from packaging import version as versioning
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from pytest_ortperf.domain.errors import PackageNotAllowed, PackageNotFound, PythonNotFound, RuntimeNotFound
+from pytest_ortperf.domain.records import CodeRecord
+from pytest_ortperf.environments.virtualenvs import Environments, Interpreter, packages_folder
+from pytest_ortperf.system import host
+from pytest_ortperf.versions.requirements import Pins
+
+_RUNTIME = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|silicon))?")
+_DEEPEST_REQUIREMENT = 4
+_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_OLDEST_PYTHON = 11
+# A side imports these of our own requirements, some only when it is asked to, and each has compiled parts.
+_OURS = ("msgspec", "numpy", "psutil", "pyinstrument")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """It lies over today's, which has pytest and all else that a test needs."""
+
+    python: Interpreter = field(default_factory=Interpreter.todays)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Those that differ from what is installed."""
+    folder: Path | None = None
+    """Has just these packages, and under another interpreter those that today's can't lend it."""
+    left_out: tuple[str, ...] = ()
+
+
+def installed_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def is_a_runtime(name: str) -> bool:
+    return _RUNTIME.fullmatch(name) is not None
+
+
+def as_pinned(installed: Mapping[str, str], then: Pins, now: Pins) -> dict[str, str]:
+    """With no baseline, a package had another version only if the project's requirements say so."""
+    versions = dict(installed)
+    for name, version in installed.items():
+        pinned = set(filter(_is_a_version, then.get(name, ())))
+        if (gone := pinned - now.get(name, set())) and version not in gone:
+            versions[name] = max(gone, key=versioning.Version)
+    return versions
+
+
+def differing(old: CodeRecord, is_named: Callable[[str], bool]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The versions to install, and the packages that may not be. `is_named` asks the old commit's requirements."""
+    wanted, left_out = {}, []
+    for name, version in old.packages.items():
+        if not (_NAME.fullmatch(name) and _is_a_version(version)):
+            raise PackageNotAllowed(f"the baseline names {name!r} {version!r}, which is no package and version")
+        if (installed := installed_version(name)) == version:
+            continue
+        if installed or is_named(name):
+            wanted[name] = version
+        elif name in old.direct_packages:
+            raise PackageNotAllowed(
+                f"the old code imports {name} {version}, which isn't installed now and isn't in the old commit's "
+                "requirements, so a baseline can't have it installed"
+            )
+        else:
+            left_out.append(name)
+    return wanted, tuple(left_out)
+
+
+def install(
+    versions: Mapping[str, str],
+    environments: Environments,
+    may_add: Callable[[str], bool],
+    python: Interpreter,
+    in_use: Iterable[str] = (),
+) -> Environment:
+    """Those wheels, with what they require and today's environment doesn't have. Raises Unobtainable.
+
+    `in_use` are the packages that a test's process loads. Another interpreter needs its own wheels of some.
+    """
+    wanted = {name: f"{name}=={version}" for name, version in versions.items()}
+    is_another_python = python != Interpreter.todays()
+    if is_another_python:
+        if int(python.version.partition(".")[2]) < _OLDEST_PYTHON:
+            raise PythonNotFound(f"the old code ran on Python {python.version}, and a gated test needs 3.11 or later")
+        # The installed version may be too new for that Python. Those that the old code had are in `wanted` already.
+        wanted |= {name: f"{name}<={installed_version(name)}" for name in _compiled({*in_use, *_OURS} - wanted.keys())}
+    if not wanted:
+        return Environment()
+    for _ in range(_DEEPEST_REQUIREMENT):
+        try:
+            environment = environments.provide(list(wanted.values()), exact=True, python=python)
+        except RuntimeNotFound as error:
+            raise (PythonNotFound if is_another_python and error.is_lasting else PackageNotFound)(str(error)) from None
+        provided = list(metadata.distributions(path=[str(packages_folder(environment))]))
+        unmet = (pair for one in provided for pair in _unmet(one, python))
+        if not (more := {name: text for name, text in unmet if name not in wanted and may_add(name)}):
+            break
+        wanted |= more
+    got = {canonicalize_name(one.name): one.version for one in provided}
+    return Environment(
+        python._replace(path=str(host.interpreter_of(environment))) if is_another_python else python,
+        {name: version for name, version in got.items() if version != installed_version(name)},
+        packages_folder(environment),
+    )
+
+
+def _compiled(names: Iterable[str]) -> Iterator[str]:
+    """Those whose installed wheel is for one version of Python alone."""
+    for name in sorted(filter(installed_version, names)):
+        tags = metadata.distribution(name).read_text("WHEEL") or ""
+        if re.search(r"(?m)^Tag: \w+-(?!none|abi3)", tags):
+            yield name
+
+
+def _unmet(distribution: metadata.Distribution, python: Interpreter) -> Iterator[tuple[str, str]]:
+    """The name of each requirement, and what to install for it. onnxruntime is chosen apart from these."""
+    facts = {"extra": "", "python_version": python.version}
+    facts |= {} if python == Interpreter.todays() else {"python_full_version": f"{python.version}.0"}
+    for text in distribution.requires or ():
+        with contextlib.suppress(ValueError):
+            requirement = Requirement(text)
+            installed = installed_version(name := canonicalize_name(requirement.name))
+            is_met = installed is not None and requirement.specifier.contains(installed, prereleases=True)
+            applies = requirement.marker is None or requirement.marker.evaluate(facts)
+            if applies and not (is_met or requirement.url or is_a_runtime(name)):
+                yield name, f"{name}{requirement.specifier}"
+
+
+def _is_a_version(text: str) -> bool:
+    try:
+        return bool(versioning.Version(text)) and text == text.strip()
+    except versioning.InvalidVersion:
+        return False

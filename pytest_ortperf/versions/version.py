@@ -1,0 +1,169 @@
+"""A version of the project, and finding one: at a commit, or as a baseline recorded it."""
+
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain.errors import CodeNotFound
+from pytest_ortperf.domain.records import CodeRecord
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.system import files
+from pytest_ortperf.system.git import GitError, TooShallow, literal
+from pytest_ortperf.versions.cache import Cache
+from pytest_ortperf.versions.history import FileNotInCommit, History, pointer_in
+from pytest_ortperf.versions.work_tree import WorkTree, digest_of
+
+Files = Mapping[str, Path | None]
+"""How a version differs from the work tree: each name, with a file that has its bytes. None if it has no such file."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """What a case is compared with, or one step of a bisection. With no field set, it is today's work tree."""
+
+    label: str = "the work tree"
+    commit: str | None = None
+    recorded: Files = field(default_factory=dict)
+    """The files that a baseline recorded otherwise than the commit has them."""
+    release: tuple[str, str] | None = None
+    """A package and its version, in place of the installed one."""
+
+
+class Versions:
+    """All the cases of a run share one. It asks git nothing until an old version is needed."""
+
+    def __init__(
+        self, settings: Settings, machine: Machine, base_commit: Callable[[], str | None], began_ns: int
+    ) -> None:
+        self._settings, self._machine, self.base_commit, self._began_ns = settings, machine, base_commit, began_ns
+        self.cache = Cache(settings.cache_limit, lambda: machine.scratch)
+        self._found: dict[str, Path] = {}
+        """Files from git, by digest."""
+
+    @functools.cached_property
+    def work_tree(self) -> WorkTree:
+        settings = self._settings
+        return WorkTree(settings.root, [settings.baselines, self._machine.scratch], settings.offline, self._began_ns)
+
+    @functools.cached_property
+    def history(self) -> History:
+        return History(self.work_tree.repository, self.base_commit)
+
+    def between(self, first: str, last: str, names: Iterable[str] = ()) -> list[Version]:
+        """The commits from one to the other, along first parents. With `names`, only those that changed one."""
+        log, repository = ("log", "--format=%H %h %s"), self.history.repository
+        later = repository.lines(*log, "--first-parent", "--reverse", f"{first}..{last}", "--", *map(literal, names))
+        rows = (line.partition(" ") for line in (*repository.lines(*log, "-1", first), *later))
+        return [Version(label, commit) for commit, _, label in rows]
+
+    def files_of(self, version: Version) -> dict[str, Path | None]:
+        """Untracked files aren't among them. Raises CodeNotFound."""
+        if version.commit is None:
+            return dict(version.recorded)
+        try:
+            return {**self.history.differences(version.commit, self._folder_of(version.commit)), **version.recorded}
+        except GitError as error:
+            raise CodeNotFound(f"the commit {version.commit[:9]} can't be checked out: {error}") from None
+
+    def digest(self, files: Files, name: str) -> str | None:
+        """Of a file in the version that has these `files`."""
+        if name not in files:
+            return self.work_tree.digest(name)
+        return None if (path := files[name]) is None else (pointer_in(path) or "")[:16] or digest_of(path)
+
+    def _folder_of(self, commit: str) -> Path:
+        return self._machine.scratch / "commits" / commit
+
+    def as_recorded(self, code: CodeRecord, today: CodeRecord, baseline: Path) -> Version:
+        """Every recorded file has its recorded digest in it. Raises CodeNotFound."""
+        self._machine.progress("getting the old code")
+        work_tree = self.work_tree
+        added = [name for name in today.files if name not in code.all_files and name not in (code.untracked or ())]
+        commit = self._commit_of(code, baseline, is_needed=bool(added or code.sources))
+        nearest = commit or next(iter(self.history.tips() if work_tree.is_in_git else ()), None)
+        in_commit = self.files_of(Version(commit=nearest))
+        recorded: dict[str, Path | None] = {} if commit else dict.fromkeys(filter(None, map(work_tree.from_top, added)))
+        for written, digest in code.all_files.items():
+            if (name := work_tree.from_top(written)) is None:
+                raise CodeNotFound(f"the baseline names {written}, which is outside the repository")
+            try:
+                if self.digest(in_commit, name) != digest:
+                    recorded[name] = self._file(name, digest)
+            except CodeNotFound:
+                # Another program may have been the reader of a file that only the record lists.
+                if written in code.files or written in today.all_files:
+                    raise
+        return Version("the baseline", nearest, recorded)
+
+    def _commit_of(self, code: CodeRecord, baseline: Path, is_needed: bool) -> str | None:
+        """The commit that was recorded. A rebase or a squash replaces it with the one that brought the record."""
+        if not (code.commit and self.work_tree.is_in_git):
+            return None
+        repository, name = self.history.repository, self.work_tree.from_top(str(baseline))
+        with contextlib.suppress(TooShallow):
+            for _ in repository.deepening():
+                bringing = (
+                    [] if repository.commit(code.commit) or not name else self.history.bringing(name, code.commit)
+                )
+                if (found := repository.commit(code.commit) or next(reversed(bringing), None)) or not is_needed:
+                    return found
+        return None
+
+    def _file(self, name: str, digest: str) -> Path:
+        """From the work tree, the cache or git. Raises CodeNotFound."""
+        if self.work_tree.digest(name) == digest:
+            return self.work_tree.top / name
+        if (cached := self.cache.get(f"code/{digest}")) and digest_of(cached) == digest:
+            return cached
+        repository, what = self.history.repository, f"the recorded version of {self.work_tree.from_root(name)}"
+        if repository.obstacle:
+            raise CodeNotFound(f"{what} couldn't be fetched: {repository.obstacle}")
+        if not self.work_tree.is_in_git:
+            raise CodeNotFound(f"{what} isn't in the cache, and the project isn't in git")
+        try:
+            for _ in () if digest in self._found else repository.deepening():
+                if any(self._has(commit, name, digest) for commit, _ in self.history.search([name])):
+                    break
+        except GitError as error:
+            raise CodeNotFound(f"{what} couldn't be fetched: {error}") from None
+        if digest not in self._found:
+            raise CodeNotFound(f"{what} isn't in the cache or git history")
+        return self._found[digest]
+
+    def _has(self, commit: str, name: str, digest: str) -> bool:
+        path = Path(tempfile.mkdtemp(dir=self._machine.scratch), "file")
+        with contextlib.suppress(FileNotInCommit):
+            self.history.extract(commit, name, path, digest)
+        if digest_of(path) == digest:
+            self._found[digest] = path
+        else:
+            files.remove(path.parent)
+        return digest in self._found
+
+    def first_committed(self, name: str) -> str | None:
+        """A file's digest when it was added to git, or today's if it isn't committed. None if git can't tell."""
+        try:
+            for _ in self.history.repository.deepening():
+                if commits := self.history.bringing(name):
+                    path = Path(tempfile.mkdtemp(dir=self._machine.scratch), "file")
+                    self.history.extract(commits[0], name, path)
+                    return digest_of(path)
+        except GitError:
+            return None
+        return self.work_tree.digest(name)
+
+    def keep(self, digests: Mapping[str, str]) -> None:
+        """Save these files of the work tree, for a replay on this machine. Raises OSError."""
+        for name, digest in digests.items():
+            if self.work_tree.digest(name) == digest and not self.cache.get(f"code/{digest}"):
+                self.cache.keep(functools.partial(_copy, self.work_tree.top / name, f"code/{digest}"))
+
+
+def _copy(source: Path, entry: str, target: Path) -> str:
+    shutil.copy(source, target)
+    return entry
