@@ -59,7 +59,13 @@ def project(_imported, request, monkeypatch, tmp_path_factory):
         if name == "CI" or name.startswith(_CI_VARIABLES[1:]):
             monkeypatch.delenv(name)
     # pytester moves HOME, and with it the caches that make installs and downloads quick.
-    for name, folder in (("UV_CACHE_DIR", ".cache/uv"), ("HF_HOME", ".cache/huggingface")):
+    kept = {
+        "UV_CACHE_DIR": ".cache/uv",
+        "HF_HOME": ".cache/huggingface",
+        "PYENV_ROOT": ".pyenv",
+        "RUSTUP_HOME": ".rustup",
+    }
+    for name, folder in kept.items():
         monkeypatch.setenv(name, os.environ.get(name, str(home / folder)))
     pytester = request.getfixturevalue("pytester")
     outside = tmp_path_factory.mktemp("outside")

@@ -189,6 +189,8 @@ class Environments:
         from uv import find_uv_bin
 
         of_the_index, options = self._index_settings
+        # With --quiet, uv wouldn't even print the interpreter that it has found.
+        flags = ["--quiet"] * (arguments[0] != "python") + ["--offline"] * self._offline
         # The project's own pins describe today's environment, not this one.
         inherited = {name: value for name, value in os.environ.items() if name not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
         try:

@@ -113,14 +113,20 @@ def _use_of(seen: Sightings, trees: Trees, reads: Reads | None, began_ns: int) -
     made &= changed
     made |= {name for name in changed if not made.isdisjoint(folders_above(name))}
     # A folder that it empties by removing it was there before, and it may count on that.
-    made -= set(names(path for path, how in first_uses.items() if how == "remove" and os.path.isdir(path)))
+    emptied = set(
+        names(
+            path
+            for path in seen.paths("remove")
+            if first_uses[path] not in ("missing", "write") and os.path.isdir(path)
+        )
+    )
     return FileUse(
         read=read,
         natively=natively,
         updated=set(names([*seen.paths("update"), *(reads.opened_to_write if reads else ())])),
         changed=changed,
-        made=made,
-        seen=set(names(seen.paths("stat"))),
+        made=(made | {name for name in changed if not emptied.isdisjoint(folders_above(name))}) - emptied,
+        seen=set(names(seen.paths("stat"))) - emptied,
         listed={name for path in seen.paths("list") for name in trees.names_here(path)},
     )
 
