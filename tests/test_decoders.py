@@ -8,7 +8,7 @@ from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.targets.model.inputs import workloads
 from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.targets.model.parts import TextSize, Usage
-from pytest_ortperf.worker import streams, values
+from pytest_ortperf.worker import commands, values
 from tests import decoders
 
 KEY = "past_key_values.0.key"
@@ -41,7 +41,7 @@ def written(usage):
         session.calls = []
         _, steps = usage(model, **wishes).text_parts(TextSize(5, 3))
         feeds = values.load(steps.request.feeds)
-        (call,) = streams.calls_for(session, feeds, {"io_binding": False}, steps.request.feedback)
+        (call,) = commands.calls_for(session, feeds, {"io_binding": False}, steps.request.feedback)
         for _ in range(4):
             call.run()
         return zip(*session.calls, strict=True)

@@ -9,9 +9,8 @@ import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.targets.model.operators.alignment import aligned, common_subsequence
-from pytest_ortperf.targets.model.operators.causes import Differences
-from pytest_ortperf.targets.model.operators.profiles import Node, Profile
+from pytest_ortperf.targets.model.operators.causes import Differences, aligned, common_subsequence
+from pytest_ortperf.targets.model.profiles import Node, Profile
 from tests import graphs
 
 

@@ -27,7 +27,7 @@ from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceT
 from pytest_ortperf.domain.results import Reading
 from pytest_ortperf.domain.verdicts import Method, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
-from pytest_ortperf.gate.limits import list_checks
+from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
 from pytest_ortperf.report.figures import row_of

@@ -222,7 +222,7 @@ def test_uv_is_given_pips_index_unless_it_has_its_own(project, monkeypatch):
 
 
 def test_the_doctor_describes_this_machine(project, monkeypatch):
-    monkeypatch.setattr("pytest_ortperf.gate.selftest._PERCENTS", (400,))
+    monkeypatch.setattr("pytest_ortperf.cli.doctor._PERCENTS", (400,))
     ran = project.ortperf("doctor")
     assert "cpu: works" in ran.text and "usable" in ran.text
     assert "The smallest slowdown caught here is 400%" in ran.text

@@ -17,7 +17,7 @@ from pytest_ortperf.domain.evidence import Evidence, PairScore, Replay
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.statistics import moderated_interval, quantile, t_multiplier, trimmed_interval
 from pytest_ortperf.domain.verdicts import Method, Plan
-from pytest_ortperf.gate.limits import list_checks
+from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.judge.answers import is_settled, judge
 from pytest_ortperf.judge.replay import MOST_PAIRS
 from pytest_ortperf.measure.scores import Sample, score, with_error, without_drift

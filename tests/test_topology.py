@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_ortperf.system import host, topology
+from pytest_ortperf.system import host, leases
 from pytest_ortperf.system.leases import Leases
 
 
@@ -36,7 +36,7 @@ LAYOUTS = {
 def cores_of(project, name, allowed):
     for path, text in LAYOUTS[name].items():
         project.write(f"sys/devices/{path}", text + "\n")
-    return topology.read_cores(allowed, project.root)
+    return leases.read_cores(allowed, project.root)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def cores_of(project, name, allowed):
     ],
 )
 def test_cores_are_whole_alike_and_on_one_node_as_far_as_they_last(project, name, allowed, count, pools):
-    assert topology.pools(cores_of(project, name, allowed), count) == pools
+    assert leases.pools(cores_of(project, name, allowed), count) == pools
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def become(project, monkeypatch):
         project.setenv(ORTPERF_LOCKS=project.outside / "locks")
         monkeypatch.setattr(host, "allowed_cores", lambda: list(allowed))
         monkeypatch.setattr(host, "usable_cores", lambda: quota or len(allowed))
-        monkeypatch.setattr(topology, "cores_of", lambda numbers: cores)
+        monkeypatch.setattr(leases, "cores_of", lambda numbers: cores)
 
     return machine
 

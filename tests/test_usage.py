@@ -6,8 +6,8 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from pytest_ortperf.measure.growth import gain_per_call
-from pytest_ortperf.worker import streams
+from pytest_ortperf.measure.alone import gain_per_call
+from pytest_ortperf.worker import commands
 from tests import code_projects as code
 from tests.graphs import branching, choosing, ones, parsed, stream, with_cost
 
@@ -26,7 +26,7 @@ def test_a_state_has_the_inputs_batch_and_is_fed_back(project, script):
     for io_binding in (False, True):
         spec = {"io_binding": io_binding, "device": "cpu", "device_id": 0}
         session = ort.InferenceSession(stream().SerializeToString())
-        (call,) = streams.calls_for(session, load["inputs"], spec, load["feedback"])
+        (call,) = commands.calls_for(session, load["inputs"], spec, load["feedback"])
         states = [call.named(call.run())["stateN"] for _ in range(3)]
         assert np.allclose(states[2], load["inputs"][0]["state"] + 3)
 

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.system import host, topology
+from pytest_ortperf.system import host, leases
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import values
@@ -144,7 +144,7 @@ def test_the_cgroup_quota_is_read(project, files, quota):
 def test_leases_never_share_a_core_or_a_device(project, monkeypatch):
     project.setenv(ORTPERF_LOCKS=project.outside / "locks")
     monkeypatch.setattr(host, "allowed_cores", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(topology, "cores_of", lambda numbers: {number: topology.Core(number) for number in numbers})
+    monkeypatch.setattr(leases, "cores_of", lambda numbers: {number: leases.Core(number) for number in numbers})
     held, clashes, widest = [], [], []
 
     def work(count, device):

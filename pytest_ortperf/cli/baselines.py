@@ -2,6 +2,8 @@
 
 import argparse
 import fnmatch
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +24,8 @@ from pytest_ortperf.store.conflicts import Choice
 from pytest_ortperf.store.merging import same_subject
 from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import files
+from pytest_ortperf.system.forges import Forge
+from pytest_ortperf.system.git import Repository, literal
 
 _CHOICES = {
     Choice.OURS: "kept our baseline, which matches the work tree, and dropped theirs.",
@@ -31,6 +35,13 @@ _CHOICES = {
     Choice.OURS_OVER_DELETION: "kept our changed baseline, which their branch had removed.",
     Choice.THEIRS_OVER_DELETION: "kept their changed baseline, which our branch had removed.",
 }
+BRANCH = "ortperf/baselines"
+_TITLE = "Update the performance baselines"
+_TEXT = (
+    "A model, its code or a package has changed since these baselines were recorded. "
+    "Merge this so that later changes are compared with what is on the branch now."
+)
+_AUTHOR = {"NAME": "ortperf", "EMAIL": "ortperf@example.invalid"}
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -135,7 +146,6 @@ def _accept(project: Project, arguments: argparse.Namespace, advice: str = " Com
 
 
 def _propose(project: Project, arguments: argparse.Namespace) -> None:
-    from pytest_ortperf.store import proposals
     from pytest_ortperf.system.forges import this_jobs_forge
 
     forge = this_jobs_forge()
@@ -145,11 +155,11 @@ def _propose(project: Project, arguments: argparse.Namespace) -> None:
         )
     project.repository.check_readable("propose")
     _accept(project, arguments, advice="")
-    if (commit := proposals.commit_of(project.repository, _folder_in_git(project))) is None:
+    if (commit := commit_of(project.repository, _folder_in_git(project))) is None:
         say("There is nothing to propose.")
         return
     try:
-        say(f"Proposed the new baselines: {proposals.propose(project.repository, commit, forge)}")
+        say(f"Proposed the new baselines: {propose(project.repository, commit, forge)}")
     except OrtperfError as error:
         raise OrtperfError(
             f"The new baselines couldn't be proposed: {error}. "
@@ -207,3 +217,28 @@ def _prune(project: Project, arguments: argparse.Namespace) -> None:
             ]
         )
     )
+
+
+def commit_of(repository: Repository, folder: str) -> str | None:
+    """A commit after HEAD that changes only the baselines. None if they are as HEAD has them.
+
+    No branch points at it, and the index stays as it is.
+    """
+    with tempfile.TemporaryDirectory() as temporary:
+        index = {"GIT_INDEX_FILE": os.path.join(temporary, "index")}
+        repository.run("read-tree", "HEAD", variables=index)
+        repository.run("add", "--all", "--", literal(folder), variables=index)
+        tree = repository.run("write-tree", variables=index).decode().strip()
+    if tree == repository.text("rev-parse", "HEAD^{tree}"):
+        return None
+    author = {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in _AUTHOR.items()}
+    author = {name: os.environ.get(name, value) for name, value in author.items()}
+    return repository.run("commit-tree", "-p", "HEAD", "-m", _TITLE, tree, variables=author).decode().strip()
+
+
+def propose(repository: Repository, commit: str, forge: Forge) -> str:
+    """Returns the pull request's address. An earlier proposal is out of date, so it is replaced."""
+    # Git LFS's hook would look for models to upload, and this commit has none.
+    push = ("push", "--quiet", "--force", "--no-verify", forge.git_url, f"{commit}:refs/heads/{BRANCH}")
+    repository.run(*push, variables=forge.git_variables())
+    return forge.open_request(BRANCH, _TITLE, _TEXT)

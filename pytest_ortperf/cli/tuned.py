@@ -13,7 +13,7 @@ from pytest_ortperf.cli.tune_arguments import TuneArguments
 from pytest_ortperf.config.axes import Axes
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.gate.admission import admit
+from pytest_ortperf.gate.opening import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.report import table

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from pytest_ortperf.domain.errors import Unobtainable
-from pytest_ortperf.domain.evidence import OutputDifference
 from pytest_ortperf.domain.metrics import Metric
 
 
@@ -143,6 +142,12 @@ class State(StrEnum):
     FAILED = "failed"
     UNDECIDED = "undecided"
     NOT_MADE = "not_made"
+
+
+class OutputDifference(NamedTuple):
+    name: str
+    """The output that differs most."""
+    amount: float
 
 
 class MovedNodes(Struct, frozen=True):

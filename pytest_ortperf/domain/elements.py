@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pytest_ortperf.worker.values import Packed
 
 Array = NDArray[Any]
-FLOAT, INT64, STRING, BOOL = 1, 7, 8, 9
+STRING = 8
 
 
 class Element(NamedTuple):

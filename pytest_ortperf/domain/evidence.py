@@ -3,16 +3,13 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from pytest_ortperf.domain.checks import Against, OutputDifference
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, LATENCIES, MEMORIES, TAILS, Figures, Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Placement, TypicalRun
 from pytest_ortperf.domain.statistics import quantile
-
-if TYPE_CHECKING:
-    from pytest_ortperf.domain.checks import Against
-    from pytest_ortperf.domain.notes import Note
-
 
 # These keep a delay finite.
 _LARGEST_SHARE = 0.95
@@ -50,7 +47,7 @@ class Run:
     cores: Sequence[int] = ()
     figures: Figures = field(default_factory=dict)
     """What was measured besides the calls' times."""
-    notes: Sequence["Note"] = ()
+    notes: Sequence[Note] = ()
     parts_ms: Mapping[str, float] = field(default_factory=dict)
     """The time of a call in each part that it ran, by its label."""
     contention: Contention = Contention()  # noqa: RUF009 (it is immutable)
@@ -87,12 +84,6 @@ class PairScore(NamedTuple):
     """The new side's median call. It is reported for a feed, which no run alone times by itself."""
 
 
-class OutputDifference(NamedTuple):
-    name: str
-    """The output that differs most."""
-    amount: float
-
-
 @dataclass
 class Replay:
     """Today's side and one old side, taking turns."""
@@ -114,11 +105,11 @@ class Evidence:
     readings: list[ReferenceReading] = field(default_factory=list)
     watched_s: float = 0.0
     """How long the runs alone took, with the pauses between them."""
-    replays: dict["Against", Replay] = field(default_factory=dict)
+    replays: dict[Against, Replay] = field(default_factory=dict)
     placement: Placement | None = None
     build_ms: float | None = None
     cpu_outputs: OutputDifference | None = None
-    notes: list["Note"] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def fastest_ns(times_ns: Sequence[int], feed_count: int) -> float:

@@ -10,8 +10,8 @@ from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments import sessions
 from pytest_ortperf.environments.builds import Runtime, worker_environment
-from pytest_ortperf.environments.devices import gpu_for, lock_name
 from pytest_ortperf.environments.gpus import Gpus
+from pytest_ortperf.environments.sessions import gpu_for, lock_name
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal

@@ -1,12 +1,13 @@
-"""From a provider and options to the session that a worker builds."""
+"""From a provider and options to the session that a worker builds, and to the device that it runs on."""
 
 import re
 from collections.abc import Mapping
 
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, Provider
-from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.builds import Runtime, worker_environment
 from pytest_ortperf.environments.cuda_graphs import Variables, captures_a_graph
+from pytest_ortperf.environments.gpus import Gpu, Gpus
 from pytest_ortperf.worker.messages import SessionSpec
 
 # These providers take only True and False for a switch. Ids and baselines spell it 1 and 0, as for the others.
@@ -77,3 +78,17 @@ def session_spec(
         device=provider.device,
         device_id=device_id(provider, options),
     )
+
+
+def gpu_for(gpus: Gpus, provider: Provider, options: Mapping[str, str], env: Mapping[str, str | None]) -> Gpu | None:
+    """Only NVIDIA's are known. WebGPU and DirectML are taken to use one where there is one."""
+    if not provider.runs_on_a_device or provider.vendor not in ("nvidia", None):
+        return None
+    # CUDA's variables mean nothing to the others.
+    visible = gpus.visible(worker_environment("", env)) if provider.vendor else gpus.installed
+    index = device_id(provider, options)
+    return visible[index] if index < len(visible) else None
+
+
+def lock_name(provider: Provider, options: Mapping[str, str], gpu: Gpu | None) -> str:
+    return gpu.uuid.replace("/", "-") if gpu else f"{provider.name}-{device_id(provider, options)}"

@@ -196,13 +196,7 @@ class Environments:
         try:
             with contextlib.nullcontext(within) if within else package_index.folder_for_uv(self._root) as folder:
                 done = subprocess.run(
-                    [
-                        find_uv_bin(),
-                        "--quiet",
-                        *["--offline"] * self._offline,
-                        *arguments,
-                        *([*options, "--", *install] if install else []),
-                    ],
+                    [find_uv_bin(), *flags, *arguments, *([*options, "--", *install] if install else [])],
                     cwd=folder,
                     env={**_FAIL_QUICKLY, **inherited, **of_the_index, **(variables or {})},
                     stdin=subprocess.DEVNULL,

@@ -2,13 +2,21 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
-from pytest_ortperf.domain.evidence import RUNS_FOR_A_TYPICAL_ONE, Evidence, Replay, Run, summarise, typical_run
+from pytest_ortperf.domain.evidence import (
+    RUNS_FOR_A_TYPICAL_ONE,
+    Evidence,
+    ReferenceReading,
+    Replay,
+    Run,
+    summarise,
+    typical_run,
+)
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import ReferenceTimes, TypicalRun
 from pytest_ortperf.domain.units import format_change, rounded
@@ -19,10 +27,16 @@ from pytest_ortperf.judge.answers import is_settled
 from pytest_ortperf.measure.alone import Needs, run_alone
 from pytest_ortperf.measure.outputs import difference_between
 from pytest_ortperf.measure.pairs import Pair, Pairs
-from pytest_ortperf.measure.reference import References
 from pytest_ortperf.measure.sides import OutputFile, try_once
-from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.system.workers import START_TIMEOUT_S
+from pytest_ortperf.worker.messages import TimeReferences
 
+_MOST_CORES = 4
+# The least and the most time of one reading. Between these it is as long as the model's call.
+_WINDOW_MS = (0.5, 20.0)
+# From the size of a core's own cache to that of a shared one.
+_WORKING_MEBIBYTES = (1, 32)
 # Outputs up to this size are compared even if nobody asked, since that costs next to nothing.
 _OUTPUTS_COMPARED_UNASKED = 8 << 20
 # Calls of each pair that are kept for the report's chart.
@@ -37,6 +51,31 @@ _PAUSE_S = 0.3
 # false alarm in about a thousand; more than six caught no more slowdowns.
 _RECORDING_RUNS = 6
 _RECORDING_S = 6.0
+
+
+@dataclass(frozen=True)
+class References:
+    """They are shaped like the model, in the length of a call and in memory, so that noise slows them as it does it."""
+
+    window_ms: float
+    working_bytes: int
+
+    @classmethod
+    def like(cls, call_ms: float, size_bytes: int) -> "References":
+        mebibytes = max(_WORKING_MEBIBYTES[0], min(_WORKING_MEBIBYTES[1], size_bytes >> 20))
+        return cls(rounded(max(_WINDOW_MS[0], min(_WINDOW_MS[1], call_ms))), mebibytes << 20)
+
+    @classmethod
+    def as_stored(cls, stored: ReferenceTimes) -> "References":
+        return cls.like(stored.window_ms, stored.working_bytes)
+
+    def time_after(self, machine: Machine, subject: Subject, run: Run) -> ReferenceReading:
+        """On the cores that the run has just used, since each core speeds up and slows down by itself."""
+        with lease(machine.leases, subject, prefer=run.cores) as cores:
+            request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes)
+            times = machine.reference_worker(subject.runtime).ask(request, START_TIMEOUT_S)
+        delay = run.contention.delay(Metric.MIN)
+        return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6, delay)
 
 
 class Gathering:

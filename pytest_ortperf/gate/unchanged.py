@@ -12,7 +12,7 @@ from pytest_ortperf.config import options as option_names
 from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.records import CodeRecord, Record
 from pytest_ortperf.environments import hardware
-from pytest_ortperf.environments.devices import gpu_for
+from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.project import Project

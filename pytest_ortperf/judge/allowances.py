@@ -7,8 +7,7 @@ those of the base's, are the slowdowns that the branch's updates saw, however ma
 import math
 from collections.abc import Iterator
 
-from pytest_ortperf.domain.checks import Against, Check, MovedNodes, Ratio
-from pytest_ortperf.domain.evidence import OutputDifference
+from pytest_ortperf.domain.checks import Against, Check, MovedNodes, OutputDifference, Ratio
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Lineage, MachineEntry, Record
 from pytest_ortperf.domain.units import rounded

@@ -5,7 +5,7 @@ from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, n
 from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.metrics import OF_PARTS, Metric
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
-from pytest_ortperf.judge import budgets, exact, remarks, replay, stored
+from pytest_ortperf.judge import exact, remarks, replay, stored
 
 _WORST_FIRST = (
     *(Verdict.ERROR, Verdict.OVER_BUDGET, Verdict.REGRESSED, Verdict.INCOMPARABLE, Verdict.INCONCLUSIVE),
@@ -43,14 +43,14 @@ def is_settled(plan: Plan, evidence: Evidence, against: Against) -> bool:
         case Against.STORED_TIMES:
             return plan.method is not Method.STORED or stored.is_settled(plan, evidence)
         case Against.BUDGET:
-            return budgets.is_settled(plan, evidence)
+            return exact.budgets_are_settled(plan, evidence)
         case Against.CPU:
             return evidence.cpu_outputs is not None
 
 
 def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if check.against is Against.BUDGET:
-        return budgets.answer(check, plan, evidence)
+        return exact.budget(check, plan, evidence)
     if check.against is Against.CPU:
         return exact.outputs(check, evidence.cpu_outputs)
     if check.against is not Against.STORED_TIMES and plan.why_not_compared:

@@ -1,5 +1,6 @@
 """A side running by itself, with no other to disturb its caches."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Collection, Sequence
@@ -10,13 +11,13 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import OrtperfError, RunError
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, Metric
+from pytest_ortperf.domain.statistics import middle_mean
 from pytest_ortperf.environments.gpus import Gpus, Reading
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure.growth import memory_growth
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.system import host
-from pytest_ortperf.worker.messages import ReadMemory, Serve, Served
+from pytest_ortperf.worker.messages import ReadMemory, Serve, Served, TimeCalls
 
 # How long a case's first process is timed, and each further one.
 _FIRST_RUN_NS = 100_000_000
@@ -34,6 +35,12 @@ _FITS_IN_THE_CACHE_TWICE = 12e6
 _LEAST_TAIL_S = 1.0
 # Calls after a pause vary far more. So many are made, if they take no longer than this.
 _IDLE_CALLS, _IDLE_RUN_NS = 10, 1_500_000_000
+CALLS = 1000
+"""The figure is for this many calls. Fewer are made, and scaled up, if they take too long or gain too much."""
+_LONGEST_NS = 5e9
+_MOST_GAINED = 512 << 20
+_WINDOWS = 9
+_READINGS_IN_A_WINDOW = 4
 
 
 @dataclass(frozen=True)
@@ -187,3 +194,31 @@ def _gpu_figures(reading: Reading, idle: Reading | None, pid: int) -> dict[Metri
         # In a container, NVML's process ids aren't ours.
         figures[Metric.DEVICE_MEMORY] = (reading.used_bytes or 0) - idle.used_bytes
     return figures
+
+
+def memory_growth(side: Side) -> float:
+    """In bytes. No pause is made between the calls."""
+    readings, made, elapsed_ns = [(0, host.resident_bytes(side.worker.pid))], 0, 0
+    while (made < CALLS and elapsed_ns < _LONGEST_NS) or len(readings) < _WINDOWS:
+        gained = readings[-1][1] - readings[0][1]
+        if gained > _MOST_GAINED and len(readings) > 3:
+            break
+        # The first reading shows how fast it gains, and the batches then leave room for all the others.
+        affordable = min(CALLS, _LONGEST_NS * made / max(1, elapsed_ns), _MOST_GAINED * made / max(1, gained))
+        calls = side.feed_count * max(1, int(affordable / (_WINDOWS * _READINGS_IN_A_WINDOW) / side.feed_count))
+        turn = side.ask(TimeCalls(calls))
+        made, elapsed_ns = made + calls, elapsed_ns + turn.ended_ns - turn.began_ns
+        readings.append((made, host.resident_bytes(side.worker.pid)))
+    return max(1, gain_per_call(readings) * CALLS)
+
+
+def gain_per_call(readings: Sequence[tuple[int, int]]) -> float:
+    """From pairs of a number of calls and the bytes held after them.
+
+    Each window counts by its least, which leaves out garbage that awaits collection. The middle of the gains between
+    windows leaves out a buffer that grew once.
+    """
+    size = max(1, len(readings) // _WINDOWS)
+    windows = [readings[start : start + size] for start in range(0, len(readings) - size + 1, size)]
+    least = [(window[0][0], min(held for _, held in window)) for window in windows]
+    return middle_mean([(b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(least)])

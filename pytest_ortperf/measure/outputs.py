@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_ortperf.domain.checks import OutputDifference
 from pytest_ortperf.domain.elements import Array, unpack
-from pytest_ortperf.domain.evidence import OutputDifference
 from pytest_ortperf.worker import values
 
 Outputs = list[dict[str, Any]]

@@ -4,21 +4,21 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.domain.errors import DeviceFull, WorkerError
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.errors import DeviceFull, DifferentWork, RunError, WorkerError
 from pytest_ortperf.domain.evidence import PairScore, Run
 from pytest_ortperf.domain.metrics import MEMORIES, Figures, Metric
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
-from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.growth import memory_growth
-from pytest_ortperf.measure.parts import Parts, with_parts
+from pytest_ortperf.measure.alone import Needs, memory_growth
 from pytest_ortperf.measure.scores import Sample, by_label, samples_of, score, with_error
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
 from pytest_ortperf.measure.subjects import Part, Subject, lease
-from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
+from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, Pace, take_turns
 from pytest_ortperf.worker.messages import ReadMemory, Turn
 
 # Processes that start slowly go on taking turns until their score has this standard error. Below it, the bias of
@@ -33,6 +33,8 @@ _LEAST_ROUNDS_FOR_AN_ERROR = 8
 _LEAST_ROUNDS_OF_A_MODEL = 6
 # With a start this long and parts to time, the usual five pairs or more would take most of the default time.
 _COSTLY_START_S = 2.0
+# A prompt is a long call, which gets few turns. Each is cut into slices, so they agree well.
+_LEAST_ROUNDS_OF_A_PART = 3
 
 
 @dataclass(frozen=True)
@@ -224,3 +226,100 @@ def _is_small(side: Side) -> bool:
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
     return dict(zip((side.subject for side in sides), samples_of(sides, turns, figures), strict=True))
+
+
+class Parts:
+    def __init__(
+        self, old: Subject, new: Subject, gated: Collection[Metric], outputs: Mapping[Subject, OutputFile]
+    ) -> None:
+        self._old, self._new, self._outputs = old, new, outputs
+        of_the_old = {part.label: part for part in old.parts}
+        self._shared = {
+            part.label: {new: part, old: of_the_old[part.label]}
+            for part in new.parts
+            if part.metric in gated and part.label in of_the_old
+        }
+        self.failures: list[notes.PartFailed] = []
+        self.settled: Collection[Metric] = ()
+        """The parts of these metrics are no longer timed, which leaves more pairs for the others."""
+
+    @property
+    def labels(self) -> set[str]:
+        """Of those that haven't failed."""
+        return set(self._shared)
+
+    def in_turns(self, sides: Sequence[Side], pace: Pace, knows_errors: bool) -> Iterator[tuple[Part, PairScore]]:
+        """Each part, with its score. The sides start and end paused."""
+        for label, parts in list(self._shared.items()):
+            if parts[self._new].metric in self.settled:
+                continue
+            errors: dict[Subject, RunError] = {}
+            switched = []
+            for side in sides:
+                side.resume()
+                part, outputs = parts[side.subject], self._outputs.get(side.subject)
+                try:
+                    switched.append(side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None))
+                except RunError as error:
+                    errors[side.subject] = error
+                side.pause()
+            try:
+                turns = [] if errors else take_turns(switched, pace, share=1 / (1 + len(self._shared)))
+            except RunError as error:
+                errors = _each_to_its_end(sides, parts, error)
+            if errors:
+                self._drop(label, errors)
+                continue
+            samples = dict(zip((side.subject for side in sides), samples_of(switched, turns, {}), strict=True))
+            found = score(samples[self._old], samples[self._new], new_began=sides[0].subject is self._new)
+            is_known = knows_errors and len(turns[0]) >= _LEAST_ROUNDS_OF_A_PART
+            yield parts[self._new], with_error(found, len(turns[0])) if is_known else found
+
+    def from_runs(self, runs: Mapping[Subject, Run]) -> Iterator[tuple[Part, PairScore]]:
+        """The same, for sides that ran alone."""
+        for label, parts in list(self._shared.items()):
+            errors = {
+                subject: note.error
+                for subject, run in runs.items()
+                for note in run.notes
+                if isinstance(note, notes.PartFailed) and note.label == label
+            }
+            if errors:
+                self._drop(label, errors)
+            else:
+                old_ms, new_ms = (runs[subject].parts_ms[label] for subject in (self._old, self._new))
+                yield parts[self._new], PairScore({Metric.MEDIAN: math.log(new_ms / old_ms)}, new_ms=new_ms)
+
+    def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
+        if self._old not in errors:
+            raise DifferentWork(f"the old model runs on {label}, and the new one doesn't ({errors[self._new]})")
+        del self._shared[label]
+        is_only_the_old = self._new not in errors
+        self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
+
+
+def _each_to_its_end(sides: Sequence[Side], parts: Mapping[Subject, Part], first: RunError) -> dict[Subject, RunError]:
+    """The error of each side that fails. One has failed at a later step, which the other may not have reached."""
+    errors: dict[Subject, RunError] = {}
+    for side in sides:
+        side.worker.resume()
+        try:
+            if side.subject is first.subject:
+                errors[side.subject] = first
+            else:
+                side.on(parts[side.subject]).run(parts[side.subject].calls)
+        except RunError as error:
+            errors[side.subject] = error
+        side.pause()
+    return errors
+
+
+def with_parts(usual: PairScore, parts: Iterator[tuple[Part, PairScore]]) -> PairScore:
+    feeds = dict(usual.feeds)
+    decoding: dict[Metric, PairScore] = {}
+    for part, found in parts:
+        if part.metric is Metric.FEED:
+            feeds[part.label] = found
+        else:
+            decoding[part.metric] = found
+    return usual._replace(feeds=feeds, decoding=decoding)

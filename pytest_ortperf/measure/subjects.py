@@ -5,15 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments.builds import Runtime
-from pytest_ortperf.environments.devices import lock_name
 from pytest_ortperf.environments.gpus import Gpu
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.environments.sessions import lock_name
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Worker
@@ -106,6 +107,10 @@ class Subject(ABC):
     def tuned(self, runtime: Runtime, provider: Provider, threads: int | None, options: Mapping[str, str]) -> Self:
         """As one of the tuner's candidates. `options` go on top of its own."""
         return replace(self, runtime=runtime, provider=provider, threads=threads, options={**self.options, **options})
+
+    def profiled(self, prefix: Path, for_times: bool) -> Self:
+        """With onnxruntime's profiler writing to a file whose name starts so. Code has its own way to be traced."""
+        raise NotImplementedError
 
     def reseeded(self) -> Self:
         """With other random numbers inside it, and the same inputs."""

@@ -1,4 +1,4 @@
-"""Our flags on the command line."""
+"""Our flags and markers, and how pytest was started."""
 
 import itertools
 import os
@@ -10,6 +10,20 @@ import pytest
 from pytest_ortperf.config.flags import FLAGS
 
 SIDE_PLUGIN = "ortperf-side"
+CASE_FIXTURE = "_ortperf_case"
+MARKERS = {
+    "ort_model": "(*paths): the model, relative to the project root; several are an axis",
+    "ort_code": ": gate this pytest-benchmark test, with all the code that it runs",
+    "ort_eps": '(*providers): execution providers, each a name or (name, {"option": value})',
+    "ort_threads": '(*counts): intra-op threads: numbers, "max" or "default"',
+    "ort_env": "(**variables): environment variables; a list is an axis, and None is unset",
+    "ort_options": "(**options): session options; a list is an axis",
+    "ort_dims": "(**sizes): free dimensions; a list is an axis",
+    "ort_gate": '(tolerance="5%", budget={"p99": "20ms"}, ...): how the case is judged',
+    "ortperf": ": set on every test that uses an ortperf fixture or gates code, for -m",
+}
+IMPORT_PATHS = pytest.StashKey[list[str]]()
+"""Where Python looked for modules before pytest imported any of the user's."""
 BEGAN_NS = pytest.StashKey[int]()
 """When pytest began to import the user's code, by the calendar."""
 _TAKING_VALUES = {f"--ort-{name}" for name, (metavar, _, _) in FLAGS.items() if metavar}

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import pytest
 
 from pytest_ortperf.plugin import arguments
+from pytest_ortperf.plugin.arguments import IMPORT_PATHS
 from pytest_ortperf.plugin.collection import IDENTITY
-from pytest_ortperf.plugin.hooks import IMPORT_PATHS
 from pytest_ortperf.plugin.sources import body_digest
 from pytest_ortperf.targets.code.runs import CodeTest, Ending, Invocation
 

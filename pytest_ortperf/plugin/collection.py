@@ -6,11 +6,11 @@ import os
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Callable, Generator, Sequence
 from collections.abc import Collection as Names
-from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -22,11 +22,9 @@ from pytest_ortperf.config.outputs import check_not_read
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.domain.text import inert, inert_line
 from pytest_ortperf.plugin import arguments
-from pytest_ortperf.plugin.hooks import CASE_FIXTURE, MARKERS
+from pytest_ortperf.plugin.arguments import CASE_FIXTURE, MARKERS
 from pytest_ortperf.plugin.relevance import Relevance
-
-if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import PluginState
+from pytest_ortperf.plugin.state import PluginState
 
 _MODEL_FIXTURES = {"ort_case", "ort_inputs", "ort_session"}
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
@@ -42,6 +40,8 @@ class Identity:
 
 
 IDENTITY = pytest.StashKey[Identity]()
+Gate = Callable[[pytest.Item], object]
+"""Measures and judges an item's case."""
 
 
 class _Parameter(str):
@@ -53,15 +53,15 @@ class _Parameter(str):
 class ModelItem(pytest.Item):
     """A case that needs no test file."""
 
-    def __init__(self, *, state: "PluginState", identity: Identity, **keywords: Any) -> None:
+    def __init__(self, *, gate: Gate, identity: Identity, **keywords: Any) -> None:
         super().__init__(nodeid=inert_line(identity.id), **keywords)
-        self._state = state
+        self._gate = gate
         self.stash[IDENTITY] = identity
         self.fixturenames: list[str] = []
         self.add_marker("ortperf")
 
     def runtest(self) -> None:
-        self._state.execution.gate(self)
+        self._gate(self)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         # Where this ends the id, pytest takes it for a dotted name, and prints a.onnx as a::onnx.
@@ -84,8 +84,8 @@ def sets_limits(mark: pytest.Mark) -> bool:
 
 
 class Collection:
-    def __init__(self, state: "PluginState") -> None:
-        self._state = state
+    def __init__(self, state: PluginState, gate: Gate) -> None:
+        self._state, self._gate = state, gate
         self._config = state.config
         self._problems: list[str] = []
         self._code_tests: set[pytest.Item] = set()
@@ -151,7 +151,7 @@ class Collection:
                 session,
                 name=inert_line(case_id),
                 path=path,
-                state=self._state,
+                gate=self._gate,
                 identity=Identity(case_id, model.name, case),
             )
             for case_id, case in zip(ids, cases, strict=True)

@@ -3,31 +3,35 @@
 import dataclasses
 import functools
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 from msgspec.structs import replace
 
+from pytest_ortperf.config.settings import REPORTS, Settings
 from pytest_ortperf.domain.documents import Document, to_json
 from pytest_ortperf.domain.errors import Absent, OrtperfError, TooFewCores
 from pytest_ortperf.domain.results import CaseResult
-from pytest_ortperf.domain.text import inert
+from pytest_ortperf.domain.text import inert, shell_command
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
-from pytest_ortperf.plugin import commands
-from pytest_ortperf.plugin.collection import IDENTITY, is_gated
+from pytest_ortperf.plugin import arguments
+from pytest_ortperf.plugin.arguments import CASE_FIXTURE
+from pytest_ortperf.plugin.collection import IDENTITY, ModelItem, is_gated
 from pytest_ortperf.plugin.faults import Fault, fault_of
-from pytest_ortperf.plugin.hooks import CASE_FIXTURE
 from pytest_ortperf.plugin.sources import digest_of_test
+from pytest_ortperf.plugin.state import PluginState
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job
-    from pytest_ortperf.plugin.state import PluginState
     from pytest_ortperf.report.messages import Commands
     from pytest_ortperf.targets.code.runs import Ending
 
 _STDOUT = 1
 # Enough for pytest-benchmark's quartiles, without making a large run's reports heavy.
 _SAMPLES_KEPT = 400
+_NOT_IN_A_RERUN = ("update", "case", "report-only", *REPORTS)
+_TAKING_PATHS = ("model", "against", "inputs", "baselines", "store")
 
 
 class SentResult(Document, frozen=True):
@@ -65,7 +69,7 @@ _ENDING: "pytest.StashKey[Ending]" = pytest.StashKey()
 
 
 class Execution:
-    def __init__(self, state: "PluginState") -> None:
+    def __init__(self, state: PluginState) -> None:
         self._state = state
 
     def job(self, item: pytest.Item) -> "Job":
@@ -75,7 +79,7 @@ class Execution:
         return Job(id=identity.id, owner=identity.owner, case=identity.case, test_digest=digest_of_test(item))
 
     def admit(self, item: pytest.Item) -> None:
-        from pytest_ortperf.gate.admission import admit
+        from pytest_ortperf.gate.opening import admit
 
         identity = item.stash[IDENTITY]
         try:
@@ -87,7 +91,7 @@ class Execution:
         from pytest_ortperf.report.messages import Commands
 
         config, settings = self._state.config, self._state.settings
-        return Commands(commands.rerun(item, settings), commands.accept_report(config, settings))
+        return Commands(rerun(item, settings), accept_report(config, settings))
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""
@@ -102,12 +106,11 @@ class Execution:
         try:
             self.admit(item)
             if state.settings.changed and is_unchanged(state.project, job):
-                sent = SentResult(entries.unchanged(job, commands.rerun(item, state.settings)))
+                sent = SentResult(entries.unchanged(job, rerun(item, state.settings)))
             else:
                 sent, outputs = self._measure(item, job)
         except OrtperfError as error:
-            rerun = commands.rerun(item, state.settings)
-            sent = SentResult(entries.not_measured(job, rerun, _as_the_tests_own(item, error)))
+            sent = SentResult(entries.not_measured(job, rerun(item, state.settings), _as_the_tests_own(item, error)))
         finally:
             state.progress.show("")
         _conclude(item, sent)
@@ -150,7 +153,7 @@ class Execution:
         job = self.job(item)
         is_required = job.case.provider in self._state.settings.require_eps
         return SentResult(
-            not_measured(job, commands.rerun(item, self._state.settings), error),
+            not_measured(job, rerun(item, self._state.settings), error),
             lacks_required_cores=is_required and isinstance(error, TooFewCores),
         )
 
@@ -282,3 +285,39 @@ def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:
     report.ortperf = to_json(sent)
     if RESULT in item.stash:
         del item.stash[RESULT]
+
+
+def rerun(item: pytest.Item, settings: Settings) -> str:
+    """Runs this item's case, and no other."""
+    flags = [_portable(flag, settings) for flag in arguments.typed_flags(item.config, _NOT_IN_A_RERUN)]
+    only_this = f"--ort-case={item.stash[IDENTITY].id}"
+    if isinstance(item, ModelItem):
+        return shell_command(["pytest", *(flag for flag in flags if flag != "--ort-code"), only_this])
+    test = f"{_typed_path(item.path, settings)}::{item.nodeid.partition('::')[2]}"
+    # A model that a flag names has cases of its own, besides the tests that take it.
+    return shell_command(["pytest", test, *flags, *([only_this] if settings.flag_axes.models else [])])
+
+
+def accept_report(config: pytest.Config, settings: Settings) -> str | None:
+    """Records what this very run measured. None if the run writes no JSON report."""
+    if (report := settings.reports.get("json")) is None:
+        return None
+    given = arguments.given_flags(config)
+    places = [_portable(f"--{name}={given[name]}", settings) for name in ("baselines", "store") if name in given]
+    return shell_command(["ortperf", "baselines", "accept", _typed_path(report, settings), *places])
+
+
+def _portable(flag: str, settings: Settings) -> str:
+    """With a path inside the working folder made relative, so that the command works in another clone."""
+    name, _, value = flag.partition("=")
+    is_a_path = name.removeprefix("--").removeprefix("ort-") in _TAKING_PATHS and Path(value).is_absolute()
+    return (
+        f"{name}={_typed_path(Path(value), settings)}"
+        if is_a_path and Path(value).is_relative_to(settings.working_folder)
+        else flag
+    )
+
+
+def _typed_path(path: Path, settings: Settings) -> str:
+    here = settings.working_folder
+    return path.relative_to(here).as_posix() if path.is_relative_to(here) else str(path)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -22,10 +22,8 @@ from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.gate.opening import open_model
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.plugin.collection import IDENTITY
-
-if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import PluginState
-
+from pytest_ortperf.plugin.execution import Execution
+from pytest_ortperf.plugin.state import PluginState
 
 Result = make_dataclass(
     "Result",
@@ -49,14 +47,14 @@ class CaseValues:
 
 
 class Fixtures:
-    def __init__(self, state: "PluginState", item: pytest.Item) -> None:
-        self._state, self._item = state, item
+    def __init__(self, state: PluginState, execution: Execution, item: pytest.Item) -> None:
+        self._state, self._execution, self._item = state, execution, item
         self._identity = item.stash[IDENTITY]
         self._case = self._identity.case
         self._called = False
         if "ortperf" not in getattr(item, "fixturenames", ()):
             with self._failing():
-                state.execution.admit(item)
+                execution.admit(item)
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -89,8 +87,8 @@ class Fixtures:
                 except OrtperfError as error:
                     problem = error
                 if problem:
-                    self._state.execution.fail(self._item, problem)
-                result, outputs = self._state.execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
+                    self._execution.fail(self._item, problem)
+                result, outputs = self._execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
             return Result(**to_json(result), outputs=outputs)
 
         return ortperf
@@ -140,7 +138,7 @@ class Fixtures:
     def inputs(self) -> dict[str, Any]:
         with (
             self._failing(),
-            open_model(self._state.project, self._state.execution.job(self._item)) as (target, _, _),
+            open_model(self._state.project, self._execution.job(self._item)) as (target, _, _),
         ):
             feed = target.runnable_feeds()[0]
         if "ort_session" not in getattr(self._item, "fixturenames", ()):
@@ -170,7 +168,7 @@ class Fixtures:
                         f"ort_session lives in pytest's own process, which can't be the runtime {case.runtime}. "
                         "Use ortperf and its result's outputs, or run pytest in that environment."
                     )
-                with open_model(project, self._state.execution.job(self._item)) as (target, _, _):
+                with open_model(project, self._execution.job(self._item)) as (target, _, _):
                     spec = session_spec(runtime, case.provider, case.options, thread_count(case.threads))
                 from pytest_ortperf.worker import sessions
 

@@ -4,33 +4,34 @@ import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
 from pytest_ortperf.config import project
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.plugin import arguments
+from pytest_ortperf.plugin.arguments import CASE_FIXTURE, IMPORT_PATHS, MARKERS
 
 if TYPE_CHECKING:
+    from pytest_ortperf.plugin.collection import Collection
+    from pytest_ortperf.plugin.execution import Execution
     from pytest_ortperf.plugin.fixtures import CaseValues
+    from pytest_ortperf.plugin.results import Results
     from pytest_ortperf.plugin.state import PluginState
 
-CASE_FIXTURE = "_ortperf_case"
-MARKERS = {
-    "ort_model": "(*paths): the model, relative to the project root; several are an axis",
-    "ort_code": ": gate this pytest-benchmark test, with all the code that it runs",
-    "ort_eps": '(*providers): execution providers, each a name or (name, {"option": value})',
-    "ort_threads": '(*counts): intra-op threads: numbers, "max" or "default"',
-    "ort_env": "(**variables): environment variables; a list is an axis, and None is unset",
-    "ort_options": "(**options): session options; a list is an axis",
-    "ort_dims": "(**sizes): free dimensions; a list is an axis",
-    "ort_gate": '(tolerance="5%", budget={"p99": "20ms"}, ...): how the case is judged',
-    "ortperf": ": set on every test that uses an ortperf fixture or gates code, for -m",
-}
-IMPORT_PATHS = pytest.StashKey[list[str]]()
-"""Where Python looked for modules before pytest imported any of the user's."""
-_STATE = pytest.StashKey["PluginState"]()
+
+class _Parts(NamedTuple):
+    """They are made when a run first needs the plugin."""
+
+    state: "PluginState"
+    collection: "Collection"
+    execution: "Execution"
+    results: "Results | None"
+    """Only the controller gathers results, since only it writes files."""
+
+
+_PARTS = pytest.StashKey[_Parts]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -87,7 +88,7 @@ def pytest_configure(config: pytest.Config) -> None:
         project.find_root(config.invocation_params.dir)
     )
     if is_wanted and not config.option.help:
-        active_state(config)
+        _active(config)
     elif getattr(config.option, "dist", "no") != "no":
         config.pluginmanager.register(_Listener(config))
 
@@ -113,27 +114,34 @@ class _Listener:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "ortperf") and (results := active_state(self._config).results):
+        if hasattr(report, "ortperf") and (results := _active(self._config).results):
             results.pytest_runtest_logreport(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if "ortperf" in getattr(node, "workeroutput", {}) and (results := active_state(self._config).results):
+        if "ortperf" in getattr(node, "workeroutput", {}) and (results := _active(self._config).results):
             results.pytest_testnodedown(node)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         has_baselines = (project.find_root(self._config.invocation_params.dir) / "baselines").is_dir()
-        if has_baselines and arguments.is_remote(node) and (results := active_state(self._config).results):
+        if has_baselines and arguments.is_remote(node) and (results := _active(self._config).results):
             results.pytest_configure_node(node)
 
 
-def active_state(config: pytest.Config) -> "PluginState":
-    if _STATE not in config.stash:
+def _active(config: pytest.Config) -> _Parts:
+    if _PARTS not in config.stash:
+        from pytest_ortperf.plugin.collection import Collection
+        from pytest_ortperf.plugin.execution import Execution
+        from pytest_ortperf.plugin.results import Results
         from pytest_ortperf.plugin.state import PluginState
 
-        config.stash[_STATE] = PluginState(config)
-    return config.stash[_STATE]
+        execution = Execution(state := PluginState(config))
+        results = None if state.is_xdist_worker or arguments.is_a_side(config) else Results(state)
+        parts = config.stash[_PARTS] = _Parts(state, Collection(state, execution.gate), execution, results)
+        for part in filter(None, (parts.collection, execution, results)):
+            config.pluginmanager.register(part)
+    return config.stash[_PARTS]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -142,26 +150,26 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, No
     config, definition = metafunc.config, metafunc.definition
     is_code = _gates_code(definition, metafunc.fixturenames)
     if is_code or CASE_FIXTURE in metafunc.fixturenames:
-        active_state(config).collection.parametrize(metafunc, is_code)
+        _active(config).collection.parametrize(metafunc, is_code)
     elif arguments.is_a_side(config):
         return
     elif any(mark.name in MARKERS and mark.name != "ortperf" for mark in definition.own_markers):
-        active_state(config).collection.refuse_idle_markers(metafunc)
+        _active(config).collection.refuse_idle_markers(metafunc)
     elif definition.get_closest_marker("ort_gate"):
-        active_state(config)  # which says so if no test applies it
+        _active(config)  # which says so if no test applies it
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     """A unittest method is never parametrized, so this is the first that we see of it."""
     if _gates_code(item, getattr(item, "fixturenames", ())):
-        active_state(item.config).collection.add_code_test(item)
+        _active(item.config).collection.add_code_test(item)
 
 
 def _gates_code(node: pytest.Item, fixtures: Sequence[str]) -> bool:
     if "benchmark" not in fixtures or "ortperf" in fixtures or arguments.is_a_side(node.config):
         return False
-    state = node.config.stash.get(_STATE, None)
-    return bool(node.get_closest_marker("ort_code") or (state and state.settings.code))
+    parts = node.config.stash.get(_PARTS, None)
+    return bool(node.get_closest_marker("ort_code") or (parts and parts.state.settings.code))
 
 
 @pytest.fixture(name=CASE_FIXTURE)
@@ -171,7 +179,8 @@ def case_fixture(request: pytest.FixtureRequest) -> Any:
         pytest.fail("The ortperf fixtures must be arguments of a pytest test function, to be parametrized.", False)
     from pytest_ortperf.plugin.fixtures import Fixtures
 
-    return Fixtures(active_state(request.config), request.node)
+    parts = _active(request.config)
+    return Fixtures(parts.state, parts.execution, request.node)
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 from msgspec.structs import replace
@@ -18,20 +18,18 @@ from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import Report, Weakening
 from pytest_ortperf.domain.text import counted, inert, shell_command
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
-from pytest_ortperf.plugin import arguments, benchmark_bridge, commands, pytest_output
+from pytest_ortperf.plugin import arguments, benchmark_bridge, execution
 from pytest_ortperf.plugin.execution import SentResult
+from pytest_ortperf.plugin.state import PluginState, as_usage_error
 from pytest_ortperf.report import document, github, markdown, phrases, terminal
 from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.report.writers import write_report
 from pytest_ortperf.store.unused import unused_records
 from pytest_ortperf.system import ci
 
-if TYPE_CHECKING:
-    from pytest_ortperf.plugin.state import PluginState
-
 
 class Results:
-    def __init__(self, state: "PluginState") -> None:
+    def __init__(self, state: PluginState) -> None:
         self._state = state
         self._results: dict[tuple[str, str | None], SentResult] = {}
         """By id and worker. Of a test that a plugin runs again, the last run counts."""
@@ -51,8 +49,6 @@ class Results:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        from pytest_ortperf.plugin.state import as_usage_error
-
         is_remote = arguments.is_remote(node)
         self._has_remote_workers |= is_remote
         # A local worker can find the base for itself, and refuses only if one of its tests needs it.
@@ -68,7 +64,7 @@ class Results:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if reporter := self._state.config.pluginmanager.get_plugin("terminalreporter"):
-            pytest_output.start_line_of_a_hub_model(reporter, nodeid)
+            start_line_of_a_hub_model(reporter, nodeid)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
@@ -183,7 +179,7 @@ class Results:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
-        pytest_output.shorten_failures(terminalreporter, self._failed_tests)
+        shorten_failures(terminalreporter, self._failed_tests)
         yield  # after pytest-benchmark's table
         if self._refusals:
             terminalreporter.write_line(inert(f"ERROR: {self._refusals[0]}"), red=True)
@@ -203,7 +199,7 @@ class Results:
 
     def _messages_printed(self, terminalreporter: Any) -> set[str]:
         """The ids of the cases whose messages pytest has printed as failures."""
-        if not pytest_output.prints_failures(terminalreporter):
+        if not prints_failures(terminalreporter):
             return set()
         return {sent.case.id for sent in self._received if sent.is_failed_by_the_gate}
 
@@ -218,9 +214,32 @@ class Results:
         remedies = [sent.remedy for sent in self._received if sent.remedy in (Remedy.UPDATE, Remedy.ACCEPT_THIS_RUN)]
         if len(remedies) < 2:
             return line
-        if self._state.project.in_ci and (command := commands.accept_report(config, settings)):
+        if self._state.project.in_ci and (command := execution.accept_report(config, settings)):
             return f"{line} To accept all, with this job's report: {command}"
         if Remedy.ACCEPT_THIS_RUN in remedies:  # which an update on another machine can't do
             return line
         words = ["pytest", *arguments.joined(config.invocation_params.args), "--ort-update"]
         return f"{line} To accept all: {shell_command(words)}"
+
+
+def start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
+    """pytest takes an id for a path, and would print hf://owner as hf:/owner."""
+    if "://" not in nodeid or "::" in nodeid or reporter.showlongtestinfo or not reporter.showfspath:
+        return
+    reporter.write_ensure_prefix(f"{nodeid} ")
+    reporter.currentfspath = reporter.config.rootpath / nodeid
+
+
+def prints_failures(reporter: Any) -> bool:
+    return reporter.config.option.tbstyle not in ("no", "line") and not reporter.no_summary
+
+
+def shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
+    """In CI, pytest's list of failed tests would repeat each whole message. `verdicts` is by node id.
+
+    This is for the summary alone. JUnit and other plugins have had the reports by then.
+    """
+    for report in reporter.stats.get("failed", ()):
+        crash = getattr(report.longrepr, "reprcrash", None)
+        if crash and report.when == "call" and report.nodeid in verdicts:
+            crash.message = f"{verdicts[report.nodeid]} (details {'above' if prints_failures(reporter) else 'below'})"

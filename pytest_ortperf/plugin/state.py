@@ -33,10 +33,6 @@ def as_usage_error() -> Iterator[None]:
 
 class PluginState:
     def __init__(self, config: pytest.Config) -> None:
-        from pytest_ortperf.plugin.collection import Collection
-        from pytest_ortperf.plugin.execution import Execution
-        from pytest_ortperf.plugin.results import Results
-
         self.config = config
         self.is_xdist_worker = hasattr(config, "workerinput")
         with as_usage_error():
@@ -49,12 +45,6 @@ class PluginState:
         self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn)
         config.add_cleanup(self.machine.close)
         config.add_cleanup(self.progress.close)
-        self.collection = Collection(self)
-        self.execution = Execution(self)
-        self.results = None if self.is_xdist_worker or arguments.is_a_side(config) else Results(self)
-        """Only the controller gathers results, since only it writes files."""
-        for part in filter(None, (self.collection, self.execution, self.results)):
-            config.pluginmanager.register(part)
         if self.settings.flag_axes.models or "--ort-code" in arguments.typed_flags(config):
             self.warm()
 

@@ -7,7 +7,7 @@ from pytest_ortperf.domain.errors import Absent, OrtperfError
 from pytest_ortperf.domain.results import CaseResult, CheckResult
 from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.gate.limits import list_checks
+from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.store import baselines
 
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from pytest_ortperf.domain import checks, errors
 from pytest_ortperf.domain.changes import Change, OptionChanged, WorkloadChanged, changes_the_work
-from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, State
-from pytest_ortperf.domain.evidence import OutputDifference
+from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDifference, Ratio, State
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, Metric
 from pytest_ortperf.domain.notes import ContextChanged
 from pytest_ortperf.domain.units import format_change, format_fraction, rounded

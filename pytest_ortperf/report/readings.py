@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, Ratio, State
-from pytest_ortperf.domain.evidence import OutputDifference, best_of
+from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDifference, Ratio, State
+from pytest_ortperf.domain.evidence import best_of
 from pytest_ortperf.domain.metrics import LEAST_MEMORY, MEMORIES, Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
 from pytest_ortperf.domain.units import rounded

@@ -1,16 +1,24 @@
-"""Machine-wide leases on cores and devices, so that no two timings share one."""
+"""Machine-wide leases on cores and devices, so that no two timings share hardware."""
 
 import contextlib
+import functools
 import itertools
 import math
+import os
 import random
+import re
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.system import files, host, topology
+from pytest_ortperf.system import files, host
+from pytest_ortperf.worker.host import read
 
+# Cores of one kind differ a little in their top speed, and other kinds by more than this.
+_SAME_KIND = 0.85
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
@@ -19,6 +27,72 @@ _POLL_S = 0.004
 # Another case usually holds its cores for a second or two, which is no news.
 _QUIET_WAIT_S = 5.0
 _WARN_EVERY_S = 60.0
+
+
+class Core(NamedTuple):
+    physical: int
+    """The same for the hardware threads of one core."""
+    node: int = 0
+    """Memory on another NUMA node is slower to reach."""
+    capacity: float = 1.0
+    """Its speed, in any unit that the machine's cores share."""
+
+
+def _numbers(listed: str) -> list[int]:
+    """From a list such as 0-3,8."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", listed)
+    return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
+
+
+def read_cores(numbers: Sequence[int], root: Path = Path("/")) -> dict[int, Core]:
+    """As Linux describes them. What it doesn't say counts as alike."""
+    devices = root / "sys/devices"
+    nodes = {
+        number: int(folder.name.removeprefix("node"))
+        for folder in devices.glob("system/node/node[0-9]*")
+        for number in _numbers(read(folder / "cpulist"))
+    }
+    efficient = _numbers(read(devices / "cpu_atom/cpus"))  # Intel's, whose capacity older kernels don't give
+    cores = {}
+    for number in numbers:
+        folder = devices / f"system/cpu/cpu{number}"
+        capacity = int(read(folder / "cpu_capacity") or 1) * (0.5 if number in efficient else 1)
+        siblings = _numbers(read(folder / "topology/thread_siblings_list"))
+        cores[number] = Core(min(siblings, default=number), nodes.get(number, 0), capacity)
+    return cores
+
+
+@functools.cache
+def cores_of(numbers: tuple[int, ...]) -> dict[int, Core]:
+    if sys.platform != "win32":
+        return read_cores(numbers)
+    import psutil
+
+    # Windows numbers a core's hardware threads side by side, and puts the cores that have two first.
+    doubled = (os.cpu_count() or 1) - (psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+    return {
+        number: Core(number - number % 2) if number < 2 * doubled else Core(number, capacity=0.5) for number in numbers
+    }
+
+
+def pools(cores: Mapping[int, Core], count: int) -> list[list[int]]:
+    """The sets that `count` cores may be taken from, the best first. All must come from one set.
+
+    They are whole cores of the fastest kind, on one node. Where there are too few such, the rest follow by merit.
+    """
+    fastest = max(core.capacity for core in cores.values())
+    first_threads = {core.physical: number for number, core in sorted(cores.items(), reverse=True)}.values()
+
+    def demerits(number: int) -> tuple[bool, bool]:
+        return number not in first_threads, cores[number].capacity < fastest * _SAME_KIND
+
+    by_node: dict[int, list[int]] = {}
+    for number in sorted(cores):
+        if not any(demerits(number)):
+            by_node.setdefault(cores[number].node, []).append(number)
+    if enough := [pool for pool in by_node.values() if len(pool) >= count]:
+        return sorted(enough, key=len, reverse=True)
+    return [sorted(cores, key=lambda number: (*demerits(number), cores[number].node, number))[:count]]
 
 
 class Leases:
@@ -35,9 +109,9 @@ class Leases:
         """Wait for `count` cores, and the device if there is one. `prefer` goes back to an earlier lease's cores."""
         allowed = host.allowed_cores()
         count = min(count, len(allowed))
-        pools = [self._in_order(pool, count) for pool in topology.pools(topology.cores_of(tuple(allowed)), count)]
+        choices = [self._in_order(pool, count) for pool in pools(cores_of(tuple(allowed)), count)]
         if prefer:
-            pools.insert(0, list(prefer))
+            choices.insert(0, list(prefer))
         self._granted += not prefer
         began = time.monotonic()
         with contextlib.ExitStack() as held:
@@ -47,7 +121,9 @@ class Leases:
                 # One run at a time gathers cores: wide cases don't starve, and none deadlock.
                 while not self._take("queue", queue):
                     self._wait(began)
-                while not (taken := next(filter(None, (self._take_cores(pool, count, held) for pool in pools)), None)):
+                while not (
+                    taken := next(filter(None, (self._take_cores(pool, count, held) for pool in choices)), None)
+                ):
                     self._wait(began)
             self.waited_s += time.monotonic() - began
             yield taken

@@ -12,8 +12,8 @@ from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
 from pytest_ortperf.domain.statistics import middle_mean, quantile
 from pytest_ortperf.domain.units import format_fraction
-from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.measure import alone, outputs
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs

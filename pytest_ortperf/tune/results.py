@@ -16,7 +16,7 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs, run_alone
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import host
-from pytest_ortperf.targets.model.operators.profiles import take_profiles
+from pytest_ortperf.targets.model.profiles import take_profiles
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.tune import code
 from pytest_ortperf.tune.search import Tuning

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import time
+from types import CodeType
 from typing import Any, Callable
 
 from . import callers, contention, host, messages
+from .messages import Frame
 
 _clock = time.perf_counter_ns
 # Reading the clock takes about 50 ns. Calls shorter than this are timed in batches of this length, to hide that.
 _LEAST_TIMED_NS = 10_000
 # Other threads count as idle if they used less than this share of the calling thread's time.
 _IDLE_SHARE = 0.02
+# A sample costs some tens of microseconds.
+_INTERVAL_S = 0.0003
+# Below this depth, time counts for the function that was reached.
+_DEEPEST = 60
 
 
 class Calls:
@@ -68,10 +74,9 @@ class Calls:
 
     def profile(self, request: messages.ProfileCalls) -> messages.Stacks:
         __tracebackhide__ = True
-        from . import stacks
 
         self._idle_ns = request.idle_ns
-        return messages.Stacks(stacks.sampled(lambda: self._times(request.calls, 1), self._timed.__code__))
+        return messages.Stacks(sampled(lambda: self._times(request.calls, 1), self._timed.__code__))
 
     def time(self, request: messages.TimeCalls) -> messages.Turn:
         __tracebackhide__ = True
@@ -134,3 +139,29 @@ def _save(result: Any, path: str) -> None:
 
     if add("result", result):
         values.save(path, [arrays])
+
+
+def sampled(work: Callable[[], object], outermost: CodeType) -> list[tuple[list[Frame], float]]:
+    """The stacks below the function `outermost`, each with the seconds spent in its last function itself."""
+    from pyinstrument import Profiler
+
+    profiler = Profiler(interval=_INTERVAL_S, async_mode="disabled")
+    profiler.start()
+    try:
+        work()
+    finally:
+        root = profiler.stop().root_frame(trim_stem=False)
+    found = []
+    waiting: list[tuple[Any, list[Frame] | None]] = [(root, None)] if root else []
+    while waiting:
+        frame, stack = waiting.pop()
+        if stack is not None:
+            name = f"{frame.class_name}.{frame.function}" if frame.class_name else frame.function
+            stack = [*stack, (name, frame.file_path or "", frame.line_no or 0)]
+        elif (frame.function, frame.file_path) == (outermost.co_name, outermost.co_filename):
+            stack = []
+        is_deepest = stack is not None and len(stack) >= _DEEPEST
+        if stack is not None and (seconds := frame.time if is_deepest else frame.total_self_time) > 1e-9:
+            found.append((stack, seconds))
+        waiting += [(child, stack) for child in frame.children if not (child.is_synthetic or is_deepest)]
+    return found

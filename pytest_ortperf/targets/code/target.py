@@ -21,7 +21,7 @@ from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import FeedShapes, MachineClass, Record, WorkloadRecord
 from pytest_ortperf.environments import advice, hardware
-from pytest_ortperf.environments.devices import gpu_for
+from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.sides import try_once

@@ -13,8 +13,7 @@ from pytest_ortperf.environments.builds import worker_environment
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection, Subject
 from pytest_ortperf.system.workers import Launcher, Refusal, Worker
-from pytest_ortperf.targets.model.operators.placement import placement_of
-from pytest_ortperf.targets.model.operators.profiles import take_profiles
+from pytest_ortperf.targets.model.profiles import placement_of, take_profiles
 from pytest_ortperf.worker import values
 from pytest_ortperf.worker.messages import Feedback, Load, SessionSpec, Unload
 

@@ -29,8 +29,8 @@ from pytest_ortperf.domain.records import Record, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.environments import advice, cuda_graphs, hardware
 from pytest_ortperf.environments.builds import Runtime
-from pytest_ortperf.environments.devices import gpu_for
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject, thread_count
 from pytest_ortperf.targets import recipes
@@ -38,7 +38,7 @@ from pytest_ortperf.targets.model import branches
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.inputs import feeding, recorded, workloads
+from pytest_ortperf.targets.model.inputs import feeding, workloads
 from pytest_ortperf.targets.model.inputs.decoding import decoder_in
 from pytest_ortperf.targets.model.inputs.workloads import Workload
 from pytest_ortperf.targets.model.operators.explain import explain
@@ -185,10 +185,10 @@ class ModelTarget:
             return True
         if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
             try:
-                return recorded.is_as_recorded(self._work_for_the_old_model, workload)
+                return feeding.is_as_recorded(self._work_for_the_old_model, workload)
             except DifferentWork:
                 return False
-        return recorded.is_as_recorded(self.workload, workload)
+        return feeding.is_as_recorded(self.workload, workload)
 
     @functools.cached_property
     def _work_for_the_old_model(self) -> Workload:
@@ -207,7 +207,7 @@ class ModelTarget:
         todays_work, runtime = self._work_for_the_old_model, self._old_runtime(old)
         changes, options = changes_between(old, self.recipe), recipes.old_side_options(self.case, old)
         is_recorded_work = old.workload is self.recipe.workload
-        as_recorded = todays_work if is_recorded_work else recorded.rebuilt(old.workload, model.graph, todays_work)
+        as_recorded = todays_work if is_recorded_work else feeding.rebuilt(old.workload, model.graph, todays_work)
         base = replace(self.subject, runtime=runtime, model=model.files.path, env=env)
         subjects = {Against.OLD_SIDE: self._old_subject(base, model, as_recorded, options, Against.OLD_SIDE)}
         if any(map(changes_the_work, changes)) and not all(map(changes_the_work, changes)):

@@ -1,5 +1,6 @@
 """Inputs that the user has: files and arrays, checked against the model. Nothing is unpickled."""
 
+import io
 import os
 import re
 import zipfile
@@ -12,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from pytest_ortperf.config.project import absolute
-from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array
+from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array, unpack
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import read_json
 from pytest_ortperf.targets.model.files import head_of
 from pytest_ortperf.targets.model.graph import Graph, Input
-from pytest_ortperf.targets.model.inputs import shapes, tensor_files
-from pytest_ortperf.targets.model.wire import Malformed
+from pytest_ortperf.targets.model.inputs import shapes
+from pytest_ortperf.targets.model.wire import Malformed, Reader, Span, as_integer
+from pytest_ortperf.worker.values import Packed
 
 Feed = dict[str, Any]
 _SUFFIXES = (".npz", ".npy", ".json")
@@ -82,11 +84,11 @@ def _one_input(path: Path, graph: Graph) -> tuple[str, Any]:
     by_name = {item.name: item for item in graph.inputs}
     index = int(match[0]) if (match := re.search(r"[0-9]+$", path.stem)) else 0
     try:
-        name = tensor_files.name_in(data)
+        name = name_in(data)
         if name not in by_name and index >= len(graph.inputs):
-            return name or path.stem, tensor_files.read_value(data, Input(name))
+            return name or path.stem, read_value(data, Input(name))
         item = by_name.get(name) or graph.inputs[index]
-        return item.name, tensor_files.read_value(data, item)
+        return item.name, read_value(data, item)
     except Malformed as error:
         raise UsageError(f"{path} is not an ONNX tensor: {error}. Save it again.") from None
 
@@ -189,3 +191,53 @@ def _array(value: Any, item: Input) -> Array:
     if element.family != "float" and not np.array_equal(converted, array):
         raise ValueError("it has fractions, or numbers out of range")
     return converted
+
+
+def name_in(data: bytes) -> str:
+    """The name that a tensor gives itself; empty if it gives none."""
+    reader = Reader(io.BytesIO(data))
+    return next((reader.text(value) for number, value in reader.fields(reader.whole) if number == 8), "")
+
+
+def read_value(data: bytes, declared: Input) -> Any:
+    reader = Reader(io.BytesIO(data))
+    span: Span | int = reader.whole
+    if declared.optional:
+        held = [value for number, value in reader.fields(span) if number in (3, 5)]
+        if not held:
+            return None
+        span = held[0]
+    if declared.kind == "sequence":
+        return [_tensor(reader, value) for number, value in reader.fields(span) if number == 3]
+    return _tensor(reader, span)
+
+
+def _tensor(reader: Reader, span: Span | int) -> Array:
+    shape: list[int] = []
+    integers: list[int] = []
+    strings, raw, number_of_type = [], [], 0
+    for number, value in reader.fields(span):
+        if number == 1:
+            shape += reader.integers(value)
+        elif number == 2:
+            number_of_type = as_integer(value)
+        elif number in (4, 9, 10):  # floats and doubles lie as raw data does
+            raw.append(reader.data(value))
+        elif number in (5, 7, 11):
+            integers += reader.integers(value)
+        elif number == 6:
+            strings.append(reader.text(value))
+    if number_of_type not in ELEMENTS or any(size < 0 for size in shape):
+        raise Malformed("it is not a tensor of a known type")
+    element = ELEMENTS[number_of_type]
+    # Narrow types, floats among them, are kept as their bits in the low end of an integer.
+    data = b"".join(raw) or np.array(integers, np.int64).astype(f"<u{max(1, min(element.bits, 64) // 8)}").tobytes()
+    try:
+        if number_of_type == STRING:
+            return np.array(strings, object).reshape(shape)
+        if element.native:
+            return np.frombuffer(data, element.dtype.newbyteorder("<")).reshape(shape)
+        unpacked: Array = unpack(Packed(number_of_type, tuple(shape), np.frombuffer(data, np.uint8)))
+    except ValueError:
+        raise Malformed("its data doesn't fill its shape") from None
+    return unpacked

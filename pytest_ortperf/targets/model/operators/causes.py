@@ -1,10 +1,11 @@
 """From two profiles to where the time went, and its cause."""
 
 import functools
+import itertools
 import math
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,9 +15,7 @@ from pytest_ortperf.domain.model_causes import Tensor
 from pytest_ortperf.domain.placement import CPU_PROVIDER, moved_to_cpu
 from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.operators import placement
-from pytest_ortperf.targets.model.operators.alignment import aligned
-from pytest_ortperf.targets.model.operators.profiles import Node, Profile, on_the_costliest_feed
+from pytest_ortperf.targets.model.profiles import Node, Profile, on_the_costliest_feed, placement_of
 
 _FUSED = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention", "RotaryEmbedding"),
@@ -39,6 +38,8 @@ _LEAST_SHARE = 0.01
 # A profile adds a microsecond or two to every node, which dilutes a slowdown. With less than this share of it left,
 # in logarithms, the profile shows something else.
 _LEAST_SEEN = 0.25
+# Longer lists are matched piece by piece, so that time and memory grow only with their length. A piece takes 8 MB.
+_LONGEST_PIECE = 8000
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Differences:
         """The likeliest to cost time comes first."""
         gained = self._counts[1] - self._counts[0]
         overhead = Counter({op: count for op, count in gained.items() if op.startswith(_OVERHEAD)})
-        moved = moved_to_cpu(placement.placement_of(self._old), placement.placement_of(self._new))
+        moved = moved_to_cpu(placement_of(self._old), placement_of(self._new))
         was_accelerated = any(node.provider != CPU_PROVIDER for node in self._old.nodes)
         changes = [
             moved if moved.counts and was_accelerated else None,
@@ -251,3 +252,63 @@ class Differences:
             top, name = slowest_node, slowest_node.node.name
         # A profile's clock counts whole microseconds.
         return why.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), suspects)
+
+
+def aligned(old: list[Node], new: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
+    """Every node once, with its partner if it has one."""
+    before, after = ([(node.op, node.inside, node.outputs) for node in nodes] for nodes in (old, new))
+    if [node.op for node in old] == [node.op for node in new]:
+        yield from zip(old, new, strict=True)
+        return
+    shortest = min(len(old), len(new))
+    # Equal layers would let a search for the longest match slide; the common ends anchor it.
+    head = next((i for i in range(shortest) if before[i] != after[i]), shortest)
+    tail = next((i for i in range(shortest - head) if before[-1 - i] != after[-1 - i]), shortest - head)
+    middle = _matches_in_pieces(before[head : len(old) - tail], after[head : len(new) - tail])
+    matches = [(i, i) for i in range(head)] + [(head + i, head + j) for i, j in middle]
+    matches += [(len(old) - i, len(new) - i) for i in range(tail, 0, -1)]
+    for (last_old, last_new), (i, j) in itertools.pairwise([(-1, -1), *matches, (len(old), len(new))]):
+        yield from _by_operator(old[last_old + 1 : i], new[last_new + 1 : j])
+        if i < len(old):
+            yield old[i], new[j]
+
+
+def _by_operator(old: list[Node], new: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
+    waiting: dict[str, list[Node]] = defaultdict(list)
+    for node in reversed(old):
+        waiting[node.op].append(node)
+    for node in new:
+        yield waiting[node.op].pop() if waiting[node.op] else None, node
+    yield from ((node, None) for left in waiting.values() for node in left)
+
+
+def _matches_in_pieces(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    pieces = math.ceil(max(len(a), len(b)) / _LONGEST_PIECE)
+    for piece in range(pieces):
+        a_from, a_to, b_from, b_to = (len(items) * cut // pieces for items in (a, b) for cut in (piece, piece + 1))
+        yield from ((a_from + i, b_from + j) for i, j in common_subsequence(a[a_from:a_to], b[b_from:b_to]))
+
+
+def common_subsequence(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
+    """The indices of a longest one, by the bit-vector method of Crochemore and others (2001).
+
+    Row j of the usual table is one integer. Its bit i is 0 where `a[i]` lengthens the match with `b[:j]`.
+    """
+    places: dict[Hashable, int] = defaultdict(int)
+    for index, item in enumerate(a):
+        places[item] |= 1 << index
+    ones = (1 << len(a)) - 1
+    rows = [ones]
+    for item in b:
+        matching = rows[-1] & places[item]
+        rows.append(((rows[-1] + matching) | (rows[-1] - matching)) & ones)
+    found, i, j = [], len(a), len(b)
+    while i and j:
+        if rows[j] >> (i - 1) & 1:
+            i -= 1
+            continue
+        j -= 1
+        if rows[j] >> (i - 1) & 1:
+            i -= 1
+            found.append((i, j))
+    return found[::-1]

@@ -18,7 +18,7 @@ from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.system import files
 from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.operators.causes import Differences, Shift
-from pytest_ortperf.targets.model.operators.profiles import Profile, take_profiles
+from pytest_ortperf.targets.model.profiles import Profile, take_profiles
 from pytest_ortperf.targets.model.subject import ModelSubject
 
 _PAIRS_FOR_SHARES = 4

@@ -1,25 +1,25 @@
-"""A profiled pass. It is always a pass of its own, since profiling distorts latency."""
+"""A profiled pass, and which provider runs each node. It is a pass of its own, since profiling distorts latency."""
 
 import bisect
 import contextlib
+import math
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.model_causes import Tensors
+from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.subjects import lease
+from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.worker.messages import EndProfile
-
-if TYPE_CHECKING:
-    from pytest_ortperf.targets.model.subject import ModelSubject
 
 # About how long each side is profiled.
 _PASS_NS = 400_000_000
@@ -29,6 +29,9 @@ _MOST_TURNS = 6
 _KERNEL = "_kernel_time"
 # A provider that compiles a subgraph names it by a hash or a count, which changes with the model.
 _COMPILED = re.compile(r".*[-_]\d+$")
+_PLUMBING = ("Memcpy", "Reorder", "Shape", "Size", "Constant", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+# A vector of up to this many elements is taken for a shape.
+_LARGEST_SHAPE = 16
 
 
 @dataclass
@@ -75,7 +78,7 @@ def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]
 
 
 def take_profiles(
-    machine: Machine, subjects: Sequence["ModelSubject"], paths: Sequence[Path], most_turns: int = _MOST_TURNS
+    machine: Machine, subjects: Sequence[Subject], paths: Sequence[Path], most_turns: int = _MOST_TURNS
 ) -> list[Profile]:
     """The subjects take turns. With none, the profile shows where nodes run, and not how long."""
     with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
@@ -183,3 +186,20 @@ def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
         node.turns_us = [max(0.0, min(turn) if steady else sum(turn) / len(turn)) for turn in turns]
     feeds_us = [min(calls_us[feed::feeds], default=0) for feed in range(feeds)]
     return Profile(path, list(nodes.values()), (side.load_ns + side.first_ns[0]) / 1e6, feeds_us)
+
+
+def _computes(node: Node) -> bool:
+    """onnxruntime keeps arithmetic on shapes on the CPU by design."""
+    on_shapes = bool(node.outputs) and all(
+        len(shape) <= 1 and math.prod(shape) <= _LARGEST_SHAPE for _, shape in (*node.inputs, *node.outputs)
+    )
+    return not (node.op.startswith(_PLUMBING) or on_shapes)
+
+
+def placement_of(profile: Profile) -> Placement:
+    """For each provider, its nodes counted by type. On the CPU, only those that compute."""
+    counts: dict[str, Counter[str]] = {}
+    for node in profile.nodes:
+        if not node.op.startswith("Memcpy") and (node.provider != CPU.full_name or _computes(node)):
+            counts.setdefault(node.provider, Counter())[node.op] += 1
+    return {provider: dict(sorted(ops.items())) for provider, ops in sorted(counts.items())}
