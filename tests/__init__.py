@@ -1,4 +1,6 @@
 from pathlib import Path
 
-FORMAT_1 = Path(__file__).with_name("data") / "format-1"
-FORMAT_2 = FORMAT_1.with_name("format-2")
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+FORMAT_1 = DATA / "format-1"
+FORMAT_2 = DATA / "format-2"

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
@@ -16,8 +15,7 @@ from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.plugin import hooks
 from pytest_ortperf.plugin.fixtures import CaseValues
 from pytest_ortperf.report import document
-
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
 
 
 def listed(heading):

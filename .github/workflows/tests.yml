@@ -18,8 +18,8 @@ jobs:
           - { os: ubuntu-latest, python: "3.13", tests: tests }
           - { os: ubuntu-latest, python: "3.14", tests: tests }
           # The rest of the suite needs Linux's /proc, signals or shell.
-          - { os: windows-latest, python: "3.12", tests: tests/test_systems.py tests/test_verdicts.py }
-          - { os: macos-latest, python: "3.12", tests: tests/test_systems.py tests/test_verdicts.py }
+          - { os: windows-latest, python: "3.12", tests: tests/system/test_host.py tests/gate/test_verdicts.py }
+          - { os: macos-latest, python: "3.12", tests: tests/system/test_host.py tests/gate/test_verdicts.py }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     env:

@@ -14,6 +14,7 @@ import pytest
 from pytest_ortperf.config.model_refs import parse_hub
 from pytest_ortperf.environments.virtualenvs import Environments
 from pytest_ortperf.targets.model.archive import hub
+from tests import ROOT
 
 pytestmark = pytest.mark.extended
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/"
@@ -65,7 +66,7 @@ def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
 
 
 def test_the_first_command_of_the_readme_compares_and_explains(project):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text()
     arguments = re.search(r"&& pytest (--ort-model.*)", readme)[1].split()
     ran = project.pytest(*arguments, separately=True)
     assert ran.code == 0 and {case["method"] for case in ran.cases.values()} == {"replay"}
@@ -77,12 +78,12 @@ def test_the_examples_pass_against_their_baselines(project):
     command = [sys.executable, "-m", "pytest", "examples", "--ort-method=replay", "--ort-tolerance=50%"]
     project.setenv(CI="true")
     report = project.outside / "examples.json"
-    subprocess.run([*command, f"--ort-json={report}"], cwd=Path(__file__).parents[2], check=True, timeout=600)
+    subprocess.run([*command, f"--ort-json={report}"], cwd=ROOT, check=True, timeout=600)
     assert {case["method"] for case in json.loads(report.read_text())["cases"] if case["latency_ms"]} == {"replay"}
 
 
 def test_the_example_service_breaks_and_mends_as_its_readme_says(project):
-    shutil.copytree(Path(__file__).parents[2] / "examples", project.root / "examples")
+    shutil.copytree(ROOT / "examples", project.root / "examples")
     project.commit()
     source = (project.root / "examples/service/service.py").read_text()
     command = ["examples/service", "--ort-code", "--ort-against=git:HEAD", "--ort-tolerance=100%"]

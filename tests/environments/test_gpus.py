@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,8 +21,8 @@ from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import Refusal, Worker
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import messages, values
-from tests import accelerators
-from tests.test_providers import GPU_WHEEL
+from tests import DATA, accelerators
+from tests.environments.test_providers import GPU_WHEEL
 
 accelerator, placed = accelerators.accelerator, accelerators.placed
 TRT = "--ort-eps=trt", "--ort-max-time=0.01"
@@ -33,7 +32,7 @@ TRT = "--ort-eps=trt", "--ort-max-time=0.01"
 def driver(project, monkeypatch):
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("needs Linux and a C compiler")
-    source = Path(__file__).with_name("data") / "libcuda.c"
+    source = DATA / "libcuda.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", project.outside / "libcuda.so.1", source], check=True, timeout=120)
     project.setenv(LD_LIBRARY_PATH=project.outside, STAND_IN_GPU="Stand-in A", STAND_IN_MODE=0)
     monkeypatch.setattr(host, "has_device_file", lambda vendor: True)

@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.system import host
-from tests import graphs
+from tests import ROOT, graphs
 
 
 def test_markers_on_modules_classes_and_functions(project):
@@ -233,7 +232,7 @@ def test_our_import_finder_is_gone_before_python_shuts_down():
 
 def test_a_clone_of_this_repository_gates_a_model_without_running_our_tests(project):
     model = project.write(project.outside / "model.onnx", graphs.layers(1))
-    project.enter(Path(__file__).parents[1])
+    project.enter(ROOT)
     flags = ["--ort-model", model, "--ort-threads=1", f"--ort-baselines={project.outside}/baselines"]
     ran = project.pytest(*flags, separately=True)
     assert ran.outcome == (0, "new", "none")

@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests import decoders, graphs
+from tests import ROOT, decoders, graphs
 
 pytestmark = pytest.mark.extended
 RELEASES = {"format 1": "049126a"}
@@ -35,9 +34,7 @@ def test_as_really_used(ortperf): ortperf()
 def recorded(request, project):
     source = project.outside / "release"
     source.mkdir()
-    archive = subprocess.check_output(
-        ["git", "archive", request.param, "pytest_ortperf"], cwd=Path(__file__).parents[2], timeout=60
-    )
+    archive = subprocess.check_output(["git", "archive", request.param, "pytest_ortperf"], cwd=ROOT, timeout=60)
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True, timeout=60)
     project.write("model.onnx", graphs.layers(2))
     project.model(name="free.onnx")

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -22,10 +21,11 @@ from pytest_ortperf.judge.answers import is_settled, judge
 from pytest_ortperf.judge.replay import MOST_PAIRS
 from pytest_ortperf.measure.scores import Sample, score, with_error, without_drift
 from pytest_ortperf.worker.messages import Turn
+from tests import DATA
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 samples = st.lists(st.floats(-1, 1).map(lambda value: round(value, 4)), min_size=2, max_size=60)
-NOISE = Path(__file__).with_name("data") / "noise.json"
+NOISE = DATA / "noise.json"
 
 
 @pytest.mark.parametrize("confidence", [0.9, 0.99, 0.999])

@@ -13,7 +13,7 @@ from pytest_ortperf.measure.scores import Sample, score
 from pytest_ortperf.system import host
 from pytest_ortperf.worker import contention
 from pytest_ortperf.worker.messages import Turn
-from tests.test_statistics import judged_with
+from tests.judge.test_replay import judged_with
 
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

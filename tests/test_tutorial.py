@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import ROOT
+
 pytestmark = pytest.mark.extended
-ROOT = Path(__file__).parents[2]
 HOME = str(Path.home())
 
 

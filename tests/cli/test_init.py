@@ -1,4 +1,4 @@
-"""`ortperf init`. The workflows that it writes are run in tests/extended/test_workflows.py."""
+"""`ortperf init`. The workflows that it writes are run in tests/cli/test_init_workflows.py."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Accelerators, as far as that goes without one. tests/gpu and tests/extended have the real ones."""
+"""Accelerators, as far as that goes without one. tests/gpu and test_real_providers.py have the real ones."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Gating a pytest-benchmark test. tests/extended/test_code_*.py have the cases that take longer."""
+"""Gating a pytest-benchmark test. The other files here have the cases that take longer."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""From traces and profiles to a cause, without a clock. tests/extended/test_code_causes.py plants real ones."""
+"""From traces and profiles to a cause, without a clock. tests/targets/code/why/test_planted.py plants real ones."""
 
 from types import SimpleNamespace
 
