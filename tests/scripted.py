@@ -1,7 +1,9 @@
 """Scripted time. Workers are real and really load and try their models; only their timings are made up."""
 
 import itertools
+import os
 import re
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +34,8 @@ class Script:
         self.taken = lambda load: 0.0
         """The share of a worker's time that other processes take. It lengthens its calls, and the system reports it."""
         self.load_ms = lambda load: 5.0
+        self.kills = lambda load: False
+        """Whether a worker is killed as it loads its model, as for want of memory."""
         self.replies = {}
         """Replaces the replies to a type of request, given the load request."""
         self._monkeypatch = monkeypatch
@@ -108,6 +112,8 @@ class _Worker:
         script = self._script
         if isinstance(request, messages.Load):
             self._note_load(request)
+            if script.kills(self._load):
+                os.kill(self._real.pid, signal.SIGKILL)
         if isinstance(request, messages.Switch):
             self._load["part"] = {"inputs": values.load(request.feeds), "feedback": request.feedback}
         if isinstance(request, messages.SwitchBack):

@@ -103,5 +103,3 @@ def test_a_compiled_models_binary_is_part_of_its_digest(project):
         project.write("m.bin", binary)
         found.append(ModelReader().files(path))
     assert found[0].digest != found[1].digest and found[0].paths[1] == project.root / "m.bin"
-    # Which is what a baseline of an earlier release holds.
-    assert found[0].has_digest(found[0].file_digest)

@@ -179,7 +179,9 @@ class WorkloadRecord(Document, frozen=True):
         if self.digest == other.digest:
             return True
         if self.feeds is None or other.feeds is None:
-            return self.dims == other.dims
+            # The dimensions are all that there is to go by, and only those that a user set mean the same in both.
+            named = (self.dims.keys() & other.dims.keys()) - (set(self.chosen) & set(other.chosen))
+            return all(self.dims[name] == other.dims[name] for name in named)
         return _proportions(self.feeds) == _proportions(other.feeds)
 
 

@@ -45,6 +45,32 @@ def test_what_is_captured_can_be_gated(project, script):
     assert script.loads[-1]["inputs"][0]["file"].tolist() == ["ä", "b"]
 
 
+def capture_of(project, model, *flags):
+    project.model(name=model)
+    run = f"import numpy, onnxruntime as o; o.InferenceSession({model!r}).run(None, dict(x=numpy.ones((2, 4), 'f')))"
+    return project.ortperf("capture", *flags, "--", sys.executable, "-c", run)
+
+
+def test_a_second_capture_keeps_the_first(project, script):
+    assert capture_of(project, "det/model.onnx").code == 0
+    first = {path: content for path, content in project.snapshot().items() if path.suffix == ".npz"}
+    assert first and capture_of(project, "rec/model.onnx").code == 0
+    assert first.items() < project.snapshot().items()
+    project.write("pyproject.toml", (project.root / "ortperf-inputs/settings.toml").read_text())
+    assert project.ids() == ["det/model.onnx[cpu-tdefault]", "rec/model.onnx[cpu-tdefault]"]
+
+
+def test_a_capture_replaces_only_what_a_capture_wrote(project):
+    for name in ("settings.toml", "model/0.npz", "model/notes.txt"):
+        project.write(f"conf/{name}", "the user's")
+    theirs = project.snapshot()
+    assert capture_of(project, "model.onnx", "--into=conf").code == 0
+    once = project.snapshot()
+    assert theirs.items() < once.items()
+    assert capture_of(project, "model.onnx", "--into=conf").code == 0
+    assert theirs.items() < project.snapshot().items() and project.snapshot().keys() == once.keys()
+
+
 def test_a_program_that_shows_nothing_is_told_from_one_that_cant_be_seen(project):
     assert "built no InferenceSession" in project.ortperf("capture", "--", sys.executable, "-c", "").text
     assert "could be watched" in project.ortperf("capture", "--", sys.executable, "-I", "-c", "").text

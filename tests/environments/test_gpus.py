@@ -225,7 +225,8 @@ def test_times_of_a_mere_submission_are_not_held_against_whole_calls(project, sc
     flags = "--ort-eps=webgpu", "--ort-option=io_binding=true", "--ort-max-time=0.01"
     project.gate(*flags)
     with project.editing() as record:
-        del record["machines"][0]["context"]["timing"]
+        # As release 1.0 left it, which didn't wait for the device.
+        del record["machines"][0]["reference"]["library"]
     script.factor = lambda load, call: 100
     assert project.gate(*flags).outcome == (0, "unchanged", "none")
     project.gate(*flags, "--ort-update")

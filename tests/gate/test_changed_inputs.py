@@ -96,8 +96,8 @@ def test_another_mix_of_shapes_is_a_change(gate):
 def test_a_record_of_release_1_0_has_only_dimensions_to_go_by(project, gate):
     gate([8, 16])
     with project.editing("test_it.py") as stored:
-        del stored["workload"]["feeds"]
-    assert gate([16, 8]).outcome == (0, "unchanged", "none")
+        del stored["workload"]["feeds"], stored["workload"]["generator"]
+    assert gate([8, 16], value=2).outcome == (0, "unchanged", "none")
     assert gate([512]).outcome == REGRESSED
     assert gate([512, 256]).outcome == (1, "incomparable", "none")
 

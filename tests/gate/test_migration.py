@@ -3,15 +3,18 @@
 import hashlib
 import json
 import shutil
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
+from msgspec.structs import replace
 
-from pytest_ortperf.domain.documents import to_json
+from pytest_ortperf.domain.documents import from_json, to_json
+from pytest_ortperf.domain.records import Record
+from pytest_ortperf.gate.migration import migrated
 from pytest_ortperf.report import document
 from pytest_ortperf.store.baseline_file import BaselineFile
-from pytest_ortperf.worker import graphs, reference
-from pytest_ortperf.worker.messages import TimeReferences
+from pytest_ortperf.store.lookup import Baseline
 from tests import FORMAT_1, FORMAT_2
 
 OWNERS = ("hub", "model.onnx", "test_it.py", "timed.onnx")
@@ -54,31 +57,58 @@ def test_a_format_1_baseline_still_gates(project, script):
     assert ran.case["record"]["workload"]["inputs"] == inputs
 
 
-@pytest.mark.parametrize(("slowdown", "outcome"), [(1.0, (0, "ok")), (1.5, (1, "regressed"))])
-def test_times_stored_by_format_1_still_gate(project, script, slowdown, outcome):
+def as_release_1_0_wrote(record):
+    del record["workload"]["feeds"], record["workload"]["generator"]
+    del record["lineage"]["levels"], record["lineage"]["margins"]
+    for entry in record["machines"]:
+        del entry["reference"]["library"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--ort-method=stored",)], ids=["auto", "stored"])
+def test_times_stored_by_format_1_are_left_alone_until_an_update(project, script, flags):
     shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
-    shutil.copy(FORMAT_1 / "model.onnx", project.root / "timed.onnx")
-    with project.editing("timed.onnx") as stored:
+    with project.editing() as stored:
         (entry,) = stored["machines"]
         stored["recipe"]["runtimes"][0]["version"] = entry["runtime"]["version"] = onnxruntime.__version__
     script.become(**entry["class"])
-    script.references_take(lambda: [entry["reference"][f"{name}_ms"] * 1e6 for name in ("compute", "memory")])
-    script.factor = lambda load, call: slowdown * entry["metrics"]["min_ms"] / load["cost"]
-    ran = project.pytest("--ort-model=timed.onnx", "--ort-threads=1")
-    assert ran.outcome == (*outcome, "stored")
-    assert ran.case["ratio"] == pytest.approx(slowdown, rel=0.01)
+    ran = project.gate(*flags)
+    assert ran.outcome == (0, "unchanged", "none") and "--ort-update records new times" in ran.text
+    project.gate("--ort-update")
+    assert project.gate(*flags).outcome == (0, "ok", "stored")
 
 
-def test_the_reference_workloads_are_those_whose_times_were_stored(monkeypatch):
-    digests = []
+def test_what_release_1_0_left_out_or_digested_is_no_change(project, script):
+    project.model()
+    project.settings('env = { KMP_AFFINITY = "none" }\noption = { "session.load_config_from_model" = 0 }')
+    project.gate()
+    with project.editing() as stored:
+        as_release_1_0_wrote(stored)
+        stored["recipe"]["options"] = {}
+        stored["recipe"].pop("variables", None)
+        stored["machines"][0]["context"]["$KMP_AFFINITY"] = "#" + hashlib.sha256(b"none").hexdigest()[:6]
+    ran = project.gate()
+    assert (ran.outcome, ran.case["changes"]) == ((0, "unchanged", "none"), [])
 
-    def note(cores, *shape):
-        digests.append(hashlib.sha256(graphs.matmul_chain(*shape)).hexdigest()[:12])
-        return lambda: None
 
-    monkeypatch.setattr(reference, "_on_onnxruntime", note)
-    reference.measure(TimeReferences([0], 1, 2**20, library=None))
-    assert digests == ["2d7cb52c448a", "75f022684e5d"]
+def test_a_slowdown_that_release_1_0_accepted_stays_accepted(repo):
+    repo.git("switch", "-c", "slower")
+    repo.model(1.5)
+    repo.gate("--ort-update")
+    with repo.editing() as stored:
+        as_release_1_0_wrote(stored)
+    repo.commit()
+    ran = repo.gate("--ort-base=main")
+    assert (ran.code, ran.case["verdict"], ran.case["accepted"]) == (0, "regressed", True)
+
+
+def test_the_digest_of_a_compiled_model_and_of_ignored_files_are_brought_up_to_date(project):
+    (stored,) = json.loads((FORMAT_1 / "baselines/model.onnx.json").read_text())["cases"].values()
+    stored["machines"][0]["context"][".env"] = "0123abcd"
+    record = from_json(stored, Record)
+    today = replace(record.recipe.model, digest="1" * 64, file_digest=record.recipe.digest)
+    case = SimpleNamespace(options={}, env={}, matrix_options={})
+    found = migrated(Baseline(record=record, own=record), case, project.root, today).record
+    assert found.recipe.model == today and ".env" not in found.machines[0].context
 
 
 def test_files_written_by_format_2_open_whole(project):

@@ -10,7 +10,7 @@ import pytest
 from tests import ROOT, decoders, graphs
 
 pytestmark = pytest.mark.extended
-RELEASES = {"format 1": "049126a"}
+RELEASES = {"format 1": "049126a", "format 2": "a343554"}
 TESTS = """
 pytestmark = [pytest.mark.ort_model("model.onnx"), pytest.mark.ort_threads(1)]
 
@@ -54,8 +54,9 @@ def test_an_unchanged_gate_passes_and_a_slowdown_fails(recorded):
     recorded.setenv(CI="true")
     ran = recorded.pytest()
     assert ran.code == 0, ran.text
+    method = "stored" if released[0]["record"]["workload"].get("feeds") else "none"
     assert [(case["id"], case["method"], case["changes"]) for case in ran.cases.values()] == [
-        (case["id"], "stored", []) for case in released
+        (case["id"], method, []) for case in released
     ]
     assert recorded.ortperf("report", "released.json", "--html=r.html").code == 0
     recorded.write("model.onnx", graphs.layers(24))

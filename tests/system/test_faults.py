@@ -11,7 +11,10 @@ import psutil
 import pytest
 
 from pytest_ortperf.system import files
+from tests import code_projects as code
 from tests import graphs
+
+SIGNALS = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
 
 
 def wait_until(condition):
@@ -29,7 +32,7 @@ def is_running(process):
         return False
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
 def test_a_signal_while_a_side_is_suspended_leaves_no_process(project, number):
     project.write("model.onnx", graphs.layers(8))
     flags = ["--ort-model=model.onnx", "--ort-threads=default"]
@@ -55,6 +58,48 @@ def test_a_signal_while_a_side_is_suspended_leaves_no_process(project, number):
     wait_until(lambda: not any(map(is_running, family)))
     assert project.baseline_path().read_bytes() == before
     assert number == signal.SIGKILL or (run.returncode == 2 and b"KeyboardInterrupt" in output)
+
+
+SERVED = """
+import subprocess, sys
+
+@pytest.fixture
+def server():
+    with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"], start_new_session=True) as process:
+        yield
+        process.kill()
+
+@pytest.mark.ort_code
+def test_work(benchmark, server):
+    import app
+    benchmark(app.work)
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
+def test_a_signal_leaves_no_server_of_a_fixture_suspended(project, number):
+    code.start(project).tests(SERVED)
+    project.commit()
+    project.write("app.py", code.sleeping(more="# edited"))
+    (temporary := project.outside / "tmp").mkdir()
+    project.setenv(TMPDIR=temporary)
+
+    def suspended_server():
+        family = psutil.Process(run.pid).children(recursive=True)
+        servers = [one for one in family if is_running(one) and "time.sleep(200)" in " ".join(one.cmdline())]
+        return family if any(one.status() == "stopped" for one in servers) else None
+
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest", "--ort-against=git:HEAD"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        family = wait_until(lambda: _ignoring_ended(suspended_server))
+        run.send_signal(number)
+        run.communicate(timeout=60)
+    wait_until(lambda: not any(map(is_running, family)))
+    assert number == signal.SIGKILL or not list(temporary.glob("ortperf*"))
 
 
 def _ignoring_ended(look):
@@ -106,6 +151,16 @@ def test_a_model_that_changes_during_the_run_is_not_recorded(changed, script):
     ran = changed.gate("--ort-update")
     assert ran.outcome == (1, "error", "none") and "changed while it was being measured" in ran.case["message"]
     assert changed.baseline_path().read_bytes() == before
+
+
+def test_an_update_does_not_excuse_an_old_model_that_was_killed(changed, script):
+    changed.git("switch", "-c", "slower")
+    assert changed.gate("--ort-update").case["accepted"]
+    changed.commit()
+    script.become("a machine with no stored times")
+    script.kills = lambda load: load["cost"] == 1
+    ran = changed.gate("--ort-base=main")
+    assert (ran.code, ran.case["accepted"]) == (1, False) and "SIGKILL" in ran.text
 
 
 def test_an_old_model_that_no_longer_loads_is_incomparable(project, script):

@@ -180,8 +180,7 @@ class ModelTarget:
 
     def _is_same_work(self, workload: WorkloadRecord, model_digest: str) -> bool:
         """An old model may name, type or lay out its inputs in another way. That is no change of work."""
-        # A record without feeds doesn't say what work it timed, so both sides get today's.
-        if workload.digest == self.recipe.workload.digest or workload.feeds is None:
+        if workload.digest == self.recipe.workload.digest:
             return True
         if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
             try:

@@ -5,16 +5,16 @@ The methods are wrapped and the class is left alone, since packages import it by
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
 import sys
 import time
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from . import choices
+from .choices import CPU, REMOTE
 from .events import Log, OverrideFailed, SessionBuilt, SessionRan, WatchSettings, short_name
 from .paths import Trees
 
@@ -25,16 +25,6 @@ _BUILDS = ("__init__", "set_providers")
 _MOST_EVENTS = 10_000
 _MOST_EVENTS_HELD = 200_000
 _clock = time.perf_counter_ns
-CPU, REMOTE = "CPUExecutionProvider", "AzureExecutionProvider"
-_RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
-_ATTRIBUTES = {
-    "graph_optimization_level": "opt_level",
-    "execution_mode": "execution_mode",
-    "inter_op_num_threads": "inter_threads",
-    "enable_cpu_mem_arena": "mem_arena",
-    "enable_mem_pattern": "mem_pattern",
-    "enable_profiling": "profiling",
-}
 
 
 class _Patch(NamedTuple):
@@ -120,7 +110,7 @@ class Sessions:
         __tracebackhide__ = True
         model, spec = self._model(path_or_bytes), self._settings["session"]
         is_forced = self._settings["overrides_provider"]
-        requested = provider_names(providers)
+        requested = choices.provider_names(providers)
         began = _clock()
         if spec or set(requested) - {CPU, REMOTE}:
             sess_options = sess_options or sys.modules["onnxruntime"].SessionOptions()
@@ -132,8 +122,8 @@ class Sessions:
             if is_forced:
                 providers, provider_options = sessions.choose_providers(spec, sess_options), None
                 keywords["enable_fallback"] = False
-            if sess_options and (providers is None or set(provider_names(providers)) - {CPU, REMOTE}):
-                ask_for_assignment(sess_options)
+            if sess_options and (providers is None or set(choices.provider_names(providers)) - {CPU, REMOTE}):
+                choices.ask_for_assignment(sess_options)
             plain(session, model, sess_options, providers, provider_options, **keywords)
             if is_forced:
                 sessions.refuse_fallback(spec, session)
@@ -141,7 +131,7 @@ class Sessions:
             if is_forced and spec["providers"][0][0] != CPU:
                 self._log.write(OverrideFailed(str(error)))
             raise
-        self._note_built(session, began, requested, provider_options(providers, provider_options))
+        self._note_built(session, began, requested, choices.provider_options(providers, provider_options))
 
     def _model(self, given: Any) -> Any:
         if not isinstance(given, (str, os.PathLike)):
@@ -156,8 +146,8 @@ class Sessions:
         if not self._settings["overrides_provider"]:
             began = _clock()
             plain(session, providers, provider_options)
-            own = provider_options(providers, provider_options)
-            self._note_built(session, began, provider_names(providers), own)
+            own = choices.provider_options(providers, provider_options)
+            self._note_built(session, began, choices.provider_names(providers), own)
 
     def _note_built(self, session: Any, began: int, requested: list[str], of_providers: dict[str, str]) -> None:
         if not self._is_logging():
@@ -168,7 +158,7 @@ class Sessions:
         if not hasattr(session, "_ortperf_id"):
             session._ortperf_id = f"{os.getpid()}.{next(self._numbers)}"
         session._ortperf_model = model_file or saved_as
-        options, provider = session.get_session_options(), provider_in_use(session)
+        options, provider = session.get_session_options(), choices.provider_in_use(session)
         in_use = {key: value for key, value in of_providers.items() if key.startswith(f"{provider}.")}
         self._log.write(
             SessionBuilt(
@@ -178,7 +168,7 @@ class Sessions:
                 requested=requested,
                 provider=provider,
                 threads=options.intra_op_num_threads,
-                options=session_options(options, self._entry_keys) | in_use,
+                options=choices.session_options(options, self._entry_keys) | in_use,
                 builders=_calling_packages(),
                 libraries=self._libraries,
                 saved_as=saved_as,
@@ -199,7 +189,7 @@ class Sessions:
             self._note_built(session, _clock(), [], {})
         given = (getattr(one, "_ortperf_feed", one) for one in (*arguments, *keywords.values()))
         feed: Any = next((one for one in given if hasattr(one, "items")), {})
-        inputs = {str(name): described(value) for name, value in feed.items()}
+        inputs = {str(name): choices.described(value) for name, value in feed.items()}
         if self._samples and hasattr(session, "_ortperf_id"):
             self._samples.offer(session, session._ortperf_model, feed, inputs)
         if is_logging:
@@ -237,72 +227,3 @@ def _calling_packages() -> list[str]:
         names.add(str(frame.f_globals.get("__name__")).partition(".")[0])
         frame = frame.f_back
     return sorted(names)
-
-
-def provider_names(providers: Any) -> list[str]:
-    listed = providers if isinstance(providers, (list, tuple)) else ()
-    return [str(one[0] if isinstance(one, (list, tuple)) and one else one) for one in listed]
-
-
-def provider_options(providers: Any, separate: Any) -> dict[str, str]:
-    """They come in pairs with the providers' names, or as a list of their own."""
-    names = provider_names(providers)
-    paired = [one[-1] if isinstance(one, (list, tuple)) else None for one in providers] if names else []
-    return {
-        f"{name}.{key}": str(value)
-        for name, own in zip(names, separate or paired)
-        if isinstance(own, dict)
-        for key, value in own.items()
-    }
-
-
-def _entry(options: Any, key: str) -> str | None:
-    try:
-        return str(options.get_session_config_entry(key))
-    except RuntimeError:  # which is how it says "not set"
-        return None
-
-
-def ask_for_assignment(options: Any) -> None:
-    if _entry(options, _RECORD_ASSIGNMENT) is None:
-        options.add_session_config_entry(_RECORD_ASSIGNMENT, "1")
-
-
-def provider_in_use(session: Any) -> str:
-    """A provider may load and take no node. onnxruntime can tell from 1.24 on, if it was asked to keep track."""
-    loaded = [name for name in session.get_providers() if name != REMOTE]
-    if len(loaded) > 1 and _entry(session.get_session_options(), _RECORD_ASSIGNMENT) == "1":
-        with contextlib.suppress(AttributeError):
-            used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
-            loaded = [name for name in loaded if name in used]
-    return str(next(iter(loaded), CPU))
-
-
-def session_options(options: Any, keys: Iterable[str]) -> dict[str, str]:
-    """Those that aren't the defaults. onnxruntime can't list a session's entries, so `keys` are asked for."""
-    defaults = type(options)()
-    chosen = {
-        name: _spelled(value)
-        for attribute, name in _ATTRIBUTES.items()
-        if (value := getattr(options, attribute)) != getattr(defaults, attribute)
-    }
-    entries = {key: _entry(options, key) for key in sorted(keys) if key != _RECORD_ASSIGNMENT}
-    return chosen | {key: entry for key, entry in entries.items() if entry is not None}
-
-
-def _spelled(value: Any) -> str:
-    """As our options are: `ORT_ENABLE_BASIC` is `basic`, and `ORT_DISABLE_ALL` is `disable`."""
-    name = str(getattr(value, "name", value)).lower()
-    return name.removeprefix("ort_").removeprefix("enable_").removesuffix("_all")
-
-
-def described(value: Any) -> str:
-    if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return f"{value.dtype}[{'x'.join(map(str, value.shape))}]"
-    if hasattr(value, "is_tensor") and value.is_tensor():  # an OrtValue
-        return f"{value.data_type()[len('tensor(') : -1]}[{'x'.join(map(str, value.shape()))}]"
-    sizes, inner = [], value
-    while isinstance(inner, (list, dict)):
-        sizes.append(str(len(inner)))
-        inner = inner[0] if isinstance(inner, list) and inner else None
-    return type(value).__name__ + (f"[{'x'.join(sizes)}]" if sizes else "")

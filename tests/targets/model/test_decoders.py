@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.targets.model.inputs import workloads
 from pytest_ortperf.targets.model.inputs.shapes import Wishes
@@ -121,6 +122,23 @@ def test_both_metrics_are_gated_by_default_in_a_replay(project, script, metric, 
     assert ran.outcome == REGRESSED
     assert [check["metric"] for check in ran.case["checks"] if check["answer"] == "failed"] == [metric]
     assert ran.case["comparisons"][metric]["ratio"] == pytest.approx(ratio, 0.01)
+
+
+@pytest.mark.parametrize(("crashing", "verdict"), [({1.0001}, "incomparable"), ({1}, "ok"), ({1, 1.0001}, "ok")])
+def test_a_crash_in_mid_generation_is_held_against_the_side_that_crashed(project, script, crashing, verdict):
+    project.write("old.onnx", decoders.plain())
+    project.write("model.onnx", decoders.plain(1.0001))
+
+    def factor(load, call):
+        if load["part"] and load["part"]["feedback"]:
+            load["steps"] = load.get("steps", 0) + 1
+            if load["cost"] in crashing and load["steps"] > 20:
+                raise RunError("index out of range")
+        return 1
+
+    script.factor = factor
+    ran = project.gate("--ort-against=old.onnx")
+    assert (ran.code, ran.case["verdict"]) == (int(verdict != "ok"), verdict) and "index out of range" in ran.text
 
 
 def test_a_metric_that_has_passed_leaves_the_further_pairs_to_the_others(project, script):

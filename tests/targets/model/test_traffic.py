@@ -9,7 +9,7 @@ import pytest
 from pytest_ortperf.measure.alone import gain_per_call
 from pytest_ortperf.worker import commands
 from tests import code_projects as code
-from tests.graphs import branching, choosing, ones, parsed, stream, with_cost
+from tests.graphs import branching, choosing, ones, parsed, stream
 
 REGRESSED = (1, "regressed", "replay")
 OK = (0, "ok", "replay")
@@ -130,7 +130,7 @@ def test_a_pause_comes_before_each_call_and_is_not_counted(project):
 def test_the_tuner_pauses_too(project, script):
     project.model()
     ran = project.ortperf("tune", "model.onnx", "--option=idle=100ms", "--threads=1")
-    assert ran.code == 0 and '"idle" = "100ms"' in ran.text
+    assert ran.code == 0 and 'idle = "100ms"' in ran.text
     assert set(script.pauses_ns) == {100_000_000}
     entries = json.loads((project.root / "ortperf-result/latencies.json").read_text())
     assert all("--option=idle=100ms" in entry["command"] for entry in entries)
@@ -186,44 +186,3 @@ def test_a_percentile_that_there_is_no_time_for_is_undecided(project, script, li
     ran = project.gate("--ort-against=old.onnx", "--ort-max-time=10", limit)
     assert ran.outcome == (0, "inconclusive", "replay") and "there was no time for them" in ran.case["message"]
     assert script.seconds < 20
-
-
-# Upgrading
-
-
-@pytest.fixture
-def record_as_released(project, script, monkeypatch):
-    def record(model):
-        project.write("model.onnx", model)
-        with monkeypatch.context() as earlier:
-            earlier.setattr("pytest_ortperf.gate.opening.LATEST_GENERATOR", 1)
-            assert project.gate().code == 0
-
-    return record
-
-
-def test_a_branch_that_moves_on_to_the_new_generator_is_accepted(project, script, record_as_released):
-    project.settings('inputs = "audio.npz"')
-    np.savez(project.root / "audio.npz", input=ones(1, 576))
-    record_as_released(stream())
-    assert script.loads[-1]["inputs"][0]["state"].shape == (2, 128, 128)
-    project.commit()
-    project.git("switch", "-c", "slower")
-    project.write("model.onnx", with_cost(2, stream()))
-    assert project.gate("--ort-update").case["accepted"]
-    assert project.record()["workload"]["dims"]["state[1]"] == 1
-    project.commit()
-    ran = project.gate("--ort-base=main")
-    assert (ran.code, ran.case["accepted"]) == (0, True)
-
-
-def test_a_baseline_keeps_its_generator_until_it_is_updated(project, script, record_as_released):
-    record_as_released(choosing("Neg"))
-    recorded = project.record()["workload"]
-    assert "generator" not in recorded
-    assert project.gate().outcome == (0, "ok", "stored") and script.loads[-1]["inputs"][0]["pick"].all()
-    project.write("model.onnx", choosing("Exp"))
-    assert project.gate().outcome == OK and script.loads[-1]["inputs"][0]["pick"].all()
-    assert project.gate("--ort-update").outcome == OK
-    assert project.record()["workload"]["inputs"] != recorded["inputs"]
-    assert project.gate().outcome == (0, "ok", "stored") and not script.loads[-1]["inputs"][0]["pick"].all()

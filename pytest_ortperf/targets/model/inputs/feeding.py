@@ -15,7 +15,7 @@ from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.elements import ELEMENTS
 from pytest_ortperf.domain.errors import DifferentWork, RunError, UsageError, WorkerError
 from pytest_ortperf.domain.notes import Note, TestDataUnused
-from pytest_ortperf.domain.records import InputShape, WorkloadRecord
+from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
 from pytest_ortperf.environments import sessions
 from pytest_ortperf.environments.builds import Runtime, worker_environment
 from pytest_ortperf.system import host
@@ -111,7 +111,9 @@ def rebuilt(recorded: WorkloadRecord, graph: Graph, today: Workload) -> Workload
 
 
 def _feeds(recorded: WorkloadRecord, graph: Graph, request: Request, today: Workload) -> list[Feed]:
-    kinds = recorded.feeds or []
+    if recorded.feeds is None and len(today.feeds) > 1:
+        raise UsageError("the baseline has the sizes of one feed only")
+    kinds = recorded.feeds or [FeedShapes(1, {})]
     # Only the proportions matter.
     common = math.gcd(*(kind.count for kind in kinds))
     inputs = [{name: InputShape.parse(text) for name, text in kind.inputs.items()} for kind in kinds]

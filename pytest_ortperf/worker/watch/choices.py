@@ -1,0 +1,87 @@
+"""Reading what a user's code chose for a session."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+CPU, REMOTE = "CPUExecutionProvider", "AzureExecutionProvider"
+_RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
+_ATTRIBUTES = {
+    "graph_optimization_level": "opt_level",
+    "execution_mode": "execution_mode",
+    "inter_op_num_threads": "inter_threads",
+    "enable_cpu_mem_arena": "mem_arena",
+    "enable_mem_pattern": "mem_pattern",
+    "enable_profiling": "profiling",
+}
+
+
+def provider_names(providers: Any) -> list[str]:
+    listed = providers if isinstance(providers, (list, tuple)) else ()
+    return [str(one[0] if isinstance(one, (list, tuple)) and one else one) for one in listed]
+
+
+def provider_options(providers: Any, separate: Any) -> dict[str, str]:
+    """They come in pairs with the providers' names, or as a list of their own."""
+    names = provider_names(providers)
+    paired = [one[-1] if isinstance(one, (list, tuple)) else None for one in providers] if names else []
+    return {
+        f"{name}.{key}": str(value)
+        for name, own in zip(names, separate or paired)
+        if isinstance(own, dict)
+        for key, value in own.items()
+    }
+
+
+def _entry(options: Any, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:  # which is how it says "not set"
+        return None
+
+
+def ask_for_assignment(options: Any) -> None:
+    if _entry(options, _RECORD_ASSIGNMENT) is None:
+        options.add_session_config_entry(_RECORD_ASSIGNMENT, "1")
+
+
+def provider_in_use(session: Any) -> str:
+    """A provider may load and take no node. onnxruntime can tell from 1.24 on, if it was asked to keep track."""
+    loaded = [name for name in session.get_providers() if name != REMOTE]
+    if len(loaded) > 1 and _entry(session.get_session_options(), _RECORD_ASSIGNMENT) == "1":
+        with contextlib.suppress(AttributeError):
+            used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+            loaded = [name for name in loaded if name in used]
+    return str(next(iter(loaded), CPU))
+
+
+def session_options(options: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Those that aren't the defaults. onnxruntime can't list a session's entries, so `keys` are asked for."""
+    defaults = type(options)()
+    chosen = {
+        name: _spelled(value)
+        for attribute, name in _ATTRIBUTES.items()
+        if (value := getattr(options, attribute)) != getattr(defaults, attribute)
+    }
+    entries = {key: _entry(options, key) for key in sorted(keys) if key != _RECORD_ASSIGNMENT}
+    return chosen | {key: entry for key, entry in entries.items() if entry is not None}
+
+
+def _spelled(value: Any) -> str:
+    """As our options are: `ORT_ENABLE_BASIC` is `basic`, and `ORT_DISABLE_ALL` is `disable`."""
+    name = str(getattr(value, "name", value)).lower()
+    return name.removeprefix("ort_").removeprefix("enable_").removesuffix("_all")
+
+
+def described(value: Any) -> str:
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"{value.dtype}[{'x'.join(map(str, value.shape))}]"
+    if hasattr(value, "is_tensor") and value.is_tensor():  # an OrtValue
+        return f"{value.data_type()[len('tensor(') : -1]}[{'x'.join(map(str, value.shape()))}]"
+    sizes, inner = [], value
+    while isinstance(inner, (list, dict)):
+        sizes.append(str(len(inner)))
+        inner = inner[0] if isinstance(inner, list) and inner else None
+    return type(value).__name__ + (f"[{'x'.join(sizes)}]" if sizes else "")
