@@ -107,6 +107,8 @@ class CodeRecord(Document, frozen=True):
     imports_onnxruntime: bool = False
     untracked: list[ProjectPath] | None = None
     """Data that it read and that git didn't have yet. It may be secret, so no digest of it is kept."""
+    inputs: FileDigest | None = None
+    """Of the names of the files outside git that it needs, and doesn't make when they are missing."""
     sources: FileDigest | None = None
     """With the setting `build`, of all the files that the command might read."""
 

@@ -1,5 +1,6 @@
 """From what a test was seen to use, to its record."""
 
+import hashlib
 import os
 import posixpath
 from collections.abc import Collection, Iterable
@@ -130,6 +131,7 @@ def describe(codebase: Codebase, test: CodeTest, survey: Survey, recorded: CodeR
         direct_packages=sorted(packages.direct),
         imports_onnxruntime=packages.imports_onnxruntime,
         untracked=sorted(work_tree.from_root(name) for name in status.untracked.intersection(inputs, opened)),
+        inputs=hashlib.sha256(os.fsencode("\0".join(sorted(inputs)))).hexdigest()[:16] if inputs else None,
         sources=codebase.digest_of_sources(status) if is_built else None,
     )
     others_wrote = status.edited if work_tree.is_in_git else set(opened)

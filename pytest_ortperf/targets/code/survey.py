@@ -66,7 +66,8 @@ def take_survey(machine: Machine, subject: CodeSubject, needs: Needs, work_tree:
     top = Path(subject.trees.tree)
     folders = set(map(posixpath.dirname, work_tree.names))
     is_watched = len(folders) <= _MOST_FOLDERS
-    folders.update(_ignored_folders(top, status) if is_watched else ())
+    # The work tree is listed, since a checkout would take that for the test's own listing.
+    folders.update(_ignored_folders(work_tree.top, status) if is_watched else ())
     machine.progress("running the test")
     # The cores come first, so that no other case's side runs while reads are noted.
     with lease(machine.leases, subject) as cores, Reads(top / name for name in folders if is_watched) as reads:

@@ -66,7 +66,11 @@ class CodeTarget:
 
         survey, self._today = self._examine(first := self._first_subject())
         self.ending = survey.finished.ending
-        if leftovers.doubtful(codebase, survey, self._today) and not self._is_as_recorded():
+        was, code = self._was, self._today.code
+        if was and was.untracked is not None and not changes_in_code(was, code):
+            # The same code makes the same files, so what was found out about them when it was recorded still holds.
+            self._today = replace(self._today, code=msgspec.structs.replace(code, inputs=was.inputs))
+        elif code.inputs != (was and was.inputs) and leftovers.doubtful(codebase, survey, self._today):
             survey, self._today = leftovers.without_leftovers(codebase, survey, self._today, self._examine)
         seen, root = survey.finished.seen, Path(survey.subject.trees.moved(str(codebase.work_tree.root)))
         self.runs = [survey.run]
@@ -123,11 +127,6 @@ class CodeTarget:
         codebase, work_tree = self._codebase, self._codebase.work_tree
         survey = take_survey(codebase.machine, subject, Needs.of(self._case.rules), work_tree, work_tree.status())
         return survey, describe(codebase, self._test, survey, self._was)
-
-    def _is_as_recorded(self) -> bool:
-        """Then the test uses the very files that it did when its leftovers were last looked for."""
-        was = self._was
-        return bool(was and was.untracked is not None and not changes_in_code(was, self._today.code))
 
     def _as_it_ran(self, survey: Survey) -> CodeSubject:
         """Code that chooses an accelerator for itself needs that device, and its kind of turns."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +16,15 @@ def name_among_packages(file: str) -> str | None:
 
 def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+_resolved_once = functools.lru_cache(maxsize=None)(os.path.realpath)
+
+
+def _resolved(path: str) -> str:
+    """A test loads hundreds of installed files, and their links don't change during a run."""
+    is_installed = name_among_packages(path) is not None or is_inside(path, os.path.dirname(os.__file__))
+    return _resolved_once(path) if is_installed else os.path.realpath(path)
 
 
 def _name_below(path: str, top: str) -> str | None:
@@ -31,7 +41,7 @@ class Trees:
 
     def in_today(self, path: str) -> str | None:
         """The name of a file of the project that lies in the work tree, once links are followed. Else None."""
-        return self._of_the_project(os.path.realpath(path))
+        return self._of_the_project(_resolved(path))
 
     def name_as_written(self, path: str) -> str | None:
         """The name of an absolute path in the work tree, whatever it is and wherever its links lead."""
@@ -50,7 +60,7 @@ class Trees:
         """The same, in this side's tree."""
         if not self.is_old:
             return self.names_in_today(path)
-        return {name for one in (path, os.path.realpath(path)) if (name := _name_below(one, self.tree)) is not None}
+        return {name for one in (path, _resolved(path)) if (name := _name_below(one, self.tree)) is not None}
 
     def is_of_the_project(self, path: str) -> bool:
         if self.is_old and is_inside(path, self.tree):
