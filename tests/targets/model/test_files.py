@@ -58,6 +58,7 @@ def test_reading_a_model_does_not_load_its_weights(tmp_path):
     assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path / "big.onnx"], timeout=120)) < 100_000
 
 
+@pytest.mark.extended
 def test_an_ort_file_is_gated_and_replayed(project):
     for count in (1, 12):
         options = ort.SessionOptions()
