@@ -210,7 +210,7 @@ def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
     project.write(TEST, code.benchmark_of(call="labour"))
     ran = project.pytest()
     assert ran.outcome == REGRESSED
-    assert {check["reason"] for check in ran.case["checks"] if check["against"] == "same_work"} == {"no_old_side"}
+    assert {one["reason"] for one in ran.case["checks"] if one["against"] == "old_side_same_work"} == {"no_old_side"}
 
 
 def test_old_code_that_no_longer_runs_is_incomparable(project):
