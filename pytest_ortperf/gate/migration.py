@@ -1,6 +1,7 @@
-"""A record that an earlier release wrote, in today's terms. Nothing after this knows of earlier releases.
+"""A record that an earlier release wrote, in today's terms.
 
-The file isn't changed. The next update replaces the record.
+What can't be carried over is set to None: its feeds, or its reference times. The file isn't changed. An update replaces
+the record.
 """
 
 import hashlib

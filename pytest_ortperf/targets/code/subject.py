@@ -187,7 +187,7 @@ class CodeSubject(Subject):
     def _invocation_here(self) -> Invocation:
         today = self.invocation
         working_folder = self._moved(today.working_folder)
-        os.makedirs(working_folder, exist_ok=True)  # the old tree may be older than it
+        os.makedirs(working_folder, exist_ok=True)  # the old version may not have this folder
         standard = [os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
         shared = [
             one for one in today.import_paths if not (_is_a_site(one) or any(is_inside(one, own) for own in standard))
