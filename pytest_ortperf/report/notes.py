@@ -207,7 +207,9 @@ def _about_code(note: Note) -> str | None:
                 f"Another test rewrote {listed(paths)} in this run, so the old code didn't get the committed version."
             )
         case notes.BinaryOutOfDate(binary, source):
-            return f"{binary} is older than {source}, so the new code may have run without that change. Build it again."
+            return (
+                f"{binary} is older than {source}, so the new code was compared in a build of its own. Build it again."
+            )
         case notes.OldPackagesUsed(versions):
             packages = listed([f"{name} {version}" for name, version in versions.items()])
             return f"The old code ran with {packages}, in an environment of its own."

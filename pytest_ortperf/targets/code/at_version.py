@@ -10,7 +10,7 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.errors import CodeNotFound, ModelNotFound, OrtperfError, PythonNotFound
 from pytest_ortperf.environments.virtualenvs import Interpreter
-from pytest_ortperf.targets.code.built_parts import built_parts, by_backend
+from pytest_ortperf.targets.code.built_parts import built_parts, by_backend, by_command
 from pytest_ortperf.targets.code.checked_out import checked_out, contents_for
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.description import Description, loaded_models
@@ -87,9 +87,12 @@ class AtVersion:
                 self._swapped_models[one.name] = model.path
 
     def build_like(self, other: "AtVersion") -> None:
-        """The user's own binary may have other flags than the build backend gives, as a debug build has."""
+        """The user's own binary may be out of date, or have other flags than the backend gives, as a debug build."""
         if lacking := [one for one in other.built.by_backend if one not in self.built.by_backend]:
             by_backend(self._codebase, self._today, self._files, self._environment.python, lacking, self.built, [])
+        if other.built.out_of_date and not self.built.files:
+            today, python = self._today, self._environment.python
+            by_command(self._codebase, today, self._version, self._files, python, today.binaries, self.built)
 
     @property
     def has_lost_a_file(self) -> bool:
@@ -180,4 +183,4 @@ class AtVersion:
             yield notes.OldPackagesUsed(versions)
         if environment.left_out:
             yield notes.OldPackagesLeftOut(environment.left_out)
-        yield from self.built.notes
+        yield from self.built.out_of_date

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import NotRebuilt
-from pytest_ortperf.domain.notes import BinaryOutOfDate, Note
+from pytest_ortperf.domain.notes import BinaryOutOfDate
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.description import Description
@@ -24,7 +24,8 @@ class BuiltParts:
     extensions: dict[str, Path] = field(default_factory=dict)
     by_backend: list[Binary] = field(default_factory=list)
     """Today's binaries that the build backend makes. The other side must then be built in the same way."""
-    notes: list[Note] = field(default_factory=list)
+    out_of_date: list[BinaryOutOfDate] = field(default_factory=list)
+    """Today's binaries that are older than their sources. Today's side must then be built too."""
 
 
 def built_parts(
@@ -37,18 +38,8 @@ def built_parts(
     is_another_python = python.tag != Interpreter.todays().tag
     stale = [one for one in today.binaries if changed or (one.module and is_another_python)]
     if codebase.build_command and today.code.sources and (stale or any(map(codebase.may_be_built_from, differing))):
-        built = codebase.builder.by_command(
-            codebase.build_command,
-            [version.commit or today.code.sources, _digests(codebase, files, sorted(version.recorded))],
-            python,
-            lambda top: codebase.write_whole(files, top) / work_tree.root.relative_to(work_tree.top),
-            codebase.guard,
-        )
-        parts.files |= built
-        for one in stale:
-            if one.module and (path := _counterpart(one, built)):
-                parts.extensions[one.module] = path
-        parts.notes += _out_of_date(codebase, stale, changed)
+        built = by_command(codebase, today, version, files, python, stale, parts)
+        parts.out_of_date += _out_of_date(codebase, [one for one in stale if _counterpart(one, built)], changed)
         # The command says what the project builds. A library that it doesn't make was downloaded, unless a source
         # of the same name shows otherwise.
         stems = {_stem(name) for name in changed if files[name]}
@@ -56,6 +47,32 @@ def built_parts(
     if stale:
         by_backend(codebase, today, files, python, stale, parts, why=changed)
     return parts
+
+
+def by_command(
+    codebase: Codebase,
+    today: Description,
+    version: Version,
+    files: Files,
+    python: Interpreter,
+    binaries: list[Binary],
+    parts: BuiltParts,
+) -> Built:
+    """Add to `parts` what the setting `build` makes of the version, and return that."""
+    assert codebase.build_command is not None
+    work_tree = codebase.work_tree
+    built = codebase.builder.by_command(
+        codebase.build_command,
+        [version.commit or today.code.sources, _digests(codebase, files, sorted(version.recorded))],
+        python,
+        lambda top: codebase.write_whole(files, top) / work_tree.root.relative_to(work_tree.top),
+        codebase.guard,
+    )
+    parts.files |= built
+    for one in binaries:
+        if one.module and (path := _counterpart(one, built)):
+            parts.extensions[one.module] = path
+    return built
 
 
 def by_backend(
@@ -120,7 +137,7 @@ def _stem(name: str) -> str:
     return posixpath.basename(name).partition(".")[0].removeprefix("lib")
 
 
-def _out_of_date(codebase: Codebase, binaries: list[Binary], changed: list[str]) -> Iterator[Note]:
+def _out_of_date(codebase: Codebase, binaries: list[Binary], changed: list[str]) -> Iterator[BinaryOutOfDate]:
     top = codebase.work_tree.top
     times = {
         name: (top / name).stat().st_mtime_ns

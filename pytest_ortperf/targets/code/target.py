@@ -185,7 +185,7 @@ class CodeTarget:
         old = self._old = self._at(version, recipe, is_recorded=self._recorded is not None)
         new = self._at(Version(), self.recipe)
         new.build_like(old)
-        opposite = new.subject(codebase.new_checkout) if new.built.by_backend else None
+        opposite = new.subject(codebase.new_checkout) if new.built.by_backend or new.built.files else None
 
         old_test = replace(old.subject(codebase.old_checkout), opposite=opposite)
         new_test = replace(old.subject(codebase.old_checkout, test_of=new), opposite=opposite)

@@ -49,6 +49,15 @@ def test_the_setting_builds_a_library_once(project):
     assert count.read_text() == "\n" and (project.root / "fast.so").read_bytes() == library
 
 
+def test_a_library_that_was_not_rebuilt_hides_no_slowdown(project):
+    code.record(with_a_library(project, 1, f'build = "{COMPILE}"'), separately=True)
+    library = (project.root / "fast.so").read_bytes()
+    project.write("fast.c", LIBRARY.format(SLOW))
+    ran = project.pytest(separately=True)
+    assert ran.outcome == REGRESSED and "fast.so is older than fast.c" in notes_of(ran), ran.text
+    assert (project.root / "fast.so").read_bytes() == library
+
+
 def test_the_setting_also_builds_data(project):
     building = "open('cost.txt', 'w').write('{}')"
     source = code.sleeping("COST", "COST = float(open('cost.txt').read())")
