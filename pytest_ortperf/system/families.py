@@ -14,6 +14,12 @@ from pytest_ortperf.system import host
 # A family that keeps growing is given up on after this many looks.
 _MOST_LOOKS = 20
 _DYING_S = 2.0
+# A member that started since the last look isn't on the last line. Where there is a /proc, its mark shows it.
+_GUARD = """
+while read line; do pids=$line; done
+kill -s KILL -- $pids
+for file in $(grep -lszxF -e "$1" /proc/[0-9]*/environ); do pid=${file#/proc/}; kill -s KILL "${pid%/*}"; done
+"""
 
 
 def running_now() -> set[int]:
@@ -26,7 +32,7 @@ class Family:
         self._mark = mark
         self._examined = earlier | {leader}
         self._members = [leader]
-        self._guard = _start_guard()
+        self._guard = _start_guard(mark)
         self._guarded: list[int] = []
         self._tell_the_guard()
 
@@ -85,11 +91,11 @@ class Family:
                 os.write(self._guard.stdin.fileno(), f"-{' '.join(map(str, self._members))}\n".encode())
 
 
-def _start_guard() -> "subprocess.Popen[bytes] | None":
+def _start_guard(mark: tuple[str, str]) -> "subprocess.Popen[bytes] | None":
     """A shell that kills the processes on the last line of its input when that closes, as it does if we are killed."""
     if sys.platform == "win32":
         return None
-    command = ["/bin/sh", "-c", "while read line; do pids=$line; done; kill -s KILL -- $pids"]
+    command = ["/bin/sh", "-c", _GUARD, "guard", "=".join(mark)]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, **host.own_group())
 

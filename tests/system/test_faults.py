@@ -102,6 +102,28 @@ def test_a_signal_leaves_no_server_of_a_fixture_suspended(project, number):
     assert number == signal.SIGKILL or not list(temporary.glob("ortperf*"))
 
 
+STARTS_A_SERVER_UNSEEN = """
+import os, subprocess, sys
+from pytest_ortperf.system import families
+
+earlier = families.running_now()
+server = "import subprocess; print(subprocess.Popen(['sleep', '200'], start_new_session=True).pid, flush=True)"
+marked = os.environ | {"MARK": str(os.getpid())}
+leader = subprocess.Popen([sys.executable, "-c", server], env=marked, process_group=0)
+family = families.Family(leader.pid, earlier, ("MARK", marked["MARK"]))
+input()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_server_that_was_never_seen_ends_when_we_are_killed():
+    command = [sys.executable, "-c", STARTS_A_SERVER_UNSEEN]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        server = psutil.Process(int(run.stdout.readline()))
+        run.kill()
+    wait_until(lambda: not is_running(server))
+
+
 def _ignoring_ended(look):
     try:
         return look()
