@@ -25,7 +25,7 @@ def test_peer(benchmark, name, threads):
 
 
 def environment(folder):
-    inherited = {name: value for name, value in os.environ.items() if name != "CI"}
+    inherited = {name: value for name, value in os.environ.items() if name not in ("CI", "PYTHONDONTWRITEBYTECODE")}
     return inherited | {"ORT_DISABLE_TELEMETRY": "1", "ORTPERF_CACHE": str(folder / ".cache")}
 
 

@@ -106,7 +106,7 @@ class _Worker:
         waits = [int(time * taken) for time in times] if taken else []
         self._script.seconds += (sum(times) - sum(own_times)) / 1e9
         cpu_ns = threads * (sum(times) - sum(waits)) if taken else sum(times)
-        return messages.Turn(times, cpu_ns, ended_ns=sum(times), waits_ns=waits, taken_ns=threads * sum(waits))
+        return messages.Turn(times, cpu_ns, ended_ns=sum(times), waits_ns=waits)
 
     def ask(self, request, *limits):
         script = self._script
@@ -127,6 +127,8 @@ class _Worker:
             case messages.TimeReferences():
                 script.reference_cores.append(request.cores)
                 return messages.ReferenceResults(1e5 * script.busy, 2e5 * script.busy)
+            case messages.ProbeCores():
+                return messages.Taken(script.taken(script.loads[-1]))
             case messages.TimeCalls():
                 times = self._times(request.discard + request.calls, request.offset - request.discard)
                 del times[: request.discard]

@@ -20,9 +20,10 @@ from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.domain.checks import Answer, OutputDifference, Ratio, State
+from pytest_ortperf.domain.checks import OutputDifference, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE
 from pytest_ortperf.domain.units import format_change
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.cases import Comparison, compare
@@ -44,8 +45,6 @@ from pytest_ortperf.versions.version import Version
 
 T = TypeVar("T")
 _RELEASE = re.compile(r"(?:([\w.-]+)\s*==\s*(\d[\w.!+-]*))|(\d+\.\d+(?:\.\d+)?)")
-# The median is always a check. With this limit it is settled at once.
-_ANY = 1e9
 
 
 class Step(NamedTuple):
@@ -61,13 +60,10 @@ class Culprit(Generic[T]):
     """Versions between the two that couldn't be run, and may be to blame instead."""
 
 
-def bisect(versions: Sequence[T], tolerance: float, compare: Callable[[T, T, float], Step]) -> Culprit[T] | None:
-    """None if the last version is not slower than the first. `compare` takes old, new and a tolerance."""
-    whole = compare(versions[0], versions[-1], tolerance)
-    if not whole.has_regressed:
-        return None
+def bisect(versions: Sequence[T], ratio: float, compare: Callable[[T, T, float], Step]) -> Culprit[T]:
+    """The last version is `ratio` times as bad as the first. `compare` takes old, new and a tolerance."""
     # Halfway, in ratio: far from both ends, so each probe is quick, and a small step doesn't hide a large one.
-    threshold = math.sqrt(whole.ratio) - 1
+    threshold = math.sqrt(ratio) - 1
     good, bad, skipped = 0, len(versions) - 1, set()
     while untried := [index for index in range(good + 1, bad) if index not in skipped]:
         middle = untried[len(untried) // 2]
@@ -233,7 +229,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     flags, is_a_test = given_flags(arguments), is_a_test_id(arguments.subject)
     with open_project(flags if is_a_test else {"eps": ["cpu"], "threads": ["1"]} | flags) as project:
-        metric, ends = _metric(project.settings), (arguments.good, arguments.bad)
+        metric, ends = _named_metric(project.settings), (arguments.good, arguments.bad)
         row = (
             of_a_test(project, arguments.subject, flags, *ends)
             if is_a_test
@@ -242,38 +238,49 @@ def _run(arguments: argparse.Namespace) -> int:
         return _Bisection(project, row, metric).run(f"bisect/{arguments.subject}")
 
 
-def _metric(settings: Settings) -> Metric:
-    named = set(settings.flag_rules.get("tolerance", [Metric.MEDIAN]))
-    if named == {Metric.MEDIAN, Metric.MEAN}:  # as a bare percentage sets
-        return Metric.MEDIAN
+def _named_metric(settings: Settings) -> Metric | None:
+    named = set(settings.flag_rules.get("tolerance", ()))
+    if named in (set(), {Metric.MEDIAN, Metric.MEAN}):  # as a bare percentage sets
+        return None
     if len(named) > 1:
         raise UsageError(f"Bisecting takes one metric, and --tolerance names {' and '.join(sorted(named))}. Keep one.")
     return Metric(named.pop())
 
 
 class _Bisection:
-    def __init__(self, project: Project, row: Row, metric: Metric) -> None:
-        self._machine, self._row, self._metric = project.machine, row, metric
+    """Compares the two ends, and then follows the one quantity that failed between them."""
+
+    def __init__(self, project: Project, row: Row, named: Metric | None) -> None:
+        self._machine, self._row, self._named = project.machine, row, named
+        self._metric = named or Metric.MEDIAN
+        self._feed: str | None = None
 
     def run(self, key: str) -> int:
-        versions, metric = self._row.versions, self._metric
+        versions, rules = self._row.versions, self._row.case.rules
         first, last = versions[0].label, versions[-1].label
         say(f"{len(versions)} versions, from {first} to {last}")
-        tolerance = self._row.case.rules.tolerances[metric]
-        # For a metric of which more is better, a loss of t is a worsening of t / (1 - t).
-        worsening = tolerance / (1 - min(tolerance, 0.999)) if metric.more_is_better else tolerance
-        if (culprit := bisect(versions, worsening, self._probe)) is None:
-            worse = "slower" if metric is Metric.MEDIAN else f"worse in {metric}"
+        whole = self._replay(versions[0], versions[-1], replace(rules, only=self._named))[1]
+        failed = [answer for answer in whole.judgement.answers if answer.state is State.FAILED]
+        if worst := min(failed, key=lambda answer: answer.telling_rank, default=None):
+            self._metric = worst.check.metric
+            self._feed = whole.judgement.feeds[worst.check.against][0].label if self._metric is Metric.FEED else None
+        say(f"  {last}: {self._figure(whole)}")
+        if worst is None:
+            worse = f"worse in {self._named}" if self._named else "slower"
             say(f"{last} is not confidently {worse} than {first} by more than the tolerance.")
             return 1
-        target, found = self._replay(culprit.last_good, culprit.first_bad, worsening)
+        culprit = bisect(versions, self._step(whole).ratio, self._probe)
+        target, found = self._replay(culprit.last_good, culprit.first_bad, self._rules(worst.check.limit))
         say(f"First slow: {culprit.first_bad.label}, {self._figure(found)} over {culprit.last_good.label}")
         if culprit.skipped:
             say(f"Or one of those that couldn't be run: {', '.join(version.label for version in culprit.skipped)}")
         if not self._step(found).has_regressed:
             say("That step alone is within the tolerance: the slowdown built up over several.")
-        rows = [(label_of(metric), self._before_and_after(found)), ("changed", describe_changes(found.plan.changes))]
-        if metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
+        rows = [
+            (label_of(self._metric), self._before_and_after(found)),
+            ("changed", describe_changes(found.plan.changes)),
+        ]
+        if self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
             explanation = explain(target, key, found.plan, found.judgement, found.old_sides, found.seconds)
             cause = describe_cause(explanation.cause) if explanation.cause else ""
             rows = [("cause", cause), *rows, *explanation_rows(explanation)]
@@ -281,8 +288,10 @@ class _Bisection:
         return 0
 
     def _probe(self, old: Version, new: Version, worsening: float) -> Step:
+        # For a metric of which more is better, a worsening of w is a loss of w / (1 + w).
+        limit = worsening / (1 + worsening) if self._metric.more_is_better else worsening
         try:
-            found = self._replay(old, new, worsening)[1]
+            found = self._replay(old, new, self._rules(limit))[1]
             step = self._step(found)
         except OrtperfError as error:
             say(f"  {new.label}: can't be run: {str(error).splitlines()[0]}")
@@ -290,36 +299,42 @@ class _Bisection:
         say(f"  {new.label}: {self._figure(found)}")
         return step
 
-    def _replay(self, old: Version, new: Version, worsening: float) -> tuple[Comparable, Comparison]:
-        limit = worsening / (1 + worsening) if self._metric.more_is_better else worsening
-        tolerance = {Metric.MEDIAN: _ANY, self._metric: limit}
-        rules = replace(self._row.case.rules, tolerance=tolerance, budget={}, placement=False, method=Method.REPLAY)
+    def _rules(self, limit: float) -> Rules:
+        return replace(self._row.case.rules, tolerance={self._metric: limit}, only=self._metric)
+
+    def _replay(self, old: Version, new: Version, rules: Rules) -> tuple[Comparable, Comparison]:
+        rules = replace(rules, budget={}, placement=False, method=Method.REPLAY)
         target = self._row.between(old, new, rules)
         found = compare(self._machine, target, rules, Path(tempfile.mkdtemp(dir=self._machine.scratch)))
         if found.plan.obstacle:
             raise OrtperfError(f"{found.plan.obstacle}. Choose another --good.")
         return target, found
 
-    def _answer(self, found: Comparison) -> Answer:
-        return next(answer for answer in found.judgement.answers if answer.check.metric is self._metric)
+    def _followed(self, found: Comparison) -> tuple[object, State]:
+        """What was measured of the quantity, and its state."""
+        for one in (one for feeds in found.judgement.feeds.values() for one in feeds if one.label == self._feed):
+            return one.ratio, one.state
+        answer = next(answer for answer in found.judgement.answers if answer.check.metric is self._metric)
+        return answer.found, answer.state
 
     def _step(self, found: Comparison) -> Step:
-        has_regressed = any(answer.state is State.FAILED for answer in found.judgement.answers)
-        match self._answer(found).found:
-            case Ratio(value, _, _):
-                return Step(1 / value if self._metric.more_is_better else value, has_regressed)
-            case OutputDifference(_, amount):
-                return Step(1 + min(amount, _ANY), has_regressed)
+        match self._followed(found):
+            case Ratio(value, _, _), state:
+                return Step(1 / value if self._metric.more_is_better else value, state is State.FAILED)
+            case OutputDifference(_, amount), state:
+                return Step(1 + min(amount, LARGEST_DIFFERENCE), state is State.FAILED)
         raise OrtperfError(f"{self._metric} can't be measured here. Bisect another metric.")
 
     def _before_and_after(self, found: Comparison) -> str:
-        ratio = self._answer(found).found
+        ratio = self._followed(found)[0]
         after = figures_of(found.plan, found.gathering.evidence).get(self._metric)
         if not (after and isinstance(ratio, Ratio)):
             return ""
         return f"{DERIVED}{self._metric.show_both(after / ratio.value, after)} (the old figure is derived)"
 
     def _figure(self, found: Comparison) -> str:
-        figure = self._answer(found).found
+        figure = self._followed(found)[0]
         change = format_change(*figure) if isinstance(figure, Ratio) else format_change(self._step(found).ratio)
-        return change if self._metric is Metric.MEDIAN else f"{self._metric} {change}"
+        if self._metric is Metric.MEDIAN:
+            return change
+        return f"latency with {self._feed} {change}" if self._feed else f"{self._metric} {change}"

@@ -133,7 +133,7 @@ def planted_slowdowns(machine: Machine, runtime: Runtime) -> Iterator[tuple[int,
 
     for percent in _PERCENTS:
         rules = Rules(tolerance={Metric.MEDIAN: percent / 200} if percent else {})
-        plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)), max_time_s=_SECONDS_EACH)
+        plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)), time_limit_s=_SECONDS_EACH)
         gathering = Gathering(machine, plan, subject(_LAYERS + percent), Needs(), machine.scratch)
         judgement = judge(plan, gathering.gather({Against.OLD_SIDE: subject(_LAYERS)}))
         yield percent, judgement

@@ -34,6 +34,8 @@ class Rules:
     seed: int = 0
     shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     inputs: tuple[Path, ...] = ()
+    only: Metric | None = None
+    """Then no other metric is gated, not even the median. A bisection sets this."""
 
     @property
     def tolerances(self) -> dict[Metric, float]:

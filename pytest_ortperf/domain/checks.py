@@ -38,6 +38,11 @@ class Check(Struct, frozen=True):
     is_default: bool = False
     """The user didn't set this limit."""
 
+    @property
+    def is_measured(self) -> bool:
+        """False where one look gives the exact answer."""
+        return self.metric not in (Metric.SIZE, Metric.PLACEMENT, Metric.OUTPUTS)
+
 
 class Reason(Struct, frozen=True):
     """Why a check is undecided, or was not made."""
@@ -59,8 +64,10 @@ class NoBaseline(Reason, frozen=True):
 class NothingChanged(Reason, frozen=True):
     """Nothing is replayed, since nothing recorded has changed; and no stored times apply."""
 
-    inputs_differ: bool
+    inputs_differ: bool = False
     """This machine has times, but for other values or shapes."""
+    since_the_base: bool = False
+    """A branch isn't judged by stored times."""
 
 
 class NoOldSide(Reason, frozen=True):
@@ -100,7 +107,7 @@ class MachineSlower(Reason, frozen=True):
 
 class MachineBusy(Reason, frozen=True):
     taken: float
-    """The share of the runs' time that went to others."""
+    """The share of the cores' time that went to others."""
 
 
 class MachineFaster(Reason, frozen=True):
@@ -120,6 +127,7 @@ class TimesCompared(Struct, frozen=True):
     """The two times behind a ratio against stored times, which is `new_ms / old_ms / machine`."""
 
     of: Literal["fastest call", "typical run"]
+    """Only stored reports have a typical run."""
     old_ms: float
     new_ms: float
     machine: float = 1.0
@@ -170,6 +178,11 @@ class Answer(Struct, frozen=True):
     is_allowed: bool = False
     """It failed, but not by more than the check's allowance."""
     times: TimesCompared | None = None
+
+    @property
+    def telling_rank(self) -> tuple[bool, bool]:
+        """Of several that failed, the lowest tells a reader most. The median comes first, and the mean last."""
+        return self.check.metric is not Metric.MEDIAN, self.check.metric is Metric.MEAN
 
 
 def not_made(check: Check, reason: Reason) -> Answer:

@@ -1,40 +1,19 @@
 """What was measured for a case, before any of it is judged."""
 
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_ortperf.domain.checks import Against, OutputDifference
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, LATENCIES, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.notes import Note
-from pytest_ortperf.domain.records import Placement, TypicalRun
-from pytest_ortperf.domain.statistics import quantile
+from pytest_ortperf.domain.records import Placement
+from pytest_ortperf.domain.statistics import Score, quantile
 
-# These keep a delay finite.
-_LARGEST_SHARE = 0.95
-_MOST_CORES_COUNTED = 64
-
-
-class Contention(NamedTuple):
-    """Time that a run's threads wanted, and that went to other processes, a CPU quota or the hypervisor."""
-
-    share: float = 0.0
-    """Of the time of the run's cores."""
-    share_in_calls: float = 0.0
-    """The part of that which couldn't be taken out of the calls' times."""
-    cores: int = 1
-
-    def delay(self, metric: Metric) -> float:
-        """How many times worse this can have made the metric.
-
-        Threads wait for each other, so at worst they get on only while every one of them has its core. For two
-        threads that each lost 75%, that gives 16. The largest delay seen under such a load was 10.
-        """
-        if metric in (*MEMORIES, Metric.SIZE):
-            return 1.0
-        share = self.share_in_calls if metric in LATENCIES else self.share
-        return (1 - min(share, _LARGEST_SHARE)) ** -min(self.cores, _MOST_CORES_COUNTED)
+# On a quiet shared machine, others took under 5% of a core. One rival on a core takes half of it.
+_BUSY_FROM = 0.15
 
 
 @dataclass(frozen=True)
@@ -50,46 +29,45 @@ class Run:
     notes: Sequence[Note] = ()
     parts_ms: Mapping[str, float] = field(default_factory=dict)
     """The time of a call in each part that it ran, by its label."""
-    contention: Contention = Contention()  # noqa: RUF009 (it is immutable)
-
-    @property
-    def fastest_ms(self) -> float:
-        return fastest_ns(self.times_ns, self.feed_count) / 1e6
+    is_without_waits: bool = False
+    """The time that it waited for a core has been taken out of its calls."""
+    seconds: float = 0.0
+    """How long its process took, if that was before the case was planned."""
 
 
 class ReferenceReading(NamedTuple):
-    """A run's fastest call, and the times of the two reference workloads just after it."""
+    """The times of the two reference workloads just after a run."""
 
-    fastest_ms: float
     compute_ms: float
     memory_ms: float
-    delay: float = 1.0
-    """How many times longer others can have made that call."""
 
 
-class PairScore(NamedTuple):
-    """What one process of each side showed."""
+class Quantity(NamedTuple):
+    """What a pair gives a score for: a metric, or the latency of one shape or branch."""
 
-    log_ratios: Figures
-    """New over old."""
-    spread: float = 0.0
-    """How much the pair's turns disagreed about the median's log ratio."""
-    error: float | None = None
-    """The standard error of that log ratio, if the pair went on until its turns could show it."""
-    feeds: Mapping[str, "PairScore"] = {}
-    """Each shape and each branch by itself, under its label."""
-    decoding: Mapping[Metric, "PairScore"] = {}
-    """A decoder's prompt and its steps. Their scores are of times, so that of `tokens` is the rate's inverse."""
-    new_ms: float | None = None
-    """The new side's median call. It is reported for a feed, which no run alone times by itself."""
+    metric: Metric
+    feed: str | None = None
+
+
+class Focus(NamedTuple):
+    """What the pairs so far have shown, as far as the next one needs to know."""
+
+    settled: Collection[Metric] = ()
+    """These need no more measuring."""
+    suspects: Collection[Metric] = ()
 
 
 @dataclass
 class Replay:
     """Today's side and one old side, taking turns."""
 
-    pairs: list[PairScore] = field(default_factory=list)
-    elapsed_s: float = 0.0
+    pairs: int = 0
+    pairs_left: float = math.inf
+    """So many more would fit into the case's time."""
+    scores: dict[Quantity, list[Score]] = field(default_factory=dict)
+    """In the order of the pairs."""
+    feed_ms: dict[str, list[float]] = field(default_factory=dict)
+    """The new side's median call on each feed, which no run alone times by itself."""
     old_times_ns: list[int] = field(default_factory=list)
     new_times_ns: list[int] = field(default_factory=list)
     old_placement: Placement | None = None
@@ -103,6 +81,8 @@ class Evidence:
     runs: list[Run] = field(default_factory=list)
     """Today's side, alone."""
     readings: list[ReferenceReading] = field(default_factory=list)
+    taken: list[float] = field(default_factory=list)
+    """The share of the cores that others took, just after each run that left a check unsettled."""
     watched_s: float = 0.0
     """How long the runs alone took, with the pauses between them."""
     replays: dict[Against, Replay] = field(default_factory=dict)
@@ -110,6 +90,13 @@ class Evidence:
     build_ms: float | None = None
     cpu_outputs: OutputDifference | None = None
     notes: list[Note] = field(default_factory=list)
+
+    def taken_by_others(self, metric: Metric) -> float | None:
+        """The share that they usually took, if that may have made this metric worse."""
+        is_corrected = metric in LATENCIES and all(run.is_without_waits for run in self.runs)
+        if is_corrected or metric in (*MEMORIES, Metric.SIZE) or not self.taken:
+            return None
+        return share if (share := statistics.median_low(self.taken)) >= _BUSY_FROM else None
 
 
 def fastest_ns(times_ns: Sequence[int], feed_count: int) -> float:
@@ -147,20 +134,3 @@ def best_of(runs: Sequence[Run], metric: Metric) -> float | None:
     runs = [run for run in runs if can_gate(metric, run)]
     values = [figures[metric] for run in runs if metric in (figures := summarise([run]))]
     return max(values, default=None) if metric.more_is_better else min(values, default=None)
-
-
-def usual_contention(runs: Sequence[Run]) -> Contention:
-    """That of the middle run. So where it is small, most of the runs were undisturbed."""
-    return sorted(run.contention for run in runs)[len(runs) // 2]
-
-
-RUNS_FOR_A_TYPICAL_ONE = 3
-"""With fewer, one odd process would be the median."""
-
-
-def typical_run(readings: Sequence[ReferenceReading]) -> TypicalRun:
-    return TypicalRun(
-        min_ms=statistics.median(one.fastest_ms for one in readings),
-        over_compute=statistics.median(one.fastest_ms / one.compute_ms for one in readings),
-        over_memory=statistics.median(one.fastest_ms / one.memory_ms for one in readings),
-    )

@@ -159,7 +159,16 @@ class FasterThanStored(Note, frozen=True):
 
 class RecordedWhileBusy(Note, frozen=True):
     taken: float
-    """The share of the runs' time that went to others."""
+    """The share of the cores' time that went to others."""
+
+
+class OverTime(Note, frozen=True):
+    seconds: float
+    limit_s: float
+    went_on: bool
+    """It seemed slower. If not, the fewest processes that can judge it took this long."""
+    tail: Metric | None
+    """The highest percentile that is gated."""
 
 
 class AllowedForTheMachine(Note, frozen=True):

@@ -228,7 +228,7 @@ class MachineClass(Document, frozen=True):
 
 
 class TypicalRun(Document, frozen=True):
-    """Medians over the recorded processes: of the fastest call, and of its ratio to each reference workload."""
+    """Medians over the recorded processes. Stored baselines have them, and no rule reads them."""
 
     min_ms: Positive
     over_compute: Positive

@@ -6,23 +6,20 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The share that is cut from each end. It drops one outlier on either side from seven values on.
-_TRIM = 0.15
-_ROUNDING = 1e-9
-# Values that scatter this many times as much as was stated contradict it. For two, that is chance once in 80.
-_CONTRADICTING = 2.5
-LEAST_DEVIATION = 0.007
-"""Of a log ratio between two processes. Even on a quiet machine, runs of one model differ by about this much."""
+
+class Score(NamedTuple):
+    """What one pair of processes showed of one quantity."""
+
+    value: float
+    """The log of the new side's figure over the old side's."""
+    deviation: float
+    """How far from the truth it is expected to be, as a standard deviation."""
 
 
 class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
-
-    @property
-    def half_width(self) -> float:
-        return (self.high - self.low) / 2
 
 
 def _t_coverage(t: float, freedom: int) -> float:
@@ -47,55 +44,29 @@ def t_multiplier(confidence: float, freedom: int) -> float:
     return high
 
 
-def trimmed_interval(
-    values: Sequence[float], confidence: float, least_deviation: float = 0.0, weights: Sequence[float] | None = None
-) -> Interval:
-    """The trimmed mean, with Tukey and McLaughlin's interval from the winsorised variance.
+def moderated_interval(scores: Sequence[Score], chance: float, prior_freedom: int) -> Interval:
+    """The weighted mean, with Smyth's moderated t-interval (2004). Each end is wrong with this `chance`.
 
-    With weights, the count is Kish's effective sample size. A few values can agree by luck, so their
-    deviation counts as `least_deviation` at least.
+    The stated deviations count as much as `prior_freedom` further scores would. So two scores that agree give a usable
+    interval, and scores that scatter more than was stated widen it. With no prior, it is Student's interval.
     """
-    if len(values) < 2:
-        return Interval(values[0], -math.inf, math.inf)
-    weights = weights or [1.0] * len(values)
-    # No value outweighs the third heaviest, so that one or two never decide alone.
-    cap = sorted(weights, reverse=True)[:3][-1]
-    total = sum(min(weight, cap) for weight in weights)
-    ordered = sorted((value, min(weight, cap) / total) for value, weight in zip(values, weights, strict=True))
-    concentration = sum(share**2 for _, share in ordered)
-    count = 1 / concentration
-    cut = int(count * _TRIM + _ROUNDING) / count
-    kept, below = [], 0.0
-    for value, share in ordered:
-        if (inside := min(below + share, 1 - cut) - max(below, cut)) > _ROUNDING:
-            kept.append((value, inside))
-        below += share
-    estimate = sum(value * share for value, share in kept) / sum(share for _, share in kept)
-    winsorised = [(max(kept[0][0], min(kept[-1][0], value)), share) for value, share in ordered]
-    centre = sum(value * share for value, share in winsorised)
-    variance = sum((share * (value - centre)) ** 2 for value, share in winsorised) / concentration * count / (count - 1)
-    deviation = max(math.sqrt(variance) / (1 - 2 * cut), least_deviation)
-    margin = t_multiplier(confidence, max(1, round(count * (1 - 2 * cut)) - 1)) * deviation / math.sqrt(count)
+    weights = [score.deviation**-2 for score in scores]
+    estimate = statistics.fmean([score.value for score in scores], weights)
+    scatter = sum(((score.value - estimate) / score.deviation) ** 2 for score in scores)
+    freedom = prior_freedom + len(scores) - 1
+    error = math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
+    margin = t_multiplier(1 - 2 * chance, freedom) * error if chance else math.inf
     return Interval(estimate, estimate - margin, estimate + margin)
 
 
-def moderated_interval(
-    values: Sequence[float], variances: Sequence[float], confidence: float, prior_freedom: int
-) -> Interval:
-    """The weighted mean of values whose variances are roughly known, with Smyth's moderated t-interval (2004).
-
-    The stated variances count as much as `prior_freedom` further values would. So two or three values that agree
-    give a usable interval, and values that scatter more than was stated widen it. If they scatter far more, the
-    statement was wrong, and the interval is Student's.
-    """
-    weights = [1 / variance for variance in variances]
-    estimate = statistics.fmean(values, weights)
-    scatter = sum(weight * (value - estimate) ** 2 for value, weight in zip(values, weights, strict=True))
-    if len(values) > 1 and scatter > _CONTRADICTING**2 * (len(values) - 1):
-        prior_freedom = 0
-    freedom = prior_freedom + len(values) - 1
-    margin = t_multiplier(confidence, freedom) * math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
-    return Interval(estimate, estimate - margin, estimate + margin)
+def have_one_sign(differences: Sequence[float], confidence: float) -> bool:
+    """Whether their mean surely differs from zero. The outer eighths are pulled in, so that no stall hides that."""
+    ordered, cut = sorted(differences), (len(differences) + 1) // 8
+    scores = [Score(max(ordered[cut], min(ordered[-1 - cut], value)), 1) for value in ordered]
+    if len(scores) < 2:
+        return False
+    found = moderated_interval(scores, (1 - confidence) / 2, prior_freedom=0)
+    return found.low > 0 or found.high < 0
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:

@@ -12,6 +12,8 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineEntry
 
+DEFAULT_MAX_TIME_S = 30.0
+
 
 class Method(StrEnum):
     REPLAY = "replay"
@@ -53,7 +55,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     size_bytes: int | None = 1
     """None for code that loads no model."""
     old_size_bytes: int | None = None
-    max_time_s: float | None = None
+    time_limit_s: float = DEFAULT_MAX_TIME_S
+    cases_in_run: int = 1
+    """They share the chance of a false alarm."""
 
     def checks_against(self, against: Against) -> list[Check]:
         return [check for check in self.checks if check.against is against]

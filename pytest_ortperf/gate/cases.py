@@ -13,7 +13,7 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import CacheRemoved, CheckoutCompleted, OrtperfError, RunError, Unobtainable
-from pytest_ortperf.domain.evidence import Evidence, usual_contention
+from pytest_ortperf.domain.evidence import Evidence
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.domain.notes import Note
@@ -26,7 +26,7 @@ from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.gather import Gathering
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import open_code, open_model
-from pytest_ortperf.gate.plan import is_recorded, is_updated_on_the_branch, make_plan
+from pytest_ortperf.gate.plan import Circumstances, is_recorded, is_updated_on_the_branch, make_plan
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.unchanged import definition_of
 from pytest_ortperf.judge.answers import judge
@@ -37,9 +37,6 @@ from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system.files import check_space
 from pytest_ortperf.targets.target import Comparable, Target
-
-# Times that may be this much too long would hide a slowdown of twice the default tolerance.
-_HIDES_A_SLOWDOWN = 1.5
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,8 @@ def _run_once(project: Project, job: Job) -> Conclusion:
         open_code(project, job, job.test) if job.test else open_model(project, job)
     )
     with opened as (target, baseline, folder):
-        found = compare(project.machine, target, rules, folder, baseline, project.in_ci, job.keep_outputs)
+        run = Circumstances(baseline, project.in_ci, job.cases_in_run)
+        found = compare(project.machine, target, rules, folder, run, job.keep_outputs)
         policy = Policy(
             update=settings.update,
             strict=rules.strict,
@@ -134,15 +132,14 @@ def compare(
     target: Comparable,
     rules: Rules,
     folder: Path,
-    baseline: Baseline = Baseline(),  # noqa: B008 (it is immutable)
-    in_ci: bool = False,
+    run: Circumstances = Circumstances(),  # noqa: B008 (it is immutable)
     keep_outputs: bool = False,
 ) -> Comparison:
     """Plan, gather and judge. When a side turns out not to run, the case is planned again."""
     obstacle: Unobtainable | None = None
     has_guessed_again, began = False, machine.now()
     while True:
-        plan, old_sides = make_plan(target, rules, baseline, in_ci, obstacle)
+        plan, old_sides = make_plan(target, rules, run, obstacle)
         for found in filter(None, [plan.obstacle, *plan.not_run.values()]):
             check_space(str(found), folder)
         gathering = Gathering(machine, plan, target.subject, Needs.of(rules), folder, keep_outputs)
@@ -205,12 +202,8 @@ def _conclude(
         remarks = [
             note for note in remarks if not isinstance(note, notes.FasterThanStored | notes.StoredForOtherValues)
         ]
-    if (
-        write
-        and found.may_use_stored_times
-        and (busy := usual_contention(evidence.runs)).delay(Metric.MIN) > _HIDES_A_SLOWDOWN
-    ):
-        remarks.append(notes.RecordedWhileBusy(busy.share))
+    if write and found.may_use_stored_times and (taken := evidence.taken_by_others(Metric.MIN)):
+        remarks.append(notes.RecordedWhileBusy(taken))
     remarks += [note for run in evidence.runs for note in run.notes]
     if plan.stored and not (plan.stored.reference or plan.changes or outcome.write):
         remarks.append(notes.TimesOutdated())

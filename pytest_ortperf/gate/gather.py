@@ -9,28 +9,27 @@ from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import (
-    RUNS_FOR_A_TYPICAL_ONE,
     Evidence,
+    Focus,
     ReferenceReading,
     Replay,
     Run,
     summarise,
-    typical_run,
 )
-from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.records import ReferenceTimes, TypicalRun
+from pytest_ortperf.domain.metrics import TAILS, Metric
+from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.judge import replay as replay_rule
-from pytest_ortperf.judge.answers import is_settled
+from pytest_ortperf.judge.answers import needs_another_run
 from pytest_ortperf.measure.alone import Needs, run_alone
 from pytest_ortperf.measure.outputs import difference_between
 from pytest_ortperf.measure.pairs import Pair, Pairs
 from pytest_ortperf.measure.sides import OutputFile, try_once
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system.workers import START_TIMEOUT_S
-from pytest_ortperf.worker.messages import TimeReferences
+from pytest_ortperf.worker.messages import ProbeCores, TimeReferences
 
 _MOST_CORES = 4
 # The least and the most time of one reading. Between these it is as long as the model's call.
@@ -47,10 +46,12 @@ _SLOWER_IN_TURNS = 1.3
 _RUNS_WITHOUT_A_PAUSE = 3
 _PAUSE_S = 0.3
 
-# A record takes so many runs, within the time below. With fewer than six, recorded runs of a noisy machine gave a
-# false alarm in about a thousand; more than six caught no more slowdowns.
-_RECORDING_RUNS = 6
+
+# A record keeps the best of so many processes, since one alone may be a slow one.
+_RECORDING_RUNS = 2
 _RECORDING_S = 6.0
+# A case that took this much longer than its limit says why.
+_OVER_TIME = 1.1
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,17 @@ class References:
         with lease(machine.leases, subject, prefer=run.cores) as cores:
             request = TimeReferences(cores[:_MOST_CORES], int(self.window_ms * 1e6), self.working_bytes)
             times = machine.reference_worker(subject.runtime).ask(request, START_TIMEOUT_S)
-        delay = run.contention.delay(Metric.MIN)
-        return ReferenceReading(run.fastest_ms, times.compute_ns / 1e6, times.memory_ns / 1e6, delay)
+        return ReferenceReading(times.compute_ns / 1e6, times.memory_ns / 1e6)
 
 
 class Gathering:
+    """Measures one case, asking the judge after each step whether more is needed.
+
+    1. Each old side takes turns with today's, in one fresh pair of processes after another.
+    2. Today's side runs alone, for the reported figures. Stored times and budgets may need further such runs.
+    3. If an accelerator's outputs are gated, they are compared with the CPU's.
+    """
+
     def __init__(
         self, machine: Machine, plan: Plan, subject: Subject, needs: Needs, folder: Path, keep_outputs: bool = False
     ) -> None:
@@ -96,35 +103,60 @@ class Gathering:
         """`runs` have just been made of today's side. Raises Unobtainable if an old side doesn't run."""
         plan, evidence, subject = self._plan, self.evidence, self._subject
         for run in runs:
+            self._began -= run.seconds
             self._keep_run(run)
         evidence.placement, evidence.build_ms = subject.inspect(self._machine) or (subject.placement_seen, None)
-        for against, old in old_sides.items():
-            self._replay(against, old)
-        if self._looks_slower() and subject.discard_build():
+        self._replay_each(old_sides)
+        if self._has_failed_a_replay() and subject.discard_build():
             # A provider that picks its kernels by timing them can be unlucky in one build.
             subject.inspect(self._machine)
             evidence.runs.clear()
             evidence.notes[:] = [notes.EngineRebuilt()]
-            for against, old in old_sides.items():
-                self._replay(against, old)
-        began = self._machine.now()
-        while not (
-            evidence.runs and all(is_settled(plan, evidence, one) for one in (Against.STORED_TIMES, Against.BUDGET))
-        ):
-            if len(evidence.runs) >= _RUNS_WITHOUT_A_PAUSE:
-                self._machine.sleep(_PAUSE_S)
-            self._add_run()
-            evidence.watched_s = self._machine.now() - began
-        if not is_settled(plan, evidence, Against.CPU):
+            self._replay_each(old_sides)
+        self._run_alone()
+        if plan.checks_against(Against.CPU):
             if self.outputs.not_finite is None:  # no side has saved them yet
                 try_once(self._machine, subject, self.outputs)
             try_once(self._machine, subject.on_cpu(), on_cpu := OutputFile(self._folder / "cpu-outputs"))
             evidence.cpu_outputs = difference_between(on_cpu.path, self.outputs.path)
         if self.outputs.not_finite:
             evidence.notes.append(notes.OutputsNotFinite(self.outputs.not_finite))
+        if (seconds := self._machine.now() - self._began) > plan.time_limit_s * _OVER_TIME:
+            evidence.notes.append(self._why_over_time(seconds))
         return evidence
 
-    def _replay(self, against: Against, old: Subject) -> None:
+    def _why_over_time(self, seconds: float) -> notes.OverTime:
+        evidence = self.evidence
+        went_on = len(evidence.runs) > 1 or any(
+            one.pairs > replay_rule.LEAST_PAIRS for one in evidence.replays.values()
+        )
+        tail = max((one for one in self._needs.metrics if one in TAILS), key=TAILS.__getitem__, default=None)
+        return notes.OverTime(seconds, self._plan.time_limit_s, went_on, tail)
+
+    def _run_alone(self) -> None:
+        machine, evidence = self._machine, self.evidence
+        began = machine.now()
+        while needs_another_run(self._plan, evidence):
+            if len(evidence.runs) > len(evidence.taken):
+                self._probe_the_cores()
+                continue
+            if len(evidence.runs) >= _RUNS_WITHOUT_A_PAUSE:
+                machine.sleep(_PAUSE_S)
+            self._add_run()
+            evidence.watched_s = machine.now() - began
+
+    def _probe_the_cores(self) -> None:
+        with lease(self._machine.leases, self._subject, prefer=self.evidence.runs[-1].cores) as cores:
+            worker = self._machine.reference_worker(self._subject.runtime)
+            self.evidence.taken.append(worker.ask(ProbeCores(cores), START_TIMEOUT_S).share)
+
+    def _replay_each(self, old_sides: Mapping[Against, Subject]) -> None:
+        """Each gets an equal share of the time that is left."""
+        for done, (against, old) in enumerate(old_sides.items()):
+            left_s = self._began + self._plan.time_limit_s - self._machine.now()
+            self._replay(against, old, left_s / (len(old_sides) - done))
+
+    def _replay(self, against: Against, old: Subject, seconds: float) -> None:
         machine, evidence = self._machine, self.evidence
         replay = evidence.replays[against] = Replay()
         try:
@@ -132,26 +164,28 @@ class Gathering:
         except WorkerError as error:
             raise old_side_fault(error) from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
-        # Two pairs always run, and each replay has an equal share of the time.
         replays = 2 if self._plan.checks_against(Against.SAME_WORK) else 1
         compared = {check.metric for check in self._plan.checks_against(against)}
         reported = {Metric.THROUGHPUT}.intersection(self._needs.metrics)
-        needs = Needs(compared | reported, self._needs.callers, self._needs.tail_s / 2 / replays)
+        needs = Needs(compared | reported, self._needs.callers, self._needs.tail_s / replay_rule.LEAST_PAIRS / replays)
         new = old.opposite or self._subject
         pairs = Pairs(machine, old, new, needs, {new: self.outputs, old: old_outputs})
         began = machine.now()
+        focus: Focus | None = Focus()
         try:
-            while not is_settled(self._plan, evidence, against):
-                with pairs.open() as pair:
+            while focus is not None:
+                with pairs.open(focus) as pair:
                     _add_pair(replay, pair)
-                    replay.elapsed_s = machine.now() - began
+                    spent_s = machine.now() - began
+                    # Half a pair's time is kept for the run alone.
+                    replay.pairs_left = (seconds - spent_s) / (spent_s / replay.pairs) - 0.5 * (not evidence.runs)
+                    focus = replay_rule.next_pair(self._plan, replay, against)
                     # The last pair's process is warm already, so it also gives the run alone.
-                    if not evidence.runs and is_settled(self._plan, evidence, against):
+                    if focus is None and not evidence.runs:
                         evidence.runs.append(pair.new_side_alone(self._needs_now()))
                         evidence.notes += _slower_in_turns(pair, replay, evidence.runs[0])
-                pairs.parts.settled = replay_rule.settled_parts(self._plan.checks_against(against), replay.pairs)
-                so_far = replay_rule.ratios(replay.pairs)[Metric.MEDIAN].value
-                machine.progress(f"comparing old and new, run {len(replay.pairs) + 1}: {format_change(so_far)} so far")
+                so_far = replay_rule.ratios(replay)[Metric.MEDIAN].value
+                machine.progress(f"comparing old and new, run {replay.pairs + 1}: {format_change(so_far)} so far")
         except WorkerError as error:
             if error.subject is old:
                 raise old_side_fault(error) from None
@@ -174,9 +208,9 @@ class Gathering:
         left_s = self._needs.tail_s - (self._machine.now() - self._began)
         return replace(self._needs, tail_s=left_s if self.evidence.runs else max(left_s, self._needs.tail_s / 2))
 
-    def _looks_slower(self) -> bool:
+    def _has_failed_a_replay(self) -> bool:
         return any(
-            replay_rule.answer(check, replay.pairs).state is State.FAILED
+            replay_rule.answer(check, self._plan, replay).state is State.FAILED
             for against, replay in self.evidence.replays.items()
             for check in self._plan.checks_against(against)
         )
@@ -200,27 +234,28 @@ class Gathering:
         if self._references is None:
             self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
-        seconds = min(_RECORDING_S, self._plan.max_time_s or _RECORDING_S)
-        wanted = RUNS_FOR_A_TYPICAL_ONE if self._subject.starts_slowly else _RECORDING_RUNS
-        while to_compare_with and len(evidence.runs) < wanted and self._running_s <= seconds:
+        seconds = min(_RECORDING_S, self._plan.time_limit_s)
+        # A test's process takes long to start, and stored times are the lesser gate for code.
+        wanted = _RECORDING_RUNS if to_compare_with and not self._subject.starts_slowly else 1
+        while len(evidence.runs) < wanted and self._running_s <= seconds:
             self._add_run()
-        # The references run on the CPU, so they can't tell how fast another device should be.
-        has_typical = len(evidence.readings) >= RUNS_FOR_A_TYPICAL_ONE and not self._subject.provider.runs_on_a_device
-        typical = typical_run(evidence.readings)
+        if to_compare_with and not evidence.runs[-1].is_without_waits:
+            self._probe_the_cores()
         return ReferenceTimes(
             compute_ms=rounded(min(one.compute_ms for one in evidence.readings)),
             memory_ms=rounded(min(one.memory_ms for one in evidence.readings)),
             window_ms=self._references.window_ms,
             working_bytes=self._references.working_bytes,
-            typical=TypicalRun(*map(rounded, (typical.min_ms, typical.over_compute, typical.over_memory)))
-            if has_typical
-            else None,
             library="numpy",
         )
 
 
 def _add_pair(replay: Replay, pair: Pair) -> None:
-    replay.pairs.append(pair.score)
+    replay.pairs += 1
+    for quantity, score in pair.scores.items():
+        replay.scores.setdefault(quantity, []).append(score)
+    for label, ms in pair.feed_ms.items():
+        replay.feed_ms.setdefault(label, []).append(ms)
     for kept, sample in ((replay.old_times_ns, pair.old), (replay.new_times_ns, pair.new)):
         warm = sample.warm_times_ns()
         kept += warm[:: len(warm) // _CALLS_KEPT + 1]

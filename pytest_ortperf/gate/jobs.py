@@ -14,6 +14,7 @@ class Job:
     owner: str
     """The model or test module whose baseline file holds this case."""
     case: Case
+    cases_in_run: int = 1
     inputs: Any = None
     keep_outputs: bool = False
     test_digest: str = ""

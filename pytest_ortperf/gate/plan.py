@@ -1,6 +1,7 @@
 """The first step of a case: what has changed, how the two sides will be compared, and what must be checked."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from pytest_ortperf.domain.changes import changes_between
 from pytest_ortperf.domain.checks import Against, Check, Reason
 from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
 from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
-from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.record import entry_that_applies
 from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
@@ -19,10 +20,19 @@ from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.target import Comparable
 
 
+class Circumstances(NamedTuple):
+    """What a plan depends on besides its own case."""
+
+    baseline: Baseline = Baseline()
+    in_ci: bool = False
+    cases_in_run: int = 1
+
+
 def make_plan(
-    target: Comparable, rules: Rules, baseline: Baseline, in_ci: bool, obstacle: Unobtainable | None = None
+    target: Comparable, rules: Rules, run: Circumstances, obstacle: Unobtainable | None = None
 ) -> tuple[Plan, Mapping[Against, Subject]]:
     """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
+    baseline, in_ci = run.baseline, run.in_ci
     today, old, record, subject = target.recipe, target.old_recipe, baseline.record, target.subject
     changes = changes_between(old, today) if old else ()
     wanted: Mapping[Against, Subject | Unobtainable] = {}
@@ -37,8 +47,12 @@ def make_plan(
     has_times = bool(record and stored and not are_outdated and record.workload.digest == today.workload.digest)
 
     why_not: Reason | None = None
+    # A pull request answers for its own change. A slower driver or system is for the runs with no base to notice.
+    is_not_its_doing = baseline.is_from_base and old is not None and not changes and not obstacle
     if old_sides:
         method, against = Method.REPLAY, list(wanted)
+    elif is_not_its_doing:
+        method, against, why_not = Method.NONE, [Against.OLD_SIDE], checks.NothingChanged(since_the_base=True)
     elif has_times and (obstacle is None or (today.model and _may_fall_back(obstacle, rules, in_ci))):
         method, against = Method.STORED, [Against.STORED_TIMES]
     else:
@@ -47,7 +61,7 @@ def make_plan(
         why_not = _why_not_compared(bool(old), obstacle, needs_times, inputs_differ=bool(stored and not are_outdated))
 
     planned = list_checks(rules, subject.provider, against, today.code is not None, subject.metrics_of_parts)
-    if method is Method.NONE and stored and stored.placement:
+    if method is Method.NONE and stored and stored.placement and not is_not_its_doing:
         # Where nodes ran is known from the record, even if no times apply.
         planned = [
             replace(one, against=Against.STORED_TIMES) if one.metric is Metric.PLACEMENT else one for one in planned
@@ -64,7 +78,8 @@ def make_plan(
         stored=stored,
         size_bytes=today.size_bytes,
         old_size_bytes=old.size_bytes if old else None,
-        max_time_s=rules.max_time,
+        time_limit_s=rules.max_time or DEFAULT_MAX_TIME_S,
+        cases_in_run=run.cases_in_run,
     )
     return plan, old_sides
 
@@ -108,6 +123,8 @@ def list_checks(
         relative[Metric.OUTPUTS] = min(outputs)
     if (provider.is_accelerator or chooses_providers) and rules.placement:
         relative[Metric.PLACEMENT] = 0
+    if rules.only:
+        relative = {metric: limit for metric, limit in relative.items() if metric is rules.only}
     asked = {*rules.tolerance, *rules.budget.keys() & {Metric.OUTPUTS}}
     found = [
         Check(

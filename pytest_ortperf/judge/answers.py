@@ -25,7 +25,7 @@ def judge(plan: Plan, evidence: Evidence) -> Judgement:
     reported = min(ratios, key=lambda against: _WORST_FIRST.index(worst(against)), default=None)
     verdict = worst(None)
     feeds = {
-        check.against: replay.feed_ratios(evidence.replays[check.against].pairs, check.limit)
+        check.against: replay.feed_ratios(check, plan, evidence.replays[check.against])
         for check in plan.checks
         if check.metric is Metric.FEED and check.against in evidence.replays
     }
@@ -33,19 +33,10 @@ def judge(plan: Plan, evidence: Evidence) -> Judgement:
     return Judgement(verdict, answers, ratios, reported, notes, feeds)
 
 
-def is_settled(plan: Plan, evidence: Evidence, against: Against) -> bool:
-    """Whether the checks against that need no more measuring, or have used up their time."""
-    if not plan.checks_against(against):
-        return True
-    match against:
-        case Against.OLD_SIDE | Against.SAME_WORK:
-            return plan.method is not Method.REPLAY or replay.is_settled(plan, evidence.replays[against], against)
-        case Against.STORED_TIMES:
-            return plan.method is not Method.STORED or stored.is_settled(plan, evidence)
-        case Against.BUDGET:
-            return exact.budgets_are_settled(plan, evidence)
-        case Against.CPU:
-            return evidence.cpu_outputs is not None
+def needs_another_run(plan: Plan, evidence: Evidence) -> bool:
+    """Whether stored times or budgets need another process of today's side alone. Every case has one."""
+    is_stored_open = plan.method is Method.STORED and not stored.is_settled(plan, evidence)
+    return is_stored_open or not exact.budgets_are_settled(plan, evidence)
 
 
 def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
@@ -65,7 +56,7 @@ def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
         return stored.answer(check, plan, evidence)
     if check.metric is Metric.OUTPUTS:
         return exact.replayed_outputs(check, plan, evidence)
-    return replay.answer(check, evidence.replays[check.against].pairs)
+    return replay.answer(check, plan, evidence.replays[check.against])
 
 
 def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
@@ -100,11 +91,13 @@ def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
 
 
 def _ratios(plan: Plan, evidence: Evidence, answers: tuple[Answer, ...]) -> dict[Against, dict[Metric, Ratio]]:
-    ratios = {against: replay.ratios(found.pairs) for against, found in evidence.replays.items()}
+    """A gated metric's is the one that decided its check."""
+    ratios = {against: replay.ratios(found) for against, found in evidence.replays.items()}
     if plan.method is Method.STORED:
-        ratios[Against.STORED_TIMES] = {
-            answer.check.metric: answer.found for answer in answers if isinstance(answer.found, Ratio)
-        }
+        ratios[Against.STORED_TIMES] = {}
+    for answer in answers:
+        if isinstance(answer.found, Ratio):
+            ratios[answer.check.against][answer.check.metric] = answer.found
     if size := exact.size_ratio(plan):
         for by_metric in ratios.values():
             by_metric[Metric.SIZE] = size

@@ -14,7 +14,7 @@ from pytest_ortperf.domain.checks import (
     State,
     not_made,
 )
-from pytest_ortperf.domain.evidence import Evidence, best_of, can_gate, usual_contention
+from pytest_ortperf.domain.evidence import Evidence, best_of, can_gate
 from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import Placement
@@ -87,8 +87,8 @@ def budget(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     is_one_process = check.metric in TAILS and sum(can_gate(check.metric, run) for run in evidence.runs) == 1
     if is_one_process and 1 < _times_over(check, figure) <= _BEYOND_NOISE:
         return _out_of_time(check, float(figure))
-    if 1 < _times_over(check, figure) <= (busy := usual_contention(evidence.runs)).delay(check.metric):
-        return Answer(check, State.UNDECIDED, MachineBusy(busy.share), float(figure))
+    if _times_over(check, figure) > 1 and (taken := evidence.taken_by_others(check.metric)):
+        return Answer(check, State.UNDECIDED, MachineBusy(taken), float(figure))
     return Answer(check, State.FAILED if _times_over(check, figure) > 1 else State.PASSED, found=float(figure))
 
 
@@ -103,6 +103,5 @@ def budgets_are_settled(plan: Plan, evidence: Evidence) -> bool:
     # A percentile that the last run had no time for will get none from another.
     if Metric.SIZE in over or not any(can_gate(metric, evidence.runs[-1]) for metric in over):
         return True
-    busy = usual_contention(evidence.runs)
-    is_far_over = any(times > _BEYOND_NOISE * busy.delay(metric) for metric, times in over.items())
+    is_far_over = any(times > _BEYOND_NOISE and not evidence.taken_by_others(one) for one, times in over.items())
     return len(evidence.runs) >= (2 if is_far_over else _MOST_RUNS)

@@ -1,12 +1,11 @@
 """What the evidence shows that no check fails on, and that the user should still hear."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain import notes as note
 from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
-from pytest_ortperf.domain.evidence import Evidence, PairScore, best_of
+from pytest_ortperf.domain.evidence import Evidence, best_of
 from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineEntry
@@ -15,8 +14,6 @@ from pytest_ortperf.judge import exact, stored
 
 # A change by this factor is worth a note in any metric.
 _LARGE = 2.0
-# Two pairs give a very wide interval. A change is also sure if every pair shows it by this factor.
-_LARGE_IN_EVERY_PAIR = 3.0
 # One run against stored times has no interval, and a cold disk cache alone can slow a load several times.
 _LARGE_AGAINST_STORED = {Metric.LOAD: 10.0, Metric.FIRST_RUN: 10.0, Metric.MEMORY: 3.0, Metric.THROUGHPUT: 5.0}
 # Below these, a stored figure is mostly the cost of starting onnxruntime, and its ratios mean little.
@@ -31,7 +28,7 @@ def notes(
     verdict: Verdict,
 ) -> Iterator[note.Note]:
     if plan.method is Method.STORED:
-        yield from _about_stored_times(plan, evidence, verdict)
+        yield from _about_stored_times(plan, answers, verdict)
     if plan.why_not_compared == checks.NothingChanged(inputs_differ=True):
         yield note.StoredForOtherValues()
     for answer in answers:
@@ -49,12 +46,12 @@ def notes(
         yield from [note.NodesMoved(moved)] if moved.amount else []
 
 
-def _about_stored_times(plan: Plan, evidence: Evidence, verdict: Verdict) -> Iterator[note.Note]:
+def _about_stored_times(plan: Plan, answers: Sequence[Answer], verdict: Verdict) -> Iterator[note.Note]:
     if plan.obstacle:
         yield note.FellBackToStoredTimes(plan.obstacle)
     if verdict is Verdict.IMPROVED and not plan.changes:
         yield note.FasterThanStored()
-    if stored.slowed_only_with_the_machine(plan, evidence):
+    if any(answer.times and answer.times.machine > 1 for answer in answers):
         yield note.AllowedForTheMachine()
 
 
@@ -71,18 +68,11 @@ def _factor(ratio: float) -> float:
 def _large_changes(
     plan: Plan, evidence: Evidence, against: Against, ratios: Mapping[Metric, Ratio]
 ) -> Iterator[tuple[Metric, Ratio]]:
-    pairs = evidence.replays[against].pairs if against in evidence.replays else []
     for metric, ratio in ratios.items():
-        by_interval = ratio.low and ratio.high and (ratio.low >= _LARGE or ratio.high <= 1 / _LARGE)
-        if by_interval or _is_large_in_every_pair(metric, pairs):
+        if ratio.low and ratio.high and (ratio.low >= _LARGE or ratio.high <= 1 / _LARGE):
             yield metric, ratio
     if against is Against.STORED_TIMES and plan.stored:
         yield from _large_against_stored(plan.stored, evidence)
-
-
-def _is_large_in_every_pair(metric: Metric, pairs: Sequence[PairScore]) -> bool:
-    logs = [pair.log_ratios[metric] for pair in pairs if metric in pair.log_ratios]
-    return len(logs) >= 2 and max(min(logs), -max(logs)) >= math.log(_LARGE_IN_EVERY_PAIR)
 
 
 def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[tuple[Metric, Ratio]]:

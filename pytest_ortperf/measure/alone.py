@@ -14,10 +14,12 @@ from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODI
 from pytest_ortperf.domain.statistics import middle_mean
 from pytest_ortperf.environments.gpus import Gpus, Reading
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.measure.scores import Kind
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.system import host
-from pytest_ortperf.worker.messages import ReadMemory, Serve, Served, TimeCalls
+from pytest_ortperf.worker import contention
+from pytest_ortperf.worker.messages import ReadMemory, Serve, Served, TimeCalls, Turn
 
 # How long a case's first process is timed, and each further one.
 _FIRST_RUN_NS = 100_000_000
@@ -31,6 +33,8 @@ _LONGEST_FOR_A_TAIL_NS = {Metric.P90: 8e8, Metric.P95: 4e8, Metric.P99: 2e8}
 _MOST_CALLS = 20_000
 # Models with 3 MB of weights were 0% to 4% slower in turns than alone. One with 20 MB was 14% to 37% slower.
 _FITS_IN_THE_CACHE_TWICE = 12e6
+# A server's shared cache holds some tens of megabytes.
+_FITS_IN_THE_SHARED_CACHE = 64e6
 # However little time is left, a gated percentile gets its calls if they take no longer than this.
 _LEAST_TAIL_S = 1.0
 # Calls after a pause vary far more. So many are made, if they take no longer than this.
@@ -101,14 +105,17 @@ def finish_alone(
     figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
     if side.first_ns:
         figures[Metric.FIRST_RUN] = side.first_ns[0] / 1e6
+    earlier: list[int] = []
     if side.is_very_slow and side.first_ns and not needs.least_calls(side.call_ns):
-        times, contention = side.first_ns, side.first_contention
+        turn = Turn(side.first_ns, waits_ns=side.first_waits_ns)
     else:
-        earlier = list(in_turns_ns) if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
+        earlier += in_turns_ns if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
         calls = max(_call_count(side, needs, long) - len(earlier), subject.feed_count)
-        turn, contention = side.run_alone(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
-        times = earlier + turn.times_ns
+        turn = side.run(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
+    # Several threads also wait for each other, and that is their own cost.
+    is_without_waits = contention.IS_KNOWN and side.is_single_threaded([turn])
+    times = earlier + (turn.without_waits() if is_without_waits else turn).times_ns
     remarks: list[notes.Note] = []
     if subject.gpu:
         # Read once the calls are over, so that reading doesn't disturb them.
@@ -132,20 +139,28 @@ def finish_alone(
             else:
                 if part.metric in DECODING:
                     figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
-    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms, contention)
+    return Run(times, subject.feed_count, side.threads, side.cores, figures, remarks, parts_ms, is_without_waits)
 
 
 def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
     """A limit on a time is always held against calls made alone."""
-    if needs.has_budgets or side.subject.provider.is_accelerator or not side.subject.only_computes:
-        return False
-    return fits_in_the_cache_twice(side)
+    return not needs.has_budgets and _kind_of(side) is Kind.SMALL_MODEL
 
 
-def fits_in_the_cache_twice(side: Side) -> bool:
-    """Whether two such processes leave each other's weights in the processor's cache. False if that isn't known."""
-    memory = side.ask(ReadMemory()).bytes
-    return memory is not None and memory <= _FITS_IN_THE_CACHE_TWICE
+def kind_of_paused(side: Side) -> Kind:
+    side.resume()
+    kind = _kind_of(side)
+    side.pause()
+    return kind
+
+
+def _kind_of(side: Side) -> Kind:
+    if not side.subject.only_computes:
+        return Kind.CODE
+    memory = None if side.subject.provider.is_accelerator else side.ask(ReadMemory()).bytes
+    if memory is None or memory > _FITS_IN_THE_SHARED_CACHE:
+        return Kind.OTHER_MODEL
+    return Kind.SMALL_MODEL if memory <= _FITS_IN_THE_CACHE_TWICE else Kind.MODEL_IN_THE_SHARED_CACHE
 
 
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:

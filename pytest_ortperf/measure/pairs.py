@@ -4,21 +4,21 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 """
 
 import contextlib
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import DeviceFull, DifferentWork, RunError, WorkerError
-from pytest_ortperf.domain.evidence import PairScore, Run
+from pytest_ortperf.domain.errors import DeviceFull, WorkerError
+from pytest_ortperf.domain.evidence import Focus, Quantity, Run
 from pytest_ortperf.domain.metrics import MEMORIES, Figures, Metric
+from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone
 from pytest_ortperf.measure.alone import Needs, memory_growth
-from pytest_ortperf.measure.scores import Sample, by_label, samples_of, score, with_error
+from pytest_ortperf.measure.parts import Parts, TimedPart
+from pytest_ortperf.measure.scores import Kind, Sample, least_steady, samples_of, scores_of, typical_call, with_bias
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
-from pytest_ortperf.measure.subjects import Part, Subject, lease
-from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, Pace, take_turns
+from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
 from pytest_ortperf.worker.messages import ReadMemory, Turn
 
 # Processes that start slowly go on taking turns until their score has this standard error. Below it, the bias of
@@ -28,13 +28,9 @@ _WANTED_ERROR = 0.0125
 _WANTED_SHARE = 0.1
 # They take turns for as long as they took to start, or for this long.
 _LEAST_TURNS_S = 0.75
-# With fewer rounds, a pair's turns say too little about its error. A model's calls vary less than code's.
-_LEAST_ROUNDS_FOR_AN_ERROR = 8
-_LEAST_ROUNDS_OF_A_MODEL = 6
-# With a start this long and parts to time, the usual five pairs or more would take most of the default time.
-_COSTLY_START_S = 2.0
-# A prompt is a long call, which gets few turns. Each is cut into slices, so they agree well.
-_LEAST_ROUNDS_OF_A_PART = 3
+# To see whether a stall recurs, a pair takes so many times its usual turns, within this time. A stall of one call in
+# ten then shows about ten times, of which one doesn't count.
+_TURNS_FOR_STALLS, _STALLS_S = 5, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,22 +38,29 @@ class Pair:
     old: Sample
     new: Sample
     new_began: bool
-    score: PairScore
+    kind: Kind
+    scores: Mapping[Quantity, Score]
+    feed_ms: Mapping[str, float]
+    """The new side's median call on each shape and branch."""
     new_side_alone: Callable[[Needs], Run]
     """Ends the old side, and measures the new one by itself. Call it at most once, while the pair is open."""
 
 
 class Pairs:
+    """Opens one fresh pair after another.
+
+    Both processes import, then load and warm up one by one. They take turns on the usual calls, show their other
+    figures, and take turns on each part. If the two can't be alive together, this and every later pair runs them one
+    after the other.
+    """
+
     def __init__(
         self, machine: Machine, old: Subject, new: Subject, needs: Needs, outputs: Mapping[Subject, OutputFile]
     ) -> None:
         self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened = 0
-        self._are_costly = new.starts_slowly
-        """Then each part of a pair also works out its own error, so that fewer pairs are needed."""
-        self._are_small_models_on_the_cpu = False
-        """Two processes of such a model run at nearly the same speed, so a few pairs can decide.
-        With 20 MB of weights, some pairs were wrong by over 20%."""
+        self._focus = Focus()
+        self._kind: Kind | None = None
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self._new_calls_ns: list[int] = []
@@ -68,10 +71,12 @@ class Pairs:
         """How a side failed beside the other, if that is why they take turns alone."""
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Pair]:
+    def open(self, focus: Focus = Focus()) -> Iterator[Pair]:  # noqa: B008 (it is immutable)
         # Whoever loads first gets other pages of memory, and with them a bias of a percent or two.
         order = [self._new, self._old] if self._opened % 2 == 0 else [self._old, self._new]
         self._opened += 1
+        self._focus = focus
+        self._needs = replace(self._needs, metrics=set(self._needs.metrics).difference(focus.settled))
         seed = new_seed()
         with contextlib.ExitStack() as stack:
             if not self.one_at_a_time:
@@ -103,12 +108,9 @@ class Pairs:
             side.worker.resume()
             self._start(side)
             side.pause()
-        start_s = machine.now() - began
-        self._are_costly |= self._opened == 1 and bool(self.parts.labels) and start_s > _COSTLY_START_S
-        turns = self._take_turns(list(sides.values()), start_s)
+        turns = self._take_turns(list(sides.values()), start_s=machine.now() - began)
         figures = self._other_figures(list(sides.values()))
-        if self._opened == 1 and not (self._are_costly or self._new.provider.is_accelerator):
-            self._are_small_models_on_the_cpu = all(map(_is_small, sides.values()))
+        self._kind = self._kind or least_steady(map(alone.kind_of_paused, sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
         self._new_calls_ns += samples[self._new].calls_as_if_alone_ns()
 
@@ -122,20 +124,30 @@ class Pairs:
             return alone.finish_alone(machine.gpus, sides[self._new], needs, in_turns_ns=self._new_calls_ns)
 
         pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
-        return self._pair(samples, self.parts.in_turns(list(sides.values()), pace, self._are_costly), new_side_alone)
+        parts = self.parts.in_turns(list(sides.values()), pace, self._focus.settled)
+        return self._pair(samples, self._kind, parts, new_side_alone)
 
     def _take_turns(self, sides: list[Side], start_s: float) -> list[list[Turn]]:
         pace = MANY_TURNS if self._new.starts_slowly else SHORT_TURNS
         least_calls = self._needs.least_calls(sum(side.call_ns for side in sides))
         if self._new.provider.is_accelerator or least_calls:
             pace = LONG_TURNS
-        deadline = self._machine.now() + max(start_s, _LEAST_TURNS_S)
+        began, suspects = self._machine.now(), self._focus.suspects
         turns = take_turns(sides, pace, least_calls)
-        while self._new.starts_slowly and self._machine.now() < deadline:
-            so_far = self._score(_samples(sides, turns, {}))
-            wanted = max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.log_ratios[Metric.MEDIAN]))
-            if so_far.error is not None and so_far.error <= wanted:
-                break
+        looks_for_stalls = Metric.MEAN in suspects and Metric.MEDIAN not in suspects
+        wanted_rounds = len(turns[0]) * (_TURNS_FOR_STALLS if looks_for_stalls else 1)
+
+        def needs_more() -> bool:
+            spent_s = self._machine.now() - began
+            if len(turns[0]) < wanted_rounds and spent_s < _STALLS_S:
+                return True
+            if not self._new.starts_slowly or spent_s >= max(start_s, _LEAST_TURNS_S):
+                return False
+            first, second = samples_of(sides, turns, {})
+            so_far = typical_call(first, second, new_began=False)
+            return so_far.deviation > max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.value))
+
+        while needs_more():
             turns = [earlier + more for earlier, more in zip(turns, take_turns(sides, pace), strict=True)]
         return turns
 
@@ -187,139 +199,39 @@ class Pairs:
             figures = {metric: run.figures[metric] for metric in compared if metric in run.figures}
             if on_device:
                 figures[Metric.MEMORY] = run.figures[Metric.DEVICE_MEMORY]
-            samples[subject] = Sample([Turn(run.times_ns)], figures, run.feed_count)
+            samples[subject] = Sample([run.times_ns], figures, run.feed_count)
 
         def new_side_alone(needs: Needs) -> Run:
             has_it_all = set(needs.metrics) <= set(self._needs.metrics)
             return runs[self._new] if has_it_all else alone.run_alone(self._machine, self._new, needs)
 
-        return self._pair(samples, self.parts.from_runs(runs), new_side_alone)
+        return self._pair(samples, Kind.WITHOUT_TURNS, self.parts.from_runs(runs, self._focus.settled), new_side_alone)
 
     def _pair(
         self,
         samples: dict[Subject, Sample],
-        parts: Iterator[tuple[Part, PairScore]],
+        kind: Kind,
+        parts: Iterable[TimedPart],
         new_side_alone: Callable[[Needs], Run],
     ) -> Pair:
-        old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
-        found = self._score(samples)
-        if Metric.FEED in self._needs.metrics and self._old.labels == self._new.labels:
-            found = found._replace(feeds=by_label(old, new, new_began, self._new.labels))
-        return Pair(old, new, new_began, with_parts(found, parts), new_side_alone)
-
-    def _score(self, samples: dict[Subject, Sample]) -> PairScore:
         """`samples` is in the order of the turns."""
-        new = samples[self._new]
-        found = score(samples[self._old], new, next(iter(samples)) is self._new, self._needs.metrics)
-        has_usual_bias = self._are_costly or self._are_small_models_on_the_cpu
-        least_rounds = _LEAST_ROUNDS_FOR_AN_ERROR if self._are_costly else _LEAST_ROUNDS_OF_A_MODEL
-        is_known = has_usual_bias and len(new.turns) >= least_rounds
-        return with_error(found, len(new.turns)) if is_known else found
-
-
-def _is_small(side: Side) -> bool:
-    side.resume()
-    fits = alone.fits_in_the_cache_twice(side)
-    side.pause()
-    return fits
+        old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
+        # What happens once in a process is no slower call. Screening counts it, since a few calls may show a recurring
+        # stall only once.
+        scores = scores_of(old, new, new_began, kind, self._needs.metrics, Metric.MEAN in self._focus.suspects)
+        timed, feed_ms = list(parts), {}
+        if Metric.FEED in self._needs.metrics and self._old.labels == self._new.labels:
+            for label in dict.fromkeys(self._new.labels):
+                own = [index for index, one in enumerate(self._new.labels) if one == label]
+                timed.append(TimedPart(label, Metric.FEED, old.of_feeds(own), new.of_feeds(own)))
+        for label, metric, before, after in timed:
+            score = with_bias(typical_call(before, after, new_began), kind)
+            if metric is Metric.FEED:
+                scores[Quantity(metric, label)], feed_ms[label] = score, quantile(after.warm_times_ns(), 0.5) / 1e6
+            else:
+                scores[Quantity(metric)] = Score(-score.value, score.deviation) if metric.more_is_better else score
+        return Pair(old, new, new_began, kind, scores, feed_ms, new_side_alone)
 
 
 def _samples(sides: list[Side], turns: list[list[Turn]], figures: Mapping[Side, Figures]) -> dict[Subject, Sample]:
     return dict(zip((side.subject for side in sides), samples_of(sides, turns, figures), strict=True))
-
-
-class Parts:
-    def __init__(
-        self, old: Subject, new: Subject, gated: Collection[Metric], outputs: Mapping[Subject, OutputFile]
-    ) -> None:
-        self._old, self._new, self._outputs = old, new, outputs
-        of_the_old = {part.label: part for part in old.parts}
-        self._shared = {
-            part.label: {new: part, old: of_the_old[part.label]}
-            for part in new.parts
-            if part.metric in gated and part.label in of_the_old
-        }
-        self.failures: list[notes.PartFailed] = []
-        self.settled: Collection[Metric] = ()
-        """The parts of these metrics are no longer timed, which leaves more pairs for the others."""
-
-    @property
-    def labels(self) -> set[str]:
-        """Of those that haven't failed."""
-        return set(self._shared)
-
-    def in_turns(self, sides: Sequence[Side], pace: Pace, knows_errors: bool) -> Iterator[tuple[Part, PairScore]]:
-        """Each part, with its score. The sides start and end paused."""
-        for label, parts in list(self._shared.items()):
-            if parts[self._new].metric in self.settled:
-                continue
-            errors: dict[Subject, RunError] = {}
-            switched = []
-            for side in sides:
-                side.resume()
-                part, outputs = parts[side.subject], self._outputs.get(side.subject)
-                try:
-                    switched.append(side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None))
-                except RunError as error:
-                    errors[side.subject] = error
-                side.pause()
-            try:
-                turns = [] if errors else take_turns(switched, pace, share=1 / (1 + len(self._shared)))
-            except RunError as error:
-                errors = _each_to_its_end(sides, parts, error)
-            if errors:
-                self._drop(label, errors)
-                continue
-            samples = dict(zip((side.subject for side in sides), samples_of(switched, turns, {}), strict=True))
-            found = score(samples[self._old], samples[self._new], new_began=sides[0].subject is self._new)
-            is_known = knows_errors and len(turns[0]) >= _LEAST_ROUNDS_OF_A_PART
-            yield parts[self._new], with_error(found, len(turns[0])) if is_known else found
-
-    def from_runs(self, runs: Mapping[Subject, Run]) -> Iterator[tuple[Part, PairScore]]:
-        """The same, for sides that ran alone."""
-        for label, parts in list(self._shared.items()):
-            errors = {
-                subject: note.error
-                for subject, run in runs.items()
-                for note in run.notes
-                if isinstance(note, notes.PartFailed) and note.label == label
-            }
-            if errors:
-                self._drop(label, errors)
-            else:
-                old_ms, new_ms = (runs[subject].parts_ms[label] for subject in (self._old, self._new))
-                yield parts[self._new], PairScore({Metric.MEDIAN: math.log(new_ms / old_ms)}, new_ms=new_ms)
-
-    def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
-        if self._old not in errors:
-            raise DifferentWork(f"the old model runs on {label}, and the new one doesn't ({errors[self._new]})")
-        del self._shared[label]
-        is_only_the_old = self._new not in errors
-        self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
-
-
-def _each_to_its_end(sides: Sequence[Side], parts: Mapping[Subject, Part], first: RunError) -> dict[Subject, RunError]:
-    """The error of each side that fails. One has failed at a later step, which the other may not have reached."""
-    errors: dict[Subject, RunError] = {}
-    for side in sides:
-        side.worker.resume()
-        try:
-            if side.subject is first.subject:
-                errors[side.subject] = first
-            else:
-                side.on(parts[side.subject]).run(parts[side.subject].calls)
-        except RunError as error:
-            errors[side.subject] = error
-        side.pause()
-    return errors
-
-
-def with_parts(usual: PairScore, parts: Iterator[tuple[Part, PairScore]]) -> PairScore:
-    feeds = dict(usual.feeds)
-    decoding: dict[Metric, PairScore] = {}
-    for part, found in parts:
-        if part.metric is Metric.FEED:
-            feeds[part.label] = found
-        else:
-            decoding[part.metric] = found
-    return usual._replace(feeds=feeds, decoding=decoding)

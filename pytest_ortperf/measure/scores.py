@@ -1,23 +1,62 @@
-"""From the turns that two sides took to one log ratio for each metric."""
+"""From the turns that two sides took to a score for each quantity, with the deviation that is expected of it.
+
+The deviations are those of pairs of the same cost, on a shared machine. benchmarks/simulate.py prints them.
+"""
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from pytest_ortperf.domain.evidence import PairScore, fastest_ns
+from pytest_ortperf.domain.evidence import Quantity, fastest_ns
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, TAILS, Figures, Metric
-from pytest_ortperf.domain.statistics import middle_mean, quantile
+from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.worker.messages import Turn
 
-# Keeps a weight finite when turns agree exactly.
-_LEAST_SPREAD = 0.001
-# Once others take this share of the time of several threads, the scheduler's ticks set the length of each call.
-# Turns can then agree closely on a wrong ratio. The ratio of the means is the better score, and has this error.
-# Both figures are from 230 pairs of the same cost, under four loads (benchmarks/crowd.py).
-_CROWDED_SHARE = 0.3
-_CROWDED_ERROR = 0.11
+
+class Kind(Enum):
+    """What a pair's processes run, as far as that decides how much two processes of the same cost differ."""
+
+    SMALL_MODEL = auto()
+    CODE = auto()
+    MODEL_IN_THE_SHARED_CACHE = auto()
+    OTHER_MODEL = auto()
+    """It is too large for the processor's cache, or runs on an accelerator."""
+    WITHOUT_TURNS = auto()
+
+
+# Each process has a bias of its own, from where it lies in memory, which more turns don't remove.
+# The last two are judgements between the measured ones.
+_BIASES = {
+    Kind.SMALL_MODEL: 0.01,
+    Kind.CODE: 0.015,
+    Kind.MODEL_IN_THE_SHARED_CACHE: 0.05,
+    Kind.OTHER_MODEL: 0.025,
+    Kind.WITHOUT_TURNS: 0.05,
+}
+# What a metric varies by, on top of the median's deviation.
+_FURTHER_DEVIATIONS = {
+    Metric.MEAN: 0.012,
+    Metric.P90: 0.03,
+    Metric.P95: 0.05,
+    Metric.P99: 0.10,
+    Metric.THROUGHPUT: 0.05,
+    Metric.LOAD: 0.15,
+    Metric.FIRST_RUN: 0.20,
+}
+_MEMORY_DEVIATION_BYTES = 1e6
+_LEAST_MEMORY_DEVIATION = 0.01
+_MOST_WAITED = 0.8
+# A few turns can agree by luck, so one more that is this far off is assumed.
+_ASSUMED_SPREAD = 0.02
+# Once threads wait for a core this much of the time, the scheduler's ticks set the length of a call. Turns can then
+# agree closely on a wrong ratio, and their spread counts as this much at least.
+_CROWDED_SHARE, _CROWDED_SPREAD = 0.4, 0.55
+# Fast or slow calls that differ from the middle ones by this much don't show the typical call. On a quiet machine,
+# the three agreed within 10%.
+_NOT_TYPICAL = 0.15
 # A turn's first call refills the core's own caches. For models of a few milliseconds, that adds 1% to 4%.
 _FIRST_CALL_IS_AS_FAST = 1.06
 
@@ -26,74 +65,68 @@ _FIRST_CALL_IS_AS_FAST = 1.06
 class Sample:
     """What one side of a pair showed."""
 
-    turns: list[Turn]
+    turns: list[list[int]]
+    """The nanoseconds of each call in each turn."""
     figures: Figures
     feed_count: int = 1
-    single_threaded: bool = False
-    is_crowded: bool = False
-    """Its threads lost much of their time to other processes."""
-
-    def _unhindered_ns(self, turn: Turn) -> float:
-        """A turn's time, less what another process took. With more threads, that can't be told."""
-        total = sum(turn.times_ns)
-        return max(total - turn.lost_ns, total / 10) if self.single_threaded else total
-
-    def quartiles_ns(self, turn: Turn) -> tuple[float, float]:
-        """A turn's fast call and its slow one. What another process took is charged to the slowest calls."""
-        left = self._unhindered_ns(turn)
-        if self.feed_count > 1:
-            mean = left / len(turn.times_ns)
-            return min(fastest_ns(turn.times_ns, self.feed_count), mean), mean
-        ordered: list[float] = []
-        for time in sorted(turn.times_ns):
-            ordered.append(min(time, left / (len(turn.times_ns) - len(ordered))))
-            left -= ordered[-1]
-        return ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]
+    waited: float = 0.0
+    """The share of the time that the calling thread waited for a core, on the side where it waited most."""
+    has_threads: bool = False
+    """One of the sides has several."""
 
     @property
-    def call_count(self) -> int:
-        return sum(len(turn.times_ns) for turn in self.turns)
+    def is_crowded(self) -> bool:
+        return self.has_threads and self.waited >= _CROWDED_SHARE
+
+    def quartiles_ns(self, turn: Sequence[int]) -> tuple[float, float, float]:
+        """A turn's fast call, its middle one and its slow one. With several feeds, a call is the mean of them all."""
+        if self.feed_count > 1:
+            return fastest_ns(turn, self.feed_count), statistics.fmean(turn), statistics.fmean(turn)
+        ordered = sorted(turn)
+        return ordered[len(turn) // 4], quantile(ordered, 0.5), ordered[-1 - len(turn) // 4]
+
+    @property
+    def times_ns(self) -> list[int]:
+        return [time for turn in self.turns for time in turn]
 
     def of_feeds(self, indices: Sequence[int]) -> "Sample":
         """Only the calls on these feeds."""
-        cycles = (range(0, len(turn.times_ns), self.feed_count) for turn in self.turns)
         turns = [
-            Turn([turn.times_ns[start + index] for start in starts for index in indices])
-            for turn, starts in zip(self.turns, cycles, strict=True)
+            [turn[start + index] for start in range(0, len(turn), self.feed_count) for index in indices]
+            for turn in self.turns
         ]
-        return Sample(turns, {}, len(indices), is_crowded=self.is_crowded)
+        return replace(self, turns=turns, feed_count=len(indices))
 
-    def mean_ns(self) -> float:
-        return sum(map(self._unhindered_ns, self.turns)) / self.call_count
+    def mean_ns(self, without_one_stall: bool) -> float:
+        """Without it, the call that is furthest above its feed's median counts as that median."""
+        times = self.times_ns
+        by_feed = (times[index :: self.feed_count] for index in range(self.feed_count))
+        stall = max(max(own) - statistics.median(own) for own in by_feed) if without_one_stall else 0
+        return (sum(times) - stall) / len(times)
 
     def calls_as_if_alone_ns(self) -> list[int]:
         """All its calls; or none, if the other side or other processes have slowed some."""
-        firsts = [turn.times_ns[0] / later[0] for turn in self.turns if (later := turn.times_ns[self.feed_count :])]
-        if not firsts or statistics.median(firsts) > _FIRST_CALL_IS_AS_FAST or self.is_crowded:
-            return []
-        return [time for turn in self.turns for time in turn.times_ns]
+        firsts = [turn[0] / later[0] for turn in self.turns if (later := turn[self.feed_count :])]
+        is_alike = firsts and statistics.median(firsts) <= _FIRST_CALL_IS_AS_FAST and not self.is_crowded
+        return self.times_ns if is_alike else []
 
     def warm_times_ns(self) -> list[int]:
-        return sorted(time for turn in self.turns for time in turn.times_ns[1:] or turn.times_ns)
+        return sorted(time for turn in self.turns for time in turn[1:] or turn)
 
 
 def samples_of(sides: Sequence[Side], turns: Sequence[list[Turn]], figures: Mapping[Side, Figures]) -> list[Sample]:
-    """Waits for a core are taken off both sides or neither, or a busy machine would favour one."""
-    single_threaded = all(map(Side.is_single_threaded, sides, turns))
-    is_crowded = not single_threaded and statistics.fmean(map(_share_taken, sides, turns)) >= _CROWDED_SHARE
-    if single_threaded or is_crowded:
+    """Waits for a core are taken off all the sides or none, or a busy machine would favour one.
+
+    They are taken off only where each thread has a core to itself. Elsewhere a side's own threads may have caused them.
+    """
+    has_threads = not all(map(Side.is_single_threaded, sides, turns))
+    waited = max(sum(sum(one.waits_ns) for one in own) / sum(sum(one.times_ns) for one in own) for own in turns)
+    if not has_threads or all(side.has_a_core_for_each_thread for side in sides):
         turns = [[turn.without_waits() for turn in own] for own in turns]
     return [
-        Sample(own, figures.get(side, {}), side.feed_count, single_threaded, is_crowded)
+        Sample([turn.times_ns for turn in own], figures.get(side, {}), side.feed_count, waited, has_threads)
         for side, own in zip(sides, turns, strict=True)
     ]
-
-
-def _share_taken(side: Side, turns: Sequence[Turn]) -> float:
-    """Of the calling thread's time. While the process uses all its cores, its threads wait only for each other."""
-    all_ns = sum(sum(turn.times_ns) for turn in turns)
-    unused_ns = len(side.cores[: side.subject.cores]) * all_ns - sum(turn.cpu_ns for turn in turns)
-    return min(sum(sum(turn.waits_ns) for turn in turns), unused_ns) / all_ns
 
 
 def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
@@ -112,45 +145,61 @@ def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
     return [math.exp(level) for level in levels]
 
 
-def _neighbours(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """The typical log ratio, and its weight. Comparing a turn with the one before and after cancels a steady drift."""
+def _by_neighbours(first: Sequence[float], second: Sequence[float]) -> Score:
+    """The typical log ratio of two sides' turns, and its standard error.
+
+    Comparing a turn with the one before and the one after cancels a steady drift.
+    """
     ratios = [math.log(y / x) for x, y in (*zip(first, second, strict=True), *zip(first[1:], second, strict=False))]
     centre = middle_mean(ratios)
-    return centre, 1 / (middle_mean([abs(ratio - centre) for ratio in ratios]) ** 2 + _LEAST_SPREAD**2)
+    spread = middle_mean([abs(ratio - centre) for ratio in ratios])
+    return Score(centre, math.sqrt((spread**2 + _ASSUMED_SPREAD**2 / len(first)) / len(first)))
 
 
-def score(old: Sample, new: Sample, new_began: bool, gated: Collection[Metric] = ()) -> PairScore:
-    """`new_began` says which side took the first turn of each round."""
+def typical_call(old: Sample, new: Sample, new_began: bool) -> Score:
+    """With the error that the turns show, and without the processes' bias. `new_began` says who took the first turn."""
     first, second = (new, old) if new_began else (old, new)
     a, b = (zip(*map(sample.quartiles_ns, sample.turns), strict=True) for sample in (first, second))
+    fast, middle, slow = map(_by_neighbours, a, b)
     # Interruptions spoil the slow calls, and lucky moments the fast ones. Whichever agree better count for more.
-    centres, weights = zip(*map(_neighbours, a, b), strict=True)
-    second_over_first = statistics.fmean(centres, weights)
-    log_ratios = {
-        Metric.MEDIAN: -second_over_first if new_began else second_over_first,
-        Metric.MEAN: math.log(new.mean_ns() / old.mean_ns()),
-    }
+    weights = [fast.deviation**-2, slow.deviation**-2]
+    found = Score(statistics.fmean([fast.value, slow.value], weights), statistics.fmean(weights) ** -0.5)
+    if abs(found.value - middle.value) > _NOT_TYPICAL:
+        found = middle
+    least_error = _CROWDED_SPREAD / math.sqrt(len(new.turns)) if new.is_crowded else 0
+    return Score(-found.value if new_began else found.value, max(found.deviation, least_error))
+
+
+def least_steady(kinds: Iterable[Kind]) -> Kind:
+    return max(kinds, key=_BIASES.__getitem__)
+
+
+def with_bias(score: Score, kind: Kind) -> Score:
+    return Score(score.value, math.hypot(score.deviation, _BIASES[kind]))
+
+
+def deviation_of(metric: Metric, of_the_median: float) -> float:
+    return math.hypot(of_the_median, _FURTHER_DEVIATIONS.get(metric, 0))
+
+
+def scores_of(
+    old: Sample, new: Sample, new_began: bool, kind: Kind, gated: Collection[Metric], without_one_stall: bool = False
+) -> dict[Quantity, Score]:
+    typical = with_bias(typical_call(old, new, new_began), kind)
+    figures = {metric: (old.figures[metric], new.figures[metric]) for metric in new.figures if metric in old.figures}
+    figures[Metric.MEAN] = old.mean_ns(without_one_stall), new.mean_ns(without_one_stall)
     for metric, share in TAILS.items():
-        if metric in gated and min(old.call_count, new.call_count) >= CALLS_TO_GATE[metric]:
-            log_ratios[metric] = math.log(quantile(new.warm_times_ns(), share) / quantile(old.warm_times_ns(), share))
-    for metric in old.figures.keys() & new.figures.keys():
-        floor = LEAST_MEMORY if metric in MEMORIES else 0
-        log_ratios[metric] = math.log(max(new.figures[metric], floor) / max(old.figures[metric], floor))
-    new_ms = quantile(new.warm_times_ns(), 0.5) / 1e6
-    if new.is_crowded:
-        by_means = log_ratios | {Metric.MEDIAN: log_ratios[Metric.MEAN]}
-        return PairScore(by_means, 2 * _CROWDED_ERROR, _CROWDED_ERROR, new_ms=new_ms)
-    return PairScore(log_ratios, spread=statistics.fmean(weights) ** -0.5, new_ms=new_ms)
-
-
-def by_label(old: Sample, new: Sample, new_began: bool, labels: Sequence[str]) -> dict[str, PairScore]:
-    """The score of each kind of feed. `labels` has one for each feed."""
-    kinds: dict[str, list[int]] = {}
-    for index, label in enumerate(labels):
-        kinds.setdefault(label, []).append(index)
-    return {label: score(old.of_feeds(some), new.of_feeds(some), new_began) for label, some in kinds.items()}
-
-
-def with_error(found: PairScore, rounds: int) -> PairScore:
-    """The two halves of a pair's turns were seen to differ by 0.8 to 1.2 times what this error predicts."""
-    return found._replace(error=found.error or found.spread / math.sqrt(rounds))
+        if metric in gated and min(len(old.times_ns), len(new.times_ns)) >= CALLS_TO_GATE[metric]:
+            figures[metric] = quantile(old.warm_times_ns(), share), quantile(new.warm_times_ns(), share)
+    scores = {Quantity(Metric.MEDIAN): typical}
+    for metric, (before, after) in figures.items():
+        if metric in MEMORIES:
+            before, after = max(before, LEAST_MEMORY), max(after, LEAST_MEMORY)
+            deviation = max(_LEAST_MEMORY_DEVIATION, _MEMORY_DEVIATION_BYTES / max(before, after))
+        else:
+            # A mean's own stalls must not count here. Weighing pairs by them would hide the very stalls that it gates.
+            deviation = deviation_of(metric, typical.deviation)
+            # Waits aren't taken off these, and make them vary about as much more as they make them longer.
+            deviation /= 1 - min(new.waited, _MOST_WAITED) if metric in new.figures else 1
+        scores[Quantity(metric)] = Score(math.log(after / before), deviation)
+    return scores

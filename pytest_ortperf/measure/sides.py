@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from pytest_ortperf.config.options import idle_ns
 from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
-from pytest_ortperf.domain.evidence import Contention
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Part, Subject, lease
@@ -78,7 +77,7 @@ class Side:
         self.threads: int | None = None
         self.load_ns = 0
         self.first_ns: list[int] = []
-        self.first_contention = Contention()
+        self.first_waits_ns: list[int] = []
         self.call_ns = 0.0
         """A warm call's time with its preparation and its pause, roughly: enough to size turns by."""
         self._preparation_ns = 0
@@ -113,7 +112,7 @@ class Side:
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
         self.first_ns, self._preparation_ns = results.times_ns, results.preparation_ns
-        self.first_contention = Contention(results.waited_share, results.waited_share, self.subject.cores)
+        self.first_waits_ns = results.waits_ns
         self.call_ns = statistics.fmean(self.first_ns) + self.idle_ns
         if outputs:
             outputs.not_finite = results.not_finite
@@ -175,23 +174,19 @@ class Side:
     def switch_back(self) -> None:
         self.ask(SwitchBack())
 
-    def run(self, calls: int, stop_ns: int | None = None) -> Turn:
-        return self.ask(TimeCalls(calls, stop_ns=stop_ns, idle_ns=self.idle_ns))
-
-    def run_alone(self, calls: int, discard: int) -> tuple[Turn, Contention]:
-        """A single thread's waits for its core are left out of the calls' times."""
-        cores = self.cores[: self.subject.cores]
-        whole = self.ask(TimeCalls(calls, discard=discard, idle_ns=self.idle_ns, cores=cores))
-        is_single = self.is_single_threaded([whole])
-        turn, busy_cores = (whole.without_waits(), 1) if is_single else (whole, len(cores))
-        offered_ns = busy_cores * max(1, whole.ended_ns - whole.began_ns)
-        return turn, Contention(min(1, whole.taken_ns / offered_ns), min(1, turn.taken_ns / offered_ns), busy_cores)
+    def run(self, calls: int, stop_ns: int | None = None, discard: int = 0) -> Turn:
+        return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns, idle_ns=self.idle_ns))
 
     def is_single_threaded(self, turns: Sequence[Turn]) -> bool:
         """Where the number of threads isn't known, the turns show it. A stray wait in a few of them doesn't count."""
         if self.threads is None:
             return sum(turn.used_one_thread for turn in turns) >= 0.8 * len(turns)
         return self.threads == 1 and not self.subject.provider.is_accelerator
+
+    @property
+    def has_a_core_for_each_thread(self) -> bool:
+        cores = len(self.cores[: self.subject.cores])
+        return self.threads is not None and self.threads <= cores and not self.subject.provider.is_accelerator
 
     def ask(self, request: Request[R]) -> R:
         with self.running():

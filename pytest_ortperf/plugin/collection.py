@@ -240,6 +240,7 @@ class Collection:
             items[:] = filter(self._is_wanted, items)
         disguised = self._disguise_as_benchmarks(items)
         yield
+        self._state.case_count = max(1, sum(IDENTITY in item.stash for item in items))
         for item in disguised:
             item.fixturenames = [name for name in item.fixturenames if name != "benchmark"]
         try:

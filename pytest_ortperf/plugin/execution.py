@@ -76,7 +76,13 @@ class Execution:
         from pytest_ortperf.gate.jobs import Job
 
         identity = item.stash[IDENTITY]
-        return Job(id=identity.id, owner=identity.owner, case=identity.case, test_digest=digest_of_test(item))
+        return Job(
+            id=identity.id,
+            owner=identity.owner,
+            case=identity.case,
+            cases_in_run=self._state.case_count,
+            test_digest=digest_of_test(item),
+        )
 
     def admit(self, item: pytest.Item) -> None:
         from pytest_ortperf.gate.opening import admit

@@ -6,6 +6,7 @@ pytest-benchmark has no public way to hand its timing to another, so two private
 import contextlib
 import functools
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,6 +41,7 @@ class Turns:
             if not hasattr(BenchmarkFixture, name):
                 raise pytest.UsageError("This version of pytest-benchmark can't be gated. Upgrade pytest-ortperf.")
             setattr(BenchmarkFixture, name, _as_method(method))
+        self._padding = _padding()
         self._idle_memory = host.peak_memory(reset=True)
         self._watching.begin()
         self._began_ns = time.perf_counter_ns()
@@ -182,6 +184,19 @@ class Turns:
         sizes = self._output.sizes()
         yield
         self._output.drop_since(sizes)
+
+
+def _padding() -> list[bytes]:
+    """A random number of objects of many sizes, which moves what the test allocates afterwards.
+
+    Otherwise every process of one version would lie in memory alike, and share one bias.
+    """
+    sizes = [*range(2, 480, 16), *(2**power for power in range(10, 15))]
+    return [
+        bytes(size)
+        for size, count in zip(sizes, os.urandom(len(sizes)), strict=True)
+        for _ in range(count * 256 // (size + 32))
+    ]
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

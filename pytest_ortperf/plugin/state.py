@@ -41,6 +41,7 @@ class PluginState:
                 outputs.check_reports(self.outputs)
                 outputs.check_not_read(self.outputs, self.settings.input_paths)
         self.notices = list(self.settings.notices)
+        self.case_count = 1
         self.progress = Progress()
         self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn)
         config.add_cleanup(self.machine.close)

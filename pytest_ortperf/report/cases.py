@@ -93,7 +93,7 @@ def _other_metrics(found: Conclusion) -> dict[str, float]:
     replays = found.evidence.replays.values()
     figures = {metric: value for metric, value in found.figures.items() if metric not in LATENCIES}
     if replays:
-        figures[Metric.PAIRS] = sum(len(replay.pairs) for replay in replays)
+        figures[Metric.PAIRS] = sum(replay.pairs for replay in replays)
     if amounts := [one.amount for one in (found.evidence.cpu_outputs, *(replay.outputs for replay in replays)) if one]:
         figures[Metric.OUTPUTS] = rounded(min(max(amounts), LARGEST_DIFFERENCE))
     return dict(sorted((metric.field, value) for metric, value in figures.items()))

@@ -104,6 +104,8 @@ def headline(found: Conclusion) -> str:
         return f"{no_baseline} " * lacks_one + _undecided(found)
     if judgement.verdict is Verdict.NEW:
         return no_baseline if found.outcome.would_fail else "Recorded: there was no baseline."
+    if plan.why_not_compared == checks.NothingChanged(since_the_base=True):
+        return f"{_NOTHING_COMPARED}: this branch changes nothing that the case uses."
     if judgement.verdict is Verdict.UNCHANGED:
         why = _why_no_times(plan.why_not_compared == checks.NothingChanged(inputs_differ=True))
         return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {why}."
@@ -248,8 +250,8 @@ def _undecided(found: Conclusion) -> str:
             )
         case checks.MachineBusy(taken), _:
             return (
-                f"Not judged: other work on this {machine} took {taken:.0%} of its time, which could explain why "
-                f"{figures.label_of(metric)} is over its limit. Run it again when the {machine} is quieter."
+                f"Not judged: this {machine} is too busy to judge {figures.label_of(metric)}, which is over its limit. "
+                f"Other work took {taken:.0%} of its time. Run it again when the {machine} is quieter."
             )
         case _, float(figure):
             return (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_ortperf.domain import checks, notes
 from pytest_ortperf.domain.checks import Check, Reason
 from pytest_ortperf.domain.errors import did_you_mean
-from pytest_ortperf.domain.metrics import DECODING, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, DECODING, Metric
 from pytest_ortperf.domain.notes import Note, OutsideGit
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_change, format_ms
@@ -25,7 +25,7 @@ def describe_note(note: Note, prefix: str = "--ort-", is_updating: bool = False)
     if isinstance(note, notes.CheckNotMade):
         return describe_not_made(note.check, note.reason, is_updating)
     text = _about_inputs(note) or _about_settings(note, prefix) or _about_the_baseline(note)
-    text = text or _about_the_comparison(note) or _about_code(note) or _about_keeping_the_model(note)
+    text = text or _about_the_comparison(note, prefix) or _about_code(note) or _about_keeping_the_model(note)
     assert text, note
     return text + unless_updating(_what_an_update_does(note), is_updating)
 
@@ -142,7 +142,7 @@ def _about_the_baseline(note: Note) -> str | None:
     return None
 
 
-def _about_the_comparison(note: Note) -> str | None:
+def _about_the_comparison(note: Note, prefix: str) -> str | None:
     match note:
         case notes.SameFile():
             return "The old and the new model are the same file, byte for byte."
@@ -162,6 +162,10 @@ def _about_the_comparison(note: Note) -> str | None:
                 f"Other work on this machine took {taken:.0%} of the time, so the stored times are too long and could "
                 "hide a slowdown. Replays don't use them. Record them again when the machine is quiet."
             )
+        case notes.OverTime(seconds, limit_s, went_on, tail):
+            why = "it seemed to be slower, and that had to be decided" if went_on else "no fewer processes can judge it"
+            calls = f" {tail} needs {CALLS_TO_GATE[tail]} calls in each process." if tail else ""
+            return f"Measuring took {seconds:.1f} s, though {prefix}max-time is {limit_s:g}: {why}.{calls}"
         case notes.AllowedForTheMachine():
             return "The machine is slower than when the times were recorded; the change shown allows for that."
         case notes.TimesOutdated():

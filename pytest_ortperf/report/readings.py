@@ -29,8 +29,7 @@ def behind_the_verdict(found: Conclusion) -> list[Answer]:
         key=lambda answer: (
             answer.is_allowed,
             answer.check.against is not judgement.reported,
-            answer.check.metric is not Metric.MEDIAN,
-            answer.check.metric is Metric.MEAN,
+            answer.telling_rank,
         ),
     )
 

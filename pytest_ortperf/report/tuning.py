@@ -53,15 +53,16 @@ def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
         bounds = sorted(math.exp(sign * bound) for bound in gain[1:])
         return f"in fresh processes: {objective} {format_change(math.exp(sign * gain.estimate), *bounds)}{callers}"
 
-    if gain:
-        opening = (
-            f"Against {defaults}" if tuning.beats_defaults else f"Nothing beats {defaults} for certain. Against them"
-        )
-        lines.append(f"{opening}, {change(gain)}.")
+    if gain and tuning.beats_defaults:
+        lines.append(f"Against {defaults}, {change(gain)}.")
     elif pick == tuning.defaults:
         lines.append(f"Nothing beats {defaults}.")
+    elif gain and gain.high >= 0:
+        lines.append(f"It is no faster than {defaults} for certain. Against them, {change(gain)}.")
     else:
         lines.append(f"Its gain over {defaults} is not confirmed.")
+    if tuning.unconfirmed and tuning.unconfirmed not in ranking.failures:
+        lines.append(f"{tuning.unconfirmed.name} led the search, but fresh processes didn't confirm that it is better.")
     if tuning.current == pick:
         lines.append("The project's settings have it already.")
     elif tuning.current and tuning.gain_over_current:

@@ -10,14 +10,23 @@ from typing import Generic, TypeVar
 
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
-from pytest_ortperf.domain.statistics import middle_mean, quantile
+from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
 from pytest_ortperf.domain.units import format_fraction
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.measure import alone, outputs
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
-from pytest_ortperf.measure.scores import without_drift
+from pytest_ortperf.measure.scores import (
+    Kind,
+    Sample,
+    deviation_of,
+    least_steady,
+    samples_of,
+    typical_call,
+    with_bias,
+    without_drift,
+)
 from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
@@ -150,19 +159,28 @@ class WorkerMeasurer(Generic[S]):
         if effort == "fixed":
             times = [self._fixed(side) for side in sides.values()]
             typical = [statistics.fmean(own) for own in times]
+            deviations = [with_bias(Score(0, 0), Kind.WITHOUT_TURNS).deviation] * len(sides)
         else:
-            turns = self._warm_turns(list(sides.values()), effort)
+            samples = self._warm_samples(list(sides.values()), effort)
+            turns = [sample.turns for sample in samples]
+            kind = least_steady(map(alone.kind_of_paused, sides.values()))
+            deviations = [
+                with_bias(typical_call(samples[index - 1], sample, new_began=index == 0), kind).deviation
+                for index, sample in enumerate(samples)
+            ]
             times = [[time for turn in own for time in turn] for own in turns]
             average = statistics.fmean if self._base.feed_count > 1 else middle_mean
             typical = without_drift([[average(turn) for turn in own] for own in turns])
         observed = {}
-        for candidate, own, usual in zip(sides, times, typical, strict=True):
+        for candidate, own, usual, deviation in zip(sides, times, typical, deviations, strict=True):
             ordered = sorted(time / 1e6 for time in own)
             tail = quantile(ordered, 0.99)
-            observed[candidate] = Observation(tail if goal.objective == "p99" else usual / 1e6, _thinned(ordered), tail)
+            cost = tail if goal.objective == "p99" else usual / 1e6
+            deviation = deviation_of(Metric(goal.objective), deviation)
+            observed[candidate] = Observation(cost, _thinned(ordered), tail, deviation)
         return observed
 
-    def _warm_turns(self, sides: Sequence[Side], effort: Effort) -> list[list[list[int]]]:
+    def _warm_samples(self, sides: Sequence[Side], effort: Effort) -> list[Sample]:
         """Each side's turns, less the first calls, which meet cold caches."""
         is_glance, least_calls, pace = effort == "glance", 0, _HEAT_PACE
         if self._goal.objective == "p99":
@@ -174,8 +192,8 @@ class WorkerMeasurer(Generic[S]):
             pace = pace._replace(rounds=max(3, round(_GLANCE_NS / turn_ns)))
         whole = self._base.feed_count > 1
         return [
-            [turn.times_ns[0 if whole else (len(turn.times_ns) + 1) // 3 :] for turn in own]
-            for own in take_turns(sides, pace, least_calls)
+            replace(sample, turns=[turn[0 if whole else (len(turn) + 1) // 3 :] for turn in sample.turns])
+            for sample in samples_of(sides, take_turns(sides, pace, least_calls), {})
         ]
 
     def _fixed(self, side: Side) -> list[int]:
@@ -195,7 +213,9 @@ class WorkerMeasurer(Generic[S]):
         for candidate, turns in served.items():
             ordered = sorted(time / 1e6 for turn in turns for time in turn.times_ns)
             rate = statistics.fmean(turn.per_s for turn in turns)
-            observed[candidate] = Observation(1000 / rate, _thinned(ordered), quantile(ordered, 0.99))
+            error = statistics.stdev(math.log(turn.per_s) for turn in turns) / math.sqrt(rounds)
+            deviation = deviation_of(Metric.THROUGHPUT, error)
+            observed[candidate] = Observation(1000 / rate, _thinned(ordered), quantile(ordered, 0.99), deviation)
         return observed
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.statistics import LEAST_DEVIATION, Interval, middle_mean, trimmed_interval
+from pytest_ortperf.domain.statistics import Interval, Score, middle_mean
+from pytest_ortperf.judge import rule
 from pytest_ortperf.tune.space import Candidate
 
 # Rounds of the alternating fit in `add`.
@@ -20,6 +21,8 @@ class Observation:
     times_ms: list[float] = field(default_factory=list)
     tail_ms: float = 0.0
     """What is held against the latency limit."""
+    deviation: float = 0.02
+    """What is expected of the log of its cost over another's in the same heat."""
 
 
 Heat = Mapping[Candidate, Observation]
@@ -68,11 +71,15 @@ class Ranking:
         alive = [candidate for candidate in self._levels if candidate not in self.failures]
         return sorted(alive, key=lambda candidate: (self.overshoot(candidate), self._levels[candidate]))
 
-    def versus(self, one: Candidate, other: Candidate, since: int = 0, confidence: float = 0.95) -> Interval | None:
-        """The log of `one`'s cost over `other`'s, from the heats that held both."""
-        differences = [
-            math.log(heat[one].cost_ms / heat[other].cost_ms)
+    def scores(self, one: Candidate, other: Candidate, since: int = 0) -> list[Score]:
+        """The log of `one`'s cost over `other`'s, in each heat that held both."""
+        return [
+            Score(math.log(heat[one].cost_ms / heat[other].cost_ms), max(heat[one].deviation, heat[other].deviation))
             for heat in self.heats[since:]
             if one in heat and other in heat
         ]
-        return trimmed_interval(differences, confidence, LEAST_DEVIATION) if differences else None
+
+    def versus(self, one: Candidate, other: Candidate, since: int = 0, confidence: float = 0.95) -> Interval | None:
+        """None with fewer than two such heats."""
+        scores = self.scores(one, other, since)
+        return rule.interval(scores, (1 - confidence) / 2) if len(scores) > 1 else None

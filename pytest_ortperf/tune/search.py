@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from pytest_ortperf.domain.checks import State
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.statistics import Interval
+from pytest_ortperf.judge import rule
 from pytest_ortperf.tune.ranking import Observation, Ranking
 from pytest_ortperf.tune.space import Candidate, Space
 
@@ -30,7 +32,9 @@ _HEATS_TO_DISMISS_A_RIVAL = 6
 _RACES = (2, 40)
 _RACE_SHARE = 0.4
 # The least and the most heats of the pick against the defaults. The least run even past a time budget.
-_CONFIRMATIONS = (3, 8)
+_CONFIRMATIONS = (3, 9)
+# A pick that takes fewer cores may be slower by this much. Two processes of one model differ by about as much.
+_FOR_FEWER_CORES = math.log(1.03)
 # The shares of a time budget at which exploring and racing stop.
 _EXPLORE_UNTIL, _RACE_UNTIL = 0.55, 0.8
 
@@ -53,15 +57,15 @@ class Tuning:
     ties: list[Candidate] = field(default_factory=list)
     gain: Interval | None = None
     """The log of the pick's cost over the defaults', from heats that had no part in picking it."""
+    beats_defaults: bool = False
+    """The gate's rule has confirmed that gain."""
     current: Candidate | None = None
     """The best of what the project's settings run today."""
     gain_over_current: Interval | None = None
+    unconfirmed: Candidate | None = None
+    """It led the search, and fresh heats didn't show that it is worth a change."""
     out_of_time: bool = False
     interrupted: bool = False
-
-    @property
-    def beats_defaults(self) -> bool:
-        return self.gain is not None and self.gain.high < 0 and self.gain.estimate < -_TIE
 
 
 class _OutOfTime(Exception):
@@ -99,7 +103,7 @@ class Search:
         except KeyboardInterrupt:
             tuning.interrupted = True
         if tuning.pick is None or tuning.pick in self._ranking.failures:
-            tuning.pick, tuning.gain = next(iter(self._eligible()), None), None
+            tuning.pick, tuning.gain, tuning.beats_defaults = next(iter(self._eligible()), None), None, False
         return tuning
 
     def _eligible(self) -> list[Candidate]:
@@ -249,7 +253,7 @@ class Search:
         tied, equal = ranked[:1], ranked[:1]
         for one in ranked[1:]:
             behind = ranking.versus(one, ranked[0])
-            if behind and math.isfinite(behind.low) and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
+            if behind and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
                 gap = math.log(ranking.cost_ms(one) / ranking.cost_ms(ranked[0]))
                 tied += [one] if (behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
                 equal += [one] if gap < _TIE else []
@@ -259,43 +263,41 @@ class Search:
         self._tuning.pick, self._tuning.ties = pick, [one for one in tied if one != pick]
 
     def _confirm(self) -> None:
-        """The pick was picked for having done well, so its heats so far flatter it."""
+        """The pick was picked for having done well, so only fresh heats can show that it is worth a change."""
         tuning, ranking, since = self._tuning, self._ranking, len(self._ranking.heats)
-        pick = tuning.pick
-        if pick is None:
+        if (pick := tuning.pick) is None:
             return
         # Throughput is compared at the same number of callers, which is the application's choice and no setting.
         defaults = tuning.defaults = replace(self._defaults, callers=pick.callers)
         current = next((replace(one, callers=pick.callers) for one in ranking.ranked() if one in self._current), None)
         tuning.current = current
-        others = [one for one in (defaults, current) if one and one != pick and one not in ranking.failures]
-
-        def gain_over(other: Candidate | None, one: Candidate = pick) -> Interval | None:
-            gain = ranking.versus(one, other, since) if other and other != one else None
-            return gain if gain and math.isfinite(gain.high) else None
-
+        others = [one for one in dict.fromkeys((defaults, current)) if one and one != pick]
         for step in range(1, _CONFIRMATIONS[1] + 1) if others else ():
             self._say(0.85 + 0.15 * step / _CONFIRMATIONS[1], "confirming")
-            self._heat([pick, *others], "thorough", math.inf if step <= _CONFIRMATIONS[0] else 1.0)
-            tuning.gain, tuning.gain_over_current = gain_over(defaults), gain_over(current)
-            gains = [gain_over(one) for one in others if one not in ranking.failures]
-            is_sure = all(gain and (gain.high < 0 or gain.low > -2 * _TIE) for gain in gains)
-            if pick in ranking.failures or (step >= _CONFIRMATIONS[0] and is_sure):
+            try:
+                self._heat([pick, *others], "thorough", math.inf if step <= _CONFIRMATIONS[0] else 1.0)
+            except _OutOfTime:
+                tuning.out_of_time = True
                 break
+            is_open = any(self._replaces(pick, one, since).pairs_to_go for one in others if one not in ranking.failures)
+            if pick in ranking.failures or (step >= _CONFIRMATIONS[0] and not is_open):
+                break
+        best = pick
         for other in others:
-            if (gain := gain_over(other, tuning.pick or pick)) and self._is_overturned_by(other, gain):
-                tied = (tuning.pick or pick, *tuning.ties) if gain.low <= 0 else ()
-                tuning.pick, tuning.ties = other, [one for one in tied if one != other]
-                tuning.gain, tuning.gain_over_current = gain_over(defaults, other), gain_over(current, other)
+            will_do = other in self._eligible() and ranking.overshoot(other) <= ranking.overshoot(best)
+            if will_do and self._replaces(best, other, since).state is not State.PASSED:
+                best = other
+        if best != pick:
+            tuning.pick, tuning.unconfirmed, tuning.ties = best, pick, []
+        if best != defaults:
+            tuning.gain = ranking.versus(best, defaults, since)
+            tuning.beats_defaults = (
+                rule.decide_a_gain(ranking.scores(best, defaults, since), -_TIE).state is State.PASSED
+            )
+        if current and current != best:
+            tuning.gain_over_current = ranking.versus(best, current, since)
 
-    def _is_overturned_by(self, other: Candidate, gain: Interval) -> bool:
-        """Whether the pick's gain over the defaults, or over today's settings, didn't hold."""
-        ranking, pick = self._ranking, self._tuning.pick
-        assert pick is not None
-        is_cheaper = pick.cost(self._space.cores) < other.cost(self._space.cores)
-        # A few noisy heats alone don't overturn a pick that is also the cheaper one.
-        overall = ranking.versus(pick, other)
-        if is_cheaper and gain.low <= 0 and overall and overall.estimate <= _TIE:
-            return False
-        will_do = self._space.allows(other) and ranking.overshoot(other) <= ranking.overshoot(pick)
-        return will_do and gain.estimate > (_TIE if is_cheaper else -_TIE)
+    def _replaces(self, one: Candidate, other: Candidate, since: int) -> rule.Decision:
+        """It must be faster; or as fast, if it leaves cores or a device free."""
+        is_lighter = one.cost(self._space.cores)[:2] < other.cost(self._space.cores)[:2]
+        return rule.decide_a_gain(self._ranking.scores(one, other, since), _FOR_FEWER_CORES if is_lighter else -_TIE)

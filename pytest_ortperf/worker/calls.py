@@ -84,21 +84,15 @@ class Calls:
         can_batch = self._is_plain and not request.idle_ns
         batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if can_batch else 1
         self._times(request.discard // batch, batch)
-        taken = contention.Taken(request.cores) if request.cores and contention.IS_KNOWN else None
-        sleeps = host.sleeps(this_thread=True)
+        sleeps = host.sleeps()
         with contention.CallWaits() as waits:
             began, cpu_began, own_began = _clock(), time.process_time_ns(), time.thread_time_ns()
             times = self._times(request.calls // batch, batch, waits)
             own_ns, cpu_ns, ended = time.thread_time_ns() - own_began, time.process_time_ns() - cpu_began, _clock()
-        never_waited = sleeps is not None and sleeps == host.sleeps(this_thread=True)
-        # With a `setup`, lost time may have fallen outside the calls.
-        one_thread = self._is_plain and never_waited and cpu_ns - own_ns <= own_ns * _IDLE_SHARE
-        lost_ns = max(0, ended - began - own_ns) // batch if one_thread else 0
+        never_slept = sleeps is not None and sleeps == host.sleeps()
+        one_thread = never_slept and cpu_ns - own_ns <= own_ns * _IDLE_SHARE
         self._fastest_ns = min(times)
-        taken_ns = taken.so_far_ns(ended - began, cpu_ns) if taken else 0
-        return messages.Turn(
-            times, cpu_ns, lost_ns, began, ended, one_thread, waits.waits_ns if batch == 1 else [], taken_ns
-        )
+        return messages.Turn(times, cpu_ns, began, ended, one_thread, [wait // batch for wait in waits.waits_ns])
 
     def _times(self, count: int, batch: int, waits: contention.CallWaits | None = None) -> list[int]:
         __tracebackhide__ = True
@@ -106,7 +100,7 @@ class Calls:
         for _ in range(count):
             times.append(self.once(batch))
             if waits:
-                waits.after(times[-1])
+                waits.after(times[-1] * batch)
             if _clock() - beat > callers.HEARTBEAT_NS:
                 self._heartbeat()
                 beat = _clock()

@@ -76,14 +76,14 @@ class Commands:
 
     def first_calls(self, request: messages.FirstCalls) -> messages.FirstResults:
         outputs, most_bytes = request.outputs, request.most_bytes
-        times, results, not_finite, size, waited_ns = [], [], set(), 0, 0
+        times, results, not_finite, size, waits_ns = [], [], set(), 0, []
         for call in self._calls:
             with contention.CallWaits() as waits:
                 start = _clock()
                 result = call.run()
                 times.append(_clock() - start)
                 waits.after(times[-1])
-            waited_ns += waits.waits_ns[0]
+            waits_ns += waits.waits_ns
             if outputs:
                 named = call.named(result)
                 not_finite |= {name for name, value in named.items() if not values.is_finite(value)}
@@ -92,15 +92,14 @@ class Commands:
             self._heartbeat()
         if outputs and len(results) == len(times):
             values.save(outputs, results)
-        return messages.FirstResults(times, sorted(not_finite), waited_share=waited_ns / max(1, sum(times)))
+        return messages.FirstResults(times, sorted(not_finite), waits_ns=waits_ns)
 
     def time_calls(self, request: messages.TimeCalls) -> messages.Turn:
         offset, stop_ns, idle_s = request.offset, request.stop_ns, request.idle_ns / 1e9
         runs = [call.run for call in self._calls]
         for index in range(offset - request.discard, offset):
             runs[index % len(runs)]()
-        taken = contention.Taken(request.cores) if request.cores and contention.IS_KNOWN else None
-        times, sleeps = [], host.sleeps()
+        times = []
         with contention.CallWaits() as waits:
             began, cpu_began = _clock(), time.process_time_ns()
             beat = began
@@ -119,10 +118,7 @@ class Commands:
                 if stop_ns and end - began > stop_ns:
                     break
             cpu_ns = time.process_time_ns() - cpu_began
-        never_slept = sleeps is not None and sleeps == host.sleeps()
-        lost_ns = max(0, end - began - cpu_ns) if never_slept else 0
-        taken_ns = taken.so_far_ns(end - began, cpu_ns) if taken else 0
-        return messages.Turn(times, cpu_ns, lost_ns, began, end, waits_ns=waits.waits_ns, taken_ns=taken_ns)
+        return messages.Turn(times, cpu_ns, began, end, waits_ns=waits.waits_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:
         return callers.serve([call.run for call in self._calls], request, self._heartbeat)
@@ -152,6 +148,7 @@ _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.ReadMemory: Commands.read_memory,
     messages.EndProfile: Commands.end_profile,
     messages.TimeReferences: lambda commands, request: reference.measure(request),
+    messages.ProbeCores: lambda commands, request: reference.probe(request),
 }
 
 

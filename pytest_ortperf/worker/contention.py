@@ -1,15 +1,11 @@
-"""What the system knows of time that this process wanted, and that went to others. Only Linux tells."""
+"""How long a thread waited for a core. Only Linux tells."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import sys
 import time
-from pathlib import Path
-
-from . import host
 
 IS_KNOWN = sys.platform == "linux"
 _clock = time.perf_counter_ns
@@ -51,34 +47,3 @@ class CallWaits:
         running_ns = _clock() - self._read_at - (queued_ns - self._queued_ns)
         self.waits_ns.append(max(0, call_ns - running_ns) if running_ns > 0 else 0)
         self._read_at, self._queued_ns = read_at, queued_ns
-
-
-class Taken:
-    """Time that all the threads lose, from now on, to other processes, to a CPU quota and to the hypervisor."""
-
-    def __init__(self, cores: list[int], root: Path = Path("/")) -> None:
-        self._cores, self._root = cores, root
-        self._quota_files = [folder / "cpu.stat" for folder in host.cgroup_folders("cpu", root)]
-        self._began = self._queued(), self._throttled_ns(), self._stolen_ns()
-
-    def so_far_ns(self, wall_ns: int, cpu_ns: int) -> int:
-        queued_before, throttled_before, stolen_before = self._began
-        queued = sum(now - queued_before.get(thread, 0) for thread, now in self._queued().items())
-        # Most kernels count a throttled thread as queued too.
-        waited = max(queued, self._throttled_ns() - throttled_before)
-        # Threads that outnumber the cores wait for each other, and that is the process's own doing.
-        unused = max(0, len(self._cores) * wall_ns - cpu_ns)
-        return min(waited, unused) + self._stolen_ns() - stolen_before
-
-    def _queued(self) -> dict[str, int]:
-        files = (self._root / "proc/self/task").glob("*/schedstat")
-        return {file.parent.name: _queued_ns(host.read(file)) for file in files}
-
-    def _throttled_ns(self) -> int:
-        found = re.findall(r"throttled_(usec|time) (\d+)", "".join(map(host.read, self._quota_files)))
-        return sum(int(amount) * (1000 if unit == "usec" else 1) for unit, amount in found)
-
-    def _stolen_ns(self) -> int:
-        steal = re.findall(r"(?m)^cpu(\d+)(?: \d+){7} (\d+)", host.read(self._root / "proc/stat"))
-        ticks = sum(int(amount) for core, amount in steal if int(core) in self._cores)
-        return ticks * 10**9 // os.sysconf("SC_CLK_TCK") if ticks else 0

@@ -101,13 +101,13 @@ def cgroup_folders(controller: str, root: Path) -> list[Path]:
     return folders
 
 
-def sleeps(this_thread: bool = False) -> int | None:
-    """How often this process or thread has given up its core by choice; None where that isn't known."""
+def sleeps() -> int | None:
+    """How often this thread has given up its core by choice; None where that isn't known."""
     if sys.platform != "linux":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_THREAD if this_thread else resource.RUSAGE_SELF).ru_nvcsw
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def peak_memory(reset: bool = False) -> int | None:

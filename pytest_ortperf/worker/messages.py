@@ -6,7 +6,7 @@ The worker may run under an interpreter that has only numpy and onnxruntime, so 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypedDict, TypeVar
 
 R = TypeVar("R")
@@ -246,8 +246,8 @@ class FirstResults:
     not_finite: list[str]
     preparation_ns: int = 0
     """What each call needs besides its own time, such as a test's `setup`."""
-    waited_share: float = 0.0
-    """The share of those times in which the calling thread waited for a core."""
+    waits_ns: list[int] = field(default_factory=list)
+    """How long the calling thread waited for a core in each call, as far as that is known."""
 
 
 @dataclass
@@ -262,24 +262,19 @@ class FirstCalls(Request[FirstResults]):
 class Turn:
     times_ns: list[int]
     cpu_ns: int = 0
-    lost_ns: int = 0
-    """Time in which the process wanted to run and had no core. It is known only for a single thread."""
     began_ns: int = 0
     ended_ns: int = 0
     used_one_thread: bool = False
     """Set for a user's code that neither waited nor had another thread work."""
     waits_ns: list[int] = field(default_factory=list)
     """How long the calling thread waited for a core in each call, as far as that is known."""
-    taken_ns: int = 0
-    """What all its threads together lost to others, if the request named its cores."""
 
     def without_waits(self) -> Turn:
-        """As it would have been if a single thread had never waited for its core."""
-        if not (waited := sum(self.waits_ns)):
+        """As it would have been if the calling thread had never waited for its core."""
+        if not any(self.waits_ns):
             return self
         times = [time - wait for time, wait in zip(self.times_ns, self.waits_ns)]
-        left = {name: max(0, getattr(self, name) - waited) for name in ("lost_ns", "taken_ns")}
-        return Turn(**{**vars(self), **left, "times_ns": times, "waits_ns": []})
+        return replace(self, times_ns=times, waits_ns=[])
 
 
 @dataclass
@@ -292,8 +287,6 @@ class TimeCalls(Request[Turn]):
     stop_ns: int | None = None
     idle_ns: int = 0
     """A pause before each call."""
-    cores: list[int] | None = None
-    """Those that it runs on, if the reply is to say how much of them others took."""
 
 
 @dataclass
@@ -344,6 +337,19 @@ class TimeReferences(Request[ReferenceResults]):
     cores: list[int]
     window_ns: int
     working_bytes: int
+
+
+@dataclass
+class Taken:
+    share: float
+    """Of the core that others used most."""
+
+
+@dataclass
+class ProbeCores(Request[Taken]):
+    """Keep these cores busy for a moment, to see how much of them other processes, a quota or the hypervisor take."""
+
+    cores: list[int]
 
 
 @dataclass

@@ -9,17 +9,21 @@ from __future__ import annotations
 import functools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Callable
 
 import numpy as np
 
 from . import contention, host
-from .messages import ReferenceResults, TimeReferences
+from .messages import ProbeCores, ReferenceResults, Taken, TimeReferences
 
 _WINDOWS = 3
 # Weights take many calls to settle in the shared cache, and until then a busy cache looks like an idle one.
 _CALLS_TO_SETTLE = 30
 _COMPUTE_WIDTH = 128
+# A scheduler gives a rival its turn within some milliseconds, and that turn lasts a millisecond or more.
+_PROBE_NS = 40_000_000
+_INTERRUPTED_NS = 1_000_000
 
 
 def measure(request: TimeReferences) -> ReferenceResults:
@@ -32,6 +36,35 @@ def measure(request: TimeReferences) -> ReferenceResults:
     )
 
 
+def probe(request: ProbeCores) -> Taken:
+    """It runs when the measured process has ended, so it can't take that process's own threads for others."""
+
+    def share_taken(together: threading.Barrier) -> float:
+        matrix = _aligned(2 * _COMPUTE_WIDTH, 2 * _COMPUTE_WIDTH)
+        together.wait()
+        moments = [time.perf_counter_ns()]
+        while moments[-1] - moments[0] < _PROBE_NS:
+            np.matmul(matrix, matrix)
+            moments.append(time.perf_counter_ns())
+        calls = np.diff(moments)
+        delays = calls - calls.min()
+        return float(delays[delays > _INTERRUPTED_NS].sum() / calls.sum())
+
+    return Taken(_most_on(request.cores, share_taken))
+
+
+def _most_on(cores: list[int], work: Callable[[threading.Barrier], float]) -> float:
+    """The largest result of `work` on a thread for each core. The barrier lets them start at the same time."""
+    together = threading.Barrier(len(cores))
+
+    def on(core: int) -> float:
+        host.confine([core])
+        return work(together)
+
+    with ThreadPoolExecutor(len(cores)) as pool:
+        return max(pool.map(on, cores))
+
+
 def _aligned(rows: int, width: int) -> np.ndarray:
     """A matrix of ones that starts on a cache line. Its speed would otherwise depend on where it happened to land."""
     buffer = np.ones(rows * width + 16, np.float32)
@@ -41,11 +74,8 @@ def _aligned(rows: int, width: int) -> np.ndarray:
 
 def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_calls: int) -> float:
     """The time of one matrix product on the slowest core, while every core computes one."""
-    together = threading.Barrier(len(cores))
-    times = [0.0] * len(cores)
 
-    def work(index: int) -> None:
-        host.confine([cores[index]])
+    def work(together: threading.Barrier) -> float:
         left, weights, result = _aligned(rows, width), _aligned(width, width), _aligned(rows, width)
         start = time.perf_counter_ns()
         np.matmul(left, weights, out=result)
@@ -56,14 +86,9 @@ def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_cal
         results = np.lib.stride_tricks.as_strided(result, stack.shape, (0, *result.strides))
         together.wait()
         call = functools.partial(np.matmul, stack, weights, out=results)
-        times[index] = _best_ns(call, window_ns, least_calls // count) / count
+        return _best_ns(call, window_ns, least_calls // count) / count
 
-    threads = [threading.Thread(target=work, args=(index,)) for index in range(len(cores))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return max(times)
+    return _most_on(cores, work)
 
 
 def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> float:

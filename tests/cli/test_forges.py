@@ -12,7 +12,7 @@ def test_one_comment_is_kept_up_to_date(repo, forge, service):
     repo.setenv(**job_variables(repo, forge, service, on_pull_request=True))
     forge.comments += [{"id": index, "body": "> <!-- pytest-ortperf: ortperf -->"} for index in range(150)]
     report = repo.outside / "report.json"
-    for cost, said in ((2.0, "1 regressed"), (1.0, "1 ok"), (None, "no result")):
+    for cost, said in ((2.0, "1 regressed"), (1.0, "1 unchanged"), (None, "no result")):
         repo.model(cost) if cost else repo.write("model.onnx", "broken")
         repo.gate()
         assert repo.ortperf("comment", report).code == 0

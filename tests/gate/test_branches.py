@@ -102,13 +102,13 @@ def test_an_update_accepts_the_outputs_and_the_size_that_it_saw(repo):
     assert repo.gate("--ort-base=main", *flags).case["accepted"]
 
 
-def test_a_branch_that_records_slower_times_is_held_to_them(repo, script):
+def test_a_case_that_a_branch_does_not_change_is_not_judged_by_stored_times(repo, script):
     repo.git("switch", "-c", "feature")
-    script.factor = lambda load, call: 1.5
-    repo.gate("--ort-update")
-    assert repo.gate("--ort-base=main").outcome == (0, "regressed", "stored")
-    script.factor = lambda load, call: 2.5
-    assert repo.gate("--ort-base=main").outcome == (1, "regressed", "stored")
+    repo.write("README.md", "Only this has changed.")
+    script.factor = lambda load, call: 10
+    ran = repo.gate("--ort-base=main")
+    assert ran.outcome == (0, "unchanged", "none") and "this branch changes nothing" in ran.case["message"]
+    assert repo.gate("--ort-base=none").outcome == (1, "regressed", "stored")
 
 
 def test_deleting_the_baseline_does_not_escape_the_base(slowed_branch):

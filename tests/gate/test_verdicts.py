@@ -175,8 +175,8 @@ def test_a_busy_machine_does_not_excuse_a_slower_model(recorded, script):
     assert recorded.gate().outcome == (1, "regressed", "stored")
 
 
-@pytest.mark.parametrize(("factor", "outcome"), [(1.0, (0, "ok")), (1.5, (1, "regressed"))])
-def test_times_recorded_in_a_slow_spell_do_not_hide_a_slowdown(project, script, factor, outcome):
+@pytest.mark.parametrize(("factor", "outcome"), [(1.0, (0, "ok")), (1.5, (0, "inconclusive"))])
+def test_times_recorded_in_a_slow_spell_do_not_pass_a_slowdown(project, script, factor, outcome):
     project.model(1.0)
     script.busy = 1.5
     project.gate()
@@ -189,7 +189,7 @@ def test_times_recorded_in_a_slow_spell_do_not_hide_a_slowdown(project, script, 
     script.busy, script.factor = 1.0, slow_again
     run = project.gate()
     assert run.outcome == (*outcome, "stored")
-    assert run.case["ratio"] == pytest.approx(1.5 if factor > 1 else 1 / 1.5, rel=0.01)
+    assert run.case["ratio"] == pytest.approx(factor / 1.5, rel=0.01)
 
 
 def test_a_model_that_gains_nothing_from_a_faster_machine_has_not_regressed(recorded, script):
@@ -208,7 +208,7 @@ def test_the_reference_runs_on_the_core_that_the_model_has_just_used(project, sc
     assert cores[0] != cores[1] or len(host.allowed_cores()) == 1
 
 
-@pytest.mark.parametrize(("flags", "processes"), [([], 6), (["--ort-method=replay"], 1)])
+@pytest.mark.parametrize(("flags", "processes"), [([], 2), (["--ort-method=replay"], 1)])
 def test_times_that_will_not_be_used_are_recorded_in_one_process(project, script, flags, processes):
     project.model(1.0)
     assert project.gate(*flags).outcome == (0, "new", "none")
@@ -341,3 +341,34 @@ def test_each_run_is_read_against_the_references_once(recorded, script):
     script.reference_cores.clear()
     assert recorded.gate("--ort-method=stored").outcome == (0, "ok", "stored")
     assert len(script.reference_cores) == 1
+
+
+@pytest.mark.parametrize(
+    ("stalls", "verdict"),
+    [(lambda call: call == 25, "ok"), (lambda call: call % 25 == 0, "regressed")],
+    ids=["once in a process", "recurring"],
+)
+def test_only_a_stall_that_recurs_fails_the_mean(project, script, stalls, verdict):
+    project.model(1.0, "old.onnx")
+    project.model(1.0001)
+    script.factor = lambda load, call: 40 if load["cost"] > 1 and stalls(call) else 1
+    ran = project.gate("--ort-against=old.onnx")
+    assert (ran.case["verdict"], ran.case["comparisons"]["median"]["verdict"]) == (verdict, "ok")
+    assert ran.case["metrics"]["pairs"] > 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "note"),
+    [
+        (10, 10.5, [], None),
+        (25, 25.01, ["--ort-tolerance=p99=50%"], "no fewer processes can judge it. p99 needs 500 calls"),
+        (10, 25, ["--ort-max-time=1"], "it seemed to be slower"),
+    ],
+)
+def test_the_time_limit_holds_or_a_note_says_why_not(project, script, old, new, flags, note):
+    project.model(old, "old.onnx")
+    project.model(new)
+    ran = project.gate("--ort-against=old.onnx", *flags)
+    said = [one for one in ran.case["notes"] if "max-time" in one]
+    assert note in said[0] if note else (not said and 15 < script.seconds <= 30)
+    assert ran.code == (new > 2 * old)

@@ -16,15 +16,16 @@ from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.evidence import (
     Evidence,
     OutputDifference,
-    PairScore,
+    Quantity,
     ReferenceReading,
     Replay,
     Run,
     summarise,
 )
-from pytest_ortperf.domain.metrics import DECODING, GATEABLE, OF_PARTS, TAILS, Metric
+from pytest_ortperf.domain.metrics import GATEABLE, TAILS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceTimes, RuntimeRecord
 from pytest_ortperf.domain.results import Reading
+from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.plan import list_checks
@@ -110,17 +111,16 @@ def case(situation, provider, metric, kind, factor):
         old_size_bytes=1000,
     )
     log = -math.log(factor) if metric.more_is_better else math.log(factor)
-    log_ratios = {name: log if name is metric else 0 for name in USUAL if name not in (Metric.SIZE, *DECODING)}
-    parts = {name: PairScore({Metric.MEDIAN: abs(log) if name is metric else 0}) for name in OF_PARTS}
-    feeds = {"short": parts.pop(Metric.FEED), "long": PairScore({Metric.MEDIAN: 0})}
-    pairs = [PairScore(log_ratios, feeds=feeds, decoding=parts)] * 5
+    quantities = [Quantity(name) for name in USUAL if name is not Metric.SIZE] + [Quantity(Metric.FEED, "short")]
+    scores = {one: [Score(log if one.metric is metric else 0, 0.01)] * 5 for one in quantities}
+    scores[Quantity(Metric.FEED, "long")], feed_ms = [Score(0, 0.01)] * 5, {"short": [1.0], "long": [2.0]}
     outputs = OutputDifference("y", factor - 1 if metric is Metric.OUTPUTS else 0)
     evidence = Evidence(
         runs=[run_with(metric, factor)] * 8,
-        readings=[ReferenceReading(1, 1, 1)] * 8,
+        readings=[ReferenceReading(1, 1)] * 8,
         watched_s=20,
         replays={
-            against: Replay(pairs, old_placement=PLACED, outputs=outputs)
+            against: Replay(5, scores=scores, feed_ms=feed_ms, old_placement=PLACED, outputs=outputs)
             for against in (situation.against if situation.method is Method.REPLAY else ())
         },
         placement=PLACED if provider is CUDA else None,
@@ -249,6 +249,6 @@ def test_a_replay_at_the_limit_is_undecided_and_only_strict_fails_it(metric):
 def test_a_metric_that_this_system_lacks_is_never_green(kind, verdict):
     plan, evidence = case(SITUATIONS["replay"], CPU, Metric.MEMORY, kind, 1)
     evidence.runs = [Run([10**6])]
-    evidence.replays[Against.OLD_SIDE].pairs = [PairScore({Metric.MEDIAN: 0, Metric.MEAN: 0})] * 5
+    del evidence.replays[Against.OLD_SIDE].scores[Quantity(Metric.MEMORY)]
     judgement = judge(plan, evidence)
     assert judgement.verdict is verdict and decide(plan, judgement, Policy()).failed

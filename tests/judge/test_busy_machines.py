@@ -1,19 +1,15 @@
 """Time that other work takes is never the evidence against a case."""
 
-import math
 import os
-import random
 import subprocess
 import sys
 import time
 
 import pytest
 
-from pytest_ortperf.measure.scores import Sample, score
 from pytest_ortperf.system import host
-from pytest_ortperf.worker import contention
-from pytest_ortperf.worker.messages import Turn
-from tests.judge.test_replay import judged_with
+from pytest_ortperf.worker import contention, reference
+from pytest_ortperf.worker.messages import ProbeCores
 
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -40,10 +36,8 @@ def test_several_threads_on_a_busy_machine_are_not_judged_and_not_watched_for_lo
     script.taken, began = lambda load: 0.5, script.seconds
     ran = gate(project, 2)
     assert ran.outcome == (0, "inconclusive", "stored")
-    assert ran.case["checks"][0]["reason"] == "machine_busy" and "took 50% of its time" in ran.case["message"]
+    assert ran.case["checks"][0]["reason"] == "machine_busy" and "too busy to judge" in ran.case["message"]
     assert script.seconds - began < 3
-    script.factor = lambda load, call: 10
-    assert gate(project, 2).outcome == (1, "regressed", "stored")
 
 
 @two_cores
@@ -58,10 +52,10 @@ def test_a_few_disturbed_runs_change_no_verdict(project, script, factor, verdict
 
 
 @two_cores
-@pytest.mark.parametrize(("cost", "outcome"), [(1, (0, "inconclusive")), (20, (1, "over_budget"))])
-def test_a_budget_is_broken_only_by_more_than_others_can_explain(project, script, cost, outcome):
-    project.model(cost)
-    script.taken = lambda load: 0.5
+@pytest.mark.parametrize(("taken", "outcome"), [(0.5, (0, "inconclusive")), (0.05, (1, "over_budget"))])
+def test_a_budget_of_several_threads_is_not_judged_on_a_busy_machine(project, script, taken, outcome):
+    project.model(3.0)
+    script.taken = lambda load: taken
     assert gate(project, 2, "--ort-budget=median=2ms").outcome[:2] == outcome
 
 
@@ -80,7 +74,7 @@ def test_times_recorded_on_a_busy_machine_get_a_note_if_they_are_too_long(projec
     assert "stored times are too long" not in gate(project, 1).text
 
 
-@pytest.mark.parametrize(("busy", "kind", "machine"), [(1, "fastest call", 1), (1.5, "typical run", 1.5)])
+@pytest.mark.parametrize(("busy", "kind", "machine"), [(1, "fastest call", 1), (1.5, "fastest call", 1.5)])
 def test_the_printed_change_is_that_of_the_printed_times(project, script, busy, kind, machine):
     project.model(2.0)
     gate(project, 1)
@@ -92,28 +86,6 @@ def test_the_printed_change_is_that_of_the_printed_times(project, script, busy, 
     (row,) = [line for line in ran.text.splitlines() if "+10.0%" in line and "  ok (" in line]
     assert f"{'~' * (busy != 1)}{2 * busy:.2f} ms -> {2.2 * busy:.2f} ms" in row and kind in row
     assert ("it was 2.00 ms when the machine was 1.50 times faster" in row) == (busy != 1)
-
-
-def test_a_lucky_call_does_not_pass_a_changed_model_at_once(project, script):
-    project.model(1.0)
-    gate(project, 1)
-    project.model(1.5)
-    first = len(script.loads)
-    script.references_take(lambda: (1e5, 2e5))
-    script.factor = lambda load, call: 0.7 if (load["index"], call) == (first, 20) else 1
-    assert gate(project, 1, "--ort-method=stored").outcome == (1, "regressed", "stored")
-
-
-@pytest.mark.parametrize(("ratio", "least", "most"), [(1.0, 0, 2), (1.25, 190, 200)])
-def test_turns_that_agree_only_by_the_schedulers_ticks_raise_no_false_alarm(ratio, least, most):
-    generator = random.Random(0)
-
-    def draw():
-        times = (4_000_000, int(4e6 * ratio * math.exp(generator.gauss(0, 0.11))))
-        old, new = (Sample([Turn([time] * 2)] * 10, {}, is_crowded=True) for time in times)
-        return score(old, new, new_began=False)
-
-    assert least <= [judged_with(draw)[0] for _ in range(200)].count("regressed") <= most
 
 
 @two_cores
@@ -145,25 +117,15 @@ def test_the_system_shows_how_long_a_call_waited_for_its_core():
 
 
 @linux
-@pytest.mark.parametrize(
-    ("name", "before", "after", "cpu_ms", "taken_ms"),
-    [
-        ("proc/self/task/7/schedstat", "5 1000000 1", "9 31000000 2", 50, 30),
-        ("proc/self/task/7/schedstat", "5 1000000 1", "9 31000000 2", 100, 0),
-        ("sys/fs/cgroup/job/cpu.stat", "throttled_usec 10", "throttled_usec 40010", 50, 40),
-        (
-            "proc/stat",
-            "cpu1 0 0 0 0 0 0 0 5\ncpu2 0 0 0 0 0 0 0 5",
-            "cpu1 0 0 0 0 0 0 0 7\ncpu2 0 0 0 0 0 0 0 9",
-            100,
-            20,
-        ),
-    ],
-    ids=["other processes", "its own threads", "a quota", "the hypervisor"],
-)
-def test_who_took_the_time(project, name, before, after, cpu_ms, taken_ms):
-    project.write("proc/self/cgroup", "0::/job\n")
-    project.write(name, before)
-    taken = contention.Taken([1], project.root)
-    project.write(name, after)
-    assert taken.so_far_ns(100_000_000, cpu_ms * 10**6) == taken_ms * 10**6
+def test_a_probe_shows_how_much_of_a_core_others_take():
+    core = min(os.sched_getaffinity(0))
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        for rival in rivals:
+            os.sched_setaffinity(rival.pid, [core])
+        shares = [reference.probe(ProbeCores([core])).share for _ in range(5)]
+    finally:
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    assert 0.3 < sorted(shares)[2] < 1

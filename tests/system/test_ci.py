@@ -104,7 +104,7 @@ def test_a_stale_base_does_not_blame_the_branch_for_what_main_did(repo, how):
     if how != "flag":
         repo.setenv(CHANGE_TARGET="main")
     ran = repo.gate(*["--ort-base=main"] * (how == "flag"))
-    assert (ran.case["verdict"], ran.report["base"]["commit"]) == ("ok", moved_on)
+    assert (ran.case["verdict"], ran.report["base"]["commit"]) == ("unchanged", moved_on)
 
 
 def test_a_partial_clone_fetches_the_base_or_says_that_it_cannot(branch):

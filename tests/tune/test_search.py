@@ -8,6 +8,7 @@ import pytest
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.config.runtime_specs import CURRENT
 from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.report.tuning import conclusion
 from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Search
 from pytest_ortperf.tune.space import Candidate, Space
@@ -38,9 +39,8 @@ class Machine:
             for candidate, cost in costs.items()
         }
 
-    @staticmethod
-    def _seen(candidate, cost):
-        return Observation(cost, [cost], cost * candidate.callers)
+    def _seen(self, candidate, cost):
+        return Observation(cost, [cost], cost * candidate.callers, math.hypot(self.noise, self.noise))
 
 
 def many_cores(best):
@@ -72,9 +72,24 @@ def test_clear_losers_are_dropped_after_one_look():
 
 def test_among_equals_no_gain_is_claimed():
     tunings = [Search(Space(cores=4), Machine(lambda one: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(40)]
-    assert sum(tuning.beats_defaults for tuning in tunings) <= 3
-    gains = [tuning.gain.estimate for tuning in tunings if tuning.gain]
-    assert abs(sum(gains) / len(gains)) < 0.015
+    assert not any(tuning.beats_defaults for tuning in tunings)
+    assert all(one.pick == DEFAULTS or one.pick.cost(4)[:2] < DEFAULTS.cost(4)[:2] for one in tunings)
+
+
+def test_a_leader_that_was_only_lucky_is_not_recommended_over_the_projects_settings():
+    current = Candidate(threads=2)
+
+    def cost(candidate):
+        is_lucky = "io_binding" in candidate.settings("option") and len(machine.heats) < last_heat_of_the_search
+        return (2 if candidate.threads == 1 else 1) * (0.8 if is_lucky else 1)
+
+    last_heat_of_the_search, machine = math.inf, Machine(cost)
+    assert "io_binding" in Search(Space(cores=2), machine, DEFAULTS, current=[current]).run().pick.name
+    last_heat_of_the_search, machine = len(machine.heats) - 2, Machine(cost)
+    tuning = Search(Space(cores=2), machine, DEFAULTS, current=[current]).run()
+    assert (tuning.pick, tuning.beats_defaults, tuning.gain_over_current) == (current, False, None)
+    lines = conclusion(tuning, "median", "the defaults")
+    assert "didn't confirm" in lines[2] and lines[3] == "The project's settings have it already."
 
 
 def test_of_two_that_tie_the_cheaper_wins():

@@ -10,8 +10,7 @@ from pytest_ortperf.domain.metrics import OF_PARTS, Metric
 from pytest_ortperf.domain.results import Weakening
 from pytest_ortperf.domain.text import without_secrets
 from pytest_ortperf.domain.units import format_fraction
-from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.judge.replay import DEFAULT_MAX_TIME_S
+from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method
 
 
 def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:

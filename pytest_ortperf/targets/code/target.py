@@ -73,7 +73,7 @@ class CodeTarget:
         elif code.inputs != (was and was.inputs) and leftovers.doubtful(codebase, survey, self._today):
             survey, self._today = leftovers.without_leftovers(codebase, survey, self._today, self._examine)
         seen, root = survey.finished.seen, Path(survey.subject.trees.moved(str(codebase.work_tree.root)))
-        self.runs = [survey.run]
+        self.runs = [replace(survey.run, seconds=survey.seconds)]
         self.sessions_seen = seen.sessions
         self.sessions = traces.summarised(seen.sessions, lambda path: model_name(Path(path), root))
         self.subject = self._as_it_ran(survey)

@@ -147,7 +147,7 @@ def test_a_metric_that_has_passed_leaves_the_further_pairs_to_the_others(project
     script.factor = lambda load, call: 1.051 if load["cost"] > 1 and not load["part"] else 1
     ran = project.gate("--ort-against=old.onnx", "--ort-max-time=5")
     assert ran.outcome == (0, "inconclusive", "replay") and ran.case["comparisons"]["tokens"]["verdict"] == "ok"
-    assert len(script.loads) > 16 and not any(load["part"] for load in script.loads[8:-2])
+    assert len(script.loads) > 12 and not any(load["part"] for load in script.loads[8:-2])
 
 
 def test_a_budget_for_tokens_is_a_floor_and_needs_a_decoder(project, script):

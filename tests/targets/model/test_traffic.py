@@ -103,7 +103,7 @@ def test_one_slow_shape_fails_though_the_total_hides_it(project, shapes):
 
 def test_a_noisy_shape_is_not_passed_on_its_first_pairs(project, script, shapes):
     def factor(load, call):
-        short = {0: 0.85, 1: 1.0}.get(load["index"] // 2, 1.18) if load["cost"] > 1 else 1
+        short = {0: 0.97, 1: 1.08}.get(load["index"] // 2, 1.18) if load["cost"] > 1 else 1
         return (short, 50, 49)[load["feed"]]
 
     script.factor = factor
@@ -186,3 +186,14 @@ def test_a_percentile_that_there_is_no_time_for_is_undecided(project, script, li
     ran = project.gate("--ort-against=old.onnx", "--ort-max-time=10", limit)
     assert ran.outcome == (0, "inconclusive", "replay") and "there was no time for them" in ran.case["message"]
     assert script.seconds < 20
+
+
+def test_bisect_follows_the_one_shape_that_got_slower(project, script):
+    project.write("feeds.json", json.dumps([{"x": ones(rows, 4).tolist()} for rows in (1, 50, 49)]))
+    script.factor = lambda load, call: (2 if load["cost"] > 1.00035 else 1, 500, 490)[load["feed"]]
+    commits = []
+    for index in range(8):
+        project.model(1 + index / 10_000)
+        commits.append(project.commit())
+    ran = project.ortperf("bisect", "model.onnx", "--good", commits[0], "--inputs=feeds.json")
+    assert ran.code == 0 and f"First slow: {commits[4][:7]}" in ran.text and "latency with x 1x4 +100" in ran.text

@@ -10,7 +10,7 @@ from pytest_ortperf.domain import code_causes as why
 from pytest_ortperf.domain.changes import CodeChanged, LoadedModelsChanged, PackageChanged, TestChanged
 from pytest_ortperf.domain.explanations import Question
 from pytest_ortperf.domain.model_causes import ModelExplanation
-from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
+from pytest_ortperf.domain.statistics import have_one_sign, middle_mean
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.description import model_name
@@ -68,8 +68,7 @@ def _gain_ms(old: Series, new: Series) -> float:
 def _differs_surely(old: Series, new: Series) -> bool:
     if len(old) != len(new) or not new:
         return True
-    interval = trimmed_interval([after - before for before, after in zip(old, new, strict=True)], _CONFIDENCE)
-    return interval.low > 0 or interval.high < 0
+    return have_one_sign([after - before for before, after in zip(old, new, strict=True)], _CONFIDENCE)
 
 
 def _running(uses: Sequence[ModelUse]) -> Series:

@@ -13,7 +13,7 @@ from pytest_ortperf.domain import model_causes as why
 from pytest_ortperf.domain.changes import Change
 from pytest_ortperf.domain.model_causes import Tensor
 from pytest_ortperf.domain.placement import CPU_PROVIDER, moved_to_cpu
-from pytest_ortperf.domain.statistics import middle_mean, trimmed_interval
+from pytest_ortperf.domain.statistics import have_one_sign, middle_mean
 from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.profiles import Node, Profile, on_the_costliest_feed, placement_of
 
@@ -99,8 +99,7 @@ class Shift:
             return True
         if len(self._differences_us) < 3 or not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms:
             return True
-        interval = trimmed_interval(self._differences_us, 0.95)
-        return interval.low > 0 or interval.high < 0
+        return have_one_sign(self._differences_us, 0.95)
 
 
 def _turns_us(nodes: Sequence[Node]) -> list[float]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain.changes import ModelChanged, RuntimeChanged, WorkloadChanged
 from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.evidence import Quantity
 from pytest_ortperf.domain.explanations import Question
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.model_causes import ModelExplanation, NodeTimes, OperatorTimes
@@ -91,7 +92,7 @@ def _shares(machine: Machine, old: ModelSubject, new: ModelSubject, ratio: float
     try:
         for _ in range(_PAIRS_FOR_SHARES):
             with pairs.open() as pair:
-                log_ratios.append(pair.score.log_ratios[Metric.MEDIAN])
+                log_ratios.append(pair.scores[Quantity(Metric.MEDIAN)].value)
     except OrtperfError:  # the new runtime may be unable to load the old model
         return None
     runtime = math.exp(statistics.median(log_ratios))

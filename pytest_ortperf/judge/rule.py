@@ -1,0 +1,115 @@
+"""The one rule that decides whether a quantity is within its limit. docs/method.md states it and its promise.
+
+A larger score is a worse one here. benchmarks/simulate.py tries the constants on recorded noise.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_ortperf.domain.checks import State
+from pytest_ortperf.domain.statistics import Interval, Score, moderated_interval
+
+# These four are promises, and the rest follows from them. Each is the chance of one kind of wrong answer.
+_RUN_FAILS_UNCHANGED = 0.01
+_FAILS_AT_THE_LIMIT = 0.05
+_PASSES_AT_THE_LIMIT = 0.05  # in each of the two stages
+_IMPROVES_UNCHANGED = 0.01
+# The expected deviations count as this many pairs. It is low because real processes have heavier tails than a normal
+# distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
+_PRIOR_FREEDOM = 4
+LARGE = math.log(1.4)
+"""A slowdown that is this far beyond its limit is never left undecided. It is halfway to twice as slow."""
+
+
+class Look(NamedTuple):
+    pairs: int
+    passing: float
+    """This look's share of the chance of a wrong pass."""
+    failing: float
+
+
+# Each column adds up to 1. Passing spends early, since most cases are harmless and can end at two pairs. Failing
+# spends next to nothing on two pairs, since both may have had an unlucky process. One pair can only raise suspicion.
+LOOKS = (
+    Look(1, 0, 0),
+    Look(2, 0.40, 0.001),
+    Look(3, 0.20, 0.15),
+    Look(4, 0.10, 0.249),
+    Look(6, 0.10, 0.20),
+    Look(9, 0.05, 0.10),
+    Look(14, 0.05, 0.10),
+    Look(21, 0.04, 0.10),
+    Look(32, 0.02, 0.04),
+    Look(48, 0.02, 0.03),
+    Look(72, 0.02, 0.03),
+)
+
+
+class Decision(NamedTuple):
+    state: State
+    scores: Sequence[Score]
+    """Those that it rests on. While it is undecided, these are all that there are."""
+    is_suspect: bool = False
+    pairs_to_go: int = 0
+    """Until the next look. It is 0 once no further pair could change the state."""
+
+
+def interval(scores: Sequence[Score], chance: float = 0.025) -> Interval:
+    """By default, the 95% interval that reports show."""
+    return moderated_interval(scores, chance, _PRIOR_FREEDOM)
+
+
+def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1) -> Decision:
+    """Screen until it passes or its estimate is over the limit. In that case, start again on the pairs that follow."""
+    start = 0
+    for is_suspect in (False, True):
+        for look in LOOKS:
+            used = scores[start : start + look.pairs]
+            if len(used) < look.pairs:
+                return Decision(State.UNDECIDED, scores, is_suspect, look.pairs - len(used))
+            if interval(used, _PASSES_AT_THE_LIMIT * look.passing).high <= limit:
+                return Decision(State.PASSED, used, is_suspect)
+            if is_suspect and _fails(used, limit, look, checks_in_run):
+                return Decision(State.FAILED, used, is_suspect)
+            if not is_suspect and interval(used).estimate > limit:
+                start = look.pairs
+                break
+        else:
+            break
+    return Decision(State.UNDECIDED, scores, is_suspect)
+
+
+def _fails(scores: Sequence[Score], limit: float, look: Look, checks_in_run: int) -> bool:
+    """It must be over its limit; and it must be worse at all, at a level that all the checks of the run share."""
+    over_the_limit = interval(scores, _FAILS_AT_THE_LIMIT * look.failing)
+    is_worse = interval(scores, _RUN_FAILS_UNCHANGED / checks_in_run * look.failing).low > 0
+    is_the_last_chance = look == LOOKS[-1] and over_the_limit.estimate > limit + LARGE
+    return (over_the_limit.low > limit and is_worse) or is_the_last_chance
+
+
+def is_a_gain(scores: Sequence[Score], limit: float) -> bool:
+    """Whether the scores of one look are surely under a limit, which is one of improvement."""
+    share = next((look.passing for look in LOOKS if look.pairs == len(scores)), 0)
+    return interval(scores, _IMPROVES_UNCHANGED * share).high < limit
+
+
+def decide_a_gain(scores: Sequence[Score], limit: float) -> Decision:
+    """For the tuner, which keeps what it has unless a gain is sure. It gives up once the scores look over the limit."""
+    for look in LOOKS:
+        if len(used := scores[: look.pairs]) < look.pairs:
+            return Decision(State.UNDECIDED, scores, pairs_to_go=look.pairs - len(used))
+        if is_a_gain(used, limit):
+            return Decision(State.PASSED, used)
+        if look.passing and looks_over(used, limit):
+            break
+    return Decision(State.UNDECIDED, scores)
+
+
+def looks_over(scores: Sequence[Score], limit: float) -> bool:
+    """Whether the interval that reports show lies over the limit. That is not yet a failure."""
+    return interval(scores).low > limit
+
+
+def may_be_large(scores: Sequence[Score], limit: float) -> bool:
+    return interval(scores).high > limit + LARGE

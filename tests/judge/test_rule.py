@@ -1,0 +1,107 @@
+"""The rule and the end of a replay, without a clock."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from pytest_ortperf.config.providers import CPU
+from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.evidence import Evidence, Quantity, Replay
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.statistics import Score
+from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.judge import rule
+from pytest_ortperf.judge.answers import judge
+from pytest_ortperf.judge.replay import next_pair
+
+LIMIT = math.log(1.05)
+
+
+def replayed(ratios, deviation=0.015, pairs_in_time=100, cases=1, metric=None):
+    """The verdict, and the pairs that it took. The ratios are of one metric, or of both the median and the mean."""
+    rules = Rules(tolerance={metric: 0.05} if metric else {})
+    plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)), cases_in_run=cases)
+    replay, ratios = Replay(), itertools.chain(ratios, itertools.repeat(ratios[-1]))
+    while next_pair(plan, replay, Against.OLD_SIDE) is not None:
+        log = math.log(next(ratios))
+        for check in plan.checks:
+            score = Score(log if metric in (None, check.metric) else 0, deviation)
+            replay.scores.setdefault(Quantity(check.metric), []).append(score)
+        replay.pairs += 1
+        replay.pairs_left = pairs_in_time - replay.pairs
+    return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})).verdict, replay.pairs
+
+
+def decided(draw, checks=1):
+    scores = []
+    while (decision := rule.decide(scores, LIMIT, checks)).pairs_to_go:
+        scores += [Score(draw(), 0.015) for _ in range(decision.pairs_to_go)]
+    return decision.state
+
+
+def test_the_looks_spend_each_chance_exactly_once():
+    assert sum(look.passing for look in rule.LOOKS) == pytest.approx(1)
+    assert sum(look.failing for look in rule.LOOKS) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "expected"), [(1, ("ok", 2)), (1.2, ("regressed", 3)), (7, ("regressed", 3)), (0.5, ("improved", 2))]
+)
+def test_clear_cases_end_early(ratio, expected):
+    assert replayed([ratio]) == expected
+
+
+def test_the_pairs_that_raised_a_suspicion_have_no_part_in_confirming_it():
+    assert replayed([9, 1]) == ("ok", 3)
+    decision = rule.decide([Score(value, 0.015) for value in (0.04, 0.9, 0.3, 0.3)], LIMIT)
+    assert (decision.state, [one.value for one in decision.scores]) == (State.FAILED, [0.3, 0.3])
+
+
+def test_a_larger_run_needs_more_to_fail_a_case_and_no_more_to_pass_one():
+    assert replayed([1.12], cases=1)[1] < replayed([1.12], cases=1000)[1]
+    assert replayed([1.12], cases=1000)[0] == "regressed" and replayed([1], cases=1000) == ("ok", 2)
+
+
+@pytest.mark.parametrize("metric", [Metric.MEAN, Metric.P99, Metric.LOAD, Metric.MEMORY])
+def test_no_metric_passes_on_its_estimate_alone(metric):
+    assert replayed([1.045], deviation=0.05, pairs_in_time=10, metric=metric)[0] == "inconclusive"
+
+
+def test_throughput_regresses_downwards():
+    verdicts = [replayed([ratio], metric=Metric.THROUGHPUT)[0] for ratio in (0.8, 0.99, 1.5)]
+    assert verdicts == ["regressed", "ok", "ok"]
+
+
+def test_time_ends_a_close_case_and_not_one_that_points_at_a_slowdown():
+    assert replayed([1.05], pairs_in_time=0) == ("inconclusive", 2)
+    assert replayed([1.05], pairs_in_time=12)[1] <= 12
+    assert replayed([1.1], pairs_in_time=0)[0] == "regressed"
+    assert replayed([2], deviation=0.4, pairs_in_time=0, cases=100)[0] == "regressed"
+    assert replayed([1.1, 1.1, 2], deviation=0.4, pairs_in_time=0)[0] == "regressed"
+
+
+def test_a_large_slowdown_that_stays_unsure_fails_at_the_last_look():
+    assert replayed([20, 0.2] * 50, deviation=2, pairs_in_time=0, cases=100)[0] == "regressed"
+
+
+@pytest.mark.parametrize("deviation", [0.015, 0.02])
+def test_a_change_at_the_limit_is_misjudged_within_the_stated_levels(deviation):
+    generator = random.Random(0)
+    states = [decided(lambda: generator.gauss(LIMIT, deviation)) for _ in range(300)]
+    assert states.count(State.FAILED) <= 15 and states.count(State.PASSED) <= 30
+
+
+@pytest.mark.parametrize(("deviation", "unlucky_share"), [(0.015, 0), (0.05, 0), (0.015, 0.1)])
+def test_processes_that_differ_more_than_expected_raise_no_false_alarm(deviation, unlucky_share):
+    """An unlucky process is 30% slower."""
+    generator = random.Random(0)
+
+    def draw():
+        old, new = (math.log(1.3) * (generator.random() < unlucky_share) for _ in range(2))
+        return generator.gauss(new - old, deviation)
+
+    assert [decided(draw, checks=200) for _ in range(1000)].count(State.FAILED) == 0
