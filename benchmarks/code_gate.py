@@ -12,7 +12,6 @@ import contextlib
 import json
 import re
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -38,9 +37,7 @@ def project(tests, seed):
         (folder / "pyproject.toml").touch()
         pipelines.add_minilm(folder)
         edit(pipelines.BASE, 0)
-        identity = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
-        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "base"]):
-            subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True, timeout=60)
+        commands.commit(folder)
         yield folder, edit
 
 

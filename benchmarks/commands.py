@@ -26,7 +26,8 @@ def test_peer(benchmark, name, threads):
 
 def environment(folder):
     inherited = {name: value for name, value in os.environ.items() if name not in ("CI", "PYTHONDONTWRITEBYTECODE")}
-    return inherited | {"ORT_DISABLE_TELEMETRY": "1", "ORTPERF_CACHE": str(folder / ".cache")}
+    own = {"ORTPERF_CACHE": str(folder / ".cache"), "ORTPERF_LOCKS": str(folder / ".cache/locks")}
+    return inherited | own | {"ORT_DISABLE_TELEMETRY": "1"}
 
 
 def pytest(folder, *arguments, python=sys.executable):
@@ -49,6 +50,14 @@ def new_project(folder):
     (folder / "models").mkdir(parents=True)
     (folder / "pyproject.toml").touch()
     return folder
+
+
+def commit(folder):
+    identity = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
+    with (folder / ".gitignore").open("a") as file:
+        file.write(".cache/\n.benchmarks/\n__pycache__/\nreport.json\n")
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "base"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True, timeout=60)
 
 
 def ours(folder, threads, *flags):

@@ -70,7 +70,7 @@ def install(folder):
 
 
 def work(job, folder):
-    os.environ |= {"ORTPERF_LOCKS": str(folder / "locks"), "TMPDIR": str(commands.new_project(folder))}
+    os.environ |= {"TMPDIR": str(commands.new_project(folder))}
     parent, end = os.getppid(), time.monotonic() + LONGEST_S
     while os.getppid() == parent and time.monotonic() < end:
         {"gate": gate, "tests": tests, "install": install}[job](folder)

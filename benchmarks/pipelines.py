@@ -85,4 +85,4 @@ def add_minilm(folder):
     (folder / "minilm").mkdir()
     for name in ("onnx/model.onnx", "tokenizer.json"):
         shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / "minilm")
-    (folder / ".gitignore").write_text("minilm/\n.cache/\n.benchmarks/\n__pycache__/\nreport.json\n")
+    (folder / ".gitignore").write_text("minilm/\n")

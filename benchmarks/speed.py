@@ -56,7 +56,8 @@ def whole_commands(folder):
             if layers:
                 plant(layers, layers)
             _, theirs = commands.peer(project, (1, 2), save=label == "recording")
-            ratios[label].append(commands.ours(project, (1, 2))[1] / theirs)
+            (project / "test_peer.py").unlink()
+            ratios[label].append(commands.pytest(project, "--ort-model=models", "--ort-threads=1,2")[1] / theirs)
     for label, values in ratios.items():
         report(f"8 cases, {label}, over pytest-benchmark", values)
 

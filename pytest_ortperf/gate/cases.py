@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against
@@ -107,7 +108,7 @@ def _run_once(project: Project, job: Job) -> Conclusion:
         )
         outcome = decide(found.plan, found.judgement, policy)
         definition = definition_of(project, job, target.recipe.code)
-        conclusion = _conclude(target, baseline, found, policy, outcome, definition, settings.root)
+        conclusion = _conclude(target, baseline, found, policy, outcome, definition, settings)
         if outcome.write:
             conclusion.notes += target.keep()
         elif conclusion.record and "json" in settings.reports:
@@ -173,12 +174,18 @@ def _gather(gathering: Gathering, target: Comparable, old_sides: Mapping[Against
 
 
 def _conclude(
-    target: Target, baseline: Baseline, found: Comparison, policy: Policy, outcome: Outcome, definition: str, root: Path
+    target: Target,
+    baseline: Baseline,
+    found: Comparison,
+    policy: Policy,
+    outcome: Outcome,
+    definition: str,
+    settings: Settings,
 ) -> Conclusion:
     plan, evidence, judgement = found.plan, found.gathering.evidence, found.judgement
     today, machine_class = target.recipe, target.machine_class
     own = baseline.own if is_recorded(target, baseline) else None
-    context = records.context_of(target.subject, evidence.runs[0].threads, root)
+    context = records.context_of(target.subject, evidence.runs[0].threads, settings.root)
     record, write = None, False
     if (
         own
@@ -189,7 +196,10 @@ def _conclude(
         record = records.part_for(machine_class, own)
     elif policy.uses_baselines:
         write = outcome.write
-        references = found.gathering.references_for_a_record(write and found.may_use_stored_times)
+        may_be_stored = write or "json" in settings.reports
+        references = (
+            found.gathering.references_for_a_record(write and found.may_use_stored_times) if may_be_stored else None
+        )
         if own and not records.exceeds_the_update(judgement):
             lineage = own.lineage
         else:

@@ -91,7 +91,7 @@ def new_record(
     context: Mapping[str, str],
     figures: Figures,
     evidence: Evidence,
-    references: ReferenceTimes,
+    references: ReferenceTimes | None,
     lineage: Lineage,
     definition: str,
 ) -> Record:

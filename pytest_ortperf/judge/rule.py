@@ -19,7 +19,10 @@ _IMPROVES_UNCHANGED = 0.01
 # distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
 _PRIOR_FREEDOM = 4
 LARGE = math.log(1.4)
-"""A slowdown that is this far beyond its limit is never left undecided. It is halfway to twice as slow."""
+"""A slowdown this far beyond its limit isn't left undecided for lack of time. It is halfway to twice as slow."""
+# Two threads on a crowded machine gave a deviation of 30%. After six such pairs, twice as slow is four standard errors
+# from looking unlikely. Without this bound, a harmless case with far more noise would never end.
+_PAIRS_TO_SEE_A_LARGE_ONE, _LIKELY = 6, 0.2
 
 
 class Look(NamedTuple):
@@ -82,10 +85,8 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1) -> Dec
 
 def _fails(scores: Sequence[Score], limit: float, look: Look, checks_in_run: int) -> bool:
     """It must be over its limit; and it must be worse at all, at a level that all the checks of the run share."""
-    over_the_limit = interval(scores, _FAILS_AT_THE_LIMIT * look.failing)
-    is_worse = interval(scores, _RUN_FAILS_UNCHANGED / checks_in_run * look.failing).low > 0
-    is_the_last_chance = look == LOOKS[-1] and over_the_limit.estimate > limit + LARGE
-    return (over_the_limit.low > limit and is_worse) or is_the_last_chance
+    is_over = interval(scores, _FAILS_AT_THE_LIMIT * look.failing).low > limit
+    return is_over and interval(scores, _RUN_FAILS_UNCHANGED / checks_in_run * look.failing).low > 0
 
 
 def is_a_gain(scores: Sequence[Score], limit: float) -> bool:
@@ -112,4 +113,6 @@ def looks_over(scores: Sequence[Score], limit: float) -> bool:
 
 
 def may_be_large(scores: Sequence[Score], limit: float) -> bool:
-    return interval(scores).high > limit + LARGE
+    """Whether a large slowdown is still possible. After the first few pairs, a slowdown must also be likely."""
+    is_likely = len(scores) < _PAIRS_TO_SEE_A_LARGE_ONE or interval(scores, _LIKELY).low > limit
+    return is_likely and interval(scores).high > limit + LARGE

@@ -145,6 +145,11 @@ class Pairs:
                 return False
             first, second = samples_of(sides, turns, {})
             so_far = typical_call(first, second, new_began=False)
+            if first.is_crowded and not (first.undisturbed_ns and second.undisturbed_ns):
+                # A calling thread may be sharing its core with a thread that it waits for.
+                for side in sides:
+                    side.move_to_the_next_core()
+                return True
             return so_far.deviation > max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.value))
 
         while needs_more():

@@ -48,7 +48,12 @@ _FURTHER_DEVIATIONS = {
 }
 _MEMORY_DEVIATION_BYTES = 1e6
 _LEAST_MEMORY_DEVIATION = 0.01
-_MOST_WAITED = 0.8
+_MOST_WAITED = 0.9
+# On a crowded machine, threads that get their cores at different moments stall each other for many calls on end. A
+# BLAS call of 0.08 ms took 16 ms so. If the undisturbed calls give a ratio that differs by this much, theirs counts.
+# They don't take turns, so the machine's drift is their deviation.
+_STALLED, _UNDISTURBED_DEVIATION = 0.4, 0.15
+_NO_WAIT, _LEAST_UNDISTURBED = 0.05, 5
 # A few turns can agree by luck, so one more that is this far off is assumed.
 _ASSUMED_SPREAD = 0.02
 # Once threads wait for a core this much of the time, the scheduler's ticks set the length of a call. Turns can then
@@ -73,6 +78,8 @@ class Sample:
     """The share of the time that the calling thread waited for a core, on the side where it waited most."""
     has_threads: bool = False
     """One of the sides has several."""
+    undisturbed_ns: float | None = None
+    """Where waits stay in the turns: its usual call among those that didn't wait. None if too few didn't."""
 
     @property
     def is_crowded(self) -> bool:
@@ -121,12 +128,23 @@ def samples_of(sides: Sequence[Side], turns: Sequence[list[Turn]], figures: Mapp
     """
     has_threads = not all(map(Side.is_single_threaded, sides, turns))
     waited = max(sum(sum(one.waits_ns) for one in own) / sum(sum(one.times_ns) for one in own) for own in turns)
+    undisturbed = list(map(_undisturbed_ns, sides, turns))
     if not has_threads or all(side.has_a_core_for_each_thread for side in sides):
-        turns = [[turn.without_waits() for turn in own] for own in turns]
+        turns, undisturbed = [[turn.without_waits() for turn in own] for own in turns], [None] * len(sides)
     return [
-        Sample([turn.times_ns for turn in own], figures.get(side, {}), side.feed_count, waited, has_threads)
-        for side, own in zip(sides, turns, strict=True)
+        Sample([turn.times_ns for turn in own], figures.get(side, {}), side.feed_count, waited, has_threads, usual)
+        for side, own, usual in zip(sides, turns, undisturbed, strict=True)
     ]
+
+
+def _undisturbed_ns(side: Side, turns: Sequence[Turn]) -> float | None:
+    """The lower quartile, since its other threads may have waited even in these calls."""
+    if side.is_single_threaded(turns):
+        times = [time for turn in turns for time in turn.without_waits().times_ns]
+    else:
+        calls = (call for turn in turns for call in zip(turn.times_ns, turn.waits_ns, strict=False))
+        times = [time for time, wait in calls if wait <= time * _NO_WAIT]
+    return quantile(sorted(times), 0.25) if len(times) >= _LEAST_UNDISTURBED and side.feed_count == 1 else None
 
 
 def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
@@ -166,8 +184,23 @@ def typical_call(old: Sample, new: Sample, new_began: bool) -> Score:
     found = Score(statistics.fmean([fast.value, slow.value], weights), statistics.fmean(weights) ** -0.5)
     if abs(found.value - middle.value) > _NOT_TYPICAL:
         found = middle
-    least_error = _CROWDED_SPREAD / math.sqrt(len(new.turns)) if new.is_crowded else 0
-    return Score(-found.value if new_began else found.value, max(found.deviation, least_error))
+    value = -found.value if new_began else found.value
+    if not new.is_crowded:
+        return Score(value, found.deviation)
+    if old.undisturbed_ns and new.undisturbed_ns:
+        undisturbed = math.log(new.undisturbed_ns / old.undisturbed_ns)
+        if abs(undisturbed - value) > _STALLED:
+            return Score(undisturbed, _UNDISTURBED_DEVIATION)
+    return Score(value, max(found.deviation, _CROWDED_SPREAD / math.sqrt(len(new.turns))))
+
+
+def _stalling(sample: Sample) -> float:
+    """The log of how much longer a crowded side's calls took than its share of a core accounts for."""
+    if not (sample.is_crowded and sample.undisturbed_ns):
+        return 0
+    return max(
+        0, math.log(statistics.fmean(sample.times_ns) * (1 - min(sample.waited, _MOST_WAITED)) / sample.undisturbed_ns)
+    )
 
 
 def least_steady(kinds: Iterable[Kind]) -> Kind:
@@ -198,7 +231,7 @@ def scores_of(
             deviation = max(_LEAST_MEMORY_DEVIATION, _MEMORY_DEVIATION_BYTES / max(before, after))
         else:
             # A mean's own stalls must not count here. Weighing pairs by them would hide the very stalls that it gates.
-            deviation = deviation_of(metric, typical.deviation)
+            deviation = deviation_of(metric, math.hypot(typical.deviation, _stalling(old), _stalling(new)))
             # Waits aren't taken off these, and make them vary about as much more as they make them longer.
             deviation /= 1 - min(new.waited, _MOST_WAITED) if metric in new.figures else 1
         scores[Quantity(metric)] = Score(math.log(after / before), deviation)

@@ -109,6 +109,13 @@ class Side:
         pinned = self.ask(Pin(cores, each=not self.subject.provider.is_accelerator))
         self.threads, self.worker.working_pid = pinned.threads, pinned.pid or self.worker.pid
 
+    def move_to_the_next_core(self) -> None:
+        """It starts and ends paused."""
+        self.cores = [*self.cores[1:], self.cores[0]]
+        self.resume()
+        self.ask(Pin(self.cores, each=True))
+        self.pause()
+
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
         self.first_ns, self._preparation_ns = results.times_ns, results.preparation_ns

@@ -253,9 +253,9 @@ class Search:
         tied, equal = ranked[:1], ranked[:1]
         for one in ranked[1:]:
             behind = ranking.versus(one, ranked[0])
-            if behind and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
+            if len(ranking.seen(one)) > 1 and ranking.overshoot(one) <= ranking.overshoot(ranked[0]):
                 gap = math.log(ranking.cost_ms(one) / ranking.cost_ms(ranked[0]))
-                tied += [one] if (behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
+                tied += [one] if (behind and behind.low <= 0 and gap < 5 * _TIE) or gap < _TIE else []
                 equal += [one] if gap < _TIE else []
         pick = min(equal, key=lambda one: one.cost(self._space.cores), default=None)
         # A setting that leads by less than the noise hasn't earned its place.

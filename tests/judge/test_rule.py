@@ -84,8 +84,9 @@ def test_time_ends_a_close_case_and_not_one_that_points_at_a_slowdown():
     assert replayed([1.1, 1.1, 2], deviation=0.4, pairs_in_time=0)[0] == "regressed"
 
 
-def test_a_large_slowdown_that_stays_unsure_fails_at_the_last_look():
-    assert replayed([20, 0.2] * 50, deviation=2, pairs_in_time=0, cases=100)[0] == "regressed"
+def test_a_harmless_case_in_hopeless_noise_ends_soon_after_its_time():
+    verdict, pairs = replayed([0.05, 20] * 50, deviation=2, pairs_in_time=0)
+    assert verdict == "inconclusive" and pairs <= 7
 
 
 @pytest.mark.parametrize("deviation", [0.015, 0.02])

@@ -65,3 +65,12 @@ def test_one_stall_in_a_process_can_be_left_out_of_its_mean(stalls, ratio):
     old, new = Sample([[10] * 200], {}), Sample([[10] * (200 - stalls) + [410] * stalls], {})
     score = scores_of(old, new, False, Kind.CODE, (), without_one_stall=True)[Quantity(Metric.MEAN)]
     assert math.exp(score.value) == pytest.approx(ratio)
+
+
+def test_a_side_that_the_crowd_stalls_most_of_the_time_is_scored_by_its_undisturbed_calls():
+    stalled, free = Turn([16_000] * 4, waits_ns=[12_000] * 4), Turn([80] * 4, waits_ns=[0] * 4)
+    single = Turn([400, 400, 400, 8400], waits_ns=[0, 0, 0, 8000], used_one_thread=True)
+    old, new = samples_of([side_with(None)] * 2, [[stalled] * 8 + [free] * 2, [single] * 10], {})
+    scores = scores_of(old, new, False, Kind.CODE, ())
+    assert math.exp(scores[Quantity(Metric.MEDIAN)].value) == pytest.approx(5)
+    assert scores[Quantity(Metric.MEAN)].deviation > 1

@@ -40,7 +40,7 @@ class Machine:
         }
 
     def _seen(self, candidate, cost):
-        return Observation(cost, [cost], cost * candidate.callers, math.hypot(self.noise, self.noise))
+        return Observation(cost, [cost], cost * candidate.callers, max(0.01, math.hypot(self.noise, self.noise)))
 
 
 def many_cores(best):

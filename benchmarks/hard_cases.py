@@ -1,0 +1,142 @@
+"""Changes and loads on which a verdict is easily wrong, each as a real command.
+
+python benchmarks/hard_cases.py [NAME ...] [--repeats 5]
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import commands
+import crowd
+import planted
+
+TEST = "import app\n\ndef test_it(benchmark):\n    benchmark(app.work)\n"
+SESSIONS = """
+import numpy as np, onnxruntime as ort
+options = ort.SessionOptions()
+options.intra_op_num_threads = {}
+sessions = [ort.InferenceSession("model.onnx", options) for _ in range(5)]
+feed = {{"x": np.ones((192, 128), np.float32)}}
+def work():
+    return [session.run(None, feed) for session in sessions]
+"""
+PRODUCT = """
+import numpy as np
+index, query = np.ones((2000, 384), np.float32), np.ones(384, np.float32)
+def work():
+    return {}
+"""
+COLLECTING = """
+import gc, itertools
+kept, calls = [[number] for number in range(500_000)], itertools.count()
+def work():
+    call = next(calls)
+    if {}:
+        gc.collect()
+    return sum(range(50_000))
+"""
+CHILD = """
+import subprocess, sys
+def work():
+    subprocess.run([sys.executable, "-S", "-c", "sum(range(300_000))"], check=True)
+"""
+
+
+@contextlib.contextmanager
+def busy_loops():
+    loops = [subprocess.Popen(["timeout", "3600", "sh", "-c", "while :; do :; done"]) for _ in range(6)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.terminate()
+            loop.wait()
+
+
+def code_project(folder, source):
+    planted.write(folder / "model.onnx", "matrix", planted.BASE, 0)
+    (folder / "app.py").write_text(source)
+    (folder / "test_it.py").write_text(TEST)
+    commands.commit(folder)
+
+
+def outcome(folder, *flags):
+    _, seconds = commands.pytest(folder, "--ort-json=report.json", *flags)
+    (case,) = commands.measured_cases(folder)
+    return case["verdict"], f"{case['ratio']:.2f} in {seconds:.0f} s"
+
+
+def edited(template, old, new, load):
+    def run(folder, repeats):
+        code_project(folder, template.format(old))
+        (folder / "app.py").write_text(template.format(new))
+        with load():
+            return [outcome(folder, "--ort-code", "--ort-against=git:HEAD") for _ in range(repeats)]
+
+    return run
+
+
+def unchanged_child(folder, repeats):
+    code_project(folder, CHILD)
+    commands.pytest(folder, "--ort-code")
+    with crowd.running():
+        return [outcome(folder, "--ort-code") for _ in range(repeats)]
+
+
+def float_for_int8(folder, repeats):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("model.onnx", "model_quantized.onnx"):
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"), folder)
+    flags = ["--ort-model=model.onnx", "--ort-against=model_quantized.onnx", "--ort-threads=1", "--ort-max-time=1"]
+    return [outcome(folder, *flags) for _ in range(repeats)]
+
+
+def tuner(folder, repeats):
+    """No option gains anything on this model. Fewer threads may, on a crowded machine."""
+    planted.write(folder / "model.onnx", "convolution", planted.BASE, 0)
+    (folder / "pyproject.toml").write_text("[tool.ortperf]\nthreads = [2]\n")
+    command = [sys.executable, "-m", "pytest_ortperf.cli", "tune", "model.onnx", "--threads=2", "--max-time=20"]
+    found = []
+    with crowd.running():
+        for _ in range(repeats):
+            began = time.monotonic()
+            subprocess.run(
+                command, cwd=folder, env=commands.environment(folder), check=True, capture_output=True, timeout=900
+            )
+            entries = json.loads((folder / "ortperf-result/latencies.json").read_text())
+            pick = next(one["configuration"] for one in entries if one.get("recommended"))
+            said = (folder / "ortperf-result/latencies.txt").read_text().rpartition("\n\n")[2].replace("\n", " ")
+            found.append((pick, f"{said}({time.monotonic() - began:.0f} s)"))
+    return found
+
+
+CASES = {
+    "threads": edited(SESSIONS, 1, 16, crowd.running),
+    "blas": edited(PRODUCT, "index @ query", "(index * query).sum(1)", busy_loops),
+    "blas-harmless": edited(PRODUCT, "index @ query", "index @ query  # a comment", busy_loops),
+    "one-collection": edited(COLLECTING, False, "call == 40", contextlib.nullcontext),
+    "recurring-collection": edited(COLLECTING, False, "call % 50 == 40", contextlib.nullcontext),
+    "child": unchanged_child,
+    "int8": float_for_int8,
+    "tuner": tuner,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    for name in arguments.names or CASES:
+        with tempfile.TemporaryDirectory() as temporary:
+            results = CASES[name](commands.new_project(Path(temporary)), arguments.repeats)
+        verdicts = collections.Counter(verdict for verdict, _ in results)
+        print(f"{name}: {dict(verdicts)}: {'; '.join(figures for _, figures in results)}", flush=True)
