@@ -14,7 +14,7 @@ from pytest_ortperf.domain.statistics import Interval, Score, moderated_interval
 _RUN_FAILS_UNCHANGED = 0.01
 _FAILS_AT_THE_LIMIT = 0.05
 _PASSES_AT_THE_LIMIT = 0.05  # in each of the two stages
-_IMPROVES_UNCHANGED = 0.01
+_IMPROVES_UNCHANGED = 0.005  # in each of the two stages
 # The expected deviations count as this many pairs. It is low because real processes have heavier tails than a normal
 # distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
 _PRIOR_FREEDOM = 4
