@@ -16,7 +16,7 @@ import onnx
 import planted
 
 from pytest_ortperf.domain.metrics import GATEABLE
-from pytest_ortperf.domain.statistics import trimmed_interval
+from pytest_ortperf.domain.statistics import Score, moderated_interval
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import decoders
@@ -51,7 +51,8 @@ def main(trials):
                     logs[label, Path(case["model"]).stem.split("-")[0], metric].append(math.log(compared["ratio"]))
     biased = 0
     for key, values in sorted(logs.items()):
-        ratio, low, high = map(math.exp, trimmed_interval(values, CONFIDENCE))
+        students = moderated_interval([Score(value, 1) for value in values], (1 - CONFIDENCE) / 2, prior_freedom=0)
+        ratio, low, high = map(math.exp, students)
         biased += not low <= 1 <= high
         below = statistics.fmean(value < 0 for value in values)
         mark = "" if low <= 1 <= high else "  BIASED"
