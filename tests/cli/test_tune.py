@@ -67,7 +67,9 @@ def test_the_settings_gate_what_was_tuned_for(project, script):
     project.write("pyproject.toml", text[text.index("[tool.ortperf]") :])
     project.pytest()
     project.model(1.5)
-    assert project.pytest().case["comparisons"]["throughput"]["verdict"] == "regressed"
+    slower = project.pytest()
+    assert slower.case["verdict"] == "regressed"
+    assert re.search(r"throughput .* -33.3% .*\(limit 10%\)", slower.text), slower.text
     project.model(30.0)
     assert "Over budget" in project.pytest().case["message"]
 
