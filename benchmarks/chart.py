@@ -32,7 +32,8 @@ def draw_failures(axes, results):
 
 
 def draw_ratios(axes, results):
-    rows, jitter = ("same cost", "+2.5%", "+10%"), random.Random(0)
+    rows = [row for row in ("same cost", "+2.5%", "+10%") if any(one["row"] == row for one in results)]
+    jitter = random.Random(0)
     for verdict, colour in VERDICTS.items():
         own = [one for one in results if one["row"] in rows and one["verdict"].replace("improved", "ok") == verdict]
         places = [rows.index(one["row"]) + jitter.uniform(-0.3, 0.3) for one in own]
