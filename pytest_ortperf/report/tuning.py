@@ -58,7 +58,7 @@ def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
     elif pick == tuning.defaults:
         lines.append(f"Nothing beats {defaults}.")
     elif gain and gain.high >= 0:
-        lines.append(f"It is no faster than {defaults} for certain. Against them, {change(gain)}.")
+        lines.append(f"It wasn't shown to be faster than {defaults}. Against them, {change(gain)}.")
     else:
         lines.append(f"Its gain over {defaults} is not confirmed.")
     if tuning.unconfirmed and tuning.unconfirmed not in ranking.failures:

@@ -56,7 +56,7 @@ def test_a_configuration_whose_outputs_differ_is_disqualified(project, script):
     script.factor = lambda load, call: 0.1 if load["spec"]["entries"] else 1
     ran = project.ortperf("tune", "model.onnx", *NARROW, "--option=opt_level=all", "--option=flush_denormals=true")
     assert "error: cpu-t1-flush_denormals:true: Disqualified" in ran.text
-    assert "Best: cpu-t1, " in ran.text and "no faster than" in ran.text
+    assert "Best: cpu-t1, " in ran.text and "wasn't shown to be faster than" in ran.text
 
 
 def test_the_settings_gate_what_was_tuned_for(project, script):

@@ -160,9 +160,10 @@ def test_memory_budgets_and_reports(project):
     code.start(project, code=sleeping(1, holding.format(20_000_000))).commit()
     project.write("app.py", sleeping(1, holding.format(200_000_000)))
     files = {kind: project.outside / f"report.{kind}" for kind in ("html", "markdown", "csv")}
-    limits = ("--ort-tolerance=memory=50%", "--ort-budget=p95=0.1ms")
+    # Not a budget of time, which other tests beside this one could make too busy to judge.
+    limits = ("--ort-tolerance=memory=50%", "--ort-budget=memory=100MB")
     ran = against_head(project, *limits, *(f"--ort-{kind}={path}" for kind, path in files.items()))
-    assert {check["metric"] for check in ran.case["checks"] if check["answer"] == "failed"} == {"memory", "p95"}
+    assert [check["metric"] for check in ran.case["checks"] if check["answer"] == "failed"] == ["memory", "memory"]
     assert all("test_work" in path.read_text().replace("\\", "") for path in files.values())
     (row,) = csv.DictReader(files["csv"].read_text(encoding="utf-8-sig").splitlines())
     assert row["verdict"] == ran.case["verdict"]
