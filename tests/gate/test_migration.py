@@ -15,7 +15,7 @@ from pytest_ortperf.gate.migration import migrated
 from pytest_ortperf.report import document
 from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.lookup import Baseline
-from tests import FORMAT_1, FORMAT_2
+from tests import FORMAT_1, FORMAT_2, FORMAT_3
 
 OWNERS = ("hub", "model.onnx", "test_it.py", "timed.onnx")
 
@@ -163,3 +163,31 @@ def test_a_format_2_baseline_of_code_still_gates(project):
         project.pytest("bench_app.py", "--ort-code", "--ort-tolerance=100%", "--ort-changed").case["verdict"]
         == "unchanged"
     )
+
+
+def test_files_written_by_format_3_open_whole(project):
+    shutil.copytree(FORMAT_3, project.root, dirs_exist_ok=True)
+    paths = sorted(project.root.glob("baselines/*.json"))
+    assert [json.loads(path.read_text())["format"] for path in paths] == [3, 3, 1]
+    for path in paths:
+        text = BaselineFile(path.read_text(), path.name)
+        assert to_json(text.all()) == json.loads(path.read_text())["cases"]
+        assert text.with_changes({}).text == path.read_text()
+    assert to_json(document.read(FORMAT_3 / "report.json")) == json.loads((FORMAT_3 / "report.json").read_text())
+    outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
+    assert project.ortperf("report", "report.json", *outputs).code == 0
+    text = (project.root / "out.markdown").read_text()
+    assert all(words in text for words in ("tolerance 50% -> 60%", "first_token ~", "recall 0.9"))
+    assert project.ortperf("baselines", "accept", "report.json").code == 0
+
+
+@pytest.mark.extended
+def test_a_format_3_baseline_of_code_still_gates(project):
+    shutil.copytree(FORMAT_3, project.root, dirs_exist_ok=True)
+    on_todays_runtime(project, "bench_app.py")
+    project.commit()
+    flags = ("bench_app.py", "--ort-code", "--ort-tolerance=50%")
+    assert project.pytest(*flags, "--ort-changed").case["verdict"] == "unchanged"
+    project.write("app.py", (FORMAT_3 / "app.py").read_text().replace("0.001", "0.01"))
+    ran = project.pytest(*flags)
+    assert ran.outcome == (1, "regressed", "replay") and ran.case["changes"] == ["code in app.py"]

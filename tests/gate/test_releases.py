@@ -10,7 +10,7 @@ import pytest
 from tests import ROOT, decoders, graphs
 
 pytestmark = pytest.mark.extended
-RELEASES = {"format 1": "049126a", "format 2": "a343554"}
+RELEASES = {"format 1": "049126a", "format 2": "a343554", "format 3": "b080b45"}
 TESTS = """
 pytestmark = [pytest.mark.ort_model("model.onnx"), pytest.mark.ort_threads(1)]
 

@@ -1,0 +1,5 @@
+import app
+
+
+def test_wait(benchmark):
+    benchmark(app.wait)
