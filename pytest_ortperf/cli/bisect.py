@@ -37,7 +37,7 @@ from pytest_ortperf.report.figures import DERIVED, label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
 from pytest_ortperf.store import base_ref
 from pytest_ortperf.targets.code.finding import find_test, is_a_test_id
-from pytest_ortperf.targets.code.surveying import CodeCase, target_alone
+from pytest_ortperf.targets.code.group import CodeCase, target_alone
 from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 from pytest_ortperf.targets.references import AtCommit
 from pytest_ortperf.targets.target import Comparable
@@ -193,7 +193,7 @@ def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: st
     found = find_test(test_id, flags, scratch)
     admit(project, found.case, "bisect", "")
     assert found.test is not None
-    code = target_alone(project.codebase, CodeCase(found.case, found.test), scratch)
+    code = target_alone(project.codebase, CodeCase(found.case, found.test))
     if not versions:
         versions = _releases(project, found.case, ends, code.recipe.code.packages if code.recipe.code else {})
     elif bad is None and code.changes_since(AtCommit(versions[-1], found.case)):

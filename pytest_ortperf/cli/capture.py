@@ -29,9 +29,8 @@ from pytest_ortperf.report.writers import write_text
 from pytest_ortperf.system import host
 from pytest_ortperf.system.files import sha256_of, write_atomically
 from pytest_ortperf.targets.code import bare
-from pytest_ortperf.targets.code.sightings import LogReader, SeenSession, Sightings
-from pytest_ortperf.targets.code.subject import watching_variables
-from pytest_ortperf.worker.watch.events import FeedSaved, SessionBuilt, WatchSettings
+from pytest_ortperf.targets.code.log import Logged, LogReader, SeenSession
+from pytest_ortperf.worker.watch.events import FeedSaved, SessionBuilt, plain_settings, watching_variables
 
 MOST_FEEDS = 8
 # Past this, feeds are left out, the largest first. One is always kept.
@@ -49,32 +48,13 @@ class Captured:
     """The smallest first."""
 
 
-def run_watched(command: Sequence[str], folder: Path) -> tuple[int, Sightings]:
+def run_watched(command: Sequence[str], folder: Path) -> tuple[int, Logged]:
     """The program's exit status, and what it did. It has the terminal, and Ctrl-C ends only it."""
     (log := folder / "events").touch()
-    settings = WatchSettings(
-        log=str(log),
-        stacks=None,
-        samples_memory=False,
-        trial=None,
-        today=str(folder),
-        tree=str(folder),
-        not_project=[],
-        first_paths=[],
-        last_paths=[],
-        copied={},
-        extensions={},
-        last_sites=[],
-        originals=None,
-        hidden=[],
-        old_models={},
-        session=None,
-        overrides_provider=False,
-        engines=None,
-        samples=str(folder),
-    )
+    settings = plain_settings(str(log), str(folder))
+    settings["samples"] = str(folder)
     (folder / "watch.json").write_text(json.dumps(settings))
-    watching = watching_variables(folder / "watch.json", os.environ.get("PYTHONPATH"))
+    watching = watching_variables(str(folder / "watch.json"), os.environ.get("PYTHONPATH"))
     try:
         process = subprocess.Popen(command, env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, **watching})
     except OSError as error:
@@ -91,7 +71,7 @@ def run_watched(command: Sequence[str], folder: Path) -> tuple[int, Sightings]:
             signal.signal(number, handler)
 
 
-def by_model(seen: Sightings) -> list[Captured]:
+def by_model(seen: Logged) -> list[Captured]:
     groups: dict[str, list[SeenSession]] = defaultdict(list)
     for session in seen.sessions:
         groups[session.built.model_file or session.built.saved_as].append(session)

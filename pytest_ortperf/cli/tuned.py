@@ -20,7 +20,7 @@ from pytest_ortperf.report.writers import write_text
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.targets.code import bare
 from pytest_ortperf.targets.code.finding import find_test
-from pytest_ortperf.targets.code.surveying import CodeCase, target_alone
+from pytest_ortperf.targets.code.group import CodeCase, target_alone
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.tune import code, results, setup
@@ -103,7 +103,7 @@ class TunedCode:
         self.case = replace(found.case, options=options, rules=found.case.rules.updated(project.settings.flag_rules))
         admit(project, self.case, "tune", "")
         assert found.test is not None
-        target = target_alone(project.codebase, CodeCase(self.case, found.test), machine.scratch)
+        target = target_alone(project.codebase, CodeCase(self.case, found.test))
         if not target.sessions_seen:
             raise UsageError(
                 f"{arguments.model} builds no InferenceSession in Python, so there is nothing to set. "

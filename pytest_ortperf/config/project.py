@@ -51,6 +51,10 @@ def may_have_settings(root: Path) -> bool:
         return True  # a file that can't be read may hold them, and loading it will say what is wrong
 
 
+def has_baselines(root: Path) -> bool:
+    return (root / "baselines").is_dir() or (root / "ortperf-baselines").is_dir()
+
+
 def default_baselines(root: Path) -> Path:
     """The folder that is there. If neither is, one that setuptools won't take for a package of the project."""
     usual, safe = root / "baselines", root / "ortperf-baselines"

@@ -87,6 +87,7 @@ class LoadedModelsChanged(Struct, frozen=True):
 class PackageChanged(Struct, frozen=True):
     name: str
     old: str | None
+    """A version, or `@` and where it came from."""
     new: str | None
 
 
@@ -96,7 +97,10 @@ class PythonChanged(Struct, frozen=True):
 
 
 class SourcesChanged(Struct, frozen=True):
-    """Files that the test doesn't read, and that the setting `build` might."""
+    """Files that the test doesn't use, though something that it uses may be made from them."""
+
+    made: tuple[str, ...] = ()
+    """What may be made from them. Empty if that is whatever the setting `build` makes."""
 
 
 Change = (ModelChanged | RuntimeChanged | OptionChanged | VariableChanged | WorkloadChanged) | (

@@ -56,10 +56,6 @@ class DiskFull(OrtperfError):
         )
 
 
-class CheckoutCompleted(OrtperfError):
-    """A version needed files that its checkout had left out. It has them now, and must be run again."""
-
-
 class Unobtainable(OrtperfError):
     """The old side of a comparison can't be had. Each subclass is one cause, with a remedy of its own."""
 
@@ -85,6 +81,22 @@ class CodeNotFound(Unobtainable):
 
 class NotRebuilt(Unobtainable):
     """What the old version built can't be built again."""
+
+
+class NoWayToBuild(NotRebuilt):
+    """The test uses code or a model that git doesn't hold, and nothing says what the old version's was."""
+
+    is_lasting = True
+
+
+class NotKeptApart(Unobtainable):
+    """The old version couldn't be given its own files, or didn't keep to them."""
+
+    is_lasting = True
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 class PythonNotFound(Unobtainable):

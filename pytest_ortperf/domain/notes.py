@@ -232,6 +232,12 @@ class FilesRewritten(Note, frozen=True):
     paths: Sequence[str]
 
 
+class WroteOutside(Note, frozen=True):
+    """The old version wrote where today's test does."""
+
+    paths: Sequence[str]
+
+
 class BinaryOutOfDate(Note, frozen=True):
     binary: str
     source: str
@@ -276,6 +282,10 @@ class OpaqueRuntime(Note, frozen=True):
     """Packages that carry an onnxruntime of their own."""
 
     packages: Sequence[str]
+
+
+class CodeNotAdded(Note, frozen=True):
+    paths: Sequence[str]
 
 
 class CodeNotInGit(Note, frozen=True):

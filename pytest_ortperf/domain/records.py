@@ -105,7 +105,9 @@ class CodeRecord(Document, frozen=True):
     """Those that the project's own files import."""
     imports_onnxruntime: bool = False
     inputs: FileDigest | None = None
-    """Of the names of the files outside git that it needs, and doesn't make when they are missing."""
+    """Only format 3's first release wrote this, and nothing reads it."""
+    built: dict[str, FileDigest] | None = None
+    """The modules and binaries that it used and that git doesn't hold."""
     also_read: dict[ProjectPath, FileDigest] | None = None
     """Only format 2 has this, and then `files` has all the others that the test used."""
 
@@ -136,6 +138,13 @@ class RecipeRecord(Document, frozen=True):
     def tested(self) -> object:
         """Which model, or which version of the code."""
         return self.code.version if self.code else self.digest
+
+    @property
+    def digests_outside_git(self) -> set[str]:
+        """Of its model, or of the built parts that its code used."""
+        if self.code is None:
+            return {self.digest}
+        return {*(loaded.model.digest for loaded in self.code.models), *(self.code.built or {}).values()}
 
     @property
     def model_path(self) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from pytest_ortperf.config.providers import Provider
@@ -54,9 +54,17 @@ class Machine:
     def scratch(self) -> Path:
         """A run that measures has this folder, and from then on must clean up however it is ended."""
         self._closing.enter_context(host.interrupted_by_termination())
-        folder = files.scratch_folder()
-        self._closing.callback(files.remove, folder)
-        return folder
+        return self._closing.enter_context(files.scratch_folder())
+
+    def scratch_beside(self, folder: Path, other_places: Sequence[Path]) -> Path:
+        """A scratch folder on the same file system as that folder, if one of the places offers that."""
+        device = folder.stat().st_dev
+        for place in other_places if self.scratch.stat().st_dev != device else ():
+            with contextlib.suppress(OSError):
+                place.mkdir(parents=True, exist_ok=True)
+                if place.stat().st_dev == device:
+                    return self._closing.enter_context(files.scratch_folder(place))
+        return self.scratch
 
     def now(self) -> float:
         """Seconds, not counting those spent waiting for another run's cores."""

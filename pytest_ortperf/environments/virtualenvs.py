@@ -23,7 +23,6 @@ from pytest_ortperf.system import files, host
 _MANIFEST = "ortperf.json"
 TENSORRT_LIBRARIES = ("tensorrt-cu12-libs", "tensorrt-cu13-libs")
 """PyPI has no wheels of these, only NVIDIA's own stubs that fetch one."""
-PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _INSTALL_TIMEOUT_S = 1800
 _MOST_RELEASES = 200
 _PACKAGES = ("lib/*/site-packages", "Lib/site-packages")
@@ -44,6 +43,13 @@ class Interpreter(NamedTuple):
     def tag(self) -> str:
         """Compiled modules suit every interpreter that has the same."""
         return f"{sys.implementation.name}-{self.version.replace('.', '')}"
+
+
+class Confinement(NamedTuple):
+    """How to run a command of another version, so that it changes none of the user's files."""
+
+    prefix: list[str]
+    variables: dict[str, str]
 
 
 def packages_folder(environment: Path) -> Path:
@@ -117,22 +123,21 @@ class Environments:
                 f"the old code ran on Python {version}, which uv can't find or get ({error})"
             ) from None
 
-    def resolve(self, source: Path, preferred: Mapping[str, str], python: Interpreter) -> dict[str, str]:
-        """The version of each package that a file of requirements, or a project, asks for. Raises RuntimeNotFound.
-
-        A version in `preferred` is taken wherever it is allowed. A project's build backend may run in its folder.
-        """
+    def newest(self, requirement: str, python: Interpreter) -> str:
+        """The newest version that it allows. Raises RuntimeNotFound."""
         with tempfile.TemporaryDirectory() as folder:
-            (found := Path(folder, "found.txt")).write_text("".join(f"{one}=={preferred[one]}\n" for one in preferred))
-            command = ["pip", "compile", "--python", python.path, "--no-deps", "--output-file", str(found)]
-            self._uv([*command, *["--all-extras"] * (source.name in PROJECT_FILES)], [source.name], source.parent)
-            return dict(re.findall(r"(?m)^([\w.-]+)(?:\[.*\])?==([^\s;]+)", found.read_text("utf-8")))
+            wanted, found = Path(folder, "wanted.txt"), Path(folder, "found.txt")
+            wanted.write_text(requirement, "utf-8")
+            self._uv(
+                ["pip", "compile", "--python", python.path, "--no-deps", "--output-file", str(found)], [str(wanted)]
+            )
+            versions: list[str] = re.findall(r"(?m)^[\w.-]+==([^\s;]+)", found.read_text("utf-8"))
+        return versions[0]
 
-    def build_wheel(self, project: Path, target: Path, python: Interpreter) -> None:
+    def build_wheel(self, project: Path, target: Path, python: Interpreter, within: Confinement) -> None:
         """Through the project's own build backend, which works in its folder. Raises RuntimeNotFound."""
-        # A checkout has no repository, from which some backends would take the version.
-        pretended = dict.fromkeys(("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION"), "0")
-        self._uv(["build", "--wheel", "--python", python.path, "--out-dir", str(target)], ["."], project, pretended)
+        command = ["build", "--wheel", "--python", python.path, "--out-dir", str(target)]
+        self._uv(command, ["."], project, within.variables, within.prefix)
 
     def releases(self, distribution: str, after: str, before: str) -> list[str]:
         """The versions between two that have a wheel for this Python, oldest first."""
@@ -163,7 +168,9 @@ class Environments:
             try:
                 self._uv(["venv", "--no-project", "--python", python.path, str(draft)])
                 command = ["pip", "install", "--python", str(host.interpreter_of(draft))]
-                stubs = [f"--no-binary={name}" for name in TENSORRT_LIBRARIES]
+                # What is asked for by its address may have to be built. Only a commit's own files can ask for that.
+                from_source = [text.partition(" @ ")[0] for text in install if " @ " in text and ".whl" not in text]
+                stubs = [f"--no-binary={name}" for name in (*TENSORRT_LIBRARIES, *from_source)]
                 self._uv([*command, *(["--no-deps", "--only-binary", ":all:", *stubs] if exact else [])], install)
                 if not exact and _needs_numpy_1(draft):
                     self._uv(command, ["numpy<2"])
@@ -184,6 +191,7 @@ class Environments:
         install: Sequence[str] = (),
         within: Path | None = None,
         variables: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
     ) -> str:
         """Returns what it printed. `within` is another version's folder, whose own settings for uv then apply."""
         from uv import find_uv_bin
@@ -196,7 +204,7 @@ class Environments:
         try:
             with contextlib.nullcontext(within) if within else package_index.folder_for_uv(self._root) as folder:
                 done = subprocess.run(
-                    [find_uv_bin(), *flags, *arguments, *([*options, "--", *install] if install else [])],
+                    [*prefix, find_uv_bin(), *flags, *arguments, *([*options, "--", *install] if install else [])],
                     cwd=folder,
                     env={**_FAIL_QUICKLY, **inherited, **of_the_index, **(variables or {})},
                     stdin=subprocess.DEVNULL,

@@ -12,7 +12,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against, NoOldSide, State
-from pytest_ortperf.domain.errors import CacheRemoved, CheckoutCompleted, OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence, Screened
 from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures, Metric
@@ -96,12 +96,14 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
     if is_left_out_unfetched(project, job):
         return None
     with temporary_folder(project) as folder:
-        opened, screened = suite().open(job, folder) if job.test else (open_model(project, job, folder)[1], Screened())
+        opened, screened = suite().open(job) if job.test else (open_model(project, job, folder)[1], Screened())
         if is_left_out(project, opened):
             return None
         target, rules, run = opened.target, rules_of(project, opened), Circumstances.of(project, opened)
         earlier = screened._replace(runs=[*target.runs, *screened.runs])
         found = compare(project.machine, target, rules, folder, run, earlier, job.keep_outputs)
+        if _is_slower_than_accepted(project, opened, found, run, folder):
+            run = run._replace(branch_updated=False)
         conclusion = _conclude(project, opened, found, _policy(project, opened, found.judgement, run))
         if conclusion.write or (conclusion.outcome.write and not job.case.is_code):
             conclusion.notes += target.keep()
@@ -117,6 +119,30 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
         if job.keep_outputs:
             conclusion.outputs = read_outputs(found.gathering.outputs.path)[0]
         return conclusion
+
+
+def _is_slower_than_accepted(
+    project: Project, opened: Opened, found: Comparison, run: Circumstances, folder: Path
+) -> bool:
+    """Whether code has got slower again since the branch's update.
+
+    That update may have been compared with an old baseline, and so have accepted all that main had lost since. Its
+    allowance is then far more than the branch's own slowdown. So today's code is held against the accepted version.
+    """
+    job, own = opened.job, opened.baseline.own
+    is_excused = any(answer.state is State.FAILED and answer.is_allowed for answer in found.judgement.answers)
+    if not (job.case.is_code and own and is_excused) or is_recorded(project, opened):
+        return False
+    from pytest_ortperf.targets.code.target import CodeTarget
+
+    assert isinstance(opened.target, CodeTarget)
+    since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, own))
+    rules = replace(rules_of(project, opened), budget={})
+    runs = Screened(runs=found.gathering.evidence.runs[:1])
+    again = compare(
+        project.machine, since_the_update, rules, folder, Circumstances(cases_in_run=run.cases_in_run), runs
+    )
+    return again.judgement.verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
 
 
 def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circumstances) -> Policy:
@@ -166,8 +192,6 @@ def compare(
         gathering = Gathering(machine, plan, target.subject, needs, folder, keep_outputs)
         try:
             evidence = _gather(gathering, target, old_sides, earlier)
-        except CheckoutCompleted:
-            continue
         except Unobtainable as error:
             obstacle = error
         except RunError as error:

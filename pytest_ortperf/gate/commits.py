@@ -1,12 +1,10 @@
 """Which commits a slowdown since the baseline came from. This changes no verdict."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from pytest_ortperf.domain.checks import Against, Ratio, State
-from pytest_ortperf.domain.errors import CheckoutCompleted
 from pytest_ortperf.domain.evidence import Replay
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import CommitShare
@@ -92,8 +90,8 @@ class _History:
         if isinstance(old, Exception):
             raise old
         opening = Pairs(self._project.machine, old, step.subject, self._needs, {})
-        while replay.pairs < pairs:  # which ends, since a checkout is whole after a few rounds
-            with contextlib.suppress(CheckoutCompleted), opening.open() as pair:
+        while replay.pairs < pairs:
+            with opening.open() as pair:
                 pair.add_to(replay)
         return math.log(ratios(replay).get(self._metric, Ratio(1)).value)
 

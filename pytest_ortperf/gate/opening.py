@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.runtime_specs import CURRENT
-from pytest_ortperf.domain.errors import Absent, ModelNotFound, OrtperfError, TooFewCores, Unobtainable, UsageError
+from pytest_ortperf.domain.errors import (
+    Absent,
+    ModelNotFound,
+    OldSideFailed,
+    OrtperfError,
+    TooFewCores,
+    Unobtainable,
+    UsageError,
+)
 from pytest_ortperf.domain.records import ModelRecord, Record
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.jobs import Job
@@ -88,6 +96,8 @@ def open_model(project: Project, job: Job, folder: Path) -> tuple[ModelTarget, O
     other = OtherModel(archive.today(project.other_model)) if project.other_model else None
     if commit and project.settings.against:
         other = OtherModel(_model_at(project, commit, case.model, then, model))
+    elif commit and not (then or baseline.record) and (obstacle := commit.why_unknown(job)):
+        other = OtherModel(obstacle)
     elif commit and (then or not baseline.record):
         other = _at_the_base(project, commit, job, then or case, model, baseline.record, folder)
     if other is None:
@@ -136,18 +146,25 @@ def _at_the_base(
     except Unobtainable as obstacle:
         return None if record else OtherModel(obstacle)
     other, inputs = OtherModel(old, runtime, then), [commit.its_own(path) for path in then.rules.inputs]
-    # What the base's test would pass, or what a folder held, can't be had without running the base's code.
+    # What a folder held isn't known, and a baseline spares running the base's test to see what that passes.
     folders = [*filter(os.path.isdir, then.rules.inputs), *model.path.parent.glob("test_data_set_*")]
-    may_pass_others = job.inputs is not None and project.codebase.differs_in_substance(commit.files)
-    if may_pass_others or None in inputs or any(map(commit.differs_in, folders)):
-        is_known = record or (may_pass_others and not commit.has_edited(job))
-        return replace(other, workload=record.workload if record else None) if is_known else None
+    may_pass_others = job.inputs is not None and bool(commit.diff.in_substance)
+    if None in inputs or any(map(commit.differs_in, folders)) or (may_pass_others and record):
+        return replace(other, workload=record.workload) if record else None
+    passed: object = job.inputs
+    if may_pass_others:
+        if job.id in commit.inputs_of_tests:
+            passed = commit.inputs_of_tests[job.id]
+        elif commit.has_edited(job):
+            return None
+        else:
+            return OtherModel(OldSideFailed("the old version's test doesn't get as far as ortperf(), with its inputs"))
     fed = replace(then, rules=replace(then.rules, inputs=tuple(filter(None, inputs))))
-    if isinstance(old, Unobtainable) or what_is_fed(fed) == what_is_fed(case):
+    if isinstance(old, Unobtainable) or (what_is_fed(fed) == what_is_fed(case) and not may_pass_others):
         return other
     try:
         as_then = ModelTarget(
-            project.machine, project.models, fed, old, Path(tempfile.mkdtemp(dir=folder)), None, job.inputs
+            project.machine, project.models, fed, old, Path(tempfile.mkdtemp(dir=folder)), None, passed
         )
     except UsageError:  # the case didn't run at the base
         return None

@@ -1,27 +1,28 @@
 """The commit that a run is compared with: how its files differ, and how it configures each case."""
 
+import ast
 import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
-
 from pytest_ortperf.config.matrix import Case, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.settings import Settings, our_table, read_toml, settings_from
-from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, Unobtainable
 from pytest_ortperf.domain.records import RuntimeRecord
-from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.gate.jobs import Job, Lineup
-from pytest_ortperf.targets.code.codebase import Codebase, is_a_document
+from pytest_ortperf.targets.code import old_recipes
+from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.finding import Listing
 from pytest_ortperf.targets.code.listing import Lister
-from pytest_ortperf.versions import packages
-from pytest_ortperf.versions.version import Files, Version
+from pytest_ortperf.versions.diff import Diff
+from pytest_ortperf.versions.version import Version
+from pytest_ortperf.versions.work_tree import Files
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
-_SETS_SOMETHING = re.compile(rb"\bort_(?!code\b)|--ort-")
+_SETS_SOMETHING = re.compile(r"\bort_(?!code\b)|--ort-")
 _OF_PYTEST = ("conftest.py", "pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg")
 
 
@@ -36,12 +37,16 @@ class OtherCommit:
     ) -> None:
         self.version, self._settings, self._codebase, self._lineup = version, settings, codebase, lineup
         self._matrix_of, self._work_tree = matrix, codebase.work_tree
-        self._runtimes: dict[object, str] = {}
 
-    @functools.cached_property
+    @property
+    def diff(self) -> Diff:
+        """Raises CodeNotFound."""
+        return self._codebase.diff(self.version)
+
+    @property
     def files(self) -> Files:
         """Those that it has otherwise than the work tree. Raises CodeNotFound."""
-        return self._codebase.differing(self._codebase.files_of(self.version, self._work_tree.status()))
+        return self.diff.files
 
     def differs_in(self, path: Path) -> bool:
         """In a file, or in anything below a folder."""
@@ -56,11 +61,7 @@ class OtherCommit:
         """Whether a test of a model differs, or anything in its module but the other tests, or a conftest."""
         module = self._work_tree.from_top(job.owner) if job.invocation else None
         function = job.id.partition("[")[0].rpartition("::")[2]
-        edits = (
-            self._codebase.edit(self.files, name)
-            for name in self.files
-            if module and name.endswith((module, "conftest.py"))
-        )
+        edits = (self.diff.edit(name) for name in self.files if module and name.endswith((module, "conftest.py")))
         return any(
             edit.outline or any(one not in edit.tests or one.rpartition(".")[2] == function for one in edit.functions)
             for edit in edits
@@ -68,15 +69,7 @@ class OtherCommit:
 
     def runtime(self, today: RuntimeRecord) -> RuntimeRecord:
         """The release that its requirements ask for. Raises PackageNotFound."""
-        codebase = self._codebase
-        then, now = codebase.requirements_of(self.files), codebase.requirements_of({})
-        if today.build or not self.files:
-            return today
-        if today.identity not in self._runtimes:
-            pythons = [Interpreter.todays()] * 2
-            found = packages.as_required(then, now, {today.distribution: today.version}, pythons)
-            self._runtimes[today.identity] = found.get(today.distribution, today.version)
-        return msgspec.structs.replace(today, version=self._runtimes[today.identity])
+        return old_recipes.runtime_at(today, self._codebase.pins(self.diff))
 
     def case(self, job: Job, former_id: str | None = None) -> Case | None:
         """None if it has no such case, or if that can't be told."""
@@ -110,19 +103,37 @@ class OtherCommit:
         return sorted(filter(None, map(self._work_tree.from_top, owners)))
 
     @functools.cached_property
+    def _sources_of_settings(self) -> list[str]:
+        """Both versions of each file that may give a test one of our markers or flags."""
+        names = {*self._modules, *(name for name in (*self._work_tree.names, *self.files) if name.endswith(_OF_PYTEST))}
+        return [text for name in sorted(names) for text in self.diff.texts(name) if _SETS_SOMETHING.search(text)]
+
+    @functools.cached_property
     def _may_configure_tests_otherwise(self) -> bool:
         """Collecting its tests takes a process, which is spared where no marker or flag of ours can differ."""
-        top, edit = self._work_tree.top, functools.partial(self._codebase.edit, self.files)
-        names = {*self._modules, *(name for name in (*self._work_tree.names, *self.files) if name.endswith(_OF_PYTEST))}
-        paths = {path for name in names for path in (top / name, self.files.get(name)) if path and path.is_file()}
-        # A marker may take its value from a constant of any module.
-        is_edited = any(
-            not edit(name).is_cosmetic if name in names else name.endswith(".py") and edit(name).outline
-            for name in self.files
-        )
-        return bool(self._own_settings) or (
-            is_edited and any(_SETS_SOMETHING.search(one.read_bytes()) for one in paths)
-        )
+        if self._own_settings:
+            return True
+        if not (self.diff.in_substance and self._sources_of_settings):
+            return False
+        is_edited = any(name in self._modules or name.endswith(_OF_PYTEST) for name in self.diff.in_substance)
+        return is_edited or any(map(_computes_a_setting, self._sources_of_settings))
+
+    def why_unknown(self, job: Job) -> Unobtainable | None:
+        """For a case that it wasn't found to have: why it may have it all the same."""
+        module = self._work_tree.from_top(job.owner)
+        if job.invocation is None or module is None or module in self.diff.added:
+            return None
+        if not self._may_configure_tests_otherwise or self.listing.is_whole:
+            return None
+        if any(test.owner == job.owner for test in self.listing.tests):
+            return None
+        return OldSideFailed(f"pytest can't collect {job.owner} at {self.version.label}, so its settings are unknown")
+
+    @functools.cached_property
+    def inputs_of_tests(self) -> Mapping[str, object]:
+        """What each of its tests of a model passes to `ortperf`. One that doesn't get that far isn't among them."""
+        ids = [job.id for job in self._lineup.jobs() if job.invocation and not job.case.is_code]
+        return self.lister(self.version, ids).listing().inputs
 
     @functools.cached_property
     def _of_tests(self) -> Mapping[str, Case]:
@@ -131,22 +142,36 @@ class OtherCommit:
     @functools.cached_property
     def listing(self) -> Listing:
         """Its cases, as pytest collects them in a checkout."""
-        return self.lister(self.files).listing()
+        return self.lister(self.version).listing()
 
-    def lister(self, files: Files | None, tries: Sequence[str] = ()) -> Lister:
-        """For the version that has these files, or with None for the work tree."""
-        return Lister(self._codebase, self._lineup.invocation(), self._settings.rules.timeout, files, tries)
+    def lister(self, version: Version | None, tries: Sequence[str] = ()) -> Lister:
+        """None stands for the work tree."""
+        return Lister(self._codebase, self._lineup.invocation(), self._settings.rules.timeout, version, tries)
 
     @property
     def may_have_other_cases(self) -> bool:
-        """False if only documents, data, models and the bodies of the project's own functions differ."""
+        """False if only documents, the bodies of functions, and files that no collection reads differ."""
+        read = self._work_tree.start.read_by_collection
+        names_read = None if read is None else self._work_tree.names_of(read)
 
         def may_matter(name: str) -> bool:
-            edit = self._codebase.edit(self.files, name)
-            if name.endswith(_OF_PYTEST):
-                return not edit.is_cosmetic
+            edit = self.diff.edit(name)
+            if name.endswith(_OF_PYTEST) or name in self.diff.removed:
+                return True
             if name.endswith(".py"):
                 return bool(edit.outline or edit.tests or edit.tests_gone)
-            return not (is_a_document(name) or (self._work_tree.top / name).exists())
+            return not name.lower().endswith(MODEL_SUFFIXES) and (names_read is None or name in names_read)
 
-        return any(map(may_matter, self.files))
+        return any(map(may_matter, self.diff.in_substance)) or self._may_configure_tests_otherwise
+
+
+def _computes_a_setting(source: str) -> bool:
+    """Whether it may give one of our markers a value that isn't written out on the spot."""
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError):  # it is a file of settings
+        return False
+    markers = [node for node in ast.walk(module) if isinstance(node, ast.Call) and ".ort_" in ast.unparse(node.func)]
+    values = [value for marker in markers for value in (*marker.args, *(keyword.value for keyword in marker.keywords))]
+    has_a_hook = re.search(r"\bdef pytest_|\badd_marker\b", source) is not None
+    return has_a_hook or any(isinstance(node, ast.Name) for value in values for node in ast.walk(value))

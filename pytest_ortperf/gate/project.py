@@ -1,7 +1,6 @@
 """What all the cases of a run share: the settings, the machine, the baselines, the models and the code."""
 
 import functools
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.matrix import FreeNames, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
+from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
@@ -21,6 +21,7 @@ from pytest_ortperf.store import base_ref
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system import ci
 from pytest_ortperf.system.git import Repository
+from pytest_ortperf.system.start import Start
 from pytest_ortperf.targets.model.archive.archive import Archive
 from pytest_ortperf.targets.model.files import head_of
 from pytest_ortperf.targets.references import Recorded
@@ -44,21 +45,34 @@ class Project:
         settings: Settings,
         machine: Machine,
         sent: SentProject | None = None,
-        began_ns: int | None = None,
+        start: Start | None = None,
         lineup: Lineup = Lineup(),  # noqa: B008 (it is immutable)
     ) -> None:
-        """`began_ns` is when the run began, by the calendar. Files written since then are its tests' doing."""
         self.lineup = lineup
         self.settings = settings
         self.machine = machine
         self.in_ci = sent.in_ci if sent else ci.in_ci()
         self.repository = Repository(settings.root, settings.offline)
         self.baselines = BaselineLookup(settings, self.repository, sent.baselines if sent else None)
-        self.versions = Versions(settings, machine, self._base_commit, began_ns or time.time_ns())
+        self._start = start or Start()
+        self.versions = Versions(settings, machine, self._base_commit, self._start)
+        self.recorded_parts = functools.cache(self._recorded_parts)
         self.models = Archive(settings, machine, self.repository, self.versions)
 
     def close(self) -> None:
         self.versions.cache.release()
+        self._start.close()
+
+    def _recorded_parts(self) -> set[str]:
+        """The digests of the models and other built parts that the other commit is known to have had."""
+        assert self.other_commit is not None and self.other_commit.version.commit is not None
+        commit, folder = self.other_commit.version.commit, relative_name(self.settings.baselines, self.settings.root)
+        files = self.baselines.at_commit(commit, folder).readable()[0] if folder else {}
+        recipes = [record.recipe for file in files.values() for record in file.all().values()]
+        # A baseline that isn't committed there counts if it was recorded on that very commit.
+        own = [record.recipe for file in self.baselines.own.readable()[0].values() for record in file.all().values()]
+        recipes += [recipe for recipe in own if recipe.code and recipe.code.commit == commit and not recipe.code.files]
+        return {digest for recipe in recipes for digest in recipe.digests_outside_git}
 
     def _base_commit(self) -> str | None:
         return self.baselines.base.commit if self.baselines.base else None

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_ortperf.domain.checks import Against
-from pytest_ortperf.domain.errors import CheckoutCompleted, OrtperfError, WorkerError
+from pytest_ortperf.domain.errors import OrtperfError, WorkerError
 from pytest_ortperf.domain.evidence import Focus, Replay, Run
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.environments.machine import Machine
@@ -91,6 +91,8 @@ class _Round:
                             raise
         finally:
             self._close()
+        if error := self._old.teardown_error or self._new.teardown_error:
+            raise OrtperfError(error)
 
     def _close(self) -> None:
         with contextlib.closing(self._old), contextlib.closing(self._new):
@@ -102,13 +104,8 @@ class _Round:
         assert replay is not None and one.focus is not None
         old, new = replace(one.old, shared=self._old), replace(one.new, shared=self._new)
         needs, began = needs_of_a_pair(one.plan, one.against, one.needs), machine.now()
-        while True:  # which ends, since a checkout is whole after a few rounds
-            try:
-                with Pairs(machine, old, new, needs, {}, self._number, len(self._screenings)).open(one.focus) as pair:
-                    run = pair.new_side_alone(one.needs) if one.wants_a_run and not one.run else one.run
-                break
-            except CheckoutCompleted:
-                self._close()
+        with Pairs(machine, old, new, needs, {}, self._number, len(self._screenings)).open(one.focus) as pair:
+            run = pair.new_side_alone(one.needs) if one.wants_a_run and not one.run else one.run
         pair.add_to(replay, is_shared=True)
         one.run, replay.old_placement = run, old.placement_seen
         replay.seconds += machine.now() - began

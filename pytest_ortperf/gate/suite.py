@@ -1,16 +1,14 @@
-"""The tests of code in a run. Those that are configured alike are surveyed together, and then screened together.
+"""The tests of code in a run. Those that are configured alike are watched together, and then screened together.
 
 That happens when the first of them has its turn. Each then gets its part, and goes on in processes of its own only if
-it must. Under pytest-xdist, one worker takes the survey for all, and the workers share the screening out.
+it must. Under pytest-xdist, one worker does the watching for all, and the workers share the screening out.
 """
 
 import contextlib
 import functools
-import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.evidence import Screened
@@ -24,10 +22,10 @@ from pytest_ortperf.gate.unchanged import is_left_out
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import must_run_one_at_a_time
 from pytest_ortperf.system.exchange import Exchange
+from pytest_ortperf.targets.code.group import CodeCase, Findings, Group, target_alone
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.runs import Ending
 from pytest_ortperf.targets.code.subject import CodeSubject
-from pytest_ortperf.targets.code.surveying import CodeCase, Findings, Surveying, target_alone
 from pytest_ortperf.targets.code.target import CodeTarget
 from pytest_ortperf.targets.references import AtCommit, Reference
 
@@ -52,13 +50,13 @@ class Suite:
         groups = [_Group(self._project, self._exchange, cases) for cases in alike.values() if len(cases) > 1]
         return {one.job.id: group for group in groups for one in group.cases}
 
-    def open(self, job: Job, folder: Path) -> tuple[Opened, Screened]:
+    def open(self, job: Job) -> tuple[Opened, Screened]:
         """Raises TestEnded unless today's test passes. A case that is opened again gets processes of its own."""
         group = self._groups.pop(job.id, None)
         if not (group and (opened := group.opened(job.id))):
             prepared, group = _Prepared(self._project, job), None
             opened = prepared.opened(
-                target_alone(self._project.codebase, prepared.case, folder, self._project.settings.changed)
+                target_alone(self._project.codebase, prepared.case, self._project.settings.changed)
             )
         assert isinstance(opened.target, CodeTarget)
         job.on_test_passed(opened.target.ending)
@@ -77,7 +75,9 @@ class _Prepared:
         if commit := commit_for(project, job.case):
             self._then = commit.case(job, self._baseline.former_id)
             settings = job.case if project.settings.against else self._then or job.case
-            reference = AtCommit(commit.version, settings, self._baseline.record)
+            obstacle = None if self._then or project.settings.against else commit.why_unknown(job)
+            if not (obstacle and self._baseline.record):  # a baseline knows the settings too
+                reference = AtCommit(commit.version, settings, self._baseline.record, project.recorded_parts, obstacle)
         self.case = CodeCase(job.case, job.test, reference)
 
     def _recorded(self) -> Reference | None:
@@ -104,24 +104,21 @@ class _Group:
 
     @functools.cached_property
     def _targets(self) -> dict[str, tuple[_Prepared, CodeTarget | Ending]]:
-        """Of the tests that passed or skipped in the survey."""
+        """Of the tests that passed or skipped in the watched run."""
         project = self._project
-        folder = Path(tempfile.mkdtemp(dir=project.lineup.shared_folder or project.machine.scratch))
         try:
-            surveying = Surveying(project.codebase, [one.case for one in self.cases], folder, project.settings.changed)
-            findings: Findings = self._exchange.once(f"survey {self._name}", surveying.run)
+            group = Group(project.codebase, [one.case for one in self.cases], project.settings.changed)
+            findings: Findings = self._exchange.once(f"watching {self._name}", group.watch)
         except OrtperfError:  # each case meets it again by itself, and reports it
             return {}
-        found = {
-            one.job.id: (one, target) for one in self.cases if (target := surveying.target(findings, one.case.test))
-        }
+        found = {one.job.id: (one, target) for one in self.cases if (target := group.target(findings, one.case.test))}
         for _, target in found.values():
             if isinstance(target, CodeTarget) and (target.changes or not project.settings.changed):
                 target.expect_to_be_measured()
         return found
 
     def opened(self, case_id: str) -> Opened | None:
-        """None for a test that must be surveyed alone."""
+        """None for a test that must be watched alone."""
         if case_id in self._targets and case_id not in self._opened:
             prepared, target = self._targets[case_id]
             if isinstance(target, Ending):

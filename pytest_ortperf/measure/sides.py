@@ -81,7 +81,7 @@ class Side:
         self.subject = subject
         self.cores = cores
         self.feed_count = subject.feed_count
-        self.least_calls = 1
+        self.least_calls = subject.least_calls
         """Fewer would miss some of its work."""
         self.idle_ns = idle_ns(subject.options)
         self.threads: int | None = None

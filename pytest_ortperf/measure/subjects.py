@@ -49,6 +49,8 @@ class Subject(ABC):
     runtime: Runtime
     feed_count: int = 1
     """How many different calls it cycles through."""
+    least_calls: int = 1
+    """Fewer would miss some of its work."""
     labels: Sequence[str] = ()
     """One for each of those. Calls with the same label are judged together. Empty if there is one kind."""
     parts: Sequence[Part] = ()

@@ -12,6 +12,7 @@ import pytest
 from pytest_ortperf.config.flags import FLAGS
 
 if TYPE_CHECKING:
+    from pytest_ortperf.system.start import Start
     from pytest_ortperf.targets.code.runs import Invocation
 
 SIDE_PLUGIN = "ortperf-side"
@@ -33,8 +34,9 @@ IMPORT_PATHS = pytest.StashKey[list[str]]()
 MODEL_FIXTURES = {"ort_case", "ort_inputs", "ort_session"}
 SIBLINGS = pytest.StashKey[list[pytest.Item]]()
 """All the tests of an item's function, whether or not they were asked for."""
-BEGAN_NS = pytest.StashKey[int]()
-"""When pytest began to import the user's code, by the calendar."""
+BEGINNING = pytest.StashKey[tuple[dict[str, str], int]]()
+"""The variables, and the time by the calendar, before pytest imported the user's conftests."""
+START: "pytest.StashKey[Start]" = pytest.StashKey()
 _TAKING_VALUES = {f"--ort-{name}" for name, (metavar, _, _) in FLAGS.items() if metavar}
 
 
@@ -66,6 +68,29 @@ def invocation_of(config: pytest.Config) -> "Invocation":
         ini_file=str(config.inipath) if config.inipath else None,
         import_paths=[entry for entry in paths if Path(entry) not in config.getini("pythonpath")],
     )
+
+
+def start_of(config: pytest.Config) -> "Start":
+    """A local worker of pytest-xdist goes by its controller's, which imported conftests before the worker began."""
+    from pytest_ortperf.system.start import Start
+
+    if START not in config.stash:
+        variables, began_ns = config.stash.get(BEGINNING, (dict(os.environ), None))
+        config.stash[START] = Start(_as_the_process_began(config) or variables, began_ns)
+        config.add_cleanup(config.stash[START].close)
+    if sent := getattr(config, "workerinput", {}).pop("ortperf_start", None):
+        config.stash[START].join(*sent)
+    return config.stash[START]
+
+
+def _as_the_process_began(config: pytest.Config) -> dict[str, str] | None:
+    """If this process is pytest's own command. A plugin may have set variables before we were loaded."""
+    program = Path(sys.argv[0] if sys.argv else "")
+    is_pytest = program.name in ("pytest", "py.test") or program.parts[-2:] == ("pytest", "__main__.py")
+    if not (is_pytest and list(config.invocation_params.args) == sys.argv[1:] and os.path.exists("/proc/self/environ")):
+        return None
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
 
 def must_restart(config: pytest.Config) -> bool:

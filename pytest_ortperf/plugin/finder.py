@@ -1,6 +1,5 @@
 """A pytest run that measures nothing, and saves the cases that it collects. It also runs as a main module."""
 
-import contextlib
 import os
 import pickle
 import re
@@ -20,17 +19,17 @@ _NOT_OF_THE_PRODUCT = ("doc", "docs", "example", "examples", "samples", "third_p
 
 
 class _Reached(BaseException):
-    """Ends a test at the point where it would be measured."""
+    """Ends a test at the point where it would be measured. Its argument is what `ortperf` got as inputs."""
 
 
 class _Stop:
     """Stands in for `ortperf` and for `benchmark`."""
 
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise _Reached
+        raise _Reached(keywords.get("inputs", arguments[1] if len(arguments) > 1 else None))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _Reached
+        raise _Reached(None)
 
 
 class _Finder:
@@ -40,8 +39,8 @@ class _Finder:
         self._scope, self._tries = scope, tries
         self._to_try: list[pytest.Item] = []
         self.tests: list[FoundTest] = []
-        self.reached: set[str] = set()
-        """The node ids of the tests that were tried, and got as far as being measured."""
+        self.reached: dict[str, object] = {}
+        """By node id, the inputs of each test that was tried and got as far as being measured."""
         self.skips_benchmarks, self.testpaths = False, list[str]()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -102,14 +101,16 @@ class _Finder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: Any) -> Generator[None, None, None]:
         # The fixtures are put back, since pytest-benchmark stops the run if it finds another under its name.
-        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(_Reached):
+        with pytest.MonkeyPatch.context() as patch:
             if isinstance(item, pytest.Function):
                 for name in item.funcargs.keys() & {"ortperf", "benchmark"}:
                     patch.setitem(item.funcargs, name, _Stop())
             else:
                 patch.setattr(item, "runtest", _Stop())
-            yield
-        self.reached.add(item.nodeid)
+            try:
+                yield
+            except _Reached as reached:
+                self.reached[item.nodeid] = reached.args[0]
 
 
 def find(arguments: Sequence[str], folder: Path, scope: Scope, tries: Collection[str] = ()) -> None:
@@ -120,6 +121,11 @@ def find(arguments: Sequence[str], folder: Path, scope: Scope, tries: Collection
         tests=finder.tests,
         is_whole=status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED),
         reached=[one.id for one in finder.tests if one.node_id in finder.reached],
+        inputs={
+            test.id: finder.reached[test.node_id]
+            for test in finder.tests
+            if test.node_id in finder.reached and not test.case.is_code
+        },
         skips_benchmarks=finder.skips_benchmarks,
         has_coverage=options.had_coverage,
         testpaths=finder.testpaths,

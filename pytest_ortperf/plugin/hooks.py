@@ -1,5 +1,6 @@
 """The entry point. Every pytest run loads this, so the rest is imported only when a run needs it."""
 
+import os
 import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -46,17 +47,40 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, object, object]:
     early_config.stash[IMPORT_PATHS] = list(sys.path)
-    early_config.stash[arguments.BEGAN_NS] = time.time_ns()
+    early_config.stash[arguments.BEGINNING] = dict(os.environ), time.time_ns()
     if arguments.must_restart(early_config):
         # Nothing that was found from the wrong rootdir may take effect.
         early_config.known_args_namespace.noconftest = True
         args.clear()
+    elif _may_gate(early_config):
+        arguments.start_of(early_config).watch_collection()
     try:
         return (yield)
     except Exception as error:  # pytest has no public name for a conftest's failure
         if not _is_from_an_unrelated_conftest(error, early_config):
             raise
         return []
+
+
+def _may_gate(config: pytest.Config) -> bool:
+    """As far as can be told before any of the user's code is imported."""
+    if arguments.is_a_side(config) or arguments.only_lists_cases(config):
+        return False
+    has_flags = any(name.startswith("ort_") and value for name, value in vars(config.known_args_namespace).items())
+    root = project.find_root(config.invocation_params.dir)
+    return has_flags or project.may_have_settings(root) or project.has_baselines(root)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    if arguments.START in config.stash:
+        arguments.start_of(config)  # a worker of pytest-xdist has heard from its controller by now
+    try:
+        return (yield)
+    finally:
+        if arguments.START in config.stash:
+            config.stash[arguments.START].end_collection()
 
 
 def _is_from_an_unrelated_conftest(error: Exception, config: pytest.Config) -> bool:
@@ -98,6 +122,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_configure_node(node: Any) -> None:
     """With --dist=each, every worker measures every case for itself."""
     node.workerinput["ortperf_repeats"] = node.config.option.dist == "each"
+    if arguments.START in node.config.stash and not arguments.is_remote(node):
+        node.workerinput["ortperf_start"] = node.config.stash[arguments.START].to_send()
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -133,7 +159,7 @@ class _Listener:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        has_baselines = project.default_baselines(project.find_root(self._config.invocation_params.dir)).is_dir()
+        has_baselines = project.has_baselines(project.find_root(self._config.invocation_params.dir))
         if has_baselines and arguments.is_remote(node) and (results := _active(self._config).results):
             results.pytest_configure_node(node)
 

@@ -29,7 +29,7 @@ from pytest_ortperf.plugin.side_benchmark import Turns
 from pytest_ortperf.plugin.side_options import SideOptions
 from pytest_ortperf.plugin.side_output import Output
 from pytest_ortperf.targets.code.finding import Scope
-from pytest_ortperf.targets.code.runs import ENDING_FILE, Ending, Invocation, Orders, Parameters
+from pytest_ortperf.targets.code.runs import ENDING_FILE, TEARDOWN_FILE, Ending, Invocation, Orders, Parameters
 from pytest_ortperf.worker import host
 from pytest_ortperf.worker.watch import watcher
 from pytest_ortperf.worker.watch.events import ModuleFound
@@ -46,6 +46,8 @@ class Side:
         self._orders, self._turns, self._output, self._watching = orders, turns, output, watching
         self._files = list(filter(os.path.isfile, orders.test_files)) or orders.test_files
         self._ending = Ending()
+        self._teardown_file = Path(orders.folder, TEARDOWN_FILE)
+        self._teardown_error = ""
         self._uncollected: dict[str, Ending] = {}
         """By file, why a module has no tests."""
         self._items: dict[tuple[str, str], dict[str, pytest.Item]] = defaultdict(dict)
@@ -102,15 +104,35 @@ class Side:
             tests = self._items[os.path.realpath(request.file), request.name.partition("[")[0]]
             if item := parameters.find(tests, request.name, request.parameters and Parameters(*request.parameters)):
                 # pytest tears down what the next test doesn't share. Which test that is was not known until now.
-                session._setupstate.teardown_exact(item)
-                self._turns.begin_a_test()
+                self._tear_down_for(session, item)
+                self._teardown_file.unlink(missing_ok=True)
+                self._turns.begin_a_test(_shared_fixtures(item))
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None if request.is_the_last else item.parent)
             else:
                 self._ending = self._why_uncollected(request.file)
             self._watching.end_of_a_test()
             self._write_ending()
             self._turns.report_the_end()
+        self._tear_down_for(session, None)
         return True
+
+    def _tear_down_for(self, session: pytest.Session, item: pytest.Item | None) -> None:
+        """The fixtures that the next test doesn't share. The gate reports their errors once the process has ended."""
+        self._teardown_file.touch()
+        try:
+            session._setupstate.teardown_exact(item)
+        except (Exception, pytest.fail.Exception) as error:
+            self._teardown_error = self._teardown_error or _cause_of(error)
+        if item is None:
+            self._teardown_file.write_text(self._teardown_error, "utf-8")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if fixturedef.scope == "function":
+            return (yield)
+        with self._watching.building(_as_logged(fixturedef.argname)):
+            return (yield)
 
     def _why_uncollected(self, file: str) -> Ending:
         found = (ending for path, ending in self._uncollected.items() if Path(file).is_relative_to(path))
@@ -121,7 +143,13 @@ class Side:
         with self._output.kept():
             return (yield)
 
-    pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+    pytest_runtest_call = pytest_runtest_setup
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        self._teardown_file.touch()
+        with self._output.kept():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -158,6 +186,14 @@ class Side:
         self._turns.describe(self._ending)
         text = json.dumps(dataclasses.asdict(self._ending), default=str, skipkeys=True)
         Path(self._orders.folder, ENDING_FILE).write_text(text)
+
+
+def _shared_fixtures(item: pytest.Item) -> list[str]:
+    return list(map(_as_logged, getattr(item, "fixturenames", ())))
+
+
+def _as_logged(fixture: str) -> str:
+    return f"fixture {fixture}"
 
 
 def _cause_of(error: BaseException) -> str:
@@ -214,6 +250,7 @@ def main(path: str) -> NoReturn:
             arguments, [side := Side(orders, turns, output, watching), SideOptions(orders.folder, **_NO_SELECTION)]
         )
         side.after_pytest()
+    Path(orders.folder, TEARDOWN_FILE).touch()  # what runs at exit may remove things too
     watching.watch(False)
     # An ordinary exit would spend a tenth of a second on freeing memory, and wait for threads that never end.
     with contextlib.suppress(Exception):

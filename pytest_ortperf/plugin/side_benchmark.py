@@ -7,11 +7,11 @@ import contextlib
 import functools
 import gc
 import inspect
-import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -20,15 +20,22 @@ from pytest_ortperf.targets.code.runs import Ending, Orders
 from pytest_ortperf.worker import host, messages
 from pytest_ortperf.worker.calls import Benchmarked, Calls
 from pytest_ortperf.worker.loops import Runner
+from pytest_ortperf.worker.watch import events
 from pytest_ortperf.worker.watch.watcher import Watcher
+
+if TYPE_CHECKING:
+    from pytest_ortperf.worker.watch.tripwires import Tripwires
 
 # Enough for a test that looks at `benchmark.stats`.
 _MOST_SAMPLES = 1000
 # Other threads count as idle if they computed for less than this share of a call.
 _BUSY = 0.1
-# The two pairs that can pass a test make this many calls of each version. Fast calls fill the shortest time, and slow
-# ones end at the longest.
-_REPLAY_CALLS, _SHORTEST_REPLAY_S, _LONGEST_REPLAY_S = 64, 0.1, 1.0
+# How many calls are watched for an edited function, and in how many seconds at most. The two pairs that can pass a test
+# make the first number. The second is for a function that is named by one that runs.
+_AS_A_REPLAY = (64, 1.0)
+_WHEN_NEAR = (500, 2.0)
+# Fast calls go on for this long.
+_SHORTEST_WATCH_S = 0.1
 # A generator that hasn't ended after this long is taken to be endless. --ort-timeout scales it.
 _LONGEST_STREAM_S = 60.0
 
@@ -63,8 +70,6 @@ class Turns:
         self._padding = _padding()
         self._memory = _Memory()
         self._watching.begin()
-        if self._orders.logs_functions:
-            self._watching.trace_functions()
         self._watching.sample_stacks(self._orders.samples_its_start)
         self._began_ns = time.perf_counter_ns()
 
@@ -84,10 +89,11 @@ class Turns:
                     self.was_told_to_quit = True
         return None
 
-    def begin_a_test(self) -> None:
+    def begin_a_test(self, fixtures: list[str]) -> None:
         self._memory.next_test()
         self._watching.next_test()
         self._watching.stage("setup")
+        self._watching.log.write(events.Imported(fixtures, False, ""))
         self._began_ns = time.perf_counter_ns()
 
     def report_the_end(self) -> None:
@@ -136,6 +142,7 @@ class Turns:
     def _benchmark(self, fixture: Any, benchmarked: Benchmarked) -> Any:
         __tracebackhide__ = True
         longest_stream_s = min(self._timeout_s / 2, max(_LONGEST_STREAM_S, self._timeout_s / 10))
+        self._watching.log.write(events.Benchmarked(_file_defining(benchmarked.target)))
         calls = Calls(benchmarked, self._runner, self._heartbeat, longest_stream_s)
         return self._runner.run(self._take_turns(fixture, calls))
 
@@ -199,6 +206,9 @@ class Turns:
     async def _first_calls(self, request: messages.FirstCalls, calls: Calls) -> messages.FirstResults:
         __tracebackhide__ = True
         self._watching.stage("call" if calls.is_called_once else "first_call")
+        tripwires = self._watching.tripwires
+        if tripwires:
+            tripwires.calls = 1
         results = await calls.first(request)
         self._watching.sample_stacks(False)
         self._samples_ns, results.claimed_cores = results.times_ns, host.claimed_cores()
@@ -210,11 +220,25 @@ class Turns:
                 call_ns = await calls.once()
             results.used_other_threads = time.process_time_ns() - time.thread_time_ns() - of_others > call_ns * _BUSY
         self._watching.stage("timing")
-        if self._orders.watches_many_calls and not calls.is_called_once:
+        if tripwires and not calls.is_called_once:
             with self._dropping_output():
-                await _call_as_often_as_a_replay(calls)
-        self._watching.watch(self._orders.logs_functions)
+                await self._call_until_the_edits_show(calls, tripwires)
+        self._watching.note_native_files()
+        self._watching.watch(False)
         return results
+
+    async def _call_until_the_edits_show(self, calls: Calls, tripwires: "Tripwires") -> None:
+        """Some functions run only in every so many calls. Skipping a test must miss none that measuring would meet."""
+        __tracebackhide__ = True
+        began = time.monotonic()
+        tripwires.calls = 2
+        while not (tripwires.has_tripped and not tripwires.may_trip_later):
+            calls_wanted, longest_s = _WHEN_NEAR if tripwires.may_trip_later else _AS_A_REPLAY
+            spent_s = time.monotonic() - began
+            if spent_s > (longest_s if tripwires.calls < calls_wanted else _SHORTEST_WATCH_S):
+                return
+            tripwires.calls += 1
+            await calls.once()
 
     @contextlib.contextmanager
     def _dropping_output(self) -> Iterator[None]:
@@ -247,14 +271,11 @@ class _Memory:
         return peak - self._not_its_own + max(0, host.memory_of_ended_children() - self._of_earlier_children)
 
 
-async def _call_as_often_as_a_replay(calls: Calls) -> None:
-    """Some functions run only in every so many calls. Skipping a test must miss none that measuring it would meet."""
-    __tracebackhide__ = True
-    began = time.monotonic()
-    for count in itertools.count(1):
-        await calls.once()
-        if time.monotonic() - began > (_LONGEST_REPLAY_S if count < _REPLAY_CALLS else _SHORTEST_REPLAY_S):
-            return
+def _file_defining(function: Any) -> str:
+    """Empty for one that is built in."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(sys.modules.get(getattr(function, "__module__", None) or ""), "__file__", None) or "")
 
 
 def _padding() -> list[bytes]:

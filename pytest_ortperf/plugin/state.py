@@ -77,9 +77,9 @@ class PluginState:
         from pytest_ortperf.gate.project import Project, SentProject
 
         sent = getattr(self.config, "workerinput", {}).get("ortperf")
-        began_ns = self.config.stash.get(arguments.BEGAN_NS, None)
+        start = arguments.start_of(self.config)
         project = Project(
-            self.settings, self.machine, from_json(sent, SentProject) if sent else None, began_ns, self._lineup()
+            self.settings, self.machine, from_json(sent, SentProject) if sent else None, start, self._lineup()
         )
         self.config.add_cleanup(project.close)
         return project

@@ -256,8 +256,17 @@ def _not_compared(found: Conclusion, answer: Answer) -> str:
 def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
     if isinstance(obstacle, errors.OldSideStopped) and not found.is_updating:
         return "Run it again. If it needs more time, raise --ort-timeout."
-    if isinstance(obstacle, errors.NotRebuilt) and not found.is_updating:
-        return 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
+    if isinstance(obstacle, errors.NotRebuilt) and not (found.is_updating or found.outcome.accepted):
+        remedy = 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
+        if isinstance(obstacle, errors.NoWayToBuild):
+            remedy += " If the project doesn't make it, record a baseline with --ort-update, and commit that."
+        return remedy
+    if (
+        isinstance(obstacle, errors.NotKeptApart)
+        and obstacle.remedy
+        and not (found.is_updating or found.outcome.accepted)
+    ):
+        return obstacle.remedy + (" Or accept this change with --ort-update." if found.policy.uses_baselines else "")
     if not found.policy.uses_baselines:
         return "Compare with a version that runs here and does the same work."
     if found.is_updating:

@@ -208,6 +208,8 @@ def _about_code(note: Note) -> str | None:
             return (
                 f"Another test rewrote {listed(paths)} in this run, so the old code didn't get the committed version."
             )
+        case notes.WroteOutside(paths):
+            return f"The old version wrote to {listed(paths)}, as today's test does. The two share that."
         case notes.BinaryOutOfDate(binary, source):
             return (
                 f"{binary} is older than {source}, so the new code was compared in a build of its own. Build it again."
@@ -241,6 +243,10 @@ def _about_code(note: Note) -> str | None:
             return (
                 f"{listed(packages)} carries its own onnxruntime, and is timed as a whole. "
                 "The gate can't see inside it, or set its providers, threads and options."
+            )
+        case notes.CodeNotAdded(paths):
+            return (
+                f"git doesn't have {listed(paths)} yet. Commit that with the baseline, so that edits can be replayed."
             )
         case notes.CodeNotInGit():
             return "This project isn't in a git repository, so only this machine's cache keeps the code for a replay."

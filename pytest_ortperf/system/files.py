@@ -16,6 +16,9 @@ from pytest_ortperf.domain.errors import DiskFull, OrtperfError
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+SCRATCH_PREFIX = "ortperf-run-"
+_LOCK = ".lock"
+_IS_LOCKED = ".is-locked"
 _ABANDONED_AFTER_S = 2 * 24 * 3600
 # A disk with less free space than this can't hold what a process writes as it starts.
 _LEAST_FREE_BYTES = 256 << 10
@@ -31,10 +34,26 @@ def cache_folder() -> Path:
     return user_cache_path("ortperf", appauthor=False, opinion=False)
 
 
-def scratch_folder() -> Path:
-    """A new temporary folder. Those that killed runs left behind are removed on the way."""
-    remove_abandoned(Path(tempfile.gettempdir()), "ortperf-run-*")
-    return Path(os.path.realpath(tempfile.mkdtemp(prefix="ortperf-run-")))
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A new private folder, by default a temporary one. Those that killed runs left there are removed first."""
+    from filelock import FileLock
+
+    parent = parent or Path(tempfile.gettempdir())
+    remove_abandoned(parent, f"{SCRATCH_PREFIX}*")
+    for mark in parent.glob(f"{SCRATCH_PREFIX}*/{_IS_LOCKED}"):
+        # A living run holds its lock, and another user's folder can't be entered.
+        with contextlib.suppress(OSError):
+            with FileLock(mark.with_name(_LOCK), blocking=False):
+                mark.unlink()
+            remove(mark.parent)
+    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent)))
+    try:
+        with FileLock(folder / _LOCK, thread_local=False):
+            (folder / _IS_LOCKED).touch()
+            yield folder
+    finally:
+        remove(folder)
 
 
 def remove_abandoned(folder: Path, pattern: str) -> None:
@@ -115,6 +134,15 @@ def clone(source: Path, target: Path) -> None:
             shutil.copystat(source, target)
             return
     shutil.copy2(source, target)
+
+
+def stamp(path: str | Path) -> tuple[int, int] | None:
+    """It changes whenever the file is written. None if there is no such file."""
+    try:
+        facts = os.lstat(path)
+    except OSError:
+        return None
+    return facts.st_size, facts.st_mtime_ns
 
 
 def remove(path: Path) -> None:

@@ -18,6 +18,8 @@ SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
 # A shallow clone is deepened by these many commits in turn. What is wanted is usually in the first few.
 _DEEPENINGS = (2, 8, 64, 512, 4096)
+LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+"""With these, git tells its hooks where the repository is."""
 POINTER_BYTES = 1024
 """Git LFS allows a pointer no more than this."""
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\r?\nsize \d+")
@@ -41,6 +43,17 @@ class Repository:
         self.offline = offline
         self._too_shallow: TooShallow | None = None
 
+    def _inherited_variables(self) -> dict[str, str]:
+        """In a hook, git's variables hold only at the top of the work tree. A `.git` is found from anywhere."""
+        if not self._has_a_git_folder:
+            return dict(os.environ)
+        return {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
+
+    @functools.cached_property
+    def _has_a_git_folder(self) -> bool:
+        marks = (folder / ".git" for folder in (self.root, *self.root.parents))
+        return any(os.path.isfile(mark) or os.path.exists(mark / "HEAD") for mark in marks)
+
     def run(
         self,
         *arguments: str,
@@ -53,7 +66,7 @@ class Repository:
                 ["git", "-c", "core.quotepath=off", "-c", "log.showSignature=false", *arguments],
                 cwd=self.root,
                 env={
-                    **os.environ,
+                    **self._inherited_variables(),
                     "GIT_TERMINAL_PROMPT": "0",
                     "GIT_OPTIONAL_LOCKS": "0",
                     # A partial clone fetches a missing file as soon as any command reads it.
@@ -89,8 +102,7 @@ class Repository:
     @functools.cached_property
     def obstacle(self) -> GitError | None:
         """Why git can't read the repository that is here. None if it can, or if there is no repository."""
-        marks = (folder / ".git" for folder in (self.root, *self.root.parents))
-        if not any(os.path.isfile(mark) or os.path.exists(mark / "HEAD") for mark in marks):
+        if not self._has_a_git_folder:
             return None
         try:
             self.run("rev-parse", "--git-dir")

@@ -251,21 +251,3 @@ def interrupted_by_termination() -> Iterator[None]:
             if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
                 restoring.callback(signal.signal, number, signal.signal(number, interrupt_this_process))
         yield
-
-
-def read_only(folder: str, writable: Sequence[str]) -> list[str]:
-    """The start of a command whose processes can't change a folder, apart from the `writable` ones inside it.
-
-    Empty where the system won't give a process mounts of its own, as in Docker, on macOS and on Windows.
-    """
-    script = (
-        'top=$1; shift; while [ "$1" != -- ]; do mount --rbind "$1" "$1" || exit; shift; done; shift; '
-        'mount --rbind "$top" "$top" && mount -o remount,bind,ro "$top" && exec "$@"'
-    )
-    # Root needs no user namespace, and in one it would lose its rights over other users' files.
-    for as_whom in ([], ["--map-current-user", "--keep-caps"]) if sys.platform == "linux" else ():
-        command = ["unshare", "--mount", *as_whom, "/bin/sh", "-c", script, "sh", folder, *writable, "--"]
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            subprocess.run([*command, "true"], capture_output=True, timeout=10, check=True)
-            return command
-    return []

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 # From <sys/inotify.h>.
-_OPENED, _WRITTEN, _CREATED, _OVERFLOW, _IS_FOLDER = 0x20, 0x8, 0x100, 0x4000, 0x40000000
+_READ = 0x1
+_OPENED = 0x20
+_OVERFLOW = 0x4000
+_IS_FOLDER = 0x40000000
 _EVENT = struct.Struct("iIII")
 _POLL_S = 0.25
 
 
 class Opened(NamedTuple):
-    files: set[Path]
-    to_write: set[Path]
-    created: set[Path]
-    """Files and folders."""
+    files: set[str]
+    read: set[str]
+    """Those of them whose content was read. A file that is only mapped into memory isn't among these."""
 
 
 class Reads:
@@ -43,7 +45,7 @@ class Reads:
         if self._descriptor >= 0:
             self.is_complete = True
             for folder in filter(os.path.isdir, self._folders):
-                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _WRITTEN | _CREATED)
+                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _READ)
                 self._watches[watch] = folder
                 self.is_complete &= watch >= 0
             self._reader.start()
@@ -62,11 +64,8 @@ class Reads:
             while self._descriptor >= 0 and self._read():
                 continue
             events, self._events = self._events, {}
-        return Opened(
-            files={path for path, kinds in events.items() if not kinds & _IS_FOLDER},
-            to_write={path for path, kinds in events.items() if kinds & _WRITTEN},
-            created={path for path, kinds in events.items() if kinds & _CREATED},
-        )
+        files = {str(path): kinds for path, kinds in events.items() if not kinds & _IS_FOLDER}
+        return Opened(set(files), {path for path, kinds in files.items() if kinds & _READ})
 
     def _read_until_ended(self) -> None:
         """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""

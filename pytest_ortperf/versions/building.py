@@ -7,44 +7,67 @@ import os
 import posixpath
 import subprocess
 import sysconfig
+import tempfile
 import venv
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import NotRebuilt, RuntimeNotFound
 from pytest_ortperf.domain.text import last_lines
-from pytest_ortperf.environments.builds import inherited_variables
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.environments.virtualenvs import Interpreter
+from pytest_ortperf.environments.virtualenvs import Confinement, Interpreter
 from pytest_ortperf.system import files, host
 from pytest_ortperf.versions.cache import Cache
+from pytest_ortperf.versions.checkout import Checkout
+from pytest_ortperf.versions.history import History
+from pytest_ortperf.versions.work_tree import Files, WorkTree
+from pytest_ortperf.worker.watch import landlock
+from pytest_ortperf.worker.watch.events import GuardSettings, plain_settings, watching_variables
+from pytest_ortperf.worker.watch.paths import Trees
 
-_SOURCE_SUFFIXES = (
+_COMPILED_SUFFIXES = (
     *(".c", ".h", ".cc", ".cpp", ".cxx", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cu", ".cuh", ".m", ".mm", ".s"),
     *(".asm", ".pyx", ".pxd", ".pxi", ".rs", ".go", ".zig", ".nim", ".f", ".f90", ".i", ".cmake", ".mk"),
 )
-_BUILD_FILES = ("setup.py", "makefile", "cmakelists.txt", "meson.build", "cargo.toml", "cargo.lock", "go.mod")
+# A build may write here, besides its own folders. One that needs another place fails, and says so.
+_CACHES_OF_TOOLS = (
+    *(".cargo", ".rustup", "go", ".npm", ".m2", ".gradle", ".conan2", ".ccache"),
+    *(f".cache/{tool}" for tool in ("uv", "pip", "go-build", "ccache", "sccache", "huggingface", "torch")),
+)
+_VARIABLES_OF_CACHES = (
+    *("UV_CACHE_DIR", "PIP_CACHE_DIR", "CARGO_HOME", "RUSTUP_HOME", "GOCACHE", "GOMODCACHE", "CCACHE_DIR"),
+    *("SCCACHE_DIR", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME"),
+)
 # How ELF, Mach-O (thin and universal) and PE files start.
 _BINARY_STARTS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"MZ\x90\x00", b"MZx\x00")
 # What compilers leave on the way to a binary. For Rust, it can be gigabytes.
 _INTERMEDIATE_SUFFIXES = (".o", ".obj", ".rlib", ".rmeta", ".d", ".pyc")
 _INTERMEDIATE_FOLDERS = {"incremental", ".fingerprint"}
 _FINISHED = "finished"
+_LAYOUT = 2
+"""Of an entry in the cache. Those of another layout are never found."""
 _TIMEOUT_S = 3600
 
 Built = dict[str, Path]
 """Each file that a build made, by its name in the project or in the wheel."""
 
 
+class Source(NamedTuple):
+    """A version to build."""
+
+    commit: str | None
+    files: Files
+    identity: object
+    """It tells this version from others, in the cache."""
+    moves: Mapping[str, str] = {}
+    """The installed copies of the project, each with the version's own."""
+
+
 def is_compiled(name: str) -> bool:
-    return name.lower().endswith(_SOURCE_SUFFIXES)
-
-
-def is_a_source(name: str) -> bool:
-    """Whether a binary may be built from it."""
-    return is_compiled(name) or posixpath.basename(name).lower() in _BUILD_FILES
+    return name.lower().endswith(_COMPILED_SUFFIXES)
 
 
 def is_a_binary(path: Path) -> bool:
@@ -64,44 +87,96 @@ def module_in(name: str) -> str | None:
 class Builder:
     """Each build is made once, and kept in the cache."""
 
-    def __init__(self, machine: Machine, cache: Cache) -> None:
-        self._machine, self._cache = machine, cache
+    def __init__(self, machine: Machine, cache: Cache, work_tree: WorkTree, history: History) -> None:
+        self._machine = machine
+        self._cache = cache
+        self._work_tree = work_tree
+        self._history = history
         self._failures: dict[str, NotRebuilt] = {}
 
-    def by_command(
-        self, command: str, sources: object, python: Interpreter, check_out: Callable[[Path], Path], guard: list[str]
-    ) -> Built:
-        """`check_out` writes the version's files at a path, and returns the project's root there.
-
-        `sources` tells them from other versions'. `guard` starts a command that can't change the work tree.
-        """
+    def by_command(self, command: str, source: Source, python: Interpreter) -> Built:
+        """What it makes in the project."""
 
         def build(tree: Path) -> None:
-            root = check_out(tree)
-            before = {path: path.lstat().st_mtime_ns for path in tree.rglob("*") if not path.is_dir()}
-            self._run(command, root, python, guard)
-            for path in [path for path in tree.rglob("*") if not path.is_dir()]:
-                is_left_over = path.name.endswith(_INTERMEDIATE_SUFFIXES) or _INTERMEDIATE_FOLDERS & {
-                    *path.relative_to(tree).parts
-                }
-                if is_left_over or before.get(path) == path.lstat().st_mtime_ns:
+            with self._fresh_clone(source, tree, is_watched=True) as (top, confinement):
+                before = {path: files.stamp(path) for path in _files_in(top)}
+                self._run(command, top / self._work_tree.root.relative_to(self._work_tree.top), python, confinement)
+            files.remove(top / ".git")
+            for path in _files_in(top):
+                is_intermediate = path.name.endswith(_INTERMEDIATE_SUFFIXES) or _INTERMEDIATE_FOLDERS & {*path.parts}
+                if is_intermediate or before.get(path) == files.stamp(path):
                     path.unlink()
 
-        return self._cached([command, sources], python, build)
+        built = self._cached([command, source.identity], python, build)
+        return {name.partition("/")[2]: path for name, path in built.items()}
 
-    def _run(self, command: str, root: Path, python: Interpreter, guard: list[str]) -> None:
-        # A command such as `pip install -e .` or `maturin develop` must not change the user's environment.
-        if not (private := self._machine.scratch / "environment-of-builds").exists():
-            venv.create(private, symlinks=os.name != "nt")
-        variables = {name: value for name, value in inherited_variables().items() if name != "CONDA_PREFIX"}
-        variables |= dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), str(private))
-        variables |= {"PIP_TARGET": str(private / "pip"), "PWD": str(root)}
-        variables["PATH"] = os.pathsep.join([os.path.dirname(python.path), os.environ.get("PATH", "")])
+    def by_backend(self, folder: str, source: Source, python: Interpreter) -> Built:
+        """The files of the wheel that is built from that folder of the project."""
+
+        def build(tree: Path) -> None:
+            work = tree.with_name("work")
+            try:
+                with self._fresh_clone(source, work, is_watched=False) as (top, confinement):
+                    self._machine.builds.environments.build_wheel(top / folder, top / ".wheel", python, confinement)
+                for wheel in top.glob(".wheel/*.whl"):
+                    with zipfile.ZipFile(wheel) as archive:
+                        archive.extractall(tree)
+            except RuntimeNotFound as error:
+                raise NotRebuilt(f"the project's build backend fails ({error})") from None
+            finally:
+                files.remove(work)
+            for path in filter(is_a_binary, _files_in(tree)):
+                path.chmod(0o755)
+
+        return self._cached(["backend", folder, source.identity], python, build)
+
+    @contextlib.contextmanager
+    def _fresh_clone(self, source: Source, folder: Path, is_watched: bool) -> Iterator[tuple[Path, Confinement]]:
+        """Its top, and how to run a command there."""
+        with tempfile.TemporaryDirectory(dir=self._machine.scratch) as short:
+            checkout = Checkout(self._work_tree, self._history, source.commit, source.files, folder, Path(short))
+            checkout.fill(is_a_fresh_clone=True)
+            trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, source.moves)
+            given = self._work_tree.start.variables
+            # A command such as `pip install -e .` or `maturin develop` must not change the user's environment.
+            environment = Path(short, "environment")
+            venv.create(environment, symlinks=os.name != "nt")
+            variables = checkout.variables(
+                {name: value for name, value in given.items() if name != "CONDA_PREFIX"}, trees
+            )
+            variables |= dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), str(environment))
+            variables["PIP_TARGET"] = str(environment / "pip")
+            caches = [os.path.expanduser(f"~/{cache}") for cache in _CACHES_OF_TOOLS]
+            caches += [given[name] for name in _VARIABLES_OF_CACHES if name in given]
+            if is_watched:
+                variables |= self._watching(checkout, trees, Path(short), caches, variables.get("PYTHONPATH"))
+            yield checkout.top, Confinement(landlock.command_prefix([str(checkout.top), short, *caches]), variables)
+
+    def _watching(
+        self, checkout: Checkout, trees: Trees, folder: Path, caches: list[str], python_path: str | None
+    ) -> dict[str, str]:
+        """With these variables, a script imports the version's own code, however the project is installed."""
+        settings = plain_settings(os.devnull, trees.today)
+        settings |= {"tree": trees.tree, "not_project": list(trees.not_project), "moves": trees.moves}
+        settings["guard"] = GuardSettings(
+            began_ns=self._work_tree.start.began_ns,
+            private=checkout.private_folders,
+            writable=[str(folder), *map(os.path.realpath, caches)],
+            shared_files=[],
+            shared_folders=[],
+            uses_landlock=False,
+        )
+        (folder / "watch.json").write_text(json.dumps(settings))
+        return watching_variables(str(folder / "watch.json"), python_path)
+
+    def _run(self, command: str, root: Path, python: Interpreter, confinement: Confinement) -> None:
+        prefix, variables = confinement
+        search_path = os.pathsep.join([os.path.dirname(python.path), variables.get("PATH", "")])
         with subprocess.Popen(
-            [*guard, "/bin/sh", "-c", command] if guard else command,
-            shell=not guard,
+            [*prefix, "/bin/sh", "-c", command] if prefix else command,
+            shell=not prefix,
             cwd=root,
-            env=variables,
+            env=variables | {"PATH": search_path, "PWD": str(root)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -117,29 +192,11 @@ class Builder:
             ending = " ".join(last_lines(output, 4, 300).splitlines())
             raise NotRebuilt(f"`{command}` {host.describe_exit(process.returncode)} in the old checkout ({ending})")
 
-    def by_backend(self, sources: object, python: Interpreter, check_out: Callable[[Path], Path]) -> Built:
-        """The binaries of a wheel. `check_out` writes the version's files at a path, and gives the folder to build."""
-
-        def build(tree: Path) -> None:
-            try:
-                self._machine.builds.environments.build_wheel(check_out(work := tree.with_name("work")), work, python)
-                for wheel in work.glob("*.whl"):
-                    with zipfile.ZipFile(wheel) as archive:
-                        archive.extractall(tree)
-            except RuntimeNotFound as error:
-                raise NotRebuilt(f"the project's build backend fails ({error})") from None
-            finally:
-                files.remove(tree.with_name("work"))
-            for path in _files_in(tree):
-                path.chmod(0o755) if is_a_binary(path) else path.unlink()
-
-        return self._cached(["backend", sources], python, build)
-
     def _cached(self, identity: list[object], python: Interpreter, build: Callable[[Path], None]) -> Built:
         """It is built where it stays, since a binary may hold the path of a library that it links to."""
         flags = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "RUSTFLAGS")]
         # A build may be tuned to the processor that made it, and a CI service may restore the cache on another.
-        parts = [identity, python.tag, sysconfig.get_platform(), flags, sorted(host.processor()[1])]
+        parts = [_LAYOUT, identity, python.tag, sysconfig.get_platform(), flags, sorted(host.processor()[1])]
         key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
         if key in self._failures:
             raise self._failures[key]

@@ -1,347 +1,213 @@
-"""A private folder that holds a version of the project, as ordinary files.
+"""A private copy of one version of the project, with a home folder and a temporary folder of its own.
 
-It is a copy of the work tree, with the version's own files in place of those that differ. A work tree may be huge,
-so only a part is copied:
-
-- every file that today's test opened, and every folder that it listed;
-- other folders, the nearest to the top first, until `_MOST_EXTRAS` entries are there. Of a large file in these, only a
-  placeholder of the same size is made.
-
-A placeholder, or a folder that lacks entries, is given a time of last access in 1970. Reading it moves that time,
-whatever program reads. `complete` looks for that, so a run that met something left out never counts.
+Each of the three starts as links to what the real one held when pytest started. The version's own files are then put
+in, with copies of the other tracked files and of what the test opens. Landlock keeps every process from writing
+through a link, and Python gets a copy as it is about to write. Where there is no Landlock there are no links: every
+tracked file is copied, and the home folder stays the real one.
 """
 
-import collections
 import contextlib
-import itertools
 import os
-import posixpath
-import weakref
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import CodeNotFound
 from pytest_ortperf.system import files
-from pytest_ortperf.system.git import GitError
+from pytest_ortperf.system.git import LOCATING_VARIABLES, GitError
 from pytest_ortperf.versions.history import History, pointer_in
-from pytest_ortperf.versions.version import Files
-from pytest_ortperf.versions.work_tree import Status, WorkTree, folders_above, is_an_environment
+from pytest_ortperf.versions.work_tree import Files, WorkTree
+from pytest_ortperf.worker.watch import landlock
+from pytest_ortperf.worker.watch.links import Links
+from pytest_ortperf.worker.watch.originals import place_among
+from pytest_ortperf.worker.watch.paths import Trees, name_below
 
-# So many entries take about a tenth of a second to make.
-_MOST_EXTRAS = 1500
-# A smaller file is copied as quickly as its placeholder is made.
-_LEAST_LEFT_OUT_BYTES = 64 << 10
-# After this many rounds of adding what was missed, everything is copied.
-_MOST_ROUNDS = 4
-# A day after 1970 began, since some systems take a time of zero for "leave it as it is".
-_NEVER_READ_NS = 86_400 * 10**9
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Contents:
-    """What a checkout is to hold."""
-
-    files: Files
-    status: Status
-    local: Files = field(default_factory=dict)
-    """Like `files`, for what git doesn't decide. None keeps today's file out, and the version may make its own."""
-    opened: Collection[str] = frozenset()
-    seen: Collection[str] = frozenset()
-    """Files and folders that must be there, though they weren't opened."""
-    listed: Collection[str] = frozenset()
-    rewritten: Collection[str] = frozenset()
-    """Tracked files that other tests have rewritten in this run."""
-    starts_afresh: bool = False
-    """Whether to remove what this version's tests made for earlier cases."""
-    explores: bool = True
-    """Whether a failure may come from what was left out unasked. False where files are withheld to see it fail."""
-    lists_all: bool = False
-    opens_all: bool = False
-    rounds: int = 0
-    """How often it has been completed."""
-
-
-class _Kind(Enum):
-    COPY = auto()
-    PLACEHOLDER = auto()
-    LINK = auto()
-    FOLDER = auto()
-    PART_OF_A_FOLDER = auto()
-
-
-class _Entry(NamedTuple):
-    kind: _Kind
-    source: str = ""
-    """The file to copy, or where a link leads."""
-    stamp: tuple[int, ...] | None = None
-
-
-def _stamp(path: str | Path) -> tuple[int, ...] | None:
-    try:
-        facts = os.lstat(path)
-    except OSError:
-        return None
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino
+# Tracked files that the test doesn't open are copied up to these amounts, which take about a quarter of a second.
+# A program can write to a copy, and not to a link.
+_MOST_SPARE_FILES = 1500
+_MOST_SPARE_BYTES = 50 << 20
 
 
 class Checkout:
-    """The cases of a run use it one after another, so what they share is copied once."""
+    """It is filled when it is first needed. The tests of a run use it one after another, as they use the work tree."""
 
-    def __init__(self, work_tree: WorkTree, history: History, top: Path) -> None:
-        self._work_tree, self._history, self.top = work_tree, history, top
-        top.mkdir(parents=True, exist_ok=True)
-        self._shows_reads = _shows_reads(top / "probe")
-        self._asked: Contents | None = None
-        self._held = Contents(files={}, status=Status())
-        """What was asked for, and what has been added to that."""
-        self._completed: weakref.WeakKeyDictionary[Contents, Contents] = weakref.WeakKeyDictionary()
-        self._placed: dict[str, tuple[_Entry, tuple[int, ...] | None]] = {}
-        """Each entry, and the stamp that it had when it was made."""
+    def __init__(
+        self, work_tree: WorkTree, history: History, commit: str | None, own_files: Files, folder: Path, short: Path
+    ) -> None:
+        """`folder` is on the work tree's file system. `short` is in the temporary folder, where sockets' paths fit."""
+        self._work_tree = work_tree
+        self._history = history
+        self._commit = commit
+        self._own_files = own_files
+        self.has_links = landlock.is_available()
+        self.top = folder / (work_tree.top.name or "top")  # code may look at that name
+        self.temporary = short / "t"
+        self.home = short / "h" if self.has_links else None
+        self.elsewhere = short / "e"
+        """Has this version's own copies of files that lie in none of the other three."""
+        self.trees = Trees(str(work_tree.top), str(self.top), work_tree.trees.not_project)
+        self._reals = {self.top: work_tree.top, self.temporary: Path(os.path.realpath(tempfile.gettempdir()))}
+        if self.home:
+            self._reals[self.home] = Path(os.path.realpath(os.path.expanduser("~")))
+        self._links: Links | None = None
+        self._placed: dict[Path, object] = {}
+        self.unfetched: dict[str, str] = {}
+        """The files that Git LFS couldn't give, each with the cause."""
 
-    def hold(self, contents: Contents) -> None:
-        """Undo what earlier cases did to its files, and bring in what this one needs. Raises CodeNotFound."""
-        if contents is not self._asked:
-            self._asked = None
-            is_the_same_version = contents.files == self._held.files and not contents.starts_afresh
-            self._fill(self._completed.get(contents, contents), keeps_what_was_made=is_the_same_version)
-            self._asked = contents
+    @property
+    def private_folders(self) -> list[str]:
+        return [str(folder) for folder in (*self._reals, self.elsewhere)]
 
-    def complete(self, not_found: Collection[str], has_failed: bool) -> bool:
-        """Add what a process needed and didn't get. Returns whether there was any such thing.
+    def variables(self, given: dict[str, str], trees: Trees) -> dict[str, str]:
+        """For a process that runs here."""
+        own = {name: trees.moved_in(value) for name, value in given.items() if name not in LOCATING_VARIABLES}
+        own |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.temporary))
+        return own | ({"HOME": str(self.home)} if self.home else {})
 
-        `not_found` are the names that Python looked for in vain. Native code doesn't tell, so after a failure every
-        folder is made whole.
+    def place_of(self, real: str) -> Path:
+        """Where this version has its own form of any absolute path."""
+        if names := self.trees.names_in_today(real):
+            return self.top / min(names)
+        nearest_first = sorted(self._reals.items(), key=lambda pair: -len(pair[1].parts))
+        for own, folder in nearest_first:
+            if own != self.top and (name := name_below(real, str(folder))):
+                return own / name
+        return Path(place_among(str(self.elsewhere), real))
+
+    def fill(self, is_a_fresh_clone: bool = False) -> None:
+        """A fresh clone has a copy of every tracked file, and nothing else of the work tree. Raises CodeNotFound."""
+        if self._links:
+            return
+        self._links = Links(self.trees, self.private_folders, self._work_tree.start.began_ns)
+        try:
+            for folder in self.private_folders:
+                os.makedirs(folder)
+            for own, real in self._reals.items() if self.has_links else ():
+                if not (is_a_fresh_clone and own == self.top):
+                    self._links.fill(str(own), str(real))
+            if self.home:
+                self._links.own_folder(str(self.home / ".cache"))  # where programs of any language make folders
+            self._copy_tracked_files(every_one=is_a_fresh_clone or not self.has_links)
+            self._put_own_files()
+            if self._work_tree.is_in_git and self._commit:
+                self._history.share_with(self.top, self._commit)
+        except BaseException as error:
+            self.empty()
+            if isinstance(error, GitError):
+                raise CodeNotFound(f"the old version can't be checked out: {error}") from None
+            raise
+
+    def empty(self) -> None:
+        for folder in self.private_folders:
+            files.remove(Path(folder))
+        self._links = None
+        self._placed.clear()
+
+    def _copy_tracked_files(self, every_one: bool) -> None:
+        names = [name for name in self._work_tree.tracked if name not in self._own_files]
+        for name in names if every_one else self._spare(names):
+            self.put(self.top / name, self._work_tree.top / name)
+
+    def _spare(self, names: list[str]) -> Iterable[str]:
+        """Python comes first, and then what is nearest to the top."""
+        bytes_left = _MOST_SPARE_BYTES
+        for name in sorted(names, key=lambda name: (not name.endswith(".py"), name.count("/")))[:_MOST_SPARE_FILES]:
+            with contextlib.suppress(OSError):  # a sparse checkout lacks it
+                size = os.lstat(self._work_tree.top / name).st_size
+                if size <= bytes_left:
+                    bytes_left -= size
+                    yield name
+
+    def _put_own_files(self) -> None:
+        # What is to go comes first, since a folder may have become a file.
+        for name in [name for name, source in self._own_files.items() if source is None]:
+            self._remove_with_empty_folders(self.top / name)
+        for name, source in self._own_files.items():
+            if source is None:
+                continue
+            try:
+                if pointer_in(source) and not source.is_relative_to(self._work_tree.top):
+                    self._history.fetch_from_lfs(name, source)
+            except GitError as error:
+                self.unfetched[name] = str(error)
+            self.put(self.top / name, source)
+
+    def _remove_with_empty_folders(self, path: Path) -> None:
+        self.put(path, None)
+        with contextlib.suppress(OSError):  # the folder has other entries
+            for folder in path.relative_to(self.top).parents[:-1]:
+                os.rmdir(self.top / folder)
+
+    def put(self, path: Path, source: Path | None) -> None:
+        """Give it a copy of a file, or an empty folder for a folder. With None, it is to have nothing there.
+
+        That is done once for each source. What the version's own tests then do to the file stays.
         """
-        held, partial = self._held, self._names_of(_Kind.PART_OF_A_FOLDER)
-        read = {name for name in self._names_of(_Kind.PLACEHOLDER) if self._was_used(name)}
-        listed = {name for name in partial if self._was_used(name)}
-        lacking = {name for name in not_found if not partial.isdisjoint(folders_above(name)) and self._could_have(name)}
-        if not (read or listed or lacking or (has_failed and partial and held.explores)):
-            return False
-        # Code that reads one file of a kind in a folder is likely to read the others.
-        kinds = set(map(kind_of, read))
-        alike = {name for name in self._names_of(_Kind.PLACEHOLDER) if kind_of(name) in kinds}
-        is_last = held.rounds >= _MOST_ROUNDS
-        assert self._asked is not None
-        more = self._completed[self._asked] = replace(
-            held,
-            rounds=held.rounds + 1,
-            opened={*held.opened, *alike},
-            seen={*held.seen, *lacking},
-            listed={*held.listed, *listed, *map(posixpath.dirname, lacking)},
-            lists_all=held.lists_all or is_last or not (read or listed or lacking),
-            opens_all=is_last,
-        )
-        self._fill(more, keeps_what_was_made=False)
-        return True
-
-    def _names_of(self, kind: _Kind) -> set[str]:
-        return {name for name, (entry, _) in self._placed.items() if entry.kind is kind}
-
-    def _was_used(self, name: str) -> bool:
-        entry, stamp = self._placed[name]
-        if entry.kind is _Kind.PLACEHOLDER and _stamp(self.top / name) != stamp:
-            return True
-        with contextlib.suppress(OSError):
-            return self._shows_reads and os.stat(self.top / name).st_atime_ns > _NEVER_READ_NS
-        return False
-
-    def _could_have(self, name: str) -> bool:
-        chosen = {**self._held.files, **self._held.local}
-        if name in self._placed or name in self._held.seen or {"__pycache__", ".git"}.intersection(name.split("/")):
-            return False
-        if any(chosen.get(one, "") is None for one in (name, *folders_above(name))):
-            return False
-        return os.path.lexists(self._work_tree.top / name) or any(f"{one}/".startswith(f"{name}/") for one in chosen)
-
-    def _fill(self, contents: Contents, keeps_what_was_made: bool) -> None:
-        plan = _Plan(self._work_tree, contents, self._shows_reads).entries
-        if not keeps_what_was_made:
-            self._remove_strangers("")
-        self._held = contents
-        # The deepest first, so that a folder is empty by its turn.
-        for name in sorted(self._placed.keys() - plan.keys(), reverse=True):
-            with contextlib.suppress(OSError):
-                (os.rmdir if not self._placed.pop(name)[0].source else os.unlink)(self.top / name)
-        for name, entry in sorted(plan.items()):
-            path, (earlier, stamp) = self.top / name, self._placed.get(name, (None, None))
-            if not entry.source:
-                if path.is_symlink() or not path.is_dir():
-                    files.remove(path)
-                    path.mkdir()
-                self._placed[name] = entry, None
-            elif (now := _stamp(path)) != stamp and now and keeps_what_was_made and self._tests_wrote_todays(name):
-                self._placed.pop(name, None)  # each version keeps what its own tests wrote
-            elif now is None or now != stamp or earlier not in (entry, entry._replace(kind=_Kind.COPY)):
-                self._make(name, entry)
-        for name in self._names_of(_Kind.PART_OF_A_FOLDER):
-            os.utime(self.top / name, ns=(_NEVER_READ_NS, os.stat(self.top / name).st_mtime_ns))
-
-    def _tests_wrote_todays(self, name: str) -> bool:
-        held = self._held
-        return name in held.rewritten or (held.status.is_outside_git(name) and self._work_tree.was_written(name))
-
-    def _remove_strangers(self, folder: str) -> None:
-        """Whatever a version's tests have made."""
-        for one in os.listdir(self.top / folder):
-            name = posixpath.join(folder, one)
-            if name not in self._placed:
-                files.remove(self.top / name)
-            elif (self.top / name).is_dir() and not (self.top / name).is_symlink():
-                self._remove_strangers(name)
-
-    def _make(self, name: str, entry: _Entry) -> None:
-        path, source = self.top / name, Path(entry.source)
+        assert self._links is not None
+        stamp = (source, source and files.stamp(source))
+        if self._placed.get(path) == stamp:
+            return
+        self._placed[path] = stamp
+        self._links.own_folder(str(path.parent))
         if os.path.lexists(path):
             files.remove(path)
             # Python takes a compiled file for current if its source has the same size and second.
-            files.remove(path.with_name("__pycache__"))
-        try:
-            if entry.kind is _Kind.LINK:
-                path.symlink_to(source, target_is_directory=os.path.isdir(self._work_tree.top / name))
-            elif entry.kind is _Kind.PLACEHOLDER:
-                facts = source.stat()
-                with path.open("wb") as file:
-                    file.truncate(facts.st_size)
-                path.chmod(facts.st_mode)
-                os.utime(path, ns=(_NEVER_READ_NS, facts.st_mtime_ns))
-            else:
-                if name in self._held.files and pointer_in(source):
-                    self._history.fetch_from_lfs(name, source)
+            if path.suffix == ".py":
+                files.remove(path.with_name("__pycache__"))
+        if source is None or not os.path.lexists(source):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_symlink() and path.is_relative_to(self.top):
+            self._put_link(path, os.readlink(source))
+        elif source.is_dir():
+            path.mkdir()
+        else:
+            with contextlib.suppress(PermissionError, FileNotFoundError):  # today's test can't read it either
                 files.clone(source, path)
-        except (FileNotFoundError, PermissionError):  # today's test can't read it either
+
+    def _put_link(self, path: Path, written: str) -> None:
+        """One that leads into the project leads into the checkout."""
+        todays = self._work_tree.top / path.relative_to(self.top)
+        target = os.path.normpath(todays.parent / written)
+        moved = self.trees.moved_as_written(target)
+        if moved != target:
+            path.symlink_to(os.path.relpath(moved, path.parent), os.path.isdir(target))
+        elif self.has_links:
+            path.symlink_to(target)
+        elif os.path.isfile(target):
+            files.clone(Path(target), path)
+
+    def link(self, real: str, target: str | None = None) -> None:
+        """Show it today's folder even if that is new, or another file or folder in its place."""
+        assert self._links is not None
+        path = self.place_of(real)
+        self._links.own_folder(str(path.parent))
+        if target and self._placed.get(path) != target:
+            self._placed[path] = target
             files.remove(path)
-        except GitError as error:
-            raise CodeNotFound(str(error)) from None
-        self._placed[name] = entry, _stamp(path)
+        if (target or self.has_links) and not os.path.lexists(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(target or real, os.path.isdir(target or real))
 
+    def put_copy(self, real: str, is_always_todays: bool = False) -> None:
+        """Of a file of today's, unless this version has one of its own, or is to have none."""
+        assert self._links is not None
+        path = self.place_of(real)
+        if is_always_todays:
+            self.put(path, Path(os.path.realpath(real)))
+        if path in self._placed and not path.is_symlink():
+            return
+        if self.has_links:
+            self._links.own_file(str(path))
+        elif os.path.isdir(real):
+            path.mkdir(parents=True, exist_ok=True)
+        elif not os.path.lexists(path):
+            self.put(path, Path(os.path.realpath(real)))
 
-def kind_of(name: str) -> tuple[str, str]:
-    """A file's folder and its suffix."""
-    return posixpath.dirname(name), posixpath.splitext(name)[1]
-
-
-def _shows_reads(probe: Path) -> bool:
-    """False on a disk that is mounted with `noatime`, for one."""
-    probe.write_bytes(b".")
-    os.utime(probe, ns=(_NEVER_READ_NS, probe.stat().st_mtime_ns))
-    probe.read_bytes()
-    read_at = probe.stat().st_atime_ns
-    probe.unlink()
-    return read_at > _NEVER_READ_NS
-
-
-class _Plan:
-    """The entries that a checkout gets. It goes through the work tree's folders, the ignored ones last."""
-
-    def __init__(self, work_tree: WorkTree, contents: Contents, shows_reads: bool) -> None:
-        self._work_tree, self._contents, self._shows_reads = work_tree, contents, shows_reads
-        self._chosen = {**contents.files, **contents.local}
-        self._old_names = _by_folder(name for name, path in self._chosen.items() if path)
-        self._needed = _by_folder([*contents.opened, *contents.seen, *contents.listed])
-        # Python lists the folders that it imports from, and pytest those above the test.
-        modules = (name for name in contents.opened if name.endswith(".py"))
-        self._listed = {"", *contents.listed, *itertools.chain.from_iterable(map(folders_above, modules))}
-        self._extras_left = _MOST_EXTRAS
-        self._sources = {"": str(work_tree.top)}
-        """For each folder, the real one whose entries it gets."""
-        self.entries: dict[str, _Entry] = {}
-        waiting: list[collections.deque[str]] = [collections.deque([""]), collections.deque()]
-        while queue := next(filter(None, waiting), None):
-            for name in self._visit(queue.popleft()):
-                waiting[contents.status.ignores(name)].append(name)
-
-    def _visit(self, folder: str) -> Iterator[str]:
-        """Add a folder's files. Yields the folders in it."""
-        is_wanted = folder in self._listed or self._contents.lists_all
-        if not (is_wanted or self._shows_reads):  # nothing would tell that a part of it had been listed
-            is_wanted = not self._contents.status.ignores(folder)
-        todays = self._listing(folder, None if is_wanted else self._extras_left * self._shows_reads + 1)
-        names = {*todays, *self._old_names.get(folder, ())}
-        if not (is_wanted or len(names) <= self._extras_left * self._shows_reads):
-            names = self._needed.get(folder, set())
-            self._add(folder, _Entry(_Kind.PART_OF_A_FOLDER))
-        elif not names:
-            self._add(folder, _Entry(_Kind.FOLDER))
-        elif not is_wanted:
-            self._extras_left -= len(names)
-        for name in sorted(names):
-            if (entry := self._entry(name)) and entry.source:
-                self._add(name, entry)
-            elif entry:
-                yield name
-
-    def _listing(self, folder: str, most: int | None) -> list[str]:
-        with contextlib.suppress(OSError), os.scandir(self._sources[folder]) as entries:
-            return [posixpath.join(folder, one.name) for one in itertools.islice(entries, most)]
-        return []
-
-    def _add(self, name: str, entry: _Entry) -> None:
-        """A folder is made only for what is in it, so one that only today's version has doesn't appear."""
-        if name:
-            self.entries[name] = entry
-        for folder in itertools.takewhile(lambda one: one and one not in self.entries, folders_above(name)):
-            self.entries[folder] = _Entry(_Kind.FOLDER)
-
-    def _entry(self, name: str) -> _Entry | None:
-        contents, (folder, last) = self._contents, posixpath.split(name)
-        source = todays = os.path.join(self._sources[folder], last)
-        if name in self._old_names and not self._chosen.get(name):
-            # Below a name that is left out, only the version's own files are wanted.
-            return self._folder(name, os.devnull if name in self._chosen else todays)
-        if contents.local.get(name, todays) is None or (
-            name not in self._chosen and self._is_made_by_todays_tests(name)
-        ):
-            # Code that doesn't look whether the folder is there counts on it. Code that looks may take it for a cache.
-            if folder not in contents.seen and folder not in self.entries:
-                self._add(folder, _Entry(_Kind.FOLDER))
-            return None
-        if name in self._chosen:
-            if self._chosen[name] is None:
-                return None
-            source = str(self._chosen[name])
-        # Compiled files are today's code. A file named .git leads to the user's own repository.
-        if last == "__pycache__" or (last == ".git" and name not in contents.listed):
-            return None
-        # A link within the project leads within the checkout. What one leads to outside the project is copied.
-        if os.path.islink(source):
-            source = os.path.normpath(os.path.join(self._sources[folder], os.readlink(source)))
-            if (inside := self._work_tree.trees.name_as_written(source)) is not None:
-                return _Entry(_Kind.LINK, posixpath.relpath(inside or ".", folder or "."))
-        if os.path.isdir(source):
-            return self._folder(name, source)
-        if not os.path.isfile(source):
-            return None
-        is_large = os.path.getsize(source) >= _LEAST_LEFT_OUT_BYTES or (
-            name in self._chosen and pointer_in(Path(source))
-        )
-        is_left_out = is_large and self._shows_reads and not (contents.opens_all or name in contents.opened)
-        return _Entry(_Kind.PLACEHOLDER if is_left_out else _Kind.COPY, source, _stamp(os.path.realpath(source)))
-
-    def _is_made_by_todays_tests(self, name: str) -> bool:
-        """Whether other tests wrote the file in this run, and this one has no use for it."""
-        is_used = name in self._needed.get(folder := posixpath.dirname(name), ()) or folder in self._contents.listed
-        is_new = not is_used and self._contents.status.is_outside_git(name) and self._work_tree.was_written(name)
-        return is_new and os.path.isfile(self._work_tree.top / name)
-
-    def _folder(self, name: str, source: str) -> _Entry | None:
-        real = self._sources[name] = os.path.realpath(source)
-        if is_an_environment(real):  # which both versions use, like one outside the project
-            return _Entry(_Kind.LINK, real)
-        is_a_loop = os.path.isdir(real) and any(self._sources[folder] == real for folder in folders_above(name))
-        is_ours = real in self._work_tree.trees.not_project and name not in self._contents.listed
-        return None if is_a_loop or is_ours else _Entry(_Kind.FOLDER)
-
-
-def _by_folder(names: Iterable[str]) -> dict[str, set[str]]:
-    """For each folder, the entries of it that are among these names or lead to one."""
-    found: dict[str, set[str]] = collections.defaultdict(set)
-    for name in names:
-        for inner, folder in itertools.pairwise([name, *folders_above(name)]):
-            if inner in found[folder]:
-                break
-            found[folder].add(inner)
-    return dict(found)
+    def withhold(self, real: str) -> None:
+        """It gets no link to this file of today's. One that its own tests have made stays."""
+        assert self._links is not None
+        path = self.place_of(real)
+        self._links.own_folder(str(path.parent))
+        if path.is_symlink() and not self._links.top_of(os.path.realpath(path)):
+            path.unlink()

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -178,6 +179,23 @@ class History:
                     remove(folder / name)
                 raise
         return found
+
+    def share_with(self, top: Path, commit: str) -> None:
+        """Make that folder a repository at that commit. It borrows our objects, and has our tags and branches."""
+        ours = self.repository
+        asked = ("--show-object-format", "--git-path", "objects", "--git-path", "shallow")
+        object_format, objects, shallow = ours.lines("rev-parse", *asked)
+        own = top / ".git"
+        (own / "objects" / "info").mkdir(parents=True)
+        (own / "refs").mkdir()
+        (own / "HEAD").write_text(f"{commit}\n")
+        extensions = "" if object_format == "sha1" else f"[extensions]\nobjectformat = {object_format}\n"
+        (own / "config").write_text(f"[core]\nrepositoryformatversion = {1 if extensions else 0}\n{extensions}")
+        (own / "objects" / "info" / "alternates").write_bytes(os.fsencode(ours.root / objects) + b"\n")
+        (own / "packed-refs").write_bytes(ours.run("for-each-ref", "--format=%(objectname) %(refname)"))
+        if (ours.root / shallow).is_file():
+            shutil.copy(ours.root / shallow, own / "shallow")
+        ours.run(*_PLAIN, "read-tree", commit, variables={"GIT_INDEX_FILE": str(own / "index")})
 
     def _write_out(self, commit: str, names: Sequence[str], folder: Path) -> None:
         """As a checkout would: with their modes, their links and the line ends of this system."""

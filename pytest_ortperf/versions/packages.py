@@ -1,8 +1,9 @@
 """The environment of a version: its interpreter, and the packages that it has otherwise than today's."""
 
 import contextlib
+import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +15,6 @@ from packaging.utils import canonicalize_name
 from pytest_ortperf.domain.errors import PackageNotAllowed, PackageNotFound, PythonNotFound, RuntimeNotFound
 from pytest_ortperf.environments.virtualenvs import Environments, Interpreter, packages_folder
 from pytest_ortperf.system import host
-from pytest_ortperf.versions.requirements import Requirements
 
 _RUNTIME = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|silicon))?")
 _DEEPEST_REQUIREMENT = 4
@@ -45,29 +45,6 @@ def installed_version(name: str) -> str | None:
 
 def is_a_runtime(name: str) -> bool:
     return _RUNTIME.fullmatch(name) is not None
-
-
-def as_required(
-    then: Requirements, now: Requirements, used: Mapping[str, str], pythons: Sequence[Interpreter]
-) -> dict[str, str]:
-    """The packages of another version, given those that are `used` today. Raises PackageNotFound.
-
-    With no baseline, a package differs only if the project's requirements say so. `pythons` are its and today's.
-    """
-    sources = then.differing_from(now)
-    was, asked = then.pins(sources, pythons[0]), now.pins(sources, pythons[1])
-    versions = {}
-    for name, version in used.items():
-        gone = set(filter(_is_a_version, was.get(name, ()))) - asked.get(name, set())
-        if gone and version not in gone:
-            versions[name] = max(gone, key=versioning.Version)
-        elif name in was or name not in asked or then.names(name, pythons[0]):
-            versions[name] = then.pinned_elsewhere(now, name, version) or version
-    # Code may have tried to import what is no longer required, and gone another way without it.
-    for name in was.keys() - asked.keys():
-        if not (installed_version(name) or is_a_runtime(name)) and (pinned := set(filter(_is_a_version, was[name]))):
-            versions[name] = max(pinned, key=versioning.Version)
-    return versions
 
 
 def allowed(
@@ -101,7 +78,7 @@ def install(
 
     `in_use` are the packages that a test's process loads. Another interpreter needs its own wheels of some.
     """
-    wanted = {name: f"{name}=={version}" for name, version in versions.items()}
+    wanted = {name: _requirement(name, version) for name, version in versions.items()}
     is_another_python = python != Interpreter.todays()
     if is_another_python:
         if int(python.version.partition(".")[2]) < _OLDEST_PYTHON:
@@ -123,9 +100,16 @@ def install(
     got = {canonicalize_name(one.name): one.version for one in provided}
     return Environment(
         python._replace(path=str(host.interpreter_of(environment))) if is_another_python else python,
-        {name: version for name, version in got.items() if version != installed_version(name)},
+        {name: version for name, version in got.items() if versions.get(name, version) != installed_version(name)},
         packages_folder(environment),
     )
+
+
+def _requirement(name: str, version: str) -> str:
+    """In place of a version, there may be `@` and an address or a wheel's file."""
+    if not version.startswith("@ "):
+        return f"{name}=={version}"
+    return version[2:] if os.path.isfile(version[2:]) else f"{name} {version}"
 
 
 def _compiled(names: Iterable[str]) -> Iterator[str]:

@@ -15,12 +15,10 @@ from pytest_ortperf.domain.records import CodeRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, TooShallow, literal
+from pytest_ortperf.system.start import Start
 from pytest_ortperf.versions.cache import Cache
-from pytest_ortperf.versions.history import FileNotInCommit, History, pointer_in
-from pytest_ortperf.versions.work_tree import WorkTree, digest_of, is_a_secret
-
-Files = Mapping[str, Path | None]
-"""How a version differs from the work tree: each name, with a file that has its bytes. None if it has no such file."""
+from pytest_ortperf.versions.history import FileNotInCommit, History
+from pytest_ortperf.versions.work_tree import Files, WorkTree, digest_of, is_a_secret
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,12 @@ class Versions:
     """All the cases of a run share one. It asks git nothing until an old version is needed."""
 
     def __init__(
-        self, settings: Settings, machine: Machine, base_commit: Callable[[], str | None], began_ns: int
+        self, settings: Settings, machine: Machine, base_commit: Callable[[], str | None], start: Start
     ) -> None:
-        self._settings, self._machine, self.base_commit, self._began_ns = settings, machine, base_commit, began_ns
+        self._settings = settings
+        self._machine = machine
+        self.base_commit = base_commit
+        self._start = start
         self.cache = Cache(settings.cache_limit, lambda: machine.scratch)
         self._in_history: set[str] = set()
         self._at = functools.cache(lambda commit: self.files_of(Version(commit=commit)))
@@ -55,7 +56,7 @@ class Versions:
     @functools.cached_property
     def work_tree(self) -> WorkTree:
         settings = self._settings
-        return WorkTree(settings.root, [settings.baselines, self._machine.scratch], settings.offline, self._began_ns)
+        return WorkTree(settings.root, settings.baselines, self._machine.scratch, settings.offline, self._start)
 
     @functools.cached_property
     def history(self) -> History:
@@ -76,12 +77,6 @@ class Versions:
             return {**self.history.differences(version.commit, self._folder_of(version.commit)), **version.recorded}
         except GitError as error:
             raise CodeNotFound(f"the commit {version.commit[:9]} can't be checked out: {error}") from None
-
-    def digest(self, files: Files, name: str) -> str | None:
-        """Of a file in the version that has these `files`."""
-        if name not in files:
-            return self.work_tree.digest(name)
-        return None if (path := files[name]) is None else (pointer_in(path) or "")[:16] or digest_of(path)
 
     def _folder_of(self, commit: str) -> Path:
         return self._machine.scratch / "commits" / commit
@@ -105,7 +100,7 @@ class Versions:
             try:
                 if digest is None:
                     recorded[name] = self._as_next_committed(name, commit)
-                elif not commit or self.digest(in_commit, name) != digest:
+                elif not commit or work_tree.digest_in(in_commit, name) != digest:
                     recorded[name] = self._file(name, digest)
             except CodeNotFound:
                 # It was edited again before it was committed, as a formatter does, or merged with another's edit.

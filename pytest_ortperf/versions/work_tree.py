@@ -3,26 +3,43 @@
 In this package, a file's name is its path from the top of the repository, with forward slashes.
 """
 
+import codecs
 import functools
 import hashlib
 import os
 import posixpath
+import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest_ortperf
 from pytest_ortperf.system import files
-from pytest_ortperf.system.git import Repository
-from pytest_ortperf.worker.watch.paths import Trees, is_inside
+from pytest_ortperf.system.git import GitError, Repository
+from pytest_ortperf.system.start import Start
+from pytest_ortperf.versions.history import pointer_in
+from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_below
+from pytest_ortperf.worker.watch.times import written_ns
 
 # As git does, a file counts as binary if its start has a zero byte.
 _SNIFFED_BYTES = 8000
 _LARGEST_TEXT = 64 << 20
 _NEVER_SOURCE = ("__pycache__", "node_modules", "site-packages")
+
+
+Files = Mapping[str, Path | None]
+"""How a version differs from the work tree: each name, with a file that has its bytes. None if it has no such file."""
+
+
+def is_text(path: Path) -> bool:
+    if not os.path.isfile(path) or path.stat().st_size > _LARGEST_TEXT:
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+    return b"\0" not in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def digest_of(path: Path) -> str | None:
@@ -33,15 +50,6 @@ def digest_of(path: Path) -> str | None:
         if b"\0" in file.read(_SNIFFED_BYTES) or path.stat().st_size > _LARGEST_TEXT:
             return files.sha256_of(path)[:16]
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-
-
-def was_written_since(path: Path, time_ns: int) -> bool:
-    try:
-        facts = path.stat()
-    except OSError:
-        return False
-    # A file that was moved into place keeps the time of its contents. Windows has no time of the last change.
-    return (facts.st_mtime_ns if os.name == "nt" else facts.st_ctime_ns) >= time_ns
 
 
 def folders_above(name: str) -> Iterator[str]:
@@ -78,9 +86,10 @@ class Status:
 
 
 class WorkTree:
-    def __init__(self, root: Path, others: list[Path], offline: bool, began_ns: int) -> None:
-        """`others` are folders of our own that may lie in it. `began_ns` is when this run began, by the calendar."""
-        self.root, self.began_ns = Path(os.path.realpath(root)), began_ns
+    def __init__(self, root: Path, baselines: Path, scratch: Path, offline: bool, start: Start) -> None:
+        self.root = Path(os.path.realpath(root))
+        self.baselines = Path(os.path.realpath(baselines))
+        self.start = start
         here = Repository(self.root)
         top = here.text("rev-parse", "--show-toplevel")
         # A folder that a repository ignores only happens to lie in it.
@@ -88,12 +97,25 @@ class WorkTree:
         self.top = Path(os.path.realpath(top)) if top and self.is_in_git else self.root
         """The whole repository counts, since a project may import from another folder of it."""
         self.repository = Repository(self.top, offline)
-        ours = [*others, files.cache_folder(), Path(pytest_ortperf.__file__).parent]
-        pythons = [sys.prefix, sysconfig.get_path("stdlib"), site.getuserbase()]
-        folders = [os.path.realpath(folder) for folder in (*map(str, ours), *pythons)]
-        not_project = [folder for folder in folders if not is_inside(str(self.root), folder)]
-        self.trees = Trees(str(self.top), str(self.top), not_project)
+        self.trees = Trees(str(self.top), str(self.top), self._folders_of_no_project(scratch))
         self._digests: dict[tuple[Path, int, int, int], str | None] = {}
+
+    def _folders_of_no_project(self, scratch: Path) -> list[str]:
+        """Ours and Python's. A subproject may be a virtual environment itself, and git then tracks files in it."""
+        ours = [os.path.realpath(folder) for folder in (scratch, files.cache_folder(), pytest_ortperf.__path__[0])]
+        pythons = [sys.prefix, sysconfig.get_path("scripts"), sysconfig.get_path("stdlib"), site.getuserbase()]
+        for folder in map(os.path.realpath, pythons):
+            name = name_below(folder, str(self.top))
+            if not (name and self.is_in_git and self.repository.tracks(name)):
+                ours.append(folder)
+        return [folder for folder in ours if not is_inside(str(self.root), folder)]
+
+    def names_of(self, paths: Iterable[str]) -> set[str]:
+        """Of those absolute paths that lie in the project."""
+        return {name for path in paths for name in self.trees.names_in_today(path)}
+
+    def is_no_part(self, name: str) -> bool:
+        return any(is_inside(str(self.top / name), folder) for folder in self.trees.not_project)
 
     def from_root(self, name: str) -> str:
         """As records and messages name a file: from the project's root."""
@@ -107,7 +129,13 @@ class WorkTree:
 
     def digest(self, name: str | None) -> str | None:
         """None unless it is a file of the project, and no link leads to it."""
-        if name is None or self.trees.in_today(str(path := self.top / name)) != name or not os.path.isfile(path):
+        if name is None or os.path.realpath(self.top / name) != str(self.top / name):
+            return None
+        return self.digest_at(self.top / name)
+
+    def digest_at(self, path: Path) -> str | None:
+        """Of any file, which is read only once."""
+        if not os.path.isfile(path):
             return None
         facts = path.stat()
         key = (path, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
@@ -115,13 +143,28 @@ class WorkTree:
             self._digests[key] = digest_of(path)
         return self._digests[key]
 
-    def is_a_link_within(self, name: str) -> bool:
-        """Whether links lead from it to another file of the project, which is the one that counts."""
-        return self.trees.in_today(str(self.top / name)) not in (name, None)
+    def digest_in(self, version: Files, name: str) -> str | None:
+        """Of a file in the version that has these files."""
+        if name not in version:
+            return self.digest(name)
+        path = version[name]
+        return None if path is None else (pointer_in(path) or "")[:16] or self.digest_at(path)
 
-    def was_written(self, name: str) -> bool:
-        """Since this run began."""
-        return was_written_since(self.top / name, self.began_ns)
+    def was_written(self, path: str | Path) -> bool:
+        """Since pytest started."""
+        return written_ns(path) >= self.start.began_ns
+
+    def naming(self, pattern: str) -> set[str]:
+        """The files of text that have a match for this extended regular expression."""
+        if not self.is_in_git:
+            texts = (name for name in self.names if is_text(self.top / name))
+            return {name for name in texts if re.search(pattern.encode(), (self.top / name).read_bytes())}
+        try:
+            return set(self.repository.lines("grep", "-lIzE", "--recurse-submodules", "-e", pattern, separator="\0"))
+        except GitError as error:
+            if "exited with status 1" not in str(error):  # which is how it says "none"
+                raise
+        return set()
 
     def status(self) -> Status:
         """Asked anew each time, since tests write files."""
@@ -142,15 +185,25 @@ class WorkTree:
         return Status(*map(frozenset, found.values()))
 
     @functools.cached_property
+    def tracked(self) -> list[str]:
+        """Without git, every file counts as tracked but for secrets."""
+        if self.is_in_git:
+            return self._listed("--cached")
+        return [name for name in self.names if not (is_a_secret(name) or self.is_no_part(name))]
+
+    def _listed(self, *which: str) -> list[str]:
+        return [
+            f"{folder}/{name}" if folder else name
+            for folder in self._repositories
+            for name in Repository(self.top / folder).lines("ls-files", "-z", *which, separator="\0")
+            if name not in self._repositories
+        ]
+
+    @functools.cached_property
     def names(self) -> list[str]:
         """Of the files that git has, or would add."""
         if self.is_in_git:
-            listing = ("ls-files", "-z", "--exclude-standard", "--cached", "--others")
-            return [
-                posixpath.join(folder, name)
-                for folder in self._repositories
-                for name in Repository(self.top / folder).lines(*listing, separator="\0")
-            ]
+            return [*self.tracked, *self._listed("--others", "--exclude-standard")]
         found = []
         for folder, inner, names in os.walk(self.root):
             inner[:] = [name for name in inner if not name.startswith(".") and name not in _NEVER_SOURCE]

@@ -23,9 +23,9 @@ class Seen(NamedTuple):
 
 def in_cases(project: Project, commit: OtherCommit, seen: Seen, recorded: Collection[str]) -> Iterator[Weakening]:
     """`recorded` are the ids in the base's baselines. Collecting takes processes, so it needs a reason."""
-    is_edited = project.codebase.differs_in_substance(commit.files)
+    is_edited = bool(commit.diff.in_substance)
     if is_edited and seen.skipped:
-        tried = commit.lister(commit.files, list(seen.skipped)).listing()
+        tried = commit.lister(commit.version, list(seen.skipped)).listing()
         yield from (Weakening(kind="removed", what=case_id) for case_id in tried.reached)
         if not tried.is_whole:
             yield Weakening(kind="not_checked", what="the tests that skip on this branch", where="the base")

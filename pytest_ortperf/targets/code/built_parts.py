@@ -1,165 +1,419 @@
-"""Deciding which of a test's compiled files a version must build for itself, and putting them where it finds them."""
+"""Built parts: the models, modules and binaries that a test uses and that git doesn't hold.
 
+One may have been made from a file that has changed. The old version can use today's only if it can't have been, or if
+a baseline shows that it was the same then. Otherwise the old version makes its own, with the setting `build` or with
+the project's build backend. If neither makes it, and the old version turns out to use it, nothing is compared.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import os
 import posixpath
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple
 
-from pytest_ortperf.domain.errors import NotRebuilt
+from pytest_ortperf.domain.errors import NotRebuilt, NoWayToBuild
 from pytest_ortperf.domain.notes import BinaryOutOfDate
 from pytest_ortperf.environments.virtualenvs import Interpreter
-from pytest_ortperf.targets.code.codebase import Codebase, is_code
-from pytest_ortperf.targets.code.description import Description
-from pytest_ortperf.targets.code.packages import Binary
+from pytest_ortperf.targets.code.accounting import Accounting
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code, model_name
+from pytest_ortperf.targets.code.surroundings import repository_in_a_hub_cache
+from pytest_ortperf.targets.code.usage import Usage
+from pytest_ortperf.targets.code.watching import WatchedRun
 from pytest_ortperf.versions import building
-from pytest_ortperf.versions.building import Built, module_in
-from pytest_ortperf.versions.version import Files, Version
+from pytest_ortperf.versions.building import Built, Source, module_in
+from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document, text_of
+from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import folders_above
+from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages
+
+_OF_THE_SYSTEM = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/bin", "/sbin", "/lib", "/lib64")
+_OF_GIT = (".gitignore", ".gitattributes")
+# A module that is shorter may be little more than a password, so its digest is made slow to guess from.
+_GUESSABLE_BYTES = 4096
 
 
-@dataclass
-class BuiltParts:
-    files: dict[str, Path | None] = field(default_factory=dict)
-    """In the project, in place of today's."""
-    extensions: dict[str, Path] = field(default_factory=dict)
-    by_backend: list[Binary] = field(default_factory=list)
-    """Today's binaries that the build backend makes. The other side must then be built in the same way."""
-    out_of_date: list[BinaryOutOfDate] = field(default_factory=list)
-    """Today's binaries that are older than their sources. Today's side must then be built too."""
+class Kind(Enum):
+    MODEL = auto()
+    MODULE = auto()
+    BINARY = auto()
 
 
-def built_parts(
-    codebase: Codebase, today: Description, version: Version, files: Files, python: Interpreter
-) -> BuiltParts:
-    """`files` are the version's. Raises NotRebuilt."""
-    parts, work_tree = BuiltParts(), codebase.work_tree
-    differing = [name for name in files if codebase.versions.digest(files, name) != work_tree.digest(name)]
-    changed = [name for name in differing if name in today.sources or building.is_a_source(name)]
-    is_another_python = python.tag != Interpreter.todays().tag
-    stale = [one for one in today.binaries if changed or (one.module and is_another_python)]
-    if (
-        codebase.build_command
-        and (today.inputs or today.binaries)
-        and (stale or any(map(codebase.may_be_built_from, differing)))
-    ):
-        built = by_command(codebase, today, version, files, python, stale, parts)
-        parts.out_of_date += _out_of_date(codebase, [one for one in stale if _counterpart(one, built)], changed)
-        # The command says what the project builds. A library that it doesn't make was downloaded, unless a source
-        # of the same name shows otherwise.
-        stems = {_stem(name) for name in changed if files[name]}
-        stale = [one for one in stale if not _counterpart(one, built) and (one.module or _stem(one.name) in stems)]
-    if stale:
-        by_backend(codebase, today, files, python, stale, parts, why=changed)
-    return parts
+class BuiltPart(NamedTuple):
+    kind: Kind
+    path: str
+    label: str
+    """As records and messages name it."""
+    project: str | None = None
+    """For one that is installed, the name of the project's folder that it was built from."""
+    is_opened_natively: bool = False
+    """Then Python's log doesn't show whether the old version uses it."""
 
 
-def by_command(
-    codebase: Codebase,
-    today: Description,
-    version: Version,
-    files: Files,
-    python: Interpreter,
-    binaries: list[Binary],
-    parts: BuiltParts,
-) -> Built:
-    """Add to `parts` what the setting `build` makes of the version, and return that."""
-    assert codebase.build_command is not None
-    work_tree = codebase.work_tree
-    built = codebase.builder.by_command(
-        codebase.build_command,
-        _identity(codebase, today, version, files),
-        python,
-        lambda top: codebase.write_whole(files, top) / work_tree.root.relative_to(work_tree.top),
-        codebase.guard,
-    )
-    parts.files |= built
-    for one in binaries:
-        if one.module and (path := _counterpart(one, built)):
-            parts.extensions[one.module] = path
-    return built
+class Doubt(NamedTuple):
+    """A built part that the old version may have had otherwise."""
+
+    part: BuiltPart
+    source: str
+    """The changed file that it is likeliest to be made from. Empty if only Python has changed."""
+    is_as_recorded: bool = False
 
 
-def _identity(codebase: Codebase, today: Description, version: Version, files: Files) -> object:
-    """A commit, and the files that the version has otherwise."""
-    if version.commit:
-        return version.commit, _digests(codebase, files, sorted(version.recorded))
-    work_tree, status = codebase.work_tree, today.status
-    head = work_tree.repository.commit("HEAD") if work_tree.is_in_git else None
-    names = {*files, *((*status.edited, *filter(is_code, status.untracked)) if head else work_tree.names)}
-    return head, [
-        (name, codebase.versions.digest(files, name)) for name in sorted(filter(codebase.may_be_built_from, names))
-    ]
+def built_parts_of(codebase: Codebase, run: WatchedRun, usage: Usage) -> Iterator[BuiltPart]:
+    around, trees = run.surroundings, codebase.work_tree.trees
+    for path in sorted(usage.opened - around.made - around.made_earlier):
+        kind = _kind_of(path, usage)
+        if kind is None or repository_in_a_hub_cache(path) or is_inside(path, str(codebase.machine.scratch)):
+            continue
+        label = model_name(Path(path), codebase.work_tree.root)
+        is_native = path in usage.native and path not in usage.read and path not in usage.modules
+        copy = next((copy for copy in run.copies if is_inside(path, copy)), None)
+        owner = codebase.distributions.owner(path)
+        project = codebase.distributions.project_of(owner) if owner else None
+        if copy and os.path.exists(codebase.work_tree.top / (run.copies[copy] + path[len(copy) :])):
+            source = run.copies[copy] + path[len(copy) :].replace(os.sep, "/")
+            if not run.status.ignores(source):
+                continue
+        if copy or project is not None:
+            yield BuiltPart(kind, path, label, project, is_native)
+        elif owner or name_among_packages(path) is not None:
+            continue
+        elif names := trees.names_in_today(path):
+            # Untracked source code is part of today's version.
+            is_outside = run.status.ignores if kind is Kind.MODULE else run.status.is_outside_git
+            if all(map(is_outside, names)) or trees.in_today(path) is None:
+                yield BuiltPart(kind, path, label, None, is_native)
+        elif not _belongs_to_others(path, kind):
+            yield BuiltPart(kind, path, label, None, is_native)
 
 
-def by_backend(
-    codebase: Codebase,
-    today: Description,
-    files: Files,
-    python: Interpreter,
-    binaries: list[Binary],
-    parts: BuiltParts,
-    why: list[str],
-) -> None:
-    """Add the version's own builds of these binaries to `parts`. `why` are the sources that differ."""
-    for one in binaries:
-        folder = _project_of(codebase, one)
-        # Today's wheel shows whether the backend makes this binary. An old one may rightly lack it.
-        if folder is None or not _counterpart(one, _wheel(codebase, today, {}, Interpreter.todays(), folder)):
-            what = one.module or codebase.work_tree.from_root(one.name)
-            cause = f"{codebase.work_tree.from_root(why[0])} has changed" if why else "Python has changed"
-            maker = f"neither `{codebase.build_command}` nor a" if codebase.build_command else "no"
-            raise NotRebuilt(
-                f"{cause}, so the old code needs its own build of {what}, and {maker} build backend makes that"
-            )
-        has_sources = any(
-            files.get(name, name) for name in today.sources if building.is_compiled(name) or name.endswith(".py")
+def _kind_of(path: str, usage: Usage) -> Kind | None:
+    if path in usage.models:
+        return Kind.MODEL
+    if path in usage.modules:
+        return Kind.BINARY if module_in(path) else Kind.MODULE
+    return Kind.BINARY if building.is_a_binary(Path(path)) else None
+
+
+def _belongs_to_others(path: str, kind: Kind) -> bool:
+    """Of a file outside the project: whether it is Python's, the system's or another repository's."""
+    folders = (STANDARD_LIBRARY, sys.base_prefix, sys.prefix, *_OF_THE_SYSTEM)
+    if kind is not Kind.MODEL and any(is_inside(os.path.realpath(path), os.path.realpath(one)) for one in folders):
+        return True
+    return any(os.path.exists(folder / ".git") for folder in Path(path).parents if folder != Path.home())
+
+
+def digest_of_part(codebase: Codebase, part: BuiltPart) -> str | None:
+    """None if its files can't be read."""
+    if part.kind is Kind.MODEL and (model := codebase.models_at([part.path]).get(part.path)):
+        return model.digest
+    digest = codebase.work_tree.digest_at(Path(part.path))
+    is_guessable = digest and part.kind is Kind.MODULE and os.path.getsize(part.path) < _GUESSABLE_BYTES
+    return _slow_digest(digest, part.label) if is_guessable else digest
+
+
+@functools.cache
+def _slow_digest(digest: str, salt: str) -> str:
+    return hashlib.pbkdf2_hmac("sha256", digest.encode(), os.fsencode(salt), 100_000).hex()[:16]
+
+
+class Sources:
+    """Which of the changed files a built part may be made from. It is for one test."""
+
+    def __init__(self, codebase: Codebase, run: WatchedRun, accounting: Accounting, usages: Sequence[Usage]) -> None:
+        self._codebase = codebase
+        self._work_tree = codebase.work_tree
+        self._accounting = accounting
+        self._diff = accounting.diff
+        self._usages = usages
+        self._test_files = run.of_importing.keys()
+        self._imported = set().union(*map(accounting.modules_of, usages))
+
+    def of(self, part: BuiltPart) -> list[str]:
+        """The likeliest comes first."""
+        changed = [name for name in self._diff.in_substance if not self._is_a_test_file(name)]
+        changed = [name for name in changed if posixpath.basename(name) not in _OF_GIT]
+        if not changed or self._accounting.copies.name_of(part.path) in self._diff.files:
+            return []
+        if part.kind is Kind.MODEL:
+            sources = [name for name in changed if not self._only_the_test_runs(name)]
+        elif part.kind is Kind.MODULE and self._is_no_code(part):
+            return []
+        elif self._is_of_this_machine(part):
+            sources = list(filter(building.is_compiled, changed))  # it may be any program of this machine
+        else:
+            sources = [name for name in changed if not (configures_ci(name) or self._is_used_as_it_is(name, part))]
+        stem = _stem(part.path)
+        return sorted(sources, key=lambda name: (not building.is_compiled(name), stem not in self._diff.texts(name)[1]))
+
+    def may_have_any(self, part: BuiltPart) -> bool:
+        """Whether a baseline should have its digest, for a later diff."""
+        return not (self._is_of_this_machine(part) or (part.kind is Kind.MODULE and self._is_no_code(part)))
+
+    def _is_of_this_machine(self, part: BuiltPart) -> bool:
+        is_outside = not (name_among_packages(part.path) or self._work_tree.names_of([part.path]))
+        return part.kind is Kind.BINARY and is_outside
+
+    def _is_a_test_file(self, name: str) -> bool:
+        return name in self._test_files or is_a_test_file(name)
+
+    def _only_the_test_runs(self, name: str) -> bool:
+        """Whether it is a module of the test's, and no script of the project can import it or one that leads to it."""
+        if name not in self._imported:
+            return False
+        leading_to_it = self._importers_of(name)
+        if any("__main__" in text for module in leading_to_it for text in self._diff.texts(module)):
+            return False
+        stems = {posixpath.basename(module.removesuffix(".py").removesuffix("/__init__")) for module in leading_to_it}
+        named = "|".join(sorted(map(re.escape, stems)))
+        pattern = rf"(import|from|-m) ([^#]*[ .,])?({named})([^A-Za-z0-9_]|$)|(^|[^A-Za-z0-9_])({named})\.py"
+        return not self._named_by_others(pattern)
+
+    def _importers_of(self, name: str) -> set[str]:
+        """Itself, and each of the project's modules that imports it, directly or not. Tests don't count."""
+        names, found = self._accounting.names, {name}
+        edges = [
+            (file, by)
+            for usage in self._usages
+            for file in usage.modules
+            if names(file)
+            for by in usage.importers[file]
+        ]
+        while more := {one for file, by in edges if by and names(file) & found for one in names(by)} - found:
+            found |= more
+        return {module for module in found if module == name or not self._is_a_test_file(module)}
+
+    def _named_by_others(self, pattern: str) -> bool:
+        """By a tracked file that the test doesn't import, and that is no test and no document."""
+        others = self._work_tree.naming(pattern) - self._imported
+        return any(
+            not (self._is_a_test_file(name) or is_a_document(name) or name.endswith((".json", *_OF_GIT)))
+            for name in others
         )
-        built = _wheel(codebase, today, files, python, folder) if has_sources else {}
-        parts.extensions |= {module: path for name, path in built.items() if (module := module_in(name))}
-        if not one.name.endswith("/"):
-            parts.files[one.name] = None if one.module else _counterpart(one, built)
-    parts.by_backend += binaries
+
+    def _is_used_as_it_is(self, name: str, part: BuiltPart) -> bool:
+        """Whether it is a module of a package that the test imports, or data that the test reads."""
+        if not name.endswith(".py"):
+            return any(name in self._accounting.names(path) for usage in self._usages for path in usage.read)
+        # mypyc and Cython compile a Python file into a binary of the same name.
+        if _stem(name) == _stem(part.path):
+            return False
+        if name in self._imported:
+            return True
+        is_in_a_package = any(f"{folder}/__init__.py" in self._imported for folder in folders_above(name))
+        names_it = rf"\b{re.escape(_stem(part.path))}\b"
+        lines = (line for text in self._diff.texts(name) for line in text.splitlines() if "import " not in line)
+        return is_in_a_package and not any(re.search(names_it, line) for line in lines)
+
+    def _is_no_code(self, part: BuiltPart) -> bool:
+        """Whether a module only states the project's version, or holds settings that nothing in the project writes."""
+        try:
+            module = ast.parse(text_of(Path(part.path)))
+        except (SyntaxError, ValueError):
+            return False
+        if not os.path.isfile(part.path) or not _has_only_settings(module):
+            return False
+        return _states_only_a_version(module) or not self._named_by_others(re.escape(_stem(part.path)))
 
 
-def _wheel(codebase: Codebase, today: Description, files: Files, python: Interpreter, folder: str) -> Built:
-    names = sorted({*today.sources, *filter(building.is_a_source, files), posixpath.join(folder, "pyproject.toml")})
-    return codebase.builder.by_backend(
-        [folder, _digests(codebase, files, names)], python, lambda top: codebase.write_whole(files, top) / folder
-    )
+def _has_only_settings(module: ast.Module) -> bool:
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+            return False
+        imported = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            imported = ["" if node.level else node.module or ""]
+        if any(name.partition(".")[0] not in sys.stdlib_module_names for name in imported):
+            return False
+    return True
 
 
-def _digests(codebase: Codebase, files: Files, names: list[str]) -> list[tuple[str, str]]:
-    return [(name, digest) for name in names if (digest := codebase.versions.digest(files, name))]
-
-
-def _project_of(codebase: Codebase, binary: Binary) -> str | None:
-    """The nearest folder above it that has a build backend."""
-    for name in folders_above(binary.name.removeprefix("/") or "."):
-        folder = codebase.work_tree.top / name
-        declared = folder / "pyproject.toml"
-        if (folder / "setup.py").is_file() or (declared.is_file() and b"build-system" in declared.read_bytes()):
-            return name
-    return None
-
-
-def _counterpart(binary: Binary, built: Built) -> Path | None:
-    """A wheel lays its files out otherwise than the project, and their names hold the version of Python."""
-    if binary.module:
-        return next((path for name, path in built.items() if f".{module_in(name)}".endswith(f".{binary.module}")), None)
-    return next((path for name, path in built.items() if f"/{binary.name}".endswith(f"/{name}")), None)
+def _states_only_a_version(module: ast.Module) -> bool:
+    """Build backends write such a module from git's tags, so it differs at every commit."""
+    names: list[str] = []
+    for node in ast.walk(module):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            values = [one.value for one in ast.walk(node.value) if isinstance(one, ast.Constant)]
+            if any(type(value) in (str, int, float) for value in values):
+                names += map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
+    return bool(names) and all(re.search("(?i)version|commit|__all__", name) for name in names)
 
 
 def _stem(name: str) -> str:
-    return posixpath.basename(name).partition(".")[0].removeprefix("lib")
+    return os.path.basename(name).partition(".")[0].removeprefix("lib")
 
 
-def _out_of_date(codebase: Codebase, binaries: list[Binary], changed: list[str]) -> Iterator[BinaryOutOfDate]:
-    top = codebase.work_tree.top
-    times = {
-        name: (top / name).stat().st_mtime_ns
-        for name in (*changed, *(one.name for one in binaries))
-        if (top / name).is_file()
-    }
-    for one in binaries:
-        if newer := next((name for name in changed if times.get(name, 0) > times.get(one.name, 2**63)), None):
-            yield BinaryOutOfDate(codebase.work_tree.from_root(one.name), codebase.work_tree.from_root(newer))
+def doubts_about(
+    codebase: Codebase,
+    parts: Collection[BuiltPart],
+    sources: Sources,
+    recorded: Callable[[], Collection[str]],
+    python: str,
+) -> Iterator[Doubt]:
+    """`recorded` gives the digests that the old version's baselines have. `python` is the old version's."""
+    for part in sorted(parts, key=lambda part: part.path):
+        made_from = sources.of(part)
+        # A binary that wasn't built again is as recorded, and doesn't show the change.
+        must_be_built = part.kind is Kind.BINARY and any(map(building.is_compiled, made_from))
+        is_as_recorded = bool(made_from) and digest_of_part(codebase, part) in recorded()
+        if made_from and (must_be_built or not is_as_recorded):
+            yield Doubt(part, made_from[0], is_as_recorded)
+        elif module_in(part.path) and python != Interpreter.todays().version:
+            yield Doubt(part, "")
+
+
+@dataclass
+class OwnBuilds:
+    """What one version has built for itself."""
+
+    files: dict[str, Path | None] = field(default_factory=dict)
+    """By the absolute path of today's. None where the version has no such file."""
+    extensions: dict[str, Path] = field(default_factory=dict)
+    by_backend: list[Doubt] = field(default_factory=list)
+    """The other side must then be built in the same way, since the user's own build may have other flags."""
+    out_of_date: list[BinaryOutOfDate] = field(default_factory=list)
+    """Today's files that are older than their sources. Today's side must then be built too."""
+    not_made: dict[BuiltPart, NotRebuilt] = field(default_factory=dict)
+
+
+class Building:
+    """Making one version's own built parts."""
+
+    def __init__(
+        self, codebase: Codebase, version: Version, diff: Diff, python: Interpreter, moves: Mapping[str, str]
+    ) -> None:
+        """`moves` lead to the version's own copies of the installed project, which a build may import."""
+        self._codebase = codebase
+        self._work_tree = codebase.work_tree
+        self._diff = diff
+        self._python = python
+        self._source = self._source_of(version, diff)._replace(moves=moves)
+        self.own = OwnBuilds()
+
+    def _source_of(self, version: Version, diff: Diff) -> Source:
+        """It is known by a commit, and by the files that it has otherwise."""
+        codebase, work_tree = self._codebase, self._work_tree
+        commit = version.commit or codebase.head.commit
+        names = set(version.recorded)
+        if not version.commit:
+            names |= set(codebase.diff(codebase.head).in_substance)
+        untracked = {name: work_tree.top / name for name in codebase.status().untracked if is_source_code(name)}
+        digests = [(name, work_tree.digest_in(diff.files, name)) for name in sorted(names)]
+        return Source(commit, {**untracked, **diff.files}, [commit, digests])
+
+    def make(self, doubts: Sequence[Doubt], used_outside_git: Collection[str]) -> None:
+        """`used_outside_git` are the files that `build` may make, if it is to run. Raises NotRebuilt."""
+        if used_outside_git:
+            self.by_command(used_outside_git)
+        for doubt in doubts:
+            if doubt.part.path in self.own.files:
+                continue
+            try:
+                self.by_backend(doubt)
+            except NotRebuilt as error:
+                is_downloaded = doubt.is_as_recorded and not module_in(doubt.part.path)
+                if not is_downloaded or _stem(doubt.source) == _stem(doubt.part.path):
+                    self.own.not_made[doubt.part] = error
+
+    def by_command(self, used: Collection[str]) -> None:
+        command, top = self._codebase.build_command, self._work_tree.top
+        assert command is not None
+        built = self._codebase.builder.by_command(command, self._source, self._python)
+        self.own.files |= {str(top / name): path for name, path in built.items()}
+        for path in used:
+            if module_in(path) and (own := _counterpart(path, built)):
+                self._use_extension(path, own)
+        newest = max(self._diff.in_substance, key=lambda name: _modified_ns(top / name), default=None)
+        for path in sorted(self.own.files.keys() & used):
+            if newest and _modified_ns(top / newest) > _modified_ns(Path(path)):
+                labels = model_name(Path(path), self._work_tree.root), self._work_tree.from_root(newest)
+                self.own.out_of_date.append(BinaryOutOfDate(*labels))
+
+    def by_backend(self, doubt: Doubt) -> None:
+        """Raises NotRebuilt."""
+        part, codebase = doubt.part, self._codebase
+        folder = self._project_of(part) if part.kind is Kind.BINARY or name_among_packages(part.path) else None
+        todays = self._source_of(Version(), codebase.diff(Version()))
+        # Today's wheel shows whether the backend makes this part. An old one may rightly lack it.
+        if folder is None or not _counterpart(
+            part.path, codebase.builder.by_backend(folder, todays, Interpreter.todays())
+        ):
+            raise self._no_way_to_build(doubt)
+        is_new = doubt.source and all(name in self._diff.added for name in self._compiled_sources())
+        built = (
+            {}
+            if is_new and self._compiled_sources()
+            else codebase.builder.by_backend(folder, self._source, self._python)
+        )
+        own = _counterpart(part.path, built)
+        self.own.files[part.path] = own
+        if own and module_in(part.path):
+            self._use_extension(part.path, own)
+        self.own.by_backend.append(doubt)
+
+    def _compiled_sources(self) -> list[str]:
+        return [name for name in {*self._work_tree.names, *self._diff.files} if building.is_compiled(name)]
+
+    def _use_extension(self, todays: str, own: Path) -> None:
+        """It is loaded where it was built, since it may hold the path of a library that it links to."""
+        self.own.files.setdefault(todays, own)
+        self.own.extensions[_module_at(todays)] = own
+
+    def _project_of(self, part: BuiltPart) -> str | None:
+        """The nearest folder above it that has a build backend."""
+        name = (
+            f"{part.project}/." if part.project is not None else min(self._work_tree.names_of([part.path]), default=".")
+        )
+        for folder in folders_above(name.removeprefix("/")):
+            path = self._work_tree.top / folder
+            if (path / "setup.py").is_file() or "build-system" in text_of(path / "pyproject.toml"):
+                return folder
+        return None
+
+    def _no_way_to_build(self, doubt: Doubt) -> NoWayToBuild:
+        command, label = self._codebase.build_command, doubt.part.label
+        source = self._work_tree.from_root(doubt.source) if doubt.source else "Python"
+        if doubt.part.kind is Kind.BINARY and (building.is_compiled(doubt.source) or not doubt.source):
+            maker = f"neither `{command}` nor a" if command else "no"
+            return NoWayToBuild(
+                f"{source} has changed, so the old code needs its own build of {label}, "
+                f"and {maker} build backend makes that"
+            )
+        unmade = f", and `{command}` doesn't make it" if command else ""
+        return NoWayToBuild(
+            f"git doesn't hold {label}, which may be made from the changed {source}. "
+            f"No baseline of the old version has it as it is today{unmade}"
+        )
+
+
+def _module_at(path: str) -> str:
+    """The name under which a compiled file is imported."""
+    parts = [os.path.basename(path).partition(".")[0]]
+    if (installed := name_among_packages(path)) is not None:
+        return module_in(installed) or parts[0]
+    for folder in Path(path).parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        parts.insert(0, folder.name)
+    return ".".join(parts)
+
+
+def _counterpart(path: str, built: Built) -> Path | None:
+    """A wheel lays its files out otherwise than the project, and their names hold the version of Python."""
+    if module_in(path):
+        module = _module_at(path)
+        return next((own for name, own in built.items() if f".{module_in(name)}".endswith(f".{module}")), None)
+    return next((own for name, own in built.items() if Path(path).as_posix().endswith(f"/{name}")), None)
+
+
+def _modified_ns(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0

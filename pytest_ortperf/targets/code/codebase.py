@@ -1,60 +1,73 @@
-"""What all the code cases of a run share."""
+"""What all the cases of code in a run share: versions and their diffs, checkouts, builds and installed packages."""
 
+import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.errors import PackageNotFound, RuntimeNotFound, UsageError
 from pytest_ortperf.domain.records import CodeRecord
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.system import ci, host
-from pytest_ortperf.system.files import cache_folder
-from pytest_ortperf.targets.code.edits import Edit, edit_between
-from pytest_ortperf.targets.code.packages import Packages
+from pytest_ortperf.environments.virtualenvs import Interpreter
+from pytest_ortperf.system import ci, files
+from pytest_ortperf.targets.code.installed import Distributions
 from pytest_ortperf.targets.code.runs import Invocation
 from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.references import AtCommit, Recorded, Reference
-from pytest_ortperf.versions import building
-from pytest_ortperf.versions.checkout import Checkout, Contents
-from pytest_ortperf.versions.requirements import Requirements
-from pytest_ortperf.versions.version import Files, Version, Versions
-from pytest_ortperf.versions.work_tree import Status
-from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
-from pytest_ortperf.worker.watch.paths import is_inside
+from pytest_ortperf.versions import building, pins
+from pytest_ortperf.versions.checkout import Checkout
+from pytest_ortperf.versions.diff import Diff, text_of
+from pytest_ortperf.versions.version import Version, Versions
+from pytest_ortperf.versions.work_tree import Files, Status
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, short_name
+from pytest_ortperf.worker.watch.paths import name_among_packages
+
+# A comparison needs up to four: each version with its own tests, and with the other's.
+_CHECKOUTS_KEPT = 4
 
 
-def is_code(name: str) -> bool:
-    """Such a file is part of a version even before git has it. Any other untracked file is the user's own data."""
-    return name.lower().endswith((".py", *MODEL_SUFFIXES)) or building.is_a_source(name)
+def is_source_code(name: str) -> bool:
+    """Such a file is part of today's version even before git has it. Any other untracked file is the user's data."""
+    return name.lower().endswith(".py") or building.is_compiled(name)
 
 
-def is_a_document(name: str) -> bool:
-    """It matters to a test only if that is seen to use it."""
-    return name.lower().endswith((".md", ".rst", ".adoc")) or name.startswith(
-        (".github/", ".gitlab", "docs/", "LICENSE")
-    )
+def is_a_test_file(name: str) -> bool:
+    """By the names that pytest looks for, unless it is told others."""
+    last = name.rpartition("/")[2]
+    return last.endswith(".py") and (last.startswith("test_") or last.endswith("_test.py"))
+
+
+def model_name(path: Path, root: Path) -> str:
+    return name_among_packages(str(path)) or relative_name(path, root) or short_name(str(path))
 
 
 class Codebase:
     def __init__(
         self, machine: Machine, versions: Versions, models: Archive, build_command: str | None, runs_beside_others: bool
     ) -> None:
-        self.machine, self.versions, self.models, self.build_command = machine, versions, models, build_command
-        self.work_tree = versions.work_tree
-        self.builder = building.Builder(machine, versions.cache)
-        self.known_inputs: set[tuple[str, str]] = set()
-        """Files outside git that a test was seen not to make, each with the module that opened it."""
+        self.machine = machine
+        self.versions = versions
+        self.models = models
+        self.build_command = build_command
         self.runs_beside_others = runs_beside_others
         """Other workers of this run measure too, so a test on one thread takes only one core."""
+        self.work_tree = versions.work_tree
+        self.builder = building.Builder(machine, versions.cache, self.work_tree, versions.history)
+        self._status: Status | None = None
         self._recorded: dict[Recorded, Version] = {}
-        self._edits: dict[tuple[Path, str | None], Edit] = {}
-        self._requirements: list[tuple[Files, Requirements]] = []
+        self._diffs: dict[Version, Diff] = {}
+        self._checkouts: dict[object, Checkout] = {}
+        self._filled: list[Checkout] = []
+        self.pins = functools.cache(self._pins)
 
     @functools.cached_property
-    def packages(self) -> Packages:
-        return Packages(self.work_tree)
+    def distributions(self) -> Distributions:
+        return Distributions(self.work_tree)
 
     @functools.cached_property
     def head(self) -> Version:
@@ -63,106 +76,95 @@ class Codebase:
             return Version("HEAD", commit)
         return Version("nothing", recorded=dict.fromkeys(self.work_tree.names))
 
-    def version_of(self, recorded: Reference) -> Version:
+    def status(self, is_anew: bool = False) -> Status:
+        """Ask anew once tests may have written files. The diffs are then made anew too."""
+        if is_anew or self._status is None:
+            self._status = self.work_tree.status()
+            self._diffs.clear()
+        return self._status
+
+    def version_of(self, reference: Reference) -> Version:
         """Raises CodeNotFound."""
-        if isinstance(recorded, AtCommit):
-            return recorded.version
-        assert recorded.record.recipe.code is not None
-        if recorded not in self._recorded:
-            self._recorded[recorded] = self.versions.as_recorded(recorded.record.recipe.code, recorded.brought_by)
-        return self._recorded[recorded]
+        if isinstance(reference, AtCommit):
+            return reference.version
+        assert reference.record.recipe.code is not None
+        if reference not in self._recorded:
+            self._recorded[reference] = self.versions.as_recorded(reference.record.recipe.code, reference.brought_by)
+        return self._recorded[reference]
+
+    def diff(self, version: Version) -> Diff:
+        """A commit has none of today's untracked code, unless a baseline recorded that. Raises CodeNotFound."""
+        untracked = self.status().untracked if version.commit else ()
+        if version not in self._diffs:
+            added: Files = dict.fromkeys(filter(is_source_code, untracked))
+            self._diffs[version] = Diff(self.work_tree, {**added, **self.versions.files_of(version)})
+        return self._diffs[version]
+
+    def _pins(self, diff: Diff) -> pins.Pins:
+        def newest(requirement: str) -> str:
+            try:
+                return self.machine.builds.environments.newest(requirement, Interpreter.todays())
+            except RuntimeNotFound as error:
+                raise PackageNotFound(f"the old version asks for {requirement}, and uv finds none: {error}") from None
+
+        return pins.Pins(diff, newest)
+
+    def declares(self, version: Files, package: str) -> bool:
+        """Whether one of the version's files of requirements asks for the package."""
+        paths = {name: version.get(name, self.work_tree.top / name) for name in {*self.work_tree.tracked, *version}}
+        return any(pins.declares(name, functools.partial(text_of, path), package) for name, path in paths.items())
+
+    def checkout(self, commit: str | None, own_files: Files, is_the_newer: bool = False) -> Checkout:
+        """The two sides of a comparison never share one, even if their files are the same."""
+        key = (commit, frozenset(own_files.items()), is_the_newer)
+        if key not in self._checkouts:
+            folder = Path(tempfile.mkdtemp(prefix="", dir=self._beside_the_work_tree))
+            short = Path(tempfile.mkdtemp(prefix="", dir=self.machine.scratch))
+            history = self.versions.history
+            self._checkouts[key] = Checkout(
+                self.work_tree, history, commit or self.head.commit, own_files, folder, short
+            )
+        return self._checkouts[key]
 
     @functools.cached_property
-    def old_checkout(self) -> Checkout:
-        return self._checkout_at(self._new_top())
+    def _beside_the_work_tree(self) -> Path:
+        """A test that writes in the project would be far quicker in a temporary folder that is in memory."""
+        places = [files.cache_folder()]
+        if git_folder := self.work_tree.repository.text("rev-parse", "--absolute-git-dir"):
+            places.append(Path(git_folder))
+        return self.machine.scratch_beside(self.work_tree.top, places)
 
-    @functools.cached_property
-    def new_checkout(self) -> Checkout:
-        """For the newer side, where that can't run in the work tree."""
-        return self._checkout_at(self._new_top())
-
-    def _new_top(self) -> Path:
-        """It has the work tree's name, since code may look at that."""
-        return Path(tempfile.mkdtemp(prefix="", dir=self.machine.scratch), self.work_tree.top.name or "top")
-
-    def _checkout_at(self, top: Path) -> Checkout:
-        return Checkout(self.work_tree, self.versions.history, top)
-
-    @functools.cached_property
-    def guard(self) -> list[str]:
-        """The start of a command that can't change the work tree."""
-        top, ours = str(self.work_tree.top), (tempfile.gettempdir(), str(cache_folder()))
-        inside = [str(path) for path in map(os.path.realpath, ours) if is_inside(path, top) and os.path.isdir(path)]
-        return host.read_only(top, inside)
-
-    def files_of(self, version: Version, status: Status) -> dict[str, Path | None]:
-        """A commit has none of today's untracked code, unless a baseline recorded that."""
-        untracked = list(filter(is_code, status.untracked)) if version.commit else []
-        return dict.fromkeys(untracked) | self.versions.files_of(version)
-
-    def differing(self, files: Files) -> dict[str, Path | None]:
-        """Those of a version's files that really are otherwise today. Our own don't count."""
-
-        def content(path: Path | None) -> object:
-            return path and (os.readlink(path) if path.is_symlink() else path.is_file() or None)
-
-        def differs(name: str, old: Path | None) -> bool:
-            if content(old) != content(self.work_tree.top / name):
-                return True
-            return content(old) is True and self.versions.digest(files, name) != self.work_tree.digest(name)
-
-        return {name: old for name, old in files.items() if not self._is_ours(name) and differs(name, old)}
-
-    def edit(self, files: Files, name: str) -> Edit:
-        """A file that only one version has, or that isn't Python, differs as a whole."""
-        old, new = files[name], self.work_tree.top / name
-        if not (name.endswith(".py") and old and old.is_file() and new.is_file()):
-            return Edit(outline=True)
-        if (key := (old, self.work_tree.digest(name))) not in self._edits:
-            self._edits[key] = edit_between(old.read_bytes(), new.read_bytes())
-        return self._edits[key]
-
-    def differs_in_substance(self, files: Files) -> bool:
-        """Whether more than comments, docstrings, layout and documents differ."""
-        return any(not (is_a_document(name) or self.edit(files, name).is_cosmetic) for name in self.differing(files))
+    def fill(self, checkout: Checkout) -> None:
+        """Those that were used longest ago are emptied, since a bisection goes through many. Raises CodeNotFound."""
+        self._filled = [*(other for other in self._filled if other is not checkout), checkout]
+        while len(self._filled) > _CHECKOUTS_KEPT:
+            self._filled.pop(0).empty()
+        checkout.fill()
 
     def ini_file(self, invocation: Invocation) -> str | None:
         """The name of the file that configures pytest today."""
         return self.work_tree.trees.in_today(invocation.ini_file) if invocation.ini_file else None
 
-    def write_whole(self, files: Files, top: Path | None = None) -> Path:
-        """A version as a fresh clone would have it, for a build. Returns its top."""
-        status = self.work_tree.status()
-        left_out = [*status.ignored, *(name for name in status.untracked if not is_code(name))]
-        checkout = self._checkout_at(top or self._new_top())
-        checkout.hold(
-            Contents(files={**dict.fromkeys(left_out), **files}, status=status, lists_all=True, opens_all=True)
-        )
-        return checkout.top
-
-    def requirements_of(self, files: Files) -> Requirements:
-        """The cases of a run share the answers for one version."""
-        if not (found := next((one for theirs, one in self._requirements if theirs == files), None)):
-            whole_tree = functools.cache(functools.partial(self.write_whole, files))
-            found = Requirements(self.work_tree, files, self.machine.builds.environments, whole_tree)
-            self._requirements.append((files, found))
+    def models_at(self, paths: Iterable[str]) -> dict[str, ModelFiles]:
+        """Without those that a test made for itself, and that are gone by now."""
+        found = {}
+        for path in filter(os.path.isfile, paths):
+            with contextlib.suppress(UsageError):  # it only has a model's name, or the code decrypts it
+                found[path] = self.models.reader.files(Path(path))
         return found
 
-    def _is_ours(self, name: str) -> bool:
-        return any(is_inside(str(self.work_tree.top / name), folder) for folder in self.work_tree.trees.not_project)
-
-    def may_be_built_from(self, name: str) -> bool:
-        """Whether the setting `build` might read it."""
-        return not (self._is_ours(name) or name.lower().endswith((".md", ".rst")))
-
     def keep(self, code: CodeRecord) -> Sequence[notes.Note]:
-        """Save the files of code that is being recorded, as far as the work tree has them."""
-        work_tree, status = self.work_tree, self.work_tree.status()
-        # CI saves the cache, and a job may have written a secret into a file. A report of format 2 lists such files.
-        secret = {*(status.edited if ci.in_ci() else ()), *status.untracked}
-        names = {name: digest for path, digest in code.files.items() if digest and (name := work_tree.from_top(path))}
+        """Save the files of code that is being recorded, as far as the work tree has them and git tracks them."""
+        work_tree, status = self.work_tree, self.status()
+        digests = {name: digest for path, digest in code.files.items() if digest and (name := work_tree.from_top(path))}
+
+        def may_be_kept(name: str) -> bool:
+            # CI saves the cache, and a job may have written a secret into a file.
+            is_data = not (is_source_code(name) or name.lower().endswith(MODEL_SUFFIXES))
+            return not (status.is_outside_git(name) or (is_data and ci.in_ci() and name in status.edited))
+
         try:
-            self.versions.keep({name: one for name, one in names.items() if is_code(name) or name not in secret})
+            self.versions.keep({name: digest for name, digest in digests.items() if may_be_kept(name)})
         except OSError as error:
             return [notes.NotCached(error)]
         return [] if work_tree.is_in_git or work_tree.repository.obstacle else [notes.CodeNotInGit()]

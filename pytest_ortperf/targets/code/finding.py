@@ -46,6 +46,8 @@ class Listing(NamedTuple):
     """If not, pytest met an error, and there may be more."""
     reached: Sequence[str] = ()
     """Of the ids that were tried, those whose tests got as far as being measured."""
+    inputs: Mapping[str, object] = {}
+    """What each of those that are tests of a model passed to `ortperf`."""
     skips_benchmarks: bool = False
     has_coverage: bool = False
     testpaths: Sequence[str] = ()

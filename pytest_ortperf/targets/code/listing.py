@@ -1,19 +1,22 @@
 """The cases that the user's pytest command has in one version of the project."""
 
 import contextlib
+import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain.errors import CheckoutCompleted, OrtperfError
-from pytest_ortperf.targets.code.checked_out import checked_out
-from pytest_ortperf.targets.code.codebase import Codebase
+from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file
 from pytest_ortperf.targets.code.finding import Listing, read_listing
+from pytest_ortperf.targets.code.installed import Copies, CopyFinder
+from pytest_ortperf.targets.code.places import InCheckout, Place
 from pytest_ortperf.targets.code.runs import Invocation, TestName
-from pytest_ortperf.targets.code.subject import CodeSubject, Place, SharedProcess
-from pytest_ortperf.versions.checkout import Contents
-from pytest_ortperf.versions.version import Files
+from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess
+from pytest_ortperf.versions.version import Version
+from pytest_ortperf.worker.watch.imports import file_of
 
 
 class Lister:
@@ -24,48 +27,59 @@ class Lister:
         codebase: Codebase,
         invocation: Invocation,
         timeout_s: float,
-        files: Files | None,
+        version: Version | None,
         tries: Sequence[str] = (),
     ) -> None:
-        """`files` are those that the version has otherwise. None stands for the work tree itself."""
-        work_tree, self._launcher = codebase.work_tree, codebase.machine.launcher
+        """None stands for the work tree itself. The tests in `tries` are run until they would be measured."""
+        self._launcher = codebase.machine.launcher
         self._shared = SharedProcess([])
         self._subject = CodeSubject(
             runtime=codebase.machine.builds.get_any(),
             invocation=invocation,
             test=TestName("", ""),
             shared=self._shared,
-            place=Place(work_tree.trees),
+            place=_in_a_checkout(codebase, version) if version else Place(codebase.work_tree),
             folder=codebase.machine.scratch,
-            copied=codebase.packages.copied,
             tries=list(tries),
             timeout_s=timeout_s,
         )
-        if files is not None:
-            modules = [name for name in (*work_tree.names, *files) if name.endswith(".py")]
-            contents = Contents(files=files, status=work_tree.status(), opened=set(modules))
-            self._subject = checked_out(self._subject, codebase, codebase.old_checkout, contents)
-        self._subject.start(self._launcher, 1)
+        self._process = self._subject.start(self._launcher, 1)
 
     def close(self) -> None:
         self._shared.close()
 
     def listing(self) -> Listing:
         """Its paths are those of the work tree. If pytest couldn't list them, it isn't whole."""
-        subject = self._subject
-        while True:  # which ends, since a checkout is whole after a few rounds
-            try:
-                with contextlib.closing(self), contextlib.suppress(CheckoutCompleted):
-                    subject.await_imports(process := subject.start(self._launcher, 1))
-                    process.log.take()
-                    found = read_listing(process.folder)
-                    subject.place.check(process.log.whole, has_failed=not found.is_whole)
-                    tree, today = subject.trees.tree, subject.trees.today
-                    return found._replace(
-                        tests=[one._replace(case=_moved(one.case, tree, today)) for one in found.tests]
-                    )
-            except (OrtperfError, OSError):
-                return Listing()
+        try:
+            with contextlib.closing(self):
+                self._subject.await_imports(self._process)
+                found = read_listing(self._process.folder)
+        except (OrtperfError, OSError):
+            return Listing()
+        tree, today = self._subject.trees.tree, self._subject.trees.today
+        return found._replace(tests=[test._replace(case=_moved(test.case, tree, today)) for test in found.tests])
+
+
+def _in_a_checkout(codebase: Codebase, version: Version) -> InCheckout:
+    """It gets what pytest's own process has imported and read, since no test has been watched."""
+    work_tree, status = codebase.work_tree, codebase.status()
+    modules = {file for module in list(sys.modules.values()) if (file := file_of(module))}
+    whole = codebase.diff(version)
+    # Without an untracked module of settings, old code might fall back on others.
+    needed = {name for name in work_tree.names_of(modules) & status.untracked if not is_a_test_file(name)}
+    diff = whole.without(needed & whole.added)
+    checkout = codebase.checkout(version.commit, diff.files)
+    copies = Copies(work_tree, diff, CopyFinder(work_tree, codebase.distributions, status).among(modules, True), ())
+
+    def prepare() -> None:
+        codebase.fill(checkout)
+        for path in {*modules, *(work_tree.start.read_by_collection or ())}:
+            names = work_tree.trees.names_in_today(path)
+            if names and names.isdisjoint(diff.files) and not work_tree.was_written(path):
+                checkout.put_copy(path)
+
+    folder = Path(tempfile.mkdtemp(dir=codebase.machine.scratch))
+    return InCheckout(work_tree, checkout, prepare, moves=copies.make_own(diff.files, folder))
 
 
 def _moved(case: Case, checkout: str, top: str) -> Case:

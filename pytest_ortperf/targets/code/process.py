@@ -15,8 +15,8 @@ from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.domain.units import format_bytes
 from pytest_ortperf.system import families, host
 from pytest_ortperf.system.workers import Refusal, Worker, start_process
-from pytest_ortperf.targets.code.runs import ENDING_FILE, OUTPUT_FILES, Ending
-from pytest_ortperf.targets.code.sightings import LogReader
+from pytest_ortperf.targets.code.log import LogReader
+from pytest_ortperf.targets.code.runs import ENDING_FILE, OUTPUT_FILES, TEARDOWN_FILE, Ending
 from pytest_ortperf.worker import messages
 from pytest_ortperf.worker.messages import Request
 from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE
@@ -26,7 +26,7 @@ LOG_FILE = "events"
 MOST_OUTPUT_BYTES = 100_000_000
 # How often a side that is busy is looked at. A disk takes about 100 MB in this time.
 _LOOK_S = 0.1
-# The time for its teardown that a side gets when it is ended early.
+# A side that is ended early gets this long to leave what it is doing. Its teardown then runs to its end.
 _GRACE_S = 5.0
 _CRASH_LINES = 6
 
@@ -50,8 +50,11 @@ class TestEnded(WorkerError):
 class TestProcess(Worker):
     """It runs the tests that it is asked for, one after another."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, folder: Path) -> None:
-        """`folder` holds this side's own files."""
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, folder: Path, timeout_s: float
+    ) -> None:
+        """`folder` holds this side's own files. A teardown may take `timeout_s`."""
+        self._teardown_s = timeout_s
         earlier = families.running_now()
         self._process, pipes = start_process(command, environment, cwd)
         super().__init__(self._process.pid, pipes, self._process.wait)
@@ -61,26 +64,40 @@ class TestProcess(Worker):
         """It may raise a better error than that the test failed."""
         self.tests_begun = 0
         self._is_in_a_test = False
+        self._was_interrupted = False
 
     def begin(self, request: messages.RunTest, timeout_s: float) -> messages.Loaded:
-        (self.folder / ENDING_FILE).unlink(missing_ok=True)
+        for name in (ENDING_FILE, TEARDOWN_FILE):
+            (self.folder / name).unlink(missing_ok=True)
         self._is_in_a_test, self.tests_begun = True, self.tests_begun + 1
         return self.ask(request, timeout_s, "setting the test up")
 
     def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
-        deadline = time.monotonic() + wait_s
+        began = time.monotonic()
         try:
-            while (message := super().poll(request, min(_LOOK_S, deadline - time.monotonic()))) is None:
+            while (message := super().poll(request, min(_LOOK_S, self._time_left(began, wait_s)))) is None:
                 self._check_output()
                 # A child that it forked may hold its pipes open.
                 if self._process.poll() is not None:
                     raise self._ended_early()
-                if time.monotonic() >= deadline:
+                if self._time_left(began, wait_s) <= 0:
                     break
         except Refusal:
             self._is_in_a_test = False
             raise self._why_the_test_ended() from None
         return message
+
+    def _time_left(self, began: float, wait_s: float) -> float:
+        """A teardown may remove what killing the process can't, so no shorter limit applies to it."""
+        left_s = began + wait_s - time.monotonic()
+        if left_s < _LOOK_S and (self.folder / TEARDOWN_FILE).exists():
+            return max(left_s, began + self._teardown_s - time.monotonic())
+        return left_s
+
+    def teardown_error(self) -> str | None:
+        """Of the fixtures that outlasted its tests."""
+        path = self.folder / TEARDOWN_FILE
+        return (path.read_text("utf-8") or None) if path.exists() else None
 
     def finish(self, timeout_s: float) -> Ending:
         """Let the test run to its end. Raises TestEnded unless it passes."""
@@ -102,8 +119,8 @@ class TestProcess(Worker):
                 self.close()
 
     def _wait(self, timeout_s: float) -> bool:
-        deadline = time.monotonic() + timeout_s
-        while self._process.poll() is None and time.monotonic() < deadline:
+        began = time.monotonic()
+        while self._process.poll() is None and self._time_left(began, timeout_s) > 0:
             self._check_output()
             if self._replies in self._open:
                 self._read(_LOOK_S)  # which returns as soon as the process has closed its pipes
@@ -146,8 +163,12 @@ class TestProcess(Worker):
         ending.cause = "it never called benchmark(), so nothing was measured. Call it once"
         return TestEnded(ending.cause, ending)
 
-    def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
+    def _interrupt(self) -> None:
+        self._was_interrupted = True
         host.interrupt(self.pid)
+
+    def timed_out(self, timeout_s: float, doing: str) -> WorkerError:
+        self._interrupt()
         self.close()
         self.on_failure()
         if timeout_s == self.longest_wait_s:
@@ -181,7 +202,7 @@ class TestProcess(Worker):
             self._family.resume()
 
     def close(self) -> None:
-        """A test that is still running gets a moment for its teardown, which may remove what killing it can't."""
+        """A test that is still running is stopped, and torn down."""
         if self.closed:
             return
         try:
@@ -189,7 +210,9 @@ class TestProcess(Worker):
                 self.resume()
                 self.send(messages.Quit())
                 with contextlib.suppress(TestEnded):
-                    self._wait(_GRACE_S)
+                    if not self._wait(_GRACE_S) and self._is_in_a_test and not self._was_interrupted:
+                        self._interrupt()
+                        self._wait(_GRACE_S)
         finally:
             self._kill()
 

@@ -59,10 +59,6 @@ class Orders:
     parent: int
     is_traced: bool
     """Whether a second call is watched as well as the first."""
-    logs_functions: bool
-    """Whether it logs which of the project's functions run."""
-    watches_many_calls: bool
-    """Whether it goes on calling after the second call, to see the functions that run only now and then."""
     samples_its_start: bool
     """Whether its stack is sampled from its imports to the end of its first call."""
     tries: list[str] | None
@@ -99,5 +95,7 @@ class Ending:
 
 
 ENDING_FILE = "ending.json"
+TEARDOWN_FILE = "teardown"
+"""It is there while a side tears fixtures down. If those that outlast the tests fail, it says how."""
 OUTPUT_FILES = {1: "stdout", 2: "stderr"}
 """By descriptor."""

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -19,19 +18,19 @@ from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.environments.builds import Runtime, inherited_variables
+from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.sessions import session_spec
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.system import host
+from pytest_ortperf.system import files, host
 from pytest_ortperf.system.workers import Launcher, Worker
 from pytest_ortperf.targets.code import traces
+from pytest_ortperf.targets.code.log import Logged
+from pytest_ortperf.targets.code.places import Place
 from pytest_ortperf.targets.code.process import LOG_FILE, TestEnded, TestProcess
 from pytest_ortperf.targets.code.runs import Ending, Invocation, Orders, TestName
-from pytest_ortperf.targets.code.sightings import Sightings
-from pytest_ortperf.worker import startup
 from pytest_ortperf.worker.messages import Quit, Ready, RunTest
-from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE, SIDE_MODULE, WatchSettings
+from pytest_ortperf.worker.watch.events import SIDE_MODULE, WatchSettings, watching_variables
 from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_among_packages
 
 
@@ -39,7 +38,7 @@ class Finished(NamedTuple):
     """A process whose test has passed."""
 
     ending: Ending
-    seen: Sightings
+    logged: Logged
 
 
 class Trial(NamedTuple):
@@ -67,28 +66,6 @@ def _is_a_site(folder: str) -> bool:
     return name_among_packages(folder + os.sep) == ""
 
 
-def watching_variables(settings: Path, python_path: str | None) -> dict[str, str]:
-    """With these, a Python process and its children are watched. `python_path` is the user's own."""
-    paths = [os.path.dirname(startup.__file__), *filter(None, [python_path])]
-    return {"PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: str(settings)}
-
-
-class Place:
-    """Where a side's files are. This class is the work tree, which needs no care."""
-
-    guard: Sequence[str] = ()
-    """The start of a command that can't change the work tree."""
-
-    def __init__(self, trees: Trees) -> None:
-        self.trees = trees
-
-    def prepare(self) -> None:
-        """Before each process."""
-
-    def check(self, seen: Sightings, has_failed: bool) -> None:
-        """After each process. Raises if it used what it shouldn't have, or lacked what it needed."""
-
-
 class SharedProcess:
     """One process for several tests, whose fixtures are built once. After a crash, the next test starts another."""
 
@@ -97,6 +74,8 @@ class SharedProcess:
         self.files = list(dict.fromkeys(test.file for test in tests))
         self.has_several = stays_open or len(tests) > 1
         self.process: TestProcess | None = None
+        self.teardown_error: str | None = None
+        """How a fixture failed as the process ended."""
 
     def begin_to_close(self) -> None:
         """So that two processes can end at the same time."""
@@ -107,6 +86,7 @@ class SharedProcess:
     def close(self) -> None:
         if self.process:
             self.process.close()
+            self.teardown_error = self.teardown_error or self.process.teardown_error()
             shutil.rmtree(self.process.folder, ignore_errors=True)
 
 
@@ -126,19 +106,18 @@ class CodeSubject(Subject):
     overrides_provider: bool = False
     overrides_threads: bool = False
     package_folders: Sequence[Path] = ()
-    spare_folders: Sequence[Path] = ()
     extensions: Mapping[str, Path] = field(default_factory=dict)
-    originals: Path | None = None
+    originals: str | None = None
+    edited: Mapping[str, list[str]] = field(default_factory=dict)
     """`WatchSettings` says what these folders and mappings are for."""
-    copied: Mapping[str, Path] = field(default_factory=dict)
+    is_watched: bool = False
+    """Whether it logs all that is needed to tell what each test uses."""
     hidden: Sequence[str] = ()
     old_models: Mapping[str, Path] = field(default_factory=dict)
     is_traced: bool = False
-    logs_functions: bool = False
-    watches_many_calls: bool = False
     samples_its_start: bool = False
     tries: list[str] | None = None
-    """`Orders` says what these five do."""
+    """`Orders` says what these three do."""
     is_single_threaded: bool = False
     returns_a_stream: bool = False
     is_called_once: bool = False
@@ -150,8 +129,6 @@ class CodeSubject(Subject):
     trial: Trial | None = None
     finished: list[Finished] = field(default_factory=list, init=False)
     """Holds the last of its processes whose test passed."""
-    last_seen: list[Sightings] = field(default_factory=list, init=False)
-    """Holds what its test last did, whether that passed or not."""
 
     @property
     def trees(self) -> Trees:
@@ -194,11 +171,11 @@ class CodeSubject(Subject):
         process.on_failure = functools.partial(self._check_the_place, process, has_failed=True)
         return process
 
-    def _check_the_place(self, process: TestProcess, has_failed: bool) -> Sightings:
-        """Returns what the test itself was seen to do."""
-        self.last_seen[:] = [process.log.take()]
+    def _check_the_place(self, process: TestProcess, has_failed: bool) -> Logged:
+        """Returns what the test itself did."""
+        logged = process.log.take()
         self.place.check(process.log.whole, has_failed)
-        return self.last_seen[0]
+        return logged
 
     def _new_process(self, seed: int) -> TestProcess:
         """Never forked: processes that share a parent share its hash seed and its layout in memory."""
@@ -206,26 +183,31 @@ class CodeSubject(Subject):
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         (folder / LOG_FILE).touch()
         (folder / "watch.json").write_text(json.dumps(self._watch_settings(folder)))
-        files = self.shared.files if self.shared else [self.test.file]
+        test_files = self.shared.files if self.shared else [self.test.file]
         orders = Orders(
             invocation=self._invocation_here(),
-            test_files=[str(Path(self.trees.tree, file)) for file in files],
+            test_files=[str(Path(self.trees.tree, file)) for file in test_files],
             folder=str(folder),
             parent=os.getpid(),
             is_traced=self.is_traced,
-            logs_functions=self.logs_functions,
-            watches_many_calls=self.watches_many_calls,
             samples_its_start=self.samples_its_start,
             tries=self.tries,
         )
         (folder / "orders.json").write_text(json.dumps(dataclasses.asdict(orders)))
         # With -P, the working folder is on the module search path only if it is on today's.
-        command = [*self.place.guard, self.python.path, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
-        return TestProcess(command, self._environment(folder, seed), Path(orders.invocation.working_folder), folder)
+        command = [self.python.path, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
+        return TestProcess(
+            command, self._environment(folder, seed), Path(orders.invocation.working_folder), folder, self.timeout_s
+        )
 
     @property
     def _is_another_python(self) -> bool:
         return self.python != Interpreter.todays()
+
+    @property
+    def _own_packages(self) -> list[Path]:
+        """The folders of packages that we installed. Python compiles their modules there."""
+        return [folder for folder in self.package_folders if folder.is_relative_to(files.cache_folder())]
 
     def _watch_settings(self, folder: Path) -> WatchSettings:
         provider = self.provider if self.overrides_provider else CPU
@@ -237,12 +219,15 @@ class CodeSubject(Subject):
             today=self.trees.today,
             tree=self.trees.tree,
             not_project=list(self.trees.not_project),
+            moves=self.trees.moves,
+            guard=self.place.guard([self.folder, *self._own_packages]),
             first_paths=list(map(str, self.package_folders)),
-            last_paths=list(map(str, self.spare_folders)),
-            copied={name: self.trees.moved(str(source)) for name, source in self.copied.items()},
+            last_paths=list(map(str, self.place.last_paths)),
             extensions={name: str(path) for name, path in self.extensions.items()},
             last_sites=list(filter(_is_a_site, self.invocation.import_paths)) if self._is_another_python else [],
-            originals=str(self.originals) if self.originals else None,
+            logs_imports=self.is_watched,
+            edited=dict(self.edited),
+            originals=(self.originals, self.place.began_ns) if self.originals else None,
             hidden=list(self.hidden),
             old_models={name: str(path) for name, path in self.old_models.items()},
             session=session if self.overrides_sessions else None,
@@ -255,18 +240,9 @@ class CodeSubject(Subject):
             and [self.trial.model, session_spec(self.runtime, CPU, self.trial.options, self.trial.threads)],
         )
 
-    def _moved(self, text: str) -> str:
-        """With each path into the work tree led into this side's tree, also within a list or a URL."""
-        if "\0" in text:
-            return text
-        if os.path.isabs(text) and os.pathsep not in text:
-            return self.trees.moved(text)
-        within = rf"(?<![\w.-]){re.escape(self.trees.today)}(?![\w.-])[^{os.pathsep}]*"
-        return re.sub(within, lambda match: self.trees.moved(match[0]), text)
-
     def _invocation_here(self) -> Invocation:
         today = self.invocation
-        working_folder = self._moved(today.working_folder)
+        working_folder = self.trees.moved_in(today.working_folder)
         os.makedirs(working_folder, exist_ok=True)  # the old version may not have this folder
         standard = [os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
         shared = [
@@ -275,16 +251,14 @@ class CodeSubject(Subject):
         return replace(
             today,
             import_paths=shared if self._is_another_python else today.import_paths,
-            arguments=["=".join(map(self._moved, word.split("=", 1))) for word in today.arguments],
+            arguments=["=".join(map(self.trees.moved_in, word.split("=", 1))) for word in today.arguments],
             working_folder=working_folder,
-            rootdir=self._moved(today.rootdir),
-            ini_file=today.ini_file and self._moved(today.ini_file),
+            rootdir=self.trees.moved_in(today.rootdir),
+            ini_file=today.ini_file and self.trees.moved_in(today.ini_file),
         )
 
     def _environment(self, folder: Path, seed: int) -> dict[str, str]:
-        inherited = {name: value for name, value in inherited_variables().items() if "PYTEST_XDIST" not in name}
-        merged = {"ORT_DISABLE_TELEMETRY": "1", **inherited, **self.env}
-        variables = {name: self._moved(value) for name, value in merged.items() if value is not None}
+        variables = self.place.variables(self.env)
         # The seed orders sets and lays out dicts, which moves a time by a percent or two. A user's own stays.
         if variables.get("PYTHONHASHSEED", "random") in ("", "random"):
             variables["PYTHONHASHSEED"] = str(seed)
@@ -292,7 +266,7 @@ class CodeSubject(Subject):
             variables["PATH"] = os.pathsep.join([os.path.dirname(self.python.path), variables.get("PATH", "")])
         # Our own fixtures in the test take cores, and this case already holds them all.
         variables["ORTPERF_LOCKS"] = str(folder / "locks")
-        return variables | watching_variables(folder / "watch.json", merged.get("PYTHONPATH"))
+        return variables | watching_variables(str(folder / "watch.json"), variables.get("PYTHONPATH"))
 
     def await_imports(self, worker: Worker) -> None:
         worker.ask(Ready(), self.timeout_s, "importing the test")
@@ -308,9 +282,9 @@ class CodeSubject(Subject):
         ending = worker.finish(self.timeout_s)
         if not self.is_shared:
             worker.close()  # its children write some of their log as they exit
-        seen = self._check_the_place(worker, has_failed=False)
-        self._check_provider(seen, ending)
-        self.finished[:] = [Finished(ending, seen)]
+        logged = self._check_the_place(worker, has_failed=False)
+        self._check_provider(logged, ending)
+        self.finished[:] = [Finished(ending, logged)]
         if worker.closed:
             shutil.rmtree(worker.folder, ignore_errors=True)
 
@@ -318,23 +292,23 @@ class CodeSubject(Subject):
         assert isinstance(worker, TestProcess)
         worker.abandon() if self.shared else worker.close()
 
-    def _check_provider(self, seen: Sightings, ending: Ending) -> None:
+    def _check_provider(self, logged: Logged, ending: Ending) -> None:
         if not (self.overrides_provider and self.provider.is_accelerator):
             return
         name = self.provider.full_name
-        if seen.failed_overrides:
-            raise TestEnded(f"a session couldn't be built on {name}: {seen.failed_overrides[0]}", ending)
-        if name not in traces.placement(seen.sessions):
-            why = "it took none of their nodes" if seen.sessions else "the test built none in Python"
+        if logged.failed_overrides:
+            raise TestEnded(f"a session couldn't be built on {name}: {logged.failed_overrides[0]}", ending)
+        if name not in traces.placement(logged.sessions):
+            why = "it took none of their nodes" if logged.sessions else "the test built none in Python"
             raise TestEnded(f"no session ran on {name}: {why}. This would time the CPU, so drop the provider", ending)
 
     @property
     def placement_seen(self) -> Placement | None:
-        return traces.placement(self.finished[0].seen.sessions) if self.finished else None
+        return traces.placement(self.finished[0].logged.sessions) if self.finished else None
 
     @property
     def size_seen(self) -> int | None:
-        return traces.model_bytes(self.finished[0].seen) if self.finished else None
+        return traces.model_bytes(self.finished[0].logged) if self.finished else None
 
     @property
     def reported(self) -> Mapping[str, object]:

@@ -16,7 +16,7 @@ from pytest_ortperf.domain.placement import placement_of_sessions
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.traces import SessionTrace, Stage, TracedRuns
 from pytest_ortperf.domain.units import format_bytes, rounded
-from pytest_ortperf.targets.code.sightings import SeenSession, Sightings
+from pytest_ortperf.targets.code.log import Logged, SeenSession
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 
@@ -93,11 +93,11 @@ def placement(sessions: Sequence[SeenSession]) -> Placement:
     return placement_of_sessions(provider for _, _, provider in used)
 
 
-def model_bytes(seen: Sightings) -> int | None:
+def model_bytes(logged: Logged) -> int | None:
     """Of all the models that were loaded. None if there were none."""
-    paths = filter(os.path.isfile, set(map(os.path.realpath, seen.model_files)))
+    paths = filter(os.path.isfile, set(map(os.path.realpath, logged.model_files)))
     sizes = [_size_with_data(Path(path), os.stat(path).st_mtime_ns) for path in paths]
-    return sum(sizes) + sum({one.built.model_bytes for one in seen.sessions} - set(sizes)) or None
+    return sum(sizes) + sum({one.built.model_bytes for one in logged.sessions} - set(sizes)) or None
 
 
 @functools.lru_cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from .paths import name_among_packages
@@ -14,7 +14,24 @@ SETTINGS_VARIABLE = "ORTPERF_WATCH"
 """Holds the path of the settings' file."""
 SIDE_MODULE = "pytest_ortperf.plugin.side"
 """What a side's own process runs."""
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 MODEL_SUFFIXES = (".onnx", ".ort")
+
+
+class GuardSettings(TypedDict):
+    """Where a side may write."""
+
+    began_ns: int
+    """When pytest started, by the calendar."""
+    private: list[str]
+    """Its own checkout, home folder and temporary folder. They may hold links to the real ones. The last is for
+    its files that belong in none of those."""
+    writable: list[str]
+    """Folders of ours."""
+    shared_files: list[str]
+    shared_folders: list[str]
+    """Today's test writes these files, and makes new ones in these folders."""
+    uses_landlock: bool
 
 
 class WatchSettings(TypedDict):
@@ -25,18 +42,23 @@ class WatchSettings(TypedDict):
     """The top of this side's tree. On today's side, the same."""
     not_project: list[str]
     """Folders that may lie in the work tree and are no part of the project, such as a virtual environment."""
+    moves: dict[str, str]
+    """Files and folders outside the work tree, each with this side's own in its place."""
+    guard: GuardSettings | None
     first_paths: list[str]
     """Folders of packages that take the place of the installed ones."""
     last_paths: list[str]
     """Where else to look for an old package, in case that it has moved since."""
-    copied: dict[str, str]
-    """For each of the project's packages that is installed as a copy, the folder that has its source."""
     extensions: dict[str, str]
     """For each compiled module that was built for this side, its file."""
     last_sites: list[str]
     """Under another interpreter, today's folders of packages. They serve for those that are pure Python."""
-    originals: str | None
-    """A folder that gets a copy of each file of the project before it is changed in place."""
+    logs_imports: bool
+    """Whether to log who imports what, and what native code holds open."""
+    edited: dict[str, list[str]]
+    """By file, the functions that get a tripwire."""
+    originals: tuple[str, int] | None
+    """A folder that gets a copy of each file before it is changed, and the time at which pytest started."""
     hidden: list[str]
     """Top-level modules that weren't there when this side was recorded."""
     old_models: dict[str, str]
@@ -55,6 +77,46 @@ class WatchSettings(TypedDict):
     """The name of a model's file, and a `SessionSpec` that overrides only its sessions. Or None."""
 
 
+def watching_variables(settings_file: str, python_path: str | None) -> dict[str, str]:
+    """With these, a Python process and its children are watched. `python_path` is the user's own."""
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP_FOLDER, python_path])),
+        SETTINGS_VARIABLE: settings_file,
+    }
+
+
+def plain_settings(log: str, folder: str) -> WatchSettings:
+    """For a program that runs in that folder, and is only logged."""
+    return WatchSettings(
+        log=log,
+        today=folder,
+        tree=folder,
+        not_project=[],
+        moves={},
+        guard=None,
+        first_paths=[],
+        last_paths=[],
+        extensions={},
+        last_sites=[],
+        logs_imports=False,
+        edited={},
+        originals=None,
+        hidden=[],
+        old_models={},
+        session=None,
+        overrides_provider=False,
+        engines=None,
+        samples=None,
+        stacks=None,
+        samples_memory=False,
+        trial=None,
+    )
+
+
+# An event's `during` is the file of the module that was being imported, or the shared fixture that was being built.
+# It is empty for what a test does itself. Its `opener` is the nearest of the project's files on the stack, or empty.
+
+
 class StageBegan(NamedTuple):
     stage: str
     """A `Stage`, `timing` or `over`."""
@@ -65,49 +127,73 @@ class ModuleFound(NamedTuple):
     file: str
 
 
-class Imported(NamedTuple):
-    """The modules are named by their top-level package."""
-
-    importer: str
-    importer_file: str
-    imported: str
-
-
 class ModuleNotFound(NamedTuple):
     name: str
+    during: str
 
 
-class Needed(NamedTuple):
-    """An import of one of the project's modules, by its whole name."""
-
-    importer_file: str
-    """Empty if the importer isn't the project's."""
-    module: str
+class Imported(NamedTuple):
+    files: Sequence[str]
+    """Of modules. A test's shared fixtures count among them."""
+    is_direct: bool
+    """Whether the statement is in one of the project's files."""
+    during: str
 
 
 class Reached(NamedTuple):
+    """An edited function has run."""
+
     file: str
     function: str
-    """Its qualified name, or `EVERY_FUNCTION`."""
+    during: str
+    call: int
+    """The number of the call in which it first ran. 0 before the first."""
 
 
-EVERY_FUNCTION = "*"
+class Armed(NamedTuple):
+    """No edited function of this file has run unseen."""
+
+    file: str
 
 
-class AllReachedAreKnown(NamedTuple):
-    """No function of the project has run unseen in this process since the test began."""
+class Benchmarked(NamedTuple):
+    file: str
+    """Where the function that is timed was defined."""
 
 
 class ChildStarted(NamedTuple):
-    opener_file: str
+    command: str
+    """Its words, with a zero byte between them. Empty for a fork."""
+    opener: str
+    during: str
+
+
+class Connected(NamedTuple):
+    during: str
 
 
 class Touched(NamedTuple):
     file: str
     how: str
-    """`read`, `update` (in place), `write` (anew), `remove`, `list`, `stat`, `missing`, or `refused`."""
-    opener_file: str
-    """The nearest of the project's files among the callers. Empty if there is none."""
+    """One of the ways in files.py, or one of the two below."""
+    opener: str
+    during: str
+
+
+MAPPED = "mapped"
+"""Found in the process's memory, as a library is."""
+HELD = "held"
+"""Found open, for reading and writing."""
+
+
+class WroteOutside(NamedTuple):
+    """A side in a checkout wrote where today's test does."""
+
+    file: str
+
+
+class WriteRefused(NamedTuple):
+    file: str
 
 
 class SessionBuilt(NamedTuple):
@@ -154,10 +240,12 @@ class OverrideFailed(NamedTuple):
 
 
 EVENTS = (
-    *(StageBegan, ModuleFound, ModuleNotFound, Imported, Needed, Touched, Reached, AllReachedAreKnown, ChildStarted),
-    *(SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
+    *(StageBegan, ModuleFound, ModuleNotFound, Imported, Reached, Armed, Benchmarked, ChildStarted, Connected),
+    *(Touched, WroteOutside, WriteRefused, SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
 )
-_open = os.open  # as it is before it is watched
+# As they are before they are watched, or replaced by a test.
+_open = os.open
+_dumps = json.dumps
 
 
 class Log:
@@ -173,6 +261,10 @@ class Log:
             self._held[os.getpid()].append(event)
         elif self.is_on:
             self._append([event])
+
+    def write_now(self, event: tuple[object, ...]) -> None:
+        """Even while calls are timed."""
+        self._append([event])
 
     @property
     def is_holding(self) -> bool:
@@ -193,7 +285,7 @@ class Log:
         self._append(held)
 
     def _append(self, events: list[tuple[object, ...]]) -> None:
-        lines = (json.dumps([type(event).__name__, event]) + "\n" for event in events)
+        lines = (_dumps([type(event).__name__, event]) + "\n" for event in events)
         # Opened each time, since a child may close the descriptors that it inherited. It may also outlive the file.
         with contextlib.suppress(FileNotFoundError):
             descriptor = _open(self._path, os.O_WRONLY | os.O_APPEND)
@@ -209,7 +301,7 @@ class Log:
 
     def next_test(self) -> None:
         """Each test's own use of the project is logged, even if an earlier one made the same."""
-        for kind in (Touched, Reached, ChildStarted):
+        for kind in (Touched, Imported, ModuleNotFound, Reached, ChildStarted, Connected):
             self._written.pop(kind, None)
 
 

@@ -1,183 +1,247 @@
-"""Logging the files that Python uses, and keeping a side in a checkout from changing those of the work tree.
+"""Standing in for Python's functions that take paths, so that each use of a file can be seen, moved or refused.
 
-An audit hook could do that too, but could never be taken off for timing.
+An audit hook could only watch, and could never be taken off for timing.
 """
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import functools
 import os
 import sys
+import threading
 from collections.abc import Sequence
-from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
-from .events import MODEL_SUFFIXES, Log, Touched
-from .paths import Trees
-
-# A copy of a larger file would add seconds to every run.
-_LARGEST_ORIGINAL = 200_000_000
-
-Uses = Sequence[tuple[Any, str]]
-"""Each path that a call uses, and how."""
-
-
-def _by_mode(file: Any, mode: str = "r", *others: Any, **keywords: Any) -> Uses:
-    return [(file, "write" if "w" in mode or "x" in mode else "update" if "a" in mode or "+" in mode else "read")]
-
-
-def _by_flags(path: Any, flags: int = 0, *others: Any, **keywords: Any) -> Uses:
-    is_anew, may_change = flags & (os.O_TRUNC | os.O_EXCL), flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-    return [(path, "write" if is_anew else "update" if may_change else "read")]
+READ = "read"
+APPEND = "append"
+UPDATE = "update"
+"""Opened to be read and changed in place, as a database is."""
+WRITE = "write"
+"""Opened to be written anew."""
+CREATE = "create"
+"""A folder or a link is made there, or a file is moved there."""
+REMOVE = "remove"
+REMOVE_FOLDER = "remove_folder"
+LIST = "list"
+STAT = "stat"
+MISSING = "missing"
+"""Any of the others, where there was no such file."""
+CHANGES_CONTENT = (APPEND, UPDATE, WRITE)
+CHANGES = (*CHANGES_CONTENT, CREATE, REMOVE, REMOVE_FOLDER)
 
 
-def _database(database: Any, *others: Any, **keywords: Any) -> Uses:
+class Use(NamedTuple):
+    path: str
+    """Absolute."""
+    how: str
+
+
+class Observer:
+    """What is done about each use of a file. Meanwhile, the functions on files are Python's own."""
+
+    def ignores_reading(self, path: str) -> bool:
+        """A quick answer for a path as it was given, so that a timed call pays next to nothing."""
+        return False
+
+    def before(self, use: Use) -> str:
+        """The path to use in its place. It may raise OSError."""
+        return use.path
+
+    def after(self, use: Use) -> None:
+        """No error here reaches the user's code."""
+
+
+def _by_mode(file: Any = None, mode: str = "r", *others: Any, **keywords: Any) -> Sequence[str]:
+    if "w" in mode or "x" in mode:
+        return (WRITE,)
+    if "+" in mode:
+        return (UPDATE,)
+    return (APPEND if "a" in mode else READ,)
+
+
+def _by_flags(path: Any = None, flags: int = 0, *others: Any, **keywords: Any) -> Sequence[str]:
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        return (WRITE,)
+    if flags & os.O_WRONLY:
+        return (APPEND,)
+    return (UPDATE if flags & (os.O_RDWR | os.O_CREAT) else READ,)
+
+
+def _of_a_database(database: Any = None, *others: Any, **keywords: Any) -> Sequence[str]:
     name = os.fsdecode(database)
-    if name.startswith("file:"):
-        from urllib.parse import urlsplit
-        from urllib.request import url2pathname
-
-        name = url2pathname(urlsplit(name).path)
-    return [(name, "read" if "mode=ro" in os.fsdecode(database) else "update")]
+    if name in ("", ":memory:") or name.startswith("file::memory:") or "mode=memory" in name:
+        return []
+    return [READ if "mode=ro" in name else UPDATE]
 
 
-def _paths(*hows: str) -> Callable[..., Uses]:
-    """For a function whose first arguments are paths."""
-    return lambda *arguments, **keywords: list(zip([*arguments, *keywords.values()] or ["."], hows))
+def _always(*hows: str) -> Callable[..., Sequence[str]]:
+    return lambda *arguments, **keywords: hows
 
 
-_FUNCTIONS: dict[str, dict[str, Callable[..., Uses]]] = {
+# For each function, how it uses each of its first arguments.
+_OPENING_AND_CHANGING: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "builtins": {"open": _by_mode},
-    "io": {"open": _by_mode, "open_code": _by_flags},
+    "io": {"open": _by_mode, "open_code": _always(READ)},
     "os": {
         "open": _by_flags,
-        "stat": _paths("stat"),
-        **dict.fromkeys(("listdir", "scandir"), _paths("list")),
-        **dict.fromkeys(("remove", "unlink", "rmdir"), _paths("remove")),
-        "mkdir": _paths("write"),
-        **dict.fromkeys(("truncate", "chmod", "utime"), _paths("update")),
-        **dict.fromkeys(("rename", "replace", "link"), _paths("update", "write")),
-        "symlink": _paths("stat", "write"),
+        "remove": _always(REMOVE),
+        "unlink": _always(REMOVE),
+        "rmdir": _always(REMOVE_FOLDER),
+        "mkdir": _always(CREATE),
+        "truncate": _always(UPDATE),
+        "chmod": _always(APPEND),
+        "utime": _always(APPEND),
+        "rename": _always(REMOVE, CREATE),
+        "replace": _always(REMOVE, CREATE),
+        "link": _always(UPDATE, CREATE),
+        "symlink": _always("", CREATE),
     },
-    "shutil": {"rmtree": _paths("remove")},  # whose own calls name files relative to an open folder
-    "ctypes": {"_dlopen": _paths("read")},
-    "sqlite3": {"connect": _database},
-    "sqlite3.dbapi2": {"connect": _database},
+    "shutil": {"rmtree": _always(REMOVE_FOLDER)},  # whose own calls name files relative to an open folder
+    "ctypes": {"_dlopen": _always(READ)},
+    "sqlite3": {"connect": _of_a_database},
+    "sqlite3.dbapi2": {"connect": _of_a_database},
 }
+_LOOKING = {"stat": _always(STAT), "chdir": _always(STAT), "listdir": _always(LIST), "scandir": _always(LIST)}
+_PATH_KEYWORDS = (("file", "path", "src", "database"), ("dst",))
+_FOLDER_KEYWORDS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 
-class _Watched:
-    """Stands in for a built-in function. Unlike a Python function, it doesn't become a method when a class holds it."""
+class _StandIn:
+    """For a built-in function. Unlike a Python function, it doesn't become a method when a class holds it."""
 
-    def __init__(self, module: Any, name: str, uses: Callable[..., Uses], files: Files) -> None:
-        functools.update_wrapper(self, function := getattr(module, name))
-        self._place, self._function, self._uses, self._files = (module.__name__, name), function, uses, files
+    def __init__(self, module: Any, name: str, hows: Callable[..., Sequence[str]], functions: FileFunctions) -> None:
+        self.module = module
+        self.plain = getattr(module, name)
+        functools.update_wrapper(self, self.plain)
+        self.name = name
+        self._hows = hows
+        self._functions = functions
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels to another process by name, as the function itself would."""
         import pkgutil
 
-        return pkgutil.resolve_name, (":".join(self._place),)
+        return pkgutil.resolve_name, (f"{self.module.__name__}:{self.name}",)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *given: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        uses = self._files.before(self._function, self._uses, arguments, keywords)
+        observer, busy = self._functions.observer, self._functions.busy_threads
+        thread = threading.get_ident()
+        if observer is None or thread in busy:
+            return self.plain(*given, **keywords)
+        is_a_path = bool(given) and isinstance(given[0], (str, os.PathLike))
+        if is_a_path and observer.ignores_reading(str(given[0])) and self._hows(*given, **keywords) == (READ,):
+            return self.plain(*given, **keywords)
+        arguments = list(given)
+        busy.add(thread)
         try:
-            result = self._function(*arguments, **keywords)
+            uses = self._before(observer, arguments, keywords)
+        finally:
+            busy.discard(thread)
+        try:
+            result = self.plain(*arguments, **keywords)
         except FileNotFoundError:
-            self._files.note([(path, "missing") for path, _ in uses[:1]])
+            self._after(observer, [Use(use.path, MISSING) for use in uses[:1]])
             raise
-        self._files.note(uses)
+        self._after(observer, uses)
         return result
 
+    def _before(self, observer: Observer, arguments: list[Any], keywords: dict[str, Any]) -> list[Use]:
+        """Each path among the arguments is replaced by the one that the observer gives."""
+        __tracebackhide__ = True
+        if keywords and any(keywords.get(name) is not None for name in _FOLDER_KEYWORDS):
+            return []
+        if self.name in ("listdir", "scandir") and not (arguments or keywords):
+            arguments.append(".")
+        uses = []
+        for holder, key, use in self._uses(arguments, keywords):
+            path = observer.before(use)
+            if path != use.path:
+                holder[key] = _written_like(holder[key], path)
+            uses.append(Use(path, use.how))
+        return uses
 
-class Files:
-    def __init__(self, trees: Trees, log: Log, originals: str | None) -> None:
-        self._trees, self._log, self._originals = trees, log, originals
-        self._seen: set[tuple[str, str]] = set()
-        self._is_of_the_project = functools.lru_cache(maxsize=None)(trees.is_of_the_project)
-        self._waiting = dict(_FUNCTIONS)
-        self._patches: list[tuple[object, str, Any, _Watched]] = []
-        self._is_on = False
+    def _uses(self, arguments: list[Any], keywords: dict[str, Any]) -> list[tuple[Any, Any, Use]]:
+        """Each with the list or the dict that holds its argument, and its place there."""
+        found: list[tuple[Any, Any, Use]] = []
+        try:
+            for index, how in enumerate(self._hows(*arguments, **keywords)):
+                holder: Any = arguments if index < len(arguments) else keywords
+                key = index if holder is arguments else next(filter(keywords.__contains__, _PATH_KEYWORDS[index]))
+                if how:
+                    found.append((holder, key, Use(_path_in(holder[key]), how)))
+        except Exception:  # a descriptor, or a call that the function itself will refuse
+            return []
+        return found
+
+    def _after(self, observer: Observer, uses: list[Use]) -> None:
+        thread = threading.get_ident()
+        self._functions.busy_threads.add(thread)
+        try:
+            for use in uses:
+                observer.after(use)
+        except Exception:
+            return
+        finally:
+            self._functions.busy_threads.discard(thread)
+
+
+def _path_in(argument: Any) -> str:
+    text = os.fsdecode(argument)
+    if text.startswith("file:"):  # as SQLite takes it
+        from urllib.parse import urlsplit
+        from urllib.request import url2pathname
+
+        text = url2pathname(urlsplit(text).path)
+    if "\0" in text:
+        raise ValueError(text)
+    return os.path.abspath(text)
+
+
+def _written_like(argument: Any, path: str) -> Any:
+    if isinstance(argument, bytes):
+        return os.fsencode(path)
+    if isinstance(argument, str) and argument.startswith("file:"):
+        from urllib.request import pathname2url
+
+        return f"file:{pathname2url(path)}?{argument.partition('?')[2]}"
+    return path
+
+
+class FileFunctions:
+    """It puts the stand-ins in place, and takes them off again."""
+
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+        self.busy_threads: set[int] = set()
+        """Those that are inside the observer, whose own uses of files don't count."""
+        self._sees_looks = False
+        self._waiting = {**_OPENING_AND_CHANGING, "os": {**_OPENING_AND_CHANGING["os"], **_LOOKING}}
+        self._stand_ins: list[_StandIn] = []
         self.wrap_once_imported()
 
     def wrap_once_imported(self) -> None:
         for module_name, functions in list(self._waiting.items()):
             module = sys.modules.get(module_name)
-            if module and all(hasattr(module, name) for name in functions) and self._waiting.pop(module_name, None):
-                for name, uses in functions.items():
-                    plain = getattr(module, name)
-                    self._patches.append((module, name, plain, watched := _Watched(module, name, uses, self)))
-                    # Python's own modules look in these sets to learn what a function can do.
-                    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-                        able.update([watched] if plain in able else [])
-                self.watch(self._is_on)
+            is_imported = module is not None and all(hasattr(module, name) for name in functions)
+            if is_imported and self._waiting.pop(module_name, {}):
+                for name, hows in functions.items():
+                    self._add(_StandIn(module, name, hows, self))
+                self.observe(self.observer, self._sees_looks)
 
-    def next_test(self) -> None:
-        self._seen = {use for use in self._seen if use[1] == "kept"}
+    def _add(self, stand_in: _StandIn) -> None:
+        self._stand_ins.append(stand_in)
+        # Python's own modules look in these sets to learn what a function can do.
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if stand_in.plain in able:
+                able.add(stand_in)
 
-    def watch(self, is_on: bool) -> None:
-        self._is_on = is_on
-        for module, name, plain, watched in self._patches:
-            if getattr(module, name, None) in (plain, watched):  # else the test has replaced it
-                setattr(module, name, watched if is_on else plain)
-
-    def before(self, function: Any, uses_of: Callable[..., Uses], arguments: Any, keywords: dict[str, Any]) -> Uses:
-        """The call's uses, with absolute paths. Raises PermissionError if it would change the work tree."""
-        __tracebackhide__ = True
-        if not self._log.is_on or any(keywords.get(name) is not None for name in ("dir_fd", "src_dir_fd")):
-            return []
-        try:
-            uses = [(os.path.abspath(os.fsdecode(path)), how) for path, how in uses_of(*arguments, **keywords)]
-        except Exception:  # a descriptor, or a call that the function itself will refuse
-            return []
-        for path, how in uses:
-            changes = how in ("write", "update", "remove") and not (
-                function.__name__ == "mkdir" and os.path.lexists(path)
-            )
-            if changes and "__pycache__" not in path and (names := self._trees.names_in_today(path)):
-                if self._trees.is_old:
-                    self._log.write(Touched(path, "refused", ""))
-                    raise PermissionError(errno.EACCES, "Only today's code may change the work tree", path)
-                if how == "update" or (path, "read") in self._seen:
-                    self._keep_original(path, names)
-        return uses
-
-    def _keep_original(self, path: str, names: set[str]) -> None:
-        if self._originals is None or (path, "kept") in self._seen:
-            return
-        self._seen.add((path, "kept"))
-        import shutil
-
-        for copy in (os.path.join(self._originals, name) for name in names):
-            with contextlib.suppress(OSError):
-                if os.path.getsize(path) <= _LARGEST_ORIGINAL and not os.path.lexists(copy):
-                    os.makedirs(os.path.dirname(copy), exist_ok=True)
-                    shutil.copy2(path, copy)
-
-    def note(self, uses: Uses) -> None:
-        with contextlib.suppress(Exception):  # no fault in the watching may reach the user's code
-            self._note(uses)
-
-    def _note(self, uses: Uses) -> None:
-        for use in uses:
-            path, how = use
-            if use in self._seen or "\0" in path:
-                continue
-            is_a_model = how == "read" and path.lower().endswith(MODEL_SUFFIXES)
-            if is_a_model or self._is_of_the_project(path) or self._trees.names_in_today(path):
-                self._log.write_once(event := Touched(path, how, self.opener()))
-                if not event.opener_file:  # pytest itself, and the project's own code may yet do the same
-                    continue
-            self._seen.add(use)
-
-    def opener(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            file = frame.f_globals.get("__file__")
-            if isinstance(file, str) and self._is_of_the_project(file):
-                return file
-            frame = frame.f_back
-        return ""
+    def observe(self, observer: Observer | None, sees_looks: bool = True) -> None:
+        """With None, Python's own functions are back. `sees_looks` is about those that only stat or list."""
+        self.observer = observer
+        self._sees_looks = sees_looks
+        for stand_in in self._stand_ins:
+            is_wanted = observer is not None and (sees_looks or stand_in.name not in _LOOKING)
+            was_replaced = getattr(stand_in.module, stand_in.name, None) not in (stand_in.plain, stand_in)
+            if not was_replaced:
+                setattr(stand_in.module, stand_in.name, stand_in if is_wanted else stand_in.plain)

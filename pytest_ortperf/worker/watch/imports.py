@@ -1,4 +1,4 @@
-"""Logging what is imported, and giving an old side its own modules however the project is installed."""
+"""Logging what is imported, and giving a side in a checkout its own modules however the project is installed."""
 
 from __future__ import annotations
 
@@ -6,55 +6,59 @@ import builtins
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable
 
-from .events import Imported, Log, ModuleFound, ModuleNotFound, Needed, WatchSettings
+from .events import Imported, Log, ModuleFound, ModuleNotFound, WatchSettings
 from .paths import Trees
+from .recorder import Callers
 
 _STANDARD = frozenset(getattr(sys, "stdlib_module_names", ()))
+# They run the test, and are no part of what is timed. Nor is what only they import.
+TEST_RUNNERS = ("pytest", "_pytest", "pluggy", "xdist")
 
 
 class Finder:
     """Asks the other finders, so that it also sees what the import hook of an editable install answers."""
 
-    def __init__(self, settings: WatchSettings, trees: Trees, log: Log) -> None:
-        self._settings, self._trees, self._log = settings, trees, log
+    def __init__(self, settings: WatchSettings, trees: Trees, log: Log, callers: Callers) -> None:
+        self._settings = settings
+        self._trees = trees
+        self._log = log
+        self._callers = callers
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if name in self._settings["extensions"]:
-            return spec_from_file_location(name, self._settings["extensions"][name])
-        if name in self._settings["copied"]:
-            spec = self._from_the_source(name, spec)
-        if spec and self._trees.is_old:
-            spec = self._in_the_old_tree(spec)
-        if spec and spec.has_location and spec.origin:
+            spec = spec_from_file_location(name, self._settings["extensions"][name])
+        else:
+            spec = self._as_others_find(name, path, target)
+            if spec and self._trees.is_a_checkout:
+                spec = self._in_the_checkout(spec)
+        if spec is None:
+            self._log.write_once(ModuleNotFound(name, self._callers.during()))
+        elif spec.has_location and spec.origin:
             self._log.write_once(ModuleFound(name, spec.origin))
-        elif spec is None:
-            self._log.write_once(ModuleNotFound(name))
         return spec
 
-    def _from_the_source(self, name: str, installed: ModuleSpec | None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, [self._settings["copied"][name]])
-        if spec and spec.submodule_search_locations and installed and installed.submodule_search_locations:
-            # What the build made, such as an extension, is only in the copy.
-            spec.submodule_search_locations = [*spec.submodule_search_locations, *installed.submodule_search_locations]
-        return spec
+    def _as_others_find(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        return next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
 
-    def _in_the_old_tree(self, spec: ModuleSpec) -> ModuleSpec:
+    def _in_the_checkout(self, spec: ModuleSpec) -> ModuleSpec:
         folders = list(spec.submodule_search_locations or ())
         moved_folders = [self._trees.moved(folder) for folder in folders]
-        if spec.has_location and spec.origin and (origin := self._trees.moved(spec.origin)) != spec.origin:
+        origin = self._trees.moved(spec.origin) if spec.has_location and spec.origin else spec.origin
+        if origin and origin != spec.origin:
             if os.path.exists(origin):
                 found = spec_from_file_location(spec.name, origin)
             else:
-                found = None if "." in spec.name else PathFinder.find_spec(spec.name, self._settings["last_paths"])
+                found = self._where_it_used_to_be(spec.name, origin)
                 moved_folders = []
             if found is None:
                 raise ModuleNotFoundError(f"No module named {spec.name!r} in the old code", name=spec.name)
@@ -63,6 +67,14 @@ class Finder:
             own = list(spec.submodule_search_locations or ()) if spec.has_location else []
             spec.submodule_search_locations = list(dict.fromkeys(own + moved_folders))
         return spec
+
+    def _where_it_used_to_be(self, name: str, origin: str) -> ModuleSpec | None:
+        """A module may have become a package since, or a package may have moved into src/."""
+        if "." in name:
+            return None
+        folder = os.path.dirname(origin)
+        beside = os.path.dirname(folder) if os.path.basename(origin) == "__init__.py" else folder
+        return PathFinder.find_spec(name, [beside, *self._settings["last_paths"]])
 
 
 class _StandIn(functools.partial[Any]):
@@ -82,10 +94,13 @@ class _StandIn(functools.partial[Any]):
 class ImportStatements:
     """Sees who imports what. A finder can't, since it isn't asked about a module that is loaded already."""
 
-    def __init__(self, trees: Trees, log: Log, after_each: Callable[[], None]) -> None:
-        self._log, self._after_each = log, after_each
-        self._is_of_the_project = functools.lru_cache(maxsize=None)(trees.is_of_the_project)
-        self._import, self._import_module = builtins.__import__, importlib.import_module
+    def __init__(self, log: Log, callers: Callers, logs_each: bool, after_each: Callable[[], None]) -> None:
+        self._log = log
+        self._callers = callers
+        self._logs_each = logs_each
+        self._after_each = after_each
+        self._import = builtins.__import__
+        self._import_module = importlib.import_module
         self._watched_import = _StandIn(self._noting_import, "builtins:__import__")
         self._watched_import_module = _StandIn(self._noting_import_module, "importlib:import_module")
 
@@ -99,35 +114,41 @@ class ImportStatements:
     ) -> Any:
         __tracebackhide__ = True
         module = self._import(name, globals, locals, fromlist, level)
-        self._note(name, module, fromlist or (), level > 0)
+        self._note(name if level == 0 else None, module, fromlist or ())
         return module
 
     def _noting_import_module(self, name: str, package: str | None = None) -> Any:
         __tracebackhide__ = True
         module = self._import_module(name, package)
-        self._note(name, module, (), name.startswith("."))
+        self._note(None, module, ())
         return module
 
-    def _note(self, name: str, module: Any, members: Any, is_relative: bool) -> None:
-        imported = "" if is_relative else name.partition(".")[0]
+    def _note(self, absolute_name: str | None, module: Any, members: Any) -> None:
         # No fault here may reach the importer. A thread of a native library has no frame to look at, for one.
         with contextlib.suppress(Exception):
             self._after_each()
-            if imported in _STANDARD:
+            name = absolute_name or module.__name__
+            if not self._logs_each or name.partition(".")[0] in _STANDARD:
                 return
             # Python's own modules import on a caller's behalf, as pickle does.
             frame = sys._getframe(2)
             while frame.f_back and _package_of(frame) in _STANDARD:
                 frame = frame.f_back
-            importer, file = _package_of(frame), str(frame.f_globals.get("__file__") or "")
-            if imported and importer != imported:
-                self._log.write_once(Imported(importer, file, imported))
-            is_own = bool(file) and self._is_of_the_project(file)
-            if is_own or (importer != imported and not is_relative):
-                whole = module.__name__ if is_relative else name
-                for needed in (whole, *(f"{whole}.{member}" for member in members)):
-                    if (found := file_of(sys.modules.get(needed))) and self._is_of_the_project(found):
-                        self._log.write_once(Needed(file if is_own else "", needed))
+            importer = str(frame.f_globals.get("__file__") or "")
+            is_direct = bool(importer) and self._callers.is_of_the_project(importer)
+            files = tuple(_files_behind(name, members))
+            if _package_of(frame).startswith(TEST_RUNNERS) and not is_direct:
+                files = tuple(filter(self._callers.is_of_the_project, files))
+            if files:
+                self._log.write_once(Imported(files, is_direct, self._callers.during()))
+
+
+def _files_behind(name: str, members: Any) -> Iterator[str]:
+    """Of a module, of the packages above it, and of those members that are modules."""
+    packages = itertools.accumulate(name.split("."), "{}.{}".format)
+    for module in (*packages, *(f"{name}.{member}" for member in members)):
+        if file := file_of(sys.modules.get(module)):
+            yield file
 
 
 def file_of(module: object) -> str | None:
@@ -140,12 +161,19 @@ def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def watch_loads_by_path(log: Log) -> None:
-    """`spec_from_file_location` asks no finder."""
+def watch_source_files(trees: Trees, log: Log, callers: Callers, compiled: Callable[[str], CodeType | None]) -> None:
+    """Every module passes here, also one that asks no finder. `compiled` may give a file's code in Python's place."""
     get_code = SourceFileLoader.get_code
 
-    def watched(self: SourceFileLoader, fullname: str) -> Any:
-        log.write_once(ModuleFound(fullname, self.path))
-        return get_code(self, fullname)
+    def watched(loader: SourceFileLoader, fullname: str) -> Any:
+        __tracebackhide__ = True
+        path = trees.moved_as_written(os.path.abspath(loader.path))
+        log.write_once(ModuleFound(fullname, path))
+        if callers.is_of_the_project(path):
+            if callers.opener():
+                log.write_once(Imported((loader.path,), True, callers.during()))
+            if code := compiled(path):
+                return code
+        return get_code(loader if path == os.path.abspath(loader.path) else SourceFileLoader(fullname, path), fullname)
 
     SourceFileLoader.get_code = watched  # type: ignore[method-assign, assignment]

@@ -1,11 +1,13 @@
-"""Which paths are the project's, and where each lies in a checkout."""
+"""Which paths are the project's, and where each lies for a side that has its own copies."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def name_among_packages(file: str) -> str | None:
@@ -18,57 +20,86 @@ def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def name_below(path: str, top: str) -> str | None:
+    """With forward slashes. None if the path doesn't lie there."""
+    if not is_inside(path, top):
+        return None
+    return path[len(top) :].strip(os.sep).replace(os.sep, "/")
+
+
 _resolved_once = functools.lru_cache(maxsize=None)(os.path.realpath)
 
 
-def _resolved(path: str) -> str:
+def resolved(path: str) -> str:
     """A test loads hundreds of installed files, and their links don't change during a run."""
-    is_installed = name_among_packages(path) is not None or is_inside(path, os.path.dirname(os.__file__))
+    is_installed = name_among_packages(path) is not None or is_inside(path, STANDARD_LIBRARY)
     return _resolved_once(path) if is_installed else os.path.realpath(path)
 
 
-def _name_below(path: str, top: str) -> str | None:
-    return path[len(top) :].strip(os.sep).replace(os.sep, "/") if is_inside(path, top) else None
-
-
 class Trees:
-    """A file's name is its path from the top of a tree, with forward slashes."""
+    """The work tree, and the tree that one side runs in. A file's name is its path from the top of either."""
 
-    def __init__(self, today: str, tree: str, not_project: Sequence[str]) -> None:
+    def __init__(
+        self, today: str, tree: str, not_project: Sequence[str], moves: Mapping[str, str] | None = None
+    ) -> None:
         """The arguments are those of `WatchSettings`."""
-        self.today, self.tree, self.not_project = today, tree, not_project
-        self.is_old = tree != today
+        self.today = today
+        self.tree = tree
+        self.not_project = not_project
+        self.moves = dict(moves or {})
+        self.is_a_checkout = tree != today
 
     def in_today(self, path: str) -> str | None:
         """The name of a file of the project that lies in the work tree, once links are followed. Else None."""
-        return self._of_the_project(_resolved(path))
-
-    def name_as_written(self, path: str) -> str | None:
-        """The name of an absolute path in the work tree, whatever it is and wherever its links lead."""
-        return _name_below(path, self.today)
+        return self._of_the_project(resolved(path))
 
     def _of_the_project(self, path: str) -> str | None:
-        if name_among_packages(path + os.sep) is not None or (self.is_old and is_inside(path, self.tree)):
+        if not is_inside(path, self.today) or name_among_packages(path + os.sep) is not None:
             return None
-        return None if any(is_inside(path, folder) for folder in self.not_project) else _name_below(path, self.today)
+        if self.is_a_checkout and is_inside(path, self.tree):
+            return None
+        if any(is_inside(path, folder) for folder in self.not_project):
+            return None
+        return name_below(path, self.today)
 
     def names_in_today(self, path: str) -> set[str]:
         """As it is written and once links are followed, as far as each is the project's."""
         return {name for name in (self._of_the_project(path), self.in_today(path)) if name is not None}
 
-    def names_here(self, path: str) -> set[str]:
-        """The same, in this side's tree."""
-        if not self.is_old:
-            return self.names_in_today(path)
-        return {name for one in (path, _resolved(path)) if (name := _name_below(one, self.tree)) is not None}
-
     def is_of_the_project(self, path: str) -> bool:
-        if self.is_old and is_inside(path, self.tree):
+        if self.is_a_checkout and is_inside(path, self.tree):
             return name_among_packages(path[len(self.tree) :]) is None
         return self.in_today(path) is not None
 
+    def moved_as_written(self, path: str) -> str:
+        """This side's own file in place of an absolute path. It is quick, since it follows no link."""
+        if not self.is_a_checkout:
+            return path
+        real = path if self.moves else ""
+        while real:
+            if real in self.moves:
+                return self.moves[real] + path[len(real) :]
+            real = real.rpartition(os.sep)[0]
+        name = self._of_the_project(path)
+        return path if name is None else os.path.normpath(os.path.join(self.tree, name))
+
     def moved(self, path: str) -> str:
         """The same file in this side's tree. Any other path stays as it is."""
-        if not self.is_old or (inside := self._of_the_project(os.path.normpath(path)) or self.in_today(path)) is None:
+        if not self.is_a_checkout or is_inside(path, self.tree):
             return path
-        return os.path.normpath(os.path.join(self.tree, inside))
+        written = os.path.normpath(path)
+        for candidate in (written, resolved(written)):
+            moved = self.moved_as_written(candidate)
+            if moved != candidate:
+                return moved
+        return path
+
+    def moved_in(self, text: str) -> str:
+        """With each path into the work tree led into this side's tree, also within a list, a URL or a command."""
+        if not self.is_a_checkout or "\0" in text:
+            return text
+        if os.path.isabs(text) and os.pathsep not in text and self.moved(text) != text:
+            return self.moved(text)
+        # The work tree's own path may have spaces in it.
+        paths = rf"(?<![\w.-])(?:{re.escape(self.today)}|/(?!/))[^{os.pathsep}\s'\";]*"
+        return re.sub(paths, lambda match: self.moved_as_written(match[0]), text)

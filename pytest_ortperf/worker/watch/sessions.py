@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from . import choices
 from .choices import CPU, REMOTE
 from .events import Log, OverrideFailed, SessionBuilt, SessionRan, WatchSettings, short_name
+from .files import READ, Observer, Use
 from .paths import Trees
 
 MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
@@ -36,8 +37,9 @@ class _Patch(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, settings: WatchSettings, trees: Trees, log: Log) -> None:
+    def __init__(self, settings: WatchSettings, trees: Trees, log: Log, recorder: Observer) -> None:
         self._settings, self._trees, self._log = settings, trees, log
+        self._recorder = recorder
         self._patches: list[_Patch] = []
         self._numbers = itertools.count()
         self._entry_keys: set[str] = set()
@@ -82,7 +84,7 @@ class Sessions:
     def watch(self, is_on: bool) -> None:
         """What changes a session stays on while calls are timed, since a call may build one."""
         self._is_on, self._events = is_on, 0
-        changes_sessions = any(self._settings.get(name) for name in ("session", "old_models", "trial"))
+        changes_sessions = any(self._settings.get(name) for name in ("session", "guard", "trial"))
         for owner, name, plain, wrapped in self._patches:
             if _defined(owner, name) in (plain, wrapped):  # else the test has replaced it
                 setattr(owner, name, wrapped if is_on or (changes_sessions and name in _BUILDS) else plain)
@@ -157,9 +159,11 @@ class Sessions:
         if not isinstance(given, (str, os.PathLike)):
             return given
         path = os.path.abspath(os.fsdecode(given))
-        return (
-            given if self._trees.is_of_the_project(path) else self._settings["old_models"].get(short_name(path), given)
-        )
+        if (moved := self._trees.moved_as_written(path)) != path:
+            return moved
+        if self._trees.is_of_the_project(path):
+            return given
+        return self._settings["old_models"].get(short_name(path), given)
 
     def _set_providers(self, plain: Any, session: Any, providers: Any = None, provider_options: Any = None) -> None:
         __tracebackhide__ = True
@@ -177,6 +181,8 @@ class Sessions:
             return
         path, data = getattr(session, "_model_path", None), getattr(session, "_model_bytes", None) or b""
         model_file = os.path.abspath(os.fsdecode(path)) if path else ""
+        if model_file and self._log.is_on:
+            self._recorder.after(Use(model_file, READ))
         saved_as = self._samples.save_model(data) if self._samples and data else ""
         if not hasattr(session, "_ortperf_id"):
             session._ortperf_id = f"{os.getpid()}.{next(self._numbers)}"

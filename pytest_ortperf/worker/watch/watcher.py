@@ -10,52 +10,100 @@ import os
 import site
 import sys
 from collections.abc import Iterator
+from types import CodeType
 from typing import TYPE_CHECKING
 
-from .children import Children
-from .events import SETTINGS_VARIABLE, SIDE_MODULE, ChildStarted, Log, ModuleFound, StageBegan, WatchSettings
-from .files import Files
-from .imports import Finder, ImportStatements, file_of, watch_loads_by_path
+from .children import Children, note_connections
+from .events import SETTINGS_VARIABLE, SIDE_MODULE, ChildStarted, Connected, Log, ModuleFound, StageBegan, WatchSettings
+from .files import FileFunctions, Observer
+from .imports import Finder, ImportStatements, file_of, watch_source_files
 from .paths import Trees
+from .recorder import Callers, Recorder
 from .sessions import Sessions
 
 if TYPE_CHECKING:
-    from .reach import Reach
+    from .guard import Guard
     from .stacks import Sampler
+    from .tripwires import Tripwires
 
 current: Watcher | None = None
 
 
 class Watcher:
+    """It logs the process's imports, files, children and sessions.
+
+    While calls are timed, nothing is logged and Python's own functions are back. Only the guard stays on.
+    """
+
     def __init__(self, settings: WatchSettings) -> None:
         self._settings = settings
-        self._trees = Trees(settings["today"], settings["tree"], settings["not_project"])
+        self._trees = Trees(settings["today"], settings["tree"], settings["not_project"], settings["moves"])
         self.log = Log(settings["log"])
+        self.callers = Callers(self._trees)
         self.has_other_packages = bool(settings["first_paths"])
-        self._sessions = Sessions(settings, self._trees, self.log)
-        self._files = Files(self._trees, self.log, settings["originals"])
-        self._children = Children(self.log, self._files.opener, self._note_a_start)
-        self._statements = ImportStatements(self._trees, self.log, self._wrap_what_was_imported)
-        self._reach: Reach | None = None
+        self.tripwires: Tripwires | None = None
+        self._guard: Guard | None = None
         self._sampler: Sampler | None = None
         self._noted: set[str] = set()
+        self._recorder = Recorder(self._trees, self.log, self.callers, self._first_observer())
+        self._files = FileFunctions()
+        self._sessions = Sessions(settings, self._trees, self.log, self._recorder)
+        self._children = Children(self._trees, self.log, self.callers, self._note_a_start)
+        self._statements = ImportStatements(self.log, self.callers, settings["logs_imports"], self._after_an_import)
         for folder in settings["last_sites"]:
             site.addsitedir(folder)
         self.use_paths(sys.path)
-        sys.meta_path.insert(0, Finder(settings, self._trees, self.log))
-        watch_loads_by_path(self.log)
+        sys.meta_path.insert(0, Finder(settings, self._trees, self.log, self.callers))
+        watch_source_files(self._trees, self.log, self.callers, self._with_tripwires)
         self._statements.watch(True)
+        self._files.observe(self._guard)
         atexit.register(self.note_modules)
 
-    def _wrap_what_was_imported(self) -> None:
+    def _first_observer(self) -> Observer:
+        if guard := self._settings["guard"]:
+            from .guard import Guard
+
+            self._guard = Guard(guard, self._trees, self.log, lambda: self.watch(self.log.is_on))
+            return self._guard
+        if originals := self._settings["originals"]:
+            from .originals import Originals
+
+            folder, began_ns = originals
+            return Originals(lambda: folder, began_ns)
+        return Observer()
+
+    def begin_as_a_side(self) -> None:
+        """Before pytest loads anything. Children inherit Landlock, and their edited functions all count."""
+        guard = self._settings["guard"]
+        if guard and guard["uses_landlock"]:
+            from . import landlock
+
+            landlock.write_only_to(
+                [*guard["private"], *guard["writable"], *guard["shared_files"], *guard["shared_folders"]]
+            )
+        if self._settings["edited"]:
+            from .tripwires import Tripwires
+
+            self.tripwires = Tripwires(self._settings["edited"], self.log, self.callers)
+        if self._settings["logs_imports"]:
+            note_connections(self._note_a_connection)
+
+    def _note_a_connection(self) -> None:
+        if self.log.is_on:
+            self.log.write_once(Connected(self.callers.during()))
+
+    def _with_tripwires(self, path: str) -> CodeType | None:
+        if self.tripwires is None:
+            return None
+        with _open(path, "rb") as source:
+            return self.tripwires.compiled(path, source.read())
+
+    def _after_an_import(self) -> None:
         self._sessions.wrap_once_imported()
         self._files.wrap_once_imported()
         self._children.wrap_once_imported()
-
-    def trace_functions(self) -> None:
-        from .reach import Reach
-
-        self._reach = Reach(self._trees, self.log)
+        if self.tripwires and not self.tripwires.calls:
+            self.tripwires.rearm()
 
     def _note_a_start(self) -> None:
         if self._sampler:
@@ -70,14 +118,35 @@ class Watcher:
 
     def next_test(self) -> None:
         self.log.next_test()
-        self._files.next_test()
+        self._recorder.next_test()
+        if self.tripwires:
+            self.tripwires.next_test()
         self.watch(True)
+
+    @contextlib.contextmanager
+    def building(self, fixture: str) -> Iterator[None]:
+        """What is done meanwhile counts for every test that has this fixture."""
+        outer, self.callers.fixture = self.callers.fixture, fixture
+        if self.tripwires:
+            self.tripwires.rearm()
+        try:
+            yield
+        finally:
+            self.callers.fixture = outer
+            if self.tripwires:
+                self.tripwires.rearm()
+
+    def note_native_files(self) -> None:
+        if self._settings["logs_imports"]:
+            self._files.observe(None)
+            self._recorder.note_native_files()
+            self._files.observe(self._recorder)
 
     def end_of_a_test(self) -> None:
         self.watch(True)
         self.note_modules()
-        if self._reach:
-            self._reach.end_of_a_test()
+        if self.tripwires:
+            self.tripwires.end_of_a_test()
         self.stage("over")
 
     def use_paths(self, todays: list[str]) -> None:
@@ -107,14 +176,19 @@ class Watcher:
 
     def begin_as_a_child(self, settings_file: str) -> None:
         self.begin()
-        self.log.write(ChildStarted(settings_file))
+        self.log.write(ChildStarted("", settings_file, ""))
         if self._sampler:
             self._sampler.watch(True)
 
     def watch(self, is_on: bool) -> None:
         self.log.is_on = is_on
-        for part in (self._statements, self._files, self._sessions):
-            part.watch(is_on)
+        self._statements.watch(is_on)
+        self._sessions.watch(is_on)
+        if is_on:
+            self._files.observe(self._recorder)
+        else:
+            # A stand-in takes longer than `stat` itself, so those stay only for code that names the work tree.
+            self._files.observe(self._guard, sees_looks=bool(self._guard and self._guard.has_moved_a_path))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -138,11 +212,18 @@ class Watcher:
                 self.log.write_once(ModuleFound(name, file))
 
 
+_open = open  # as it is before it is watched
+
+
 def start() -> None:
     global current
-    if os.path.isfile(path := os.environ.get(SETTINGS_VARIABLE, "")):
-        with open(path, "rb") as file:
-            current = Watcher(json.load(file))
-        # A side's own process says when pytest has finished starting.
-        if SIDE_MODULE not in getattr(sys, "orig_argv", ()):
-            current.begin_as_a_child(path)
+    path = os.environ.get(SETTINGS_VARIABLE, "")
+    if not os.path.isfile(path):
+        return
+    with open(path, "rb") as file:
+        current = Watcher(json.load(file))
+    # A side's own process says when pytest has finished starting.
+    if SIDE_MODULE in getattr(sys, "orig_argv", ()):
+        current.begin_as_a_side()
+    else:
+        current.begin_as_a_child(path)

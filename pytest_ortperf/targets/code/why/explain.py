@@ -13,8 +13,7 @@ from pytest_ortperf.domain.metrics import MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.model_causes import ModelExplanation
 from pytest_ortperf.domain.statistics import have_one_sign, middle_mean
 from pytest_ortperf.domain.units import rounded
-from pytest_ortperf.targets.code.codebase import Codebase
-from pytest_ortperf.targets.code.description import model_name
+from pytest_ortperf.targets.code.codebase import Codebase, model_name
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.why import functions, settings, start
 from pytest_ortperf.targets.code.why.functions import top_module
@@ -92,8 +91,8 @@ class _Inquiry:
         lone = [pair for pair in self._pairs if not all(use and use.runs for use in pair)]
         self._only_in_old = [old for old, _ in lone if old and old.runs]
         self._only_in_new = [new for _, new in lone if new and new.runs]
-        used = [codebase.packages.used(one.seen, one.subject.trees) for one in observed]
-        self._opaque = used[-1].opaque
+        used = [codebase.distributions.used(module.file for module in one.seen.modules) for one in observed]
+        self._opaque = sorted(used[-1].opaque)
         self._upgrades: Mapping[PackageChanged, set[str]] = {
             change: {top for one in used for top in one.modules.get(change.name, ())}
             for change in question.changes

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pytest_ortperf.domain.code_causes import Function, FunctionTimes
 from pytest_ortperf.domain.units import rounded
-from pytest_ortperf.targets.code.edits import edit_between
 from pytest_ortperf.targets.code.why.profiles import Frame, Profile, Stack
+from pytest_ortperf.versions.edits import edit_between
 
 Key = tuple[str, str, str]
 """A function's name and file. For one line of it, also that line's text. Its number isn't used, since lines move."""

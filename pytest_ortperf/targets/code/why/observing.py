@@ -15,7 +15,7 @@ from pytest_ortperf.measure import traffic
 from pytest_ortperf.measure.sides import Side, new_seed
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.targets.code.codebase import Codebase
-from pytest_ortperf.targets.code.sightings import Sightings
+from pytest_ortperf.targets.code.log import Logged
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.why.profiles import Calls, Files, Sample, Span, read_samples
 from pytest_ortperf.worker.messages import Allocations, SampleStacks, TraceAllocations, TraceCalls
@@ -53,8 +53,8 @@ class Observed:
     allocations: Allocations | None = None
 
     @property
-    def seen(self) -> Sightings:
-        return self.subject.finished[0].seen
+    def seen(self) -> Logged:
+        return self.subject.finished[0].logged
 
     @functools.cached_property
     def files(self) -> Files:

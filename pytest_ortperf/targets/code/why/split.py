@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain.traces import SessionTrace, Stage, TracedRuns
 from pytest_ortperf.targets.code import traces
-from pytest_ortperf.targets.code.sightings import SeenSession
+from pytest_ortperf.targets.code.log import SeenSession
 from pytest_ortperf.targets.code.why.observing import Observed
 from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import statistics
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,7 +79,8 @@ def _profile_folder(key: str) -> Path:
         (home / name / "new.json").touch()
         return home / name
     except OSError:
-        return files.scratch_folder()
+        # The profiles must outlast this run, since its report names them. A later run removes them.
+        return Path(tempfile.mkdtemp(prefix=files.SCRATCH_PREFIX))
 
 
 def _largest(shifts: list[Shift]) -> list[Shift]:

@@ -7,7 +7,7 @@ import pytest
 from pytest_ortperf.domain import code_causes as why
 from pytest_ortperf.domain.traces import Stage, TracedRuns
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.targets.code.sightings import SeenSession, Sightings
+from pytest_ortperf.targets.code.log import Logged, SeenSession
 from pytest_ortperf.targets.code.why import functions
 from pytest_ortperf.targets.code.why.profiles import Calls, Frame, Sample
 from pytest_ortperf.targets.code.why.split import split
@@ -85,7 +85,7 @@ def test_a_call_is_split_with_overlapping_runs_and_without_its_setup():
         runs = [SessionRan(name, {"x": "float32[1]"}, start * MS, took * MS, 0) for start, took in spans_ms]
         return SeenSession(built, Stage.SETUP, {Stage.CALL: runs})
 
-    seen = Sightings(sessions=[session("a", (90, 5), (101, 6)), session("b", (101, 6)), session("unused")])
+    seen = Logged(sessions=[session("a", (90, 5), (101, 6)), session("b", (101, 6)), session("unused")])
     found = split(SimpleNamespace(turns=[[(100 * MS, 110 * MS)]], seen=seen), str)
     assert {name: (use.running, use.run_count) for name, use in found.models.items()} == {"a": ([3], 1), "b": ([3], 1)}
     assert (found.python, found.calls) == ([4], [10])

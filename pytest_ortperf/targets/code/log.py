@@ -1,4 +1,4 @@
-"""What the processes of one side were seen to do, read from their log."""
+"""What the processes of one side did, read from their log."""
 
 import contextlib
 import itertools
@@ -10,8 +10,14 @@ from pathlib import Path
 
 from pytest_ortperf.domain.traces import Stage
 from pytest_ortperf.worker.watch import events
+from pytest_ortperf.worker.watch.files import READ, UPDATE
 
 _KINDS = {kind.__name__: kind for kind in events.EVENTS}
+
+Deed = (
+    events.Imported | events.ModuleNotFound | events.Touched | events.Reached | events.ChildStarted | events.Connected
+)
+"""An event that says during which import or fixture it happened."""
 
 
 @dataclass
@@ -23,47 +29,53 @@ class SeenSession:
 
 
 @dataclass
-class Sightings:
+class Logged:
     modules: set[events.ModuleFound] = field(default_factory=set)
-    not_found: set[str] = field(default_factory=set)
-    """The modules that were looked for in vain."""
-    imports: set[events.Imported] = field(default_factory=set)
-    needed: set[events.Needed] = field(default_factory=set)
-    read: dict[str, str] = field(default_factory=dict)
-    """Each file that Python opened, and the project's file that did it."""
-    touched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """How Python used each path of the project, in order. `events.Touched` names the ways."""
-    reached: set[events.Reached] = field(default_factory=set)
-    knows_all_reached: bool = False
-    has_children: bool = False
+    deeds: list[Deed] = field(default_factory=list)
+    armed: set[str] = field(default_factory=set)
+    """The files whose edited functions can't have run unseen."""
+    benchmarked: str = ""
+    """The file that defines the function that is timed."""
     sessions: list[SeenSession] = field(default_factory=list)
     """Those that were built or run."""
     failed_overrides: list[str] = field(default_factory=list)
+    wrote_outside: set[str] = field(default_factory=set)
+    refused: set[str] = field(default_factory=set)
 
     def paths(self, *hows: str) -> list[str]:
-        return [path for path, own in self.touched.items() if any(how in own for how in hows)]
+        """The files that were used in one of these ways, in order."""
+        touched = (deed for deed in self.deeds if isinstance(deed, events.Touched))
+        return list(dict.fromkeys(deed.file for deed in touched if deed.how in hows))
+
+    @property
+    def has_children(self) -> bool:
+        return any(isinstance(deed, events.ChildStarted) for deed in self.deeds)
 
     @property
     def model_files(self) -> list[str]:
         """In the order of their first use."""
-        opened = [path for path in self.read if path.lower().endswith(events.MODEL_SUFFIXES)]
-        return list(dict.fromkeys(filter(None, [*(one.built.model_file for one in self.sessions), *opened])))
+        opened = [path for path in self.paths(READ, UPDATE) if path.lower().endswith(events.MODEL_SUFFIXES)]
+        of_sessions = [session.built.model_file for session in self.sessions if session.built.model_file]
+        return list(dict.fromkeys([*of_sessions, *opened]))
 
 
 class LogReader:
     """Follows a side's log from one test to the next."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
         self._stage: Stage | None = Stage.IMPORT
         self._is_in_a_test = False
         self._sessions: dict[str, SeenSession] = {}
-        self.whole = Sightings()
+        self.whole = Logged()
         """All that has been taken so far."""
+        self.last = Logged()
 
-    def take(self) -> Sightings:
+    def take(self) -> Logged:
         """What has been logged since this was last asked."""
-        part, sessions = Sightings(), dict[str, SeenSession]()
+        part = self.last = Logged()
+        sessions: dict[str, SeenSession] = {}
         for event in self._events():
             if isinstance(event, events.StageBegan):
                 self._stage = Stage(event.stage) if event.stage in list(Stage) else None
@@ -73,42 +85,39 @@ class LogReader:
                 sessions.setdefault(event.session, SeenSession(earlier.built, earlier.stage))
             self._add(event, part, sessions)
             self._add(event, self.whole, self._sessions)
-        part.sessions, self.whole.sessions = list(sessions.values()), list(self._sessions.values())
+        part.sessions = list(sessions.values())
+        self.whole.sessions = list(self._sessions.values())
         return part
 
     def _events(self) -> Iterator[object]:
         with self._path.open("rb") as log:
             log.seek(self._offset)
-            for line in itertools.takewhile(lambda one: one.endswith(b"\n"), log):
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), log):
                 self._offset += len(line)
                 with contextlib.suppress(ValueError):  # a process was killed as it wrote
                     name, fields = json.loads(line)
                     yield _KINDS[name](*fields)
 
-    def _add(self, event: object, seen: Sightings, by_id: dict[str, SeenSession]) -> None:
+    def _add(self, event: object, logged: Logged, by_id: dict[str, SeenSession]) -> None:
         stage = self._stage
         match event:
             case events.ModuleFound():
-                seen.modules.add(event)
-            case events.Imported():
-                seen.imports.add(event)
-            case events.ModuleNotFound(name):
-                seen.not_found.add(name)
-            case events.Needed():
-                seen.needed.add(event)
-            case events.Reached():
-                seen.reached.add(event)
-            case events.AllReachedAreKnown():
-                seen.knows_all_reached = True
+                logged.modules.add(event)
+            case events.Imported() | events.ModuleNotFound() | events.Reached() | events.Connected():
+                logged.deeds.append(event)
             # Before and after a test, pytest and its plugins start programs and read caches of their own.
-            case events.ChildStarted(opener) if opener or self._is_in_a_test:
-                seen.has_children = True
-            case events.Touched(file, how, opener) if opener or self._is_in_a_test or how == "refused":
-                seen.touched[file].append(how)
-                if how in ("read", "update"):
-                    seen.read.setdefault(file, opener)
+            case events.ChildStarted() | events.Touched() if event.opener or self._is_in_a_test:
+                logged.deeds.append(event)
+            case events.Armed(file):
+                logged.armed.add(file)
+            case events.Benchmarked(file):
+                logged.benchmarked = file
+            case events.WroteOutside(file):
+                logged.wrote_outside.add(file)
+            case events.WriteRefused(file):
+                logged.refused.add(file)
             case events.OverrideFailed(error):
-                seen.failed_overrides.append(error)
+                logged.failed_overrides.append(error)
             # While calls are timed, only children log, and only what they have logged before.
             case events.SessionBuilt() if stage and event.session in by_id:  # it was given other providers
                 first = by_id[event.session].built

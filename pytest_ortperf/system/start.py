@@ -1,0 +1,78 @@
+"""The world as it was when pytest started. Both versions of the code begin from that."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+
+from pytest_ortperf.worker.watch.children import note_connections
+from pytest_ortperf.worker.watch.files import READ, UPDATE, FileFunctions, Use
+from pytest_ortperf.worker.watch.originals import Originals
+
+# These belong to one process, or to one worker of pytest-xdist.
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
+
+
+class Start:
+    def __init__(self, variables: Mapping[str, str] | None = None, began_ns: int | None = None) -> None:
+        """Without arguments, it is now."""
+        given = os.environ if variables is None else variables
+        self.variables = {name: value for name, value in given.items() if not name.startswith(_NOT_INHERITED)}
+        self.began_ns = began_ns or time.time_ns()
+        """By the calendar. Files that were written since are the doing of today's code."""
+        self.collected_ns = self.began_ns
+        self.read_by_collection: set[str] | None = None
+        """The files that Python read while pytest collected. None if that wasn't watched."""
+        self.has_connected = False
+        """Whether the collection looked a server up."""
+        self.originals: str | None = None
+        """The folder that keeps files as they were. None until it is needed."""
+        self._watching = contextlib.ExitStack()
+        self._closing = contextlib.ExitStack()
+
+    def to_send(self) -> tuple[dict[str, str], int, str]:
+        return self.variables, self.began_ns, self.folder_of_originals()
+
+    def join(self, variables: dict[str, str], began_ns: int, originals: str) -> None:
+        """Go by what another process of the same run has sent."""
+        if self.originals:
+            import shutil
+
+            shutil.copytree(self.originals, originals, dirs_exist_ok=True)
+        self.variables, self.began_ns, self.originals = variables, began_ns, originals
+
+    def folder_of_originals(self) -> str:
+        from pytest_ortperf.system import files
+
+        if self.originals is None:
+            self.originals = str(self._closing.enter_context(files.scratch_folder()) / "originals")
+            os.mkdir(self.originals)
+        return self.originals
+
+    def watch_collection(self) -> None:
+        """pytest's own process imports today's code, which may change files as it is imported."""
+        with contextlib.suppress(ImportError):
+            import sqlite3  # noqa: F401 (so that it is watched too)
+        self.read_by_collection = set()
+        functions = FileFunctions()
+        functions.observe(_Collecting(self, self.read_by_collection), sees_looks=False)
+        self._watching.callback(functions.observe, None)
+        self._watching.callback(note_connections(lambda: setattr(self, "has_connected", True)))
+
+    def end_collection(self) -> None:
+        self.collected_ns = time.time_ns()
+        self._watching.close()
+
+    def close(self) -> None:
+        self.end_collection()
+        self._closing.close()
+
+
+class _Collecting(Originals):
+    def __init__(self, start: Start, read: set[str]) -> None:
+        super().__init__(start.folder_of_originals, start.began_ns)
+        self._read = read
+
+    def after(self, use: Use) -> None:
+        if use.how in (READ, UPDATE):
+            self._read.add(use.path)

@@ -1,0 +1,108 @@
+"""How another version's files differ from the work tree's."""
+
+import functools
+import json
+import os
+import posixpath
+from collections.abc import Collection
+from pathlib import Path
+
+from pytest_ortperf.versions.edits import Edit, edit_between
+from pytest_ortperf.versions.work_tree import Files, WorkTree, folders_above, is_text
+
+_PROSE_SUFFIXES = (".md", ".rst", ".adoc")
+_PROSE_NAMES = ("README", "LICENSE", "LICENCE", "CHANGELOG", "CODEOWNERS")
+_OF_CI = (".github/", ".gitlab")
+
+
+def is_a_document(name: str) -> bool:
+    """It matters to a test only if that is seen to use it."""
+    if name.endswith(".py"):
+        return False
+    last = posixpath.basename(name)
+    return last.lower().endswith(_PROSE_SUFFIXES) or last.startswith(_PROSE_NAMES) or name.startswith("docs/")
+
+
+def configures_ci(name: str) -> bool:
+    return name.startswith(_OF_CI)
+
+
+class Diff:
+    def __init__(self, work_tree: WorkTree, files: Files) -> None:
+        """`files` are those that git or a baseline says may differ."""
+        self._work_tree = work_tree
+        self.files = {name: old for name, old in files.items() if self._differs(name, old)}
+        """Each file that differs, with the other version's. None if that doesn't have it."""
+        self.added = {name for name, old in self.files.items() if old is None}
+        self.removed = {name for name in self.files if not os.path.lexists(self.todays(name))}
+        self._edits: dict[str, Edit] = {}
+
+    def without(self, names: Collection[str]) -> "Diff":
+        if not names:
+            return self
+        return Diff(self._work_tree, {name: old for name, old in self.files.items() if name not in names})
+
+    def todays(self, name: str) -> Path:
+        return self._work_tree.top / name
+
+    def _differs(self, name: str, old: Path | None) -> bool:
+        new = self.todays(name)
+        if self._work_tree.is_no_part(name):
+            return False
+        if old is None:
+            return new.is_symlink() or new.is_file()
+        if old.is_symlink() or new.is_symlink():
+            return not (old.is_symlink() and new.is_symlink() and os.readlink(old) == os.readlink(new))
+        return self._work_tree.digest_in({name: old}, name) != self._work_tree.digest(name)
+
+    def edit(self, name: str) -> Edit:
+        """A file that only one version has, or that isn't Python, differs as a whole."""
+        if name not in self._edits:
+            old, new = self.files[name], self.todays(name)
+            if name.endswith(".py") and old and old.is_file() and new.is_file():
+                self._edits[name] = edit_between(old.read_bytes(), new.read_bytes())
+            else:
+                self._edits[name] = Edit(outline=True)
+        return self._edits[name]
+
+    @functools.cached_property
+    def in_substance(self) -> list[str]:
+        """The files that differ in more than comments, docstrings and layout. Documents and baselines don't count."""
+        return [
+            name
+            for name in sorted(self.files)
+            if not (is_a_document(name) or self._is_a_baseline(name) or self.edit(name).is_cosmetic)
+        ]
+
+    def _is_a_baseline(self, name: str) -> bool:
+        """A project may keep its own code and data in a folder of that name too."""
+        if not (name.endswith(".json") and self.todays(name).is_relative_to(self._work_tree.baselines)):
+            return False
+        try:
+            return {"format", "cases"} <= set(json.loads(max(self.texts(name), key=len)))
+        except (ValueError, TypeError):
+            return False
+
+    def texts(self, name: str) -> tuple[str, str]:
+        """The old and today's. Empty for a file that isn't there, or isn't text."""
+        return text_of(self.files.get(name, self.todays(name))), text_of(self.todays(name))
+
+    @functools.cached_property
+    def entries(self) -> list[tuple[str, str]]:
+        """Each file that only one version has, with itself and with each folder that comes or goes with it."""
+        found = [(name, name) for name in self.added | self.removed]
+        if self.added:
+            kept = {posixpath.dirname(name) for name in self._work_tree.names if name not in self.added}
+            kept.update(*map(folders_above, list(kept)))
+            found += [(name, folder) for name in self.added for folder in folders_above(name) if folder not in kept]
+        for name in self.removed:
+            found += [(name, folder) for folder in folders_above(name) if not self.todays(folder).exists()]
+        return found
+
+
+def text_of(path: Path | None) -> str:
+    """PowerShell saves `pip freeze` as UTF-16, which is recognised as it is in JSON."""
+    if path is None or not is_text(path):
+        return ""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), "replace")

@@ -1,0 +1,94 @@
+"""Keeping a side in a checkout to its own files, through all of its calls.
+
+Python's uses of the work tree are moved into the checkout. A link that it would write through is replaced by a copy.
+Outside its own folders, it writes only where today's test does too. A new file that it makes elsewhere is moved into
+a folder of its own, and any other write is refused. Landlock holds native code and children to the same limits.
+
+Today's side has a guard too while it is compared, which allows everything. So a file costs both the same to open.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import Callable
+
+from .events import GuardSettings, Log, WriteRefused, WroteOutside
+from .files import CHANGES, CHANGES_CONTENT, CREATE, REMOVE_FOLDER, Observer, Use
+from .landlock import ALWAYS_WRITABLE
+from .links import Links
+from .originals import place_among
+from .paths import Trees, is_inside
+from .times import was_made_since
+
+_DEVICES = (*(f"{folder}/" for folder in ALWAYS_WRITABLE), "\\\\.\\")
+
+
+class Guard(Observer):
+    def __init__(self, settings: GuardSettings, trees: Trees, log: Log, on_a_move: Callable[[], None]) -> None:
+        """`on_a_move` is called when a new file has been put elsewhere than the code asked."""
+        self._on_a_move = on_a_move
+        self._settings = settings
+        self._trees = trees
+        self._log = log
+        self._links = Links(trees, settings["private"], settings["began_ns"])
+        self._allowed: set[str] = set()
+        self._moved_prefixes = (trees.today, *trees.moves, "file:") if trees.is_a_checkout else ()
+        self.has_moved_a_path = False
+
+    def ignores_reading(self, path: str) -> bool:
+        return not path.startswith(self._moved_prefixes)
+
+    def before(self, use: Use) -> str:
+        __tracebackhide__ = True
+        path = self._trees.moved_as_written(use.path)
+        self.has_moved_a_path |= path != use.path
+        if use.how not in CHANGES:
+            return path
+        if not self._trees.is_a_checkout:
+            os.path.islink(path)  # which the other side must ask
+        elif self._links.top_of(path):
+            self._make_writable(Use(path, use.how))
+        elif path not in self._allowed:
+            return self._outside(Use(path, use.how))
+        return path
+
+    def _make_writable(self, use: Use) -> None:
+        if use.how in CHANGES_CONTENT:
+            self._links.own_file(use.path)
+        else:
+            self._links.own_folder(use.path if use.how == REMOVE_FOLDER else os.path.dirname(use.path))
+
+    def _outside(self, use: Use) -> str:
+        __tracebackhide__ = True
+        path, settings = os.path.realpath(use.path), self._settings
+        is_there = os.path.lexists(path)
+        if (use.how == CREATE and os.path.isdir(path)) or not os.path.isdir(os.path.dirname(path)):
+            return use.path  # which can only fail
+        is_new = not is_there or was_made_since(path, settings["began_ns"])
+        is_ours = _is_in_any(path, [*settings["writable"], *settings["private"]])
+        if is_ours or use.path.startswith(_DEVICES):
+            self._allowed.add(use.path)
+        elif path in settings["shared_files"] or (is_new and _is_in_any(path, settings["shared_folders"])):
+            self._log.write_now(WroteOutside(path))
+            self._allowed.add(use.path)
+        elif "__pycache__" in path:
+            raise PermissionError(errno.EACCES, "The old version keeps no compiled files there", path)
+        elif is_there:
+            self._log.write_now(WriteRefused(path))
+            raise PermissionError(errno.EACCES, "The old version may write only to its own copies", path)
+        else:
+            return self._move_elsewhere(use.path)
+        return use.path
+
+    def _move_elsewhere(self, path: str) -> str:
+        own = self._trees.moves[path] = place_among(self._settings["private"][-1], path)
+        os.makedirs(os.path.dirname(own), exist_ok=True)
+        self._moved_prefixes = tuple({*self._moved_prefixes, os.path.dirname(path)})
+        self.has_moved_a_path = True
+        self._on_a_move()
+        return own
+
+
+def _is_in_any(path: str, folders: list[str]) -> bool:
+    return any(is_inside(path, folder) for folder in folders)

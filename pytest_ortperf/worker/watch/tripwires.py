@@ -1,0 +1,144 @@
+"""Seeing whether a test runs an edited function, on any thread. Each such function is compiled with a call to us.
+
+The functions that name an edited one get a tripwire too. If one of them runs and the edited one doesn't, that may
+still run in every so many calls, so the test is watched for longer.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import NamedTuple, Union
+
+from .events import Armed, Log, Reached
+from .paths import resolved
+from .recorder import Callers
+
+_TRIP = "__ortperf_trip__"
+# These turn a function's bytecode into machine code. They would refuse a tripwire, or never run it.
+COMPILERS = ("numba", "triton", "taichi", "warp", "torch._dynamo")
+_NAMES_A_COMPILER = re.compile(rb"\b(numba|triton|taichi|warp|torch\.compile)\b")
+
+_Definition = Union[ast.FunctionDef, ast.AsyncFunctionDef]
+
+
+class _Wire(NamedTuple):
+    file: str
+    edited: str | None
+    """The function's qualified name, if it is an edited one."""
+    names: frozenset[str]
+    """The edited functions that it names."""
+
+
+class Tripwires:
+    def __init__(self, edited: Mapping[str, Sequence[str]], log: Log, callers: Callers) -> None:
+        """`edited` has the qualified names of each file's edited functions."""
+        self._edited = edited
+        self._log = log
+        self._callers = callers
+        self._names = {_called_as(function) for functions in edited.values() for function in functions}
+        self._named = re.compile(rb"\b(%b)\b" % "|".join(map(re.escape, self._names)).encode())
+        self._wires: list[_Wire] = []
+        self._armed: set[str] = set()
+        self._tripped: set[int] = set()
+        self._in_a_table: set[str] = set()
+        """Edited functions that a module names outside its functions. Any code may call them from there."""
+        self._nearly_reached: set[str] = set()
+        self._reached: set[str] = set()
+        self.calls = 0
+        """How many calls the current test has begun."""
+        setattr(builtins, _TRIP, self._trip)
+
+    def compiled(self, path: str, source: bytes) -> CodeType | None:
+        """None for a module that needs no tripwire, or can't have one."""
+        file = resolved(path)
+        if not (file in self._edited or self._named.search(source)) or _NAMES_A_COMPILER.search(source):
+            return None
+        module = ast.parse(source, path)
+        self._in_a_table |= self._names & _names_outside_functions(module)
+        for name, definition in list(_definitions(module)):
+            is_edited = name in self._edited.get(file, ())
+            names = frozenset(self._names & _names_in(definition))
+            if is_edited or names:
+                self._wires.append(_Wire(file, name if is_edited else None, names))
+                _add_tripwire(definition, len(self._wires) - 1)
+        self._armed.add(file)
+        return compile(ast.fix_missing_locations(module), path, "exec", dont_inherit=True)
+
+    def _trip(self, number: int) -> None:
+        if number in self._tripped:
+            return
+        self._tripped.add(number)
+        wire = self._wires[number]
+        if self.calls:
+            self._nearly_reached |= wire.names
+        if wire.edited:
+            self._reached.add(_called_as(wire.edited))
+            self._log.write_once(Reached(wire.file, wire.edited, self._callers.during(), self.calls))
+
+    def rearm(self) -> None:
+        """Whoever runs a function next is noted too."""
+        self._tripped.clear()
+
+    def next_test(self) -> None:
+        self.calls = 0
+        self._nearly_reached = set(self._in_a_table)
+        self._reached.clear()
+        self.rearm()
+
+    @property
+    def has_tripped(self) -> bool:
+        return bool(self._reached)
+
+    @property
+    def may_trip_later(self) -> bool:
+        return bool(self._nearly_reached - self._reached)
+
+    def end_of_a_test(self) -> None:
+        """Log the files whose functions can't have run unseen."""
+        # A library that reads a function's source may run that without calling the function.
+        read_as_text = set(map(resolved, list(linecache.cache)))
+        if not any(name in sys.modules for name in COMPILERS):
+            for file in self._armed - read_as_text:
+                self._log.write(Armed(file))
+
+
+def _called_as(function: str) -> str:
+    """The name by which other code gets to it. For a method such as `__init__`, that is its class's."""
+    parts = function.split(".")
+    return parts[-2] if parts[-1].startswith("__") and parts[-1].endswith("__") and len(parts) > 1 else parts[-1]
+
+
+def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Definition]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            yield prefix + child.name, child
+            yield from _definitions(child, f"{prefix}{child.name}.<locals>.")
+        else:
+            yield from _definitions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return names | {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+
+
+def _names_outside_functions(scope: ast.Module | ast.ClassDef) -> set[str]:
+    names: set[str] = set()
+    for statement in scope.body:
+        if isinstance(statement, ast.ClassDef):
+            names |= _names_outside_functions(statement)
+        elif not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            names |= _names_in(statement)
+    return names
+
+
+def _add_tripwire(definition: _Definition, number: int) -> None:
+    call = ast.Expr(ast.Call(ast.Name(_TRIP, ast.Load()), [ast.Constant(number)], []))
+    after_the_docstring = 0 if ast.get_docstring(definition, clean=False) is None else 1
+    definition.body.insert(after_the_docstring, ast.copy_location(call, definition.body[0]))
