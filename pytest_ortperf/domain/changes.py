@@ -87,7 +87,6 @@ class LoadedModelsChanged(Struct, frozen=True):
 class PackageChanged(Struct, frozen=True):
     name: str
     old: str | None
-    """A version, or `@` and where it came from."""
     new: str | None
 
 

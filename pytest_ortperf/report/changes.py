@@ -19,7 +19,7 @@ from pytest_ortperf.domain.changes import (
     differences,
 )
 from pytest_ortperf.domain.records import WorkloadRecord
-from pytest_ortperf.domain.text import counted, without_secrets
+from pytest_ortperf.domain.text import counted
 
 _MOST_LISTED = 3
 
@@ -53,7 +53,7 @@ def describe_change(change: Change) -> str:
         case SourcesChanged(made):
             return f"files that {listed(made)} may be made from" if made else "files that `build` may read"
         case PackageChanged(name, old, new):
-            return f"{name} {without_secrets(old or 'not imported')} -> {new or 'not imported'}"
+            return f"{name} {old or 'not imported'} -> {new or 'not imported'}"
 
 
 def listed(names: Sequence[str]) -> str:

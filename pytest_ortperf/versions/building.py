@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import posixpath
+import re
 import subprocess
 import sysconfig
 import tempfile
@@ -49,6 +50,7 @@ _INTERMEDIATE_FOLDERS = {"incremental", ".fingerprint"}
 _FINISHED = "finished"
 _LAYOUT = 2
 """Of an entry in the cache. Those of another layout are never found."""
+_APPENDED_TO = re.compile(r">>\s*[\"']?(/[^\s\"';&|)]+)")
 _TIMEOUT_S = 3600
 
 Built = dict[str, Path]
@@ -98,7 +100,7 @@ class Builder:
         """What it makes in the project."""
 
         def build(tree: Path) -> None:
-            with self._fresh_clone(source, tree, is_watched=True) as (top, confinement):
+            with self._fresh_clone(source, tree, True, self._logs_of(command)) as (top, confinement):
                 before = {path: files.stamp(path) for path in _files_in(top)}
                 self._run(command, top / self._work_tree.root.relative_to(self._work_tree.top), python, confinement)
             files.remove(top / ".git")
@@ -116,7 +118,7 @@ class Builder:
         def build(tree: Path) -> None:
             work = tree.with_name("work")
             try:
-                with self._fresh_clone(source, work, is_watched=False) as (top, confinement):
+                with self._fresh_clone(source, work, False) as (top, confinement):
                     self._machine.builds.environments.build_wheel(top / folder, top / ".wheel", python, confinement)
                 for wheel in top.glob(".wheel/*.whl"):
                     with zipfile.ZipFile(wheel) as archive:
@@ -130,8 +132,18 @@ class Builder:
 
         return self._cached(["backend", folder, source.identity], python, build)
 
+    def _logs_of(self, command: str) -> list[str]:
+        """The files outside the project that it appends to by name. Landlock can open only a file that is there."""
+        logs = [path for path in _APPENDED_TO.findall(command) if not self._work_tree.trees.names_in_today(path)]
+        for path in logs:
+            with contextlib.suppress(OSError):  # the command will say why
+                open(path, "a").close()
+        return logs
+
     @contextlib.contextmanager
-    def _fresh_clone(self, source: Source, folder: Path, is_watched: bool) -> Iterator[tuple[Path, Confinement]]:
+    def _fresh_clone(
+        self, source: Source, folder: Path, is_watched: bool, logs: Iterable[str] = ()
+    ) -> Iterator[tuple[Path, Confinement]]:
         """Its top, and how to run a command there."""
         with tempfile.TemporaryDirectory(dir=self._machine.scratch) as short:
             checkout = Checkout(self._work_tree, self._history, source.commit, source.files, folder, Path(short))
@@ -150,7 +162,8 @@ class Builder:
             caches += [given[name] for name in _VARIABLES_OF_CACHES if name in given]
             if is_watched:
                 variables |= self._watching(checkout, trees, Path(short), caches, variables.get("PYTHONPATH"))
-            yield checkout.top, Confinement(landlock.command_prefix([str(checkout.top), short, *caches]), variables)
+            prefix = landlock.command_prefix([str(checkout.top), short, *caches, *logs])
+            yield checkout.top, Confinement(prefix, variables)
 
     def _watching(
         self, checkout: Checkout, trees: Trees, folder: Path, caches: list[str], python_path: str | None

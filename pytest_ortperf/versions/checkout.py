@@ -7,6 +7,7 @@ tracked file is copied, and the home folder stays the real one.
 """
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from pytest_ortperf.domain.errors import CodeNotFound
 from pytest_ortperf.system import files
 from pytest_ortperf.system.git import LOCATING_VARIABLES, GitError
 from pytest_ortperf.versions.history import History, pointer_in
-from pytest_ortperf.versions.work_tree import Files, WorkTree
+from pytest_ortperf.versions.work_tree import Files, WorkTree, is_an_environment
 from pytest_ortperf.worker.watch import landlock
 from pytest_ortperf.worker.watch.links import Links
 from pytest_ortperf.worker.watch.originals import place_among
@@ -26,6 +27,8 @@ from pytest_ortperf.worker.watch.paths import Trees, name_below
 # A program can write to a copy, and not to a link.
 _MOST_SPARE_FILES = 1500
 _MOST_SPARE_BYTES = 50 << 20
+# Making so many links takes a few hundredths of a second.
+_MOST_SPARE_LINKS = 1000
 
 
 class Checkout:
@@ -89,6 +92,7 @@ class Checkout:
                 self._links.own_folder(str(self.home / ".cache"))  # where programs of any language make folders
             self._copy_tracked_files(every_one=is_a_fresh_clone or not self.has_links)
             self._put_own_files()
+            self._make_small_folders_real()
             if self._work_tree.is_in_git and self._commit:
                 self._history.share_with(self.top, self._commit)
         except BaseException as error:
@@ -117,6 +121,29 @@ class Checkout:
                 if size <= bytes_left:
                     bytes_left -= size
                     yield name
+
+    def _make_small_folders_real(self) -> None:
+        """`os.walk` and `find` don't go through a link. The nearest to the top come first."""
+        assert self._links is not None
+        waiting = [Path(folder, name) for folder, names, _ in os.walk(self.top) for name in sorted(names)]
+        waiting.sort(key=lambda folder: len(folder.parts))
+        links_left = _MOST_SPARE_LINKS
+        for folder in waiting:  # which grows meanwhile
+            todays = self._work_tree.top / folder.relative_to(self.top)
+            if not folder.is_symlink() or todays.is_symlink() or is_an_environment(todays):
+                continue
+            with contextlib.suppress(OSError), os.scandir(todays) as listing:
+                entries = list(itertools.islice(listing, links_left + 1))
+                if len(entries) <= links_left:
+                    links_left -= len(entries)
+                    self._links.own_folder(str(folder))
+                    waiting += [folder / entry.name for entry in entries if entry.is_dir()]
+
+    def make_a_real_folder(self, real: str) -> None:
+        """In place of a link to that folder of today's, unless it is a link there too."""
+        assert self._links is not None
+        if not os.path.islink(real):
+            self._links.own_folder(str(self.place_of(real)))
 
     def _put_own_files(self) -> None:
         # What is to go comes first, since a folder may have become a file.

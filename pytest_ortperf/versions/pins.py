@@ -23,7 +23,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import parse
 
 from pytest_ortperf.domain.errors import PackageNotFound
-from pytest_ortperf.versions.diff import Diff, is_a_document
+from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document
 
 _VERSION = r"\d[\w.*+!]*"
 _CLAUSE = rf"(?:===|==|~=|!=|<=|>=|<|>)[ \t]*{_VERSION}"
@@ -37,7 +37,8 @@ _DECLARING = (
     *("*pyproject.toml", "*setup.py", "*setup.cfg", "*.lock", "*pylock*.toml"),
 )
 _ONLY_FOR_PYTHON = ("*.python-version", "*.tool-versions", "*runtime.txt", "*Dockerfile*")
-_RUNS_TESTS = re.compile(r"pytest|ortperf|\btox\b|\bnox\b|^dependencies:", re.MULTILINE)
+_RUNS_TESTS = re.compile(r"pytest|ortperf|\btox\b|\bnox\b|\b(make|just|run) test|^dependencies:", re.MULTILINE)
+_DOES_OTHER_WORK = re.compile(r"(?i)docs?\b|sphinx|pages|publish|release|deploy|lint|pre-commit")
 _PYTHON = re.compile(r"(?im)(?:python|^)[\w\"' \t=:@\[-]{0,14}?(?<![\d.])(3\.\d{1,2})(?!\d)")
 
 
@@ -188,7 +189,8 @@ class Pins:
             if not (is_for_python or old.name.endswith((".yml", ".yaml"))):
                 continue
             was, now = (set(_PYTHON.findall(text.text)) for text in (old, new))
-            sets_the_tests_up = is_for_python or _RUNS_TESTS.search(new.text)
+            may_run_them = configures_ci(new.name) and not _DOES_OTHER_WORK.search(f"{new.name} {new.text}")
+            sets_the_tests_up = is_for_python or may_run_them or _RUNS_TESTS.search(new.text)
             candidates = was - now if sets_the_tests_up else (was - now) & recorded
             if version in now - was and candidates:
                 return str(max(candidates, key=parse))

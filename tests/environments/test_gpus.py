@@ -106,7 +106,7 @@ def test_every_way_to_say_that_a_device_is_full(text):
         raise WorkerError(text)
 
     with pytest.raises(DeviceFull):
-        Side(None, SimpleNamespace(provider=CUDA, options={}, feed_count=1, start=start), [0])
+        Side(None, SimpleNamespace(provider=CUDA, options={}, feed_count=1, least_calls=1, start=start), [0])
 
 
 def test_a_variable_turns_cuda_graphs_on_and_a_profile_turns_them_off():

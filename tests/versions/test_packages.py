@@ -83,4 +83,4 @@ def test_requirements_that_uv_cannot_resolve_are_not_taken_for_unchanged(project
     project.commit()
     project.write("requirements.txt", "packaging")
     ran = against_head(project, separately=True)
-    assert ran.outcome == INCOMPARABLE and "can't tell what requirements.txt asks for" in ran.case["message"]
+    assert ran.outcome == INCOMPARABLE and "packaging==0.0.404 can't be installed" in ran.case["message"]

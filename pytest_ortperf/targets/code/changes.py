@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -229,7 +230,7 @@ class TestAndVersions:
                         continue
                 case PackageChanged(name, was) if (was or "").startswith("@") and name in used.installed:
                     package = used.installed[name]
-                    yield PackageChanged(name, was, package.commit[:9] or package.version)
+                    yield PackageChanged(name, _in_short(was or ""), package.commit[:9] or package.version)
                     continue
             yield change
 
@@ -281,6 +282,12 @@ def _wanted(wanted: Wanted, old: Recipe, today: Recipe, reference: Reference) ->
         old_models=tuple(loaded for loaded in old.code.models if loaded.model.digest not in now),
         new_models=tuple(sorted(now - was)),
     )
+
+
+def _in_short(address: str) -> str:
+    """Its commit, its tag or its file."""
+    last = re.split("[@/]", address.partition("#")[0])[-1]
+    return last[:9] if re.fullmatch("[0-9a-f]{10,}", last) else last
 
 
 def _recorded_packages(reference: Reference) -> dict[str, str]:

@@ -61,15 +61,30 @@ class UsedPackages:
         self.opaque |= other.opaque
 
 
-@dataclass(frozen=True, eq=False)
 class _Owner:
-    """A distribution, with what is asked of it for each of its files."""
+    """A distribution. Its metadata is parsed only if a test uses one of its files."""
 
-    package: Installed
-    folder: str
-    """The one that it is installed in."""
-    built_from: Path | None
-    has_a_runtime: bool
+    def __init__(self, distribution: metadata.Distribution, folder: str) -> None:
+        self._distribution = distribution
+        self.folder = folder
+        """The one that it is installed in."""
+
+    @functools.cached_property
+    def package(self) -> Installed:
+        return Installed.of(self._distribution)
+
+    @functools.cached_property
+    def built_from(self) -> Path | None:
+        """The folder or the wheel that it was installed from, if that is on this machine."""
+        origin = json.loads(self._distribution.read_text("direct_url.json") or "{}")
+        if "vcs_info" in origin or not origin.get("url", "").startswith("file:"):
+            return None
+        path = urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
+        return Path(path.lstrip("/") if os.name == "nt" else path, origin.get("subdirectory", ""))
+
+    @functools.cached_property
+    def has_a_runtime(self) -> bool:
+        return _RUNTIME_LIBRARY.search(self._distribution.read_text("RECORD") or "") is not None
 
 
 class Distributions:
@@ -106,9 +121,7 @@ class Distributions:
                 continue
             else:  # Debian's packages list only their top-level modules
                 names = (distribution.read_text("top_level.txt") or "").split()
-            has_a_runtime = "onnxruntime" in (record or "") and bool(_RUNTIME_LIBRARY.search(record or ""))
-            owner = _Owner(Installed.of(distribution), folder, _built_from(distribution), has_a_runtime)
-            owners |= dict.fromkeys(names, owner)
+            owners |= dict.fromkeys(names, _Owner(distribution, folder))
         return owners
 
     def names_of(self, modules: Iterable[str]) -> set[str]:
@@ -145,15 +158,6 @@ class Distributions:
                 if top in _WITH_A_RUNTIME or owner.has_a_runtime:
                     used.opaque.add(name)
         return used
-
-
-def _built_from(distribution: metadata.Distribution) -> Path | None:
-    """The folder or the wheel that it was installed from, if that is on this machine."""
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    if "vcs_info" in origin or not origin.get("url", "").startswith("file:"):
-        return None
-    path = urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
-    return Path(path.lstrip("/") if os.name == "nt" else path, origin.get("subdirectory", ""))
 
 
 class CopyFinder:

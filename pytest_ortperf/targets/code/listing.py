@@ -66,7 +66,8 @@ def _in_a_checkout(codebase: Codebase, version: Version) -> InCheckout:
     modules = {file for module in list(sys.modules.values()) if (file := file_of(module))}
     whole = codebase.diff(version)
     # Without an untracked module of settings, old code might fall back on others.
-    needed = {name for name in work_tree.names_of(modules) & status.untracked if not is_a_test_file(name)}
+    untracked = work_tree.names_of(modules) & status.untracked
+    needed = {name for name in untracked if not (is_a_test_file(name) or name.endswith("conftest.py"))}
     diff = whole.without(needed & whole.added)
     checkout = codebase.checkout(version.commit, diff.files)
     copies = Copies(work_tree, diff, CopyFinder(work_tree, codebase.distributions, status).among(modules, True), ())

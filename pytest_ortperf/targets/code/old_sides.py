@@ -51,7 +51,7 @@ class Comparisons:
         self.accounting = functools.cache(self._accounting)
         self.packages_in = functools.cache(self._packages_in)
         self.built_parts_in = functools.cache(self._built_parts_in)
-        self._versions: dict[tuple[Wanted, Accounting | None], OtherVersion] = {}
+        self._versions: dict[tuple[str, Accounting | None], OtherVersion] = {}
         self._failures: dict[tuple[Hashable, TestName], WorkerError | None] = {}
 
     def _accounting(self, version: Version) -> Accounting:
@@ -66,7 +66,7 @@ class Comparisons:
 
     def at(self, wanted: Wanted, newer_than: Accounting | None = None) -> OtherVersion:
         """Raises Unobtainable."""
-        key = wanted, newer_than
+        key = repr(wanted), newer_than  # the record of a model has no hash
         if key not in self._versions or self._versions[key].has_lost_a_file:
             accounting = self.accounting(wanted.version)
             self._versions[key] = OtherVersion(self.codebase, self.run, accounting, wanted, newer_than)

@@ -36,6 +36,11 @@ def repository_in_a_hub_cache(path: str) -> str | None:
     return path[: match.end()] if match else None
 
 
+def _is_a_lock(path: str) -> bool:
+    """An empty file passes nothing on, and a lock works only if both versions take the same."""
+    return os.path.isfile(path) and os.path.getsize(path) == 0
+
+
 @dataclass
 class Surroundings:
     """Of all the tests that one process ran. Its paths are absolute."""
@@ -44,6 +49,7 @@ class Surroundings:
     """What they opened there, or only looked at."""
     opened: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
+    listed: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
     """All that they wrote, made or removed."""
     made: set[str] = field(default_factory=set)
@@ -60,15 +66,22 @@ class Surroundings:
 
     @classmethod
     def of(
-        cls, work_tree: WorkTree, usages: Sequence[Usage], originals: str, began_ns: int, ours: Path
+        cls, work_tree: WorkTree, usages: Sequence[Usage], changed_before: Collection[str], began_ns: int, ours: Path
     ) -> "Surroundings":
-        """`began_ns` is when their process began. The files in `ours` are the gate's own."""
-        found = cls()
+        """`began_ns` is when their process began. The files in `ours` are the gate's own.
+
+        `changed_before` is what the same tests changed in an earlier process of this run.
+        """
+        found, originals = cls(), work_tree.start.folder_of_originals()
         for usage in usages:
             found.opened |= usage.opened
             found.read |= {*usage.read, *usage.natively_read, *usage.models}
             found.changed |= usage.changed
             found.in_the_project |= usage.looked_at
+            found.listed |= usage.listed
+            # Native code may have made it, in a folder that wasn't there to be watched.
+            found.changed |= {path for path in usage.missing if os.path.isfile(path) and written_ns(path) >= began_ns}
+        found.changed |= found.opened.intersection(changed_before)
         found.changed = {path for path in found.changed if not is_inside(path, str(ours))}
         modules = set().union(*(usage.modules for usage in usages))
         is_of_the_project = work_tree.trees.names_in_today
@@ -83,8 +96,11 @@ class Surroundings:
 
     def _sort(self, path: str, work_tree: WorkTree, original: Path, began_ns: int) -> None:
         start, written, made = work_tree.start, written_ns(path), made_ns(path)
+        is_by_another_test = start.collected_ns < written < began_ns
         if repository := repository_in_a_hub_cache(path):
             self.downloads.add(repository)
+        elif original.is_file() and is_by_another_test and path not in self.changed:
+            self.rewritten.add(path)
         elif original.is_file() or (path in self.changed and original.is_dir()):
             self.originals[path] = original
         elif path in self.changed and not os.path.lexists(path):
@@ -95,7 +111,7 @@ class Surroundings:
             self.made.add(path)
         elif os.path.isdir(path):
             return
-        elif start.collected_ns < written < began_ns:
+        elif is_by_another_test:
             self.rewritten.add(path)
         else:
             self.changed.add(path)
@@ -122,9 +138,9 @@ class Surroundings:
                 files.write_atomically(memory, json.dumps(dict([*(stamps | new).items()][-_MOST_REMEMBERED:])).encode())
 
     def caches_of(self, usage: Usage) -> set[str]:
-        """The files that it reads, and that were made by code which wasn't watched."""
+        """The files that it reads, and that were made or changed by code which wasn't watched."""
         read = {*usage.read, *usage.natively_read} - usage.read_by_libraries
-        return read & (self.made | self.made_earlier) - usage.changed
+        return read & (self.made | self.made_earlier | self.originals.keys()) - usage.changed
 
     def has_made_a_cache(self, usage: Usage) -> bool:
         """Whether it left a new file behind that it had first looked for."""
@@ -140,6 +156,8 @@ class Surroundings:
                 checkout.put(checkout.place_of(path), original)
         for repository in self.downloads:
             checkout.link(repository)
+        for folder in sorted(filter(checkout.trees.names_in_today, self.listed)):
+            checkout.make_a_real_folder(folder)
         given = self.made | self.made_earlier | self.originals.keys()
         wanted = self.in_the_project & (self.opened | self.changed) if checkout.has_links else self.in_the_project
         if not checkout.has_links:
@@ -157,15 +175,16 @@ class Surroundings:
     def _apart(self) -> set[str]:
         """Outside the project, what the two versions would read from each other."""
         outside = (self.changed | self.made | self.made_earlier) - self.in_the_project
-        return {path for path in outside if path in self.read and not repository_in_a_hub_cache(path)}
+        return {path for path in outside & self.read if not (repository_in_a_hub_cache(path) or _is_a_lock(path))}
 
     def moves(self, checkout: Checkout) -> dict[str, str]:
         """Each file that code may name by an absolute path, with the version's own."""
         return {path: str(checkout.place_of(path)) for path in self._apart()}
 
     def shared_files(self) -> list[str]:
-        """Those that today's test writes and never reads, such as a log."""
-        return sorted(os.path.realpath(path) for path in self.changed - self.read if os.path.isfile(path))
+        """Those that today's test writes and never reads, such as a log, and its locks."""
+        written = filter(os.path.isfile, self.changed)
+        return sorted(os.path.realpath(path) for path in written if path not in self.read or _is_a_lock(path))
 
     def shared_folders(self, work_tree: WorkTree) -> list[str]:
         """Those outside the project in which it makes such files. Landlock opens a folder with all that is below it."""

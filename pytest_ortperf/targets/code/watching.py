@@ -5,7 +5,9 @@ It may also be their first run alone, for the reported figures.
 
 import collections
 import contextlib
+import hashlib
 import itertools
+import json
 import os
 import posixpath
 import time
@@ -20,6 +22,7 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs, finish_alone
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
+from pytest_ortperf.system import files
 from pytest_ortperf.system.reads import Reads
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.installed import CopyFinder
@@ -155,8 +158,8 @@ def watch(
     each_usage = [*of_importing.values(), *of_tests.values()]
     for usage in each_usage:
         _add_the_data_of_models(codebase, usage)
-    originals = work_tree.start.folder_of_originals()
-    surroundings = Surroundings.of(work_tree, each_usage, originals, began_ns, machine.scratch)
+    changed_before = _note_changes(Path(work_tree.start.folder_of_originals()), of_tests)
+    surroundings = Surroundings.of(work_tree, each_usage, changed_before, began_ns, machine.scratch)
     status = codebase.status(is_anew=bool(surroundings.changed or any(usage.has_children for usage in each_usage)))
     modules = set().union(*(usage.modules for usage in each_usage))
     finder = CopyFinder(work_tree, codebase.distributions, status)
@@ -201,6 +204,18 @@ def _run(
     has_other_threads = side.first.used_other_threads or any(session.built.threads != 1 for session in logged.sessions)
     finished = Finished(ending, logged if subject.is_shared else whole)
     return Passed(finished, run, machine.now() - began, not (has_other_threads or whole.has_children), side.first)
+
+
+def _note_changes(folder: Path, of_tests: Mapping[TestName, Usage]) -> set[str]:
+    """Returns what these tests changed when they ran before. It is kept in files, which every worker of a run sees."""
+    before: set[str] = set()
+    for test, usage in of_tests.items():
+        path = folder / f"changed-by-{hashlib.sha256(repr(test).encode()).hexdigest()}"
+        its_own = set(json.loads(path.read_bytes())) if path.exists() else set()
+        if usage.changed - its_own:
+            files.write_atomically(path, json.dumps(sorted(its_own | usage.changed)).encode())
+        before |= its_own
+    return before
 
 
 def _add_the_data_of_models(codebase: Codebase, usage: Usage) -> None:

@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Callable, NamedTuple
 
 READ = "read"
@@ -24,6 +24,8 @@ REMOVE = "remove"
 REMOVE_FOLDER = "remove_folder"
 LIST = "list"
 STAT = "stat"
+STAT_A_LINK = "stat_a_link"
+"""It says nothing about a test's inputs, since resolving any path asks it of every folder on the way."""
 MISSING = "missing"
 """Any of the others, where there was no such file."""
 CHANGES_CONTENT = (APPEND, UPDATE, WRITE)
@@ -79,11 +81,16 @@ def _always(*hows: str) -> Callable[..., Sequence[str]]:
 
 
 # For each function, how it uses each of its first arguments.
-_OPENING_AND_CHANGING: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
+_FUNCTIONS: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "builtins": {"open": _by_mode},
     "io": {"open": _by_mode, "open_code": _always(READ)},
     "os": {
         "open": _by_flags,
+        "stat": _always(STAT),
+        "lstat": _always(STAT_A_LINK),
+        "chdir": _always(STAT),
+        "listdir": _always(LIST),
+        "scandir": _always(LIST),
         "remove": _always(REMOVE),
         "unlink": _always(REMOVE),
         "rmdir": _always(REMOVE_FOLDER),
@@ -101,7 +108,6 @@ _OPENING_AND_CHANGING: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "sqlite3": {"connect": _of_a_database},
     "sqlite3.dbapi2": {"connect": _of_a_database},
 }
-_LOOKING = {"stat": _always(STAT), "chdir": _always(STAT), "listdir": _always(LIST), "scandir": _always(LIST)}
 _PATH_KEYWORDS = (("file", "path", "src", "database"), ("dst",))
 _FOLDER_KEYWORDS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
@@ -130,7 +136,11 @@ class _StandIn:
         if observer is None or thread in busy:
             return self.plain(*given, **keywords)
         is_a_path = bool(given) and isinstance(given[0], (str, os.PathLike))
-        if is_a_path and observer.ignores_reading(str(given[0])) and self._hows(*given, **keywords) == (READ,):
+        if (
+            is_a_path
+            and observer.ignores_reading(str(given[0]))
+            and self._hows(*given, **keywords) in ((READ,), (LIST,), (STAT,), (STAT_A_LINK,))
+        ):
             return self.plain(*given, **keywords)
         arguments = list(given)
         busy.add(thread)
@@ -141,7 +151,7 @@ class _StandIn:
         try:
             result = self.plain(*arguments, **keywords)
         except FileNotFoundError:
-            self._after(observer, [Use(use.path, MISSING) for use in uses[:1]])
+            self._after(observer, [Use(use.path, MISSING) for use in uses[:1] if use.how != STAT_A_LINK])
             raise
         self._after(observer, uses)
         return result
@@ -215,8 +225,8 @@ class FileFunctions:
         self.observer: Observer | None = None
         self.busy_threads: set[int] = set()
         """Those that are inside the observer, whose own uses of files don't count."""
-        self._sees_looks = False
-        self._waiting = {**_OPENING_AND_CHANGING, "os": {**_OPENING_AND_CHANGING["os"], **_LOOKING}}
+        self._left_alone: Collection[str] = ()
+        self._waiting = dict(_FUNCTIONS)
         self._stand_ins: list[_StandIn] = []
         self.wrap_once_imported()
 
@@ -227,7 +237,7 @@ class FileFunctions:
             if is_imported and self._waiting.pop(module_name, {}):
                 for name, hows in functions.items():
                     self._add(_StandIn(module, name, hows, self))
-                self.observe(self.observer, self._sees_looks)
+                self.observe(self.observer, self._left_alone)
 
     def _add(self, stand_in: _StandIn) -> None:
         self._stand_ins.append(stand_in)
@@ -236,12 +246,12 @@ class FileFunctions:
             if stand_in.plain in able:
                 able.add(stand_in)
 
-    def observe(self, observer: Observer | None, sees_looks: bool = True) -> None:
-        """With None, Python's own functions are back. `sees_looks` is about those that only stat or list."""
+    def observe(self, observer: Observer | None, left_alone: Collection[str] = ("lstat",)) -> None:
+        """With None, Python's own functions are back. So are those named in `left_alone`."""
         self.observer = observer
-        self._sees_looks = sees_looks
+        self._left_alone = left_alone
         for stand_in in self._stand_ins:
-            is_wanted = observer is not None and (sees_looks or stand_in.name not in _LOOKING)
+            is_wanted = observer is not None and stand_in.name not in left_alone
             was_replaced = getattr(stand_in.module, stand_in.name, None) not in (stand_in.plain, stand_in)
             if not was_replaced:
                 setattr(stand_in.module, stand_in.name, stand_in if is_wanted else stand_in.plain)

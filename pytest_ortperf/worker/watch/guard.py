@@ -14,7 +14,7 @@ import os
 from typing import Callable
 
 from .events import GuardSettings, Log, WriteRefused, WroteOutside
-from .files import CHANGES, CHANGES_CONTENT, CREATE, REMOVE_FOLDER, Observer, Use
+from .files import CHANGES, CHANGES_CONTENT, CREATE, REMOVE_FOLDER, STAT_A_LINK, Observer, Use
 from .landlock import ALWAYS_WRITABLE
 from .links import Links
 from .originals import place_among
@@ -26,7 +26,7 @@ _DEVICES = (*(f"{folder}/" for folder in ALWAYS_WRITABLE), "\\\\.\\")
 
 class Guard(Observer):
     def __init__(self, settings: GuardSettings, trees: Trees, log: Log, on_a_move: Callable[[], None]) -> None:
-        """`on_a_move` is called when a new file has been put elsewhere than the code asked."""
+        """`on_a_move` is called when a path has been moved for the first time, or a new file has been."""
         self._on_a_move = on_a_move
         self._settings = settings
         self._trees = trees
@@ -42,13 +42,19 @@ class Guard(Observer):
     def before(self, use: Use) -> str:
         __tracebackhide__ = True
         path = self._trees.moved_as_written(use.path)
-        self.has_moved_a_path |= path != use.path
+        if path != use.path and not self.has_moved_a_path:
+            self.has_moved_a_path = True
+            self._on_a_move()
+        if use.how == STAT_A_LINK and os.path.islink(path):
+            return use.path  # resolving a link to today's file would lead back to that link
         if use.how not in CHANGES:
             return path
         if not self._trees.is_a_checkout:
             os.path.islink(path)  # which the other side must ask
         elif self._links.top_of(path):
             self._make_writable(Use(path, use.how))
+            if use.path in self._trees.moves:  # whose real folder the code has found or made
+                os.makedirs(os.path.dirname(path), exist_ok=True)
         elif path not in self._allowed:
             return self._outside(Use(path, use.how))
         return path

@@ -9,7 +9,7 @@ import sys
 from types import FrameType
 
 from .events import HELD, MAPPED, MODEL_SUFFIXES, Log, Touched
-from .files import APPEND, CHANGES, LIST, MISSING, READ, STAT, Observer, Use
+from .files import APPEND, CHANGES, LIST, MISSING, READ, STAT, STAT_A_LINK, Observer, Use
 from .paths import STANDARD_LIBRARY, Trees, is_inside, name_among_packages
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
@@ -75,7 +75,7 @@ class Recorder(Observer):
 
     def _matters(self, use: Use) -> bool:
         path, how = use
-        if "__pycache__" in path:
+        if "__pycache__" in path or how == STAT_A_LINK:
             return False
         if self._callers.is_of_the_project(path) or self._trees.names_in_today(path):
             return True

@@ -184,11 +184,13 @@ class Watcher:
         self.log.is_on = is_on
         self._statements.watch(is_on)
         self._sessions.watch(is_on)
-        if is_on:
+        # A stand-in takes longer than `stat` itself, so those two stay only for code whose paths are moved.
+        if self._guard and (self._guard.has_moved_a_path or (is_on and self._trees.moves)):
+            self._files.observe(self._recorder if is_on else self._guard, left_alone=())
+        elif is_on:
             self._files.observe(self._recorder)
         else:
-            # A stand-in takes longer than `stat` itself, so those stay only for code that names the work tree.
-            self._files.observe(self._guard, sees_looks=bool(self._guard and self._guard.has_moved_a_path))
+            self._files.observe(self._guard, left_alone=("stat", "lstat"))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
+import subprocess
 
 import pytest
 
-from pytest_ortperf.system import host
+from pytest_ortperf.worker.watch import landlock
 from tests import code_projects as code
 from tests import graphs
 from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
@@ -76,19 +78,20 @@ HARM = {
 
 @pytest.mark.parametrize("how", HARM)
 def test_python_cannot_reach_the_work_tree_by_an_absolute_path(project, monkeypatch, how):
-    monkeypatch.setattr(host, "read_only", lambda *arguments: [])
+    monkeypatch.setattr(landlock, "is_available", lambda: False)
     start(project, sleeping(1, f"DATA = {str(project.root / 'data')!r}\n{HARM[how]}")).commit()
     fill(project.root / "data/app.db")
     project.write("app.py", sleeping())
-    ran = against_head(project)
-    assert ran.outcome == (1, "error", "none") and "about to change data" in ran.case["message"]
+    assert against_head(project).outcome in (REPLAYED, INCOMPARABLE)
     assert rows_in(project.root / "data/app.db") == 1000
 
 
 def test_nor_can_another_program(project):
-    if not host.read_only(str(project.root), []):
-        pytest.skip("this system gives a process no mounts of its own")
-    start(project, sleeping(1, f"import os; os.system('rm -r {project.root / 'data'}')")).commit()
+    if not landlock.is_available():
+        pytest.skip("this system has no Landlock")
+    start(project, sleeping(1, "import os; os.system('rm -r $(cat where.txt)')"))
+    project.write("where.txt", str(project.root / "data"))
+    project.commit()
     fill(project.root / "data/app.db")
     project.write("app.py", sleeping())
     assert against_head(project).outcome == REPLAYED
@@ -191,6 +194,35 @@ def test_a_walk_finds_the_ignored_files_too(project):
     assert against_head(project).outcome == REPLAYED
 
 
+def test_so_does_one_that_only_the_old_code_makes(project):
+    start(project, WALKING, "generated/").write("assets/a.txt", "a")
+    for index in range(SLOW):
+        project.write(f"assets/generated/deep/{index}.bin", "a")
+    project.commit()
+    project.write("app.py", sleeping(SLOW))
+    assert against_head(project).outcome == REPLAYED
+
+
+def test_a_file_that_the_test_converts_once_reaches_the_old_code_as_it_was(project):
+    converting = """
+        import pathlib, time
+        def convert(file):
+            file.write_text("{}")
+        def work():
+            file = pathlib.Path("cost.txt")
+            if file.read_text() == "raw":
+                convert(file)
+            time.sleep(int(file.read_text()) / 1000)
+            return 42
+        """
+    start(project, converting.replace("{}", "1")).write("cost.txt", "raw")
+    project.write("test_other.py", "import pytest\n@pytest.mark.ort_code\ndef test_other(benchmark): benchmark(int)")
+    project.commit()
+    project.write("app.py", converting.replace("{}", str(SLOW)))
+    ran = project.pytest("--ort-base=HEAD", "--ort-changed")
+    assert [case["verdict"] for case in ran.cases.values()] == ["regressed", "unchanged"], ran.text
+
+
 def test_a_fixture_may_remove_an_ignored_folder(project):
     fixture = """
         import os, shutil, pytest
@@ -260,7 +292,7 @@ def test_only_what_is_needed_is_copied(project):
         names = sorted(glob.glob("data/*.bin"))
         assert [os.path.getsize(name) for name in names] == [10**7] * 5 and open(names[0], "rb").read(1) == b"x"
         with open({str(project.outside / "blocks")!r}, "a") as file:
-            print(os.getcwd(), sum(os.stat(name).st_blocks > 0 for name in names), file=file)
+            print(os.getcwd(), sum(not os.path.islink(name) for name in names), file=file)
         """
     start(project, sleeping(1, noting))
     for index in range(5):
@@ -355,8 +387,9 @@ def test_an_update_does_not_excuse_an_old_version_that_was_stopped(project, faul
     assert ran.outcome == INCOMPARABLE and "didn't get to its end" in ran.case["message"]
 
 
-def test_a_full_disk_is_an_error_that_says_so(project, tmp_path):
-    if not (prefix := host.read_only(str(tmp_path), [])):
+def test_a_full_disk_is_an_error_that_says_so(project):
+    prefix = ["unshare", "--user", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], timeout=30).returncode:
         pytest.skip("this system gives a process no mounts of its own")
     start(project, sleeping(1, "open('table.bin', 'rb').read()")).write("table.bin", os.urandom(3_000_000))
     code.record(project)

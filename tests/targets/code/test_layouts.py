@@ -87,6 +87,7 @@ def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
     code.start(project, code=sleeping(SLOW)).commit()
     project.write("app.py", "from helper import work")
     project.write("helper.py", sleeping())
+    project.git("add", "helper.py")
     project.pytest()
     if is_committed_later:
         project.commit()

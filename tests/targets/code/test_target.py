@@ -157,7 +157,7 @@ def test_markers_override_every_session_and_the_trace_lists_it(project):
     assert [(run["inputs"], run["count"]) for run in session["runs"]] == [({"x": "float32[3x4]"}, 1)]
 
 
-def test_a_module_from_todays_tree_is_an_error(project):
+def test_a_module_that_is_loaded_by_its_absolute_path_is_the_old_one(project):
     loading = f"""
         import importlib.util
         spec = importlib.util.spec_from_file_location("inner", {str(project.root / "inner.py")!r})
@@ -168,9 +168,7 @@ def test_a_module_from_todays_tree_is_an_error(project):
     code.start(project, code=loading).write("inner.py", sleeping())
     project.commit()
     project.write("inner.py", sleeping(SLOW))
-    ran = against_head(project)
-    assert ran.outcome == (1, "error", "none")
-    assert "used inner.py from today's work tree" in ran.case["message"]
+    assert against_head(project).outcome == REGRESSED
 
 
 def test_a_call_that_is_free_after_the_first_gets_a_note(project):
