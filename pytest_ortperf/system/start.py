@@ -55,7 +55,7 @@ class Start:
             import sqlite3  # noqa: F401 (so that it is watched too)
         self.read_by_collection = set()
         functions = FileFunctions()
-        functions.observe(_Collecting(self, self.read_by_collection), sees_stat=False)
+        functions.observe(_Collecting(self, self.read_by_collection), left_alone=("stat", "lstat"))
         self._watching.callback(functions.observe, None)
         self._watching.callback(note_connections(lambda: setattr(self, "has_connected", True)))
 
