@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import os
 import sys
 import time
@@ -24,6 +25,7 @@ from pytest_ortperf.worker.watch import events
 from pytest_ortperf.worker.watch.watcher import Watcher
 
 if TYPE_CHECKING:
+    from pytest_ortperf.worker.watch.awaited import Awaited
     from pytest_ortperf.worker.watch.tripwires import Tripwires
 
 # Enough for a test that looks at `benchmark.stats`.
@@ -31,7 +33,7 @@ _MOST_SAMPLES = 1000
 # Other threads count as idle if they computed for less than this share of a call.
 _BUSY = 0.1
 # How many calls are watched for an edited function, and in how many seconds at most. The two pairs that can pass a test
-# make the first number. The second is for a function that is named by one that runs.
+# make the first number. The second is for a function or a file that is named by code that runs.
 _AS_A_REPLAY = (64, 1.0)
 _WHEN_NEAR = (500, 2.0)
 # Fast calls go on for this long.
@@ -220,24 +222,31 @@ class Turns:
                 call_ns = await calls.once()
             results.used_other_threads = time.process_time_ns() - time.thread_time_ns() - of_others > call_ns * _BUSY
         self._watching.stage("timing")
-        if tripwires and not calls.is_called_once:
+        awaited = self._watching.awaited
+        if (tripwires or awaited) and not calls.is_called_once:
             with self._dropping_output():
-                await self._call_until_the_edits_show(calls, tripwires)
+                await self._call_until_the_edits_show(calls, tripwires, awaited)
         self._watching.note_native_files()
         self._watching.watch(False)
         return results
 
-    async def _call_until_the_edits_show(self, calls: Calls, tripwires: "Tripwires") -> None:
-        """Some functions run only in every so many calls. Skipping a test must miss none that measuring would meet."""
+    async def _call_until_the_edits_show(
+        self, calls: Calls, tripwires: "Tripwires | None", awaited: "Awaited | None"
+    ) -> None:
+        """Some code runs only in every so many calls. Skipping a test must miss none that measuring would meet."""
         __tracebackhide__ = True
         began = time.monotonic()
-        tripwires.calls = 2
-        while not (tripwires.has_tripped and not tripwires.may_trip_later):
-            calls_wanted, longest_s = _WHEN_NEAR if tripwires.may_trip_later else _AS_A_REPLAY
-            spent_s = time.monotonic() - began
-            if spent_s > (longest_s if tripwires.calls < calls_wanted else _SHORTEST_WATCH_S):
+        if awaited:
+            awaited.begin()
+        for made in itertools.count(2):
+            is_near = (awaited and awaited.is_waiting(made)) or (tripwires and tripwires.may_trip_later)
+            if not is_near and (tripwires is None or tripwires.has_tripped):
                 return
-            tripwires.calls += 1
+            calls_wanted, longest_s = _WHEN_NEAR if is_near else _AS_A_REPLAY
+            if time.monotonic() - began > (longest_s if made < calls_wanted else _SHORTEST_WATCH_S):
+                return
+            if tripwires:
+                tripwires.calls = made + 1
             await calls.once()
 
     @contextlib.contextmanager

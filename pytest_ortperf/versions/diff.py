@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import posixpath
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from pytest_ortperf.versions.work_tree import Files, WorkTree, folders_above, is
 _PROSE_SUFFIXES = (".md", ".rst", ".adoc")
 _PROSE_NAMES = ("README", "LICENSE", "LICENCE", "CHANGELOG", "CODEOWNERS")
 _OF_CI = (".github/", ".gitlab")
+# So many fit a command line on Windows.
+_PATTERNS_AT_ONCE = 100
 
 
 def is_a_document(name: str) -> bool:
@@ -74,6 +77,28 @@ class Diff:
             if not (is_a_document(name) or self._is_a_baseline(name) or self.edit(name).is_cosmetic)
         ]
 
+    @functools.cached_property
+    def named_by(self) -> dict[str, set[str]]:
+        """Each changed file that a call may open or import late, with the modules that may do that.
+
+        Those name the file or import it inside a function. Any module of a package may open that package's data.
+        """
+        found: dict[str, set[str]] = {}
+        names = [name for name in self.in_substance if name not in self.removed and not configures_ci(name)]
+        for name in names:
+            packages = (posixpath.join(folder, "__init__.py") for folder in folders_above(name))
+            if not name.endswith(".py") and (inits := {init for init in packages if self.todays(init).is_file()}):
+                found[name] = inits
+        patterns = {name: _pattern_naming(name) for name in names}
+        for some in range(0, len(names), _PATTERNS_AT_ONCE):
+            batch = names[some : some + _PATTERNS_AT_ONCE]
+            for module in self._work_tree.naming("|".join(map(patterns.__getitem__, batch)), ".py"):
+                text = text_of(self.todays(module))
+                for name in batch:
+                    if name != module and _word_for(name) in text and re.search(patterns[name], text, re.MULTILINE):
+                        found.setdefault(name, set()).add(module)
+        return found
+
     def _is_a_baseline(self, name: str) -> bool:
         """A project may keep its own code and data in a folder of that name too."""
         if not (name.endswith(".json") and self.todays(name).is_relative_to(self._work_tree.baselines)):
@@ -98,6 +123,18 @@ class Diff:
         for name in self.removed:
             found += [(name, folder) for folder in folders_above(name) if not self.todays(folder).exists()]
         return found
+
+
+def _word_for(name: str) -> str:
+    return posixpath.basename(name.removesuffix(".py").removesuffix("/__init__"))
+
+
+def _pattern_naming(name: str) -> str:
+    """Both git and Python understand it."""
+    word = re.sub(r"[^\w -]", ".", _word_for(name))
+    if not name.endswith(".py"):
+        return word
+    return f"(^[ \t]+(import|from) |import_module[(]|__import__[(])(.*[^A-Za-z0-9_])?{word}([^A-Za-z0-9_]|$)"
 
 
 def text_of(path: Path | None) -> str:

@@ -154,13 +154,14 @@ class WorkTree:
         """Since pytest started."""
         return written_ns(path) >= self.start.began_ns
 
-    def naming(self, pattern: str) -> set[str]:
+    def naming(self, pattern: str, suffix: str = "") -> set[str]:
         """The files of text that have a match for this extended regular expression."""
         if not self.is_in_git:
-            texts = (name for name in self.names if is_text(self.top / name))
+            texts = (name for name in self.names if name.endswith(suffix) and is_text(self.top / name))
             return {name for name in texts if re.search(pattern.encode(), (self.top / name).read_bytes())}
         try:
-            return set(self.repository.lines("grep", "-lIzE", "--recurse-submodules", "-e", pattern, separator="\0"))
+            search = ("grep", "-lIzE", "--recurse-submodules", "-e", pattern, "--", f"*{suffix}")
+            return set(self.repository.lines(*search, separator="\0"))
         except GitError as error:
             if "exited with status 1" not in str(error):  # which is how it says "none"
                 raise

@@ -126,6 +126,10 @@ class Accounting:
             return set()
         usages = self._run.used_by(test, with_earlier_tests)
         met = set(self._always_met).union(*map(self._files_met, usages))
+        if counts_every_function:
+            # A function that the watched run didn't get to may open or import these.
+            loaded = set().union(*map(self.modules_of, usages))
+            met |= {name for name, modules in self.diff.named_by.items() if modules & loaded and name not in loaded}
         if any(usage.has_children for usage in usages):
             # Which modules and functions another program runs isn't always seen, nor which files it looks for.
             other_tests = self._run.of_importing.keys() - {test.file}

@@ -113,6 +113,14 @@ class Group:
                     edited.setdefault(str(diff.todays(name)), set()).update(functions)
         return {path: sorted(functions) for path, functions in edited.items()}
 
+    def _awaited_files(self) -> dict[str, list[str]]:
+        """By their absolute paths, each with the modules that name it."""
+        awaited: dict[str, set[str]] = {}
+        for diff in self._diffs():
+            for name, modules in diff.named_by.items():
+                awaited.setdefault(str(diff.todays(name)), set()).update(str(diff.todays(module)) for module in modules)
+        return {path: sorted(modules) for path, modules in awaited.items()}
+
     def _watch(self, tests: Sequence[TestName], must_pass: bool = False) -> WatchedRun:
         codebase, rules = self._codebase, {test: self._cases[test].case.rules for test in tests}
         changed = {name for diff in (*self._diffs(), codebase.diff(codebase.head)) for name in diff.files}
@@ -122,6 +130,7 @@ class Group:
             is_watched=True,
             originals=codebase.work_tree.start.folder_of_originals() if self._references else None,
             edited=self._edited_functions(),
+            awaited=self._awaited_files(),
         )
         try:
             return watch(codebase, subject, rules, changed, not self._leaves_some_out, must_pass)

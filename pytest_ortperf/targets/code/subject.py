@@ -109,6 +109,7 @@ class CodeSubject(Subject):
     extensions: Mapping[str, Path] = field(default_factory=dict)
     originals: str | None = None
     edited: Mapping[str, list[str]] = field(default_factory=dict)
+    awaited: Mapping[str, list[str]] = field(default_factory=dict)
     """`WatchSettings` says what these folders and mappings are for."""
     is_watched: bool = False
     """Whether it logs all that is needed to tell what each test uses."""
@@ -227,6 +228,7 @@ class CodeSubject(Subject):
             last_sites=list(filter(_is_a_site, self.invocation.import_paths)) if self._is_another_python else [],
             logs_imports=self.is_watched,
             edited=dict(self.edited),
+            awaited=dict(self.awaited),
             originals=(self.originals, self.place.began_ns) if self.originals else None,
             hidden=list(self.hidden),
             old_models={name: str(path) for name, path in self.old_models.items()},

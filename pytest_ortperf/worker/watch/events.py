@@ -57,6 +57,8 @@ class WatchSettings(TypedDict):
     """Whether to log who imports what, and what native code holds open."""
     edited: dict[str, list[str]]
     """By file, the functions that get a tripwire."""
+    awaited: dict[str, list[str]]
+    """The changed files that a later call may open or import, each with the modules that name it."""
     originals: tuple[str, int] | None
     """A folder that gets a copy of each file before it is changed, and the time at which pytest started."""
     hidden: list[str]
@@ -100,6 +102,7 @@ def plain_settings(log: str, folder: str) -> WatchSettings:
         last_sites=[],
         logs_imports=False,
         edited={},
+        awaited={},
         originals=None,
         hidden=[],
         old_models={},
@@ -141,7 +144,7 @@ class Imported(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """An edited function has run."""
+    """An edited function has run, or a late call has used a changed file."""
 
     file: str
     function: str

@@ -57,6 +57,8 @@ class Recorder(Observer):
         self._is_logged = functools.lru_cache(maxsize=4096)(self._matters)
         self._by_the_test: set[Use] = set()
         """Uses that needn't be looked at again, which spares two walks of the stack."""
+        self.names_read: set[str] = set()
+        """Without their folders."""
 
     def before(self, use: Use) -> str:
         __tracebackhide__ = True
@@ -67,6 +69,8 @@ class Recorder(Observer):
             return
         event = Touched(use.path, use.how, self._callers.opener(), self._callers.during())
         self._log.write_once(event)
+        if use.how == READ and event.opener:
+            self.names_read.add(os.path.basename(use.path))
         if event.opener and not event.during:
             self._by_the_test.add(use)
 

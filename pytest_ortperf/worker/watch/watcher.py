@@ -22,6 +22,7 @@ from .recorder import Callers, Recorder
 from .sessions import Sessions
 
 if TYPE_CHECKING:
+    from .awaited import Awaited
     from .guard import Guard
     from .stacks import Sampler
     from .tripwires import Tripwires
@@ -42,6 +43,7 @@ class Watcher:
         self.callers = Callers(self._trees)
         self.has_other_packages = bool(settings["first_paths"])
         self.tripwires: Tripwires | None = None
+        self.awaited: Awaited | None = None
         self._guard: Guard | None = None
         self._sampler: Sampler | None = None
         self._noted: set[str] = set()
@@ -85,6 +87,10 @@ class Watcher:
             from .tripwires import Tripwires
 
             self.tripwires = Tripwires(self._settings["edited"], self.log, self.callers)
+        if self._settings["awaited"]:
+            from .awaited import Awaited
+
+            self.awaited = Awaited(self._settings["awaited"], self._recorder.names_read, self.log)
         if self._settings["logs_imports"]:
             note_connections(self._note_a_connection)
 

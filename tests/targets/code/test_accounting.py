@@ -211,3 +211,26 @@ def test_without_landlock(project, monkeypatch):
     project.write("app.py", sleeping(SLOW))
     ran = pull_request(project)
     assert ran.outcome == INCOMPARABLE and "needs data/words.txt" in ran.case["message"]
+
+
+@pytest.mark.parametrize("late", ["open('costs.txt').read()", "import costs"])
+@pytest.mark.parametrize("when", ["next(CALLS) % 80 == 0", "len(RUNNING) > 1"])
+def test_a_file_that_only_some_calls_use(project, late, when):
+    source = f"""
+        import itertools, time
+        CALLS, RUNNING = itertools.count(1), []
+        def work():
+            RUNNING.append(None)
+            time.sleep(0.001)
+            if {when}:
+                {late}
+            RUNNING.pop()
+            return 42
+        """
+    marker = "@pytest.mark.ort_gate(callers=2)" if "RUNNING" in when else ""
+    code.start(project, code=source).write(TEST, code.benchmark_of(markers=marker))
+    name = "costs.py" if late.startswith("import") else "costs.txt"
+    project.write(name, "COST = 1")
+    branch(project)
+    project.write(name, "COST = 2")
+    assert pull_request(project, code.QUICKLY).case["changes"] == [f"code in {name}"]
