@@ -20,7 +20,9 @@ import commands
 APP = """
 import pathlib, time
 
-def work():  # edit {edit}
+EDIT = {edit}
+
+def work():
     time.sleep(0.001)
     with open(pathlib.Path(__file__).parent / "data" / "0.bin", "rb") as file:
         return len(file.read(100))
