@@ -74,6 +74,12 @@ class _Owner:
         return Installed.of(self._distribution)
 
     @functools.cached_property
+    def name(self) -> str:
+        """Parsing all of its metadata takes some milliseconds, and this is asked of every package."""
+        header = re.search(r"(?m)^Name: *(\S+)", self._distribution.read_text("METADATA") or "")
+        return canonicalize_name(header[1]) if header else self.package.name
+
+    @functools.cached_property
     def built_from(self) -> Path | None:
         """The folder or the wheel that it was installed from, if that is on this machine."""
         origin = json.loads(self._distribution.read_text("direct_url.json") or "{}")
@@ -137,7 +143,8 @@ class Distributions:
                 return name
             if not self._work_tree.repository.tracks(name):  # one that git holds is another's package
                 return posixpath.dirname(posixpath.dirname(name))
-        return self._work_tree.from_top(".") if owner.package.name == self._own_name else None
+        is_named_alike = self._own_name and owner.name == self._own_name
+        return self._work_tree.from_top(".") if is_named_alike else None
 
     def used(self, modules: Iterable[str], direct: Collection[str] = (), copies: Collection[str] = ()) -> UsedPackages:
         """The packages of these modules. `copies` are the folders and files that are copies of the project."""
