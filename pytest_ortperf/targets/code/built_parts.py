@@ -287,14 +287,20 @@ class Building:
     """Making one version's own built parts."""
 
     def __init__(
-        self, codebase: Codebase, version: Version, diff: Diff, python: Interpreter, moves: Mapping[str, str]
+        self,
+        codebase: Codebase,
+        version: Version,
+        accounting: Accounting,
+        python: Interpreter,
+        moves: Mapping[str, str],
     ) -> None:
         """`moves` lead to the version's own copies of the installed project, which a build may import."""
         self._codebase = codebase
         self._work_tree = codebase.work_tree
-        self._diff = diff
+        self._diff = accounting.diff
+        self._copies = accounting.copies
         self._python = python
-        self._source = self._source_of(version, diff)._replace(moves=moves)
+        self._source = self._source_of(version, accounting.diff)._replace(moves=moves)
         self.own = OwnBuilds()
 
     def _source_of(self, version: Version, diff: Diff) -> Source:
@@ -330,6 +336,8 @@ class Building:
         for path in used:
             if module_in(path) and (own := _counterpart(path, built)):
                 self._use_extension(path, own)
+            elif own := built.get(self._copies.name_of(path) or ""):  # it was built, and then installed
+                self.own.files[path] = own
         newest = max(self._diff.in_substance, key=lambda name: _modified_ns(top / name), default=None)
         for path in sorted(self.own.files.keys() & used):
             if newest and _modified_ns(top / newest) > _modified_ns(Path(path)):

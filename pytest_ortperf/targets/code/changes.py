@@ -258,7 +258,11 @@ class TestAndVersions:
         """The setting `build` may read any file, and what it makes is outside git."""
         if not (self._codebase.build_command and accounting.diff.in_substance):
             return ()
-        parts = {part.path for part in self._built_parts(with_earlier_tests) if part.project is not None}
+        parts = {
+            part.path
+            for part in self._built_parts(with_earlier_tests)
+            if part.project is not None or accounting.copies.name_of(part.path)
+        }
         return tuple(sorted(parts | self._used_outside_git(with_earlier_tests)))
 
     def _caches(self, accounting: Accounting, with_earlier_tests: bool) -> set[str]:

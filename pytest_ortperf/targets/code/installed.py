@@ -229,7 +229,8 @@ class CopyFinder:
 
     def _likeness(self, root: str, source: str) -> tuple[int, int]:
         """How many of the source's modules it has with the same bytes, and how many it has at all."""
-        names = self._modules_in.get(source, [source])[:_MODULES_COMPARED]
+        below = sorted((folder for folder in self._modules_in if f"{folder}/".startswith(f"{source}/")), key=len)
+        names = [name for folder in below for name in self._modules_in[folder]][:_MODULES_COMPARED] or [source]
         pairs = [(Path(root + name[len(source) :]), self._work_tree.top / name) for name in names]
         present = [(copy, own) for copy, own in pairs if copy.is_file() and own.is_file()]
         digest = self._work_tree.digest_at
@@ -249,7 +250,7 @@ class Copies:
         self._by_size: dict[int, list[str]] = defaultdict(list)
         for name, old in diff.files.items():
             for stamp in {files.stamp(diff.todays(name)), old and files.stamp(old)}:
-                if stamp and stamp[0] > 1:
+                if stamp and stamp[0] > (1 if name.endswith(".py") else 0):  # empty modules are all alike
                     self._by_size[stamp[0]].append(name)
         self.sources = dict(packages)
         """Each folder or file, with the name of what it is a copy of."""

@@ -76,7 +76,7 @@ class OtherVersion:
         self._environment = self._install()
         folder = Path(tempfile.mkdtemp(dir=codebase.machine.scratch))
         self._own_copies = (newer_than or accounting).copies.make_own(self._files, folder)
-        self._building = Building(codebase, wanted.version, accounting.diff, self._environment.python, self._own_copies)
+        self._building = Building(codebase, wanted.version, accounting, self._environment.python, self._own_copies)
         self._building.make(wanted.doubts, wanted.may_be_built)
         self.built = self._building.own
         self._recorded_models: list[LoadedModel] = []
