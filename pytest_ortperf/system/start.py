@@ -3,10 +3,10 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pytest_ortperf.worker.watch.children import note_connections
-from pytest_ortperf.worker.watch.files import READ, UPDATE, FileFunctions, Use
+from pytest_ortperf.worker.watch.files import ONLY_LOOKING, READ, UPDATE, FileFunctions, Use
 from pytest_ortperf.worker.watch.originals import Originals
 
 # These belong to one process, or to one worker of pytest-xdist.
@@ -55,13 +55,16 @@ class Start:
             import sqlite3  # noqa: F401 (so that it is watched too)
         self.read_by_collection = set()
         functions = FileFunctions()
-        functions.observe(_Collecting(self, self.read_by_collection), left_alone=("stat", "lstat"))
+        functions.observe(_Collecting(self, self.read_by_collection), left_alone=ONLY_LOOKING)
         self._watching.callback(functions.observe, None)
         self._watching.callback(note_connections(lambda: setattr(self, "has_connected", True)))
 
     def end_collection(self) -> None:
         self.collected_ns = time.time_ns()
         self._watching.close()
+
+    def at_the_end(self, callback: Callable[[], object]) -> None:
+        self._closing.callback(callback)
 
     def close(self) -> None:
         self.end_collection()

@@ -45,6 +45,10 @@ class Diff:
             return self
         return Diff(self._work_tree, {name: old for name, old in self.files.items() if name not in names})
 
+    @property
+    def unchanged(self) -> list[str]:
+        return [name for name in self._work_tree.tracked if name not in self.files]
+
     def todays(self, name: str) -> Path:
         return self._work_tree.top / name
 

@@ -36,6 +36,8 @@ _DECLARING = (
     *("*requirements*.txt", "*requirements*.in", "*requirements/*.txt", "*constraints*.txt"),
     *("*pyproject.toml", "*setup.py", "*setup.cfg", "*.lock", "*pylock*.toml"),
 )
+# They spell their pins as Python's files do, and their packages have namesakes on PyPI.
+_OF_OTHER_LANGUAGES = ("Cargo.", "Gemfile")
 _ONLY_FOR_PYTHON = ("*.python-version", "*.tool-versions", "*runtime.txt", "*Dockerfile*")
 _RUNS_TESTS = re.compile(r"pytest|ortperf|\btox\b|\bnox\b|\b(make|just|run) test|^dependencies:", re.MULTILINE)
 _DOES_OTHER_WORK = re.compile(r"(?i)docs?\b|sphinx|pages|publish|release|deploy|lint|pre-commit")
@@ -76,6 +78,7 @@ class Pins:
     def _changed(self) -> list[tuple["_Text", "_Text"]]:
         """The old and today's text of each file that may hold a pin."""
         names = [name for name in sorted(self._diff.files) if name.endswith(".txt") or not is_a_document(name)]
+        names = [name for name in names if not posixpath.basename(name).startswith(_OF_OTHER_LANGUAGES)]
         return [(_Text(name, old), _Text(name, new)) for name in names for old, new in [self._diff.texts(name)]]
 
     def old_address(self, package: Installed) -> str | None:
@@ -134,13 +137,19 @@ class Pins:
         had_it = any(allows(allowed) for allowed in was if _exact(allowed))
         if had_it or all(map(allows, gone)) or (now and not any(map(allows, now))):
             return None
-        if not now and self._has_only_moved(package, old):
+        if not now and (self._has_only_moved(package, old) or self._is_pinned_in_both(package)):
             return None
         return self._newest(package.name, [allowed for allowed in gone if not allows(allowed)])
 
     def _has_only_moved(self, package: Installed, old: "_Text") -> bool:
         """Whether another file has the same pins today."""
         return any(new.ranges(package.name) == old.ranges(package.name) for _, new in self._changed)
+
+    def _is_pinned_in_both(self, package: Installed) -> bool:
+        """Whether a file that hasn't changed asks for exactly the installed version."""
+        names = [name for name in self._diff.unchanged if _is_declaring(name) and not is_a_document(name)]
+        pins = (allowed for name in names for allowed in _Text(name, self._diff.texts(name)[1]).ranges(package.name))
+        return any(_exact(allowed) and allowed.contains(package.version, prereleases=True) for allowed in pins)
 
     def _newest(self, name: str, ranges: list[SpecifierSet]) -> str:
         exact = list(filter(None, map(_exact, ranges)))
@@ -203,7 +212,8 @@ def declares(file_name: str, text: Callable[[], str], package: str) -> bool:
 
 
 def _is_declaring(file_name: str) -> bool:
-    return any(fnmatch.fnmatch(file_name, pattern) for pattern in _DECLARING)
+    is_for_python = not posixpath.basename(file_name).startswith(_OF_OTHER_LANGUAGES)
+    return is_for_python and any(fnmatch.fnmatch(file_name, pattern) for pattern in _DECLARING)
 
 
 class _Text:
@@ -211,8 +221,8 @@ class _Text:
 
     def __init__(self, name: str, text: str) -> None:
         self.name = name
-        self._whole = text
-        self.text = _COMMENT.sub("", text)
+        self._whole = "".join(f"{line}\n" for line in text.splitlines())
+        self.text = _COMMENT.sub("", self._whole)
         if name.endswith(".py"):
             # Only a string can be a requirement, or a command that installs one.
             strings = ("".join(groups) for groups in _QUOTED.findall(self.text))

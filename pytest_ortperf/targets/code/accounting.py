@@ -18,7 +18,8 @@ import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from pytest_ortperf.targets.code.codebase import Codebase, is_source_code
+from pytest_ortperf.domain.errors import NotKeptApart
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code
 from pytest_ortperf.targets.code.installed import Copies
 from pytest_ortperf.targets.code.runs import TestName
 from pytest_ortperf.targets.code.usage import Usage
@@ -100,6 +101,21 @@ class Accounting:
                 work_tree.repository.lines("diff", "--name-only", "-z", version.commit, "HEAD", separator="\0")
             )
         return written
+
+    def check_rewritten_files(self, test: TestName) -> None:
+        """Raises NotKeptApart if it reads one that changed code may have written, which it doesn't run itself."""
+        usages = self._run.used_by(test) if self.rewritten else []
+        read = self.rewritten & self._names_of(path for usage in usages for path in usage.opened)
+        if not read:
+            return
+        own = set().union(*map(self.modules_of, usages))
+        for name in self.diff.in_substance:
+            if name.endswith(".py") and name not in own and not is_a_test_file(name):
+                file, source = map(self._work_tree.from_root, (min(read), name))
+                raise NotKeptApart(
+                    f"another test rewrote {file} in this run, perhaps with the changed {source}",
+                    f"Commit {file} as it is now, or have that test write to tmp_path.",
+                )
 
     def _opened_outside_git(self) -> Iterator[str]:
         around = self._run.surroundings

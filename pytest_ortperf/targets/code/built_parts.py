@@ -35,6 +35,7 @@ from pytest_ortperf.versions.work_tree import folders_above
 from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages
 
 _OF_THE_SYSTEM = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/bin", "/sbin", "/lib", "/lib64")
+_VALUE = re.compile(r"\d[\d.]*\d|\d|(?<=[\"'])[^\"'\s]+(?=[\"'])")
 _OF_GIT = (".gitignore", ".gitattributes")
 # A module that is shorter may be little more than a password, so its digest is made slow to guess from.
 _GUESSABLE_BYTES = 4096
@@ -145,7 +146,9 @@ class Sources:
         if part.kind is Kind.MODEL:
             sources = [name for name in changed if not self._only_the_test_runs(name)]
         elif part.kind is Kind.MODULE and self._is_no_code(part):
-            return []
+            sources = [
+                name for name in changed if self._shows_in(name, part) and not self._is_used_as_it_is(name, part)
+            ]
         elif self._is_of_this_machine(part):
             sources = list(filter(building.is_compiled, changed))  # it may be any program of this machine
         else:
@@ -194,7 +197,7 @@ class Sources:
         """By a tracked file that the test doesn't import, and that is no test and no document."""
         others = self._work_tree.naming(pattern) - self._imported
         return any(
-            not (self._is_a_test_file(name) or is_a_document(name) or name.endswith((".json", *_OF_GIT)))
+            not (self._is_a_test_file(name) or is_a_document(name) or name.endswith((".json", "ignore", *_OF_GIT)))
             for name in others
         )
 
@@ -211,6 +214,16 @@ class Sources:
         names_it = rf"\b{re.escape(_stem(part.path))}\b"
         lines = (line for text in self._diff.texts(name) for line in text.splitlines() if "import " not in line)
         return is_in_a_package and not any(re.search(names_it, line) for line in lines)
+
+    def _shows_in(self, name: str, part: BuiltPart) -> bool:
+        """Whether a module of settings is newer than this changed file, and has a like name or a new value of it."""
+        text = text_of(Path(part.path))
+        is_older = _modified_ns(Path(part.path)) < _modified_ns(self._diff.todays(name))
+        if is_older or _states_only_a_version(ast.parse(text)):
+            return False
+        old, new = (set(_VALUE.findall(text)) for text in self._diff.texts(name))
+        has_a_like_name = bool(set(_stem(part.path).split("_")) & set(re.split("[_-]", _stem(name))))
+        return has_a_like_name or bool((new - old) & set(_VALUE.findall(text)))
 
     def _is_no_code(self, part: BuiltPart) -> bool:
         """Whether a module only states the project's version, or holds settings that nothing in the project writes."""

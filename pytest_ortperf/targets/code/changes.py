@@ -158,6 +158,7 @@ class TestAndVersions:
         accounting = self._comparisons.accounting(version)
         recipe = self._recipe_of(reference, accounting, today)
         met = accounting.met_by(self._test, with_earlier_tests, self._runs_otherwise_when_timed)
+        accounting.check_rewritten_files(self._test)
         doubts = tuple(self._doubts(reference, accounting, recipe, with_earlier_tests))
         if any(doubt.part.kind is Kind.BINARY for doubt in doubts):
             met |= set(filter(building.is_compiled, accounting.diff.files))

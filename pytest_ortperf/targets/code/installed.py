@@ -275,7 +275,9 @@ class Copies:
                 has_its_path = f"/{name}".endswith(f"/{among_packages}")
                 is_plausible = name not in self._diff.added and (has_its_path or size >= _TELLING_BYTES)
             else:
-                is_plausible = posixpath.basename(name) == os.path.basename(file) or size >= _TELLING_BYTES
+                # As after `cp .env.example .env`.
+                stems = {os.path.basename(one).lstrip(".").partition(".")[0] for one in (name, file)}
+                is_plausible = len(stems) == 1 or size >= _TELLING_BYTES
             if not is_plausible:
                 continue
             digest = self._work_tree.digest_at(Path(file))

@@ -40,7 +40,6 @@ class Logged:
     """Those that were built or run."""
     failed_overrides: list[str] = field(default_factory=list)
     wrote_outside: set[str] = field(default_factory=set)
-    refused: set[str] = field(default_factory=set)
 
     def paths(self, *hows: str) -> list[str]:
         """The files that were used in one of these ways, in order."""
@@ -114,8 +113,6 @@ class LogReader:
                 logged.benchmarked = file
             case events.WroteOutside(file):
                 logged.wrote_outside.add(file)
-            case events.WriteRefused(file):
-                logged.refused.add(file)
             case events.OverrideFailed(error):
                 logged.failed_overrides.append(error)
             # While calls are timed, only children log, and only what they have logged before.

@@ -60,7 +60,7 @@ class OtherVersion:
     """It gets the version's packages, installed copies, built parts and old models. Any step may raise Unobtainable.
 
     Its checkout is filled when its first process starts. Each process is then checked: it must have used nothing of
-    today's that differs, and have written nothing outside its own folders.
+    today's that differs.
     """
 
     def __init__(
@@ -209,11 +209,6 @@ class OtherVersion:
 
     def _check(self, files: Files, place: InCheckout, logged: Logged, has_failed: bool) -> None:
         self._wrote_outside |= logged.wrote_outside
-        if logged.refused:
-            raise NotKeptApart(
-                f"the old version was about to change {min(logged.refused)}, which isn't its own. That was refused",
-                "Have the test work on a copy, as in tmp_path.",
-            )
         used = {*(module.file for module in logged.modules), *logged.paths(READ, UPDATE), *logged.model_files}
         for name, cause in place.checkout.unfetched.items():
             if has_failed or str(place.checkout.top / name) in used:

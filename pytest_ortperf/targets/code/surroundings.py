@@ -9,6 +9,7 @@
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -25,7 +26,7 @@ from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.work_tree import WorkTree
 from pytest_ortperf.worker.watch.originals import place_among
 from pytest_ortperf.worker.watch.paths import is_inside
-from pytest_ortperf.worker.watch.times import made_ns, written_ns
+from pytest_ortperf.worker.watch.times import made_ns, was_made_since, written_ns
 
 _MOST_REMEMBERED = 2000
 
@@ -34,6 +35,24 @@ def repository_in_a_hub_cache(path: str) -> str | None:
     """The folder that holds it. Such a file is named by its content, so no version can have made another."""
     match = re.search(r"[/\\]models--[^/\\]+(?=[/\\](snapshots|blobs|refs)[/\\])", path)
     return path[: match.end()] if match else None
+
+
+def _stamps_in(memory: Path) -> dict[str, list[int]]:
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads(memory.read_bytes()))
+    return {}
+
+
+def _remember_stamps(memory: Path, paths: Collection[str]) -> None:
+    stamps = {path: stamp for path, stamp in _stamps_in(memory).items() if path not in paths}
+    stamps |= {path: list(files.stamp(path) or ()) for path in paths}
+    with contextlib.suppress(OrtperfError):  # the cache is read-only
+        files.write_atomically(memory, json.dumps(dict([*stamps.items()][-_MOST_REMEMBERED:])).encode())
+
+
+def _holds_only_new_files(folder: str, began_ns: int) -> bool:
+    entries = (os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names)
+    return all(was_made_since(entry, began_ns) for entry in entries)
 
 
 def _is_a_lock(path: str) -> bool:
@@ -55,7 +74,9 @@ class Surroundings:
     made: set[str] = field(default_factory=set)
     """What wasn't there when pytest started."""
     made_earlier: set[str] = field(default_factory=set)
-    """What an earlier run saw them make, and they now only read. That is a cache, of any version of the code."""
+    """What an earlier run saw them make, and they now read. That is a cache, of any version of the code."""
+    written_unseen: set[str] = field(default_factory=set)
+    """What today's code had made or changed before their process began, as while pytest collected."""
     originals: dict[str, Path] = field(default_factory=dict)
     lost: set[str] = field(default_factory=set)
     """What native code or another program changed in place, so that no copy was kept."""
@@ -103,12 +124,16 @@ class Surroundings:
             self.rewritten.add(path)
         elif original.is_file() or (path in self.changed and original.is_dir()):
             self.originals[path] = original
+            if original.is_file() and original.stat().st_ctime_ns < began_ns and written_ns(str(original)) != written:
+                self.written_unseen.add(path)
         elif path in self.changed and not os.path.lexists(path):
             self.made.add(path)
         elif written < start.began_ns:
             return
         elif (made is None and path in self.changed) or (made or 0) >= start.began_ns:
             self.made.add(path)
+            if (made or written) < began_ns:
+                self.written_unseen.add(path)
         elif os.path.isdir(path):
             return
         elif is_by_another_test:
@@ -122,25 +147,26 @@ class Surroundings:
         """A later run finds these files there already. A download isn't worth making again."""
         start = work_tree.start
         memory = files.cache_folder() / "made" / hashlib.sha256(os.fsencode(work_tree.top)).hexdigest()[:16]
-        stamps: dict[str, list[int]] = {}
-        with contextlib.suppress(OSError, ValueError):
-            stamps = json.loads(memory.read_bytes())
+        stamps = _stamps_in(memory)
         # A file that has been edited since is the user's own.
-        stamps = {path: stamp for path, stamp in stamps.items() if tuple(stamp) == files.stamp(path)}
-        self.made_earlier = (stamps.keys() & self.read) - self.made - self.changed
-        new = {}
+        stamps = {
+            path: stamp for path, stamp in stamps.items() if tuple(stamp) == files.stamp(self.originals.get(path, path))
+        }
+        self.made_earlier = (stamps.keys() & self.read) - self.made
+        self.originals = {path: original for path, original in self.originals.items() if path not in self.made_earlier}
+        new = set(self.made_earlier & self.changed)
         for path in filter(os.path.isfile, () if may_download else self.made):
             is_of_the_collection = written_ns(path) <= start.collected_ns and not start.has_connected
             if is_of_the_collection or written_ns(path) >= began_ns:
-                new[path] = list(files.stamp(path) or ())
+                new.add(path)
         if new:
-            with contextlib.suppress(OrtperfError):  # the cache is read-only
-                files.write_atomically(memory, json.dumps(dict([*(stamps | new).items()][-_MOST_REMEMBERED:])).encode())
+            start.at_the_end(functools.partial(_remember_stamps, memory, new))  # each timed process may write them
 
     def caches_of(self, usage: Usage) -> set[str]:
         """The files that it reads, and that were made or changed by code which wasn't watched."""
         read = {*usage.read, *usage.natively_read} - usage.read_by_libraries
-        return read & (self.made | self.made_earlier | self.originals.keys()) - usage.changed
+        by_an_earlier_test = (self.made - usage.changed) | (self.made & usage.read_first)
+        return read & (self.made_earlier | self.written_unseen | by_an_earlier_test)
 
     def has_made_a_cache(self, usage: Usage) -> bool:
         """Whether it left a new file behind that it had first looked for."""
@@ -187,10 +213,14 @@ class Surroundings:
         return sorted(os.path.realpath(path) for path in written if path not in self.read or _is_a_lock(path))
 
     def shared_folders(self, work_tree: WorkTree) -> list[str]:
-        """Those outside the project in which it makes such files. Landlock opens a folder with all that is below it."""
+        """Those outside the project in which it makes such files.
+
+        Landlock opens a folder with all that is below it, so it must hold no file of the user's.
+        """
         must_stay_closed = [str(work_tree.top), os.path.expanduser("~"), tempfile.gettempdir()]
         only_written = (self.made & self.changed) - self.read - self.in_the_project
         folders = {os.path.realpath(os.path.dirname(path)) for path in only_written}
+        folders = {folder for folder in folders if _holds_only_new_files(folder, work_tree.start.began_ns)}
         # The old code may have to download another model than today's.
         folders |= {os.path.realpath(os.path.dirname(repository)) for repository in self.downloads}
         return sorted(

@@ -42,6 +42,8 @@ class Usage:
     read_by_libraries: set[str] = field(default_factory=set)
     """Those of them that a library read for itself, as it was imported."""
     changed: set[str] = field(default_factory=set)
+    read_first: set[str] = field(default_factory=set)
+    """What it read before it changed that, if it did."""
     looked_at: set[str] = field(default_factory=set)
     """Files and folders of which it asked whether they are there, or how large."""
     missing: set[str] = field(default_factory=set)
@@ -79,6 +81,8 @@ class Usage:
         file, how = touched.file, touched.how
         if how in (READ, UPDATE):
             self.read.setdefault(file, touched.opener)
+        if how == READ and file not in self.changed:
+            self.read_first.add(file)
         if how in (*CHANGES, events.HELD):
             self.changed.add(file)
         if how in (events.MAPPED, events.HELD):

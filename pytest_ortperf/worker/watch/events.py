@@ -195,10 +195,6 @@ class WroteOutside(NamedTuple):
     file: str
 
 
-class WriteRefused(NamedTuple):
-    file: str
-
-
 class SessionBuilt(NamedTuple):
     session: str
     model_file: str
@@ -244,7 +240,7 @@ class OverrideFailed(NamedTuple):
 
 EVENTS = (
     *(StageBegan, ModuleFound, ModuleNotFound, Imported, Reached, Armed, Benchmarked, ChildStarted, Connected),
-    *(Touched, WroteOutside, WriteRefused, SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
+    *(Touched, WroteOutside, SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
 )
 # As they are before they are watched, or replaced by a test.
 _open = os.open

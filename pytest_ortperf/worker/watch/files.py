@@ -88,6 +88,7 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
         "open": _by_flags,
         "stat": _always(STAT),
         "lstat": _always(STAT_A_LINK),
+        "access": _always(STAT),
         "chdir": _always(STAT),
         "listdir": _always(LIST),
         "scandir": _always(LIST),
@@ -108,6 +109,7 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "sqlite3": {"connect": _of_a_database},
     "sqlite3.dbapi2": {"connect": _of_a_database},
 }
+ONLY_LOOKING = ("stat", "lstat", "access")
 _PATH_KEYWORDS = (("file", "path", "src", "database"), ("dst",))
 _FOLDER_KEYWORDS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
@@ -242,7 +244,7 @@ class FileFunctions:
     def _add(self, stand_in: _StandIn) -> None:
         self._stand_ins.append(stand_in)
         # Python's own modules look in these sets to learn what a function can do.
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_effective_ids, os.supports_follow_symlinks):
             if stand_in.plain in able:
                 able.add(stand_in)
 

@@ -1,8 +1,8 @@
 """Keeping a side in a checkout to its own files, through all of its calls.
 
 Python's uses of the work tree are moved into the checkout. A link that it would write through is replaced by a copy.
-Outside its own folders, it writes only where today's test does too. A new file that it makes elsewhere is moved into
-a folder of its own, and any other write is refused. Landlock holds native code and children to the same limits.
+Outside its own folders, it writes only to the files that today's test writes to as well. Of any other it gets a copy
+as it is about to change that. Landlock refuses such a write to native code and children.
 
 Today's side has a guard too while it is compared, which allows everything. So a file costs both the same to open.
 """
@@ -10,15 +10,16 @@ Today's side has a guard too while it is compared, which allows everything. So a
 from __future__ import annotations
 
 import errno
+import functools
 import os
-from typing import Callable
+from typing import Any, Callable
 
-from .events import GuardSettings, Log, WriteRefused, WroteOutside
-from .files import CHANGES, CHANGES_CONTENT, CREATE, REMOVE_FOLDER, STAT_A_LINK, Observer, Use
+from .events import GuardSettings, Log, WroteOutside
+from .files import CHANGES, CHANGES_CONTENT, CREATE, REMOVE_FOLDER, STAT_A_LINK, WRITE, Observer, Use
 from .landlock import ALWAYS_WRITABLE
 from .links import Links
 from .originals import place_among
-from .paths import Trees, is_inside
+from .paths import Trees, is_inside, realpath
 from .times import was_made_since
 
 _DEVICES = (*(f"{folder}/" for folder in ALWAYS_WRITABLE), "\\\\.\\")
@@ -32,7 +33,7 @@ class Guard(Observer):
         self._trees = trees
         self._log = log
         self._links = Links(trees, settings["private"], settings["began_ns"])
-        self._allowed: set[str] = set()
+        self._allowed: set[Use] = set()
         self._moved_prefixes = (trees.today, *trees.moves, "file:") if trees.is_a_checkout else ()
         self.has_moved_a_path = False
 
@@ -55,9 +56,21 @@ class Guard(Observer):
             self._make_writable(Use(path, use.how))
             if use.path in self._trees.moves:  # whose real folder the code has found or made
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-        elif path not in self._allowed:
+        elif Use(path, use.how) not in self._allowed:
             return self._outside(Use(path, use.how))
         return path
+
+    def keep_resolved_paths_inside(self) -> None:
+        """Resolving a link of the checkout would give a path in the work tree, which isn't below this side's root."""
+
+        @functools.wraps(realpath)
+        def resolve(path: Any, **keywords: Any) -> Any:
+            real = realpath(path, **keywords)
+            if isinstance(real, str) and is_inside(os.path.abspath(path), self._trees.tree):
+                return self._trees.moved_as_written(real)
+            return real
+
+        os.path.realpath = resolve  # type: ignore[assignment]
 
     def _make_writable(self, use: Use) -> None:
         if use.how in CHANGES_CONTENT:
@@ -67,30 +80,35 @@ class Guard(Observer):
 
     def _outside(self, use: Use) -> str:
         __tracebackhide__ = True
-        path, settings = os.path.realpath(use.path), self._settings
+        path, settings = realpath(use.path), self._settings
         is_there = os.path.lexists(path)
         if (use.how == CREATE and os.path.isdir(path)) or not os.path.isdir(os.path.dirname(path)):
             return use.path  # which can only fail
         is_new = not is_there or was_made_since(path, settings["began_ns"])
         is_ours = _is_in_any(path, [*settings["writable"], *settings["private"]])
+        is_a_shared_file = path in settings["shared_files"] and use.how in CHANGES_CONTENT
         if is_ours or use.path.startswith(_DEVICES):
-            self._allowed.add(use.path)
-        elif path in settings["shared_files"] or (is_new and _is_in_any(path, settings["shared_folders"])):
+            self._allowed.add(use)
+        elif is_a_shared_file or (is_new and _is_in_any(path, settings["shared_folders"])):
             self._log.write_now(WroteOutside(path))
-            self._allowed.add(use.path)
-        elif "__pycache__" in path:
-            raise PermissionError(errno.EACCES, "The old version keeps no compiled files there", path)
-        elif is_there:
-            self._log.write_now(WriteRefused(path))
-            raise PermissionError(errno.EACCES, "The old version may write only to its own copies", path)
+            self._allowed.add(use)
+        elif "__pycache__" in path or (is_there and not os.path.isfile(path) and use.how in CHANGES_CONTENT):
+            raise PermissionError(errno.EACCES, "The old version may change only its own copies", path)
         else:
-            return self._move_elsewhere(use.path)
+            return self._move_elsewhere(use)
         return use.path
 
-    def _move_elsewhere(self, path: str) -> str:
-        own = self._trees.moves[path] = place_among(self._settings["private"][-1], path)
+    def _move_elsewhere(self, use: Use) -> str:
+        """Of a folder that it is about to remove, it gets an empty one."""
+        import shutil
+
+        own = self._trees.moves[use.path] = place_among(self._settings["private"][-1], use.path)
         os.makedirs(os.path.dirname(own), exist_ok=True)
-        self._moved_prefixes = tuple({*self._moved_prefixes, os.path.dirname(path)})
+        if os.path.isdir(use.path):
+            os.makedirs(own, exist_ok=True)
+        elif os.path.isfile(use.path) and use.how not in (WRITE, CREATE):
+            shutil.copy2(use.path, own)
+        self._moved_prefixes = tuple({*self._moved_prefixes, os.path.dirname(use.path)})
         self.has_moved_a_path = True
         self._on_a_move()
         return own

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from .paths import Trees, is_inside, name_below
+from .paths import Trees, is_inside, name_below, realpath
 from .times import was_made_since
 
 # Compiled modules are today's code, and a repository is the user's own.
@@ -53,7 +53,7 @@ class Links:
             if target and self.top_of(os.path.normpath(os.path.join(os.path.dirname(path), target))):
                 self.own_folder(os.path.normpath(os.path.join(os.path.dirname(path), target)))
             elif target and os.path.isdir(path):
-                real = os.path.realpath(path)
+                real = realpath(path)
                 # Another process of the same test may be doing the same.
                 with contextlib.suppress(FileExistsError, FileNotFoundError, IsADirectoryError):
                     os.unlink(path)

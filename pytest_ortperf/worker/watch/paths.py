@@ -27,13 +27,15 @@ def name_below(path: str, top: str) -> str | None:
     return path[len(top) :].strip(os.sep).replace(os.sep, "/")
 
 
-_resolved_once = functools.lru_cache(maxsize=None)(os.path.realpath)
+realpath = os.path.realpath
+"""As it is before a guard stands in for it."""
+_resolved_once = functools.lru_cache(maxsize=None)(realpath)
 
 
 def resolved(path: str) -> str:
     """A test loads hundreds of installed files, and their links don't change during a run."""
     is_installed = name_among_packages(path) is not None or is_inside(path, STANDARD_LIBRARY)
-    return _resolved_once(path) if is_installed else os.path.realpath(path)
+    return _resolved_once(path) if is_installed else realpath(path)
 
 
 class Trees:

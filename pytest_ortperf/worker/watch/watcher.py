@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from .children import Children, note_connections
 from .events import SETTINGS_VARIABLE, SIDE_MODULE, ChildStarted, Connected, Log, ModuleFound, StageBegan, WatchSettings
-from .files import FileFunctions, Observer
+from .files import ONLY_LOOKING, FileFunctions, Observer
 from .imports import Finder, ImportStatements, file_of, watch_source_files
 from .paths import Trees
 from .recorder import Callers, Recorder
@@ -66,6 +66,7 @@ class Watcher:
             from .guard import Guard
 
             self._guard = Guard(guard, self._trees, self.log, lambda: self.watch(self.log.is_on))
+            self._guard.keep_resolved_paths_inside()
             return self._guard
         if originals := self._settings["originals"]:
             from .originals import Originals
@@ -190,13 +191,13 @@ class Watcher:
         self.log.is_on = is_on
         self._statements.watch(is_on)
         self._sessions.watch(is_on)
-        # A stand-in takes longer than `stat` itself, so those two stay only for code whose paths are moved.
+        # A stand-in takes longer than `stat` itself, so it stays only for code whose paths are moved.
         if self._guard and (self._guard.has_moved_a_path or (is_on and self._trees.moves)):
             self._files.observe(self._recorder if is_on else self._guard, left_alone=())
         elif is_on:
             self._files.observe(self._recorder)
         else:
-            self._files.observe(self._guard, left_alone=("stat", "lstat"))
+            self._files.observe(self._guard, left_alone=ONLY_LOOKING)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import venv
 
+import packaging
 import pytest
 
 from pytest_ortperf.worker.watch import landlock
@@ -234,3 +235,67 @@ def test_a_file_that_only_some_calls_use(project, late, when):
     branch(project)
     project.write(name, "COST = 2")
     assert pull_request(project, code.QUICKLY).case["changes"] == [f"code in {name}"]
+
+
+SEEDING = """
+import os, sqlite3
+if not os.path.exists("test.db"):
+    sqlite3.connect("test.db").executescript(open("seed.sql").read())
+"""
+
+
+def test_a_database_that_is_seeded_once_and_then_only_queried(project):
+    querying = "import sqlite3\n(COST,) = sqlite3.connect('test.db').execute('select * from costs').fetchone()"
+    code.start(project, code=sleeping("COST", querying)).write(".gitignore", "__pycache__/\ntest.db")
+    project.write("conftest.py", SEEDING)
+    project.write("seed.sql", "create table costs as select 1")
+    branch(project)
+    project.write("seed.sql", f"create table costs as select {SLOW}")
+    assert pull_request(project, separately=True).outcome == REGRESSED
+    # Now the database is there before pytest starts.
+    assert pull_request(project, separately=True).outcome == REGRESSED
+
+
+def test_settings_that_are_copied_from_a_changed_example(project):
+    code.start(project, code=sleeping("COST", "COST = int(open('.env').read())")).write(
+        ".gitignore", "__pycache__/\n.env"
+    )
+    project.write(".env.example", "1")
+    branch(project)
+    for name in (".env.example", ".env"):
+        project.write(name, str(SLOW))
+    assert pull_request(project).outcome == REGRESSED
+
+
+def test_a_module_of_settings_counts_only_if_it_shows_the_change(project):
+    code.start(project, code=FROM_A_MODULE).write(".gitignore", "__pycache__/\ncosts.py")
+    project.write(".dockerignore", "costs.py")
+    project.write("costs.py", "COST = 1")
+    branch(project)
+    project.write("limits.in", str(SLOW))
+    assert pull_request(project).outcome == LEFT_OUT
+    project.write("costs.py", f"COST = {SLOW}")
+    assert pull_request(project).outcome == INCOMPARABLE
+
+
+def test_pins_that_the_test_never_had(project):
+    code.start(project, code=sleeping(1, "import packaging")).write(
+        "requirements.txt", f"packaging=={packaging.__version__}"
+    )
+    gone = [
+        project.write("examples/requirements.txt", "packaging==0.0.404"),
+        project.write("Cargo.lock", "[[package]]\nname = 'packaging'\nversion = '0.0.404'"),
+    ]
+    branch(project)
+    for path in gone:
+        path.unlink()
+    assert pull_request(project).code == 0
+
+
+def test_an_ignored_file_still_lies_below_the_root_once_it_is_resolved(project):
+    listing = "from pathlib import Path\n[path.resolve().relative_to(Path.cwd()) for path in Path('data').iterdir()]"
+    code.start(project, code=sleeping(1, listing)).write(".gitignore", "__pycache__/\ndata/")
+    project.write("data/a.txt", "a")
+    branch(project)
+    project.write("app.py", sleeping(1, listing) + "\nEDITED = True")
+    assert pull_request(project).outcome == REPLAYED

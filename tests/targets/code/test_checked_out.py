@@ -82,7 +82,7 @@ def test_python_cannot_reach_the_work_tree_by_an_absolute_path(project, monkeypa
     start(project, sleeping(1, f"DATA = {str(project.root / 'data')!r}\n{HARM[how]}")).commit()
     fill(project.root / "data/app.db")
     project.write("app.py", sleeping())
-    assert against_head(project).outcome in (REPLAYED, INCOMPARABLE)
+    assert against_head(project).outcome == REPLAYED
     assert rows_in(project.root / "data/app.db") == 1000
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_ortperf.worker.watch import landlock
 from tests import code_projects as code
-from tests.code_projects import INCOMPARABLE, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+from tests.code_projects import REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
 
 pytestmark = pytest.mark.extended
 needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="this system has no Landlock")
@@ -59,18 +59,17 @@ def test_old_code_removes_nothing_from_the_home_folder(project, removing):
     project.commit()
     project.write("app.py", sleeping())
     ran = against_head(project, separately=True, prefix=["env", f"HOME={project.outside / 'home'}"])
-    assert ran.outcome == (REPLAYED if landlock.is_available() else INCOMPARABLE), ran.text
+    assert ran.outcome == REPLAYED, ran.text
     assert notes.read_text() == "mine"
 
 
-def test_old_code_that_overwrites_a_file_elsewhere_is_refused(project):
+def test_old_code_that_overwrites_a_file_elsewhere_gets_a_copy(project):
     mine = project.outside / "mine.txt"
     mine.write_text("mine")
     start(project, sleeping(1, f"open({str(mine)!r}, 'w').close()"))
     project.commit()
     project.write("app.py", sleeping())
-    ran = against_head(project)
-    assert ran.outcome == INCOMPARABLE and f"about to change {mine}" in ran.case["message"]
+    assert against_head(project).outcome == REPLAYED
     assert mine.read_text() == "mine"
 
 
@@ -85,6 +84,20 @@ def test_a_log_that_todays_test_writes_to_is_shared_and_named(project):
     ran = against_head(project)
     assert ran.outcome == REPLAYED and str(log) in notes_of(ran)
     assert log.read_text().startswith("earlier\nstarted\n")
+
+
+@needs_landlock
+def test_a_report_that_todays_test_makes_opens_no_other_file_of_its_folder(project):
+    mine = project.outside / "documents/thesis/one.tmp"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    project.setenv(DOCUMENTS=project.outside / "documents")
+    reporting = "import os\nopen(os.environ['DOCUMENTS'] + '/report.txt', 'w').close()\n"
+    start(project, sleeping(1, reporting + "os.system('rm -r $DOCUMENTS/thesis')"))
+    project.commit()
+    project.write("app.py", sleeping(1, reporting))
+    assert against_head(project).outcome == REPLAYED
+    assert mine.read_text() == "mine"
 
 
 def test_what_old_code_builds_stays_in_its_checkout(project):
