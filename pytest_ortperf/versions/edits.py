@@ -1,6 +1,7 @@
 """How two versions of a Python file differ, once comments and layout are set aside."""
 
 import ast
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Collection
@@ -33,6 +34,7 @@ class Edit:
         return not (self.outline or self.functions)
 
 
+@functools.lru_cache(maxsize=1024)  # the base and a baseline often have the same form of a file
 def edit_between(old_source: bytes, new_source: bytes) -> Edit:
     try:
         old, new = _Pieces(old_source), _Pieces(new_source)

@@ -195,7 +195,7 @@ class Sources:
 
     def _named_by_others(self, pattern: str) -> bool:
         """By a tracked file that the test doesn't import, and that is no test and no document."""
-        others = self._work_tree.naming(pattern) - self._imported
+        others = self._codebase.naming(pattern) - self._imported
         return any(
             not (self._is_a_test_file(name) or is_a_document(name) or name.endswith((".json", "ignore", *_OF_GIT)))
             for name in others
@@ -272,6 +272,9 @@ def doubts_about(
 ) -> Iterator[Doubt]:
     """`recorded` gives the digests that the old version's baselines have. `python` is the old version's."""
     for part in sorted(parts, key=lambda part: part.path):
+        # Searching the project for a model's sources takes longer than asking the baselines.
+        if part.kind is Kind.MODEL and digest_of_part(codebase, part) in recorded():
+            continue
         made_from = sources.of(part)
         # A binary that wasn't built again is as recorded, and doesn't show the change.
         must_be_built = part.kind is Kind.BINARY and any(map(building.is_compiled, made_from))

@@ -64,6 +64,7 @@ class Codebase:
         self._checkouts: dict[object, Checkout] = {}
         self._filled: list[Checkout] = []
         self.pins = functools.cache(self._pins)
+        self.naming = functools.cache(self.work_tree.naming)
 
     @functools.cached_property
     def distributions(self) -> Distributions:
