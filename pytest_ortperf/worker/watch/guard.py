@@ -70,7 +70,7 @@ class Guard(Observer):
                 return self._trees.moved_as_written(real)
             return real
 
-        os.path.realpath = resolve  # type: ignore[assignment]
+        os.path.realpath = resolve  # type: ignore[assignment, unused-ignore]
 
     def _make_writable(self, use: Use) -> None:
         if use.how in CHANGES_CONTENT:

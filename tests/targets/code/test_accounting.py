@@ -273,6 +273,7 @@ def test_a_module_of_settings_counts_only_if_it_shows_the_change(project):
     project.write("costs.py", "COST = 1")
     branch(project)
     project.write("limits.in", str(SLOW))
+    project.commit()
     assert pull_request(project).outcome == LEFT_OUT
     project.write("costs.py", f"COST = {SLOW}")
     assert pull_request(project).outcome == INCOMPARABLE
