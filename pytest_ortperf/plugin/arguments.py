@@ -87,7 +87,7 @@ def _as_the_process_began(config: pytest.Config) -> dict[str, str] | None:
     """If this process is pytest's own command. A plugin may have set variables before we were loaded."""
     program = Path(sys.argv[0] if sys.argv else "")
     is_pytest = program.name in ("pytest", "py.test") or program.parts[-2:] == ("pytest", "__main__.py")
-    if not (is_pytest and list(config.invocation_params.args) == sys.argv[1:] and os.path.exists("/proc/self/environ")):
+    if not (is_pytest and list(config.invocation_params.args) == sys.argv[1:] and sys.platform == "linux"):
         return None
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}

@@ -91,6 +91,8 @@ class Recorder(Observer):
 
     def note_native_files(self) -> None:
         """Native code tells us nothing, but Linux shows the libraries and the files that it holds."""
+        if sys.platform != "linux":
+            return
         with contextlib.suppress(OSError):
             with os.fdopen(_open("/proc/self/maps", os.O_RDONLY), errors="surrogateescape") as maps:
                 mapped = {line[line.index("/") : -1] for line in maps if "/" in line}

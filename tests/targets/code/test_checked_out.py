@@ -71,7 +71,7 @@ def test_old_code_that_resets_a_database_leaves_the_users_alone(project, place):
 HARM = {
     "sqlite": "import sqlite3; sqlite3.connect(DATA + '/app.db').executescript('delete from items')",
     "open": "open(DATA + '/app.db', 'w').close()",
-    "rename": "import os; os.rename(DATA + '/app.db', 'moved.db')",
+    "rename": "import os; os.path.exists(DATA + '/app.db') and os.rename(DATA + '/app.db', 'moved.db')",
     "rmtree": "import shutil; shutil.rmtree(DATA, ignore_errors=True)",
 }
 
