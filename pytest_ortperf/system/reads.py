@@ -23,6 +23,7 @@ class Opened(NamedTuple):
     files: set[str]
     read: set[str]
     """Those of them whose content was read. A file that is only mapped into memory isn't among these."""
+    folders: set[str]
 
 
 class Reads:
@@ -65,7 +66,8 @@ class Reads:
                 continue
             events, self._events = self._events, {}
         files = {str(path): kinds for path, kinds in events.items() if not kinds & _IS_FOLDER}
-        return Opened(set(files), {path for path, kinds in files.items() if kinds & _READ})
+        folders = {str(path) for path, kinds in events.items() if kinds & _IS_FOLDER}
+        return Opened(set(files), {path for path, kinds in files.items() if kinds & _READ}, folders)
 
     def _read_until_ended(self) -> None:
         """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""

@@ -9,6 +9,7 @@ tracked file is copied, and the home folder stays the real one.
 import contextlib
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -124,10 +125,23 @@ class Checkout:
 
     def _make_small_folders_real(self) -> None:
         """`os.walk` and `find` don't go through a link. The nearest to the top come first."""
+        folders = [Path(folder, name) for folder, names, _ in os.walk(self.top) for name in sorted(names)]
+        self._make_real(sorted(folders, key=lambda folder: len(folder.parts)), _MOST_SPARE_LINKS)
+
+    def make_real_folders_below(self, reals: Iterable[str]) -> None:
+        """In place of every link to a folder, in and below these folders of today's."""
         assert self._links is not None
-        waiting = [Path(folder, name) for folder, names, _ in os.walk(self.top) for name in sorted(names)]
-        waiting.sort(key=lambda folder: len(folder.parts))
-        links_left = _MOST_SPARE_LINKS
+        waiting = []
+        for real in filter(self.trees.names_in_today, reals if self.has_links else ()):
+            top = self.place_of(real)
+            self._links.own_folder(str(top.parent))
+            waiting.append(top)
+            if not top.is_symlink():
+                waiting += [Path(folder, name) for folder, names, _ in os.walk(top) for name in names]
+        self._make_real(waiting, sys.maxsize - 1)
+
+    def _make_real(self, waiting: list[Path], links_left: int) -> None:
+        assert self._links is not None
         for folder in waiting:  # which grows meanwhile
             todays = self._work_tree.top / folder.relative_to(self.top)
             if not folder.is_symlink() or todays.is_symlink() or is_an_environment(todays):

@@ -13,6 +13,8 @@ from pytest_ortperf.versions.work_tree import Files, WorkTree, folders_above, is
 
 _PROSE_SUFFIXES = (".md", ".rst", ".adoc")
 _PROSE_NAMES = ("README", "LICENSE", "LICENCE", "CHANGELOG", "CODEOWNERS")
+_DATA_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".xml", ".csv", ".proto", ".graphql", ".sql")
+_SCRIPTS = (".py", ".sh", "Makefile", "pyproject.toml")
 _OF_CI = (".github/", ".gitlab")
 # So many fit a command line on Windows.
 _PATTERNS_AT_ONCE = 100
@@ -75,11 +77,19 @@ class Diff:
     @functools.cached_property
     def in_substance(self) -> list[str]:
         """The files that differ in more than comments, docstrings and layout. Documents and baselines don't count."""
-        return [
-            name
-            for name in sorted(self.files)
-            if not (is_a_document(name) or self._is_a_baseline(name) or self.edit(name).is_cosmetic)
-        ]
+        documents = set(filter(is_a_document, self.files)) - self._data_among_documents()
+        names = sorted(self.files.keys() - documents)
+        return [name for name in names if not (self._is_a_baseline(name) or self.edit(name).is_cosmetic)]
+
+    def _data_among_documents(self) -> set[str]:
+        """Those that a script names, as one that generates a client names `docs/openapi.yaml`."""
+        names = [name for name in self.files if name.startswith("docs/") and name.endswith(_DATA_SUFFIXES)]
+        if not names:
+            return set()
+        scripts = [name for name in self._work_tree.naming("docs") if name.endswith(_SCRIPTS)]
+        scripts = [name for name in scripts if not name.startswith("docs/")]
+        texts = [text_of(self.todays(script)) for script in scripts]
+        return {name for name in names if any(posixpath.basename(name) in text for text in texts)}
 
     @functools.cached_property
     def named_by(self) -> dict[str, set[str]]:

@@ -3,6 +3,8 @@
 One may have been made from a file that has changed. The old version can use today's only if it can't have been, or if
 a baseline shows that it was the same then. Otherwise the old version makes its own, with the setting `build` or with
 the project's build backend. If neither makes it, and the old version turns out to use it, nothing is compared.
+
+Data is an input of both versions, unless a changed script writes it.
 """
 
 import ast
@@ -31,11 +33,13 @@ from pytest_ortperf.versions import building
 from pytest_ortperf.versions.building import Built, Source, module_in
 from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document, text_of
 from pytest_ortperf.versions.version import Version
-from pytest_ortperf.versions.work_tree import folders_above
+from pytest_ortperf.versions.work_tree import folders_above, is_a_secret
 from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages
 
 _OF_THE_SYSTEM = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/bin", "/sbin", "/lib", "/lib64")
 _VALUE = re.compile(r"\d[\d.]*\d|\d|(?<=[\"'])[^\"'\s]+(?=[\"'])")
+_READS = re.compile(r"(?i)open|load|read|from_?[a-z]+\(")
+_WRITES = re.compile(r"(?i)save|dump|write|\bto_?[a-z]+\(|[\"'][wx]b?[\"']|[^-=]> *\S|\s(-o|--out\w*)[ =]")
 _OF_GIT = (".gitignore", ".gitattributes")
 # A module that is shorter may be little more than a password, so its digest is made slow to guess from.
 _GUESSABLE_BYTES = 4096
@@ -45,6 +49,7 @@ class Kind(Enum):
     MODEL = auto()
     MODULE = auto()
     BINARY = auto()
+    DATA = auto()
 
 
 class BuiltPart(NamedTuple):
@@ -71,7 +76,9 @@ def built_parts_of(codebase: Codebase, run: WatchedRun, usage: Usage) -> Iterato
     around, trees = run.surroundings, codebase.work_tree.trees
     for path in sorted(usage.opened - around.made - around.made_earlier):
         kind = _kind_of(path, usage)
-        if kind is None or repository_in_a_hub_cache(path) or is_inside(path, str(codebase.machine.scratch)):
+        if kind is Kind.DATA and not (path in around.in_the_project and os.path.isfile(path)):
+            continue
+        if repository_in_a_hub_cache(path) or is_inside(path, str(codebase.machine.scratch)):
             continue
         label = model_name(Path(path), codebase.work_tree.root)
         is_native = path in usage.native and path not in usage.read and path not in usage.modules
@@ -95,12 +102,12 @@ def built_parts_of(codebase: Codebase, run: WatchedRun, usage: Usage) -> Iterato
             yield BuiltPart(kind, path, label, None, is_native)
 
 
-def _kind_of(path: str, usage: Usage) -> Kind | None:
+def _kind_of(path: str, usage: Usage) -> Kind:
     if path in usage.models:
         return Kind.MODEL
     if path in usage.modules:
         return Kind.BINARY if module_in(path) else Kind.MODULE
-    return Kind.BINARY if building.is_a_binary(Path(path)) else None
+    return Kind.BINARY if building.is_a_binary(Path(path)) else Kind.DATA
 
 
 def _belongs_to_others(path: str, kind: Kind) -> bool:
@@ -135,6 +142,7 @@ class Sources:
         self._diff = accounting.diff
         self._usages = usages
         self._test_files = run.of_importing.keys()
+        self._todays_text = functools.cache(lambda name: text_of(self._diff.todays(name)))
         self._imported = set().union(*map(accounting.modules_of, usages))
 
     def of(self, part: BuiltPart) -> list[str]:
@@ -145,6 +153,8 @@ class Sources:
             return []
         if part.kind is Kind.MODEL:
             sources = [name for name in changed if not self._only_the_test_runs(name)]
+        elif part.kind is Kind.DATA:
+            sources = [name for name in changed if self._writes(name, part)]
         elif part.kind is Kind.MODULE and self._is_no_code(part):
             sources = [
                 name for name in changed if self._shows_in(name, part) and not self._is_used_as_it_is(name, part)
@@ -158,7 +168,22 @@ class Sources:
 
     def may_have_any(self, part: BuiltPart) -> bool:
         """Whether a baseline should have its digest, for a later diff."""
-        return not (self._is_of_this_machine(part) or (part.kind is Kind.MODULE and self._is_no_code(part)))
+        may_be_secret = part.kind is Kind.DATA or (part.kind is Kind.MODULE and self._is_no_code(part))
+        return not (may_be_secret or self._is_of_this_machine(part))
+
+    def _writes(self, name: str, part: BuiltPart) -> bool:
+        """Whether it is a script that the test doesn't run, and a line of it writes the file."""
+        if name in self._imported or configures_ci(name) or is_a_secret(os.path.basename(part.path)):
+            return False
+        file_name, text = os.path.basename(part.path), self._todays_text(name)
+        if file_name not in text:
+            return False
+        assigned = re.findall(rf"(?m)^\W*(\w+) *[:?]?=(.*\b{re.escape(file_name)}\b.*)", text)
+        variables = [variable for variable, value in assigned if not _READS.search(value)]
+        names_it = "|".join(rf"\b{re.escape(word)}\b" for word in (file_name, *variables))
+        lines = [line for line in text.splitlines() if re.search(names_it, line)]
+        is_made_by_a_rule = re.search(rf"(?m)^\S*\b{re.escape(file_name)} *:", text) is not None
+        return is_made_by_a_rule or any(map(_WRITES.search, lines))
 
     def _is_of_this_machine(self, part: BuiltPart) -> bool:
         is_outside = not (name_among_packages(part.path) or self._work_tree.names_of([part.path]))
@@ -208,12 +233,21 @@ class Sources:
         # mypyc and Cython compile a Python file into a binary of the same name.
         if _stem(name) == _stem(part.path):
             return False
+        if self._is_imported_by_a_maker(name, part):
+            return False
         if name in self._imported:
             return True
         is_in_a_package = any(f"{folder}/__init__.py" in self._imported for folder in folders_above(name))
         names_it = rf"\b{re.escape(_stem(part.path))}\b"
         lines = (line for text in self._diff.texts(name) for line in text.splitlines() if "import " not in line)
         return is_in_a_package and not any(re.search(names_it, line) for line in lines)
+
+    def _is_imported_by_a_maker(self, name: str, part: BuiltPart) -> bool:
+        """A maker is a script that the test doesn't run, and that has the name of the part's file."""
+        makers = self._codebase.naming(re.escape(os.path.basename(part.path)), ".py") - self._imported
+        module = re.escape(posixpath.basename(name.removesuffix(".py").removesuffix("/__init__")))
+        imports_it = rf"(?m)^\s*(import|from) .*\b{module}\b"
+        return any(re.search(imports_it, self._todays_text(maker)) for maker in makers if not is_a_test_file(maker))
 
     def _shows_in(self, name: str, part: BuiltPart) -> bool:
         """Whether a module of settings is newer than this changed file, and has a like name or a new value of it."""
@@ -278,7 +312,7 @@ def doubts_about(
         made_from = sources.of(part)
         # A binary that wasn't built again is as recorded, and doesn't show the change.
         must_be_built = part.kind is Kind.BINARY and any(map(building.is_compiled, made_from))
-        is_as_recorded = bool(made_from) and digest_of_part(codebase, part) in recorded()
+        is_as_recorded = bool(made_from) and part.kind is not Kind.DATA and digest_of_part(codebase, part) in recorded()
         if made_from and (must_be_built or not is_as_recorded):
             yield Doubt(part, made_from[0], is_as_recorded)
         elif module_in(part.path) and python != Interpreter.todays().version:
@@ -411,6 +445,8 @@ class Building:
                 f"and {maker} build backend makes that"
             )
         unmade = f", and `{command}` doesn't make it" if command else ""
+        if doubt.part.kind is Kind.DATA:
+            return NoWayToBuild(f"git doesn't hold {label}, which the changed {source} writes{unmade}")
         return NoWayToBuild(
             f"git doesn't hold {label}, which may be made from the changed {source}. "
             f"No baseline of the old version has it as it is today{unmade}"

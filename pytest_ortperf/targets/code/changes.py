@@ -114,7 +114,7 @@ class TestAndVersions:
         accounting = self._comparisons.accounting(codebase.head)
         edited = accounting.to_run(self._test)
         parts = self._built_parts()
-        if parts or (codebase.build_command and self._used_outside_git()):
+        if any(part.kind is not Kind.DATA for part in parts) or (codebase.build_command and self._used_outside_git()):
             edited |= set(accounting.diff.in_substance)
         # A tracked file that the test rewrites would never have its recorded digest again.
         edited -= work_tree.names_of(around.made | around.changed)

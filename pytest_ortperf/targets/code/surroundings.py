@@ -69,6 +69,7 @@ class Surroundings:
     opened: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
     listed: set[str] = field(default_factory=set)
+    walked: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
     """All that they wrote, made or removed."""
     made: set[str] = field(default_factory=set)
@@ -100,6 +101,7 @@ class Surroundings:
             found.changed |= usage.changed
             found.in_the_project |= usage.looked_at
             found.listed |= usage.listed
+            found.walked |= usage.walked
             # Native code may have made it, in a folder that wasn't there to be watched.
             found.changed |= {path for path in usage.missing if os.path.isfile(path) and written_ns(path) >= began_ns}
         found.changed |= found.opened.intersection(changed_before)
@@ -184,19 +186,21 @@ class Surroundings:
             checkout.link(repository)
         for folder in sorted(filter(checkout.trees.names_in_today, self.listed)):
             checkout.make_a_real_folder(folder)
+        checkout.make_real_folders_below(sorted(self.walked))
         given = self.made | self.made_earlier | self.originals.keys()
-        wanted = self.in_the_project & (self.opened | self.changed) if checkout.has_links else self.in_the_project
-        if not checkout.has_links:
-            wanted = wanted | {
-                path for path in self.opened if checkout.place_of(path).is_relative_to(checkout.temporary)
-            }
-        for path in sorted(wanted - given):
-            if checkout.has_links and repository_in_a_hub_cache(path):
-                continue
+        for path in sorted(self._to_copy_into(checkout) - given):
             if checkout.trees.names_in_today(path).isdisjoint(own):
                 checkout.put_copy(path, is_always_todays=path in self.rewritten)
         for path in self._apart() - given:
             checkout.put(checkout.place_of(path), Path(path))
+
+    def _to_copy_into(self, checkout: Checkout) -> set[str]:
+        """A link shows what a test only looks at. Without links, that must be copied too."""
+        if checkout.has_links:
+            used = self.in_the_project & (self.opened | self.changed)
+            return {path for path in used if not repository_in_a_hub_cache(path)}
+        temporary = {path for path in self.opened if checkout.place_of(path).is_relative_to(checkout.temporary)}
+        return self.in_the_project | temporary
 
     def _apart(self) -> set[str]:
         """Outside the project, what the two versions would read from each other."""
@@ -213,9 +217,9 @@ class Surroundings:
         return sorted(os.path.realpath(path) for path in written if path not in self.read or _is_a_lock(path))
 
     def shared_folders(self, work_tree: WorkTree) -> list[str]:
-        """Those outside the project in which it makes such files.
+        """Those outside the project in which it makes such files, and the caches of hubs.
 
-        Landlock opens a folder with all that is below it, so it must hold no file of the user's.
+        Landlock opens a folder with all that is below it, so it must hold only new files or downloads.
         """
         must_stay_closed = [str(work_tree.top), os.path.expanduser("~"), tempfile.gettempdir()]
         only_written = (self.made & self.changed) - self.read - self.in_the_project

@@ -48,6 +48,8 @@ class Usage:
     """Files and folders of which it asked whether they are there, or how large."""
     missing: set[str] = field(default_factory=set)
     listed: set[str] = field(default_factory=set)
+    walked: set[str] = field(default_factory=set)
+    """The folders that another program opened, and may have gone through to any depth."""
     native: set[str] = field(default_factory=set)
     """What native code or another program opened, or was given."""
     natively_read: set[str] = field(default_factory=set)
@@ -177,6 +179,8 @@ class Usages:
         explained = {os.path.realpath(file) for file in by_python if self._is_of_the_project(file)}
         native = {file for file in step.opened.files - explained if not _OF_TOOLS.search(file)}
         usage.native |= native
+        if usage.has_children:
+            usage.walked = {folder for folder in step.opened.folders if not _OF_TOOLS.search(folder)}
         usage.natively_read |= native & step.opened.read
 
     def _models_among(self, files: Iterable[str]) -> list[str]:

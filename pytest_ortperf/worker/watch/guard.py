@@ -27,7 +27,7 @@ _DEVICES = (*(f"{folder}/" for folder in ALWAYS_WRITABLE), "\\\\.\\")
 
 class Guard(Observer):
     def __init__(self, settings: GuardSettings, trees: Trees, log: Log, on_a_move: Callable[[], None]) -> None:
-        """`on_a_move` is called when a path has been moved for the first time, or a new file has been."""
+        """`on_a_move` is called whenever more kinds of path come to be moved, since `stat` must then move them too."""
         self._on_a_move = on_a_move
         self._settings = settings
         self._trees = trees

@@ -300,3 +300,57 @@ def test_an_ignored_file_still_lies_below_the_root_once_it_is_resolved(project):
     branch(project)
     project.write("app.py", sleeping(1, listing) + "\nEDITED = True")
     assert pull_request(project).outcome == REPLAYED
+
+
+FROM_DATA = sleeping("int(open('cost.txt').read())")
+
+
+def test_data_that_a_changed_script_writes(project):
+    code.start(project, code=FROM_DATA).write(".gitignore", "__pycache__/\ncost.txt")
+    project.write("make.py", "OUT = 'cost.txt'\nopen(OUT, 'w').write('1')")
+    project.write("show.py", "import sys\ncost = open('cost.txt').read()\nsys.stdout.write(cost)")
+    project.write("cost.txt", "1")
+    branch(project)
+    project.write("show.py", "import sys\ncost = open('cost.txt').read()\nsys.stderr.write(cost)")
+    assert pull_request(project).outcome == LEFT_OUT
+    project.write("make.py", f"OUT = 'cost.txt'\nopen(OUT, 'w').write('{SLOW}')")
+    project.write("cost.txt", str(SLOW))
+    ran = pull_request(project)
+    assert ran.outcome == INCOMPARABLE
+    assert all(words in ran.case["message"] for words in ("cost.txt", "make.py", "`build`")), ran.text
+    project.settings(code.SETTINGS + "build = 'python make.py'")
+    assert pull_request(project).outcome == REGRESSED
+
+
+def test_a_module_that_is_generated_from_data_among_the_documents(project):
+    generating(project).write("generate.py", "open('costs.py', 'w').write('COST = ' + open('docs/cost.json').read())")
+    project.write("docs/cost.json", "1")
+    project.write("docs/menu.json", "1")
+    branch(project)
+    project.write("docs/menu.json", "2")
+    assert pull_request(project).outcome == LEFT_OUT
+    project.write("docs/cost.json", str(SLOW))
+    project.write("costs.py", f"COST = {SLOW}")
+    assert pull_request(project).outcome == INCOMPARABLE
+
+
+def test_a_module_that_is_generated_from_one_that_the_test_imports(project):
+    generating(project).write("app.py", "import schema\n" + FROM_A_MODULE)
+    project.write("generate.py", "import schema\nopen('costs.py', 'w').write(f'COST = {schema.cost()}')")
+    project.write("schema.py", "def cost():\n    return 1")
+    branch(project)
+    project.write("schema.py", f"def cost():\n    return {SLOW}")
+    project.write("costs.py", f"COST = {SLOW}")
+    assert pull_request(project).outcome == INCOMPARABLE
+
+
+@pytest.mark.skipif(not landlock.is_available(), reason="only then does a checkout have links")
+def test_a_child_finds_every_file_of_a_large_folder(project):
+    count = "len(subprocess.check_output(['find', 'data', '-name', '*.txt']).split())"
+    source = sleeping(1, f"import subprocess\nassert {count} == 1100")
+    code.start(project, code=source).write(".gitignore", "__pycache__/\ndata/")
+    for number in range(1100):
+        project.write(f"data/inner/{number}.txt", "")
+    branch(project)
+    project.write("app.py", source + "\nEDITED = True")
+    assert pull_request(project).outcome == REPLAYED
