@@ -137,7 +137,9 @@ class _Worker:
                 return self._turn(times, script.taken(self._load))
             case messages.Serve():
                 times = self._times(max(100, request.least_calls))
-                return messages.Served(request.callers * 1e9 * len(times) / sum(times), times)
+                return messages.Served(
+                    request.callers * 1e9 * len(times) / sum(times), times, None, sum(times) // request.callers
+                )
             case messages.FirstCalls():
                 reply = self._real.ask(request, *limits)
                 return replace(reply, times_ns=self._times(len(reply.times_ns)))

@@ -283,7 +283,9 @@ class _Bisection:
             ("changed", describe_changes(found.plan.changes)),
         ]
         if self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
-            explanation = explain(target, key, found.plan, found.judgement, found.old_sides, found.seconds)
+            explanation = explain(
+                self._machine, target, key, found.plan, found.judgement, found.old_sides, found.seconds
+            )
             cause = describe_cause(explanation.cause) if explanation.cause else ""
             rows = [("cause", cause), *rows, *explanation_rows(explanation)]
         say("\n".join(labelled(rows)))

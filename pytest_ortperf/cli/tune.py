@@ -127,6 +127,11 @@ class _ResultFolder:
         conclusion = words.conclusion(tuning, self._arguments.objective, self._tuned.defaults)
         if behind := self._measurer.fell_behind.get(tuning.pick) if tuning.pick else None:
             conclusion.append(f"Even this can't keep up with the rate: it served {format_rate(behind.served_per_s)}.")
+        if taken := self._measurer.taken_by_others:
+            conclusion.append(
+                f"This machine was busy: other work took {taken:.0%} of its cores' time. So these times are too long, "
+                "and they favour fewer threads. Tune again when it is quiet."
+            )
         advice = (
             self._tuned.advice(pick, self._measurer.subject(pick), Path("best.py")) if (pick := tuning.pick) else ""
         )

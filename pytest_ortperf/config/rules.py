@@ -21,6 +21,10 @@ DEFAULT_TOLERANCE_AT_A_RATE = 0.2
 _METHODS = ("auto", "replay", "stored")
 
 
+class OfTheMedian(float):
+    """The mean's tolerance, where nobody has named the mean. It is then gated only for stalls."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     tolerance: Mapping[Metric, float] = field(default_factory=dict)
@@ -48,7 +52,7 @@ class Rules:
     def tolerances(self) -> dict[Metric, float]:
         """Every gated metric. The mean follows the median unless it has its own."""
         median = self.tolerance.get(Metric.MEDIAN, self.default_tolerance)
-        return {Metric.MEDIAN: median, Metric.MEAN: median, **self.tolerance}
+        return {Metric.MEDIAN: median, Metric.MEAN: OfTheMedian(median), **self.tolerance}
 
     @property
     def with_drift(self) -> "Rules":
@@ -60,7 +64,8 @@ class Rules:
             is_the_latency = metric is Metric.MEDIAN or (
                 metric is Metric.MEAN and limits[metric] == self.tolerances[Metric.MEDIAN]
             )
-            limits[metric] = self.drift if is_the_latency else max(limits[metric], self.drift)
+            drift = OfTheMedian(self.drift) if isinstance(limits[metric], OfTheMedian) else self.drift
+            limits[metric] = drift if is_the_latency else max(limits[metric], drift)
         return replace(self, tolerance=limits)
 
     @property
@@ -101,8 +106,10 @@ def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
 def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed = {}
     for name, limit in sorted(_limit_pairs(value), key=lambda pair: bool(pair[0])):
-        for metric in [parse_metric(name, what)] if name else [Metric.MEDIAN, Metric.MEAN]:
-            parsed[metric] = units.parse_fraction(limit, what)
+        metric = parse_metric(name, what) if name else Metric.MEDIAN
+        parsed[metric] = units.parse_fraction(limit, what)
+        if not name:
+            parsed[Metric.MEAN] = OfTheMedian(parsed[metric])
     return parsed
 
 

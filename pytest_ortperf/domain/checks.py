@@ -38,6 +38,8 @@ class Check(Struct, frozen=True):
     """The wider limit that the branch's own update has accepted, if there is one."""
     is_default: bool = False
     """The user didn't set this limit."""
+    is_for_stalls: bool = False
+    """It is the mean's, with a wide limit. It need only show no stall, and not be proved within that limit."""
     name: str | None = None
     track: TrackLimit | None = None
     accepted: float | None = None
@@ -106,6 +108,14 @@ class NotMeasurable(Reason, frozen=True):
 
 
 class OutOfTime(Reason, frozen=True):
+    pass
+
+
+class NearTheLimit(Reason, frozen=True):
+    """It looks no slower, and a change that is well over its limit is ruled out. The rest wasn't worth the time."""
+
+
+class NoStallSeen(Reason, frozen=True):
     pass
 
 
@@ -199,6 +209,7 @@ class Answer(Struct, frozen=True):
     is_allowed: bool = False
     """It failed, but not by more than the check's allowance."""
     times: TimesCompared | None = None
+    is_from_bursts: bool = False
 
     @property
     def telling_rank(self) -> tuple[bool, bool]:

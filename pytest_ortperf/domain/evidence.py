@@ -17,11 +17,12 @@ from pytest_ortperf.domain.metrics import (
     Figures,
     Metric,
 )
-from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.notes import MoreWork, Note
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.domain.tracked import TrackedChange
 from pytest_ortperf.domain.traffic import BothLoaded, Traffic
+from pytest_ortperf.worker.messages import FirstResults
 
 # On a quiet shared machine, others took under 5% of a core. One rival on a core takes half of it.
 _BUSY_FROM = 0.15
@@ -47,6 +48,7 @@ class Run:
     seconds: float = 0.0
     """How long its process took, if that was before the case was planned."""
     traffic: Traffic | None = None
+    first: FirstResults = field(default_factory=lambda: FirstResults([], []))
 
     def times_for(self, metric: Metric) -> list[int]:
         """The calls that this metric is of: those under load, or those that followed each other."""
@@ -87,7 +89,10 @@ class Replay:
     shared_scores: dict[Quantity, list[Score]] = field(default_factory=dict)
     """Those of the first pairs, if other tests ran in their processes too."""
     seconds: float = 0.0
-    """What those pairs took."""
+    """What all its pairs took. Of starting shared processes, each test bears its share."""
+    from_bursts: list[Score] = field(default_factory=list)
+    """Under a rate: the change in latency that follows from each pair's single calls and its capacity."""
+    more_work: MoreWork | None = None
     feed_ms: dict[str, list[float]] = field(default_factory=dict)
     """The new side's median call on each feed, which no run alone times by itself."""
     old_times_ns: list[int] = field(default_factory=list)
@@ -137,9 +142,15 @@ class Evidence:
         is_corrected = metric in LATENCIES and all(
             run.is_without_waits and not (run.traffic and metric in run.traffic.metrics) for run in self.runs
         )
-        if is_corrected or metric in (*MEMORIES, Metric.SIZE) or not self.taken:
+        if is_corrected or metric in (*MEMORIES, Metric.SIZE):
             return None
-        return share if (share := statistics.median_low(self.taken)) >= _BUSY_FROM else None
+        return usually_taken(self.taken)
+
+
+def usually_taken(shares: Sequence[float]) -> float | None:
+    """From probes of what others took of the cores. None unless the machine was busy."""
+    usual = statistics.median_low(shares) if shares else 0
+    return usual if usual >= _BUSY_FROM else None
 
 
 def fastest_ns(times_ns: Sequence[int], feed_count: int) -> float:

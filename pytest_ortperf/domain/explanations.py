@@ -1,6 +1,6 @@
 """Asking why a case got slower, and the answer for either kind of target."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -26,5 +26,5 @@ class Question(Struct, frozen=True, kw_only=True):
     """The load under which it was measured."""
     label: str | None = None
     """Of the one part or feed that is asked about. None for the usual calls."""
-    not_after: float
-    """The deadline, in the time of `time.monotonic`."""
+    time_left_s: Callable[[], float]
+    """Waiting for another run's cores takes none of it."""

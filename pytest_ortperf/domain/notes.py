@@ -196,6 +196,18 @@ class TurnsAlone(Note, frozen=True):
     """How a test failed beside its other side. None if the reason is the device's memory."""
 
 
+class MoreWork(Note, frozen=True):
+    """A call of the new version was seen to do more with its models."""
+
+    what: str
+    before: int
+    after: int
+
+
+class JudgedByBursts(Note, frozen=True):
+    pass
+
+
 class FallsBehind(Note, frozen=True):
     per_s: float
     served_per_s: float

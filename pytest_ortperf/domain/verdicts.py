@@ -56,6 +56,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """None for code that loads no model."""
     old_size_bytes: int | None = None
     time_limit_s: float = DEFAULT_MAX_TIME_S
+    is_strict: bool = False
+    """Then no check stops before it is decided, while there is time."""
     cases_in_run: int = 1
     """They share the chance of a false alarm."""
     under_load: frozenset[Metric] = frozenset()

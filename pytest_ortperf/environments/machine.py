@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.messages import CudaDevices, ListCudaDevices
 
 _DRIVER_TIMEOUT_S = 30.0
@@ -68,10 +68,10 @@ class Machine:
 
     def now(self) -> float:
         """Seconds, not counting those spent waiting for another run's cores."""
-        return time.monotonic() - self.leases.waited_s
+        return clocks.now_s() - self.leases.waited_s
 
     def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        clocks.sleep(seconds)
 
     def warm(self) -> None:
         self.launcher.warm(sys.executable, worker_environment(sys.executable, {}))

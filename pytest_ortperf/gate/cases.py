@@ -164,7 +164,14 @@ def _explain(project: Project, opened: Opened, found: Comparison, conclusion: Co
     job, baseline = opened.job, opened.baseline
     key = f"{project.settings.root}/{job.id}"
     conclusion.explanation = explain(
-        opened.target, key, found.plan, found.judgement, found.old_sides, found.seconds, found.gathering.needs
+        project.machine,
+        opened.target,
+        key,
+        found.plan,
+        found.judgement,
+        found.old_sides,
+        found.seconds,
+        found.gathering.needs,
     )
     if baseline.record and conclusion.outcome.would_fail and not project.baselines.base:
         recorded = project.recorded(job.owner, baseline.former_id or job.id, baseline.record)

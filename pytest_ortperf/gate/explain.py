@@ -1,6 +1,5 @@
 """Part of the last step of a case: finding why it got slower. This changes no verdict."""
 
-import time
 from collections.abc import Mapping
 
 from pytest_ortperf.domain.changes import changes_the_work
@@ -9,6 +8,7 @@ from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.verdicts import Judgement, Plan
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.targets.target import Comparable
@@ -18,6 +18,7 @@ _EXTRA_S = 30.0
 
 
 def explain(
+    machine: Machine,
     target: Comparable,
     key: str,
     plan: Plan,
@@ -37,6 +38,7 @@ def explain(
     if old_sides and not target.subject.only_computes:
         metric, ratio = _failed_metric(judgement, against)
     is_loaded = metric in plan.under_load or metric is Metric.THROUGHPUT
+    not_after = machine.now() + measuring_s + _EXTRA_S
     question = Question(
         key=key,
         changes=[change for change in plan.changes if against is Against.OLD_SIDE or not changes_the_work(change)],
@@ -47,12 +49,12 @@ def explain(
         if is_loaded and (needs.callers or metric is Metric.THROUGHPUT)
         else None,
         label=label,
-        not_after=time.monotonic() + measuring_s + _EXTRA_S,
+        time_left_s=lambda: not_after - machine.now(),
     )
     try:
         return target.explain(old_sides.get(against), question)
     except (OrtperfError, TimeoutError):
-        if time.monotonic() < question.not_after:
+        if question.time_left_s() > 0:
             raise
         raise OrtperfError(f"it was stopped at its limit of {measuring_s + _EXTRA_S:.0f} s") from None
 

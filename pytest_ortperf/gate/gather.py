@@ -161,7 +161,7 @@ class Gathering:
     def _replay(self, against: Against, old: Subject, seconds: float) -> None:
         machine, evidence = self._machine, self.evidence
         replay = evidence.replays.setdefault(against, Replay())
-        screened = replay.pairs
+        screened, screened_s = replay.pairs, replay.seconds
         focus = replay_rule.next_pair(self._plan, replay, against) if screened else Focus()
         if focus is None:
             return
@@ -181,7 +181,9 @@ class Gathering:
                     was, now = tracked.numbers_in(old.reported), tracked.numbers_in(new.reported)
                     for name in evidence.tracked.keys() & was.keys() & now.keys():
                         replay.tracked.setdefault(name, []).append(tracked.TrackedChange(was[name], now[name]))
+                    replay.more_work = replay.more_work or more_work_of(old, new)
                     spent_s = machine.now() - began
+                    replay.seconds = screened_s + spent_s
                     # Half a pair's time is kept for the run alone.
                     replay.pairs_left = (seconds - spent_s) / (spent_s / (replay.pairs - screened)) - 0.5 * (
                         not evidence.runs
@@ -259,6 +261,14 @@ class Gathering:
             working_bytes=self._references.working_bytes,
             library="numpy",
         )
+
+
+def more_work_of(old: Subject, new: Subject) -> notes.MoreWork | None:
+    before, after = old.work_seen, new.work_seen
+    for what in before:
+        if after.get(what, 0) > before[what]:
+            return notes.MoreWork(what, before[what], after[what])
+    return None
 
 
 def needs_of_a_pair(plan: Plan, against: Against, of_the_case: Needs) -> Needs:

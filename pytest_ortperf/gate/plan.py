@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_ortperf.config.providers import Provider
-from pytest_ortperf.config.rules import DEFAULT_TOLERANCE_AT_A_RATE, Rules
+from pytest_ortperf.config.rules import DEFAULT_TOLERANCE_AT_A_RATE, OfTheMedian, Rules
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against, Check, Reason
@@ -16,6 +16,7 @@ from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVa
 from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
 from pytest_ortperf.domain.traffic import UNDER_A_RATE, UNDER_CALLERS
+from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.project import Project
@@ -23,6 +24,10 @@ from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.target import Comparable
+
+# The mean may get this much slower than the median may. A single hiccup of the machine or of the garbage collector
+# moved it by up to 11%, and one call in ten being six times slower moves it by 50%.
+_MARGIN_FOR_STALLS = 0.15
 
 
 class Circumstances(NamedTuple):
@@ -123,6 +128,7 @@ def make_plan(
         size_bytes=today.size_bytes,
         old_size_bytes=old.size_bytes if old else None,
         time_limit_s=rules.max_time or DEFAULT_MAX_TIME_S,
+        is_strict=rules.strict,
         cases_in_run=run.cases_in_run,
         under_load=UNDER_A_RATE if subject.rate else UNDER_CALLERS if rules.callers else frozenset(),
     )
@@ -168,18 +174,16 @@ def list_checks(
     if rules.only:
         relative = {metric: limit for metric, limit in relative.items() if metric is rules.only}
     asked = {*rules.tolerance, *rules.budget.keys() & {Metric.OUTPUTS}}
-    found = [
-        Check(
-            metric,
-            against,
-            limit if against is not Against.STORED_TIMES else _for_stored_times(metric, limit, rules),
-            is_default=metric not in asked,
-        )
-        for against in comparisons
-        for metric, limit in relative.items()
-    ]
-    for against, (name, limit) in itertools.product(comparisons, () if rules.only else rules.track.items()):
-        found.append(Check(Metric.TRACKED, against, limit.share, name=name, track=limit))
+    found = []
+    for against, (metric, limit) in itertools.product(comparisons, relative.items()):
+        is_for_stalls = isinstance(limit, OfTheMedian)
+        if against is Against.STORED_TIMES:
+            limit = _for_stored_times(metric, limit, rules)
+        elif is_for_stalls:
+            limit = rounded(limit + _MARGIN_FOR_STALLS)
+        found.append(Check(metric, against, float(limit), is_default=metric not in asked, is_for_stalls=is_for_stalls))
+    for against, (name, track) in itertools.product(comparisons, () if rules.only else rules.track.items()):
+        found.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))
     if outputs and provider.is_accelerator:
         found.append(Check(Metric.OUTPUTS, Against.CPU, min(outputs)))
     return found + [

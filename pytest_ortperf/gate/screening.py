@@ -16,7 +16,7 @@ from pytest_ortperf.domain.errors import OrtperfError, WorkerError
 from pytest_ortperf.domain.evidence import Focus, Replay, Run
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.gate.gather import needs_of_a_pair
+from pytest_ortperf.gate.gather import more_work_of, needs_of_a_pair
 from pytest_ortperf.judge import replay as replay_rule
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
@@ -73,6 +73,8 @@ class _Round:
         self._machine, self._screenings, self._number = machine, screenings, number
         self._old = SharedProcess([one.old.test for one in screenings], stays_open=True)
         self._new = SharedProcess([one.new.test for one in screenings], stays_open=True)
+        self._start_s = 0.0
+        """What its first test took to be ready, with the imports and the fixtures that all share."""
 
     def run(self) -> None:
         crashes = 0
@@ -104,11 +106,16 @@ class _Round:
         assert replay is not None and one.focus is not None
         old, new = replace(one.old, shared=self._old), replace(one.new, shared=self._new)
         needs, began = needs_of_a_pair(one.plan, one.against, one.needs), machine.now()
-        with Pairs(machine, old, new, needs, {}, self._number, len(self._screenings)).open(one.focus) as pair:
+        pairs = Pairs(machine, old, new, needs, {}, self._number, len(self._screenings))
+        with pairs.open(one.focus) as pair:
             run = pair.new_side_alone(one.needs) if one.wants_a_run and not one.run else one.run
         pair.add_to(replay, is_shared=True)
+        if not self._start_s:
+            self._start_s = pairs.start_s
+            began += pairs.start_s
         one.run, replay.old_placement = run, old.placement_seen
-        replay.seconds += machine.now() - began
+        replay.more_work = replay.more_work or more_work_of(old, new)
+        replay.seconds += machine.now() - began + self._start_s / len(self._screenings)
         share_s = one.plan.time_limit_s / (2 if one.plan.checks_against(Against.SAME_WORK) else 1)
         replay.pairs_left = (share_s - replay.seconds) / (replay.seconds / replay.pairs)
         is_a_suspect = replay_rule.needs_own_processes(one.plan, replay, one.against)

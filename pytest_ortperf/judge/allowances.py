@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from pytest_ortperf.domain.checks import Against, Check, MovedNodes, OutputDifference, Ratio
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.records import LARGEST_RATIO, Lineage, MachineEntry, Record, bounded
 from pytest_ortperf.domain.verdicts import Judgement
 from pytest_ortperf.judge.stored import stored_figure
@@ -18,6 +18,11 @@ _SAME_WORK = "same_work."
 _ROUNDING = 2e-4
 # No pairs were spent on a metric that the update didn't gate, so its interval may be wide enough to accept anything.
 _WIDEST_UNGATED_MARGIN = 1.5
+# One slowdown read 7.4 times in one run, and 9.7 times in the next. With these, 7.4 allows 11, and 100 allows 200.
+_LARGE_RATIO = 2
+_ROOM_GROWS_BY = 0.3
+_MOST_ROOM = 2
+_NOT_TIMED = (*MEMORIES, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT, Metric.TRACKED)
 
 
 def _key(metric: Metric, against: Against) -> str:
@@ -41,8 +46,18 @@ def allowance(check: Check, base: Record | None, own: Record, stored: MachineEnt
     if check.against is Against.STORED_TIMES and stored and (updated := own.entry_for(stored.machine_class)):
         seen.append(_seen_in_stored_times(check.metric, stored, updated))
     widened = 1 - check.limit if check.metric.more_is_better else 1 + check.limit
-    limits = [check.metric.worsening(ratio * widened) + _ROUNDING * ratio for ratio in seen if ratio is not None]
+    ratios = [_with_room(check.metric, ratio) for ratio in seen if ratio is not None]
+    limits = [check.metric.worsening(ratio * widened) + _ROUNDING * ratio for ratio in ratios]
     return max(check.limit, *limits) if limits else None
+
+
+def _with_room(metric: Metric, ratio: float) -> float:
+    """The two versions behind a large ratio do different work, which each machine and moment slows otherwise."""
+    if metric in _NOT_TIMED or not ratio:
+        return ratio
+    times_worse = 1 / ratio if metric.more_is_better else ratio
+    room = min(_MOST_ROOM, math.pow(max(1, times_worse / _LARGE_RATIO), _ROOM_GROWS_BY))
+    return ratio / room if metric.more_is_better else ratio * room
 
 
 def _seen_by_updates(check: Check, base: Lineage, own: Lineage) -> float | None:

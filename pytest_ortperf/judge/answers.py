@@ -67,6 +67,8 @@ def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
     match answer.state, answer.reason:
         case State.FAILED, _:
             return Verdict.OVER_BUDGET if check.against.is_absolute else Verdict.REGRESSED
+        case State.UNDECIDED, checks.NoStallSeen():
+            return None
         case State.UNDECIDED, _:
             return Verdict.INCONCLUSIVE
         # A case is `ok` only if its latency was compared. Keeping a budget doesn't make it so.

@@ -46,6 +46,10 @@ def notes(
         and not load.kept_up
     ):
         yield note.FallsBehind(load.per_s, load.served_per_s)
+    if verdict is not Verdict.REGRESSED:  # whose explanation says more
+        yield from filter(None, (one.more_work for one in evidence.replays.values()))
+    if any(answer.is_from_bursts for answer in answers):
+        yield note.JudgedByBursts()
     gated = {answer.check.metric for answer in answers if not answer.check.against.is_absolute}
     for against, by_metric in list(ratios.items())[:1]:
         for metric, ratio in _large_changes(plan, evidence, against, by_metric):

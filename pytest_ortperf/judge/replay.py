@@ -11,16 +11,19 @@ from pytest_ortperf.domain.checks import (
     Check,
     FeedRatio,
     GeneratorBehind,
+    NearTheLimit,
     NeitherKeepsUp,
+    NoStallSeen,
     NotMeasurable,
     OutOfTime,
     Ratio,
+    Reason,
     State,
     not_made,
 )
 from pytest_ortperf.domain.evidence import Focus, Quantity, Replay
 from pytest_ortperf.domain.metrics import TAILS, Metric
-from pytest_ortperf.domain.statistics import Score
+from pytest_ortperf.domain.statistics import Interval, Score
 from pytest_ortperf.domain.traffic import as_a_rule, served_when_behind
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -31,60 +34,95 @@ LEAST_PAIRS = 2
 _LEAST_IMPROVEMENT = 0.02
 # Keeps a ratio within what a report is read with.
 _LARGEST_LOG = 20.0
+# A check that is near its limit gets so many pairs, or so much time, to pass. Nine in ten harmless ones need no more.
+_PAIRS_WORTH_A_PASS = 4
+_SECONDS_WORTH_A_PASS = 3.0
+# A case whose calls are seen to do more work gets so many times its time limit.
+_TIME_FOR_MORE_WORK = 3
+# A higher percentile is made of rare events, which a burst doesn't meet.
+_SHOWN_BY_BURSTS = (Metric.MEDIAN, Metric.MEAN, Metric.P90)
 _WORST_FIRST = (State.FAILED, State.UNDECIDED, State.PASSED)
 
 
 class _Decided(NamedTuple):
+    check: Check
     quantity: Quantity
     limit: float
     """As a log, in the direction in which more is worse."""
     decision: rule.Decision
+    is_from_bursts: bool = False
 
     @property
     def ratio(self) -> Ratio:
-        return _ratio(_worse_upwards(self.quantity.metric, self.decision.scores))
+        estimate, low, high = rule.shown_interval(self.decision, self.limit)
+        if self.quantity.metric.more_is_better:
+            return _ratio(Interval(-estimate, -high, -low))
+        return _ratio(Interval(estimate, low, high))
 
 
 def _worse_upwards(metric: Metric, scores: Sequence[Score]) -> Sequence[Score]:
-    """A rate's scores are turned round. Doing this twice gives them back."""
-    return [Score(-one.value, one.deviation) for one in scores] if metric.more_is_better else scores
+    """A rate's scores are turned round."""
+    return [Score(-score.value, score.deviation) for score in scores] if metric.more_is_better else scores
 
 
-def _ratio(scores: Sequence[Score]) -> Ratio:
-    return Ratio(*(rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, log)))) for log in rule.interval(scores)))
+def _ratio(logs: Interval) -> Ratio:
+    return Ratio(*(rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, log)))) for log in logs))
 
 
-def _decide(plan: Plan, replay: Replay, metric: Metric, tolerance: float) -> list[_Decided]:
+def _decide(plan: Plan, replay: Replay, check: Check, tolerance: float) -> list[_Decided]:
     """One for each of the metric's quantities, the worst first. Only `feed` has several."""
+    metric = check.metric
     limit = -math.log1p(-min(tolerance, 0.999)) if metric.more_is_better else math.log1p(tolerance)
     own = [quantity for quantity in {**replay.shared_scores, **replay.scores} if quantity.metric is metric]
     checks_in_run, found = plan.cases_in_run * len(plan.checks) * len(own), []
     for quantity in own:
         alone, shared = (_worse_upwards(metric, one.get(quantity, ())) for one in (replay.scores, replay.shared_scores))
-        found.append(_Decided(quantity, limit, rule.decide(alone, limit, checks_in_run, shared)))
+        decided = _Decided(check, quantity, limit, rule.decide(alone, limit, checks_in_run, shared))
+        found.append(_by_bursts(decided, replay) or decided)
     return sorted(found, key=lambda one: (_WORST_FIRST.index(one.decision.state), -one.ratio.value))
+
+
+def _by_bursts(decided: _Decided, replay: Replay) -> _Decided | None:
+    """Latency at a rate can fail quickly, but it is too noisy to pass. Bursts can pass it, if it looks no worse."""
+    decision = decided.decision
+    is_open = decision.state is State.UNDECIDED and decided.quantity.metric in _SHOWN_BY_BURSTS
+    if not (is_open and replay.from_bursts) or rule.interval(decision.scores).estimate > decided.limit:
+        return None
+    of_bursts = rule.decide(replay.from_bursts, decided.limit)
+    return decided._replace(decision=of_bursts, is_from_bursts=True) if of_bursts.state is State.PASSED else None
+
+
+def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | None:
+    """For a check that is undecided. Stopping gives no verdict, so it can't give a wrong one."""
+    decision, limit = decided.decision, decided.limit
+    if plan.is_strict or decision.at_the_last_look is None:
+        return None
+    if decided.check.is_for_stalls:
+        return NoStallSeen() if decision.at_the_last_look.estimate <= limit else None
+    if replay.more_work or replay.from_bursts:
+        return None
+    has_cost_enough = replay.pairs >= _PAIRS_WORTH_A_PASS or replay.seconds >= _SECONDS_WORTH_A_PASS
+    if has_cost_enough and rule.is_near(decision, limit):
+        return NearTheLimit()
+    return OutOfTime() if rule.is_hopeless(decision, limit, replay.pairs_left) else None
 
 
 def answer(check: Check, plan: Plan, replay: Replay) -> Answer:
     metric = check.metric
-    if not (decided := _decide(plan, replay, metric, check.limit)):
+    if not (decided := _decide(plan, replay, check, check.limit)):
         return Answer(check, State.UNDECIDED, OutOfTime()) if metric in TAILS else not_made(check, NotMeasurable())
-    decision, obstacle = decided[0].decision, _why_the_load_shows_nothing(replay)
-    is_slower_anyway = isinstance(obstacle, NeitherKeepsUp) and decision.state is State.FAILED
+    worst, obstacle = decided[0], _why_the_load_shows_nothing(replay)
+    state = worst.decision.state
+    is_slower_anyway = isinstance(obstacle, NeitherKeepsUp) and state is State.FAILED
     if obstacle and metric in plan.under_load and not is_slower_anyway:
-        return Answer(check, State.UNDECIDED, obstacle, decided[0].ratio)
-    return Answer(
-        check,
-        decision.state,
-        reason=OutOfTime() if decision.state is State.UNDECIDED else None,
-        found=decided[0].ratio,
-        is_improvement=decision.state is State.PASSED and rule.is_a_gain(decision.scores, -_LEAST_IMPROVEMENT),
-        is_allowed=(
-            decision.state is State.FAILED
-            and check.allowance is not None
-            and _decide(plan, replay, metric, check.allowance)[0].decision.state is not State.FAILED
-        ),
-    )
+        return Answer(check, State.UNDECIDED, obstacle)
+    if state is State.UNDECIDED:
+        return Answer(check, state, _why_it_can_stop(worst, plan, replay) or OutOfTime(), worst.ratio)
+    if state is State.FAILED:
+        allowed = _decide(plan, replay, check, check.allowance)[0] if check.allowance is not None else worst
+        return Answer(check, state, found=worst.ratio, is_allowed=allowed.decision.state is not State.FAILED)
+    is_a_gain = not worst.is_from_bursts and rule.is_a_gain(worst.decision.scores, -_LEAST_IMPROVEMENT)
+    return Answer(check, state, found=worst.ratio, is_improvement=is_a_gain, is_from_bursts=worst.is_from_bursts)
 
 
 def _why_the_load_shows_nothing(replay: Replay) -> GeneratorBehind | NeitherKeepsUp | None:
@@ -100,7 +138,7 @@ def feed_ratios(check: Check, plan: Plan, replay: Replay) -> list[FeedRatio]:
     """The worst first."""
     return [
         FeedRatio(label, one.ratio, one.decision.state, statistics.median(replay.feed_ms[label]))
-        for one in _decide(plan, replay, Metric.FEED, check.limit)
+        for one in _decide(plan, replay, check, check.limit)
         if (label := one.quantity.feed) is not None
     ]
 
@@ -108,14 +146,16 @@ def feed_ratios(check: Check, plan: Plan, replay: Replay) -> list[FeedRatio]:
 def ratios(replay: Replay) -> dict[Metric, Ratio]:
     """Whether gated or not. Shared processes count only if the case had none of its own."""
     found = {**replay.shared_scores, **replay.scores}
-    return {quantity.metric: _ratio(scores) for quantity, scores in found.items() if quantity.feed is None}
+    return {
+        quantity.metric: _ratio(rule.interval(scores)) for quantity, scores in found.items() if quantity.feed is None
+    }
 
 
 def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
     """What another pair should measure. None if the replay needs none, or has no time for one."""
     checks = plan.checks_against(against)
-    at_limits = [one for check in checks for one in _decide(plan, replay, check.metric, check.limit)]
-    widest = [one for check in checks for one in _decide(plan, replay, check.metric, check.allowance or check.limit)]
+    at_limits = [one for check in checks for one in _decide(plan, replay, check, check.limit)]
+    widest = [one for check in checks for one in _decide(plan, replay, check, check.allowance or check.limit)]
     undecided = [one for one in (*at_limits, *widest) if one.decision.pairs_to_go]
     if obstacle := _why_the_load_shows_nothing(replay):
         is_worth_it = isinstance(obstacle, NeitherKeepsUp) and any(map(_looks_over, undecided))
@@ -123,12 +163,7 @@ def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
         # The case has failed. It goes on only so that a slower typical call isn't reported as something else.
         is_worth_it = any(one.quantity.metric is Metric.MEDIAN and _looks_over(one) for one in undecided)
     else:
-        is_worth_it = any(
-            one.decision.pairs_to_go <= replay.pairs_left
-            or _looks_over(one)
-            or rule.may_be_large(one.decision.scores, one.limit)
-            for one in undecided
-        )
+        is_worth_it = any(_is_worth_more_pairs(decided, plan, replay) for decided in undecided)
     if replay.pairs_left >= 1 and replay.pairs < 2 * rule.LOOKS[-1].pairs:
         answers = (tracked.replayed(check, plan, replay) for check in checks if check.track)
         is_worth_it = is_worth_it or any(one.state is State.UNDECIDED for one in answers)
@@ -140,12 +175,22 @@ def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
     )
 
 
+def _is_worth_more_pairs(decided: _Decided, plan: Plan, replay: Replay) -> bool:
+    decision, pairs_left = decided.decision, replay.pairs_left
+    if _why_it_can_stop(decided, plan, replay):
+        return False
+    if replay.more_work:
+        pairs_left = max(pairs_left, (replay.pairs + pairs_left) * _TIME_FOR_MORE_WORK - replay.pairs)
+    has_time = decision.pairs_to_go <= pairs_left
+    return has_time or _looks_over(decided) or rule.may_be_large(decision.scores, decided.limit)
+
+
 def needs_own_processes(plan: Plan, replay: Replay, against: Against) -> bool:
     """Whether shared processes have shown all that they can. One stall puts a mean over, so it gets a second chance."""
     return any(
         one.decision.needs_own_processes or (one.quantity.metric is not Metric.MEAN and _looks_over(one))
         for check in plan.checks_against(against)
-        for one in _decide(plan, replay, check.metric, check.limit)
+        for one in _decide(plan, replay, check, check.limit)
     )
 
 

@@ -4,6 +4,7 @@ A larger score is a worse one here. benchmarks/simulate.py tries the constants o
 """
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ LARGE = math.log(1.4)
 # Two threads on a crowded machine gave a deviation of 30%. After six such pairs, twice as slow is four standard errors
 # from looking unlikely. Without this bound, a harmless case with far more noise would never end.
 _PAIRS_TO_SEE_A_LARGE_ONE, _LIKELY = 6, 0.2
+# An upper bound is near its limit within this share of that limit, and within this much. At a limit of 5% that is 8%.
+# On recorded noise, stopping there misses under 1% of slowdowns of 10%.
+_NEAR, _NEAR_AT_MOST = 0.6, 0.1
+# A check that is too noisy to pass still goes on until a slowdown so far beyond its limit is ruled out.
+_RULED_OUT_IN_NOISE = math.log(1.2)
 
 
 class Look(NamedTuple):
@@ -60,6 +66,8 @@ class Decision(NamedTuple):
     """Until the next look. It is 0 once no further pair could change the state."""
     needs_own_processes: bool = False
     """Shared processes have shown it over its limit twice, and they can't fail it."""
+    at_the_last_look: Interval | None = None
+    """Of an undecided one: the interval that failed to pass it. None until its stage has had a look that could."""
 
 
 def interval(scores: Sequence[Score], chance: float = 0.025) -> Interval:
@@ -90,7 +98,9 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
         if again.state is State.PASSED:
             return again._replace(is_suspect=True)
         if not scores:
-            return Decision(State.UNDECIDED, shared, True, again.pairs_to_go or 1, not again.pairs_to_go)
+            return Decision(
+                State.UNDECIDED, shared, True, again.pairs_to_go or 1, not again.pairs_to_go, again.at_the_last_look
+            )
         chance -= _PASSES_STILL_SHARED
     confirmed = _stage(confirming, limit, chance, fails)._replace(is_suspect=is_suspect)
     return confirmed._replace(scores=scores or shared) if confirmed.state is State.UNDECIDED else confirmed
@@ -99,14 +109,44 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
 def _stage(
     scores: Sequence[Score], limit: float, chance_to_pass: float, is_over: Callable[[Sequence[Score], Look], bool]
 ) -> Decision:
+    last = None
     for look in LOOKS:
-        if len(used := scores[: look.pairs]) < look.pairs:
-            return Decision(State.UNDECIDED, scores, pairs_to_go=look.pairs - len(used))
-        if interval(used, chance_to_pass * look.passing).high <= limit:
+        used = scores[: look.pairs]
+        if len(used) < look.pairs:
+            return Decision(State.UNDECIDED, scores, pairs_to_go=look.pairs - len(used), at_the_last_look=last)
+        if look.passing:
+            last = interval(used, chance_to_pass * look.passing)
+        if last and last.high <= limit:
             return Decision(State.PASSED, used)
         if is_over(used, look):
             return Decision(State.FAILED, used)
-    return Decision(State.UNDECIDED, scores)
+    return Decision(State.UNDECIDED, scores, at_the_last_look=last)
+
+
+def shown_interval(decision: Decision, limit: float) -> Interval:
+    """The 95% interval. An undecided check's reaches as far as the stricter one that kept it from passing."""
+    found = interval(decision.scores)
+    if decision.state is not State.UNDECIDED:
+        return found
+    strict = decision.at_the_last_look or interval(decision.scores, _PASSES_AT_THE_LIMIT * LOOKS[-1].passing)
+    return found._replace(high=max(found.high, strict.high, limit))
+
+
+def is_near(decision: Decision, limit: float) -> bool:
+    """Whether it looks within its limit, and can't be far over it."""
+    last = decision.at_the_last_look
+    return last is not None and last.estimate <= limit and last.high <= limit + min(limit * _NEAR, _NEAR_AT_MOST)
+
+
+def is_hopeless(decision: Decision, limit: float, pairs_left: float) -> bool:
+    """Whether it looks within its limit, and is too noisy to pass in the time left even if nothing has changed."""
+    last, scores = decision.at_the_last_look, decision.scores
+    if last is None or last.estimate > limit or last.high > limit + _RULED_OUT_IN_NOISE:
+        return False
+    deviation = statistics.fmean(score.deviation**-2 for score in scores) ** -0.5
+    looks = [look for look in LOOKS if len(scores) < look.pairs <= len(scores) + pairs_left]
+    best_cases = (interval([Score(0, deviation)] * look.pairs, _PASSES_AT_THE_LIMIT * look.passing) for look in looks)
+    return all(best.high > limit for best in best_cases)
 
 
 def _fails(scores: Sequence[Score], limit: float, look: Look, checks_in_run: int) -> bool:

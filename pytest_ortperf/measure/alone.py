@@ -107,10 +107,11 @@ def finish_alone(
     idle_gpu: Reading | None = None,
     outputs: OutputFile | None = None,
     in_turns_ns: Sequence[int] = (),
+    in_turns_at_a_rate: Traffic | None = None,
 ) -> Run:
     """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap.
 
-    `in_turns_ns` are calls that it made beside another side. They count where running alone would show the same.
+    The last two are calls that it made beside another side. They count where running alone would show the same.
     """
     subject = side.subject
     figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
@@ -124,6 +125,7 @@ def finish_alone(
         earlier += in_turns_ns if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
         calls = max(_call_count(side, needs, long) - len(earlier), subject.feed_count)
         turn = side.run(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
+        side.resize_by(turn)
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     # Several threads also wait for each other, and that is their own cost.
     is_without_waits = contention.IS_KNOWN and side.is_single_threaded([turn])
@@ -135,13 +137,15 @@ def finish_alone(
         figures |= _gpu_figures(reading, idle_gpu, side.worker.working_pid)
         remarks += [notes.GpuThrottled(reading.throttles)] if reading.throttles else []
         remarks += [notes.GpuShared()] if reading.computing > 1 else []
-    if (memory := side.peak_memory()) is not None:
+    if not subject.is_shared and (memory := side.peak_memory()) is not None:
         figures[Metric.MEMORY] = max(1, memory)
     loaded = None
     if Metric.THROUGHPUT in needs.metrics or needs.callers:
         (crowded,) = under_callers([side], needs)
         figures[Metric.THROUGHPUT], loaded = crowded.served_per_s, crowded if needs.callers else None
-    if schedule := needs.schedule:
+    if in_turns_at_a_rate and not needs.has_budgets:
+        loaded = in_turns_at_a_rate
+    elif schedule := needs.schedule:
         (loaded,) = traffic.at_a_rate([side], schedule, needs.least_calls(1e9 / schedule.per_s))
     elif rate := subject.rate:
         schedule = traffic.schedule_for(side, rate, needs.seed, needs.callers)
@@ -171,6 +175,7 @@ def finish_alone(
         is_without_waits,
         subject.is_shared,
         traffic=loaded,
+        first=side.first,
     )
 
 

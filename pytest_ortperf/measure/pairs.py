@@ -14,11 +14,12 @@ from pytest_ortperf.domain.metrics import DECODING, MEMORIES, TAILS, Figures, Me
 from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.domain.traffic import UNDER_CALLERS, BothLoaded, Traffic
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure import alone, streams, traffic
+from pytest_ortperf.measure import alone, bursts, streams, traffic
 from pytest_ortperf.measure.alone import Needs, memory_growth
+from pytest_ortperf.measure.bursts import Capacity
 from pytest_ortperf.measure.parts import Parts, TimedPart
 from pytest_ortperf.measure.scores import Kind, Sample, least_steady, samples_of, scores_of, typical_call, with_bias
-from pytest_ortperf.measure.sides import OutputFile, Side, new_seed
+from pytest_ortperf.measure.sides import OutputFile, Side, load_or_wait, new_seed
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
@@ -31,6 +32,7 @@ _WANTED_ERROR = 0.0125
 _WANTED_SHARE = 0.1
 # They take turns for as long as they took to start, or for this long.
 _LEAST_TURNS_S = 0.75
+_FURTHER_ROUNDS = 6
 # To see whether a stall recurs, a pair takes so many times its usual turns, within this time. A stall of one call in
 # ten then shows about ten times, of which one doesn't count.
 _TURNS_FOR_STALLS, _STALLS_S = 5, 2.0
@@ -51,6 +53,7 @@ class Pair:
     """Measures the new side by itself. Call it at most once, while the pair is open."""
     loaded: BothLoaded | None = None
     curve: Sequence[BothLoaded] = ()
+    from_bursts: Score | None = None
 
     def add_to(self, replay: Replay, is_shared: bool = False) -> None:
         replay.pairs += 1
@@ -60,6 +63,7 @@ class Pair:
             replay.feed_ms.setdefault(label, []).append(ms)
         replay.loads += [self.loaded] if self.loaded else []
         replay.curve += self.curve
+        replay.from_bursts += [self.from_bursts] if self.from_bursts else []
         if Metric.MEMORY in self.old.figures and Metric.MEMORY in self.new.figures:
             replay.memory_bytes = self.old.figures[Metric.MEMORY], self.new.figures[Metric.MEMORY]
         at_a_rate = self.loaded if self.loaded and self.loaded.new.per_s else None
@@ -76,7 +80,7 @@ def must_run_one_at_a_time(subject: Subject, needs: Needs) -> bool:
 class Pairs:
     """Opens one fresh pair after another.
 
-    Both processes import, then load and warm up one by one. They take turns on the usual calls, show their other
+    Both processes import and load, and then warm up one by one. They take turns on the usual calls, show their other
     figures, and take turns on each part. If the two can't be alive together, this and every later pair runs them one
     after the other.
     """
@@ -100,6 +104,8 @@ class Pairs:
         self._rate = old.rate or new.rate
         self.schedule: Schedule | None = None
         """The last pair's, if today's rate gave it."""
+        self.start_s = 0.0
+        """How long the last pair took to be ready for its turns."""
         self.parts = Parts(old, new, needs.metrics, outputs)
         self._very_slow: dict[Subject, Side] = {}
         self._new_calls_ns: list[int] = []
@@ -135,12 +141,11 @@ class Pairs:
         machine, needs = self._machine, self._needs
         cores = stack.enter_context(lease(machine.leases, *order, callers=needs.caller_count(self._new)))
         began = machine.now()
-        # Both import at the same time. They load one by one, since a fixture may write a file and then read it.
         sides = {subject: stack.enter_context(Side(machine.launcher, subject, cores, seed)) for subject in order}
         for side in sides.values():
             side.worker.longest_wait_s = self._new.clash_after_s
-            side.await_imports()
-            side.worker.suspend()
+        is_load_gated = not {Metric.LOAD, Metric.FIRST_RUN}.isdisjoint(needs.metrics)
+        load_or_wait(list(sides.values()), self._reads_memory, one_by_one=is_load_gated)
         for side in sides.values():
             side.worker.resume()
             self._start(side)
@@ -148,9 +153,10 @@ class Pairs:
         claimed = {core for side in sides.values() for core in side.first.claimed_cores}
         for side in sides.values():  # each core drifts by itself, so both call from the same one
             side.move_to(sorted(cores, key=claimed.__contains__))
-        turns = self._take_turns(list(sides.values()), start_s=machine.now() - began)
+        self.start_s = machine.now() - began
+        turns = self._take_turns(list(sides.values()))
         figures = self._other_figures(list(sides.values()))
-        loaded, curve = self._under_load(sides, figures)
+        loaded, curve, capacity = self._under_load(sides, figures)
         self._kind = self._kind or least_steady(map(alone.kind_of_paused, sides.values()))
         samples = _samples(list(sides.values()), turns, figures)
         self._new_calls_ns += samples[self._new].calls_as_if_alone_ns()
@@ -165,39 +171,57 @@ class Pairs:
             if self._new.parts:
                 sides[self._new].switch_back()
             return alone.finish_alone(
-                machine.gpus, sides[self._new], needs, not self._new.is_shared, in_turns_ns=self._new_calls_ns
+                machine.gpus,
+                sides[self._new],
+                needs,
+                long=not self._new.is_shared,
+                in_turns_ns=self._new_calls_ns,
+                in_turns_at_a_rate=loaded.new if loaded and self.schedule else None,
             )
 
         pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
         parts = self.parts.in_turns(list(sides.values()), pace, self._focus.settled)
-        return replace(self._pair(samples, self._kind, parts, new_side_alone, loaded), curve=curve)
+        is_regrouped = streams.is_regrouped(sides[self._old].first, sides[self._new].first)
+        pair = self._pair(samples, self._kind, parts, new_side_alone, loaded, is_regrouped)
+        if capacity and loaded and loaded.new.per_s:
+            single_call = with_bias(typical_call(pair.old, pair.new, pair.new_began), pair.kind)
+            pair = replace(pair, from_bursts=capacity.latency_at(loaded.new.per_s, single_call))
+        return replace(pair, curve=curve)
+
+    @property
+    def _reads_memory(self) -> bool:
+        """In shared processes it is only for a note, which one pair gives."""
+        return not self._new.is_shared or self._opened == 1
 
     def _under_load(
         self, sides: Mapping[Subject, Side], figures: dict[Side, dict[Metric, float]]
-    ) -> tuple[BothLoaded | None, list[BothLoaded]]:
+    ) -> tuple[BothLoaded | None, list[BothLoaded], Capacity | None]:
         """What the percentiles are taken from, and the same at other rates. It adds the throughput to `figures`."""
         needs, order = self._needs, list(sides.values())
 
         def both(found: Sequence[Traffic]) -> BothLoaded:
             return BothLoaded(*found[:: 1 if order[0].subject is self._old else -1])
 
-        loaded, curve = None, []
+        loaded, curve, capacity = None, [], None
         if Metric.THROUGHPUT in needs.metrics or (needs.callers and not UNDER_CALLERS.isdisjoint(needs.metrics)):
             crowded = alone.under_callers(order, needs)
             for side, own in zip(order, crowded, strict=True):
                 figures[side][Metric.THROUGHPUT] = own.served_per_s
             loaded = both(crowded) if needs.callers else None
         if self._rate:
-            schedule = traffic.schedule_for(sides[self._old], self._rate, needs.seed + self._opened, needs.callers)
+            old = sides[self._old]
+            capacity = bursts.capacity_of(order, old, needs.callers)
+            per_s = self._rate.per_s or capacity.slowest_per_s * (self._rate.share or 1)
+            schedule = Schedule(per_s, old.call_ns, needs.seed + self._opened, needs.callers)
             schedule, loads = traffic.compared_at(
                 self._rate, sides[self._old], order, schedule, lambda per_s: needs.least_calls(2e9 / per_s)
             )
             self.schedule, loaded = schedule if self._rate == self._new.rate else None, both(loads)
             if self._opened == 1 and needs.draws_a_curve and loaded.new.was_offered_in_time and loaded.old.kept_up:
                 curve = list(map(both, traffic.curve(order, schedule, loaded.new.kept_up)))
-        return loaded, curve
+        return loaded, curve, capacity
 
-    def _take_turns(self, sides: list[Side], start_s: float) -> list[list[Turn]]:
+    def _take_turns(self, sides: list[Side]) -> list[list[Turn]]:
         pace = MANY_TURNS if self._new.starts_slowly and not self._rate else SHORT_TURNS
         least_calls = self._needs.least_calls_in_a_row(self._new, sum(side.call_ns for side in sides))
         if self._new.provider.is_accelerator or least_calls:
@@ -213,7 +237,7 @@ class Pairs:
             spent_s = self._machine.now() - began
             if len(turns[0]) < wanted_rounds and spent_s < _STALLS_S:
                 return True
-            if not self._new.starts_slowly or spent_s >= max(start_s, _LEAST_TURNS_S) / self._sharing:
+            if not self._new.starts_slowly or spent_s >= max(self.start_s, _LEAST_TURNS_S) / self._sharing:
                 return False
             first, second = samples_of(sides, turns, {})
             so_far = typical_call(first, second, new_began=False)
@@ -225,7 +249,10 @@ class Pairs:
             return so_far.deviation > max(_WANTED_ERROR, _WANTED_SHARE * abs(so_far.value))
 
         while needs_more():
-            turns = [earlier + more for earlier, more in zip(turns, take_turns(sides, pace), strict=True)]
+            turns = [
+                earlier + more
+                for earlier, more in zip(turns, take_turns(sides, pace._replace(rounds=_FURTHER_ROUNDS)), strict=True)
+            ]
         return turns
 
     def _start(self, side: Side) -> None:
@@ -233,10 +260,10 @@ class Pairs:
         # Only the new side's memory is always wanted. But reading it speeds up the load that follows, so both do.
         if subject in self._very_slow and Metric.FIRST_RUN not in self._needs.metrics:
             # Its first call is as good as any, so it is kept for the turns.
-            side.load(memory=True)
+            side.load(self._reads_memory)
             side.call_ns, side.first = self._very_slow[subject].call_ns, self._very_slow[subject].first
         else:
-            side.start(self._outputs.get(subject), memory=True)
+            side.start(self._outputs.get(subject), self._reads_memory)
         if side.is_very_slow:
             self._very_slow[subject] = side
 
@@ -250,7 +277,7 @@ class Pairs:
             with side.awake():
                 # It is compared even if it isn't gated, so that a large change gets a note. A device's isn't seen here.
                 is_wanted = Metric.MEMORY in needed or not side.subject.provider.is_accelerator
-                if is_wanted and (peak := side.peak_memory()) is not None:
+                if is_wanted and self._reads_memory and (peak := side.peak_memory()) is not None:
                     figures[side][Metric.MEMORY] = peak
                 if Metric.MEMORY_GROWTH in needed:
                     figures[side][Metric.MEMORY_GROWTH] = memory_growth(side)
@@ -283,7 +310,9 @@ class Pairs:
             Kind.ONE_CALL if len(runs[self._new].times_ns) == 1 and not self._new.only_computes else Kind.WITHOUT_TURNS
         )
         loaded = BothLoaded(was, now) if was and now else None
-        return self._pair(samples, kind, self.parts.from_runs(runs, self._focus.settled), new_side_alone, loaded)
+        is_regrouped = streams.is_regrouped(runs[self._old].first, runs[self._new].first)
+        parts = self.parts.from_runs(runs, self._focus.settled)
+        return self._pair(samples, kind, parts, new_side_alone, loaded, is_regrouped)
 
     def _pair(
         self,
@@ -292,6 +321,7 @@ class Pairs:
         parts: Iterable[TimedPart],
         new_side_alone: Callable[[Needs], Run],
         loaded: BothLoaded | None,
+        is_regrouped: bool,
     ) -> Pair:
         """`samples` is in the order of the turns."""
         old, new, new_began = samples[self._old], samples[self._new], next(iter(samples)) is self._new
@@ -315,6 +345,8 @@ class Pairs:
             scores = {quantity: score for quantity, score in scores.items() if quantity.metric not in TAILS}
             for metric, score in traffic.scores(loaded, self._needs.metrics).items():
                 scores[Quantity(metric)] = _of_a_time(metric, score)
+        if is_regrouped and Quantity(Metric.TOKENS) in scores:  # so the pace is that of the whole stream
+            scores[Quantity(Metric.TOKENS)] = _of_a_time(Metric.TOKENS, scores[Quantity(Metric.MEDIAN)])
         return Pair(old, new, new_began, kind, scores, feed_ms, new_side_alone, loaded)
 
 

@@ -168,7 +168,7 @@ def without_drift(turns: Sequence[Sequence[float]]) -> list[float]:
     return [math.exp(level) for level in levels]
 
 
-def _by_neighbours(first: Sequence[float], second: Sequence[float]) -> Score:
+def by_neighbours(first: Sequence[float], second: Sequence[float]) -> Score:
     """The typical log ratio of two sides' turns, and its standard error.
 
     Comparing a turn with the one before and the one after cancels a steady drift.
@@ -183,7 +183,7 @@ def typical_call(old: Sample, new: Sample, new_began: bool) -> Score:
     """With the error that the turns show, and without the processes' bias. `new_began` says who took the first turn."""
     first, second = (new, old) if new_began else (old, new)
     a, b = (zip(*map(sample.quartiles_ns, sample.turns), strict=True) for sample in (first, second))
-    fast, middle, slow = map(_by_neighbours, a, b)
+    fast, middle, slow = map(by_neighbours, a, b)
     # Interruptions spoil the slow calls, and lucky moments the fast ones. Whichever agree better count for more.
     weights = [fast.deviation**-2, slow.deviation**-2]
     found = Score(statistics.fmean([fast.value, slow.value], weights), statistics.fmean(weights) ** -0.5)

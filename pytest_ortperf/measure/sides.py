@@ -53,6 +53,9 @@ _LONG_CALL_NS = 150_000_000
 _VERY_SLOW_CALL_NS = 1_500_000_000
 # The same for a part, whose session has been warmed up already.
 _SLOW_PART_NS = 100_000_000
+# Calls that take so many times as long as was planned, and this long in all, are no stall or slow moment.
+_FAR_SLOWER = 10
+_LONGEST_STALL_NS = 250_000_000
 
 
 @dataclass
@@ -91,9 +94,10 @@ class Side:
         self.call_ns = 0.0
         """A warm call's time with its preparation and its pause, roughly: enough to size turns by."""
         self._has_imported = False
+        self._is_loading = False
         with self._naming_the_subject():
             self.worker = subject.start(launcher, seed or new_seed())
-        self.worker.not_after = subject.not_after
+        self.worker.time_left_s = subject.time_left_s
 
     def __enter__(self) -> "Side":
         return self
@@ -112,8 +116,17 @@ class Side:
                 self.subject.await_imports(self.worker)
             self._has_imported = True
 
+    def begin_to_load(self, memory: bool = False) -> None:
+        """So that another side can load at the same time."""
+        if not self._is_loading:
+            self.await_imports()
+            self.subject.begin_to_load(self.worker, memory)
+            self._is_loading = True
+
     def load(self, memory: bool = False) -> None:
-        self.await_imports()
+        if self.load_ns:
+            return
+        self.begin_to_load(memory)
         cores = self.cores[: self.subject.cores]
         with self._naming_the_subject():
             self.load_ns = self.subject.load(self.worker, cores, memory)
@@ -156,7 +169,10 @@ class Side:
         several = self.feed_count > 1
         for _ in range(_MOST_BATCHES):
             calls = 1 if several else max(1, min(1000, round(_BATCH_NS / (best + self.first.preparation_ns))))
-            typical = statistics.median(self.ask(TimeCalls(calls)).times_ns)
+            typical = statistics.median(self.ask(TimeCalls(calls, stop_ns=self._longest_ns(calls * best))).times_ns)
+            if typical > best * _FAR_SLOWER and calls > 1:  # as after a rate limiter's free calls
+                best, steady = typical, 0
+                continue
             # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
             steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
             best = min(best, typical)
@@ -199,7 +215,22 @@ class Side:
         self.ask(SwitchBack())
 
     def run(self, calls: int, stop_ns: int | None = None, discard: int = 0) -> Turn:
+        """Calls that have become far slower than they were are cut short."""
+        stop_ns = stop_ns or self._longest_ns(calls * self.call_ns)
         return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns, idle_ns=self.idle_ns))
+
+    def _longest_ns(self, expected_ns: float) -> int | None:
+        """A model's calls cost what they did, and every feed must be met."""
+        return None if self.subject.only_computes else int(max(_LONGEST_STALL_NS, _FAR_SLOWER * expected_ns))
+
+    def resize_by(self, turn: Turn) -> bool:
+        """Returns whether the typical call had become so slow that turns must be sized again."""
+        typical = statistics.median(turn.times_ns)
+        is_far_slower = not self.subject.only_computes and typical > _FAR_SLOWER * self.call_ns
+        if is_far_slower and turn.ended_ns - turn.began_ns > _LONGEST_STALL_NS:
+            self.call_ns = typical + self.first.preparation_ns + self.idle_ns
+            return True
+        return False
 
     def peak_memory(self) -> int | None:
         """With that of the processes that it has started. None where the system doesn't tell."""
@@ -269,6 +300,23 @@ class Side:
                 error = DeviceFull(str(error))
             error.subject = self.subject
             raise error from None
+
+
+def load_or_wait(sides: Sequence[Side], memory: bool = False, one_by_one: bool = False) -> None:
+    """They import at the same time, and load at the same time too if none can be in another's way. They end suspended.
+
+    A fixture may write a file and then read it, for one. Such a side loads when it is started.
+    """
+    together = not one_by_one and all(side.subject.loads_beside_another and not side.subject.gpu for side in sides)
+    for side in sides:
+        side.await_imports()
+        if together:
+            side.begin_to_load(memory)
+        else:
+            side.worker.suspend()
+    for side in sides if together else ():
+        side.load(memory)
+        side.worker.suspend()
 
 
 def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> None:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.worker.messages import Turn
+from pytest_ortperf.worker.messages import FirstResults, Turn
 
 # A first item that comes sooner counts as coming then. Below this, its time is mostly that of cold caches.
 _SOONEST_NS = 100_000
@@ -40,6 +40,11 @@ def compared(old: Sequence[Turn], new: Sequence[Turn]) -> dict[Metric, tuple[Ser
     firsts = [[[max(_SOONEST_NS, ns) for ns in turn.first_items_ns] for turn in own] for own in (old, new)]
     items = [[_per_item(turn, counts_the_first) for turn in own] for own in (old, new)]
     return {Metric.FIRST_TOKEN: (firsts[0], firsts[1]), Metric.TOKENS: (items[0], items[1])}
+
+
+def is_regrouped(old: FirstResults, new: FirstResults) -> bool:
+    """Whether both gave as much, such as the same text, in another number of items."""
+    return bool(old.items and new.items) and old.items != new.items and old.stream_length == new.stream_length
 
 
 def figures(turns: Sequence[Turn]) -> dict[Metric, float]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,8 +62,10 @@ class Subject(ABC):
     timeout_s: float = 600.0
     clash_after_s: float = math.inf
     """Beside another side, a step that takes this long is taken to be waiting for it."""
-    not_after: float = math.inf
-    """Its processes are stopped at this time of `time.monotonic`."""
+    time_left_s: Callable[[], float] = lambda: math.inf
+    """Its processes are stopped when none is left."""
+    loads_beside_another: bool = False
+    """Nothing that it does as it loads can get in another side's way."""
     gpu: Gpu | None = None
     opposite: "Subject | None" = None
     """For an old side, the form of today's side that it must be compared with, if that isn't the usual one."""
@@ -99,6 +101,9 @@ class Subject(ABC):
     def await_imports(self, worker: Worker) -> None:
         worker.ask(Ready(), START_TIMEOUT_S)
 
+    def begin_to_load(self, worker: Worker, memory: bool) -> None:  # noqa: B027 (a model loads in one step)
+        """It comes before `load`, and doesn't wait."""
+
     @abstractmethod
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         """Make that process ready for calls, and return the nanoseconds that this took."""
@@ -124,6 +129,11 @@ class Subject(ABC):
     def size_seen(self) -> int | None:
         """The bytes of the models that its processes were seen to load."""
         return None
+
+    @property
+    def work_seen(self) -> Mapping[str, int]:
+        """What the first call of its last process did with models. Each count goes by its name in a note."""
+        return {}
 
     @property
     def reported(self) -> Mapping[str, object]:

@@ -16,7 +16,7 @@ from pytest_ortperf.worker.messages import Arrive, Arrived, Serve, Served, Turn
 _SERVE_NS = 100_000_000
 # What a version can serve is what so many callers get from it, in the worst of three tries of this length. A
 # shared machine is slow for seconds at a time, and a rate that is set in a fast moment then overloads both versions.
-_CALLERS_FOR_CAPACITY, _CAPACITY_NS = 16, 150_000_000
+CALLERS_FOR_CAPACITY, _CAPACITY_NS = 16, 150_000_000
 # A side gets the arrivals of this many seconds in each pair, within these bounds. At 70% load on two shared cores,
 # 1.5 s of MiniLM gave a p90 to about 10%.
 _LOAD_S, _CALLS = 1.5, (10, 3000)
@@ -62,7 +62,7 @@ def schedule_for(side: Side, rate: Rate, seed: int, callers: int | None) -> Sche
     if rate.per_s:
         return Schedule(rate.per_s, side.call_ns, seed, callers)
     with side.awake():
-        tries = [serve(side, callers or _CALLERS_FOR_CAPACITY, _CAPACITY_NS).per_s for _ in range(3)]
+        tries = [serve(side, callers or CALLERS_FOR_CAPACITY, _CAPACITY_NS).per_s for _ in range(3)]
     return Schedule(min(tries) * (rate.share or 1), side.call_ns, seed, callers)
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import math
 import sys
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.measure.sides import Side
+from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.messages import Alive, TimeCalls, Turn
 
 # The time that two sides spend on all their turns, unless one round takes longer.
@@ -45,7 +45,7 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
-MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
+MANY_TURNS = Pace(3_000_000, 2, 12, rounds_far_apart=8)
 """Short turns, for processes that are so slow to start that a noisy pair is costly to repeat."""
 
 
@@ -85,6 +85,9 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
     turns: list[list[Turn]] = [[] for _ in sides]
     for _ in range(rounds):
         taken = _sliced(sides, calls[0]) if sliced else [_whole(*pair) for pair in zip(sides, calls, strict=True)]
+        were_resized = [side.resize_by(turn) for side, turn in zip(sides, taken, strict=True)]
+        if any(were_resized):
+            return take_turns(sides, pace, least_calls, share)
         for own, turn in zip(turns, taken, strict=True):
             own.append(turn)
     return turns
@@ -141,9 +144,9 @@ def _one_slice(side: Side, request: TimeCalls, slices: list[tuple[int, int]]) ->
         if sum(end - start for start, end in slices) > side.subject.timeout_s * 1e9:
             raise side.worker.timed_out(side.subject.timeout_s, "one call")
         side.worker.resume()
-        began = time.perf_counter_ns()
+        began = clocks.now_ns()
         reply = side.worker.poll(request, _SLICE_S)
-        slices.append((began, time.perf_counter_ns()))
+        slices.append((began, clocks.now_ns()))
         if isinstance(reply, Alive):
             reply = side.worker.receive(request, side.subject.timeout_s)
         side.worker.suspend()

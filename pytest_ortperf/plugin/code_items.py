@@ -1,15 +1,21 @@
 """A test whose code is gated. It runs in its sides, and this process only shows what happened there."""
 
+import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 import pytest
 
+from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY
 from pytest_ortperf.plugin.parameters import parameters_of
 from pytest_ortperf.plugin.sources import body_digest
 from pytest_ortperf.targets.code.runs import CodeTest, Ending
+
+# A step may also be the imports, or fixtures that an earlier test would have built under plain pytest.
+_LEAST_TIMEOUT_S = 30.0
 
 
 def take_over(item: pytest.Item, gate: Callable[[], object]) -> None:
@@ -33,6 +39,17 @@ def test_of(item: pytest.Item) -> CodeTest:
         body=body,
         parameters=parameters_of(item),
     )
+
+
+def within_its_timeout(item: pytest.Item) -> Case:
+    """Its case. A limit of pytest-timeout's shortens the one for each step, so that a test that hangs still ends."""
+    case, marker = item.stash[IDENTITY].case, item.get_closest_marker("timeout")
+    if not item.config.pluginmanager.has_plugin("timeout"):
+        return case
+    marked = (*marker.args, marker.kwargs.get("timeout"))[0] if marker else None
+    seconds = float((getattr(item.config, "_env_timeout", None) if marked is None else marked) or math.inf)
+    timeout = min(case.rules.timeout, max(seconds, _LEAST_TIMEOUT_S))
+    return replace(case, rules=replace(case.rules, timeout=timeout))
 
 
 def show_output(item: pytest.Item, ending: Ending) -> None:

@@ -100,7 +100,7 @@ class Execution:
         return Job(
             id=identity.id,
             owner=identity.owner,
-            case=identity.case,
+            case=code_items.within_its_timeout(item) if identity.case.is_code else identity.case,
             cases_in_run=max(1, len(self._state.items)),
             test_digest="" if identity.case.is_code else digest_of_test(item),
             test=code_items.test_of(item) if identity.case.is_code else None,
@@ -207,6 +207,11 @@ class Execution:
         if self._state.config.pluginmanager.has_plugin("terminalreporter") and not self._state.is_xdist_worker:
             self._state.progress.open(_STDOUT)
         return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """pytest-timeout's limit is for one run of a test. A gated one runs many times, together with others."""
+        return True if IDENTITY in item.stash and item.stash[IDENTITY].case.is_code else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:

@@ -24,11 +24,9 @@ from pytest_ortperf.domain.text import one_line
 from pytest_ortperf.plugin import parameters
 from pytest_ortperf.plugin.arguments import SIDE_PLUGIN
 from pytest_ortperf.plugin.faults import fault_of, first_line
-from pytest_ortperf.plugin.finder import find
 from pytest_ortperf.plugin.side_benchmark import Turns
 from pytest_ortperf.plugin.side_options import SideOptions
 from pytest_ortperf.plugin.side_output import Output
-from pytest_ortperf.targets.code.finding import Scope
 from pytest_ortperf.targets.code.runs import ENDING_FILE, TEARDOWN_FILE, Ending, Invocation, Orders, Parameters
 from pytest_ortperf.worker import host
 from pytest_ortperf.worker.watch import watcher
@@ -242,6 +240,9 @@ def main(path: str) -> NoReturn:
     arguments = _arguments(orders, watching.has_other_packages)
     turns = Turns(pipes, orders, output, watching)
     if orders.tries is not None:
+        from pytest_ortperf.plugin.finder import find
+        from pytest_ortperf.targets.code.finding import Scope
+
         watching.begin()
         find(arguments, Path(orders.folder), Scope.WHOLE_COMMAND, orders.tries)
         turns.await_a_test()

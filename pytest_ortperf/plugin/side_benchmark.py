@@ -10,7 +10,6 @@ import inspect
 import itertools
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ import pytest
 
 from pytest_ortperf.plugin.side_output import Output
 from pytest_ortperf.targets.code.runs import Ending, Orders
-from pytest_ortperf.worker import host, messages
+from pytest_ortperf.worker import clocks, host, messages
 from pytest_ortperf.worker.calls import Benchmarked, Calls
 from pytest_ortperf.worker.loops import Runner
 from pytest_ortperf.worker.watch import events
@@ -32,12 +31,12 @@ if TYPE_CHECKING:
 _MOST_SAMPLES = 1000
 # Other threads count as idle if they computed for less than this share of a call.
 _BUSY = 0.1
-# How many calls are watched for an edited function, and in how many seconds at most. The two pairs that can pass a test
-# make the first number. The second is for a function or a file that is named by code that runs.
-_AS_A_REPLAY = (64, 1.0)
+# How many calls are watched for an edited function, and in how many seconds at most. A process of a replay makes
+# the first number. The second is for a function or a file that is named by code that runs.
+_AS_A_REPLAY = (30, 0.6)
 _WHEN_NEAR = (500, 2.0)
 # Fast calls go on for this long.
-_SHORTEST_WATCH_S = 0.1
+_SHORTEST_WATCH_S = 0.05
 # A generator that hasn't ended after this long is taken to be endless. --ort-timeout scales it.
 _LONGEST_STREAM_S = 60.0
 
@@ -73,16 +72,17 @@ class Turns:
         self._memory = _Memory()
         self._watching.begin()
         self._watching.sample_stacks(self._orders.samples_its_start)
-        self._began_ns = time.perf_counter_ns()
+        self._began_ns = clocks.now_ns()
 
     def await_a_test(self) -> messages.RunTest | None:
         """None if there will be no other. Fixtures wait until then, since they may not run beside the other side's."""
-        self._import_ns = self._import_ns or time.perf_counter_ns() - self._began_ns
+        self._import_ns = self._import_ns or clocks.now_ns() - self._began_ns
         self._fixture, self._is_awaited = None, False
         while not self.was_told_to_quit:
             match self._receive():
                 case messages.RunTest() as request:
                     self._runner, self._timeout_s = Runner(), request.timeout_s
+                    self._memory.next_test(request.notes_memory)
                     return request
                 case messages.Ready():
                     self._watching.note_modules()
@@ -92,11 +92,10 @@ class Turns:
         return None
 
     def begin_a_test(self, fixtures: list[str]) -> None:
-        self._memory.next_test()
         self._watching.next_test()
         self._watching.stage("setup")
         self._watching.log.write(events.Imported(fixtures, False, ""))
-        self._began_ns = time.perf_counter_ns()
+        self._began_ns = clocks.now_ns()
 
     def report_the_end(self) -> None:
         self._send(messages.Done() if self._is_awaited else messages.Failure("The test has ended."))
@@ -151,7 +150,7 @@ class Turns:
     async def _take_turns(self, fixture: Any, calls: Calls) -> Any:
         __tracebackhide__ = True
         self._fixture = fixture
-        self._send(messages.Loaded(self._import_ns + time.perf_counter_ns() - self._began_ns))
+        self._send(messages.Loaded(self._import_ns + clocks.now_ns() - self._began_ns))
         try:
             while not isinstance(request := self._receive(), messages.EndTest):
                 if isinstance(request, messages.AbandonTest | messages.Quit):
@@ -217,10 +216,10 @@ class Turns:
         if self._orders.is_traced and not calls.is_called_once:
             self._heartbeat()
             self._watching.stage("call")
-            of_others = time.process_time_ns() - time.thread_time_ns()
+            of_others = clocks.process_ns() - clocks.thread_ns()
             with self._dropping_output():
                 call_ns = await calls.once()
-            results.used_other_threads = time.process_time_ns() - time.thread_time_ns() - of_others > call_ns * _BUSY
+            results.used_other_threads = clocks.process_ns() - clocks.thread_ns() - of_others > call_ns * _BUSY
         self._watching.stage("timing")
         awaited = self._watching.awaited
         if (tripwires or awaited) and not calls.is_called_once:
@@ -235,15 +234,15 @@ class Turns:
     ) -> None:
         """Some code runs only in every so many calls. Skipping a test must miss none that measuring would meet."""
         __tracebackhide__ = True
-        began = time.monotonic()
+        began = clocks.now_s()
         if awaited:
             awaited.begin()
         for made in itertools.count(2):
             is_near = (awaited and awaited.is_waiting(made)) or (tripwires and tripwires.may_trip_later)
-            if not is_near and (tripwires is None or tripwires.has_tripped):
+            if not is_near and (tripwires is None or tripwires.has_tripped or self._orders.was_watched_before):
                 return
             calls_wanted, longest_s = _WHEN_NEAR if is_near else _AS_A_REPLAY
-            if time.monotonic() - began > (longest_s if made < calls_wanted else _SHORTEST_WATCH_S):
+            if clocks.now_s() - began > (longest_s if made < calls_wanted else _SHORTEST_WATCH_S):
                 return
             if tripwires:
                 tripwires.calls = made + 1
@@ -265,8 +264,9 @@ class _Memory:
         self._of_earlier_children = host.memory_of_ended_children()
         self._of_imports: int | None = None
 
-    def next_test(self) -> None:
-        if self._not_its_own is None:
+    def next_test(self, is_wanted: bool) -> None:
+        """Reading it takes some milliseconds."""
+        if self._not_its_own is None or not is_wanted:
             return
         if self._of_imports is None:
             self._of_imports = (host.peak_memory() or 0) - self._not_its_own

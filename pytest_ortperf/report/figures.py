@@ -1,10 +1,11 @@
 """A case's figures as text: the old and the new one, the change, and the limit. Every format shows these."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_ortperf.domain.checks import Against, TimesCompared
-from pytest_ortperf.domain.metrics import DECODING, LATENCIES, Metric
+from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, Reading
 from pytest_ortperf.domain.tracked import show_figures
 from pytest_ortperf.domain.traffic import UNDER_A_RATE, UNDER_CALLERS
@@ -154,9 +155,19 @@ def _method_text(case: CaseResult, reading: Reading) -> str:
     if reading.against in (Against.BUDGET, Against.CPU):
         return ""
     if case.method is Method.REPLAY:
-        return "replayed"
+        is_open = case.verdict is Verdict.INCONCLUSIVE and reading.decides and reading.high
+        return f"replayed, {ruled_out(reading)}" if is_open else "replayed"
     latency = case.comparisons.get(Metric.MEDIAN) if reading.metric == Metric.MEDIAN else None
     return stored_times_text(latency.times) if latency and latency.times else "against stored times"
+
+
+def ruled_out(reading: Reading) -> str:
+    """What an undecided replay has shown. It is rounded outwards."""
+    metric = _BY_NAME.get(reading.metric)
+    if metric and metric.more_is_better:
+        return f"no loss above {math.ceil(100 - 100 * (reading.low or 0))}%"
+    kind = "growth" if metric in MEMORIES else "slowdown"
+    return f"no {kind} above {math.ceil(100 * (reading.high or 1) - 100):,}%"
 
 
 def stored_times_text(times: TimesCompared) -> str:

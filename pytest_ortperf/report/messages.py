@@ -336,12 +336,16 @@ def _undecided(found: Conclusion) -> str:
                 f"Not judged: this {machine} is faster than usual, and the case hasn't gained as much. "
                 f"That could hide a slowdown of {format_change(hidden)}."
             ) + unless_updating("Record new times with --ort-update on a quiet machine.", found.is_updating)
+        case checks.NearTheLimit(), Ratio():
+            ruled_out = figures.ruled_out(reading_of(first, found))
+            return f"Stopped early, with {ruled_out}: {_figures(answers, found)}. To go on, add --ort-strict."
         case _, Ratio(value, low, high) if found.plan.method is Method.REPLAY:
             smallest = (
                 (1 - limit) * value / (high or value) if metric.more_is_better else (1 + limit) * value / (low or value)
             )
             return (
-                f"Not judged: time ran out with {_figures(answers, found)}. In this much noise, only a change beyond "
+                f"Not judged: time ran out with {_figures(answers, found)}. It showed "
+                f"{figures.ruled_out(reading_of(first, found))}. In this much noise, only a change beyond "
                 f"{format_change(smallest)} could have failed. Raise --ort-max-time, or use a quieter {machine}."
             )
         case _:

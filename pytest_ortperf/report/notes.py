@@ -182,6 +182,13 @@ def _about_the_comparison(note: Note, prefix: str) -> str | None:
                 f"the other ({clash}). If the test holds a fixed port or file, let it choose a free port, "
                 "or use tmp_path."
             )
+        case notes.MoreWork(what, before, after):
+            return f"A call now does more work: its {what} went from {before:,} to {after:,}."
+        case notes.JudgedByBursts():
+            return (
+                "The change under load is worked out from the capacity and from single calls, which vary far less. "
+                "The calls at the rate itself were within their limits too."
+            )
         case notes.FallsBehind(per_s, served_per_s):
             return (
                 f"It can't keep up at {format_rate(per_s)} on this machine, and served {format_rate(served_per_s)}. "

@@ -4,12 +4,12 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 
 import psutil
 
 from pytest_ortperf.system import host
+from pytest_ortperf.worker import clocks
 
 # A family that keeps growing is given up on after this many looks.
 _MOST_LOOKS = 20
@@ -58,9 +58,9 @@ class Family:
         if self._guard:
             with contextlib.suppress(OSError), self._guard:
                 self._guard.kill()
-        deadline = time.monotonic() + _DYING_S
-        while any(map(_is_alive, killed)) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        deadline = clocks.now_s() + _DYING_S
+        while any(map(_is_alive, killed)) and clocks.now_s() < deadline:
+            clocks.sleep(0.002)
 
     def _each(self) -> Iterator[int]:
         """Parents first. It looks again afterwards, since one may have started another meanwhile."""

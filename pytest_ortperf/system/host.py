@@ -10,11 +10,11 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.host import cgroup_folders, read
 
 if sys.platform == "win32":
@@ -154,9 +154,9 @@ def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
             except OSError:
                 return True
 
-        deadline = time.monotonic() + timeout_s
-        while not (found := [item for item in descriptors if ready(item)]) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        deadline = clocks.now_s() + timeout_s
+        while not (found := [item for item in descriptors if ready(item)]) and clocks.now_s() < deadline:
+            clocks.sleep(0.001)
         return found
     poll = select.poll()
     for descriptor in descriptors:
@@ -174,12 +174,12 @@ def suspend(pid: int) -> None:
         for _ in range(_STOP_POLLS):
             if _has_stopped(pid):
                 return
-            time.sleep(0.00005)
+            clocks.sleep(0.00005)
 
 
 def _has_stopped(pid: int) -> bool:
     if not os.path.isdir("/proc/self/task"):
-        time.sleep(0.001)
+        clocks.sleep(0.001)
         return True
     tasks = f"/proc/{pid}/task"
     return all(read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1] in "TtZX" for task in os.listdir(tasks))

@@ -8,13 +8,13 @@ import os
 import random
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.system import files, host
+from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.host import read
 
 # Cores of one kind differ a little in their top speed, and other kinds by more than this.
@@ -113,7 +113,7 @@ class Leases:
         if prefer:
             choices.insert(0, list(prefer))
         self._granted += not prefer
-        began = time.monotonic()
+        began = clocks.now_s()
         with contextlib.ExitStack() as held:
             while device and not self._take(f"device-{device}", held):
                 self._wait(began)
@@ -125,7 +125,7 @@ class Leases:
                     taken := next(filter(None, (self._take_cores(pool, count, held) for pool in choices)), None)
                 ):
                     self._wait(began)
-            self.waited_s += time.monotonic() - began
+            self.waited_s += clocks.now_s() - began
             yield taken
 
     def _in_order(self, pool: list[int], count: int) -> list[int]:
@@ -162,7 +162,7 @@ class Leases:
         return True
 
     def _wait(self, began: float) -> None:
-        now = time.monotonic()
+        now = clocks.now_s()
         if now - began > _LONGEST_WAIT_S:
             raise OrtperfError("Another run has held this machine's cores for an hour. End it, or resume it.")
         if now - began > _QUIET_WAIT_S and now - self._warned_at > _WARN_EVERY_S:
@@ -171,4 +171,4 @@ class Leases:
                 f"Waiting for cores or a GPU that another ortperf run on this machine is using ({now - began:.0f} s "
                 "so far, an hour at most)."
             )
-        time.sleep(_POLL_S)
+        clocks.sleep(_POLL_S)

@@ -6,7 +6,6 @@ import math
 import os
 import socket
 import subprocess
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -16,7 +15,7 @@ import msgspec
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.system import host
-from pytest_ortperf.worker import messages
+from pytest_ortperf.worker import clocks, messages
 from pytest_ortperf.worker.messages import Request
 
 R = TypeVar("R")
@@ -57,8 +56,8 @@ class Worker:
         """What it gets a moment for, before it is killed."""
         self.longest_wait_s = math.inf
         """Shortens every time limit."""
-        self.not_after = math.inf
-        """No reply is waited for past this time of `time.monotonic`."""
+        self.time_left_s: Callable[[], float] = lambda: math.inf
+        """No reply is waited for for longer."""
 
     def send(self, request: Request[Any]) -> None:
         data = messages.encoded(request)
@@ -68,12 +67,12 @@ class Worker:
 
     def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
         """The next message about a request that was sent, if it comes in time."""
-        deadline = time.monotonic() + wait_s
+        deadline = clocks.now_s() + wait_s
         while b"\n" not in self._received:
             if self.closed or self._replies not in self._open:
                 raise self._ended_early()
-            self._read(deadline - time.monotonic())
-            if time.monotonic() >= deadline and b"\n" not in self._received:
+            self._read(deadline - clocks.now_s())
+            if clocks.now_s() >= deadline and b"\n" not in self._received:
                 return None
         line, _, self._received = self._received.partition(b"\n")
         name, fields = json.loads(line)
@@ -85,7 +84,7 @@ class Worker:
     def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
         """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
         timeout_s = min(timeout_s, self.longest_wait_s)
-        while (message := self.poll(request, min(timeout_s, self.not_after - time.monotonic()))) is not None:
+        while (message := self.poll(request, min(timeout_s, self.time_left_s()))) is not None:
             if not isinstance(message, messages.Alive):
                 return message
         raise self.timed_out(timeout_s, doing)

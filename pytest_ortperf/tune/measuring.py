@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
+from pytest_ortperf.domain.evidence import usually_taken
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
 from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
 from pytest_ortperf.domain.traffic import BothLoaded, Rate, Traffic, figure_of
@@ -33,10 +34,11 @@ from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
 from pytest_ortperf.system import host
+from pytest_ortperf.system.workers import START_TIMEOUT_S
 from pytest_ortperf.tune.ranking import Observation
 from pytest_ortperf.tune.search import Effort
 from pytest_ortperf.tune.space import Candidate
-from pytest_ortperf.worker.messages import Served
+from pytest_ortperf.worker.messages import ProbeCores, Served
 
 S = TypeVar("S", bound=Subject)
 # With more processes in a heat, a round of turns would outlast the machine's changes of speed.
@@ -48,6 +50,8 @@ _HEAT_PACE = Pace(4_000_000, 2, 8)
 _GLANCE_NS = 20_000_000
 # The same at a rate, and its time in a later heat. A queue needs some tens of arrivals to show.
 _GLANCE_UNDER_LOAD_S, _UNDER_LOAD_S = 0.3, 1.0
+# A probe of the cores takes 40 ms.
+_PROBE_EVERY_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class WorkerMeasurer(Generic[S]):
         self.most_at_once = max(2, min(_MOST_AT_ONCE, host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)))
         self._checked: set[Candidate] = set()
         self._heats = 0
+        self._taken: list[float] = []
+        self._probed_at = -math.inf
         self._expected = self._outputs_of(base)
         again = self._outputs_of(base.reseeded())
         self.checks_outputs = bool(self._expected) and (
@@ -153,6 +159,19 @@ class WorkerMeasurer(Generic[S]):
                     sides[candidate] = side
             if sides:
                 results |= self._observe(sides, effort)
+                self._probe(cores)
+
+    def _probe(self, cores: list[int]) -> None:
+        """Between the heats, while every side is paused."""
+        if self.now() - self._probed_at >= _PROBE_EVERY_S:
+            worker = self._machine.reference_worker(self._base.runtime)
+            self._taken.append(worker.ask(ProbeCores(cores), START_TIMEOUT_S).share)
+            self._probed_at = self.now()
+
+    @property
+    def taken_by_others(self) -> float | None:
+        """The share of the cores that other work usually took. None on a quiet machine."""
+        return usually_taken(self._taken)
 
     def _start(self, candidate: Candidate, side: Side) -> OrtperfError | None:
         file = self._output_file() if candidate not in self._checked else None

@@ -9,12 +9,11 @@ import contextvars
 import itertools
 import random
 import statistics
-import time
 from collections.abc import Awaitable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
 
-from . import host, messages
+from . import clocks, host, messages
 from .callers import Heartbeat
 from .promises import Finishing
 
@@ -26,7 +25,7 @@ _LONGEST_NS, _LEAST_ARRIVALS = 2e9, 60
 _BEHIND_SHARE = 0.1
 # Nor has it once a call has waited for this long, or for so many times as long as a call takes alone.
 _PATIENCE_NS, _PATIENCE_IN_CALLS = 2e9, 10
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 def gaps_ns(request: messages.Arrive) -> Iterator[int]:
@@ -61,18 +60,18 @@ class _Block:
         host.confine(request.cores)
         first_gap = next(gaps)
         self._began = due = _clock()
-        cpu_began = time.thread_time_ns()
+        cpu_began = clocks.thread_ns()
         for number, gap in enumerate(itertools.chain([first_gap], gaps)):
             due += gap
             if (early_ns := due - _clock()) > 0:
-                time.sleep(early_ns / 1e9)
+                clocks.sleep(early_ns / 1e9)
             if not (waiting := number - len(self._ended)):
                 self._late_ns.append(_clock() - due)
             if self.errors or self._is_over(number, waiting):
                 break
             self._due.append(due)
             start(number)
-        self._offering_share = (time.thread_time_ns() - cpu_began) / (_clock() - self._began)
+        self._offering_share = (clocks.thread_ns() - cpu_began) / (_clock() - self._began)
 
     def _is_over(self, offered: int, waiting: int) -> bool:
         """It ends as the queue empties, so that the next block goes on as if there had been no pause."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Awaitable, Sequence
 from typing import Callable
 
-from . import host, messages
+from . import clocks, host, messages
 
 _HEARTBEAT_NS = 200_000_000
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 class Heartbeat:
@@ -51,7 +50,7 @@ class _Callers:
         if self.errors:
             raise self.errors[0]
         rates = (count * 1e9 / (end - self._began) for count, end in zip(self._counts, self._ends))
-        return messages.Served(sum(rates), self._times)
+        return messages.Served(sum(rates), self._times, elapsed_ns=max(self._ends) - self._began)
 
 
 def serve(

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
-import time
 from collections.abc import Awaitable, Coroutine
 from typing import Any, Callable, NamedTuple
 
-from . import arrivals, callers, contention, devices, host, messages, promises
+from . import arrivals, callers, clocks, contention, devices, host, messages, promises
 from .loops import Runner, is_under_trio
 from .promises import Finishing
 
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 # Reading the clock takes about 50 ns. Calls shorter than this are timed in batches of this length, to hide that.
 _LEAST_TIMED_NS = 10_000
 # Other threads count as idle if they used less than this share of the calling thread's time.
@@ -54,7 +53,7 @@ class Calls:
         self._is_plain = not (benchmarked.setup or benchmarked.teardown)
         self._given = benchmarked.args, benchmarked.kwargs
         self._threads = arrivals.Threads()
-        self._fastest_ns = _LEAST_TIMED_NS
+        self._usual_ns = _LEAST_TIMED_NS
         self._idle_ns = 0
         self._has_served = False
         self._devices: list[devices.Device] | None = None
@@ -69,6 +68,7 @@ class Calls:
         outputs, is_the_only = request.outputs if request.most_bytes is None else None, self.is_called_once
         began = _clock()
         span = await self._span(keeps=is_the_only or bool(outputs))
+        length = self._finished.length if self._finished else 0
         preparation_ns = 0 if self._is_plain else _clock() - began - (span.end - span.start)
         if outputs:
             _save(self._finished.result if self._finished else self._returned, outputs)
@@ -82,6 +82,7 @@ class Calls:
             span=(span.start, span.end),
             first_items_ns=[span.first_item_at - span.start] if span.items else [],
             items=[span.items] if span.items else [],
+            stream_length=length,
             gpu=self._devices[0].number if self._devices else None,
         )
 
@@ -108,7 +109,7 @@ class Calls:
         return functools.partial(self._benchmarked.target, *self._given[0], **self._given[1])
 
     def _finishing(self, keeps: bool = False) -> Finishing:
-        return Finishing(self._runner, self._longest_stream_s, keeps)
+        return Finishing(self._runner, self._longest_stream_s, keeps, notes_length=self._devices is None)
 
     async def _awaited(self, value: Any) -> Any:
         __tracebackhide__ = True
@@ -144,7 +145,7 @@ class Calls:
     async def _pause(self, seconds: float) -> None:
         """An async service's own tasks go on meanwhile."""
         if not self._runner.is_on_a_loop or is_under_trio():
-            return time.sleep(seconds)
+            return clocks.sleep(seconds)
         import asyncio
 
         return await asyncio.sleep(seconds)
@@ -192,17 +193,17 @@ class Calls:
             raise ValueError("This needs many calls in one process, and the test asks for one round. Raise `rounds`.")
         self._idle_ns = request.idle_ns
         can_batch = self._is_plain and not (request.idle_ns or self._finished or self._devices)
-        batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._fastest_ns)) if can_batch else 1
-        await self._spans(request.discard // batch, batch)
+        batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._usual_ns)) if can_batch else 1
+        await self._spans(request.discard // batch, batch, stop_ns=request.stop_ns)
         sleeps = host.sleeps()
         with contention.CallWaits() as waits:
-            began, cpu_began, own_began = _clock(), time.process_time_ns(), time.thread_time_ns()
+            began, cpu_began, own_began = _clock(), clocks.process_ns(), clocks.thread_ns()
             spans = await self._spans(request.calls // batch, batch, waits, request.stop_ns)
-            own_ns, cpu_ns, ended = time.thread_time_ns() - own_began, time.process_time_ns() - cpu_began, _clock()
+            own_ns, cpu_ns, ended = clocks.thread_ns() - own_began, clocks.process_ns() - cpu_began, _clock()
         never_slept = sleeps is not None and sleeps == host.sleeps()
         times = [max(1, round((span.end - span.start) / batch)) for span in spans]
         streams = spans if all(span.items for span in spans) else []
-        self._fastest_ns = min(times)
+        self._usual_ns = sorted(times)[len(times) // 2]
         return messages.Turn(
             times,
             cpu_ns,

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import time
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import arrivals, callers, contention, cuda, graphs, host, identity, messages, reference, sessions, values
+from . import arrivals, callers, clocks, contention, cuda, graphs, host, identity, messages, reference, sessions, values
 from .messages import Feedback, SessionSpec
 
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 class Commands:
@@ -102,12 +101,12 @@ class Commands:
             runs[index % len(runs)]()
         times = []
         with contention.CallWaits() as waits:
-            began, cpu_began = _clock(), time.process_time_ns()
+            began, cpu_began = _clock(), clocks.process_ns()
             heartbeat = callers.Heartbeat(self._heartbeat)
             for index in range(offset, offset + request.calls):
                 run = runs[index % len(runs)]
                 if idle_s:
-                    time.sleep(idle_s)
+                    clocks.sleep(idle_s)
                 start = _clock()
                 run()
                 end = _clock()
@@ -116,7 +115,7 @@ class Commands:
                 heartbeat()
                 if stop_ns and end - began > stop_ns:
                     break
-            cpu_ns = time.process_time_ns() - cpu_began
+            cpu_ns = clocks.process_ns() - cpu_began
         return messages.Turn(times, cpu_ns, began, end, waits_ns=waits.waits_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import time
+
+from . import clocks
 
 IS_KNOWN = sys.platform == "linux"
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 # Another process keeps a core for longer than this, so a shorter call wasn't interrupted.
 _SHORTEST_INTERRUPTED_NS = 100_000
 

@@ -9,8 +9,9 @@ import re
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
+
+from . import clocks
 
 if sys.platform == "win32":
     from . import windows
@@ -37,7 +38,7 @@ def _watch(parent: int) -> None:
         _winapi.WaitForSingleObject(_winapi.OpenProcess(_SYNCHRONIZE, False, parent), _winapi.INFINITE)
     else:
         while os.getppid() == parent:
-            time.sleep(1)
+            clocks.sleep(1)
     os._exit(1)
 
 

@@ -194,6 +194,7 @@ class RunTest(Request[Loaded]):
     timeout_s: float
     parameters: Any
     """The fields of its `Parameters`, if it has any."""
+    notes_memory: bool = True
 
 
 @dataclass
@@ -278,6 +279,8 @@ class FirstResults:
     first_items_ns: list[int] = field(default_factory=list)
     items: list[int] = field(default_factory=list)
     """These two are as in a `Turn`."""
+    stream_length: int = 0
+    """The lengths of those items together."""
     gpu: int | None = None
     """The CUDA device on which a test has queued work through torch or CuPy."""
 
@@ -332,6 +335,8 @@ class Served:
     times_ns: list[int]
     callers_started: int | None = None
     """Set if the system refused to start them all."""
+    elapsed_ns: int = 0
+    """Until the last call had ended."""
 
 
 @dataclass

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import time
-from collections.abc import AsyncIterator, Coroutine, Generator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterator, Sequence
 from enum import Enum, auto
 from types import CoroutineType
 from typing import Any
 
+from . import clocks
 from .loops import Runner, is_under_trio
 
 MOST_ITEMS = 10_000_000
@@ -17,7 +17,7 @@ MOST_ITEMS = 10_000_000
 _ITEMS_LOOKED_AT = 4
 # A stream's items are taken in ever larger runs, until a run takes this long. The clock is read between runs.
 _RUN_NS = 200_000
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 class Kind(Enum):
@@ -78,9 +78,14 @@ class EndlessStream(Exception):
 class Finishing:
     """Finishes what one call returned, and counts the items if that was a stream."""
 
-    def __init__(self, runner: Runner, longest_stream_s: float, keeps: bool = False) -> None:
+    def __init__(
+        self, runner: Runner, longest_stream_s: float, keeps: bool = False, notes_length: bool = False
+    ) -> None:
         """With `keeps`, the items are held, so that they can be handed to the test afterwards."""
         self._runner, self._longest_stream_s, self._keeps = runner, longest_stream_s, keeps
+        self._notes_length = notes_length
+        self.length = 0
+        """Of all the items together, such as the characters of a text. Counting takes time, so it must be asked for."""
         self.first_item_at = 0
         self.items = 0
         self.has_awaited = False
@@ -134,13 +139,13 @@ class Finishing:
     async def _exhaust(self, stream: Iterator[Any]) -> list[Any]:
         __tracebackhide__ = True
         began, kept = _clock(), list(itertools.islice(stream, 1))
-        self._count(len(kept), began)
+        self._count(kept, began)
         holds_promises, run, size, took_ns = bool(kept) and _is_pending(kept[0]), kept, 1, _RUN_NS
         while len(run) == size:
             size, before = size * 2 if took_ns < _RUN_NS else size, _clock()
             run = list(itertools.islice(stream, size))
             took_ns = _clock() - before
-            self._count(len(run), began)
+            self._count(run, began)
             kept += run if self._keeps or holds_promises else ()
         self.result = kept
         return await self._each(kept) if holds_promises else kept
@@ -149,18 +154,20 @@ class Finishing:
         __tracebackhide__ = True
         began, kept = _clock(), []
         async for item in stream:
-            self._count(1, began)
+            self._count((item,), began)
             if self._keeps:
                 kept.append(item)
         self.result = kept
         return kept
 
-    def _count(self, items: int, began: int) -> None:
+    def _count(self, items: Sequence[Any], began: int) -> None:
         __tracebackhide__ = True
         now = _clock()
         if items and not self.items:
             self.first_item_at = now
-        self.items += items
+        self.items += len(items)
+        if self._notes_length:
+            self.length += sum(map(_length_of, items))
         is_too_long = now - began > self._longest_stream_s * 1e9
         if self.items > MOST_ITEMS or is_too_long:
             otherwise = " If it does end, raise --ort-timeout." * is_too_long
@@ -169,6 +176,11 @@ class Finishing:
                 f"{(now - began) / 1e9:.1f} s. A call is timed to its last item, so take only some of them, as with "
                 f"itertools.islice.{otherwise}"
             )
+
+
+def _length_of(item: Any) -> int:
+    is_an_array = type(item).__name__ == "ndarray" and item.ndim
+    return len(item) if is_an_array or isinstance(item, (str, bytes, bytearray, list, tuple)) else 1
 
 
 async def _giving(result: Any) -> Any:

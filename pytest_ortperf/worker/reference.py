@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Callable
 
 import numpy as np
 
-from . import contention, host
+from . import clocks, contention, host
 from .messages import ProbeCores, ReferenceResults, Taken, TimeReferences
 
 _WINDOWS = 3
@@ -42,10 +41,10 @@ def probe(request: ProbeCores) -> Taken:
     def share_taken(together: threading.Barrier) -> float:
         matrix = _aligned(2 * _COMPUTE_WIDTH, 2 * _COMPUTE_WIDTH)
         together.wait()
-        moments = [time.perf_counter_ns()]
+        moments = [clocks.now_ns()]
         while moments[-1] - moments[0] < _PROBE_NS:
             np.matmul(matrix, matrix)
-            moments.append(time.perf_counter_ns())
+            moments.append(clocks.now_ns())
         calls = np.diff(moments)
         delays = calls - calls.min()
         return float(delays[delays > _INTERRUPTED_NS].sum() / calls.sum())
@@ -77,11 +76,11 @@ def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_cal
 
     def work(together: threading.Barrier) -> float:
         left, weights, result = _aligned(rows, width), _aligned(width, width), _aligned(rows, width)
-        start = time.perf_counter_ns()
+        start = clocks.now_ns()
         np.matmul(left, weights, out=result)
         # One call does a stack of products that all use the same memory. Separate calls would each wait for
         # Python's lock, which the other cores' threads want too.
-        count = max(1, min(64, window_ns // max(1, time.perf_counter_ns() - start)))
+        count = max(1, min(64, window_ns // max(1, clocks.now_ns() - start)))
         stack = np.broadcast_to(left, (count, rows, width))
         results = np.lib.stride_tricks.as_strided(result, stack.shape, (0, *result.strides))
         together.wait()
@@ -100,11 +99,11 @@ def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> fl
     times: list[float] = []
     with contention.CallWaits() as waits:
         while len(times) < _WINDOWS or least_calls > 0:
-            start, calls = time.perf_counter_ns(), 0
+            start, calls = clocks.now_ns(), 0
             while True:
                 call()
                 calls += 1
-                elapsed = time.perf_counter_ns() - start
+                elapsed = clocks.now_ns() - start
                 if elapsed >= window_ns:
                     break
             waits.after(elapsed)

@@ -121,13 +121,14 @@ class Group:
                 awaited.setdefault(str(diff.todays(name)), set()).update(str(diff.todays(module)) for module in modules)
         return {path: sorted(modules) for path, modules in awaited.items()}
 
-    def _watch(self, tests: Sequence[TestName], must_pass: bool = False) -> WatchedRun:
+    def _watch(self, tests: Sequence[TestName], must_pass: bool = False, is_again: bool = False) -> WatchedRun:
         codebase, rules = self._codebase, {test: self._cases[test].case.rules for test in tests}
         changed = {name for diff in (*self._diffs(), codebase.diff(codebase.head)) for name in diff.files}
         subject = replace(
             self._subject,
             is_traced=True,
             is_watched=True,
+            was_watched_before=is_again,
             originals=codebase.work_tree.start.folder_of_originals() if self._references else None,
             edited=self._edited_functions(),
             awaited=self._awaited_files(),
@@ -157,7 +158,7 @@ class Group:
             if not tests or any(map(run.surroundings.has_made_a_cache, run.of_tests.values())):
                 break
             try:
-                run = self._watch(tests[::-1])
+                run = self._watch(tests[::-1], is_again=True)
             except OrtperfError:
                 break
             for test in run.passed:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +16,7 @@ from pytest_ortperf.system import families, host
 from pytest_ortperf.system.workers import Refusal, Worker, start_process
 from pytest_ortperf.targets.code.log import LogReader
 from pytest_ortperf.targets.code.runs import ENDING_FILE, OUTPUT_FILES, TEARDOWN_FILE, Ending
-from pytest_ortperf.worker import messages
+from pytest_ortperf.worker import clocks, messages
 from pytest_ortperf.worker.messages import Request
 from pytest_ortperf.worker.watch.events import SETTINGS_VARIABLE
 
@@ -66,14 +65,18 @@ class TestProcess(Worker):
         self._is_in_a_test = False
         self._was_interrupted = False
 
-    def begin(self, request: messages.RunTest, timeout_s: float) -> messages.Loaded:
+    def begin(self, request: messages.RunTest) -> None:
         for name in (ENDING_FILE, TEARDOWN_FILE):
             (self.folder / name).unlink(missing_ok=True)
         self._is_in_a_test, self.tests_begun = True, self.tests_begun + 1
-        return self.ask(request, timeout_s, "setting the test up")
+        self._request = request
+        self.send(request)
+
+    def await_the_benchmark(self, timeout_s: float) -> messages.Loaded:
+        return self.receive(self._request, timeout_s, "setting the test up")
 
     def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
-        began = time.monotonic()
+        began = clocks.now_s()
         try:
             while (message := super().poll(request, min(_LOOK_S, self._time_left(began, wait_s)))) is None:
                 self._check_output()
@@ -89,9 +92,9 @@ class TestProcess(Worker):
 
     def _time_left(self, began: float, wait_s: float) -> float:
         """A teardown may remove what killing the process can't, so no shorter limit applies to it."""
-        left_s = began + wait_s - time.monotonic()
+        left_s = began + wait_s - clocks.now_s()
         if left_s < _LOOK_S and (self.folder / TEARDOWN_FILE).exists():
-            return max(left_s, began + self._teardown_s - time.monotonic())
+            return max(left_s, began + self._teardown_s - clocks.now_s())
         return left_s
 
     def teardown_error(self) -> str | None:
@@ -119,13 +122,13 @@ class TestProcess(Worker):
                 self.close()
 
     def _wait(self, timeout_s: float) -> bool:
-        began = time.monotonic()
+        began = clocks.now_s()
         while self._process.poll() is None and self._time_left(began, timeout_s) > 0:
             self._check_output()
             if self._replies in self._open:
                 self._read(_LOOK_S)  # which returns as soon as the process has closed its pipes
             else:
-                time.sleep(0.002)
+                clocks.sleep(0.002)
         return self._process.poll() is not None
 
     def _check_output(self) -> None:

@@ -57,6 +57,8 @@ class Orders:
     folder: str
     """For this side's own files."""
     parent: int
+    was_watched_before: bool
+    """In another order of the tests. That run has made the many calls which show a rare one."""
     is_traced: bool
     """Whether a second call is watched as well as the first."""
     samples_its_start: bool

@@ -115,10 +115,11 @@ class CodeSubject(Subject):
     """Whether it logs all that is needed to tell what each test uses."""
     hidden: Sequence[str] = ()
     old_models: Mapping[str, Path] = field(default_factory=dict)
+    was_watched_before: bool = False
     is_traced: bool = False
     samples_its_start: bool = False
     tries: list[str] | None = None
-    """`Orders` says what these three do."""
+    """`Orders` says what these four do."""
     is_single_threaded: bool = False
     returns_a_stream: bool = False
     is_called_once: bool = False
@@ -190,6 +191,7 @@ class CodeSubject(Subject):
             test_files=[str(Path(self.trees.tree, file)) for file in test_files],
             folder=str(folder),
             parent=os.getpid(),
+            was_watched_before=self.was_watched_before,
             is_traced=self.is_traced,
             samples_its_start=self.samples_its_start,
             tries=self.tries,
@@ -273,11 +275,17 @@ class CodeSubject(Subject):
     def await_imports(self, worker: Worker) -> None:
         worker.ask(Ready(), self.timeout_s, "importing the test")
 
-    def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
+    def begin_to_load(self, worker: Worker, memory: bool) -> None:
         assert isinstance(worker, TestProcess)
         file, name, parameters = self.test
-        request = RunTest(str(Path(self.trees.tree, file)), name, not self.is_shared, self.timeout_s, parameters)
-        return worker.begin(request, self.timeout_s).load_ns
+        request = RunTest(
+            str(Path(self.trees.tree, file)), name, not self.is_shared, self.timeout_s, parameters, memory
+        )
+        worker.begin(request)
+
+    def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
+        assert isinstance(worker, TestProcess)
+        return worker.await_the_benchmark(self.timeout_s).load_ns
 
     def end(self, worker: Worker) -> None:
         assert isinstance(worker, TestProcess)
@@ -311,6 +319,10 @@ class CodeSubject(Subject):
     @property
     def size_seen(self) -> int | None:
         return traces.model_bytes(self.finished[0].logged) if self.finished else None
+
+    @property
+    def work_seen(self) -> Mapping[str, int]:
+        return traces.work_of_the_first_call(self.finished[0].logged.sessions) if self.finished else {}
 
     @property
     def reported(self) -> Mapping[str, object]:

@@ -105,6 +105,9 @@ class CodeTarget:
             timeout_s=self._case.rules.timeout,
             clash_after_s=_CLASH_S + _CLASH_TIMES * seconds,
             is_single_threaded=passed.is_single_threaded and self._codebase.runs_beside_others,
+            loads_beside_another=not any(
+                usage.changed or usage.has_children or usage.has_connected for usage in self._run.usages
+            ),
             is_called_once=passed.first_call.is_the_only,
             returns_a_stream=bool(passed.first_call.items),
             least_calls=_TIMES_MET * max(first_calls, default=0) or 1,

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import os
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -91,6 +93,16 @@ def placement(sessions: Sequence[SeenSession]) -> Placement:
     busy = [one for one in before_the_end if any(one.runs.values())]
     used = {(one.built.model_file, one.built.model_bytes, one.built.provider) for one in busy or before_the_end}
     return placement_of_sessions(provider for _, _, provider in used)
+
+
+def work_of_the_first_call(sessions: Sequence[SeenSession]) -> dict[str, int]:
+    runs = [run for session in sessions for run in session.runs[Stage.FIRST_CALL]]
+    shapes = [described.partition("[")[2] for run in runs for described in run.inputs.values()]
+    return {
+        "new sessions": sum(session.stage is Stage.FIRST_CALL for session in sessions),
+        "runs of models": len(runs),
+        "elements fed to models": sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes),
+    }
 
 
 def model_bytes(logged: Logged) -> int | None:

@@ -5,9 +5,8 @@ import contextlib
 import math
 import re
 import shutil
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -124,12 +123,12 @@ class _Event(msgspec.Struct):
     args: _Arguments = msgspec.field(default_factory=_Arguments)
 
 
-def _events(path: Path, not_after: float) -> Iterator[_Event]:
+def _events(path: Path, time_left_s: Callable[[], float]) -> Iterator[_Event]:
     """One a line, so that a large profile is never in memory whole. Raises TimeoutError."""
     decode = msgspec.json.Decoder(_Event).decode
     with path.open(errors="replace") as file:
         for line in file:
-            if time.monotonic() > not_after:
+            if time_left_s() < 0:
                 raise TimeoutError
             try:
                 yield decode(line.strip("[],\r\n"))
@@ -148,7 +147,7 @@ def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
     spans: list[tuple[int, int, int, tuple[str, str, str], int]] = []
     starts: list[int] = []
     calls_us: list[int] = []
-    for order, event in enumerate(_events(path, side.subject.not_after)):
+    for order, event in enumerate(_events(path, side.subject.time_left_s)):
         if event.name == "model_run":  # which is written after its nodes
             starts.append(event.ts)
             calls_us.append(event.dur)

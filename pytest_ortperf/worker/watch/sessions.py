@@ -10,10 +10,10 @@ import functools
 import itertools
 import os
 import sys
-import time
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .. import clocks
 from . import choices
 from .choices import CPU, REMOTE
 from .events import Log, OverrideFailed, SessionBuilt, SessionRan, WatchSettings, short_name
@@ -26,7 +26,7 @@ _BUILDS = ("__init__", "set_providers")
 # A child process isn't told when timing begins, so it stops by itself.
 _MOST_EVENTS = 10_000
 _MOST_EVENTS_HELD = 200_000
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 class _Patch(NamedTuple):

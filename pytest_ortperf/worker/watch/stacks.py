@@ -12,13 +12,12 @@ import itertools
 import os
 import sys
 import threading
-import time
 import zlib
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
-from .. import host
+from .. import clocks, host
 from .events import Log
 
 # A sample costs some tens of microseconds.
@@ -27,7 +26,7 @@ _MOST_TASKS = 64
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 GARBAGE_COLLECTION, PROCESS_STARTED = "garbage collection", "<a process starts>"
 """These stand in a stack as native functions do."""
-_clock = time.perf_counter_ns
+_clock = clocks.now_ns
 
 
 class FunctionSeen(NamedTuple):
@@ -60,7 +59,7 @@ class _Thread(threading.local):
         self.restart()
 
     def restart(self) -> None:
-        self.wall_ns, self.cpu_ns = _clock(), time.thread_time_ns()
+        self.wall_ns, self.cpu_ns = _clock(), clocks.thread_ns()
 
 
 class Sampler:
@@ -118,7 +117,7 @@ class Sampler:
 
     def _take(self, frame: FrameType | None, native: str = "", line: int = 0) -> None:
         thread, end_ns = self._thread, _clock()
-        wall_ns, cpu_ns = end_ns - thread.wall_ns, time.thread_time_ns() - thread.cpu_ns
+        wall_ns, cpu_ns = end_ns - thread.wall_ns, clocks.thread_ns() - thread.cpu_ns
         with contextlib.suppress(Exception):  # no fault in the watching may reach the user's code
             frames = list(_callers(frame))[::-1]
             stack = self._stack(frames, native)

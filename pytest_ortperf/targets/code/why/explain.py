@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -47,10 +46,10 @@ def explain(codebase: Codebase, old: CodeSubject | None, new: CodeSubject, quest
     subjects = [old, new] if old else [new]
     for tries_left in reversed(range(_TRIES)):
         codebase.machine.progress("tracing")
-        began = time.monotonic()
+        before_s = question.time_left_s()
         inquiry = _Inquiry(codebase, subjects, observe(codebase, subjects, question), question)
         cause = inquiry.cause() if old and question.ratio >= _LEAST_RATIO else None
-        has_time = 2 * (time.monotonic() - began) < question.not_after - time.monotonic()
+        has_time = 2 * (before_s - question.time_left_s()) < question.time_left_s()
         if not (isinstance(cause, why.NotReproduced) and tries_left and has_time):
             break
     return inquiry.explanation(cause)

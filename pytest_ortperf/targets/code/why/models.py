@@ -153,7 +153,7 @@ class ModelInquiry:
                 key=f"{self._question.key}/{found.model}",
                 changes=changes,
                 ratio=ratio,
-                not_after=self._question.not_after,
+                time_left_s=self._question.time_left_s,
             )
             both = (graphs[0], graphs[1]) if graphs[0] and graphs[1] else None
             self.explanation = explain(self._codebase.machine, old, new, question, both)
@@ -184,7 +184,7 @@ class ModelInquiry:
                     env=side.env,
                     gpu=side.gpu if provider.runs_on_a_device else None,
                     timeout_s=side.timeout_s,
-                    not_after=self._question.not_after,
+                    time_left_s=self._question.time_left_s,
                 )
             )
         return subjects

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,12 +11,13 @@ from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.domain.explanations import Question
 from pytest_ortperf.domain.metrics import MEMORIES, OF_A_PROCESS, TAILS, Metric
 from pytest_ortperf.measure import traffic
-from pytest_ortperf.measure.sides import Side, new_seed
+from pytest_ortperf.measure.sides import Side, load_or_wait, new_seed
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.log import Logged
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.why.profiles import Calls, Files, Sample, Span, read_samples
+from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.messages import Allocations, SampleStacks, TraceAllocations, TraceCalls
 
 # A side's turn lasts this long, or one call. A profile needs some tens of samples in each.
@@ -25,7 +25,7 @@ _TRACED_TURN_NS, _PROFILED_TURN_NS = 6e6, 15e6
 # All the turns of one kind take about this long, or longer when the slowdown is small and needs more of them.
 _ALL_TURNS_NS = 4e8
 _SMALL_RATIO, _TIMES_LONGER = 1.5, 3
-_ROUNDS = (3, 60)
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 _MOST_CALLS_IN_A_TURN = 200
 # To meet a few of the calls behind a p99, each side is sampled for so many calls, if they take no longer than this.
 _CALLS_FOR_A_TAIL, _TAIL_NS = 400, 2e9
@@ -87,7 +87,7 @@ def observe(codebase: Codebase, subjects: Sequence[CodeSubject], question: Quest
             stacks=folder / "stacks",
             samples_memory=question.metric in MEMORIES,
             samples_its_start=is_of_the_start,
-            not_after=question.not_after,
+            time_left_s=question.time_left_s,
         )
         return Observed(subject, Path(subject.trees.moved(str(codebase.work_tree.root))))
 
@@ -107,9 +107,11 @@ def _run(
     machine, seed, subjects = codebase.machine, new_seed(), [one.subject for one in found]
     with lease(machine.leases, *subjects, callers=question.callers or 1) as cores, contextlib.ExitStack() as stack:
         sides = {stack.enter_context(Side(machine.launcher, one.subject, cores, seed)): one for one in found}
+        for side in sides if len(sides) > 1 else ():
+            side.worker.longest_wait_s = side.subject.clash_after_s * _TIMES_LONGER
+        load_or_wait(list(sides))
         for side, observed in sides.items():
-            if len(sides) > 1:
-                side.worker.longest_wait_s = side.subject.clash_after_s * _TIMES_LONGER
+            side.worker.resume()
             side.start()
             observed.process, observed.first = side.worker.working_pid, side.first.span
             side.pause()
@@ -140,11 +142,11 @@ def _at_the_start(sides: dict[Side, Observed], question: Question) -> None:
 def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
     allowance_ns = _ALL_TURNS_NS * (_TIMES_LONGER if question.ratio < _SMALL_RATIO else 1) * len(sides) / 2
     part = _PARTS.get(question.metric, "whole")
-    for side, calls in _turns(list(sides), _TRACED_TURN_NS, allowance_ns):
-        sides[side].turns.append(side.ask(TraceCalls(calls, side.idle_ns, part)).spans)
+    for side, turns in _take_turns(list(sides), _TRACED_TURN_NS, allowance_ns, part).items():
+        sides[side].turns = turns
     with _sampling(list(sides)):
-        for side, calls in _turns(list(sides), _PROFILED_TURN_NS, allowance_ns):
-            sides[side].sampled += side.ask(TraceCalls(calls, side.idle_ns, part)).spans
+        for side, turns in _take_turns(list(sides), _PROFILED_TURN_NS, allowance_ns, part).items():
+            sides[side].sampled = [span for turn in turns for span in turn]
         for side, observed in sides.items():
             if question.metric in (Metric.MEAN, *TAILS):
                 with side.awake():
@@ -155,21 +157,28 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
 
 
 def _under_load(side: Side, observed: Observed, question: Question, call_ns: float) -> None:
-    began = time.perf_counter_ns()
+    began = clocks.now_ns()
     if question.per_s:
         schedule = traffic.Schedule(question.per_s, call_ns, 0, question.callers)
         times = traffic.at_a_rate([side], schedule, seconds=_UNDER_LOAD_S)[0].times_ns
     else:
         with side.awake():
             times = traffic.serve(side, question.callers or 1, int(_UNDER_LOAD_S * 1e9)).times_ns
-    observed.under_load, observed.calls_under_load = [(began, time.perf_counter_ns())], len(times)
+    observed.under_load, observed.calls_under_load = [(began, clocks.now_ns())], len(times)
 
 
-def _turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float) -> Iterator[tuple[Side, int]]:
-    """Yields whose turn it is and its number of calls, while only that side runs."""
-    counts = [max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / side.call_ns))) for side in sides]
-    round_ns = sum(count * side.call_ns for count, side in zip(counts, sides, strict=True))
-    for _ in range(max(_ROUNDS[0], min(_ROUNDS[1], round(allowance_ns / round_ns)))):
-        for side, count in zip(sides, counts, strict=True):
+def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part: str) -> dict[Side, list[list[Span]]]:
+    """Sampling can make a call ten times as slow, so each turn is sized by the one before."""
+    call_ns = {side: side.call_ns for side in sides}
+    turns: dict[Side, list[list[Span]]] = {side: [] for side in sides}
+    began = clocks.now_ns()
+    for number in range(_MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and clocks.now_ns() - began > allowance_ns:
+            break
+        for side in sides:
+            calls = max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / call_ns[side])))
             with side.awake():
-                yield side, count
+                asked_at = clocks.now_ns()
+                turns[side].append(side.ask(TraceCalls(calls, side.idle_ns, part)).spans)
+                call_ns[side] = (clocks.now_ns() - asked_at) / calls
+    return turns

@@ -54,7 +54,7 @@ def _ratio(machine: Machine, side: CodeSubject, use: ModelUse, setting: dict[str
     trial = Trial(os.path.basename(use.busiest.model_file), bare.options_of(setting, []), threads)
     if not (trial.options or threads):
         raise OrtperfError("It can't be set from outside.")
-    side, metric = replace(side, not_after=question.not_after), question.metric
+    side, metric = replace(side, time_left_s=question.time_left_s), question.metric
     pairs, logs = Pairs(machine, side, replace(side, trial=trial), Needs([metric], question.callers), {}), []
     for _ in range(_PAIRS):
         with pairs.open() as pair:

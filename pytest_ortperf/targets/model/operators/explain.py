@@ -37,7 +37,7 @@ def explain(
     """`graphs` are those of the old and the new file."""
     machine.progress("profiling")
     folder, changes, ratio = _profile_folder(question.key), question.changes, question.ratio
-    old, new = old and replace(old, not_after=question.not_after), replace(new, not_after=question.not_after)
+    old, new = old and replace(old, time_left_s=question.time_left_s), replace(new, time_left_s=question.time_left_s)
     subjects = {"old": old, "new": new} if old else {"new": new}
     paths = {name: folder / f"{name}.json" for name in subjects}
     if new.gpu:  # the two may not fit on it together
