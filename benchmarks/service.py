@@ -153,7 +153,7 @@ FAULTS = {
 
 def new_project(folder):
     pipelines.add_minilm(folder)
-    for name, text in {"app.py": APP, "client.py": CLIENT, "test_it.py": TEST, "peer.py": LOADGEN}.items():
+    for name, text in {"app.py": APP, "client.py": CLIENT, "test_it.py": TEST}.items():
         (folder / name).write_text(text)
     (folder / "pyproject.toml").touch()
     commands.commit(folder)
@@ -186,6 +186,7 @@ def verdicts(folder, path, rounds):
 
 def percentiles(folder, rounds, designs):
     """`steady` sleeps in place of the model, so that the machine's drift between two runs hardly changes it."""
+    (folder / "peer.py").write_text(LOADGEN)
     for design in designs:
         per_s = round(gate(folder, design, "--ort-option=rate=70%")[0]["load"]["per_s"])
         ours, theirs = [], []

@@ -17,7 +17,7 @@ from pytest_ortperf.domain.evidence import (
     Screened,
     summarise,
 )
-from pytest_ortperf.domain.metrics import TAILS, Metric
+from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
 from pytest_ortperf.domain.verdicts import Method, Plan
@@ -173,6 +173,9 @@ class Gathering:
         needs = needs_of_a_pair(self._plan, against, self.needs)
         new = old.opposite or self._subject
         pairs = Pairs(machine, old, new, needs, {new: self.outputs, old: old_outputs})
+        # A limit on a time, or on a figure of a process, is held against a process that has done nothing else.
+        if not (evidence.runs or self.needs.has_budgets) and set(OF_A_PROCESS).isdisjoint(self.needs.metrics):
+            pairs.early_needs = self._needs_now()
         began = machine.now()
         try:
             while focus is not None:

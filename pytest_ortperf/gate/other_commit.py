@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -13,14 +14,16 @@ from pytest_ortperf.config.settings import Settings, our_table, read_toml, setti
 from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, Unobtainable
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.gate.jobs import Job, Lineup
+from pytest_ortperf.gate.written_out import MAY_SHAPE_THE_CASES, has_its_cases_written_out
 from pytest_ortperf.targets.code import old_recipes
-from pytest_ortperf.targets.code.codebase import Codebase
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file
 from pytest_ortperf.targets.code.finding import Listing
 from pytest_ortperf.targets.code.listing import Lister
 from pytest_ortperf.versions.diff import Diff
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import Files
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
+from pytest_ortperf.worker.watch.imports import file_of
 
 _SETS_SOMETHING = re.compile(r"\bort_(?!code\b)|--ort-")
 _OF_PYTEST = ("conftest.py", "pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg")
@@ -159,10 +162,24 @@ class OtherCommit:
             if name.endswith(_OF_PYTEST) or name in self.diff.removed:
                 return True
             if name.endswith(".py"):
-                return bool(edit.outline or edit.tests or edit.tests_gone)
+                return bool(edit.tests or edit.tests_gone or (edit.outline and self._may_shape_the_cases(name)))
             return not name.lower().endswith(MODEL_SUFFIXES) and (names_read is None or name in names_read)
 
         return any(map(may_matter, self.diff.in_substance)) or self._may_configure_tests_otherwise
+
+    def _may_shape_the_cases(self, name: str) -> bool:
+        """Of a module in which what runs on import differs."""
+        is_about_tests = any(re.search(rf"pytest|{MAY_SHAPE_THE_CASES}", text) for text in self.diff.texts(name))
+        return is_about_tests or not self._are_all_cases_written_out
+
+    @functools.cached_property
+    def _are_all_cases_written_out(self) -> bool:
+        in_use = self._work_tree.names_of(filter(None, map(file_of, list(sys.modules.values()))))
+        names = self._codebase.naming(MAY_SHAPE_THE_CASES, ".py")
+        # Other code only happens to have these words.
+        helpers = in_use & self._codebase.naming("pytest", ".py")
+        names = {name for name in names if name in helpers or is_a_test_file(name) or name.endswith("conftest.py")}
+        return all(has_its_cases_written_out(self.diff.texts(name)[1]) for name in {*names, *self._modules})
 
 
 def _computes_a_setting(source: str) -> bool:

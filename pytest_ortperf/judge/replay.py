@@ -95,10 +95,10 @@ def _by_bursts(decided: _Decided, replay: Replay) -> _Decided | None:
 def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | None:
     """For a check that is undecided. Stopping gives no verdict, so it can't give a wrong one."""
     decision, limit = decided.decision, decided.limit
-    if plan.is_strict or decision.at_the_last_look is None:
+    if plan.is_strict or decision.so_far is None:
         return None
     if decided.check.is_for_stalls:
-        return NoStallSeen() if decision.at_the_last_look.estimate <= limit else None
+        return NoStallSeen() if decision.so_far.estimate <= limit else None
     if replay.more_work or replay.from_bursts:
         return None
     has_cost_enough = replay.pairs >= _PAIRS_WORTH_A_PASS or replay.seconds >= _SECONDS_WORTH_A_PASS

@@ -66,8 +66,11 @@ class Decision(NamedTuple):
     """Until the next look. It is 0 once no further pair could change the state."""
     needs_own_processes: bool = False
     """Shared processes have shown it over its limit twice, and they can't fail it."""
-    at_the_last_look: Interval | None = None
-    """Of an undecided one: the interval that failed to pass it. None until its stage has had a look that could."""
+    so_far: Interval | None = None
+    """Of an undecided one: what its stage has shown. None until that has had a look which could pass it.
+
+    It is the 95% interval. If that is within the limit, it reaches as far as the stricter one that didn't pass.
+    """
 
 
 def interval(scores: Sequence[Score], chance: float = 0.025) -> Interval:
@@ -98,9 +101,7 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
         if again.state is State.PASSED:
             return again._replace(is_suspect=True)
         if not scores:
-            return Decision(
-                State.UNDECIDED, shared, True, again.pairs_to_go or 1, not again.pairs_to_go, again.at_the_last_look
-            )
+            return Decision(State.UNDECIDED, shared, True, again.pairs_to_go or 1, not again.pairs_to_go, again.so_far)
         chance -= _PASSES_STILL_SHARED
     confirmed = _stage(confirming, limit, chance, fails)._replace(is_suspect=is_suspect)
     return confirmed._replace(scores=scores or shared) if confirmed.state is State.UNDECIDED else confirmed
@@ -109,38 +110,38 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
 def _stage(
     scores: Sequence[Score], limit: float, chance_to_pass: float, is_over: Callable[[Sequence[Score], Look], bool]
 ) -> Decision:
-    last = None
+    bound, pairs_to_go = math.inf, 0
     for look in LOOKS:
         used = scores[: look.pairs]
         if len(used) < look.pairs:
-            return Decision(State.UNDECIDED, scores, pairs_to_go=look.pairs - len(used), at_the_last_look=last)
-        if look.passing:
-            last = interval(used, chance_to_pass * look.passing)
-        if last and last.high <= limit:
+            pairs_to_go = look.pairs - len(used)
+            break
+        bound = interval(used, chance_to_pass * look.passing).high
+        if bound <= limit:
             return Decision(State.PASSED, used)
         if is_over(used, look):
             return Decision(State.FAILED, used)
-    return Decision(State.UNDECIDED, scores, at_the_last_look=last)
+    so_far = interval(scores) if bound < math.inf else None
+    if so_far and so_far.high <= limit:
+        so_far = so_far._replace(high=bound)
+    return Decision(State.UNDECIDED, scores, pairs_to_go=pairs_to_go, so_far=so_far)
 
 
 def shown_interval(decision: Decision, limit: float) -> Interval:
-    """The 95% interval. An undecided check's reaches as far as the stricter one that kept it from passing."""
-    found = interval(decision.scores)
-    if decision.state is not State.UNDECIDED:
-        return found
-    strict = decision.at_the_last_look or interval(decision.scores, _PASSES_AT_THE_LIMIT * LOOKS[-1].passing)
-    return found._replace(high=max(found.high, strict.high, limit))
+    """It agrees with the state, so an undecided check's is never wholly within the limit."""
+    found = decision.so_far or interval(decision.scores)
+    return found._replace(high=max(found.high, limit)) if decision.state is State.UNDECIDED else found
 
 
 def is_near(decision: Decision, limit: float) -> bool:
     """Whether it looks within its limit, and can't be far over it."""
-    last = decision.at_the_last_look
+    last = decision.so_far
     return last is not None and last.estimate <= limit and last.high <= limit + min(limit * _NEAR, _NEAR_AT_MOST)
 
 
 def is_hopeless(decision: Decision, limit: float, pairs_left: float) -> bool:
     """Whether it looks within its limit, and is too noisy to pass in the time left even if nothing has changed."""
-    last, scores = decision.at_the_last_look, decision.scores
+    last, scores = decision.so_far, decision.scores
     if last is None or last.estimate > limit or last.high > limit + _RULED_OUT_IN_NOISE:
         return False
     deviation = statistics.fmean(score.deviation**-2 for score in scores) ** -0.5

@@ -18,10 +18,10 @@ _SERVE_NS = 100_000_000
 # shared machine is slow for seconds at a time, and a rate that is set in a fast moment then overloads both versions.
 CALLERS_FOR_CAPACITY, _CAPACITY_NS = 16, 150_000_000
 # A side gets the arrivals of this many seconds in each pair, within these bounds. At 70% load on two shared cores,
-# 1.5 s of MiniLM gave a p90 to about 10%.
-_LOAD_S, _CALLS = 1.5, (10, 3000)
+# a second of MiniLM gives a p90 to about 15%. That shows a fault, and bursts show that there is none.
+_LOAD_S, _CALLS = 1.0, (10, 3000)
 # A shared machine changes speed within a second, so the sides take turns in blocks.
-_BLOCKS, _LEAST_IN_A_BLOCK = 12, 3
+_BLOCKS, _LEAST_IN_A_BLOCK = 10, 3
 _ROUNDS_OF_CALLERS, _TRIES = 4, 3
 # So many calls may run at once: three times what the old version needs, within these bounds. The others queue.
 _HEADROOM, _AT_ONCE = 3, (32, 1024)

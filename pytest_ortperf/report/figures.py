@@ -165,9 +165,9 @@ def ruled_out(reading: Reading) -> str:
     """What an undecided replay has shown. It is rounded outwards."""
     metric = _BY_NAME.get(reading.metric)
     if metric and metric.more_is_better:
-        return f"no loss above {math.ceil(100 - 100 * (reading.low or 0))}%"
+        return f"no loss above {math.ceil(round(100 - 100 * (reading.low or 0), 1))}%"
     kind = "growth" if metric in MEMORIES else "slowdown"
-    return f"no {kind} above {math.ceil(100 * (reading.high or 1) - 100):,}%"
+    return f"no {kind} above {math.ceil(round(100 * (reading.high or 1) - 100, 1)):,}%"
 
 
 def stored_times_text(times: TimesCompared) -> str:

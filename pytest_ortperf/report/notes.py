@@ -186,8 +186,8 @@ def _about_the_comparison(note: Note, prefix: str) -> str | None:
             return f"A call now does more work: its {what} went from {before:,} to {after:,}."
         case notes.JudgedByBursts():
             return (
-                "The change under load is worked out from the capacity and from single calls, which vary far less. "
-                "The calls at the rate itself were within their limits too."
+                "Its change at the rate is worked out from its capacity and its single calls, which vary far less. "
+                "The calls at the rate itself looked no slower than allowed."
             )
         case notes.FallsBehind(per_s, served_per_s):
             return (

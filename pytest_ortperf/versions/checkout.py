@@ -7,6 +7,7 @@ tracked file is copied, and the home folder stays the real one.
 """
 
 import contextlib
+import importlib.util
 import itertools
 import os
 import sys
@@ -244,6 +245,16 @@ class Checkout:
             path.mkdir(parents=True, exist_ok=True)
         elif not os.path.lexists(path):
             self.put(path, Path(os.path.realpath(real)))
+
+    def put_compiled(self, real: str) -> None:
+        """What Python has compiled of a module that is the same in both versions. Python checks that it is current."""
+        compiled = Path(importlib.util.cache_from_source(real))
+        path = self.place_of(real)
+        own = path.with_name("__pycache__") / compiled.name
+        if compiled.parent.name == "__pycache__" and path.is_file() and not os.path.lexists(own):
+            with contextlib.suppress(OSError):  # there is none
+                own.parent.mkdir(exist_ok=True)
+                files.clone(compiled, own)
 
     def withhold(self, real: str) -> None:
         """It gets no link to this file of today's. One that its own tests have made stays."""

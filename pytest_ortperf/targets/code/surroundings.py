@@ -191,6 +191,8 @@ class Surroundings:
         for path in sorted(self._to_copy_into(checkout) - given):
             if checkout.trees.names_in_today(path).isdisjoint(own):
                 checkout.put_copy(path, is_always_todays=path in self.rewritten)
+                if path.endswith(".py") and path not in self.changed:
+                    checkout.put_compiled(path)
         for path in self._apart() - given:
             checkout.put(checkout.place_of(path), Path(path))
 

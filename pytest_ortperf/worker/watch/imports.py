@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, Callable
 
@@ -99,12 +100,21 @@ class ImportStatements:
         self._callers = callers
         self._logs_each = logs_each
         self._after_each = after_each
+        self._noted: set[object] = set()
+        self._module_count = 0
+        """A statement in a function may run 100,000 times. It is noted anew once a module has been loaded."""
         self._import = builtins.__import__
         self._import_module = importlib.import_module
         self._watched_import = _StandIn(self._noting_import, "builtins:__import__")
         self._watched_import_module = _StandIn(self._noting_import_module, "importlib:import_module")
 
+    def note_anew(self) -> None:
+        """Another module, fixture or test is now the one that imports."""
+        self._noted.clear()
+        self._module_count = len(sys.modules)
+
     def watch(self, is_on: bool) -> None:
+        self.note_anew()
         if builtins.__import__ in (self._import, self._watched_import):  # else the test has replaced it
             builtins.__import__ = self._watched_import if is_on else self._import
         importlib.import_module = self._watched_import_module if is_on else self._import_module
@@ -113,13 +123,22 @@ class ImportStatements:
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         __tracebackhide__ = True
+        count = len(sys.modules)
         module = self._import(name, globals, locals, fromlist, level)
-        self._note(name if level == 0 else None, module, fromlist or ())
+        if not count == len(sys.modules) == self._module_count:
+            self.note_anew()
+        importer = str(globals.get("__name__")) if isinstance(globals, dict) else ""
+        statement = (id(globals), name, level, tuple(fromlist or ()), get_ident())
+        if statement not in self._noted:
+            if importer and importer.partition(".")[0] not in _STANDARD:  # which imports on any caller's behalf
+                self._noted.add(statement)
+            self._note(name if level == 0 else None, module, fromlist or ())
         return module
 
     def _noting_import_module(self, name: str, package: str | None = None) -> Any:
         __tracebackhide__ = True
         module = self._import_module(name, package)
+        self.note_anew()
         self._note(None, module, ())
         return module
 

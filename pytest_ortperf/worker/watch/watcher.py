@@ -134,12 +134,14 @@ class Watcher:
     def building(self, fixture: str) -> Iterator[None]:
         """What is done meanwhile counts for every test that has this fixture."""
         outer, self.callers.fixture = self.callers.fixture, fixture
+        self._statements.note_anew()
         if self.tripwires:
             self.tripwires.rearm()
         try:
             yield
         finally:
             self.callers.fixture = outer
+            self._statements.note_anew()
             if self.tripwires:
                 self.tripwires.rearm()
 

@@ -1,0 +1,87 @@
+"""A harmless edit that every test meets, in two real projects, over a plain pytest-benchmark run of them.
+
+    python benchmarks/real_projects.py [--rounds 3] [PROJECT ...]
+
+Each project is its installed package, copied into a new repository. It needs `faster-whisper` and `rapidocr`.
+"""
+
+import argparse
+import collections
+import importlib.util
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+import commands
+
+TESTS = {
+    "faster_whisper": """
+import numpy as np, pytest
+from faster_whisper.vad import collect_chunks, get_speech_timestamps
+
+def sound(seconds):
+    return np.random.default_rng(0).normal(0, 0.1, 16_000 * seconds).astype(np.float32)
+
+@pytest.mark.parametrize("seconds", [5, 60])
+def test_detection(benchmark, seconds):
+    benchmark(get_speech_timestamps, sound(seconds))
+
+def test_chunks(benchmark):
+    chunks = [{"start": start, "end": start + 8000} for start in range(0, 60 * 16_000, 16_000)]
+    benchmark(collect_chunks, sound(60), chunks)
+""",
+    "rapidocr": """
+import numpy as np, pytest
+from PIL import Image, ImageDraw
+from rapidocr import RapidOCR
+
+def picture(size, text):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).multiline_text((10, 10), text, fill="black", font_size=28, spacing=20)
+    return np.array(image)
+
+@pytest.fixture(scope="session")
+def engine():
+    return RapidOCR()
+
+def test_page(benchmark, engine):
+    assert benchmark(engine, picture((400, 170), "Where is\\nthe nearest\\nstation?"), use_det=True).txts
+
+def test_line(benchmark, engine):
+    assert benchmark(engine, picture((320, 48), "the nearest station"), use_det=False).txts
+""",
+}
+
+
+def new_project(package, folder):
+    (installed,) = importlib.util.find_spec(package).submodule_search_locations
+    shutil.copytree(installed, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "pyproject.toml").write_text("[tool.ortperf]\ncode = true\n")
+    (folder / "test_speed.py").write_text(TESTS[package])
+    commands.commit(folder)
+    with (folder / package / "__init__.py").open("a") as file:
+        file.write("\nEDITED = True\n")
+
+
+def measure(package, folder, rounds):
+    new_project(package, folder)
+    commands.pytest(folder, "-p", "no:ortperf", "--benchmark-disable")  # which compiles it
+    ratios, verdicts = [], collections.Counter()
+    for _ in range(rounds):
+        _, plain_s = commands.pytest(folder, "-p", "no:ortperf")
+        _, seconds = commands.pytest(folder, "--ort-changed", "--ort-base=HEAD", "--ort-json=report.json")
+        ratios.append(seconds / plain_s)
+        verdicts.update(case["verdict"] for case in commands.measured_cases(folder))
+    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+    print(f"{package}: {statistics.median(ratios):.1f}x ({spread}) of {plain_s:.1f} s, {dict(verdicts)}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("projects", nargs="*", default=list(TESTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    for name in arguments.projects:
+        with tempfile.TemporaryDirectory() as temporary:
+            measure(name, Path(temporary), arguments.rounds)
