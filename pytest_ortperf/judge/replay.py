@@ -34,9 +34,8 @@ LEAST_PAIRS = 2
 _LEAST_IMPROVEMENT = 0.02
 # Keeps a ratio within what a report is read with.
 _LARGEST_LOG = 20.0
-# A check that is near its limit gets so many pairs, or so much time, to pass. Nine in ten harmless ones need no more.
-_PAIRS_WORTH_A_PASS = 4
-_SECONDS_WORTH_A_PASS = 3.0
+# A check that is near its limit gets so much time to pass. pytest-benchmark gives a test half of that.
+_SECONDS_WORTH_A_PASS = 2.0
 # A case whose calls are seen to do more work gets so many times its time limit.
 _TIME_FOR_MORE_WORK = 3
 # A higher percentile is made of rare events, which a burst doesn't meet.
@@ -101,8 +100,7 @@ def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | 
         return NoStallSeen() if decision.so_far.estimate <= limit else None
     if replay.more_work or replay.from_bursts:
         return None
-    has_cost_enough = replay.pairs >= _PAIRS_WORTH_A_PASS or replay.seconds >= _SECONDS_WORTH_A_PASS
-    if has_cost_enough and rule.is_near(decision, limit):
+    if replay.seconds >= _SECONDS_WORTH_A_PASS and rule.is_near(decision, limit):
         return NearTheLimit()
     return OutOfTime() if rule.is_hopeless(decision, limit, replay.pairs_left) else None
 

@@ -48,7 +48,9 @@ _MOST_BATCHES = 50
 # From this length on, one call counts as two batches.
 _SLOW_CALL_NS = 3_000_000
 # From this length on, one call that isn't twice as fast as the first ends the warm-up.
-_LONG_CALL_NS = 80_000_000
+_LONG_CALL_NS = 150_000_000
+# A test's first call often loads its models. Its second ends the warm-up if it takes this long.
+_LONG_TEST_NS = 80_000_000
 # From this length on, there is no warm-up.
 _VERY_SLOW_CALL_NS = 1_500_000_000
 # The same for a part, whose session has been warmed up already.
@@ -176,9 +178,8 @@ class Side:
             # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
             steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
             best = min(best, typical)
-            # A test's first call often loads its models, so that says nothing about its second.
-            is_like_the_first = typical > first / 2 or not self.subject.only_computes
-            if steady >= _STEADY_BATCHES or (typical > _LONG_CALL_NS and is_like_the_first):
+            is_long = typical > max(_LONG_CALL_NS, first / 2) if self.subject.only_computes else typical > _LONG_TEST_NS
+            if steady >= _STEADY_BATCHES or is_long:
                 break
         self.call_ns = (
             max(best, statistics.median(self.first.times_ns[1:])) if several else best + self.first.preparation_ns

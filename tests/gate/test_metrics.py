@@ -144,7 +144,7 @@ def test_stored_times_say_which_limits_they_could_not_check(project, script):
 def test_a_case_that_was_not_measured_lists_its_checks_too(project):
     project.write("model.onnx", graphs.parsed("g (float[1] x) => (float[1] y) { y = NoSuchOperator(x) }"))
     checks = project.gate("--ort-budget=size=1MB").case["checks"]
-    assert [(check["metric"], check["limit"]) for check in checks] == [("median", 0.05), ("mean", 0.05), ("size", 1e6)]
+    assert [(check["metric"], check["limit"]) for check in checks] == [("median", 0.05), ("mean", 0.2), ("size", 1e6)]
     assert {(check["answer"], check["reason"]) for check in checks} == {("not_made", "not_measured")}
 
 

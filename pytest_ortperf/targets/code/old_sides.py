@@ -196,7 +196,8 @@ class OldSides:
     def _run_once_alone(self, old: OtherVersion, old_test: CodeSubject, opposite: CodeSubject) -> None:
         """Where a side's first process isn't like its others, or must be watched by itself."""
         around, usages = self._run.surroundings, self._run.used_by(self._subject.test)
-        met = old.accounting.met_by(self._subject.test)
+        # Python reads a module's source past our stand-ins, as for `inspect`, and finds it by the module's own path.
+        met = old.accounting.met_by(self._subject.test).difference(*map(old.accounting.modules_of, usages))
         opens_them_natively = any(met & old.accounting.names(path) for usage in usages for path in usage.native)
         if opens_them_natively or any(usage.has_children for usage in usages):
             self._check_native_reads(old, old_test)

@@ -99,15 +99,14 @@ class CodeTarget:
         earlier = itertools.takewhile(lambda other: other is not passed, self._run.passed.values())
         seconds = passed.seconds + max((other.seconds for other in earlier), default=0)
         first_calls = [reached.call for reached in self._run.of_tests[self._name].reached]
+        reaches_out = any(usage.has_children or usage.has_connected for usage in self._run.usages)
         subject = replace(
             self._comparisons.subject,
             test=self._name,
             timeout_s=self._case.rules.timeout,
             clash_after_s=_CLASH_S + _CLASH_TIMES * seconds,
             is_single_threaded=passed.is_single_threaded and self._codebase.runs_beside_others,
-            loads_beside_another=not any(
-                usage.changed or usage.has_children or usage.has_connected for usage in self._run.usages
-            ),
+            loads_beside_another=not (self._run.surroundings.changed or reaches_out),
             is_called_once=passed.first_call.is_the_only,
             returns_a_stream=bool(passed.first_call.items),
             least_calls=_TIMES_MET * max(first_calls, default=0) or 1,

@@ -109,7 +109,7 @@ def test_json_files_read_the_same_however_they_were_saved(project, script, save)
         path.write_bytes(save(path.read_text()))
     assert project.gate().outcome == (0, "ok", "stored")
     project.model(1.06)
-    assert project.gate("--ort-update").outcome == (0, "ok", "replay")
+    assert project.gate("--ort-update", "--ort-strict").outcome == (0, "ok", "replay")
     assert project.record()["lineage"]["level"] == 1.06
 
 
