@@ -4,6 +4,7 @@
 
 A simulated case draws the pairs of one recorded series in a random order. Each pair's sides are swapped at random, so
 that the true change is exactly what is planted. A bias that favours one side can't show here; suites.py looks for that.
+A simulated suite draws whole rounds of its shared processes, so that its tests share their bias as they did.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.gate.screening import Screening
 from pytest_ortperf.judge import rule
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.replay import next_pair
@@ -40,7 +42,10 @@ class Series(NamedTuple):
     name: str
     load: str
     kind: str
+    is_shared: bool
+    start_s: float
     seconds: float
+    """Of a pair, without its start."""
     pairs: list
 
 
@@ -51,11 +56,14 @@ def read(path):
 
     found = collections.defaultdict(list)
     for line in map(json.loads, gzip.decompress(path.read_bytes()).splitlines()):
-        found[line["name"], line["load"], line["kind"]].append(line)
+        found[line["name"], line["load"], line["kind"], line["is_shared"]].append(line)
     return [
         Series(
             *key,
-            statistics.median(line["seconds"] for line in lines[1:]),
+            max(line["start_s"] for line in lines[1:])
+            if key[3]
+            else statistics.median(line["start_s"] for line in lines),
+            statistics.median(line["seconds"] - line["start_s"] for line in lines),
             [scores_of(sample(one["old"]), sample(one["new"]), one["new_began"], Kind[key[2]], TAILS) for one in lines],
         )
         for key, lines in found.items()
@@ -78,16 +86,69 @@ def decided(series, quantity, change, generator, checks):
     return decision.state
 
 
-def replayed(series, ratio, generator, seconds=30.0):
-    """The verdict of one case in a run of a hundred, and its pairs."""
-    plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(Rules(), CPU)), cases_in_run=CASES)
-    replay, pairs = Replay(), drawn(series, math.log(ratio), generator)
+def plan_of(cases, seconds=30.0):
+    checks = tuple(list_checks(Rules(), CPU))
+    return Plan(method=Method.REPLAY, checks=checks, cases_in_run=cases, time_limit_s=seconds)
+
+
+def replayed(series, ratio, generator, plan, replay=None):
+    """The verdict of one case in processes of its own. `replay` has what shared ones have shown."""
+    replay, pairs = replay or Replay(), drawn(series, math.log(ratio), generator)
+    pair_s = series.start_s + series.seconds
     while replay.pairs < MOST_PAIRS and next_pair(plan, replay, Against.OLD_SIDE) is not None:
         for quantity, score in next(pairs).items():
             replay.scores.setdefault(quantity, []).append(score)
         replay.pairs += 1
-        replay.pairs_left = seconds / series.seconds - replay.pairs
-    return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})).verdict, replay.pairs
+        replay.seconds += pair_s
+        replay.pairs_left = (plan.time_limit_s - replay.seconds) / pair_s
+    return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})).verdict, replay
+
+
+def whole_suite(tests, ratios, generator):
+    """Each test's verdict, and the seconds that all the pairs took. Its own processes are other recorded rounds."""
+    plan, start_s = plan_of(len(tests)), max(series.start_s for series in tests)
+    screenings = [Screening(plan, Against.OLD_SIDE, None, None, None, False) for _ in tests]
+    rounds = []
+    while waiting := [index for index, screening in enumerate(screenings) if screening.focus is not None]:
+        rounds = rounds or generator.sample(range(len(tests[0].pairs)), len(tests[0].pairs))
+        number, sign = rounds.pop(), generator.choice((-1, 1))
+        for index in waiting:
+            replay = screenings[index].replay
+            for quantity in LATENCY:
+                value, deviation = tests[index].pairs[number][quantity]
+                score = Score(math.log(ratios[index]) + sign * value, deviation)
+                replay.shared_scores.setdefault(quantity, []).append(score)
+            replay.pairs += 1
+            screenings[index].count_a_round(tests[index].seconds + start_s / len(waiting))
+    found = [
+        replayed(series._replace(start_s=start_s), ratio, generator, plan, screening.replay)
+        for series, ratio, screening in zip(tests, ratios, screenings, strict=True)
+    ]
+    return [verdict for verdict, _ in found], sum(replay.seconds for _, replay in found)
+
+
+def show_suites(everything, trials, generator):
+    print("| a suite | harmless: runs that fail; ok; seconds | +10% in one test fails | at the limit: fails; passes |")
+    for load in LOADS:
+        tests = [series for series in everything if series.is_shared and series.load == load]
+        if not tests:
+            continue
+        harmless = [whole_suite(tests, [1] * len(tests), generator) for _ in range(trials)]
+
+        def with_one_at(ratio, tests=tests):
+            slower = generator.randrange(len(tests))
+            return whole_suite(tests, [ratio if at == slower else 1 for at in range(len(tests))], generator)[0][slower]
+
+        slower, at_the_limit = ([with_one_at(ratio) for _ in range(trials)] for ratio in (1.1, 1.05))
+        failing = sum("regressed" in verdicts for verdicts, _ in harmless)
+        ok = statistics.fmean(verdicts.count("ok") / len(tests) for verdicts, _ in harmless)
+        seconds = sorted(seconds for _, seconds in harmless)
+        print(
+            f"| {load} | {failing} of {trials}; {ok:.1%}; {statistics.median(seconds):.1f}, "
+            f"{seconds[trials * 99 // 100]:.1f} in 1 of 100 | {slower.count('regressed') / trials:.1%} | "
+            f"{at_the_limit.count('regressed') / trials:.1%}; {at_the_limit.count('ok') / trials:.1%} |",
+            flush=True,
+        )
 
 
 def failing_runs(some, runs, generator):
@@ -101,17 +162,19 @@ def show_series(everything, trials, generator):
     print(
         "| load | series | deviation: seen; expected | same cost: ok; improved; pairs | +10% fails; pairs | 2x passes |"
     )
-    for series in (one for one in everything if one.load in LOADS):
+    for series in (one for one in everything if one.load in LOADS and not one.is_shared):
         medians = [pair[LATENCY[0]] for pair in series.pairs]
         seen, expected = (math.sqrt(statistics.fmean(one[part] ** 2 for one in medians)) for part in (0, 1))
-        same, slower = ([replayed(series, ratio, generator) for _ in range(trials)] for ratio in (1, 1.1))
-        twice = [replayed(series, 2, generator, seconds=0) for _ in range(trials)]
+        same, slower = (
+            [replayed(series, ratio, generator, plan_of(CASES)) for _ in range(trials)] for ratio in (1, 1.1)
+        )
+        twice = [replayed(series, 2, generator, plan_of(CASES, seconds=0)) for _ in range(trials)]
 
         def share(found, verdict):
             return f"{statistics.fmean(one == verdict for one, _ in found):.1%}"
 
         def pairs(found):
-            return f"{statistics.fmean(count for _, count in found):.1f}"
+            return f"{statistics.fmean(replay.pairs for _, replay in found):.1f}"
 
         print(
             f"| {series.load} | {series.name} | {seen:.1%}; {expected:.1%} | {share(same, 'ok')}; "
@@ -125,6 +188,8 @@ def show_levels(everything, trials, generator):
     groups = collections.defaultdict(list)
     for series in everything:
         for quantity in series.pairs[0]:
+            if series.is_shared:
+                continue
             if quantity in LATENCY and series.load in LOADS:
                 groups[f"{quantity.metric}, {series.kind.lower()}, {series.load}"].append((series, quantity))
             elif quantity not in LATENCY and all(quantity in pair for pair in series.pairs):
@@ -145,6 +210,7 @@ def main():
     arguments, generator = parser.parse_args(), random.Random(0)
     everything = read(arguments.noise)
     show_series(everything, arguments.trials, generator)
+    show_suites(everything, 5 * arguments.trials, generator)
     show_levels(everything, 5 * arguments.trials, generator)
     for load in LOADS:
         failing = failing_runs([one for one in everything if one.load == load], arguments.runs, generator)

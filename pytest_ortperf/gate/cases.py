@@ -30,7 +30,7 @@ from pytest_ortperf.gate.opening import Opened, open_model, temporary_folder
 from pytest_ortperf.gate.plan import Circumstances, is_recorded, make_plan, rules_of
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.record import Recording, context_of, figures_of, stored_context
-from pytest_ortperf.gate.unchanged import is_left_out, is_left_out_unfetched
+from pytest_ortperf.gate.unchanged import is_left_out
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
 from pytest_ortperf.measure.alone import Needs
@@ -93,8 +93,6 @@ def run_case(project: Project, job: Job, suite: "Callable[[], Suite]") -> Conclu
 
 
 def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Conclusion | None:
-    if is_left_out_unfetched(project, job):
-        return None
     with temporary_folder(project) as folder:
         opened, screened = suite().open(job) if job.test else (open_model(project, job, folder)[1], Screened())
         if is_left_out(project, opened):

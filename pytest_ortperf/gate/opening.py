@@ -30,11 +30,11 @@ from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system import files, host
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 from pytest_ortperf.targets.target import Target
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.other_commit import OtherCommit
+    from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 
 
 def admit(project: Project, case: Case, owner: str, case_id: str) -> None:
@@ -79,7 +79,9 @@ def commit_for(project: Project, case: Case) -> "OtherCommit | None":
     return None if case.rules.method is Method.STORED else project.other_commit
 
 
-def open_model(project: Project, job: Job, folder: Path) -> tuple[ModelTarget, Opened]:
+def open_model(project: Project, job: Job, folder: Path) -> "tuple[ModelTarget, Opened]":
+    from pytest_ortperf.targets.model.target import ModelTarget, OtherModel  # which takes numpy's time to import
+
     case, archive = job.case, project.models
     if case.model is None:
         raise OrtperfError(
@@ -131,8 +133,10 @@ def _at_the_base(
     model: ModelFiles,
     record: Record | None,
     folder: Path,
-) -> OtherModel | None:
+) -> "OtherModel | None":
     """None where the base can't say what the case was, so that its baseline must."""
+    from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
+
     case = job.case
     assert case.model is not None
     if record is not None if case.model.hub else not _is_in_git(project, model):

@@ -46,6 +46,16 @@ class Screening:
     """None once it takes no further part."""
     medians_ns: list[float] = field(default_factory=list)
 
+    def count_a_round(self, seconds: float) -> None:
+        """Its scores have been added. This decides whether it takes part in the next."""
+        plan, replay = self.plan, self.replay
+        assert replay is not None
+        replay.seconds += seconds
+        share_s = plan.time_limit_s / (2 if plan.checks_against(Against.SAME_WORK) else 1)
+        replay.pairs_left = (share_s - replay.seconds) / (replay.seconds / replay.pairs)
+        is_a_suspect = replay_rule.needs_own_processes(plan, replay, self.against)
+        self.focus = None if is_a_suspect else replay_rule.next_pair(plan, replay, self.against)
+
     def give_up(self) -> None:
         self.replay = self.run = self.focus = None
 
@@ -115,11 +125,7 @@ class _Round:
             began += pairs.start_s
         one.run, replay.old_placement = run, old.placement_seen
         replay.more_work = replay.more_work or more_work_of(old, new)
-        replay.seconds += machine.now() - began + self._start_s / len(self._screenings)
-        share_s = one.plan.time_limit_s / (2 if one.plan.checks_against(Against.SAME_WORK) else 1)
-        replay.pairs_left = (share_s - replay.seconds) / (replay.seconds / replay.pairs)
-        is_a_suspect = replay_rule.needs_own_processes(one.plan, replay, one.against)
-        one.focus = None if is_a_suspect else replay_rule.next_pair(one.plan, replay, one.against)
+        one.count_a_round(machine.now() - began + self._start_s / len(self._screenings))
         one.medians_ns.append(statistics.median(pair.old.warm_times_ns()))
         if max(one.medians_ns) > min(one.medians_ns) * _DEPENDS_ON_THE_ORDER:
             one.give_up()

@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_ortperf.config import options as option_names
+from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.errors import Unobtainable
-from pytest_ortperf.domain.records import HubFile, MachineClass
+from pytest_ortperf.domain.records import HubFile, MachineClass, ModelRecord, RuntimeRecord
 from pytest_ortperf.environments import hardware
 from pytest_ortperf.environments.sessions import gpu_for
 from pytest_ortperf.gate.jobs import Job
@@ -17,6 +19,9 @@ from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system.files import sha256_of
 from pytest_ortperf.targets import recipes
+
+if TYPE_CHECKING:
+    from pytest_ortperf.gate.other_commit import OtherCommit
 
 
 def definition_of(job: Job) -> str:
@@ -52,27 +57,48 @@ def _is_defined_as_recorded(job: Job, baseline: Baseline) -> bool:
     return bool(baseline.record and baseline.own and baseline.record.definition == definition_of(job))
 
 
-def is_left_out_unfetched(project: Project, job: Job) -> bool:
-    """For a hub model that is pinned to a commit, whose address shows that it is the same."""
-    case, root = job.case, project.settings.root
-    if not (case.model and (hub := case.model.hub) and hub.is_pinned) or job.inputs is not None or case.rules.inputs:
+def is_left_out_unopened(project: Project, job: Job) -> bool:
+    """For a model whose address or digest shows that it is the same. Then its graph isn't read, nor its inputs made."""
+    case = job.case
+    if not (project.settings.changed and case.model) or job.test or job.inputs is not None or case.rules.inputs:
+        return False
+    if case.model.hub and not case.model.hub.is_pinned:
         return False
     gpu = gpu_for(project.machine.gpus, case.provider, case.options, case.env)
     baseline, machine_class = baseline_of(project, job, ""), hardware.machine_class(gpu.name if gpu else None)
     if not _may_be_left_out(project, job, baseline, machine_class):
         return False
-    runtime, record = project.machine.builds.get(case.runtime).record(case.provider), baseline.record
-    if record is None:
-        commit = commit_for(project, case)
-        if not (commit and (then := commit.case(job))) or commit.has_edited(job):
-            return False
-        was, now = (
-            [one.model, one.runtime, one.options, one.env, one.rules.limits, what_is_fed(one)] for one in (then, case)
-        )
-        try:
-            return was == now and commit.runtime(runtime) == runtime
-        except Unobtainable:
-            return False
+    runtime, commit = project.machine.builds.get(case.runtime).record(case.provider), commit_for(project, case)
+    if case.model.hub and baseline.record is None:
+        return commit is not None and _is_as_at(commit, job, runtime)
+    if not case.model.hub and (job.invocation or project.settings.against):
+        return False
+    if not case.model.hub and commit and not _is_as_at(commit, job, runtime):
+        return False
+    return _is_as_recorded(project, job, baseline, runtime, machine_class)
+
+
+def _is_as_at(commit: "OtherCommit", job: Job, runtime: RuntimeRecord) -> bool:
+    then, model = commit.case(job), job.case.model
+    if then is None or commit.has_edited(job):
+        return False
+    was, now = (
+        [case.model, case.runtime, case.options, case.env, case.rules.limits, what_is_fed(case)]
+        for case in (then, job.case)
+    )
+    try:
+        is_edited = model and model.path and commit.differs_in(model.path)
+        return was == now and not is_edited and commit.runtime(runtime) == runtime
+    except Unobtainable:
+        return False
+
+
+def _is_as_recorded(
+    project: Project, job: Job, baseline: Baseline, runtime: RuntimeRecord, machine_class: MachineClass
+) -> bool:
+    case, root, record = job.case, project.settings.root, baseline.record
+    if record is None or record.recipe.model is None or not _is_the_model(project, case.model, record.recipe.model):
+        return False
     today = Recipe(
         model=record.recipe.model,
         runtime=runtime,
@@ -80,6 +106,14 @@ def is_left_out_unfetched(project: Project, job: Job) -> bool:
         variables=recipes.fixed_variables(case, root),
         workload=record.workload,
     )
-    is_the_same = today.model is not None and today.model.hub == HubFile(hub.repo, hub.file, hub.revision or "")
     has_changed = changes_between(recipes.recipe_in(record, today, case, machine_class, root), today)
-    return is_the_same and not has_changed and _is_defined_as_recorded(job, baseline)
+    return not has_changed and _is_defined_as_recorded(job, baseline)
+
+
+def _is_the_model(project: Project, model: ModelRef | None, recorded: ModelRecord) -> bool:
+    """The digest of a model with external data is of several files, so its own file never has that."""
+    if model and model.hub:
+        return recorded.hub == HubFile(model.hub.repo, model.hub.file, model.hub.revision or "")
+    if not (model and model.path and os.access(model.path, os.R_OK)):
+        return False
+    return project.models.reader.file_digest(model.path) == recorded.digest

@@ -158,9 +158,13 @@ class Execution:
         return not (is_marked or asks_for_it or baseline_of(self._state.project, self.job(item), "").record)
 
     def _measure(self, item: pytest.Item, job: "Job") -> tuple[SentResult, dict[str, Any] | None]:
+        from pytest_ortperf.gate.unchanged import is_left_out_unopened
+        from pytest_ortperf.report.entries import unchanged
+
+        if is_left_out_unopened(self._state.project, job):
+            return SentResult(unchanged(job, rerun(item, self._state.settings))), None
         from pytest_ortperf.gate.cases import run_case
         from pytest_ortperf.report.cases import result_of
-        from pytest_ortperf.report.entries import unchanged
 
         found, base = run_case(self._state.project, job, lambda: self._suite), self._state.project.baselines.base
         if found is None:

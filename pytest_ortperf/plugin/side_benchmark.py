@@ -54,6 +54,7 @@ class Turns:
         self._core: int | None = None
         self._began_ns = self._import_ns = 0
         self._samples_ns: list[int] = []
+        self._has_collected = False
 
     def begin(self) -> None:
         """pytest has started, and the user's own code is about to be imported."""
@@ -227,6 +228,10 @@ class Turns:
                 await self._call_until_the_edits_show(calls, tripwires, awaited)
         self._watching.note_native_files()
         self._watching.watch(False)
+        if not (self._has_collected or calls.is_called_once):
+            # Starting may have made a full collection nearly due, and on one side only. It would be taken for a stall.
+            gc.collect()
+            self._has_collected = True
         return results
 
     async def _call_until_the_edits_show(
