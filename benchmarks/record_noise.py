@@ -12,6 +12,7 @@ import dataclasses
 import gzip
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import msgspec
 
+MOST_CALLS = 16
 OTHER_METRICS = "--ort-tolerance=p90=9%,p95=9%,p99=9%,load=9%,first_run=9%,memory=9%,throughput=9%"
 
 
@@ -57,9 +59,16 @@ def pytest_collection_finish():
 
 
 def in_short(sample):
-    """Three digits of each time, which compress well."""
-    turns = [[int(float(f"{ns:.3g}")) for ns in turn] for turn in sample.turns]
+    turns = [in_a_few_numbers(turn) if sample.feed_count == 1 else turn for turn in sample.turns]
     return msgspec.to_builtins(dataclasses.replace(sample, turns=turns, whole_turns=()))
+
+
+def in_a_few_numbers(turn):
+    """Three digits of each time. A long turn becomes the means of its sorted parts, which keep its shape."""
+    if len(turn) > MOST_CALLS:
+        ordered, size = sorted(turn), len(turn) / MOST_CALLS
+        turn = [statistics.fmean(ordered[round(at * size) : round((at + 1) * size)]) for at in range(MOST_CALLS)]
+    return [int(float(f"{ns:.3g}")) for ns in turn]
 
 
 def main(path):

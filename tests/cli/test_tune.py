@@ -167,3 +167,11 @@ def test_every_way_of_measuring_runs_for_real(project, flags):
     )
     assert ran.code == 0, ran.text
     assert sum(entry.get("recommended", False) for entry in listed(project)) == 1
+
+
+@pytest.mark.parametrize("taken", [0, 0.6])
+def test_it_says_when_the_machine_was_busy(project, script, taken):
+    script.taken = lambda load: taken
+    project.model()
+    ran = project.ortperf("tune", "model.onnx", *NARROW)
+    assert ("This machine was busy: other work took 60%" in ran.text) == bool(taken), ran.text

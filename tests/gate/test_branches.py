@@ -381,3 +381,13 @@ def test_small_steps_add_up_against_the_baseline_and_each_is_named(repo):
     named = [(one["label"].partition(" ")[2], one["share"]) for one in ran.case["commits"]]
     assert named == [(f"step {step}", 0.2) for step in range(1, 6)]
     assert "step 4: +3.0% (20% of the slowdown)" in ran.case["message"]
+
+
+@pytest.mark.parametrize(("later", "status"), [(9, 0), (30, 1)])
+def test_a_large_slowdown_that_was_accepted_has_room_to_vary(repo, script, later, status):
+    repo.git("switch", "-c", "change")
+    repo.model(7.0)
+    repo.gate("--ort-update")
+    repo.commit()
+    script.factor = lambda load, call: later / 7 if load["cost"] == 7 else 1
+    assert repo.gate("--ort-base=main").outcome == (status, "regressed", "replay")

@@ -148,3 +148,11 @@ def test_a_hub_model_that_is_pinned_to_a_commit_is_left_out_without_a_download(p
     assert project.pytest("--ort-changed", "--ort-base=HEAD").outcome == LEFT_OUT
     project.settings(f'models = "hf://nobody/nothing/model.onnx@{"b" * 40}"\nthreads = 1\noffline = true')
     assert project.pytest("--ort-changed", "--ort-base=HEAD").outcome == (1, "error", "none")
+
+
+def test_a_model_that_is_as_recorded_is_measured_if_the_base_has_another(repo):
+    repo.model(0.5)
+    repo.commit()
+    repo.git("switch", "-c", "change")
+    repo.model(1.0)
+    assert repo.gate("--ort-changed", "--ort-base=main").outcome == (1, "regressed", "replay")

@@ -372,3 +372,12 @@ def test_the_time_limit_holds_or_a_note_says_why_not(project, script, old, new, 
     said = [one for one in ran.case["notes"] if "max-time" in one]
     assert note in said[0] if note else (not said and 15 < script.seconds <= 30)
     assert ran.code == (new > 2 * old)
+
+
+def test_a_case_that_stops_early_says_what_it_ruled_out(recorded):
+    recorded.model(1.045)
+    ran = recorded.gate()
+    assert ran.outcome == (0, "inconclusive", "replay")
+    assert ran.case["ratio_high"] > 1.05
+    assert "inconclusive (limit 5%, replayed, no slowdown above 6%)" in ran.text
+    assert ran.case["message"].startswith("Stopped early, with no slowdown above 6%")

@@ -11,6 +11,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.evidence import Evidence, Quantity, Replay
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.notes import JudgedByBursts, MoreWork
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
@@ -21,19 +22,26 @@ from pytest_ortperf.judge.replay import next_pair
 LIMIT = math.log(1.05)
 
 
-def replayed(ratios, deviation=0.015, pairs_in_time=100, cases=1, metric=None):
+def replayed(ratios, deviation=0.015, pairs_in_time=100, cases=1, metric=None, **others):
     """The verdict, and the pairs that it took. The ratios are of one metric, or of both the median and the mean."""
-    rules = Rules(tolerance={metric: 0.05} if metric else {})
-    plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)), cases_in_run=cases)
-    replay, ratios = Replay(), itertools.chain(ratios, itertools.repeat(ratios[-1]))
+    judgement, replay = judged(ratios, deviation, pairs_in_time, cases, metric, **others)
+    return judgement.verdict, replay.pairs
+
+
+def judged(ratios, deviation, pairs_in_time=100, cases=1, metric=None, pair_s=0, is_strict=False, **seen):
+    rules = Rules(tolerance={metric: 0.05} if metric and metric != "stalls" else {})
+    metric = Metric.MEAN if metric == "stalls" else metric
+    plan = Plan(method=Method.REPLAY, checks=tuple(list_checks(rules, CPU)), cases_in_run=cases, is_strict=is_strict)
+    replay, ratios = Replay(**seen), itertools.chain(ratios, itertools.repeat(ratios[-1]))
     while next_pair(plan, replay, Against.OLD_SIDE) is not None:
         log = math.log(next(ratios))
         for check in plan.checks:
             score = Score(log if metric in (None, check.metric) else 0, deviation)
             replay.scores.setdefault(Quantity(check.metric), []).append(score)
         replay.pairs += 1
+        replay.seconds += pair_s
         replay.pairs_left = pairs_in_time - replay.pairs
-    return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})).verdict, replay.pairs
+    return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})), replay
 
 
 def decided(draw, checks=1):
@@ -106,3 +114,62 @@ def test_processes_that_differ_more_than_expected_raise_no_false_alarm(deviation
         return generator.gauss(new - old, deviation)
 
     assert [decided(draw, checks=200) for _ in range(1000)].count(State.FAILED) == 0
+
+
+MORE_WORK = MoreWork("runs of models", 1, 2)
+
+
+def test_a_check_near_its_limit_stops_once_it_has_had_its_time():
+    judgement, replay = judged([1.025], 0.02, pair_s=1)
+    assert (judgement.verdict, judgement.answers[0].reason.code, replay.pairs) == ("inconclusive", "near_the_limit", 2)
+    assert 1.05 < judgement.answers[0].found.high < 1.08
+    assert replayed([1.025], 0.02, pair_s=0.01)[0] == "ok"
+    assert replayed([1.025], 0.02, pair_s=1, is_strict=True)[0] == "ok"
+    assert replayed([1.025], 0.02, pair_s=1, more_work=MORE_WORK)[0] == "ok"
+
+
+def test_noise_that_no_time_could_overcome_ends_a_check_that_looks_no_slower():
+    assert replayed([1], 0.06, pairs_in_time=8) == ("inconclusive", 2)
+    assert replayed([1], 0.06, pairs_in_time=30)[0] == "ok"
+    assert replayed([1.25], 0.06, pairs_in_time=8)[0] == "regressed"
+
+
+def test_more_work_is_said_and_gets_more_time():
+    assert replayed([1.08], 0.04, pairs_in_time=5)[0] == "inconclusive"
+    assert replayed([1.08], 0.04, pairs_in_time=5, more_work=MORE_WORK)[1] > 10
+    assert MORE_WORK in judged([1], 0.015, more_work=MORE_WORK)[0].notes
+
+
+def test_every_interval_agrees_with_its_answer():
+    generator, seen = random.Random(0), set()
+    for _ in range(300):
+        truth, deviation = generator.uniform(0, 0.1), generator.uniform(0.01, 0.05)
+        ratios = [math.exp(generator.gauss(truth, deviation)) for _ in range(150)]
+        answer = judged(ratios, deviation, generator.randrange(12), pair_s=generator.random())[0].answers[0]
+        seen.add(answer.state)
+        assert (answer.found.high < 1.05) <= (answer.state is State.PASSED) <= (answer.found.high <= 1.05)
+        assert (answer.state is State.FAILED) <= (answer.found.low >= 1.05)
+    assert seen == {State.PASSED, State.FAILED, State.UNDECIDED}
+
+
+@pytest.mark.parametrize(
+    ("ratio", "how", "expected"),
+    [
+        (1.108, {}, ("ok", 2)),
+        (1.19, {}, ("ok", 2)),
+        (1.19, {"is_strict": True, "pairs_in_time": 4}, ("inconclusive", 4)),
+        (1.5, {}, ("regressed", 4)),
+    ],
+)
+def test_the_mean_fails_on_stalls_and_holds_no_case_open(ratio, how, expected):
+    assert replayed([ratio], metric="stalls", **how) == expected
+
+
+@pytest.mark.parametrize(
+    ("at_the_rate", "of_bursts", "verdict"),
+    [(1.02, 1.0, "ok"), (1.02, 1.1, "inconclusive"), (1.1, 1.0, "inconclusive"), (3, 1.0, "regressed")],
+)
+def test_bursts_pass_a_rate_that_looks_no_worse_and_fail_none(at_the_rate, of_bursts, verdict):
+    judgement, _ = judged([at_the_rate], 0.15, pairs_in_time=4, from_bursts=[Score(math.log(of_bursts), 0.015)] * 3)
+    assert judgement.verdict == verdict
+    assert (JudgedByBursts() in judgement.notes) or verdict != "ok"
