@@ -38,6 +38,8 @@ def project(tests, seed):
         pipelines.add_minilm(folder)
         edit(pipelines.BASE, 0)
         commands.commit(folder)
+        commands.pytest(folder, "--ort-code")  # the baseline shows that the downloaded model stays the same
+        commands.commit(folder)
         yield folder, edit
 
 
@@ -96,7 +98,6 @@ def speed(arguments):
     """Whole commands on one MiniLM test, each over a plain run just before it."""
     found = {}
     with project(["minilm"], 0) as (folder, edit):
-        ours(folder)
         for number in range(1, arguments.rounds + 1):
             for row, parts in {"unchanged": None, **ROWS}.items():
                 edit(parts or pipelines.BASE, number if parts else 0)

@@ -86,7 +86,7 @@ def main(path):
 
     with (
         tempfile.TemporaryDirectory() as name,
-        code_gate.project(list(pipelines.SOURCES), 1) as (code, edit),
+        code_gate.project(["python", "numpy"], 1) as (code, edit),
         whole_suite.project() as suite,
     ):
         models, lines = commands.new_project(Path(name)), Path(name, "pairs.jsonl")

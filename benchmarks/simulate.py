@@ -2,8 +2,9 @@
 
     python benchmarks/simulate.py benchmarks/noise.json.gz
 
-A simulated case draws the pairs of one recorded series in a random order. Each pair's sides are swapped at random, so
-that the true change is exactly what is planted. A bias that favours one side can't show here; suites.py looks for that.
+A simulated case draws the pairs of one recorded series in a random order. Their sides are swapped as needed, so that
+the one which goes first alternates and the true change is exactly what is planted.
+A bias that favours one side can't show here; suites.py looks for that.
 A simulated suite draws whole rounds of its shared processes, so that its tests share their bias as they did.
 """
 
@@ -47,12 +48,17 @@ class Series(NamedTuple):
     seconds: float
     """Of a pair, without its start."""
     pairs: list
+    """The scores of each, as if the new side had gone first."""
 
 
 def read(path):
     def sample(fields):
         figures = {Metric(name): value for name, value in fields["figures"].items()}
         return Sample(**fields | {"figures": figures})
+
+    def scores(line):
+        first, second = (line["new"], line["old"]) if line["new_began"] else (line["old"], line["new"])
+        return scores_of(sample(second), sample(first), True, Kind[line["kind"]], TAILS)
 
     found = collections.defaultdict(list)
     for line in map(json.loads, gzip.decompress(path.read_bytes()).splitlines()):
@@ -64,7 +70,7 @@ def read(path):
             if key[3]
             else statistics.median(line["start_s"] for line in lines),
             statistics.median(line["seconds"] - line["start_s"] for line in lines),
-            [scores_of(sample(one["old"]), sample(one["new"]), one["new_began"], Kind[key[2]], TAILS) for one in lines],
+            [scores(line) for line in lines],
         )
         for key, lines in found.items()
     ]
@@ -72,9 +78,10 @@ def read(path):
 
 def drawn(series, change, generator, quantities=LATENCY):
     """Pair after pair, each with that true log ratio."""
+    sign = generator.choice((-1, 1))
     while True:
         for pair in generator.sample(series.pairs, len(series.pairs)):
-            sign = generator.choice((-1, 1))
+            sign = -sign
             yield {one: Score(change + sign * pair[one].value, pair[one].deviation) for one in quantities}
 
 
@@ -108,14 +115,14 @@ def whole_suite(tests, ratios, generator):
     """Each test's verdict, and the seconds that all the pairs took. Its own processes are other recorded rounds."""
     plan, start_s = plan_of(len(tests)), max(series.start_s for series in tests)
     screenings = [Screening(plan, Against.OLD_SIDE, None, None, None, False) for _ in tests]
-    rounds = []
+    rounds, sign, count = [], generator.choice((-1, 1)), max(len(series.pairs) for series in tests)
     while waiting := [index for index, screening in enumerate(screenings) if screening.focus is not None]:
-        rounds = rounds or generator.sample(range(len(tests[0].pairs)), len(tests[0].pairs))
-        number, sign = rounds.pop(), generator.choice((-1, 1))
+        rounds = rounds or generator.sample(range(count), count)
+        number, sign = rounds.pop(), -sign
         for index in waiting:
-            replay = screenings[index].replay
+            replay, own = screenings[index].replay, tests[index].pairs  # some left the recording early
             for quantity in LATENCY:
-                value, deviation = tests[index].pairs[number][quantity]
+                value, deviation = own[number % len(own)][quantity]
                 score = Score(math.log(ratios[index]) + sign * value, deviation)
                 replay.shared_scores.setdefault(quantity, []).append(score)
             replay.pairs += 1

@@ -55,6 +55,33 @@ def moderated_interval(scores: Sequence[Score], chance: float, prior_freedom: in
     scatter = sum(((score.value - estimate) / score.deviation) ** 2 for score in scores)
     freedom = prior_freedom + len(scores) - 1
     error = math.sqrt((prior_freedom + scatter) / freedom / sum(weights))
+    return _around(estimate, error, chance, freedom)
+
+
+def interval_of_two_groups(groups: Sequence[Sequence[Score]], chance: float, prior_freedom: int) -> Interval:
+    """As above, for the middle between two groups' means. That they differ from each other doesn't widen it."""
+    means, variances, scatter = [], [], 0.0
+    for scores in groups:
+        weights = [score.deviation**-2 for score in scores]
+        means.append(statistics.fmean([score.value for score in scores], weights))
+        variances.append(1 / sum(weights))
+        scatter += sum(((score.value - means[-1]) / score.deviation) ** 2 for score in scores)
+    freedom = prior_freedom + sum(map(len, groups)) - 2
+    error = math.sqrt((prior_freedom + scatter) / freedom * sum(variances)) / 2
+    return _around(statistics.fmean(means), error, chance, freedom)
+
+
+def with_outliers_pulled_in(scores: Sequence[Score], count: int, deviations: float) -> Sequence[Score]:
+    """The `count` lowest and highest lie no further from the others than so many of their own deviations."""
+    ordered = sorted(score.value for score in scores)
+    low, high = ordered[count], ordered[-1 - count]
+    return [
+        Score(max(low - deviations * deviation, min(high + deviations * deviation, value)), deviation)
+        for value, deviation in scores
+    ]
+
+
+def _around(estimate: float, error: float, chance: float, freedom: int) -> Interval:
     margin = t_multiplier(1 - 2 * chance, freedom) * error if chance else math.inf
     return Interval(estimate, estimate - margin, estimate + margin)
 

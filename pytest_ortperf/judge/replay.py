@@ -34,8 +34,10 @@ LEAST_PAIRS = 2
 _LEAST_IMPROVEMENT = 0.02
 # Keeps a ratio within what a report is read with.
 _LARGEST_LOG = 20.0
-# A check that is near its limit gets so much time to pass. pytest-benchmark gives a test half of that.
-_SECONDS_WORTH_A_PASS = 2.0
+# A check that is near its limit goes on if so much more time would probably pass it, until it has had the second time.
+# On recorded noise, stopping every such check left a quarter of harmless tests undecided.
+_SECONDS_WORTH_A_PASS = 4.0
+_MOST_SECONDS_FOR_A_PASS = 6.0
 # A case whose calls are seen to do more work gets so many times its time limit.
 _TIME_FOR_MORE_WORK = 3
 # A higher percentile is made of rare events, which a burst doesn't meet.
@@ -100,9 +102,18 @@ def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | 
         return NoStallSeen() if decision.so_far.estimate <= limit else None
     if replay.more_work or replay.from_bursts:
         return None
-    if replay.seconds >= _SECONDS_WORTH_A_PASS and rule.is_near(decision, limit):
+    if rule.is_near(decision, limit) and not _may_pass_soon(decided, replay):
         return NearTheLimit()
     return OutOfTime() if rule.is_hopeless(decision, limit, replay.pairs_left) else None
+
+
+def _may_pass_soon(decided: _Decided, replay: Replay) -> bool:
+    """Most changes cost nothing, so half of an estimate is taken to be noise."""
+    assert decided.decision.so_far is not None
+    pairs = _SECONDS_WORTH_A_PASS * replay.pairs / replay.seconds if replay.seconds else math.inf
+    change = max(0, decided.decision.so_far.estimate / 2)
+    could_pass = rule.could_pass(decided.decision.scores, decided.limit, pairs, change)
+    return could_pass and replay.seconds < _MOST_SECONDS_FOR_A_PASS
 
 
 def answer(check: Check, plan: Plan, replay: Replay) -> Answer:

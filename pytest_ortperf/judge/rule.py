@@ -9,7 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.domain.checks import State
-from pytest_ortperf.domain.statistics import Interval, Score, moderated_interval
+from pytest_ortperf.domain.statistics import (
+    Interval,
+    Score,
+    interval_of_two_groups,
+    moderated_interval,
+    with_outliers_pulled_in,
+)
 
 # These four are promises, and the rest follows from them. Each is the chance of one kind of wrong answer.
 _RUN_FAILS_UNCHANGED = 0.01
@@ -21,6 +27,11 @@ _IMPROVES_UNCHANGED = 0.005  # in each of the two stages
 # The expected deviations count as this many pairs. It is low because real processes have heavier tails than a normal
 # distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
 _PRIOR_FREEDOM = 4
+_PAIRS_TO_SEE_THE_ORDER = 4
+# Beside a busy neighbour, about one process in a hundred was 20% to 100% slower throughout. One such pair would keep a
+# check undecided for dozens of others. So one score in so many, at each end, counts as this far from the next at most.
+_PAIRS_FOR_AN_OUTLIER = 6
+_OUTLYING_DEVIATIONS = 3
 LARGE = math.log(1.4)
 """A slowdown this far beyond its limit isn't left undecided for lack of time. It is halfway to twice as slow."""
 # Two threads on a crowded machine gave a deviation of 30%. After six such pairs, twice as slow is four standard errors
@@ -74,7 +85,14 @@ class Decision(NamedTuple):
 
 
 def interval(scores: Sequence[Score], chance: float = 0.025) -> Interval:
-    """By default, the 95% interval that reports show."""
+    """By default, the 95% interval that reports show.
+
+    Every other pair has the other order. For a model of 20 MB, the order alone gave +14% and -14% in turn. So once each
+    order has had two pairs, they are averaged, and their difference isn't taken for noise.
+    """
+    scores = with_outliers_pulled_in(scores, len(scores) // _PAIRS_FOR_AN_OUTLIER, _OUTLYING_DEVIATIONS)
+    if len(scores) >= _PAIRS_TO_SEE_THE_ORDER:
+        return interval_of_two_groups([scores[::2], scores[1::2]], chance, _PRIOR_FREEDOM)
     return moderated_interval(scores, chance, _PRIOR_FREEDOM)
 
 
@@ -144,10 +162,18 @@ def is_hopeless(decision: Decision, limit: float, pairs_left: float) -> bool:
     last, scores = decision.so_far, decision.scores
     if last is None or last.estimate > limit or last.high > limit + _RULED_OUT_IN_NOISE:
         return False
+    return not could_pass(scores, limit, pairs_left, 0)
+
+
+def could_pass(scores: Sequence[Score], limit: float, pairs_left: float, change: float) -> bool:
+    """Whether so many more pairs would pass it, if they were as precise as these and all showed that change."""
     deviation = statistics.fmean(score.deviation**-2 for score in scores) ** -0.5
-    looks = [look for look in LOOKS if len(scores) < look.pairs <= len(scores) + pairs_left]
-    best_cases = (interval([Score(0, deviation)] * look.pairs, _PASSES_AT_THE_LIMIT * look.passing) for look in looks)
-    return all(best.high > limit for best in best_cases)
+    for look in LOOKS:
+        if len(scores) < look.pairs <= len(scores) + pairs_left:
+            foreseen = interval([Score(change, deviation)] * look.pairs, _PASSES_AT_THE_LIMIT * look.passing)
+            if foreseen.high <= limit:
+                return True
+    return False
 
 
 def _fails(scores: Sequence[Score], limit: float, look: Look, checks_in_run: int) -> bool:

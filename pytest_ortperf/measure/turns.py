@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _SLICE_S = 0.025
 _ALIKE = 1.5
 # Beyond this ratio, one round shows the difference, and more would only spend the slow side's time.
 _FAR_APART = 4
+# A warm-up whose calls took so many times as long as the later ones had stalled.
+_STALLED = 2.5
 
 
 class Pace(NamedTuple):
@@ -90,7 +93,24 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
             return take_turns(sides, pace, least_calls, share)
         for own, turn in zip(turns, taken, strict=True):
             own.append(turn)
+    if rounds < _FIRST_ROUNDS and not sliced and _were_sized_by_a_stall(sides, turns):
+        return take_turns(sides, pace, least_calls, share)
     return turns
+
+
+def _were_sized_by_a_stall(sides: Sequence[Side], turns: list[list[Turn]]) -> bool:
+    """A crowded machine may have stalled a warm-up. A round or two of quick calls would then pass for a precise score.
+
+    Such a side's `call_ns` is corrected.
+    """
+    stalled = False
+    for side, own in zip(sides, turns, strict=True):
+        seen_ns = (
+            statistics.fmean(ns for turn in own for ns in turn.times_ns) + side.first.preparation_ns + side.idle_ns
+        )
+        if seen_ns * _STALLED < side.call_ns:
+            side.call_ns, stalled = seen_ns, True
+    return stalled
 
 
 def _shares_our_clock(side: Side) -> bool:

@@ -120,12 +120,12 @@ MORE_WORK = MoreWork("runs of models", 1, 2)
 
 
 def test_a_check_near_its_limit_stops_once_it_has_had_its_time():
-    judgement, replay = judged([1.025], 0.02, pair_s=1)
+    judgement, replay = judged([1.025], 0.02, pair_s=3)
     assert (judgement.verdict, judgement.answers[0].reason.code, replay.pairs) == ("inconclusive", "near_the_limit", 2)
     assert 1.05 < judgement.answers[0].found.high < 1.08
-    assert replayed([1.025], 0.02, pair_s=0.01)[0] == "ok"
-    assert replayed([1.025], 0.02, pair_s=1, is_strict=True)[0] == "ok"
-    assert replayed([1.025], 0.02, pair_s=1, more_work=MORE_WORK)[0] == "ok"
+    assert replayed([1.025], 0.02, pair_s=1)[0] == "ok"
+    assert replayed([1.025], 0.02, pair_s=3, is_strict=True)[0] == "ok"
+    assert replayed([1.025], 0.02, pair_s=3, more_work=MORE_WORK)[0] == "ok"
 
 
 def test_noise_that_no_time_could_overcome_ends_a_check_that_looks_no_slower():
@@ -173,3 +173,13 @@ def test_bursts_pass_a_rate_that_looks_no_worse_and_fail_none(at_the_rate, of_bu
     judgement, _ = judged([at_the_rate], 0.15, pairs_in_time=4, from_bursts=[Score(math.log(of_bursts), 0.015)] * 3)
     assert judgement.verdict == verdict
     assert (JudgedByBursts() in judgement.notes) or verdict != "ok"
+
+
+def test_what_the_order_of_loading_does_is_no_noise():
+    assert replayed([1.14, 1 / 1.14] * 20, deviation=0.02)[0] == "ok"
+    assert replayed([1.14 * 1.1, 1.1 / 1.14] * 20, deviation=0.02)[0] == "regressed"
+
+
+def test_one_unlucky_process_does_not_keep_a_check_open():
+    verdict, pairs = replayed([1.1, 1.1, 0.5, 1.1], pairs_in_time=12)
+    assert verdict == "regressed" and pairs <= 10
