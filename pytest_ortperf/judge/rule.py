@@ -28,6 +28,8 @@ _IMPROVES_UNCHANGED = 0.005  # in each of the two stages
 # distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
 _PRIOR_FREEDOM = 4
 _PAIRS_TO_SEE_THE_ORDER = 4
+# Two unlucky processes look like an effect of the order. So with fewer pairs, all scatter counts against a failure.
+_PAIRS_TO_TRUST_THE_ORDER = 14
 # Beside a busy neighbour, about one process in a hundred was 20% to 100% slower throughout. One such pair would keep a
 # check undecided for dozens of others. So one score in so many, at each end, counts as this far from the next at most.
 _PAIRS_FOR_AN_OUTLIER = 6
@@ -179,7 +181,10 @@ def could_pass(scores: Sequence[Score], limit: float, pairs_left: float, change:
 def _fails(scores: Sequence[Score], limit: float, look: Look, checks_in_run: int) -> bool:
     """It must be over its limit; and it must be worse at all, at a level that all the checks of the run share."""
     is_over = interval(scores, _FAILS_AT_THE_LIMIT * look.failing).low > limit
-    return is_over and interval(scores, _RUN_FAILS_UNCHANGED / checks_in_run * look.failing).low > 0
+    chance = _RUN_FAILS_UNCHANGED / checks_in_run * look.failing
+    if len(scores) < _PAIRS_TO_TRUST_THE_ORDER:
+        return is_over and moderated_interval(scores, chance, _PRIOR_FREEDOM).low > 0
+    return is_over and interval(scores, chance).low > 0
 
 
 def is_a_gain(scores: Sequence[Score], limit: float) -> bool:

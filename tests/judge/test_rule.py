@@ -136,7 +136,7 @@ def test_noise_that_no_time_could_overcome_ends_a_check_that_looks_no_slower():
 
 def test_more_work_is_said_and_gets_more_time():
     assert replayed([1.08], 0.04, pairs_in_time=5)[0] == "inconclusive"
-    assert replayed([1.08], 0.04, pairs_in_time=5, more_work=MORE_WORK)[1] > 10
+    assert replayed([1.08], 0.04, pairs_in_time=5, more_work=MORE_WORK)[1] > 5
     assert MORE_WORK in judged([1], 0.015, more_work=MORE_WORK)[0].notes
 
 
@@ -158,7 +158,7 @@ def test_every_interval_agrees_with_its_answer():
         (1.108, {}, ("ok", 2)),
         (1.19, {}, ("ok", 2)),
         (1.19, {"is_strict": True, "pairs_in_time": 4}, ("inconclusive", 4)),
-        (1.5, {}, ("regressed", 4)),
+        (1.5, {}, ("regressed", 3)),
     ],
 )
 def test_the_mean_fails_on_stalls_and_holds_no_case_open(ratio, how, expected):
@@ -181,5 +181,5 @@ def test_what_the_order_of_loading_does_is_no_noise():
 
 
 def test_one_unlucky_process_does_not_keep_a_check_open():
-    verdict, pairs = replayed([1.1, 1.1, 0.5, 1.1], pairs_in_time=12)
-    assert verdict == "regressed" and pairs <= 10
+    verdict, pairs = replayed([1.1, 1.1, 0.5, 1.1], pairs_in_time=20)
+    assert verdict == "regressed" and pairs <= 15
