@@ -18,11 +18,18 @@ from pytest_ortperf.domain.verdicts import Method
 DEFAULT_TOLERANCE = 0.05
 # A queue multiplies every change, and noise too. At 70% load, a call that takes 7% longer adds 20% to the latency.
 DEFAULT_TOLERANCE_AT_A_RATE = 0.2
+# The mean may get this much slower than the median may. A single hiccup of the machine or of the garbage collector
+# moved it by up to 11%, and one call in ten being six times slower moves it by 50%.
+_MARGIN_FOR_STALLS = 0.15
 _METHODS = ("auto", "replay", "stored")
 
 
 class OfTheMedian(float):
     """The mean's tolerance, where nobody has named the mean. It is then gated only for stalls."""
+
+
+def in_effect(tolerance: float) -> float:
+    return units.rounded(tolerance + _MARGIN_FOR_STALLS) if isinstance(tolerance, OfTheMedian) else tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +78,9 @@ class Rules:
     @property
     def limits(self) -> list[object]:
         """A case is measured when these change, even if nothing else has. How long it may take isn't among them."""
-        return [self.tolerance, self.budget, self.stored_tolerance, self.placement, self.callers, *self.track.items()]
+        limits = [self.tolerance, self.budget, self.stored_tolerance, self.placement, self.callers, *self.track.items()]
+        is_the_mean_named = not isinstance(self.tolerances[Metric.MEAN], OfTheMedian)
+        return [*limits, "mean"] if is_the_mean_named else limits
 
     def tolerance_like_latency(self, metric: Metric) -> float:
         """A rate can't fall by 100%. So beyond the default, its tolerance is what allows as much more time."""

@@ -89,6 +89,10 @@ class NoWayToBuild(NotRebuilt):
     is_lasting = True
 
 
+class DataNotRebuilt(NoWayToBuild):
+    """It may be secret, so no baseline can vouch for it."""
+
+
 class NotKeptApart(Unobtainable):
     """The old version couldn't be given its own files, or didn't keep to them."""
 

@@ -26,6 +26,8 @@ from pytest_ortperf.worker.messages import FirstResults
 
 # On a quiet shared machine, others took under 5% of a core. One rival on a core takes half of it.
 _BUSY_FROM = 0.15
+# The mean of steady calls was within 1.1 times their median.
+_STALLING_FROM = 1.5
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Run:
     """How long its process took, if that was before the case was planned."""
     traffic: Traffic | None = None
     first: FirstResults = field(default_factory=lambda: FirstResults([], []))
+
+    @property
+    def has_stalls(self) -> bool:
+        is_of_one_feed = self.feed_count == 1
+        return is_of_one_feed and statistics.fmean(self.times_ns) > _STALLING_FROM * statistics.median(self.times_ns)
 
     def times_for(self, metric: Metric) -> list[int]:
         """The calls that this metric is of: those under load, or those that followed each other."""
@@ -92,6 +99,8 @@ class Replay:
     """What all its pairs took. Of starting shared processes, each test bears its share."""
     from_bursts: list[Score] = field(default_factory=list)
     """Under a rate: the change in latency that follows from each pair's single calls and its capacity."""
+    has_stalls: bool = False
+    """Today's side had some as it ran alone. The next pair then takes enough turns to meet them."""
     more_work: MoreWork | None = None
     feed_ms: dict[str, list[float]] = field(default_factory=dict)
     """The new side's median call on each feed, which no run alone times by itself."""

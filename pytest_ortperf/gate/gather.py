@@ -184,6 +184,7 @@ class Gathering:
                     was, now = tracked.numbers_in(old.reported), tracked.numbers_in(new.reported)
                     for name in evidence.tracked.keys() & was.keys() & now.keys():
                         replay.tracked.setdefault(name, []).append(tracked.TrackedChange(was[name], now[name]))
+                    replay.has_stalls = any(run and run.has_stalls for run in (*evidence.runs, pairs.early_run))
                     replay.more_work = replay.more_work or more_work_of(old, new)
                     spent_s = machine.now() - began
                     replay.seconds = screened_s + spent_s

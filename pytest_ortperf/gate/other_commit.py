@@ -169,8 +169,8 @@ class OtherCommit:
 
     def _may_shape_the_cases(self, name: str) -> bool:
         """Of a module in which what runs on import differs."""
-        is_about_tests = any(re.search(rf"pytest|{MAY_SHAPE_THE_CASES}", text) for text in self.diff.texts(name))
-        return is_about_tests or not self._are_all_cases_written_out
+        is_about_tests = any(re.search("pytest|benchmark|ortperf", text) for text in self.diff.texts(name))
+        return is_about_tests or is_a_test_file(name) or not self._are_all_cases_written_out
 
     @functools.cached_property
     def _are_all_cases_written_out(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_ortperf.config.providers import Provider
-from pytest_ortperf.config.rules import DEFAULT_TOLERANCE_AT_A_RATE, OfTheMedian, Rules
+from pytest_ortperf.config.rules import DEFAULT_TOLERANCE_AT_A_RATE, OfTheMedian, Rules, in_effect
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against, Check, Reason
@@ -16,7 +16,6 @@ from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVa
 from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
 from pytest_ortperf.domain.traffic import UNDER_A_RATE, UNDER_CALLERS
-from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.project import Project
@@ -24,10 +23,6 @@ from pytest_ortperf.judge.allowances import allowance
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.target import Comparable
-
-# The mean may get this much slower than the median may. A single hiccup of the machine or of the garbage collector
-# moved it by up to 11%, and one call in ten being six times slower moves it by 50%.
-_MARGIN_FOR_STALLS = 0.15
 
 
 class Circumstances(NamedTuple):
@@ -179,8 +174,8 @@ def list_checks(
         is_for_stalls = isinstance(limit, OfTheMedian)
         if against is Against.STORED_TIMES:
             limit = _for_stored_times(metric, limit, rules)
-        elif is_for_stalls:
-            limit = rounded(limit + _MARGIN_FOR_STALLS)
+        else:
+            limit = in_effect(limit)
         found.append(Check(metric, against, float(limit), is_default=metric not in asked, is_for_stalls=is_for_stalls))
     for against, (name, track) in itertools.product(comparisons, () if rules.only else rules.track.items()):
         found.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))

@@ -39,6 +39,8 @@ class Screening:
     needs: Needs
     wants_a_run: bool
     """Today's side hasn't yet been timed alone."""
+    has_stalled: bool = False
+    """When it was."""
     replay: Replay | None = field(default_factory=Replay)
     """None if what the shared processes showed doesn't count."""
     run: Run | None = None
@@ -124,6 +126,7 @@ class _Round:
             self._start_s = pairs.start_s
             began += pairs.start_s
         one.run, replay.old_placement = run, old.placement_seen
+        replay.has_stalls = one.has_stalled or bool(run and run.has_stalls)
         replay.more_work = replay.more_work or more_work_of(old, new)
         one.count_a_round(machine.now() - began + self._start_s / len(self._screenings))
         one.medians_ns.append(statistics.median(pair.old.warm_times_ns()))

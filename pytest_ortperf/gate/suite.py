@@ -172,5 +172,6 @@ class _Group:
             new, needs = old.opposite or target.subject, Needs.of(rules)
             assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
             if not must_run_one_at_a_time(new, needs):
-                found.append(Screening(plan, against, old, new, needs, wants_a_run=not (target.runs or found)))
+                has_stalled = any(run.has_stalls for run in target.runs)
+                found.append(Screening(plan, against, old, new, needs, not (target.runs or found), has_stalled))
         return found

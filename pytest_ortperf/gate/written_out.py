@@ -7,7 +7,7 @@ which every test and every parameter is written out. Whatever isn't recognised h
 import ast
 import re
 
-MAY_SHAPE_THE_CASES = r"benchmark|ortperf|fixture.*params|^ *params *=|def pytest_|collect_ignore"
+MAY_SHAPE_THE_CASES = r"benchmark|ortperf|params *=|def pytest_|collect_ignore"
 """What a module must have to matter. Both git and Python understand it."""
 _COMPUTES = re.compile(r"def pytest_|collect_ignore|allow_module_level|importorskip|globals\(|setattr\(|__test__")
 

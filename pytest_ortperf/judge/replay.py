@@ -178,9 +178,10 @@ def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
         is_worth_it = is_worth_it or any(one.state is State.UNDECIDED for one in answers)
     if replay.pairs >= LEAST_PAIRS and not is_worth_it:
         return None
+    suspects = {decided.quantity.metric for decided in undecided if decided.decision.is_suspect}
     return Focus(
         settled={one.quantity.metric for one in at_limits} - {one.quantity.metric for one in undecided},
-        suspects={one.quantity.metric for one in undecided if one.decision.is_suspect},
+        suspects=suspects | {Metric.MEAN} if replay.has_stalls else suspects,
     )
 
 

@@ -106,7 +106,7 @@ class Pairs:
         """The last pair's, if today's rate gave it."""
         self.early_needs: Needs | None = None
         """Sides that may clash have ended by the time that a pair counts. With this, the first also runs alone."""
-        self._early_run: Run | None = None
+        self.early_run: Run | None = None
         self.start_s = 0.0
         """How long the last pair took to be ready for its turns."""
         self.parts = Parts(old, new, needs.metrics, outputs)
@@ -167,7 +167,7 @@ class Pairs:
         def new_side_alone(needs: Needs) -> Run:
             needs = replace(needs, schedule=self.schedule)
             if sides[self._new].worker.closed:
-                return self._early_run or alone.run_alone(machine, self._new, needs)
+                return self.early_run or alone.run_alone(machine, self._new, needs)
             if self._old.only_computes:  # a test has yet to run to its end, and stays suspended until then
                 sides[self._old].worker.close()
             sides[self._new].resume()
@@ -184,8 +184,8 @@ class Pairs:
 
         pace = LONG_TURNS if self._new.provider.is_accelerator else SHORT_TURNS
         parts = self.parts.in_turns(list(sides.values()), pace, self._focus.settled)
-        if self._new.may_clash and self.early_needs and not self._early_run:
-            self._early_run = new_side_alone(self.early_needs)
+        if self._new.may_clash and self.early_needs and not self.early_run:
+            self.early_run = new_side_alone(self.early_needs)
         is_regrouped = streams.is_regrouped(sides[self._old].first, sides[self._new].first)
         pair = self._pair(samples, self._kind, parts, new_side_alone, loaded, is_regrouped)
         if capacity and loaded and loaded.new.per_s:

@@ -58,6 +58,7 @@ _SLOW_PART_NS = 100_000_000
 # Calls that take so many times as long as was planned, and this long in all, are no stall or slow moment.
 _FAR_SLOWER = 10
 _LONGEST_STALL_NS = 250_000_000
+_CALLS_TO_TELL_FROM_A_STALL = 5
 
 
 @dataclass
@@ -228,8 +229,10 @@ class Side:
 
     def resize_by(self, turn: Turn) -> bool:
         """Returns whether the typical call had become so slow that turns must be sized again."""
+        if self.subject.only_computes or len(turn.times_ns) < _CALLS_TO_TELL_FROM_A_STALL:
+            return False
         typical = statistics.median(turn.times_ns)
-        is_far_slower = not self.subject.only_computes and typical > _FAR_SLOWER * self.call_ns
+        is_far_slower = typical > _FAR_SLOWER * self.call_ns
         if is_far_slower and turn.ended_ns - turn.began_ns > _LONGEST_STALL_NS:
             self.call_ns = typical + self.first.preparation_ns + self.idle_ns
             return True

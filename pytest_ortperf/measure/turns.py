@@ -18,6 +18,9 @@ _ALL_TURNS_NS = 500_000_000
 # 2.7%, and ten give 0.7% to 2.3%. Short calls get more rounds all the same, since those show a rare stall.
 _FIRST_ROUNDS = 6
 _FURTHER_ROUNDS_NS = 200_000_000
+# The same for a test's processes. Their further rounds add little precision, and are made to meet a rare stall.
+_FIRST_OF_MANY_ROUNDS = 12
+_MANY_ROUNDS_NS = 150_000_000
 # Calls after a pause vary far more, so each side may then take this long.
 _ALL_IDLE_TURNS_NS = 1_000_000_000
 # A shared core changes speed within a call that is this long.
@@ -48,15 +51,18 @@ SHORT_TURNS = Pace(3_000_000, 2, 10)
 """A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
 LONG_TURNS = Pace(12_000_000, 4, 6)
 """Caches and devices recover from the other side, so that the times mean something by themselves."""
-MANY_TURNS = Pace(3_000_000, 2, 12, rounds_far_apart=8)
+MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
 """Short turns, for processes that are so slow to start that a noisy pair is costly to repeat."""
 
 
-def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: float = 1) -> list[list[Turn]]:
+def take_turns(
+    sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: float = 1, may_start_again: bool = True
+) -> list[list[Turn]]:
     """Each side's turns, taken in the order given, round after round. The sides start and end paused.
 
     A side always follows another, so every turn starts with caches equally cold. Where the same processes take
     turns on several kinds of call, each kind gets a `share` of the time that their slow start has earned.
+    If the calls turn out to take quite another time than was planned, the turns start again, once.
     """
     if any(side.first.is_the_only for side in sides):
         return [[side.first_turn] for side in sides]
@@ -71,6 +77,8 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
     rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
     if pace is SHORT_TURNS:
         rounds = min(rounds, max(_FIRST_ROUNDS, round(max(_FURTHER_ROUNDS_NS, loading_ns) / round_ns)))
+    if pace is MANY_TURNS:
+        rounds = min(rounds, max(_FIRST_OF_MANY_ROUNDS, round(_MANY_ROUNDS_NS / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = min(rounds, pace.rounds_far_apart)
     # Every feed must be met in every turn.
@@ -89,12 +97,12 @@ def take_turns(sides: Sequence[Side], pace: Pace, least_calls: int = 0, share: f
     for _ in range(rounds):
         taken = _sliced(sides, calls[0]) if sliced else [_whole(*pair) for pair in zip(sides, calls, strict=True)]
         were_resized = [side.resize_by(turn) for side, turn in zip(sides, taken, strict=True)]
-        if any(were_resized):
-            return take_turns(sides, pace, least_calls, share)
+        if may_start_again and any(were_resized):
+            return take_turns(sides, pace, least_calls, share, may_start_again=False)
         for own, turn in zip(turns, taken, strict=True):
             own.append(turn)
-    if rounds < _FIRST_ROUNDS and not sliced and _were_sized_by_a_stall(sides, turns):
-        return take_turns(sides, pace, least_calls, share)
+    if may_start_again and rounds < _FIRST_ROUNDS and not sliced and _were_sized_by_a_stall(sides, turns):
+        return take_turns(sides, pace, least_calls, share, may_start_again=False)
     return turns
 
 

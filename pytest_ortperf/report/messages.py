@@ -258,7 +258,9 @@ def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
         return "Run it again. If it needs more time, raise --ort-timeout."
     if isinstance(obstacle, errors.NotRebuilt) and not (found.is_updating or found.outcome.accepted):
         remedy = 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
-        if isinstance(obstacle, errors.NoWayToBuild):
+        if isinstance(obstacle, errors.DataNotRebuilt):
+            remedy += " If this change leaves the file as it was, accept it with --ort-update."
+        elif isinstance(obstacle, errors.NoWayToBuild):
             remedy += " If the project doesn't make it, record a baseline with --ort-update, and commit that."
         return remedy
     if (

@@ -4,6 +4,8 @@ import csv
 
 import pytest
 
+from pytest_ortperf.config.rules import PARSERS, Rules
+from pytest_ortperf.gate.weakening.settings import in_rules
 from tests import code_projects
 
 MODELS = 'models = ["model.onnx", "other.onnx"]\n'
@@ -286,3 +288,17 @@ def test_report_only_fails_on_an_error_and_records_nothing_in_ci(project, script
     project.setenv(CI="true")
     assert project.gate("--ort-report-only").outcome == (0, "new", "none") and not project.baseline_path().exists()
     assert project.gate("--ort-report-only", "--ort-shape=x=1x5").code == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "found"),
+    [
+        ("5%, mean=5%", "5%", [("mean tolerance", "5%", "20%")]),
+        ("5%", "5%, mean=10%", []),
+        ("5%", "9%", [("tolerance", "5%", "9%")]),
+    ],
+)
+def test_the_mean_counts_with_its_margin_for_stalls(before, after, found):
+    old, new = (Rules(tolerance=PARSERS["tolerance"](text, "", None)) for text in (before, after))
+    assert [(one.what, one.before, one.after) for one in in_rules(old, new, "")] == found
+    assert old.limits != new.limits

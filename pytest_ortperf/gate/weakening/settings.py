@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.config.rules import OfTheMedian, Rules, in_effect
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.metrics import OF_PARTS, Metric
 from pytest_ortperf.domain.results import Weakening
@@ -19,7 +19,8 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
 
     was, now = _tolerances(old, new), _tolerances(new, old)
     looser = {metric: (before, now.get(metric)) for metric, before in was.items() if now.get(metric, math.inf) > before}
-    is_of_latency = Metric.MEDIAN in looser and looser[Metric.MEDIAN] == looser.get(Metric.MEAN)
+    follows = all(isinstance(rules.tolerances[Metric.MEAN], OfTheMedian) for rules in (old, new))
+    is_of_latency = {Metric.MEDIAN, Metric.MEAN} <= looser.keys() and follows
     for metric, (before, after) in looser.items():
         if not (is_of_latency and metric is Metric.MEAN):
             what = "tolerance" if is_of_latency and metric is Metric.MEDIAN else f"{metric} tolerance"
@@ -50,7 +51,7 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
 def _tolerances(rules: Rules, other: Rules) -> dict[Metric, float]:
     """With the default of a metric that only the other rules name, where it has one."""
     defaults = {metric: rules.tolerance_like_latency(metric) for metric in OF_PARTS if metric in other.tolerance}
-    return defaults | rules.tolerances
+    return defaults | {metric: in_effect(tolerance) for metric, tolerance in rules.tolerances.items()}
 
 
 def in_settings(old: Settings, new: Settings, where: str) -> Iterator[Weakening]:

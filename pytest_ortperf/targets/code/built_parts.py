@@ -21,7 +21,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ortperf.domain.errors import NotRebuilt, NoWayToBuild
+from pytest_ortperf.domain.errors import DataNotRebuilt, NotRebuilt, NoWayToBuild
 from pytest_ortperf.domain.notes import BinaryOutOfDate
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.accounting import Accounting
@@ -38,8 +38,9 @@ from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_
 
 _OF_THE_SYSTEM = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/bin", "/sbin", "/lib", "/lib64")
 _VALUE = re.compile(r"\d[\d.]*\d|\d|(?<=[\"'])[^\"'\s]+(?=[\"'])")
-_READS = re.compile(r"(?i)open|load|read|from_?[a-z]+\(")
-_WRITES = re.compile(r"(?i)save|dump|write|\bto_?[a-z]+\(|[\"'][wx]b?[\"']|[^-=]> *\S|\s(-o|--out\w*)[ =]")
+_READS = re.compile(r"(?i)(open|load|read|from)\w*\(")
+_WRITES = re.compile(r"(?i)(save|dump|write|\.to_?[a-z])\w*\(|[\"'][wx]b?[\"']")
+_STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
 _OF_GIT = (".gitignore", ".gitattributes")
 # A module that is shorter may be little more than a password, so its digest is made slow to guess from.
 _GUESSABLE_BYTES = 4096
@@ -179,11 +180,12 @@ class Sources:
         if file_name not in text:
             return False
         assigned = re.findall(rf"(?m)^\W*(\w+) *[:?]?=(.*\b{re.escape(file_name)}\b.*)", text)
-        variables = [variable for variable, value in assigned if not _READS.search(value)]
+        variables = [variable for variable, value in assigned if not _READS.search(_STRING.sub("", value))]
         names_it = "|".join(rf"\b{re.escape(word)}\b" for word in (file_name, *variables))
-        lines = [line for line in text.splitlines() if re.search(names_it, line)]
-        is_made_by_a_rule = re.search(rf"(?m)^\S*\b{re.escape(file_name)} *:", text) is not None
-        return is_made_by_a_rule or any(map(_WRITES.search, lines))
+        if name.endswith(".py"):
+            return any(_WRITES.search(line) for line in text.splitlines() if re.search(names_it, line))
+        # As a shell or a Makefile says where its result goes.
+        return re.search(rf"(?m)(>|\s-o|\s--out\w*)[ =]*\S*({names_it})|^\S*({names_it})\S* *:", text) is not None
 
     def _is_of_this_machine(self, part: BuiltPart) -> bool:
         is_outside = not (name_among_packages(part.path) or self._work_tree.names_of([part.path]))
@@ -446,7 +448,7 @@ class Building:
             )
         unmade = f", and `{command}` doesn't make it" if command else ""
         if doubt.part.kind is Kind.DATA:
-            return NoWayToBuild(f"git doesn't hold {label}, which the changed {source} writes{unmade}")
+            return DataNotRebuilt(f"git doesn't hold {label}, which the changed {source} writes{unmade}")
         return NoWayToBuild(
             f"git doesn't hold {label}, which may be made from the changed {source}. "
             f"No baseline of the old version has it as it is today{unmade}"

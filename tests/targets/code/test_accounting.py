@@ -311,9 +311,12 @@ def test_data_that_a_changed_script_writes(project):
     project.write("show.py", "import sys\ncost = open('cost.txt').read()\nsys.stdout.write(cost)")
     project.write("cost.txt", "1")
     branch(project)
-    project.write("show.py", "import sys\ncost = open('cost.txt').read()\nsys.stderr.write(cost)")
+    project.write(
+        "show.py",
+        "import sys\nassert os.path.getsize('cost.txt') > 0\ncost = open('cost.txt').read()\nsys.stderr.write(cost)",
+    )
     assert pull_request(project).outcome == LEFT_OUT
-    project.write("make.py", f"OUT = 'cost.txt'\nopen(OUT, 'w').write('{SLOW}')")
+    project.write("make.py", f"OUT = 'downloads/cost.txt'[10:]\nopen(OUT, 'w').write('{SLOW}')")
     project.write("cost.txt", str(SLOW))
     ran = pull_request(project)
     assert ran.outcome == INCOMPARABLE

@@ -76,3 +76,15 @@ def work():
     ran = edited(project, running.format(1), running.format(2))
     assert ran.outcome == REPLAYED
     assert "its runs of models went from 1 to 2" in code.notes_of(ran)
+
+
+@pytest.mark.parametrize("every", [10, 28])
+def test_a_long_stall_that_recurs_fails(project, every):
+    stalling = f"""
+import itertools, time
+CALLS = itertools.count(1)
+def work():
+    time.sleep(0.4 if next(CALLS) % {every} == 0 else 0.002)
+    return 42
+"""
+    assert edited(project, sleeping(2), stalling, "--ort-changed").outcome == REGRESSED
