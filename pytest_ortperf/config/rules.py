@@ -78,7 +78,8 @@ class Rules:
     @property
     def limits(self) -> list[object]:
         """A case is measured when these change, even if nothing else has. How long it may take isn't among them."""
-        limits = [self.tolerance, self.budget, self.stored_tolerance, self.placement, self.callers, *self.track.items()]
+        limits: list[object] = [self.tolerance, self.budget, self.stored_tolerance, self.placement, self.callers]
+        limits += self.track.items()
         is_the_mean_named = not isinstance(self.tolerances[Metric.MEAN], OfTheMedian)
         return [*limits, "mean"] if is_the_mean_named else limits
 

@@ -172,10 +172,7 @@ def list_checks(
     found = []
     for against, (metric, limit) in itertools.product(comparisons, relative.items()):
         is_for_stalls = isinstance(limit, OfTheMedian)
-        if against is Against.STORED_TIMES:
-            limit = _for_stored_times(metric, limit, rules)
-        else:
-            limit = in_effect(limit)
+        limit = _for_stored_times(metric, limit, rules) if against is Against.STORED_TIMES else in_effect(limit)
         found.append(Check(metric, against, float(limit), is_default=metric not in asked, is_for_stalls=is_for_stalls))
     for against, (name, track) in itertools.product(comparisons, () if rules.only else rules.track.items()):
         found.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))

@@ -86,14 +86,15 @@ class Decision(NamedTuple):
     """
 
 
-def interval(scores: Sequence[Score], chance: float = 0.025) -> Interval:
+def interval(scores: Sequence[Score], chance: float = 0.025, are_shared: bool = False) -> Interval:
     """By default, the 95% interval that reports show.
 
     Every other pair has the other order. For a model of 20 MB, the order alone gave +14% and -14% in turn. So once each
-    order has had two pairs, they are averaged, and their difference isn't taken for noise.
+    order has had two pairs, they are averaged, and their difference isn't taken for noise. In shared processes it is:
+    there the order is also that of the tests, and one test may hide another's slowdown.
     """
     scores = with_outliers_pulled_in(scores, len(scores) // _PAIRS_FOR_AN_OUTLIER, _OUTLYING_DEVIATIONS)
-    if len(scores) >= _PAIRS_TO_SEE_THE_ORDER:
+    if len(scores) >= _PAIRS_TO_SEE_THE_ORDER and not are_shared:
         return interval_of_two_groups([scores[::2], scores[1::2]], chance, _PRIOR_FREEDOM)
     return moderated_interval(scores, chance, _PRIOR_FREEDOM)
 
@@ -110,14 +111,14 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
     def fails(used: Sequence[Score], look: Look) -> bool:
         return _fails(used, limit, look, checks_in_run)
 
-    screened = _stage(shared or scores, limit, _PASSES_AT_THE_LIMIT, seems_over)
+    screened = _stage(shared or scores, limit, _PASSES_AT_THE_LIMIT, seems_over, bool(shared))
     is_suspect, chance, confirming = screened.state is State.FAILED, _PASSES_AT_THE_LIMIT, scores
     if screened.state is State.PASSED or not (is_suspect or (shared and scores)):
         return screened
     if not shared:
         confirming = scores[len(screened.scores) :]
     elif is_suspect and (later := shared[len(screened.scores) :]):
-        again = _stage(later, limit, _PASSES_STILL_SHARED, seems_over)
+        again = _stage(later, limit, _PASSES_STILL_SHARED, seems_over, are_shared=True)
         if again.state is State.PASSED:
             return again._replace(is_suspect=True)
         if not scores:
@@ -128,7 +129,11 @@ def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared
 
 
 def _stage(
-    scores: Sequence[Score], limit: float, chance_to_pass: float, is_over: Callable[[Sequence[Score], Look], bool]
+    scores: Sequence[Score],
+    limit: float,
+    chance_to_pass: float,
+    is_over: Callable[[Sequence[Score], Look], bool],
+    are_shared: bool = False,
 ) -> Decision:
     bound, pairs_to_go = math.inf, 0
     for look in LOOKS:
@@ -136,12 +141,12 @@ def _stage(
         if len(used) < look.pairs:
             pairs_to_go = look.pairs - len(used)
             break
-        bound = interval(used, chance_to_pass * look.passing).high
+        bound = interval(used, chance_to_pass * look.passing, are_shared).high
         if bound <= limit:
             return Decision(State.PASSED, used)
         if is_over(used, look):
             return Decision(State.FAILED, used)
-    so_far = interval(scores) if bound < math.inf else None
+    so_far = interval(scores, are_shared=are_shared) if bound < math.inf else None
     if so_far and so_far.high <= limit:
         so_far = so_far._replace(high=bound)
     return Decision(State.UNDECIDED, scores, pairs_to_go=pairs_to_go, so_far=so_far)

@@ -183,3 +183,9 @@ def test_what_the_order_of_loading_does_is_no_noise():
 def test_one_unlucky_process_does_not_keep_a_check_open():
     verdict, pairs = replayed([1.1, 1.1, 0.5, 1.1], pairs_in_time=20)
     assert verdict == "regressed" and pairs <= 15
+
+
+def test_shared_processes_do_not_pass_what_is_slower_in_one_order():
+    scores = [Score(value, 0.015) for value in (-0.04, 0.08) * 5]
+    assert rule.decide(scores, LIMIT).state is State.PASSED
+    assert rule.decide([], LIMIT, shared=scores).state is State.UNDECIDED

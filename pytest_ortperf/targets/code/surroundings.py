@@ -113,6 +113,8 @@ class Surroundings:
         found.in_the_project = set(filter(is_of_the_project, found.in_the_project | used))
         for path in used | found.in_the_project:
             found._sort(path, work_tree, Path(place_among(originals, path)), began_ns)
+        # Linux names an open file by its real path, and Python may have kept its original under a link's.
+        found.lost -= set(map(os.path.realpath, found.originals))
         may_download = any(usage.has_connected or usage.has_children for usage in usages)
         found._remember(work_tree, began_ns, may_download)
         return found

@@ -169,4 +169,4 @@ def test_under_a_rate_the_median_has_a_wider_default(project):
     project.write("model.onnx", graphs.layers(2))
     project.gate("--ort-option=rate=100/s", "--ort-max-time=0.01")
     ran = project.gate("--ort-option=rate=100/s", "--ort-method=replay", "--ort-max-time=0.01")
-    assert {one["limit"] for one in ran.case["checks"] if one["metric"] in ("median", "mean")} == {0.2}
+    assert {one["limit"] for one in ran.case["checks"] if one["metric"] in ("median", "mean")} == {0.2, 0.35}
