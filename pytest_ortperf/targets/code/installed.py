@@ -27,6 +27,7 @@ from pytest_ortperf.versions.packages import is_a_runtime
 from pytest_ortperf.versions.pins import Installed
 from pytest_ortperf.versions.work_tree import Files, Status, WorkTree
 from pytest_ortperf.worker.watch.imports import TEST_RUNNERS
+from pytest_ortperf.worker.watch.originals import place_among
 from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages, name_below
 
 # These link onnxruntime in, or get its library from another package, so their files don't show it.
@@ -311,8 +312,9 @@ class Copies:
         for path, name in self.of_changed_files():
             copy = next(copy for copy in self.sources if is_inside(path, copy))
             if copy not in moves:
-                moves[copy] = str(folder / str(len(moves)) / os.path.basename(copy))
-                os.makedirs(os.path.dirname(moves[copy]))
+                # With the folders above it, since code may work out its import path from `__file__`, past a namespace.
+                moves[copy] = place_among(str(folder), name_among_packages(copy) or copy)
+                os.makedirs(os.path.dirname(moves[copy]), exist_ok=True)
                 if os.path.isdir(copy):
                     ignored = shutil.ignore_patterns("__pycache__")
                     shutil.copytree(

@@ -7,7 +7,7 @@ from tests.generated_projects import Choices, GeneratedProject
 pytestmark = pytest.mark.extended
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 344])
 def test_a_generated_project(tmp_path, seed):
     choices = Choices.drawn(seed)
     outcome = GeneratedProject(choices, tmp_path).pull_request()
