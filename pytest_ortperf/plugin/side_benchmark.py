@@ -228,7 +228,8 @@ class Turns:
                 await self._call_until_the_edits_show(calls, tripwires, awaited)
         self._watching.note_native_files()
         self._watching.watch(False)
-        if not (self._has_collected or calls.is_called_once):
+        takes_turns = not (self._orders.is_traced or calls.is_called_once)
+        if takes_turns and not self._has_collected:
             # Starting may have made a full collection nearly due, and on one side only. It would be taken for a stall.
             gc.collect()
             self._has_collected = True

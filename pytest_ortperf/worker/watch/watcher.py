@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import json
 import os
 import site
@@ -77,6 +78,7 @@ class Watcher:
 
     def begin_as_a_side(self) -> None:
         """Before pytest loads anything. Children inherit Landlock, and their edited functions all count."""
+        gc.disable()  # pytest's own start leaves next to no garbage to look for
         guard = self._settings["guard"]
         if guard and guard["uses_landlock"]:
             from . import landlock
@@ -171,6 +173,7 @@ class Watcher:
 
     def begin(self) -> None:
         """From here on, it is the user's code that runs."""
+        gc.enable()
         for name in self._settings["hidden"]:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
         if path := self._settings["stacks"]:
