@@ -24,7 +24,8 @@ from pytest_ortperf.worker.watch.stacks import PROCESS_STARTED
 
 # Work that has grown by this share of the slowdown is its cause. Only otherwise are sleeping and waiting looked at.
 _ENOUGH = 0.5
-# A thread that waits for another also waits while that one is sampled, which the other's own time leaves out.
+# Samples leave out the time that it takes to sample. On a busy machine that was over half of a call, both for a
+# thread that worked and for the one that waited for it. So a smaller share counts for each of those two.
 _ENOUGH_BESIDE_A_WAIT = 0.2
 # The event loop counts as blocked once it is held this much longer in a call, in milliseconds and as a share.
 _LEAST_BLOCKED_MS, _LEAST_BLOCKED_SHARE = 0.5, 0.25
@@ -68,7 +69,7 @@ class Profiles:
 
         best, tries = None, [([Doing.WORK], counts, _ENOUGH), ([Doing.WORK, Doing.SLEEP], counts, _ENOUGH)]
         was, now = self._both([Doing.WAIT], lambda sample: is_own(sample) and sample.waits_for_others)
-        if sum(now.values()) - sum(was.values()) >= _ENOUGH * gained_ms:
+        if sum(now.values()) - sum(was.values()) >= _ENOUGH_BESIDE_A_WAIT * gained_ms:
             tries.append((list(Doing), is_running, _ENOUGH_BESIDE_A_WAIT))
         for doings, where, enough in [*tries, (list(Doing), is_own, _ENOUGH)]:
             old, new = self._both(doings, where)
