@@ -9,12 +9,12 @@ from pytest_ortperf.config import providers
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments import sessions
-from pytest_ortperf.environments.builds import Runtime, worker_environment
+from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.environments.sessions import gpu_for, lock_name
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
-from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
+from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal, worker_environment
 from pytest_ortperf.worker.messages import Probe, SessionSpec
 
 _REMOTE = "AzureExecutionProvider"

@@ -1,9 +1,8 @@
 """Builds of onnxruntime that workers can run on, today's and those that baselines name."""
 
-import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, Ru
 from pytest_ortperf.domain.records import PluginRecord, RuntimeRecord
 from pytest_ortperf.environments import hardware, virtualenvs
 from pytest_ortperf.system import host
-from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal
+from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal, worker_environment
 from pytest_ortperf.worker.messages import Describe, RuntimeFacts
 
 # All that a baseline file can make us install. Exact names: anyone can publish one that starts alike.
@@ -30,8 +29,6 @@ _CUDA_LIBRARIES = {
 _VERSION = re.compile(r"[0-9]{1,4}(\.[0-9]{1,6}){1,3}((a|b|rc|\.post|\.dev)[0-9]{1,14})?")
 # onnxruntime 1.18 and older were built against numpy 1.
 _LAST_NUMPY_1 = "1.26.4"
-# The last two start coverage.py in every Python process, which slows the calls that we time.
-_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
 
 
 @dataclass(frozen=True)
@@ -60,18 +57,6 @@ class Runtime:
     def is_as_recorded(self, record: RuntimeRecord) -> bool:
         providers = [CPU, *(Provider(name, name) for name in self.facts.plugins)]
         return any(self.record(provider).identity == record.identity for provider in providers)
-
-
-def inherited_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-
-
-def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
-    dropped = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
-    inherited = {name: value for name, value in inherited_variables().items() if name not in dropped}
-    # numpy's own BLAS threads would spin beside the model's.
-    merged = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **inherited, **variables}
-    return {name: value for name, value in merged.items() if value is not None}
 
 
 def pinned_wheels(record: RuntimeRecord, numpy_version: str) -> list[str]:

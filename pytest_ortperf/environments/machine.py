@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments.availability import Availability
-from pytest_ortperf.environments.builds import Builds, Runtime, worker_environment
+from pytest_ortperf.environments.builds import Builds, Runtime
 from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.leases import Leases
-from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.system.workers import Launcher, Worker, worker_environment
 from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.messages import CudaDevices, ListCudaDevices
 
@@ -28,10 +27,11 @@ class Machine:
         offline: bool,
         progress: Callable[[str], None] = lambda text: None,
         warn: Callable[[str], None] = lambda text: None,
+        launcher: Launcher | None = None,
     ) -> None:
         """`progress` shows only on a terminal. `warn` shows at once, in a log too."""
         self.progress = progress
-        self.launcher = Launcher(root)
+        self.launcher = launcher or Launcher(root)
         self.leases = Leases(warn)
         self.gpus = Gpus(ask_cuda=self._ask_cuda)
         self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
@@ -72,9 +72,6 @@ class Machine:
 
     def sleep(self, seconds: float) -> None:
         clocks.sleep(seconds)
-
-    def warm(self) -> None:
-        self.launcher.warm(sys.executable, worker_environment(sys.executable, {}))
 
     def reference_worker(self, runtime: Runtime) -> Worker:
         """The worker that times the reference workloads. One lasts the whole run."""

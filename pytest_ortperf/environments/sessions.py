@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from pytest_ortperf.config import options as option_names
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, Provider
-from pytest_ortperf.environments.builds import Runtime, worker_environment
+from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.cuda_graphs import Variables, captures_a_graph
 from pytest_ortperf.environments.gpus import Gpu, Gpus
+from pytest_ortperf.system.workers import worker_environment
 from pytest_ortperf.worker.messages import SessionSpec
 
 # These providers take only True and False for a switch. Ids and baselines spell it 1 and 0, as for the others.

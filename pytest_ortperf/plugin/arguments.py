@@ -139,6 +139,11 @@ def is_a_side(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin(SIDE_PLUGIN)
 
 
+def measures_here(config: pytest.Config) -> bool:
+    """Whether this process would itself measure a case that it collected."""
+    return getattr(config.option, "dist", "no") == "no" and not (config.option.collectonly or is_a_side(config))
+
+
 def only_lists_cases(config: pytest.Config) -> bool:
     """Whether we started this run, to see which cases it has."""
     return config.pluginmanager.has_plugin(FINDER_PLUGIN)

@@ -198,8 +198,8 @@ class Collection:
             return []
 
     def add_code_test(self, item: pytest.Item) -> None:
-        if not self._code_tests:
-            self._state.warm()
+        if not self._code_tests and arguments.measures_here(self._config):
+            self._state.machine.launcher.warm()
         self._code_tests.add(item)
         item.add_marker("ortperf")
 

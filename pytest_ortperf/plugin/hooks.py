@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_ortperf.plugin.fixtures import CaseValues
     from pytest_ortperf.plugin.results import Results
     from pytest_ortperf.plugin.state import PluginState
+    from pytest_ortperf.system.workers import Launcher
 
 
 class _Parts(NamedTuple):
@@ -164,14 +165,26 @@ class _Listener:
             results.pytest_configure_node(node)
 
 
+def _launcher_for(config: pytest.Config) -> "Launcher":
+    """If the flags say that a case is coming, a worker imports onnxruntime while we import the rest of ourselves."""
+    from pytest_ortperf.system.workers import Launcher
+
+    launcher = Launcher(project.find_root(config.invocation_params.dir))
+    config.add_cleanup(launcher.close)
+    if arguments.measures_here(config) and arguments.given_flags(config).keys() & {"model", "changed", "code"}:
+        launcher.warm()
+    return launcher
+
+
 def _active(config: pytest.Config) -> _Parts:
     if _PARTS not in config.stash:
+        launcher = _launcher_for(config)
         from pytest_ortperf.plugin.collection import Collection
         from pytest_ortperf.plugin.execution import Execution
         from pytest_ortperf.plugin.results import Results
         from pytest_ortperf.plugin.state import PluginState
 
-        execution = Execution(state := PluginState(config))
+        execution = Execution(state := PluginState(config, launcher))
         is_ours = arguments.is_a_side(config) or arguments.only_lists_cases(config)
         results = None if state.is_xdist_worker or is_ours else Results(state)
         parts = config.stash[_PARTS] = _Parts(state, Collection(state, execution.gate), execution, results)

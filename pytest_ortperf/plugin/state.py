@@ -19,6 +19,7 @@ from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.system.progress import Progress
+from pytest_ortperf.system.workers import Launcher
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job, Lineup
@@ -34,7 +35,7 @@ def as_usage_error() -> Iterator[None]:
 
 
 class PluginState:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, launcher: Launcher) -> None:
         self.config = config
         self.is_xdist_worker = hasattr(config, "workerinput")
         with as_usage_error():
@@ -47,11 +48,9 @@ class PluginState:
         """Those of this run that have a case."""
         self.jobs: Callable[[], Sequence[Job]] = list
         self.progress = Progress()
-        self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn)
+        self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn, launcher)
         config.add_cleanup(self.machine.close)
         config.add_cleanup(self.progress.close)
-        if self.settings.flag_axes.models or self.settings.changed or "--ort-code" in arguments.typed_flags(config):
-            self.warm()
 
     @property
     def outputs(self) -> list[outputs.Output]:
@@ -65,12 +64,6 @@ class PluginState:
         capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\nortperf: {text}", file=sys.stderr, flush=True)
-
-    def warm(self) -> None:
-        """A case is coming, so its worker can import while pytest collects."""
-        option = self.config.option
-        if getattr(option, "dist", "no") == "no" and not (option.collectonly or arguments.is_a_side(self.config)):
-            self.machine.warm()
 
     @functools.cached_property
     def project(self) -> "Project":

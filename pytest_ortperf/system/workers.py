@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -24,6 +25,20 @@ _STDERR_KEPT = 16 << 10
 _PARENTS_KEPT = 4
 _LAST_REQUEST_S = 5.0
 START_TIMEOUT_S = 120.0
+# The last two start coverage.py in every Python process, which slows the calls that we time.
+_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
+
+
+def inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+
+
+def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
+    dropped = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
+    inherited = {name: value for name, value in inherited_variables().items() if name not in dropped}
+    # numpy's own BLAS threads would spin beside the model's.
+    merged = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **inherited, **variables}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 class Refusal(WorkerError):
@@ -266,10 +281,10 @@ class Launcher:
         except WorkerError:  # the parent was killed while it idled
             return self._parent(python, environment).fork()
 
-    def warm(self, python: str, environment: Mapping[str, str]) -> None:
-        """Begin importing now, while pytest collects."""
+    def warm(self) -> None:
+        """Begin to import this environment's onnxruntime now, and don't wait for it."""
         if host.CAN_FORK:
-            self._parent(python, environment)
+            self._parent(sys.executable, worker_environment(sys.executable, {}))
 
     def _parent(self, python: str, environment: Mapping[str, str]) -> _Parent:
         key = (python, frozenset(environment.items()))

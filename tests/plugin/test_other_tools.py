@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from pytest_ortperf.cli.main import main
-from pytest_ortperf.environments.builds import worker_environment
 from pytest_ortperf.system import leases
+from pytest_ortperf.system.workers import worker_environment
 from pytest_ortperf.worker import callers, messages
 
 

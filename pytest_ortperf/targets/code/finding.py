@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import last_lines
-from pytest_ortperf.environments.builds import inherited_variables
+from pytest_ortperf.system.workers import inherited_variables
 from pytest_ortperf.targets.code.runs import CodeTest
 
 LISTING_FILE = "listing"

@@ -9,10 +9,9 @@ from typing import Self
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.environments import cuda_graphs, sessions, tensorrt
 from pytest_ortperf.environments.availability import loader_cause
-from pytest_ortperf.environments.builds import worker_environment
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection, Subject
-from pytest_ortperf.system.workers import Launcher, Refusal, Worker
+from pytest_ortperf.system.workers import Launcher, Refusal, Worker, worker_environment
 from pytest_ortperf.targets.model.profiles import placement_of, take_profiles
 from pytest_ortperf.worker import values
 from pytest_ortperf.worker.messages import Feedback, Load, SessionSpec, Unload

@@ -17,9 +17,9 @@ from pytest_ortperf.domain.errors import DifferentWork, RunError, UsageError, Wo
 from pytest_ortperf.domain.notes import Note, TestDataUnused
 from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
 from pytest_ortperf.environments import sessions
-from pytest_ortperf.environments.builds import Runtime, worker_environment
+from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.system import host
-from pytest_ortperf.system.workers import Launcher
+from pytest_ortperf.system.workers import Launcher, worker_environment
 from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import conventions, real_inputs, shapes, tracing, workloads
