@@ -8,7 +8,7 @@ from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, changes_b
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import MachineEntry, Record, RuntimeRecord
 from pytest_ortperf.store import baselines
-from pytest_ortperf.system.git import Repository, literal
+from pytest_ortperf.system.git import Repository
 
 # Smaller changes aren't marked as steps, even if they are sure.
 _LEAST_STEP = 0.02
@@ -75,21 +75,13 @@ def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[st
     """Each case's record at every commit that touched its file, oldest first."""
     if not repository.commit("HEAD"):
         return
-    log = repository.lines(
-        *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m", "--name-only"),
-        *("--format=%x00%H %cI %s", "--", literal(folder)),
-        separator="\0",
-    )
-    for entry in log:
-        header, *paths = entry.split("\n")
-        commit, when, subject = [*header.split(" ", 2), ""][:3]
-        then = baselines.at_commit(repository, commit, folder)
-        for path in (path for path in paths if path.endswith(".json")):
-            try:
-                found = then.read(path.removeprefix(f"{folder}/")).all()
-            except UsageError:
-                continue  # committed in a conflict, or not ours
-            yield from ((case_id, Snapshot(when, commit[:9], subject, record)) for case_id, record in found.items())
+    for commit, file in baselines.through_history(repository, folder):
+        try:
+            records = file.all()
+        except UsageError:
+            continue  # damaged when it was committed
+        for case_id, record in records.items():
+            yield case_id, Snapshot(commit.when, commit.id[:9], commit.subject, record)
 
 
 def chain(versions: Sequence[Snapshot]) -> list[Point]:

@@ -1,6 +1,7 @@
 """A project's baseline files: in the work tree, at a git commit, or as sent to a remote worker."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,9 +15,11 @@ from pytest_ortperf.store.baseline_file import MOST_BYTES, BaselineFile
 from pytest_ortperf.store.merging import merged
 from pytest_ortperf.system import files
 from pytest_ortperf.system.files import stays_inside
-from pytest_ortperf.system.git import GitError, Repository
+from pytest_ortperf.system.git import Commit, GitError, Repository
 
 _SUFFIX = ".json"
+# A long history of large files would not fit in memory.
+_FILES_READ_AT_ONCE = 100
 _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
 
 
@@ -70,28 +73,43 @@ def as_sent(label: str, texts: Mapping[str, str]) -> Baselines:
     return Baselines(label, lambda: sorted(texts), texts.get)
 
 
-def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
-    @contextlib.contextmanager
-    def reading() -> Iterator[None]:
-        try:
-            yield
-        except GitError as error:
-            raise UsageError(
-                f"The baselines at {commit[:9]} can't be read: {error}. "
-                "Let this job fetch from the remote, or clone without a filter."
-            ) from None
+@contextlib.contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except GitError as error:
+        raise UsageError(
+            f"The baselines {label} can't be read: {error}. "
+            "Let this job fetch from the remote, or clone without a filter."
+        ) from None
 
-    def names() -> list[str]:
-        with reading():
-            paths = repository.files(commit, folder)
-        return [path.removeprefix(f"{folder}/") for path in paths if path.endswith(_SUFFIX)]
+
+def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
+    @functools.cache
+    def contents() -> dict[str, bytes]:
+        with _reading(f"at {commit[:9]}"):
+            ids = {path: blob for path, blob in repository.blob_ids(commit, folder).items() if path.endswith(_SUFFIX)}
+            names = [path.removeprefix(f"{folder}/") for path in ids]
+            return dict(zip(names, repository.blobs(list(ids.values())), strict=True))
 
     def text(name: str) -> str | None:
-        with reading():
-            data = repository.read(commit, f"{folder}/{name}")
+        data = contents().get(name)
         return None if data is None else json_text(data, f"{commit[:9]}:{folder}/{name}")
 
-    return Baselines(f"{commit[:9]}:{folder}", names, text)
+    return Baselines(f"{commit[:9]}:{folder}", lambda: list(contents()), text)
+
+
+def through_history(repository: Repository, folder: str) -> Iterator[tuple[Commit, BaselineFile]]:
+    """Each file at every commit of the first parents that wrote it, oldest first."""
+    with _reading("of earlier commits"):
+        written = [one for one in repository.versions_below(folder) if one.path.endswith(_SUFFIX)]
+    for start in range(0, len(written), _FILES_READ_AT_ONCE):
+        some = written[start : start + _FILES_READ_AT_ONCE]
+        with _reading("of earlier commits"):
+            contents = repository.blobs([version.blob for version in some])
+        for version, data in zip(some, contents, strict=True):
+            with contextlib.suppress(UsageError):  # committed in a conflict, or not ours
+                yield version.commit, BaselineFile(json_text(data, version.path), version.path)
 
 
 class BaselineFolder(Baselines):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
 import subprocess
@@ -169,8 +170,39 @@ class Repository:
         blob = self.text("rev-parse", "--verify", "--quiet", f":{stage}:./{path}")
         return self.run("cat-file", "blob", blob) if blob else None
 
-    def files(self, commit: str, folder: str) -> list[str]:
-        return self.lines("ls-tree", "-r", "-z", "--name-only", commit, "--", literal(folder), separator="\0")
+    def blob_ids(self, commit: str, folder: str) -> dict[str, str]:
+        """Of each file below a folder, by its path."""
+        entries = self.lines("ls-tree", "-r", "-z", "--end-of-options", commit, "--", literal(folder), separator="\0")
+        rows = (entry.split("\t", 1) for entry in entries)
+        return {path: details.split()[2] for details, path in rows if details.split()[1] == "blob"}
+
+    def blobs(self, ids: Sequence[str]) -> list[bytes]:
+        """With one process of git, since each takes some milliseconds to start."""
+        answer = io.BytesIO(self.run("cat-file", "--batch", stdin="".join(f"{blob}\n" for blob in ids).encode()))
+        contents = []
+        for blob in ids:
+            size = answer.readline().split()[-1]
+            if not size.isdigit():
+                raise GitError(f"this clone lacks the file {blob[:9]}, and git can't fetch it")
+            contents.append(answer.read(int(size)))
+            answer.readline()
+        return contents
+
+    def versions_below(self, folder: str) -> list["FileVersion"]:
+        """Each file that a commit added or changed, along the first parents of HEAD. The oldest comes first."""
+        log = self.lines(
+            *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m"),
+            *("--raw", "--no-abbrev", "--format=%x00%H %cI %s", "--", literal(folder)),
+            separator="\0",
+        )
+        versions = []
+        for entry in log:
+            header, *rows = filter(None, entry.split("\n"))
+            commit = Commit(*header.split(" ", 2))
+            for row in rows:
+                details, path = row.split("\t", 1)
+                versions.append(FileVersion(commit, path, details.split()[3]))
+        return versions
 
     def lines(self, *arguments: str, separator: str = "\n") -> list[str]:
         return [line for line in os.fsdecode(self.run(*arguments)).split(separator) if line]
@@ -264,6 +296,18 @@ class Repository:
                 self.run(*fetch)
                 if tips:
                     self.run(*fetch, *tips)
+
+
+class Commit(NamedTuple):
+    id: str
+    when: str
+    subject: str
+
+
+class FileVersion(NamedTuple):
+    commit: Commit
+    path: str
+    blob: str
 
 
 class Submodule(NamedTuple):

@@ -125,6 +125,27 @@ def test_a_partial_clone_fetches_the_base_or_says_that_it_cannot(branch):
     assert branch.gate("--ort-base=origin/main").outcome == REGRESSED
 
 
+def test_a_history_that_cannot_be_fetched_is_not_cut_short_in_silence(branch):
+    branch.git("config", "uploadpack.allowFilter", "true")
+    branch.clone("--filter=blob:none")
+    branch.git("remote", "set-url", "origin", branch.outside / "gone")
+    assert branch.ortperf("history").refused("can't be read", "without a filter")
+
+
+def test_each_version_of_a_file_is_read_whole(project):
+    texts = ["one\n\ntwo\n", "", "no end of line"]
+    for text in texts:
+        project.write("folder/a file.json", text)
+        project.commit("a subject with spaces")
+    repository = Repository(project.root)
+    versions = repository.versions_below("folder")
+    assert {(version.path, version.commit.subject) for version in versions} == {
+        ("folder/a file.json", "a subject with spaces")
+    }
+    assert repository.blobs([version.blob for version in versions]) == [text.encode() for text in texts]
+    assert repository.blob_ids("HEAD", "folder") == {"folder/a file.json": versions[-1].blob}
+
+
 def test_a_model_in_a_submodule_is_replayed(project, script):
     project.setenv(GIT_CONFIG_COUNT=1, GIT_CONFIG_KEY_0="protocol.file.allow", GIT_CONFIG_VALUE_0="always")
     zoo, flags = project.outside / "zoo", ["--ort-model=zoo/m.onnx", "--ort-threads=1"]
