@@ -38,8 +38,9 @@ _LARGEST_LOG = 20.0
 # On recorded noise, stopping every such check left a quarter of harmless tests undecided.
 _SECONDS_WORTH_A_PASS = 4.0
 _MOST_SECONDS_FOR_A_PASS = 6.0
-# A case whose calls are seen to do more work gets so many times its time limit.
-_TIME_FOR_MORE_WORK = 3
+# A check that is likely to be over its limit gets so many times its time. On recorded noise of two threads in a
+# crowd, that took the share of 10% slowdowns that failed from a third to four fifths.
+_TIME_WHEN_LIKELY_SLOWER = 3
 # A higher percentile is made of rare events, which a burst doesn't meet.
 _SHOWN_BY_BURSTS = (Metric.MEDIAN, Metric.MEAN, Metric.P90)
 _WORST_FIRST = (State.FAILED, State.UNDECIDED, State.PASSED)
@@ -100,7 +101,7 @@ def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | 
         return None
     if decided.check.is_for_stalls:
         return NoStallSeen() if decision.so_far.estimate <= limit else None
-    if replay.more_work or replay.from_bursts:
+    if decision.is_suspect or replay.more_work or replay.from_bursts:
         return None
     if rule.is_near(decision, limit) and not _may_pass_soon(decided, replay):
         return NearTheLimit()
@@ -189,8 +190,9 @@ def _is_worth_more_pairs(decided: _Decided, plan: Plan, replay: Replay) -> bool:
     decision, pairs_left = decided.decision, replay.pairs_left
     if _why_it_can_stop(decided, plan, replay):
         return False
-    if replay.more_work:
-        pairs_left = max(pairs_left, (replay.pairs + pairs_left) * _TIME_FOR_MORE_WORK - replay.pairs)
+    pairs_in_overtime = (replay.pairs + pairs_left) * _TIME_WHEN_LIKELY_SLOWER - replay.pairs
+    if replay.more_work or (decision.is_suspect and rule.is_well_over(decision.scores, decided.limit)):
+        pairs_left = max(pairs_left, pairs_in_overtime)
     has_time = decision.pairs_to_go <= pairs_left
     return has_time or _looks_over(decided) or rule.may_be_large(decision.scores, decided.limit)
 

@@ -42,6 +42,8 @@ _PAIRS_TO_SEE_A_LARGE_ONE, _LIKELY = 6, 0.2
 # An upper bound is near its limit within this share of that limit, and within this much. At a limit of 5% that is 8%.
 # On recorded noise, stopping there misses under 1% of slowdowns of 10%.
 _NEAR, _NEAR_AT_MOST = 0.6, 0.1
+# No amount of time decides a change that is exactly at its limit. At a limit of 5%, this share puts "well over" at 6%.
+_WELL_OVER = 0.2
 # A check that is too noisy to pass still goes on until a slowdown so far beyond its limit is ruled out.
 _RULED_OUT_IN_NOISE = math.log(1.2)
 
@@ -213,6 +215,11 @@ def decide_a_gain(scores: Sequence[Score], limit: float) -> Decision:
 def looks_over(scores: Sequence[Score], limit: float) -> bool:
     """Whether the interval that reports show lies over the limit. That is not yet a failure."""
     return interval(scores).low > limit
+
+
+def is_well_over(scores: Sequence[Score], limit: float) -> bool:
+    """Whether the estimate is so far over the limit that more time may fail it."""
+    return interval(scores).estimate > limit + min(limit * _WELL_OVER, _NEAR_AT_MOST)
 
 
 def may_be_large(scores: Sequence[Score], limit: float) -> bool:

@@ -7,8 +7,9 @@ import time
 
 import pytest
 
+from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
-from pytest_ortperf.worker import contention, reference
+from pytest_ortperf.worker import contention
 from pytest_ortperf.worker.messages import ProbeCores
 
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
@@ -117,13 +118,15 @@ def test_the_system_shows_how_long_a_call_waited_for_its_core():
 
 
 @linux
-def test_a_probe_shows_how_much_of_a_core_others_take():
-    core = min(os.sched_getaffinity(0))
+def test_a_probe_shows_how_much_of_a_core_others_take(project, request):
+    machine, core = Machine(project.root, offline=True), min(os.sched_getaffinity(0))
+    request.addfinalizer(machine.close)
+    worker = machine.reference_worker(machine.builds.get())
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
     try:
         for rival in rivals:
             os.sched_setaffinity(rival.pid, [core])
-        shares = [reference.probe(ProbeCores([core])).share for _ in range(5)]
+        shares = [worker.ask(ProbeCores([core]), 60).share for _ in range(5)]
     finally:
         for rival in rivals:
             rival.kill()

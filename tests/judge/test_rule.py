@@ -134,9 +134,16 @@ def test_noise_that_no_time_could_overcome_ends_a_check_that_looks_no_slower():
     assert replayed([1.25], 0.06, pairs_in_time=8)[0] == "regressed"
 
 
+def test_a_suspect_does_not_stop_early_and_gets_more_time_while_it_is_well_over_its_limit():
+    assert replayed([1.2, 1.025], 0.02, pair_s=3)[0] == "ok"
+    assert replayed([1.08], 0.04, pairs_in_time=5)[0] == "regressed"
+    verdict, pairs = replayed([1.08], 0.2, pairs_in_time=5)
+    assert verdict == "inconclusive" and 5 < pairs <= 15
+
+
 def test_more_work_is_said_and_gets_more_time():
-    assert replayed([1.08], 0.04, pairs_in_time=5)[0] == "inconclusive"
-    assert replayed([1.08], 0.04, pairs_in_time=5, more_work=MORE_WORK)[1] > 5
+    assert replayed([1.055], 0.04, pairs_in_time=5)[1] <= 5
+    assert 5 < replayed([1.055], 0.04, pairs_in_time=5, more_work=MORE_WORK)[1] <= 15
     assert MORE_WORK in judged([1], 0.015, more_work=MORE_WORK)[0].notes
 
 

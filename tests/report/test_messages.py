@@ -12,7 +12,7 @@ from pytest_ortperf.domain.units import format_bytes, format_ms
 from pytest_ortperf.report import figures, markdown
 from pytest_ortperf.report.paths import LocalFolders
 from pytest_ortperf.worker.messages import Serve, Served
-from tests import FORMAT_1
+from tests import FORMAT_1, graphs
 from tests.reports import document
 
 AGAINST = "--ort-against=old.onnx"
@@ -151,9 +151,15 @@ def test_a_slow_machine_is_named_plainly(repo, script, ci, name):
 
 
 def test_markdown_has_no_path_on_the_runner_and_explains_itself(project, script):
-    project.model(1.0)
+    def write_model(layers):
+        """Its profile is real, and its traces are named only if an operator stands out in them."""
+        model = graphs.layers(layers)
+        model.doc_string = f"cost={layers};"
+        project.write("model.onnx", model)
+
+    write_model(1)
     project.gate()
-    project.model(2.0)
+    write_model(8)
     project.setenv(CI="true")
     path = project.outside / "report.md"
     ran = project.pytest(f"--ort-model={project.root / 'model.onnx'}", "--ort-threads=1", f"--ort-markdown={path}")
