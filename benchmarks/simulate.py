@@ -108,6 +108,7 @@ def replayed(series, ratio, generator, plan, replay=None):
         replay.pairs += 1
         replay.seconds += pair_s
         replay.pairs_left = (plan.time_limit_s - replay.seconds) / pair_s
+        replay.pairs_in_its_time = plan.time_limit_s / pair_s
     return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})).verdict, replay
 
 

@@ -29,7 +29,7 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "require-eps": ("A,B", True, "providers that must fail, not skip, when they are missing"),
     "placement": ("on|off", False, "fail when nodes move from an accelerator to the CPU (default: on)"),
     "callers": ("N", False, "concurrent callers for the throughput metric"),
-    "max-time": ("S", False, "seconds of measuring for one case (default: 30, more for slow models)"),
+    "max-time": ("S", False, "seconds of measuring for one case (default: 30; a likely slowdown gets more)"),
     "timeout": ("S", False, "seconds for one load or call (default: 600)"),
     "runtime": ("SPEC", True, "onnxruntime==1.21.0, a wheel, an interpreter, or a name from pyproject.toml"),
     "offline": (None, False, "install and download nothing"),

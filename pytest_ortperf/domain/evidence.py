@@ -91,6 +91,8 @@ class Replay:
     pairs: int = 0
     pairs_left: float = math.inf
     """So many more would fit into the case's time."""
+    pairs_in_its_time: float = math.inf
+    """So many would fit into the whole of that time, if all took as long as the latest ones."""
     scores: dict[Quantity, list[Score]] = field(default_factory=dict)
     """In the order of the pairs."""
     shared_scores: dict[Quantity, list[Score]] = field(default_factory=dict)

@@ -188,10 +188,10 @@ class Gathering:
                     replay.more_work = replay.more_work or more_work_of(old, new)
                     spent_s = machine.now() - began
                     replay.seconds = screened_s + spent_s
-                    # Half a pair's time is kept for the run alone.
-                    replay.pairs_left = (seconds - spent_s) / (spent_s / (replay.pairs - screened)) - 0.5 * (
-                        not evidence.runs
-                    )
+                    pair_s = spent_s / (replay.pairs - screened)
+                    kept_for_the_run_alone = 0 if evidence.runs else 0.5
+                    replay.pairs_left = (seconds - spent_s) / pair_s - kept_for_the_run_alone
+                    replay.pairs_in_its_time = (screened_s + max(0, seconds)) / pair_s
                     focus = replay_rule.next_pair(self._plan, replay, against)
                     # The last pair's process is warm already, so it also gives the run alone.
                     if focus is None and not evidence.runs:

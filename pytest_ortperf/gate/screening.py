@@ -54,7 +54,8 @@ class Screening:
         assert replay is not None
         replay.seconds += seconds
         share_s = plan.time_limit_s / (2 if plan.checks_against(Against.SAME_WORK) else 1)
-        replay.pairs_left = (share_s - replay.seconds) / (replay.seconds / replay.pairs)
+        replay.pairs_in_its_time = share_s / (replay.seconds / replay.pairs)
+        replay.pairs_left = replay.pairs_in_its_time - replay.pairs
         is_a_suspect = replay_rule.needs_own_processes(plan, replay, self.against)
         self.focus = None if is_a_suspect else replay_rule.next_pair(plan, replay, self.against)
 

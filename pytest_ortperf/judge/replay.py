@@ -190,9 +190,8 @@ def _is_worth_more_pairs(decided: _Decided, plan: Plan, replay: Replay) -> bool:
     decision, pairs_left = decided.decision, replay.pairs_left
     if _why_it_can_stop(decided, plan, replay):
         return False
-    pairs_in_overtime = (replay.pairs + pairs_left) * _TIME_WHEN_LIKELY_SLOWER - replay.pairs
-    if replay.more_work or (decision.is_suspect and rule.is_well_over(decision.scores, decided.limit)):
-        pairs_left = max(pairs_left, pairs_in_overtime)
+    if replay.more_work or (decision.is_suspect and rule.is_well_over(decision, decided.limit)):
+        pairs_left += replay.pairs_in_its_time * (_TIME_WHEN_LIKELY_SLOWER - 1)
     has_time = decision.pairs_to_go <= pairs_left
     return has_time or _looks_over(decided) or rule.may_be_large(decision.scores, decided.limit)
 

@@ -217,9 +217,10 @@ def looks_over(scores: Sequence[Score], limit: float) -> bool:
     return interval(scores).low > limit
 
 
-def is_well_over(scores: Sequence[Score], limit: float) -> bool:
+def is_well_over(decision: Decision, limit: float) -> bool:
     """Whether the estimate is so far over the limit that more time may fail it."""
-    return interval(scores).estimate > limit + min(limit * _WELL_OVER, _NEAR_AT_MOST)
+    found = decision.so_far or interval(decision.scores)
+    return found.estimate > limit + min(limit * _WELL_OVER, _NEAR_AT_MOST)
 
 
 def may_be_large(scores: Sequence[Score], limit: float) -> bool:

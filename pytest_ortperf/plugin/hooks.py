@@ -171,7 +171,9 @@ def _launcher_for(config: pytest.Config) -> "Launcher":
 
     launcher = Launcher(project.find_root(config.invocation_params.dir))
     config.add_cleanup(launcher.close)
-    if arguments.measures_here(config) and arguments.given_flags(config).keys() & {"model", "changed", "code"}:
+    flags = arguments.given_flags(config)
+    has_a_case = "model" in flags or "changed" in flags or "--ort-code" in arguments.typed_flags(config)
+    if has_a_case and arguments.measures_here(config):
         launcher.warm()
     return launcher
 

@@ -163,7 +163,7 @@ def _about_the_comparison(note: Note, prefix: str) -> str | None:
                 "hide a slowdown. Replays don't use them. Record them again when the machine is quiet."
             )
         case notes.OverTime(seconds, limit_s, went_on, tail):
-            why = "it seemed to be slower, and that had to be decided" if went_on else "no fewer processes can judge it"
+            why = "it seemed to be slower, so it got more time" if went_on else "no fewer processes can judge it"
             calls = f" {tail} needs {CALLS_TO_GATE[tail]} calls in each process." if tail and not went_on else ""
             return f"Measuring took {seconds:.1f} s, though {prefix}max-time is {limit_s:g}: {why}.{calls}"
         case notes.TimesOutdated():

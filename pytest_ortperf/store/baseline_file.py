@@ -62,12 +62,13 @@ def _laid_out(value: object, step: str, levels: int | None) -> str:
 
 
 class BaselineFile:
-    def __init__(self, text: str | None, name: str) -> None:
+    def __init__(self, text: str | None, name: str, is_of_a_commit: bool = False) -> None:
         """`text` is None for a file that isn't there; `name` is for messages."""
         self.name = name
+        self._is_of_a_commit = is_of_a_commit
         self.text = _EMPTY if text is None else text
         if has_conflict(self.text):
-            raise UsageError(f"The baseline {name} has a git conflict in it. Run `ortperf baselines merge`.")
+            raise self._error("has a git conflict in it", "Run `ortperf baselines merge`.")
         if self.text.startswith("version https://git-lfs"):
             raise UsageError(
                 f"The baseline {name} is a Git LFS pointer, since a pattern in .gitattributes matches it. "
@@ -136,7 +137,9 @@ class BaselineFile:
         return self.text == (_EMPTY if text is None else text)
 
     def _damaged(self, cause: str) -> UsageError:
-        return UsageError(
-            f"The baseline {self.name} is damaged: {cause}. Restore it from git, "
-            "or delete it and run with --ort-update."
-        )
+        return self._error(f"is damaged: {cause}", "Restore it from git, or delete it and run with --ort-update.")
+
+    def _error(self, fault: str, remedy: str) -> UsageError:
+        if self._is_of_a_commit:  # nothing that is done in the work tree would help
+            remedy = "Mend it on that branch, or compare with another commit."
+        return UsageError(f"The baseline {self.name} {fault}. {remedy}")

@@ -37,15 +37,22 @@ def owner_of(name: str, case_id: str) -> str:
 class Baselines:
     """Each file is read once."""
 
-    def __init__(self, label: str, names: Callable[[], list[str]], text: Callable[[str], str | None]) -> None:
+    def __init__(
+        self,
+        label: str,
+        names: Callable[[], list[str]],
+        text: Callable[[str], str | None],
+        is_of_a_commit: bool = False,
+    ) -> None:
         self._label = label
+        self._is_of_a_commit = is_of_a_commit
         self.names = names
         self.text = text
         self._parsed: dict[str, BaselineFile] = {}
 
     def read(self, name: str) -> BaselineFile:
         if name not in self._parsed:
-            self._parsed[name] = BaselineFile(self.text(name), f"{self._label}/{name}")
+            self._parsed[name] = BaselineFile(self.text(name), f"{self._label}/{name}", self._is_of_a_commit)
         return self._parsed[name]
 
     def readable(self) -> tuple[dict[str, BaselineFile], list[str]]:
@@ -73,30 +80,41 @@ def as_sent(label: str, texts: Mapping[str, str]) -> Baselines:
     return Baselines(label, lambda: sorted(texts), texts.get)
 
 
+class NotFetched(UsageError):
+    """Git knows of a baseline, and can't give its content."""
+
+
 @contextlib.contextmanager
 def _reading(label: str) -> Iterator[None]:
     try:
         yield
     except GitError as error:
-        raise UsageError(
-            f"The baselines {label} can't be read: {error}. "
-            "Let this job fetch from the remote, or clone without a filter."
+        raise NotFetched(
+            f"The baselines {label} can't be read: {error}. Let git fetch from the remote, or clone without a filter."
         ) from None
 
 
-def at_commit(repository: Repository, commit: str, folder: str) -> Baselines:
+def at_commit(repository: Repository, commit: str, folder: str, blobs: dict[str, bytes] | None = None) -> Baselines:
+    """`blobs` keeps the files' contents by their ids, so that several commits can share them."""
+    label, contents = f"at {commit[:9]}", {} if blobs is None else blobs
+
     @functools.cache
-    def contents() -> dict[str, bytes]:
-        with _reading(f"at {commit[:9]}"):
-            ids = {path: blob for path, blob in repository.blob_ids(commit, folder).items() if path.endswith(_SUFFIX)}
-            names = [path.removeprefix(f"{folder}/") for path in ids]
-            return dict(zip(names, repository.blobs(list(ids.values())), strict=True))
+    def ids() -> dict[str, str]:
+        with _reading(label):
+            found = repository.blob_ids(commit, folder)
+        return {path.removeprefix(f"{folder}/"): blob for path, blob in found.items() if path.endswith(_SUFFIX)}
 
     def text(name: str) -> str | None:
-        data = contents().get(name)
-        return None if data is None else json_text(data, f"{commit[:9]}:{folder}/{name}")
+        if name not in ids():
+            return None
+        if ids()[name] not in contents:
+            # Reading all takes hardly longer than reading one. But a partial clone would have to fetch them.
+            wanted = [ids()[name]] if repository.is_partial else list(set(ids().values()) - contents.keys())
+            with _reading(label):
+                contents.update(zip(wanted, repository.blobs(wanted), strict=True))
+        return json_text(contents[ids()[name]], f"{commit[:9]}:{folder}/{name}")
 
-    return Baselines(f"{commit[:9]}:{folder}", lambda: list(contents()), text)
+    return Baselines(f"{commit[:9]}:{folder}", lambda: list(ids()), text, is_of_a_commit=True)
 
 
 def through_history(repository: Repository, folder: str) -> Iterator[tuple[Commit, BaselineFile]]:

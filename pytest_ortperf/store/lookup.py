@@ -1,6 +1,5 @@
 """Finding the record that judges a case: in the work tree, at the base of a branch, or under a former id."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -20,7 +19,7 @@ from pytest_ortperf.domain.results import Base
 from pytest_ortperf.store import base_ref, baselines
 from pytest_ortperf.store.baselines import BaselineFolder, Baselines
 from pytest_ortperf.store.renames import Renames
-from pytest_ortperf.system.git import Repository, literal
+from pytest_ortperf.system.git import GitError, Repository, literal
 
 # git is asked about each, and one pattern usually matches them all.
 _FILES_CHECKED_IN_GIT = 20
@@ -57,7 +56,7 @@ class BaselineLookup:
     def __init__(self, settings: Settings, repository: Repository, sent: SentBaselines | None = None) -> None:
         self._settings, self._repository, self._sent = settings, repository, sent
         self.folder = BaselineFolder(settings.baselines, settings.root)
-        self.at_commit = functools.cache(functools.partial(baselines.at_commit, repository))
+        self.at_commit = functools.cache(functools.partial(baselines.at_commit, repository, blobs={}))
         """The baselines in a folder of a commit. All who ask for the same ones share what was read."""
 
     @functools.cached_property
@@ -120,19 +119,19 @@ class BaselineLookup:
     def commit_that_brought(self, owner: str, case_id: str, record: Record) -> str | None:
         """The earliest that has this version of a record, and that leads to HEAD. None while it isn't committed.
 
-        Raises GitError if a shallow clone can't show it.
+        Raises GitError if a shallow or partial clone can't show it.
         """
         repository, folder = self._repository, relative_name(self._settings.baselines, self._settings.root)
         name = baselines.file_name(owner)
 
         def has_it(commit: str) -> bool:
-            with contextlib.suppress(UsageError):  # it was committed in a conflict
+            try:
                 theirs = self.at_commit(commit, folder).read(name).get(case_id)
-                return theirs is not None and (theirs.lineage, theirs.recipe.tested) == (
-                    record.lineage,
-                    record.recipe.tested,
-                )
-            return False
+            except baselines.NotFetched as error:
+                raise GitError(f"this partial clone lacks the baselines at {commit[:9]}") from error
+            except UsageError:  # it was committed in a conflict
+                return False
+            return bool(theirs and theirs.lineage == record.lineage and theirs.recipe.tested == record.recipe.tested)
 
         if folder is None or not (head := repository.commit("HEAD")):
             return None

@@ -190,18 +190,17 @@ class Repository:
 
     def versions_below(self, folder: str) -> list["FileVersion"]:
         """Each file that a commit added or changed, along the first parents of HEAD. The oldest comes first."""
-        log = self.lines(
+        log = self.run(
             *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m"),
-            *("--raw", "--no-abbrev", "--format=%x00%H %cI %s", "--", literal(folder)),
-            separator="\0",
+            *("--raw", "--no-abbrev", "-z", "--format=%H %cI %s", "--", literal(folder)),
         )
-        versions = []
-        for entry in log:
-            header, *rows = filter(None, entry.split("\n"))
-            commit = Commit(*header.split(" ", 2))
-            for row in rows:
-                details, path = row.split("\t", 1)
-                versions.append(FileVersion(commit, path, details.split()[3]))
+        versions, fields = [], iter(os.fsdecode(log).split("\0"))
+        commit = Commit("", "", "")
+        for field in fields:
+            if field.lstrip("\n").startswith(":"):  # a file's modes and ids, which its path follows
+                versions.append(FileVersion(commit, next(fields), field.split()[3]))
+            elif field:
+                commit = Commit(*field.split(" ", 2))
         return versions
 
     def lines(self, *arguments: str, separator: str = "\n") -> list[str]:

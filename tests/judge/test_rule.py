@@ -40,7 +40,7 @@ def judged(ratios, deviation, pairs_in_time=100, cases=1, metric=None, pair_s=0,
             replay.scores.setdefault(Quantity(check.metric), []).append(score)
         replay.pairs += 1
         replay.seconds += pair_s
-        replay.pairs_left = pairs_in_time - replay.pairs
+        replay.pairs_left, replay.pairs_in_its_time = pairs_in_time - replay.pairs, pairs_in_time
     return judge(plan, Evidence(replays={Against.OLD_SIDE: replay})), replay
 
 
@@ -137,6 +137,7 @@ def test_noise_that_no_time_could_overcome_ends_a_check_that_looks_no_slower():
 def test_a_suspect_does_not_stop_early_and_gets_more_time_while_it_is_well_over_its_limit():
     assert replayed([1.2, 1.025], 0.02, pair_s=3)[0] == "ok"
     assert replayed([1.08], 0.04, pairs_in_time=5)[0] == "regressed"
+    assert replayed([1.8, 1], 0.1, pairs_in_time=4)[1] <= 4
     verdict, pairs = replayed([1.08], 0.2, pairs_in_time=5)
     assert verdict == "inconclusive" and 5 < pairs <= 15
 

@@ -132,18 +132,38 @@ def test_a_history_that_cannot_be_fetched_is_not_cut_short_in_silence(branch):
     assert branch.ortperf("history").refused("can't be read", "without a filter")
 
 
+def test_a_partial_clone_needs_only_the_baselines_of_its_cases(repo):
+    repo.model(1.0, "other.onnx")
+    repo.pytest("--ort-model=other.onnx", "--ort-threads=1")
+    repo.commit()
+    repo.baseline_path("other.onnx").unlink()
+    repo.commit()
+    repo.git("config", "uploadpack.allowFilter", "true")
+    repo.clone("--filter=blob:none")
+    assert repo.gate("--ort-base=HEAD~1", "--ort-offline").outcome == (0, "unchanged", "none")
+
+
+@pytest.mark.parametrize("text", ["{", "<<<<<<< ours\n{}\n=======\n{}\n>>>>>>> theirs\n"])
+def test_a_broken_baseline_of_the_base_is_not_to_be_mended_in_the_work_tree(repo, text):
+    whole = repo.baseline_path().read_text()
+    for content in (text, whole):
+        repo.baseline_path().write_text(content)
+        repo.commit()
+    assert repo.gate("--ort-base=HEAD~1").refused("Mend it on that branch")
+
+
 def test_each_version_of_a_file_is_read_whole(project):
     texts = ["one\n\ntwo\n", "", "no end of line"]
     for text in texts:
-        project.write("folder/a file.json", text)
+        project.write('folder/a "file.json', text)
         project.commit("a subject with spaces")
     repository = Repository(project.root)
     versions = repository.versions_below("folder")
     assert {(version.path, version.commit.subject) for version in versions} == {
-        ("folder/a file.json", "a subject with spaces")
+        ('folder/a "file.json', "a subject with spaces")
     }
     assert repository.blobs([version.blob for version in versions]) == [text.encode() for text in texts]
-    assert repository.blob_ids("HEAD", "folder") == {"folder/a file.json": versions[-1].blob}
+    assert repository.blob_ids("HEAD", "folder") == {'folder/a "file.json': versions[-1].blob}
 
 
 def test_a_model_in_a_submodule_is_replayed(project, script):

@@ -82,6 +82,8 @@ class Sample(NamedTuple):
     is_a_task: bool
     is_of_the_caller: bool
     """Its stack begins with the benchmarked function."""
+    sampling_ns: int = 0
+    """What it then took to take this sample. Known only for the other threads, which are sampled all the time."""
 
     def ns_of(self, doings: Iterable[Doing]) -> int:
         """Python's own modules sleep only to look again for something that they wait for."""
@@ -146,12 +148,18 @@ def read_samples(path: Path, files: Files) -> list[Sample]:
         ]
         return _of_the_user(seen, files)
 
-    return [
-        Sample(stack, row.process, row.thread, *row[3:], is_of_the_caller)
-        for row in rows
-        for stack, is_of_the_caller in [stack_of(tuple(row.stack))]
-        if stack
-    ]
+    samples = []
+    next_start_ns: dict[tuple[int, int], int] = {}
+    for row in reversed(rows):
+        stack, is_of_the_caller = stack_of(tuple(row.stack))
+        sampling_ns = 0
+        if not row.is_a_task:
+            sampling_ns = max(0, next_start_ns.get((row.process, row.thread), 0) - row.end_ns)
+            next_start_ns[row.process, row.thread] = row.end_ns - row.wall_ns
+        if stack:
+            sampling_ns = 0 if is_of_the_caller else sampling_ns
+            samples.append(Sample(stack, row.process, row.thread, *row[3:], is_of_the_caller, sampling_ns))
+    return samples[::-1]
 
 
 def _of_the_user(seen: Sequence[tuple[stacks.FunctionSeen, int]], files: Files) -> tuple[Stack, bool]:
@@ -200,3 +208,7 @@ class Calls:
             if where(sample) and (ns := sample.ns_of(doings)):
                 found[sample.stack] += ns * share / 1e6 / self.count
         return found
+
+    def sampling_ms(self, where: Callable[[Sample], bool]) -> float:
+        """In one call. The profiles leave this time out."""
+        return sum(sample.sampling_ns * share for sample, share in self.samples if where(sample)) / 1e6 / self.count

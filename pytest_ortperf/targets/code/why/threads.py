@@ -24,9 +24,8 @@ from pytest_ortperf.worker.watch.stacks import PROCESS_STARTED
 
 # Work that has grown by this share of the slowdown is its cause. Only otherwise are sleeping and waiting looked at.
 _ENOUGH = 0.5
-# Samples leave out the time that it takes to sample. On a busy machine that was over half of a call, both for a
-# thread that worked and for the one that waited for it. So a smaller share counts for each of those two.
-_ENOUGH_BESIDE_A_WAIT = 0.2
+# A wait that has gained less can't be named: it needs half of a profile that has half of the slowdown.
+_LONG_WAIT = 0.25
 # The event loop counts as blocked once it is held this much longer in a call, in milliseconds and as a share.
 _LEAST_BLOCKED_MS, _LEAST_BLOCKED_SHARE = 0.5, 0.25
 # A thread takes part in the work if it does this share of what the busiest one does.
@@ -67,17 +66,21 @@ class Profiles:
         def is_running(sample: Sample) -> bool:  # on a busy machine, much of its work's time is a wait for a core
             return is_own(sample) and not sample.waits_for_others
 
-        best, tries = None, [([Doing.WORK], counts, _ENOUGH), ([Doing.WORK, Doing.SLEEP], counts, _ENOUGH)]
+        tries = [([Doing.WORK], counts), ([Doing.WORK, Doing.SLEEP], counts)]
         was, now = self._both([Doing.WAIT], lambda sample: is_own(sample) and sample.waits_for_others)
-        if sum(now.values()) - sum(was.values()) >= _ENOUGH_BESIDE_A_WAIT * gained_ms:
-            tries.append((list(Doing), is_running, _ENOUGH_BESIDE_A_WAIT))
-        for doings, where, enough in [*tries, (list(Doing), is_own, _ENOUGH)]:
+        if sum(now.values()) - sum(was.values()) >= _LONG_WAIT * gained_ms:
+            tries.append((list(Doing), is_running))
+        best = None
+        for doings, where in [*tries, (list(Doing), is_own)]:
             old, new = self._both(doings, where)
             seen_ms = sum(new.values()) - sum(old.values())
+            if where is is_running:  # a thread that waits for another also waits while that one is sampled
+                seen_ms += self.new.sampling_ms(where) - self.old.sampling_ms(where)
+            is_enough = seen_ms >= _ENOUGH * gained_ms
             found = culprit(old, new, self.rank_of)
-            if found and (best is None or seen_ms >= enough * gained_ms):
-                best = self.lead(found, found.share * min(gained_ms, seen_ms / enough))
-            if seen_ms >= enough * gained_ms:
+            if found and (best is None or is_enough):
+                best = self.lead(found, found.share * min(gained_ms, seen_ms / _ENOUGH))
+            if is_enough:
                 return best if found else None
         return best
 
