@@ -124,6 +124,10 @@ class MachineSlower(Reason, frozen=True):
     """Of the reference workload that slowed most, as a ratio."""
 
 
+class CoresMayDiffer(Reason, frozen=True):
+    """It uses several cores, which may lie further apart than when its times were stored."""
+
+
 class MachineBusy(Reason, frozen=True):
     taken: float
     """The share of the cores' time that went to others."""

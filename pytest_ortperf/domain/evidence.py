@@ -51,6 +51,7 @@ class Run:
     """How long its process took, if that was before the case was planned."""
     traffic: Traffic | None = None
     first: FirstResults = field(default_factory=lambda: FirstResults([], []))
+    uses_several_cores: bool = False
 
     @property
     def has_stalls(self) -> bool:

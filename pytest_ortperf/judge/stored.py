@@ -23,6 +23,10 @@ WATCH_S = 12.0
 _LEAST_RUNS = 3
 # Noise slowed a shared machine up to twofold. So a case that is this many times over its limit needs no long watch.
 _BEYOND_NOISE = 3.0
+# A host moves a virtual machine's cores, and threads on distant ones take longer to share data. For a minute at a
+# time, that made models on two threads 30% to 47% slower, while one thread and both references stayed the same.
+# So several threads fail only when they are this many times over their limit, which is +75% by default.
+_CORES_FAR_APART = 1.4
 # The shared cache is free only for moments. A long watch meets one that the case's own runs may have missed, so this
 # share of the memory reference's fastest readings is left out.
 _LUCKY_SHARE = 0.1
@@ -78,7 +82,7 @@ def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if metric.worsening(middle) <= check.limit:
         if times and ratio > 1 + check.limit:
             return replace(found, found=Ratio(middle), times=replace(times, machine=rounded(slowdowns[1])))
-        return replace(found, is_improvement=is_latency and worst < 1 / (1 + check.limit))
+        return replace(found, is_improvement=is_latency and worst * _leeway(metric, evidence) < 1 / (1 + check.limit))
     if reason := _why_not_failed(check, evidence, ratio, best, slowdowns):
         return replace(found, state=State.UNDECIDED, reason=reason)
     is_allowed = check.allowance is not None and metric.worsening(best) <= check.allowance
@@ -97,7 +101,15 @@ def _why_not_failed(
     if metric.worsening(best) <= check.limit:
         return checks.MachineSlower(slowdowns[-1])
     is_watched = evidence.watched_s >= WATCH_S or metric in MEMORIES or _times_over(check, best) > _BEYOND_NOISE
-    return None if is_watched and len(evidence.runs) >= _LEAST_RUNS else checks.OutOfTime()
+    if not is_watched or len(evidence.runs) < _LEAST_RUNS:
+        return checks.OutOfTime()
+    return checks.CoresMayDiffer() if _times_over(check, best) <= _leeway(metric, evidence) else None
+
+
+def _leeway(metric: Metric, evidence: Evidence) -> float:
+    """How many times beyond its limit a change may be, in either direction, and still come from the machine."""
+    depends_on_the_cores = metric not in MEMORIES and any(run.uses_several_cores for run in evidence.runs)
+    return _CORES_FAR_APART if depends_on_the_cores else 1
 
 
 def _times_over(check: Check, ratio: float) -> float:

@@ -128,7 +128,9 @@ def finish_alone(
         side.resize_by(turn)
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     # Several threads also wait for each other, and that is their own cost.
-    is_without_waits = contention.IS_KNOWN and side.is_single_threaded([turn])
+    is_single_threaded = side.is_single_threaded([turn])
+    is_without_waits = contention.IS_KNOWN and is_single_threaded
+    uses_several_cores = len(side.cores) > 1 and not (is_single_threaded or subject.gpu)
     times = earlier + (turn.without_waits() if is_without_waits else turn).times_ns
     remarks: list[notes.Note] = []
     if subject.gpu:
@@ -176,6 +178,7 @@ def finish_alone(
         subject.is_shared,
         traffic=loaded,
         first=side.first,
+        uses_several_cores=uses_several_cores,
     )
 
 

@@ -333,6 +333,11 @@ def _undecided(found: Conclusion) -> str:
         case checks.MachineSlower(slowdown), _:
             pace = f"{slowdown:.1f} times" if slowdown >= _SAID_IN_TIMES else f"{slowdown - 1:.0%}"
             return f"Not judged: this {machine} is {pace} slower than usual. {_what_is_at_stake(found)}"
+        case checks.CoresMayDiffer(), _:
+            return (
+                f"Not judged: it is slower than its stored times, with {_figures(answers, found)}. With several "
+                f"threads, the cores that this {machine} was given could explain that. Gate one thread too."
+            )
         case checks.MachineFaster(hidden), _:
             return (
                 f"Not judged: this {machine} is faster than usual, and the case hasn't gained as much. "

@@ -42,7 +42,7 @@ def test_several_threads_on_a_busy_machine_are_not_judged_and_not_watched_for_lo
 
 
 @two_cores
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.5, "regressed")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (2, "regressed")])
 def test_a_few_disturbed_runs_change_no_verdict(project, script, factor, verdict):
     project.model(1.0)
     gate(project, 2)
@@ -50,6 +50,21 @@ def test_a_few_disturbed_runs_change_no_verdict(project, script, factor, verdict
     script.taken = lambda load: 0.6 * ((load["index"] - first) % 4 == 0)
     script.factor = lambda load, call: factor
     assert gate(project, 2).case["verdict"] == verdict
+
+
+@two_cores
+@pytest.mark.parametrize(
+    ("threads", "factor", "verdict"),
+    [(1, 1.5, "regressed"), (2, 1.5, "inconclusive"), (2, 1.8, "regressed"), (1, 0.7, "improved"), (2, 0.7, "ok")],
+)
+def test_stored_times_of_several_threads_allow_for_cores_that_have_moved(project, script, threads, factor, verdict):
+    project.model(1.0)
+    gate(project, threads)
+    script.factor = lambda load, call: factor
+    ran = gate(project, threads)
+    assert ran.case["verdict"] == verdict
+    if verdict == "inconclusive":
+        assert ran.case["checks"][0]["reason"] == "cores_may_differ" and "1.00 ms -> 1.50 ms" in ran.case["message"]
 
 
 @two_cores
