@@ -141,5 +141,5 @@ class BaselineFile:
 
     def _error(self, fault: str, remedy: str) -> UsageError:
         if self._is_of_a_commit:  # nothing that is done in the work tree would help
-            remedy = "Mend it on that branch, or compare with another commit."
+            remedy = "Repair it on that branch, or compare with another commit."
         return UsageError(f"The baseline {self.name} {fault}. {remedy}")

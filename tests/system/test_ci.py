@@ -149,7 +149,7 @@ def test_a_broken_baseline_of_the_base_is_not_to_be_mended_in_the_work_tree(repo
     for content in (text, whole):
         repo.baseline_path().write_text(content)
         repo.commit()
-    assert repo.gate("--ort-base=HEAD~1").refused("Mend it on that branch")
+    assert repo.gate("--ort-base=HEAD~1").refused("Repair it on that branch")
 
 
 def test_each_version_of_a_file_is_read_whole(project):
