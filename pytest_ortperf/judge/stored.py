@@ -23,8 +23,8 @@ WATCH_S = 12.0
 _LEAST_RUNS = 3
 # Noise slowed a shared machine up to twofold. So a case that is this many times over its limit needs no long watch.
 _BEYOND_NOISE = 3.0
-# A host moves a virtual machine's cores, and threads on distant ones take longer to share data. For a minute at a
-# time, that made models on two threads 30% to 47% slower, while one thread and both references stayed the same.
+# For a minute at a time, models on two threads ran 30% to 47% slower, while one thread and both references stayed the
+# same. The likely cause is a host that moves a virtual machine's cores apart, so that they take longer to share data.
 # So several threads fail only when they are this many times over their limit, which is +75% by default.
 _CORES_FAR_APART = 1.4
 # The shared cache is free only for moments. A long watch meets one that the case's own runs may have missed, so this

@@ -96,7 +96,8 @@ def _reading(label: str) -> Iterator[None]:
 
 def at_commit(repository: Repository, commit: str, folder: str, blobs: dict[str, bytes] | None = None) -> Baselines:
     """`blobs` keeps the files' contents by their ids, so that several commits can share them."""
-    label, contents = f"at {commit[:9]}", {} if blobs is None else blobs
+    label = f"at {commit[:9]}"
+    contents = {} if blobs is None else blobs
 
     @functools.cache
     def ids() -> dict[str, str]:
@@ -105,14 +106,15 @@ def at_commit(repository: Repository, commit: str, folder: str, blobs: dict[str,
         return {path.removeprefix(f"{folder}/"): blob for path, blob in found.items() if path.endswith(_SUFFIX)}
 
     def text(name: str) -> str | None:
-        if name not in ids():
+        blob = ids().get(name)
+        if blob is None:
             return None
-        if ids()[name] not in contents:
+        if blob not in contents:
             # Reading all takes hardly longer than reading one. But a partial clone would have to fetch them.
-            wanted = [ids()[name]] if repository.is_partial else list(set(ids().values()) - contents.keys())
+            wanted = [blob] if repository.is_partial else list(set(ids().values()) - contents.keys())
             with _reading(label):
                 contents.update(zip(wanted, repository.blobs(wanted), strict=True))
-        return json_text(contents[ids()[name]], f"{commit[:9]}:{folder}/{name}")
+        return json_text(contents[blob], f"{commit[:9]}:{folder}/{name}")
 
     return Baselines(f"{commit[:9]}:{folder}", lambda: list(ids()), text, is_of_a_commit=True)
 

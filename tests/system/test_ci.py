@@ -166,6 +166,14 @@ def test_each_version_of_a_file_is_read_whole(project):
     assert repository.blob_ids("HEAD", "folder") == {'folder/a "file.json': versions[-1].blob}
 
 
+def test_a_commit_may_have_no_subject(project):
+    project.commit()
+    project.write("folder/a.json", "{}")
+    project.git("add", "-A")
+    project.git("commit", "--allow-empty-message", "-m", "")
+    assert [version.commit.subject for version in Repository(project.root).versions_below("folder")] == [""]
+
+
 def test_a_model_in_a_submodule_is_replayed(project, script):
     project.setenv(GIT_CONFIG_COUNT=1, GIT_CONFIG_KEY_0="protocol.file.allow", GIT_CONFIG_VALUE_0="always")
     zoo, flags = project.outside / "zoo", ["--ort-model=zoo/m.onnx", "--ort-threads=1"]

@@ -148,6 +148,7 @@ def read_samples(path: Path, files: Files) -> list[Sample]:
         ]
         return _of_the_user(seen, files)
 
+    # A thread's next sample starts once this one has been taken, so the gap between them is the time that took.
     samples = []
     next_start_ns: dict[tuple[int, int], int] = {}
     for row in reversed(rows):

@@ -9,8 +9,9 @@ from pytest_ortperf.domain.traces import Stage, TracedRuns
 from pytest_ortperf.report.causes import describe_cause
 from pytest_ortperf.targets.code.log import Logged, SeenSession
 from pytest_ortperf.targets.code.why import functions
-from pytest_ortperf.targets.code.why.profiles import Frame
+from pytest_ortperf.targets.code.why.profiles import Calls, Frame, Sample
 from pytest_ortperf.targets.code.why.split import split
+from pytest_ortperf.targets.code.why.threads import Profiles
 from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 
 MS = 1_000_000
@@ -49,6 +50,23 @@ def test_the_function_that_gained_the_time_is_named(old, new, named, inner):
 def test_no_function_is_named_where_none_gained():
     assert functions.culprit(profile(top_a=2), profile(top_a=1), is_own) is None
     assert functions.culprit(profile(a=1, b=1, c=1), profile(a=2, b=2, c=2), is_own) is None
+
+
+def test_a_wait_is_the_cause_only_when_nothing_was_working():
+    def calls(*samples):
+        """Each is its stack, its thread, and its milliseconds in all and on a core."""
+        made = [
+            Sample(tuple(map(frame, stack.split("_"))), 1, thread, wall * MS, wall * MS, cpu * MS, 0, False, not thread)
+            for stack, thread, wall, cpu in samples
+        ]
+        return Calls(made, [(0, 20 * MS)])
+
+    def blamed(*new):
+        old = calls(("top_ACQUIRE", 0, 1, 0), ("stage", 1, 1, 1))
+        return Profiles(old, calls(*new), is_own, 1).slower_function(9).reason.function.name
+
+    assert blamed(("top_ACQUIRE", 0, 10, 0), ("stage", 1, 10, 10)) == "stage"
+    assert blamed(("top_ACQUIRE", 0, 10, 0), ("stage", 1, 1, 1)) == "top"
 
 
 def test_the_tree_holds_both_sides():
