@@ -29,9 +29,9 @@ from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.targets.model.target import ModelTarget
-from pytest_ortperf.tune import setup
+from pytest_ortperf.tune import space
 from pytest_ortperf.tune.measuring import Goal, WorkerMeasurer
-from pytest_ortperf.tune.ranking import Ranking
+from pytest_ortperf.tune.search import Ranking
 from pytest_ortperf.tune.space import Candidate
 
 RUNS, SWEEPS, FINALS, NAIVE_RUNS = 5, 2, 12, 3
@@ -79,11 +79,11 @@ def measure(name, project):
     MODELS[name](project / "models/model.onnx")
     with contextlib.chdir(project), open_project({}) as opened:
         machine, model = opened.machine, one_model("models/model.onnx", opened.settings)
-        case = setup.reference_case(opened.settings, model)
+        case = space.reference_case(opened.settings, model)
         target = ModelTarget(machine, opened.models, case, opened.models.today(model), machine.scratch)
         target.runnable_feeds()
-        traits = setup.traits_of_a_model(target.graph, 1)
-        candidates = list(setup.make_space(machine, opened.settings, case, traits, "median", []).everything())
+        traits = space.traits_of_a_model(target.graph, 1)
+        candidates = list(space.make_space(machine, opened.settings, case, traits, "median", []).everything())
         by_name = {one.name: one for one in (Candidate(), *candidates)}
         subject = dataclasses.replace(target.subject, binds_in_every_call=True)
         measurer, ranking = WorkerMeasurer(machine, subject, target.model.size, Goal()), Ranking()

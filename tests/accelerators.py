@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_ortperf.config.providers import TENSORRT
-from pytest_ortperf.environments import availability, sessions, tensorrt
+from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection
 from pytest_ortperf.targets.model.subject import ModelSubject
@@ -14,16 +14,16 @@ from pytest_ortperf.targets.model.subject import ModelSubject
 @pytest.fixture
 def accelerator(project, script, monkeypatch):
     """A provider that is found here. Its sessions are the CPU's, since there is no other."""
-    monkeypatch.setattr(Machine, "found_providers", lambda machine, spec: [sessions.CPU, TENSORRT])
-    state = SimpleNamespace(status=availability.Status("works"), looks=[])
+    monkeypatch.setattr(Machine, "found_providers", lambda machine, spec: [providers.CPU, TENSORRT])
+    state = SimpleNamespace(status=providers.Status("works"), looks=[])
     monkeypatch.setattr(
-        availability.Availability,
+        providers.Availability,
         "status",
-        lambda self, runtime, provider, *rest: state.status if provider == TENSORRT else availability.Status("works"),
+        lambda self, runtime, provider, *rest: state.status if provider == TENSORRT else providers.Status("works"),
     )
-    real = sessions.session_spec
-    monkeypatch.setattr(sessions, "session_spec", lambda runtime, provider, *rest: real(runtime, sessions.CPU, *rest))
-    monkeypatch.setattr(tensorrt, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
+    real = providers.session_spec
+    monkeypatch.setattr(providers, "session_spec", lambda runtime, provider, *rest: real(runtime, providers.CPU, *rest))
+    monkeypatch.setattr(providers, "with_engine_cache", lambda spec, environment, *folders: (spec, environment))
     project.model()
     return state
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_ortperf.environments import hardware
+from pytest_ortperf.environments import builds
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system.workers import Launcher
 from pytest_ortperf.worker import messages, values
@@ -58,9 +58,9 @@ class Script:
 
     def become(self, cpu, **facts):
         """From here on, this is another kind of machine."""
-        facts = msgspec.structs.replace(hardware.machine_class(), cpu=cpu, **facts)
-        self._monkeypatch.setattr(hardware, "machine_class", lambda gpu=None: facts)
-        self._monkeypatch.setattr(hardware, "platform_name", lambda: facts.platform)
+        facts = msgspec.structs.replace(builds.machine_class(), cpu=cpu, **facts)
+        self._monkeypatch.setattr(builds, "machine_class", lambda gpu=None: facts)
+        self._monkeypatch.setattr(builds, "platform_name", lambda: facts.platform)
 
 
 class _Worker:

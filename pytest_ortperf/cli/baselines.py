@@ -19,11 +19,9 @@ from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report import document
 from pytest_ortperf.report.history import diff_lines
 from pytest_ortperf.report.notes import describe_note
-from pytest_ortperf.store import base_ref, baselines, conflicts
-from pytest_ortperf.store.baseline_file import BaselineFile, has_conflict
-from pytest_ortperf.store.conflicts import Choice
-from pytest_ortperf.store.merging import same_subject
-from pytest_ortperf.store.unused import unused_records
+from pytest_ortperf.store import baseline_file, baselines
+from pytest_ortperf.store.baseline_file import BaselineFile, Choice, has_conflict, same_subject
+from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import files
 from pytest_ortperf.system.forges import Forge
 from pytest_ortperf.system.git import Repository, literal
@@ -104,7 +102,7 @@ def _folder_in_git(project: Project) -> str:
 
 def _diff(project: Project, arguments: argparse.Namespace) -> None:
     repository = project.repository
-    commit = base_ref.resolve(repository, arguments.ref, "baselines diff")
+    commit = baselines.resolve(repository, arguments.ref, "baselines diff")
     before = baselines.at_commit(repository, commit, _folder_in_git(project)).records()
     after = project.baselines.own.records()
     lines = [
@@ -193,9 +191,9 @@ def _merge(project: Project, arguments: argparse.Namespace) -> None:
     conflicted = [name for name in names if has_conflict(marked[name])]
     for name in conflicted:
         path, in_git = folder.path(name), relative_name(folder.path(name), settings.root)
-        texts = conflicts.versions(repository, in_git, marked[name])
+        texts = baseline_file.versions(repository, in_git, marked[name])
         ancestor, ours, theirs = (BaselineFile(text, name) for text in texts)
-        merged, dropped = conflicts.resolve(
+        merged, dropped = baseline_file.resolve(
             ancestor, ours, theirs, lambda record: project.is_in_the_work_tree(record.recipe)
         )
         with files.locked(path):

@@ -14,11 +14,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, parse
 
 from pytest_ortperf.cli.context import add_flags, given_flags, one_model, open_project, say
+from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.matrix import Case, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.checks import OutputDifference, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
@@ -35,12 +35,11 @@ from pytest_ortperf.report.causes import describe_cause, explanation_rows
 from pytest_ortperf.report.changes import describe_changes
 from pytest_ortperf.report.figures import DERIVED, label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
-from pytest_ortperf.store import base_ref
-from pytest_ortperf.targets.code.finding import find_test, is_a_test_id
+from pytest_ortperf.store import baselines
+from pytest_ortperf.targets.code.collecting import find_test, is_a_test_id
 from pytest_ortperf.targets.code.group import CodeCase, target_alone
 from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
-from pytest_ortperf.targets.references import AtCommit
-from pytest_ortperf.targets.target import Comparable
+from pytest_ortperf.targets.target import AtCommit, Comparable
 from pytest_ortperf.versions.packages import is_a_runtime
 from pytest_ortperf.versions.version import Version
 
@@ -125,7 +124,7 @@ def _releases(project: Project, case: Case, ends: _Ends, packages: Mapping[str, 
 
 def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
     repository, bad = project.repository, ends.bad or "HEAD"
-    start, end = (base_ref.resolve(repository, ref, "bisect") for ref in (ends.good, bad))
+    start, end = (baselines.resolve(repository, ref, "bisect") for ref in (ends.good, bad))
     if not repository.is_ancestor(start, end):
         raise UsageError(
             f"{ends.good} is no ancestor of {bad} in this clone. Check the order, or run `git fetch --unshallow`."

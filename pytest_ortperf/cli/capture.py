@@ -21,15 +21,15 @@ from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.config.model_refs import file_ref
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.project import absolute, relative_name
-from pytest_ortperf.config.toml import lines_of
+from pytest_ortperf.config.settings import lines_of
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.report.writers import write_text
+from pytest_ortperf.report.document import write_text
 from pytest_ortperf.system import host
 from pytest_ortperf.system.files import sha256_of, write_atomically
-from pytest_ortperf.targets.code import bare
-from pytest_ortperf.targets.code.log import Logged, LogReader, SeenSession
+from pytest_ortperf.targets.code.usage import Logged, LogReader, SeenSession
+from pytest_ortperf.targets.code.why.models import options_of, provider_of
 from pytest_ortperf.worker.watch.events import FeedSaved, SessionBuilt, plain_settings, watching_variables
 
 MOST_FEEDS = 8
@@ -221,13 +221,13 @@ class _Saving:
 
     def _entry(self, model: Captured, file: Path, inputs: Path) -> str:
         built = model.built
-        options: dict[str, object] = {**bare.options_of(built.options)}
+        options: dict[str, object] = {**options_of(built.options)}
         if built.libraries:
             options[CUSTOM_OPS] = [self._shown(Path(path)) for path in built.libraries]
         settings = {
             "path": self._shown(file),
             "inputs": self._shown(inputs),
-            "eps": [bare.provider_of(built).name],
+            "eps": [provider_of(built).name],
             "threads": [built.threads or "default"],
             "option": options,
         }

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from pytest_ortperf.cli.context import say
-from pytest_ortperf.report import document, github, markdown
+from pytest_ortperf.report import document, markdown
 from pytest_ortperf.system.forges import ForgeError, this_jobs_forge
 
 # The comment of an earlier commit must not stay as if it were this one's.
@@ -32,8 +32,8 @@ def _run(arguments: argparse.Namespace) -> None:
             return
         except ForgeError as error:
             cause = str(error)
-    if github.has_a_job_summary():
-        github.add_to_the_job_summary(text)
+    if markdown.has_a_job_summary():
+        markdown.add_to_the_job_summary(text)
         say(f"No comment was written, since {cause}. The report is in the job summary.")
     else:
         say(f"No comment was written, since {cause}. It would have said:\n\n{text}")

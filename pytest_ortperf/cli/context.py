@@ -15,8 +15,7 @@ from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.report.terminal import table_text
-from pytest_ortperf.system.progress import Progress
+from pytest_ortperf.report.terminal import Progress, table_text
 
 _STDERR = 2
 _progress = Progress()

@@ -16,7 +16,7 @@ from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.units import format_bytes, format_change
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
-from pytest_ortperf.environments import hardware
+from pytest_ortperf.environments import builds
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.gather import Gathering
@@ -26,7 +26,7 @@ from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.system import files, host
 from pytest_ortperf.targets.model.subject import ModelSubject
-from pytest_ortperf.worker import graphs, values
+from pytest_ortperf.worker import reference, values
 
 # With a hundred equal layers, each further one costs one percent.
 _LAYERS = 100
@@ -62,7 +62,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _describe_machine(project: Project) -> None:
-    facts, quota = hardware.machine_class(), host.cpu_quota()
+    facts, quota = builds.machine_class(), host.cpu_quota()
     limits = f"{os.cpu_count()} in all, {len(host.allowed_cores())} by affinity" + (
         f", a quota of {quota:g}" if quota else ""
     )
@@ -128,7 +128,7 @@ def planted_slowdowns(machine: Machine, runtime: Runtime) -> Iterator[tuple[int,
 
     def subject(layers: int) -> ModelSubject:
         path = machine.scratch / f"chain-{layers}.onnx"
-        path.write_bytes(graphs.matmul_chain(_WIDTH, _WIDTH, layers))
+        path.write_bytes(reference.matmul_chain(_WIDTH, _WIDTH, layers))
         return ModelSubject(runtime=runtime, model=path, feeds=machine.scratch / "feeds")
 
     for percent in _PERCENTS:

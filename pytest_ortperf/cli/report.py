@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 
 from pytest_ortperf.cli.context import say
-from pytest_ortperf.config.outputs import check_not_read, check_reports
-from pytest_ortperf.config.settings import REPORTS
-from pytest_ortperf.report import document, phrases, terminal
-from pytest_ortperf.report.writers import write_report
+from pytest_ortperf.config.settings import REPORTS, check_not_read, check_reports
+from pytest_ortperf.report import document, figures, terminal
+from pytest_ortperf.report.document import write_report
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -27,4 +26,4 @@ def _run(arguments: argparse.Namespace) -> None:
         write_report(kind, report, path)
     if not wanted:
         lines = [text for text, _ in terminal.summary(report, verbose=True)]
-        say("\n".join([*lines, f"{phrases.tally(report.cases)}. {phrases.coverage(report.cases)}."]))
+        say("\n".join([*lines, f"{figures.tally(report.cases)}. {figures.coverage(report.cases)}."]))

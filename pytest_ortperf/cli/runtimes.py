@@ -6,16 +6,16 @@ import shutil
 
 from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say, say_table
 from pytest_ortperf.config import providers
-from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec, parse_runtime
+from pytest_ortperf.config.axes import CURRENT, RuntimeSpec, parse_runtime
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_bytes
-from pytest_ortperf.environments import hardware, virtualenvs
+from pytest_ortperf.environments import builds, virtualenvs
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.system import files
-from pytest_ortperf.targets.recipes import old_runtime
+from pytest_ortperf.targets.target import old_runtime
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def _sync(arguments: argparse.Namespace) -> int:
         wanted: dict[object, tuple[RuntimeRecord, Runtime]] = {}
         for record in project.baselines.own.records().values():
             for runtime in ready:
-                old = old_runtime(record, runtime.record(providers.CPU), hardware.machine_class())
+                old = old_runtime(record, runtime.record(providers.CPU), builds.machine_class())
                 if old and not any(one.is_as_recorded(old) for one in ready):
                     wanted.setdefault(old.identity, (old, runtime))
         for old, today in wanted.values():

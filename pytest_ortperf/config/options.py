@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_ortperf.config import providers
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.traffic import Rate
+from pytest_ortperf.domain.evidence import Rate
 
 CUSTOM_OPS = "custom_ops"
 TEXT_SIZES = {"prompt_tokens": 131_072, "new_tokens": 4_096}

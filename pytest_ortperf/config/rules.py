@@ -11,8 +11,7 @@ from pytest_ortperf.config.axes import as_list, assignments
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.metrics import Metric, parse_metric
-from pytest_ortperf.domain.tracked import TrackLimit
+from pytest_ortperf.domain.metrics import Metric, TrackLimit, parse_metric
 from pytest_ortperf.domain.verdicts import Method
 
 DEFAULT_TOLERANCE = 0.05

@@ -3,20 +3,22 @@
 import contextlib
 import copy
 import functools
+import json
+import os
+import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.config import axes, model_refs, rules
-from pytest_ortperf.config.axes import Axes, Choice, as_list, is_list
+from pytest_ortperf.config.axes import Axes, Choice, RuntimeSpec, as_list, is_list, parse_runtime
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import absolute, default_baselines, find_root, misplaced_settings
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.config.runtime_specs import RuntimeSpec, parse_runtime
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import decode, read_bytes
@@ -310,3 +312,74 @@ def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, Run
                 raise UsageError(f"{what}: {min(shared)} is already tied to {other.name}. Keep it in one.")
         named[name] = replace(parse_runtime(fields.popitem()[1], what, root, {}), name=name, eps=tied)
     return named
+
+
+# Settings as TOML, for a user to paste or for us to add to pyproject.toml.
+
+
+def _value(value: Any) -> Any:
+    """A table stays on its key's line, so that the lines can be moved under any heading."""
+    if not isinstance(value, Mapping):
+        return value
+    import tomlkit
+
+    table = tomlkit.inline_table()
+    table.update(value)
+    return table
+
+
+def lines_of(heading: str, settings: Mapping[str, Any]) -> str:
+    """Empty settings are left out."""
+    import tomlkit
+
+    return f"{heading}\n" + tomlkit.dumps({key: _value(value) for key, value in settings.items() if value})
+
+
+# Refusing, before anything is measured, to write a result over something that isn't one.
+
+
+_NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
+_READ_FROM_A_FOLDER = (".json", ".npz", ".npy", ".pb")
+
+Output = tuple[str, Path]
+"""The flag or setting that names a file to be written, and that file."""
+
+
+def check_reports(reports: Iterable[Output]) -> None:
+    """Each needs a file of its own, which holds nothing else."""
+    earlier: list[Output] = []
+    for what, path in reports:
+        if path.is_dir():
+            raise UsageError(f"{what}: {path} is a folder. Give the name of a file.")
+        if path.exists() and not path.is_file():
+            continue  # a device or a pipe, which takes one report after another
+        if path.is_file() and (path.suffix.lower() in _NEVER_REPORTS or _is_a_baseline(path)):
+            raise UsageError(f"{what} would overwrite {path}, which is no report. Give another name.")
+        if other := next((name for name, taken in earlier if _is_the_same(path, taken)), None):
+            raise UsageError(f"{other} and {what} would both write {path}. Give each a name of its own.")
+        earlier.append((what, path))
+
+
+def check_not_read(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
+    """`inputs` are the files and the folders of files that the run reads."""
+    read = list(dict.fromkeys(inputs))
+    for what, path in outputs:
+        for one in read:
+            if _is_the_same(path, one):
+                raise UsageError(f"{what} would overwrite {path}, which this run reads. Give another name.")
+            if path.suffix.lower() in _READ_FROM_A_FOLDER and _is_the_same(path.parent, one):
+                raise UsageError(f"{what} would write {path.name} among the inputs in {one}. Give another folder.")
+
+
+def _is_the_same(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return os.path.normcase(os.path.realpath(one)) == os.path.normcase(os.path.realpath(other))
+
+
+def _is_a_baseline(path: Path) -> bool:
+    """A baseline's cases are a mapping, and a report's a list."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(4096)
+        return re.search(r'"cases"\s*:\s*{', start.decode(json.detect_encoding(start), "replace")) is not None
+    return False

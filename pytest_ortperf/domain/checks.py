@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from pytest_ortperf.domain.errors import Unobtainable
-from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.tracked import TrackedChange, TrackLimit
+from pytest_ortperf.domain.metrics import Metric, TrackedChange, TrackLimit
 
 
 class Against(StrEnum):

@@ -10,19 +10,84 @@ from pytest_ortperf.domain.checks import Against, OutputDifference
 from pytest_ortperf.domain.metrics import (
     CALLS_TO_GATE,
     CALLS_TO_REPORT,
+    DECODING,
     LATENCIES,
     MEMORIES,
     OF_A_PROCESS,
     TAILS,
     Figures,
     Metric,
+    TrackedChange,
 )
 from pytest_ortperf.domain.notes import MoreWork, Note
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.statistics import Score, quantile
-from pytest_ortperf.domain.tracked import TrackedChange
-from pytest_ortperf.domain.traffic import BothLoaded, Traffic
-from pytest_ortperf.worker.messages import FirstResults
+from pytest_ortperf.worker.messages import FirstResults, Turn
+
+# Calls under load: from several callers at once, or arriving at a rate.
+
+
+UNDER_CALLERS = frozenset(TAILS)
+UNDER_A_RATE = frozenset({Metric.MEDIAN, Metric.MEAN, *TAILS, *DECODING})
+"""These are the metrics that each kind of load gives."""
+
+
+class Rate(NamedTuple):
+    """The option `rate`. It has one of these."""
+
+    per_s: float | None = None
+    share: float | None = None
+    """Of what the old version can serve."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one process showed under one load."""
+
+    blocks: Sequence[Turn]
+    """Its calls, in stretches. Another side's stretches have the same arrivals."""
+    served_per_s: float
+    """If it didn't keep up, this is from the stretch in which it fell behind."""
+    callers: int | None = None
+    per_s: float | None = None
+    """Either this or `callers` is set."""
+    kept_up: bool = True
+    was_offered_in_time: bool = True
+    """If not, its latencies say more about the gate's own generator of load than about the code."""
+
+    @property
+    def metrics(self) -> frozenset[Metric]:
+        return UNDER_A_RATE if self.per_s else UNDER_CALLERS
+
+    @property
+    def times_ns(self) -> list[int]:
+        return [time for block in self.blocks for time in block.times_ns]
+
+
+class BothLoaded(NamedTuple):
+    old: Traffic
+    new: Traffic
+
+
+def figure_of(metric: Metric, times: Sequence[int]) -> float:
+    """The mean, a percentile, or else the median."""
+    return statistics.fmean(times) if metric is Metric.MEAN else quantile(sorted(times), TAILS.get(metric, 0.5))
+
+
+def as_a_rule(of_each_pair: Sequence[bool]) -> bool:
+    """Whether something held in at least half of the pairs. In one pair it may be the machine's doing."""
+    return bool(of_each_pair) and statistics.fmean(of_each_pair) >= 0.5
+
+
+def served_when_behind(loads: Sequence[Traffic]) -> float | None:
+    """The calls a second that a version served. None if it kept up as a rule."""
+    if not as_a_rule([not one.kept_up for one in loads]):
+        return None
+    return statistics.median(one.served_per_s for one in loads if not one.kept_up)
+
+
+# What was measured for a case, before any of it is judged.
+
 
 # On a quiet shared machine, others took under 5% of a core. One rival on a core takes half of it.
 _BUSY_FROM = 0.15

@@ -4,12 +4,10 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
+from pytest_ortperf.domain.causes import FunctionTimes, NodeTimes, OperatorTimes, PartTimes, SessionTrace
 from pytest_ortperf.domain.checks import TimesCompared
-from pytest_ortperf.domain.code_causes import FunctionTimes, PartTimes
 from pytest_ortperf.domain.documents import Document
-from pytest_ortperf.domain.model_causes import NodeTimes, OperatorTimes
 from pytest_ortperf.domain.records import Figure, Positive, Record
-from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
 LARGEST_DIFFERENCE = 1e9

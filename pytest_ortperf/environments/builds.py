@@ -1,16 +1,17 @@
 """Builds of onnxruntime that workers can run on, today's and those that baselines name."""
 
+import platform
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_ortperf.config.axes import CURRENT, RuntimeSpec
 from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
-from pytest_ortperf.config.runtime_specs import CURRENT, RuntimeSpec
 from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, RuntimeNotFound, UsageError, WorkerError
-from pytest_ortperf.domain.records import PluginRecord, RuntimeRecord
-from pytest_ortperf.environments import hardware, virtualenvs
+from pytest_ortperf.domain.records import MachineClass, PluginRecord, RuntimeRecord
+from pytest_ortperf.environments import virtualenvs
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Refusal, worker_environment
 from pytest_ortperf.worker.messages import Describe, RuntimeFacts
@@ -46,7 +47,7 @@ class Runtime:
         needed = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES if provider == TENSORRT else ())
         libraries = {name: version for name, version in facts.libraries.items() if name in needed}
         return RuntimeRecord(
-            platform=hardware.platform_name(),
+            platform=platform_name(),
             distribution=facts.distribution,
             version=facts.version,
             build=facts.build,
@@ -183,3 +184,30 @@ def _why_it_does_not_start(spec: RuntimeSpec, refusal: Refusal) -> str:
     if spec == CURRENT:
         return "onnxruntime is not installed: pip install 'pytest-ortperf[cpu]', or [gpu] for NVIDIA GPUs."
     return f"The runtime {spec} has no onnxruntime. Install it there, or add it to the runtime's list."
+
+
+# The machine class: what must be alike for stored times to hold.
+
+
+# Only those that choose kernels. The rest come and go with microcode and kernel updates.
+_INSTRUCTION_SETS = (
+    *("avx", "avx2", "fma", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "avx512_fp16"),
+    *("amx_bf16", "amx_int8", "asimd", "asimddp", "asimdhp", "i8mm", "bf16", "sve", "sve2", "sme"),
+)
+
+
+def platform_name() -> str:
+    architecture = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture)
+    return f"{platform.system().lower()}-{architecture}"
+
+
+def machine_class(gpu: str | None = None) -> MachineClass:
+    model, flags = host.processor()
+    return MachineClass(
+        cpu=re.sub(r"\s*@\s*[\d.]+\s*[GM]Hz", "", " ".join(model.split())),
+        instruction_sets=" ".join(name for name in _INSTRUCTION_SETS if name in flags),
+        cores=host.usable_cores(),
+        platform=platform_name(),
+        gpu=gpu,
+    )

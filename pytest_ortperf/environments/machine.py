@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.providers import Provider
-from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.domain.errors import WorkerError
-from pytest_ortperf.environments.availability import Availability
 from pytest_ortperf.environments.builds import Builds, Runtime
 from pytest_ortperf.environments.gpus import Gpus
+from pytest_ortperf.environments.providers import Availability
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import Launcher, Worker, worker_environment

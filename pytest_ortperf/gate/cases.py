@@ -10,20 +10,18 @@ from typing import TYPE_CHECKING, Any
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.causes import Explanation, SessionTrace
 from pytest_ortperf.domain.changes import differences
 from pytest_ortperf.domain.checks import Against, NoOldSide, State
 from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence, Screened
-from pytest_ortperf.domain.explanations import Explanation
 from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import CommitShare
-from pytest_ortperf.domain.traces import SessionTrace
 from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.gate.commits import commits_behind
-from pytest_ortperf.gate.explain import explain
+from pytest_ortperf.gate.explain import commits_behind, explain
 from pytest_ortperf.gate.gather import Gathering
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import Opened, open_model, temporary_folder

@@ -5,18 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ortperf.domain import notes, tracked
+from pytest_ortperf.domain import metrics, notes
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
-from pytest_ortperf.domain.evidence import (
-    Evidence,
-    Focus,
-    ReferenceReading,
-    Replay,
-    Run,
-    Screened,
-    summarise,
-)
+from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
@@ -99,7 +91,7 @@ class Gathering:
     def gather(self, old_sides: Mapping[Against, Subject], earlier: Screened = Screened()) -> Evidence:  # noqa: B008
         """`earlier` has just been measured. Raises Unobtainable if an old side doesn't run."""
         plan, evidence, subject = self._plan, self.evidence, self._subject
-        evidence.tracked = tracked.required(subject.reported, [check.name for check in plan.checks if check.name])
+        evidence.tracked = metrics.required(subject.reported, [check.name for check in plan.checks if check.name])
         for run in earlier.runs:
             self._began -= run.seconds
             self._keep_run(run)
@@ -181,9 +173,9 @@ class Gathering:
             while focus is not None:
                 with pairs.open(focus) as pair:
                     pair.add_to(replay)
-                    was, now = tracked.numbers_in(old.reported), tracked.numbers_in(new.reported)
+                    was, now = metrics.numbers_in(old.reported), metrics.numbers_in(new.reported)
                     for name in evidence.tracked.keys() & was.keys() & now.keys():
-                        replay.tracked.setdefault(name, []).append(tracked.TrackedChange(was[name], now[name]))
+                        replay.tracked.setdefault(name, []).append(metrics.TrackedChange(was[name], now[name]))
                     replay.has_stalls = any(run and run.has_stalls for run in (*evidence.runs, pairs.early_run))
                     replay.more_work = replay.more_work or more_work_of(old, new)
                     spent_s = machine.now() - began

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_ortperf.domain import variables
-from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, changes_between
+from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, changes_between, recorded_in
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.records import MachineEntry, Record, RuntimeRecord
 from pytest_ortperf.store import baselines
@@ -19,7 +18,7 @@ def what_changed(old: Record, new: Record) -> list[Change]:
     """A runtime has changed only on a platform that both records have."""
 
     def recipe(record: Record, runtime: RuntimeRecord) -> Recipe:
-        fixed = variables.recorded_in(record.machines[0]) if record.machines else {}
+        fixed = recorded_in(record.machines[0]) if record.machines else {}
         return Recipe(
             model=record.recipe.model,
             code=record.recipe.code,

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.targets.code.runs import CodeTest, Ending, Invocation
+from pytest_ortperf.targets.code.pytest_runs import CodeTest, Ending, Invocation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,23 @@
 """From a job to its target and its records, if its case can run on this machine at all."""
 
 import contextlib
+import dataclasses
+import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.runtime_specs import CURRENT
+from pytest_ortperf.domain import changes
 from pytest_ortperf.domain.errors import (
     Absent,
     ModelNotFound,
@@ -21,14 +27,15 @@ from pytest_ortperf.domain.errors import (
     Unobtainable,
     UsageError,
 )
-from pytest_ortperf.domain.records import ModelRecord, Record
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.records import Lineage, MachineEntry, ModelRecord, Record
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.gate.migration import migrated
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system import files, host
+from pytest_ortperf.targets import target
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.target import Target
 
@@ -154,7 +161,7 @@ def _at_the_base(
     folders = [*filter(os.path.isdir, then.rules.inputs), *model.path.parent.glob("test_data_set_*")]
     may_pass_others = job.inputs is not None and bool(commit.diff.in_substance)
     if None in inputs or any(map(commit.differs_in, folders)) or (may_pass_others and record):
-        return replace(other, workload=record.workload) if record else None
+        return dataclasses.replace(other, workload=record.workload) if record else None
     passed: object = job.inputs
     if may_pass_others:
         if job.id in commit.inputs_of_tests:
@@ -163,7 +170,7 @@ def _at_the_base(
             return None
         else:
             return OtherModel(OldSideFailed("the old version's test doesn't get as far as ortperf(), with its inputs"))
-    fed = replace(then, rules=replace(then.rules, inputs=tuple(filter(None, inputs))))
+    fed = dataclasses.replace(then, rules=dataclasses.replace(then.rules, inputs=tuple(filter(None, inputs))))
     if isinstance(old, Unobtainable) or (what_is_fed(fed) == what_is_fed(case) and not may_pass_others):
         return other
     try:
@@ -172,7 +179,7 @@ def _at_the_base(
         )
     except UsageError:  # the case didn't run at the base
         return None
-    return replace(other, workload=as_then.recipe.workload)
+    return dataclasses.replace(other, workload=as_then.recipe.workload)
 
 
 def what_is_fed(case: Case) -> list[object]:
@@ -202,3 +209,64 @@ def temporary_folder(project: Project) -> Iterator[Path]:
         project.versions.cache.release()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+# A record that an earlier release wrote, in today's terms.
+#
+# What can't be carried over is set to None: its feeds, or its reference times. The file isn't changed. An update
+# replaces the record.
+
+
+# Release 1.0 didn't record these options, so its silence doesn't mean that they were unset.
+_UNRECORDED_OPTIONS = re.compile(
+    r"path|file|dir|folder|librar|_lib|dump|debug|context_enable|prefix|config|table_name|stream$|device_id"
+)
+_CONTEXT = re.compile(r"python|numpy|threads|driver|\$.*|nvidia-.*|tensorrt.*")
+
+
+def migrated(baseline: Baseline, case: Case, root: Path, compiled: ModelRecord | None = None) -> Baseline:
+    """`compiled` is today's model, if it has compiled files beside it."""
+    record, own = (one and _record(one, case, root, compiled) for one in (baseline.record, baseline.own))
+    return replace(baseline, record=record, own=own)
+
+
+def _record(record: Record, case: Case, root: Path, compiled: ModelRecord | None) -> Record:
+    recipe, workload = record.recipe, record.workload
+    if workload.feeds is None:
+        unrecorded = {
+            key: one for key, one in target.fixed_options(case).items() if _UNRECORDED_OPTIONS.search(key.lower())
+        }
+        recipe = replace(recipe, options=unrecorded | recipe.options)
+        # Its digest of a model left the compiled files out.
+        if compiled and recipe.model and (recipe.model.file_digest or recipe.model.digest) == compiled.file_digest:
+            recipe = replace(recipe, model=compiled)
+    if recipe.model and workload.generator is None:
+        # Its inputs followed other rules, so they can't be made again.
+        workload = replace(workload, feeds=None)
+    machines = [_entry(entry, case, root) for entry in record.machines]
+    return replace(record, recipe=recipe, workload=workload, machines=machines, lineage=_lineage(record.lineage))
+
+
+def _entry(entry: MachineEntry, case: Case, root: Path) -> MachineEntry:
+    # Release 1.1 noted how a model's calls were timed, and a digest of each ignored file that code read.
+    context = {key: value for key, value in entry.context.items() if _CONTEXT.fullmatch(key)}
+    # Release 1.0 chose differently which values of variables to keep, and which to digest.
+    for name, value in case.env.items():
+        if value and context.get(f"${name}") in (
+            value,
+            "#" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6],
+        ):
+            context[f"${name}"] = changes.recorded_form(name, value, root)
+    # Its reference workloads ran on onnxruntime, so its times can't tell a slower build from a slower machine.
+    return replace(
+        entry, context=context, reference=entry.reference if entry.reference and entry.reference.library else None
+    )
+
+
+def _lineage(lineage: Lineage) -> Lineage:
+    """Release 1.0 recorded what an update accepted for the latency alone."""
+    if lineage.levels is not None and lineage.margins is not None:
+        return lineage
+    margin = lineage.ratio_high / lineage.ratio if lineage.ratio and lineage.ratio_high else 1.0
+    latencies = (str(Metric.MEDIAN), str(Metric.MEAN))
+    return replace(lineage, levels=dict.fromkeys(latencies, lineage.level), margins=dict.fromkeys(latencies, margin))

@@ -14,11 +14,10 @@ from pytest_ortperf.config.settings import Settings, our_table, read_toml, setti
 from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, Unobtainable
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.gate.jobs import Job, Lineup
-from pytest_ortperf.gate.written_out import MAY_SHAPE_THE_CASES, has_its_cases_written_out
-from pytest_ortperf.targets.code import old_recipes
+from pytest_ortperf.targets.code import changes
 from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file
-from pytest_ortperf.targets.code.finding import Listing
-from pytest_ortperf.targets.code.listing import Lister
+from pytest_ortperf.targets.code.collecting import Listing
+from pytest_ortperf.targets.code.old_cases import Lister
 from pytest_ortperf.versions.diff import Diff
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import Files
@@ -72,7 +71,7 @@ class OtherCommit:
 
     def runtime(self, today: RuntimeRecord) -> RuntimeRecord:
         """The release that its requirements ask for. Raises PackageNotFound."""
-        return old_recipes.runtime_at(today, self._codebase.pins(self.diff))
+        return changes.runtime_at(today, self._codebase.pins(self.diff))
 
     def case(self, job: Job, former_id: str | None = None) -> Case | None:
         """None if it has no such case, or if that can't be told."""
@@ -192,3 +191,47 @@ def _computes_a_setting(source: str) -> bool:
     values = [value for marker in markers for value in (*marker.args, *(keyword.value for keyword in marker.keywords))]
     has_a_hook = re.search(r"\bdef pytest_|\badd_marker\b", source) is not None
     return has_a_hook or any(isinstance(node, ast.Name) for value in values for node in ast.walk(value))
+
+
+# Whether a module's tests are the same whatever the code that it imports is like.
+#
+# Listing the cases of two versions takes as long as starting pytest twice. This spares that for the usual module, in
+# which every test and every parameter is written out. Whatever isn't recognised here gets the listing.
+
+
+MAY_SHAPE_THE_CASES = r"benchmark|ortperf|params *=|def pytest_|collect_ignore"
+"""What a module must have to matter. Both git and Python understand it."""
+_COMPUTES = re.compile(r"def pytest_|collect_ignore|allow_module_level|importorskip|globals\(|setattr\(|__test__")
+
+
+def has_its_cases_written_out(source: str) -> bool:
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return False
+    return not _COMPUTES.search(source) and all(map(_is_plain, module.body))
+
+
+def _is_plain(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Import():
+            return True
+        case ast.ImportFrom(names=names):
+            return not any(re.match(r"(?i)\*|test", alias.asname or alias.name) for alias in names)
+        case ast.Expr(value=ast.Constant()) | ast.Pass():
+            return True
+        case ast.Assign(targets=[ast.Name(id="pytestmark")], value=value):
+            return _is_written_out(value)
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return not name.lower().startswith(("test", "pytest"))
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            return all(map(_is_written_out, statement.decorator_list))
+        case ast.ClassDef(bases=[], keywords=[]):
+            return all(map(_is_written_out, statement.decorator_list)) and all(map(_is_plain, statement.body))
+    return False
+
+
+def _is_written_out(expression: ast.expr) -> bool:
+    """Of a decorator or a marker: whether it has only literals, and names of pytest's."""
+    names = (node.id for node in ast.walk(expression) if isinstance(node, ast.Name))
+    return all(name in ("pytest", "pytest_asyncio", "range") for name in names)

@@ -13,9 +13,9 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against, Check, Reason
 from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
+from pytest_ortperf.domain.evidence import UNDER_A_RATE, UNDER_CALLERS
 from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
-from pytest_ortperf.domain.traffic import UNDER_A_RATE, UNDER_CALLERS
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.project import Project

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_ortperf.config import model_refs
+from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.matrix import FreeNames, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.config.runtime_specs import RuntimeSpec
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
@@ -17,14 +17,14 @@ from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import RecipeRecord, Record
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.jobs import Lineup
-from pytest_ortperf.store import base_ref
+from pytest_ortperf.store import baselines
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system import ci
 from pytest_ortperf.system.git import Repository
 from pytest_ortperf.system.start import Start
-from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets.model.archive import Archive
 from pytest_ortperf.targets.model.files import head_of
-from pytest_ortperf.targets.references import Recorded
+from pytest_ortperf.targets.target import Recorded
 from pytest_ortperf.versions.version import Version, Versions
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Project:
             return None
         if settings.against.startswith("git:"):
             ref = settings.against.removeprefix("git:")
-            return Version(ref, base_ref.resolve(self.repository, ref, "--ort-against"))
+            return Version(ref, baselines.resolve(self.repository, ref, "--ort-against"))
         found = model_refs.expand(settings.against, settings.root, settings.root)
         if len(found) > 1:
             raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")

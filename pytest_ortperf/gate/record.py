@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pytest_ortperf.domain import variables
+from pytest_ortperf.domain import changes
 from pytest_ortperf.domain.changes import CodeChanged, Recipe, RuntimeChanged, SourcesChanged, TestChanged
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.evidence import Evidence, summarise
@@ -39,13 +39,13 @@ def context_of(subject: Subject, threads: int | None, root: Path) -> dict[str, s
     if subject.gpu:
         context |= {"driver": subject.gpu.driver, **facts.libraries}
     for name, value in subject.env.items():
-        if value is not None and not variables.is_replayed(name):
-            context[f"${name}"] = variables.recorded_form(name, value, root)
+        if value is not None and not changes.is_replayed(name):
+            context[f"${name}"] = changes.recorded_form(name, value, root)
     return context
 
 
 def stored_context(entry: MachineEntry) -> dict[str, str]:
-    replayed = {f"${name}" for name in variables.recorded_in(entry)}
+    replayed = {f"${name}" for name in changes.recorded_in(entry)}
     return {key: value for key, value in entry.context.items() if key not in replayed}
 
 

@@ -6,28 +6,210 @@ it must. Under pytest-xdist, one worker does the watching for all, and the worke
 
 import contextlib
 import functools
+import hashlib
+import pickle
+import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
 
-from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.evidence import Screened
+from pytest_ortperf.domain.checks import Against
+from pytest_ortperf.domain.errors import OrtperfError, WorkerError
+from pytest_ortperf.domain.evidence import Focus, Replay, Run, Screened
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, Metric
+from pytest_ortperf.domain.verdicts import Plan
+from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.gate.gather import more_work_of, needs_of_a_pair
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import Opened, admit, baseline_of, commit_for
 from pytest_ortperf.gate.plan import Circumstances, make_plan, rules_of
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.gate.screening import Screening, screen
 from pytest_ortperf.gate.unchanged import is_left_out
+from pytest_ortperf.judge.replay import needs_own_processes, next_pair
 from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.pairs import must_run_one_at_a_time
-from pytest_ortperf.system.exchange import Exchange
+from pytest_ortperf.measure.pairs import Pairs, must_run_one_at_a_time
+from pytest_ortperf.system import files
 from pytest_ortperf.targets.code.group import CodeCase, Findings, Group, target_alone
 from pytest_ortperf.targets.code.process import TestEnded
-from pytest_ortperf.targets.code.runs import Ending
-from pytest_ortperf.targets.code.subject import CodeSubject
+from pytest_ortperf.targets.code.pytest_runs import Ending
+from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess
 from pytest_ortperf.targets.code.target import CodeTarget
-from pytest_ortperf.targets.references import AtCommit, Reference
+from pytest_ortperf.targets.target import AtCommit, Reference
+
+# Work that one worker of a run does for all of them.
+
+
+T = TypeVar("T")
+
+
+class Exchange:
+    def __init__(self, folder: Path | None) -> None:
+        """`folder` is shared by the workers, and by nobody else. None if there is only this one."""
+        self._folder = folder
+        self._results: dict[str, Any] = {}
+
+    def _file(self, name: str) -> Path | None:
+        return self._folder and self._folder / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
+
+    def is_done(self, name: str) -> bool:
+        return name in self._results or ((file := self._file(name)) is not None and file.exists())
+
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        """If another worker is at it, this waits for that."""
+        self.help_with(name, work, may_wait=True)
+        result: T = self._results[name]
+        return result
+
+    def help_with(self, name: str, work: Callable[[], object], may_wait: bool = False) -> None:
+        """Do it, unless another worker is at it."""
+        if name in self._results:
+            return
+        if (file := self._file(name)) is None:
+            self._results[name] = work()
+            return
+        from filelock import FileLock
+
+        lock = FileLock(file.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=may_wait)
+        except TimeoutError:
+            return
+        try:
+            if file.exists():
+                self._results[name] = pickle.loads(file.read_bytes())
+            else:
+                self._results[name] = work()
+                files.write_atomically(file, pickle.dumps(self._results[name]))
+        finally:
+            lock.release()
+
+
+# Screening the tests of a suite in shared pairs of processes. Most pass there. None can fail there.
+#
+# Each round starts one process of each version, and takes the tests that are still open through it. A test may leave
+# something behind that slows a later one, or that hides its slowdown. So every other round goes in the reverse order,
+# and a test passes only on rounds of both orders. One whose time depends on the order gets processes of its own.
+
+
+# A shared machine drifts up to twofold by itself.
+_DEPENDS_ON_THE_ORDER = 2.5
+# After so many tests have ended their processes, the rest are likely to do the same, as over a fixed port.
+_MOST_CRASHES = 2
+
+
+@dataclass(eq=False)
+class Screening:
+    """One comparison of one case."""
+
+    plan: Plan
+    against: Against
+    old: CodeSubject
+    new: CodeSubject
+    needs: Needs
+    wants_a_run: bool
+    """Today's side hasn't yet been timed alone."""
+    has_stalled: bool = False
+    """When it was."""
+    replay: Replay | None = field(default_factory=Replay)
+    """None if what the shared processes showed doesn't count."""
+    run: Run | None = None
+    focus: Focus | None = field(default_factory=Focus)
+    """None once it takes no further part."""
+    medians_ns: list[float] = field(default_factory=list)
+
+    def count_a_round(self, seconds: float) -> None:
+        """Its scores have been added. This decides whether it takes part in the next."""
+        plan, replay = self.plan, self.replay
+        assert replay is not None
+        replay.seconds += seconds
+        share_s = plan.time_limit_s / (2 if plan.checks_against(Against.SAME_WORK) else 1)
+        replay.pairs_in_its_time = share_s / (replay.seconds / replay.pairs)
+        replay.pairs_left = replay.pairs_in_its_time - replay.pairs
+        is_a_suspect = needs_own_processes(plan, replay, self.against)
+        self.focus = None if is_a_suspect else next_pair(plan, replay, self.against)
+
+    def give_up(self) -> None:
+        self.replay = self.run = self.focus = None
+
+
+def screen(machine: Machine, screenings: Sequence[Screening]) -> None:
+    """It fills them in."""
+    alike: dict[Hashable, list[Screening]] = defaultdict(list)
+    for one in screenings:
+        alike[one.old.kind_of_process, one.new.kind_of_process].append(one)
+    for group in alike.values():
+        if len(group) == 1:
+            group[0].give_up()
+        rounds = 0
+        while waiting := [one for one in group if one.focus is not None]:
+            try:
+                _Round(machine, waiting[:: -1 if rounds % 2 else 1], rounds).run()
+            except OrtperfError:  # each case meets it again by itself, and reports it
+                for one in group:
+                    one.give_up()
+            rounds += 1
+
+
+class _Round:
+    def __init__(self, machine: Machine, screenings: Sequence[Screening], number: int) -> None:
+        self._machine, self._screenings, self._number = machine, screenings, number
+        self._old = SharedProcess([one.old.test for one in screenings], stays_open=True)
+        self._new = SharedProcess([one.new.test for one in screenings], stays_open=True)
+        self._start_s = 0.0
+        """What its first test took to be ready, with the imports and the fixtures that all share."""
+
+    def run(self) -> None:
+        crashes = 0
+        try:
+            for done, one in enumerate(self._screenings):
+                self._machine.progress(
+                    f"screening test {done + 1} of {len(self._screenings)}, round {self._number + 1}"
+                )
+                try:
+                    self._take_turns(one)
+                except WorkerError:
+                    one.give_up()
+                    if any(shared.process and shared.process.closed for shared in (self._old, self._new)):
+                        self._close()  # both start afresh, so that they have run the same tests
+                        if (crashes := crashes + 1) == _MOST_CRASHES:
+                            raise
+        finally:
+            self._close()
+        if error := self._old.teardown_error or self._new.teardown_error:
+            raise OrtperfError(error)
+
+    def _close(self) -> None:
+        with contextlib.closing(self._old), contextlib.closing(self._new):
+            for shared in (self._old, self._new):
+                shared.begin_to_close()
+
+    def _take_turns(self, one: Screening) -> None:
+        machine, replay = self._machine, one.replay
+        assert replay is not None and one.focus is not None
+        old, new = replace(one.old, shared=self._old), replace(one.new, shared=self._new)
+        needs, began = needs_of_a_pair(one.plan, one.against, one.needs), machine.now()
+        pairs = Pairs(machine, old, new, needs, {}, self._number, len(self._screenings))
+        with pairs.open(one.focus) as pair:
+            run = pair.new_side_alone(one.needs) if one.wants_a_run and not one.run else one.run
+        pair.add_to(replay, is_shared=True)
+        if not self._start_s:
+            self._start_s = pairs.start_s
+            began += pairs.start_s
+        one.run, replay.old_placement = run, old.placement_seen
+        replay.has_stalls = one.has_stalled or bool(run and run.has_stalls)
+        replay.more_work = replay.more_work or more_work_of(old, new)
+        one.count_a_round(machine.now() - began + self._start_s / len(self._screenings))
+        one.medians_ns.append(statistics.median(pair.old.warm_times_ns()))
+        if max(one.medians_ns) > min(one.medians_ns) * _DEPENDS_ON_THE_ORDER:
+            one.give_up()
+
+
+# The tests of code in a run. Those that are configured alike are watched together, and then screened together.
+#
+# That happens when the first of them has its turn. Each then gets its part, and goes on in processes of its own only if
+# it must. Under pytest-xdist, one worker does the watching for all, and the workers share the screening out.
 
 
 class Suite:

@@ -11,14 +11,14 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.records import HubFile, MachineClass, ModelRecord, RuntimeRecord
-from pytest_ortperf.environments import hardware
-from pytest_ortperf.environments.sessions import gpu_for
+from pytest_ortperf.environments import builds
+from pytest_ortperf.environments.providers import gpu_for
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import Opened, baseline_of, commit_for, what_is_fed
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system.files import sha256_of
-from pytest_ortperf.targets import recipes
+from pytest_ortperf.targets.target import fixed_options, fixed_variables, recipe_in
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.other_commit import OtherCommit
@@ -65,7 +65,7 @@ def is_left_out_unopened(project: Project, job: Job) -> bool:
     if case.model.hub and not case.model.hub.is_pinned:
         return False
     gpu = gpu_for(project.machine.gpus, case.provider, case.options, case.env)
-    baseline, machine_class = baseline_of(project, job, ""), hardware.machine_class(gpu.name if gpu else None)
+    baseline, machine_class = baseline_of(project, job, ""), builds.machine_class(gpu.name if gpu else None)
     if not _may_be_left_out(project, job, baseline, machine_class):
         return False
     runtime, commit = project.machine.builds.get(case.runtime).record(case.provider), commit_for(project, case)
@@ -102,11 +102,11 @@ def _is_as_recorded(
     today = Recipe(
         model=record.recipe.model,
         runtime=runtime,
-        options=recipes.fixed_options(case),
-        variables=recipes.fixed_variables(case, root),
+        options=fixed_options(case),
+        variables=fixed_variables(case, root),
         workload=record.workload,
     )
-    has_changed = changes_between(recipes.recipe_in(record, today, case, machine_class, root), today)
+    has_changed = changes_between(recipe_in(record, today, case, machine_class, root), today)
     return not has_changed and _is_defined_as_recorded(job, baseline)
 
 

@@ -1,6 +1,7 @@
 """Judging what needs no interval: budgets, a model's size, its outputs, and where its nodes run."""
 
 from pytest_ortperf.domain import checks
+from pytest_ortperf.domain.causes import moved_to_cpu
 from pytest_ortperf.domain.checks import (
     Against,
     Answer,
@@ -15,11 +16,9 @@ from pytest_ortperf.domain.checks import (
     State,
     not_made,
 )
-from pytest_ortperf.domain.evidence import Evidence, best_of, can_gate
+from pytest_ortperf.domain.evidence import Evidence, Traffic, best_of, can_gate
 from pytest_ortperf.domain.metrics import TAILS, Metric
-from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.domain.traffic import Traffic
 from pytest_ortperf.domain.verdicts import Plan
 
 _MOST_RUNS = 5

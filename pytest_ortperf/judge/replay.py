@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import (
     Against,
     Answer,
@@ -21,13 +24,12 @@ from pytest_ortperf.domain.checks import (
     State,
     not_made,
 )
-from pytest_ortperf.domain.evidence import Focus, Quantity, Replay
-from pytest_ortperf.domain.metrics import TAILS, Metric
+from pytest_ortperf.domain.evidence import Evidence, Focus, Quantity, Replay, as_a_rule, served_when_behind
+from pytest_ortperf.domain.metrics import TAILS, Metric, TrackedChange
 from pytest_ortperf.domain.statistics import Interval, Score
-from pytest_ortperf.domain.traffic import as_a_rule, served_when_behind
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
-from pytest_ortperf.judge import rule, tracked
+from pytest_ortperf.judge import rule
 
 LEAST_PAIRS = 2
 # Smaller gains aren't called improvements: two builds of the same work can differ by this much.
@@ -175,7 +177,7 @@ def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
     else:
         is_worth_it = any(_is_worth_more_pairs(decided, plan, replay) for decided in undecided)
     if replay.pairs_left >= 1 and replay.pairs < 2 * rule.LOOKS[-1].pairs:
-        answers = (tracked.replayed(check, plan, replay) for check in checks if check.track)
+        answers = (_replayed_tracked(check, plan, replay) for check in checks if check.track)
         is_worth_it = is_worth_it or any(one.state is State.UNDECIDED for one in answers)
     if replay.pairs >= LEAST_PAIRS and not is_worth_it:
         return None
@@ -207,3 +209,46 @@ def needs_own_processes(plan: Plan, replay: Replay, against: Against) -> bool:
 
 def _looks_over(one: _Decided) -> bool:
     return rule.looks_over(one.decision.scores, one.limit)
+
+
+# Judging a figure that the test reports. One that never varies is held against its limit exactly.
+
+
+# 0.95 to 0.9405 is a fall of 1%, though floating point makes it a little more.
+_ROUNDING = 1e-9
+
+
+def answer_tracked(check: Check, plan: Plan, evidence: Evidence) -> Answer:
+    assert check.name is not None
+    if check.against is not Against.STORED_TIMES:
+        return _replayed_tracked(check, plan, evidence.replays[check.against])
+    # One stored figure doesn't show how much it varies. So with nothing changed, a difference is taken for that.
+    if not plan.changes:
+        return not_made(check, checks.NothingChanged())
+    if (old := ((plan.stored and plan.stored.tracked) or {}).get(check.name)) is None:
+        return not_made(check, checks.NotTrackedBefore())
+    return _judge_tracked(check, plan, [TrackedChange(old, evidence.tracked[check.name])])
+
+
+def _replayed_tracked(check: Check, plan: Plan, replay: Replay) -> Answer:
+    pairs = replay.tracked.get(check.name or "")
+    return _judge_tracked(check, plan, pairs) if pairs else not_made(check, checks.NotTrackedBefore())
+
+
+def _judge_tracked(check: Check, plan: Plan, pairs: Sequence[TrackedChange]) -> Answer:
+    assert check.track is not None
+    olds, news = zip(*pairs, strict=True)
+    found, limit = TrackedChange(statistics.fmean(olds), statistics.fmean(news)), check.limit + _ROUNDING
+    if len(set(pairs)) == 1:
+        found = pairs[0]
+        state = State.FAILED if check.track.worsening(*found) > limit else State.PASSED
+    else:
+        scale = abs(found.old) or abs(found.new) or 1.0
+        deviation = (statistics.variance(olds) + statistics.variance(news)) ** 0.5 / scale
+        scores = [
+            Score((old - new if check.track.less_is_worse else new - old) / scale, deviation) for old, new in pairs
+        ]
+        state = rule.decide(scores, limit, plan.cases_in_run * len(plan.checks)).state
+    judged = Answer(check, state, checks.OutOfTime() if state is State.UNDECIDED else None, found)
+    is_accepted = check.accepted is not None and check.track.worsening(check.accepted, found.new) <= limit
+    return replace(judged, is_allowed=state is State.FAILED and is_accepted)

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import RunError
-from pytest_ortperf.domain.evidence import Run
+from pytest_ortperf.domain.evidence import Run, Traffic
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, Metric
 from pytest_ortperf.domain.statistics import middle_mean
-from pytest_ortperf.domain.traffic import Traffic
 from pytest_ortperf.environments.gpus import Gpus, Reading
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure import streams, traffic
-from pytest_ortperf.measure.scores import Kind
+from pytest_ortperf.measure import traffic, turns
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
+from pytest_ortperf.measure.turns import Kind
 from pytest_ortperf.system import host
-from pytest_ortperf.worker import contention
+from pytest_ortperf.worker.host import IS_KNOWN
 from pytest_ortperf.worker.messages import ReadMemory, TimeCalls
 
 # How long a case's first process is timed, and each further one.
@@ -129,7 +128,7 @@ def finish_alone(
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     # Several threads also wait for each other, and that is their own cost.
     is_single_threaded = side.is_single_threaded([turn])
-    is_without_waits = contention.IS_KNOWN and is_single_threaded
+    is_without_waits = IS_KNOWN and is_single_threaded
     uses_several_cores = len(side.cores) > 1 and not (is_single_threaded or subject.gpu)
     times = earlier + (turn.without_waits() if is_without_waits else turn).times_ns
     remarks: list[notes.Note] = []
@@ -153,7 +152,7 @@ def finish_alone(
         schedule = traffic.schedule_for(side, rate, needs.seed, needs.callers)
         _, (loaded,) = traffic.compared_at(rate, side, [side], schedule, lambda per_s: needs.least_calls(1e9 / per_s))
     side.resume()
-    figures |= streams.figures(loaded.blocks if loaded and loaded.per_s else [turn])
+    figures |= turns.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
     if Metric.MEMORY_GROWTH in needs.metrics:
         figures[Metric.MEMORY_GROWTH] = memory_growth(side)
     parts_ms = {}

@@ -5,25 +5,137 @@ Each process has a bias of its own that more calls don't remove, so the pair is 
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from pytest_ortperf.domain.errors import DeviceFull, WorkerError
-from pytest_ortperf.domain.evidence import Focus, Quantity, Replay, Run
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.errors import DeviceFull, DifferentWork, RunError, WorkerError
+from pytest_ortperf.domain.evidence import UNDER_CALLERS, BothLoaded, Focus, Quantity, Replay, Run, Traffic
 from pytest_ortperf.domain.metrics import DECODING, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.statistics import Score, quantile
-from pytest_ortperf.domain.traffic import UNDER_CALLERS, BothLoaded, Traffic
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure import alone, bursts, streams, traffic
+from pytest_ortperf.measure import alone, traffic
 from pytest_ortperf.measure.alone import Needs, memory_growth
-from pytest_ortperf.measure.bursts import Capacity
-from pytest_ortperf.measure.parts import Parts, TimedPart
-from pytest_ortperf.measure.scores import Kind, Sample, least_steady, samples_of, scores_of, typical_call, with_bias
 from pytest_ortperf.measure.sides import OutputFile, Side, load_or_wait, new_seed
-from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.traffic import Schedule
-from pytest_ortperf.measure.turns import LONG_TURNS, MANY_TURNS, SHORT_TURNS, take_turns
+from pytest_ortperf.measure.subjects import Part, Subject, lease
+from pytest_ortperf.measure.traffic import Capacity, Schedule
+from pytest_ortperf.measure.turns import (
+    LONG_TURNS,
+    MANY_TURNS,
+    SHORT_TURNS,
+    Kind,
+    Pace,
+    Sample,
+    is_stream_regrouped,
+    least_steady,
+    samples_of,
+    scores_of,
+    stream_series,
+    take_turns,
+    typical_call,
+    with_bias,
+)
 from pytest_ortperf.worker.messages import Turn
+
+# Timing the parts that two sides share: a decoder's prompt and steps, and a model's other branches.
+
+
+class TimedPart(NamedTuple):
+    label: str
+    metric: Metric
+    old: Sample
+    new: Sample
+
+
+class Parts:
+    def __init__(
+        self, old: Subject, new: Subject, gated: Collection[Metric], outputs: Mapping[Subject, OutputFile]
+    ) -> None:
+        self._old, self._new, self._outputs = old, new, outputs
+        of_the_old = {part.label: part for part in old.parts}
+        self._shared = {
+            part.label: {new: part, old: of_the_old[part.label]}
+            for part in new.parts
+            if part.metric in gated and part.label in of_the_old
+        }
+        self.failures: list[notes.PartFailed] = []
+
+    @property
+    def labels(self) -> set[str]:
+        """Of those that haven't failed."""
+        return set(self._shared)
+
+    def in_turns(self, sides: Sequence[Side], pace: Pace, settled: Collection[Metric]) -> Iterator[TimedPart]:
+        """Those of `settled` metrics are left out. The sides start and end paused."""
+        for label, parts in list(self._shared.items()):
+            if parts[self._new].metric in settled:
+                continue
+            errors: dict[Subject, RunError] = {}
+            switched = []
+            for side in sides:
+                side.resume()
+                part, outputs = parts[side.subject], self._outputs.get(side.subject)
+                try:
+                    switched.append(side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None))
+                except RunError as error:
+                    errors[side.subject] = error
+                side.pause()
+            try:
+                turns = [] if errors else take_turns(switched, pace, share=1 / (1 + len(self._shared)))
+            except RunError as error:
+                errors = _each_to_its_end(sides, parts, error)
+            if errors:
+                self._drop(label, errors)
+                continue
+            samples = dict(zip((side.subject for side in sides), samples_of(switched, turns, {}), strict=True))
+            yield TimedPart(label, parts[self._new].metric, samples[self._old], samples[self._new])
+
+    def from_runs(self, runs: Mapping[Subject, Run], settled: Collection[Metric]) -> Iterator[TimedPart]:
+        """The same, for sides that ran alone."""
+        for label, parts in list(self._shared.items()):
+            if parts[self._new].metric in settled:
+                continue
+            errors = {
+                subject: note.error
+                for subject, run in runs.items()
+                for note in run.notes
+                if isinstance(note, notes.PartFailed) and note.label == label
+            }
+            if errors:
+                self._drop(label, errors)
+            else:
+                old, new = (Sample([[round(runs[one].parts_ms[label] * 1e6)]], {}) for one in (self._old, self._new))
+                yield TimedPart(label, parts[self._new].metric, old, new)
+
+    def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:
+        if self._old not in errors:
+            raise DifferentWork(f"the old model runs on {label}, and the new one doesn't ({errors[self._new]})")
+        del self._shared[label]
+        is_only_the_old = self._new not in errors
+        self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
+
+
+def _each_to_its_end(sides: Sequence[Side], parts: Mapping[Subject, Part], first: RunError) -> dict[Subject, RunError]:
+    """The error of each side that fails. One has failed at a later step, which the other may not have reached."""
+    errors: dict[Subject, RunError] = {}
+    for side in sides:
+        side.worker.resume()
+        try:
+            if side.subject is first.subject:
+                errors[side.subject] = first
+            else:
+                side.on(parts[side.subject]).run(parts[side.subject].calls)
+        except RunError as error:
+            errors[side.subject] = error
+        side.pause()
+    return errors
+
+
+# One fresh process for each of two subjects, scored as a pair.
+#
+# Each process has a bias of its own that more calls don't remove, so the pair is the unit of evidence.
+
 
 # Processes that start slowly go on taking turns until their score has this standard error. Below it, the bias of
 # each process matters more, and only another pair helps with that.
@@ -186,7 +298,7 @@ class Pairs:
         parts = self.parts.in_turns(list(sides.values()), pace, self._focus.settled)
         if self._new.may_clash and self.early_needs and not self.early_run:
             self.early_run = new_side_alone(self.early_needs)
-        is_regrouped = streams.is_regrouped(sides[self._old].first, sides[self._new].first)
+        is_regrouped = is_stream_regrouped(sides[self._old].first, sides[self._new].first)
         pair = self._pair(samples, self._kind, parts, new_side_alone, loaded, is_regrouped)
         if capacity and loaded and loaded.new.per_s:
             single_call = with_bias(typical_call(pair.old, pair.new, pair.new_began), pair.kind)
@@ -215,7 +327,7 @@ class Pairs:
             loaded = both(crowded) if needs.callers else None
         if self._rate:
             old = sides[self._old]
-            capacity = bursts.capacity_of(order, old, needs.callers)
+            capacity = traffic.capacity_of(order, old, needs.callers)
             per_s = self._rate.per_s or capacity.slowest_per_s * (self._rate.share or 1)
             schedule = Schedule(per_s, old.call_ns, needs.seed + self._opened, needs.callers)
             schedule, loads = traffic.compared_at(
@@ -315,7 +427,7 @@ class Pairs:
             Kind.ONE_CALL if len(runs[self._new].times_ns) == 1 and not self._new.only_computes else Kind.WITHOUT_TURNS
         )
         loaded = BothLoaded(was, now) if was and now else None
-        is_regrouped = streams.is_regrouped(runs[self._old].first, runs[self._new].first)
+        is_regrouped = is_stream_regrouped(runs[self._old].first, runs[self._new].first)
         parts = self.parts.from_runs(runs, self._focus.settled)
         return self._pair(samples, kind, parts, new_side_alone, loaded, is_regrouped)
 
@@ -338,7 +450,7 @@ class Pairs:
             for label in dict.fromkeys(self._new.labels):
                 own = [index for index, one in enumerate(self._new.labels) if one == label]
                 timed.append(TimedPart(label, Metric.FEED, old.of_feeds(own), new.of_feeds(own)))
-        for metric, (was, now) in streams.compared(old.whole_turns, new.whole_turns).items():
+        for metric, (was, now) in stream_series(old.whole_turns, new.whole_turns).items():
             timed.append(TimedPart("", metric, replace(old, turns=was), replace(new, turns=now)))
         for label, metric, before, after in timed:
             score = with_bias(typical_call(before, after, new_began), kind)

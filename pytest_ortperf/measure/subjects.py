@@ -10,13 +10,13 @@ from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.options import rate_of
 from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain.evidence import Rate
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.domain.traffic import Rate
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.gpus import Gpu
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.environments.sessions import lock_name
+from pytest_ortperf.environments.providers import lock_name
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Worker

@@ -13,7 +13,7 @@ from pytest_ortperf.config.flags import FLAGS
 
 if TYPE_CHECKING:
     from pytest_ortperf.system.start import Start
-    from pytest_ortperf.targets.code.runs import Invocation
+    from pytest_ortperf.targets.code.pytest_runs import Invocation
 
 SIDE_PLUGIN = "ortperf-side"
 FINDER_PLUGIN = "ortperf-finder"
@@ -57,7 +57,7 @@ def joined(words: Iterable[object]) -> list[str]:
 
 
 def invocation_of(config: pytest.Config) -> "Invocation":
-    from pytest_ortperf.targets.code.runs import Invocation
+    from pytest_ortperf.targets.code.pytest_runs import Invocation
 
     # Each version's own pytest adds its own `pythonpath`.
     paths = map(os.path.abspath, config.stash.get(IMPORT_PATHS, sys.path))

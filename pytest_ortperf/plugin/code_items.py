@@ -10,9 +10,8 @@ import pytest
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.collection import IDENTITY
-from pytest_ortperf.plugin.parameters import parameters_of
-from pytest_ortperf.plugin.sources import body_digest
-from pytest_ortperf.targets.code.runs import CodeTest, Ending
+from pytest_ortperf.plugin.items import body_digest, parameters_of
+from pytest_ortperf.targets.code.pytest_runs import CodeTest, Ending
 
 # A step may also be the imports, or fixtures that an earlier test would have built under plain pytest.
 _LEAST_TIMEOUT_S = 30.0

@@ -1,6 +1,7 @@
 """From markers and flags to test items."""
 
 import ast
+import functools
 import inspect
 import os
 import re
@@ -15,16 +16,14 @@ from typing import Any
 import pytest
 
 from pytest_ortperf.config import project
-from pytest_ortperf.config.markers import parse_markers
-from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.matrix import Case, parse_markers
 from pytest_ortperf.config.model_refs import ModelRef, file_ref
-from pytest_ortperf.config.outputs import check_not_read
+from pytest_ortperf.config.settings import check_not_read
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.domain.text import inert, inert_line, one_line
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.arguments import CASE_FIXTURE, MARKERS
-from pytest_ortperf.plugin.parameters import steady
-from pytest_ortperf.plugin.relevance import Relevance
+from pytest_ortperf.plugin.items import steady
 from pytest_ortperf.plugin.state import PluginState
 
 _NEED_A_VERDICT = ("--ort-budget", "--ort-tolerance", "--ort-against")
@@ -387,3 +386,32 @@ def _passes_a_model(function: Any) -> bool:
         and (node.args or any(keyword.arg == "model" for keyword in node.keywords))
         for node in ast.walk(tree)
     )
+
+
+# For a run that asks only for models: which of the project's tests could take one. The others aren't imported.
+
+
+_MENTION = re.compile(rb"\bortperf\b|\bort_(case|inputs|session)\b")
+
+
+class Relevance:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._mentions_us = functools.cache(_mentions_us)
+
+    def may_use_our_fixtures(self, path: Path) -> bool:
+        """Of a module, or of any module in a folder. A conftest above it may use them on its behalf."""
+        conftests = (folder / "conftest.py" for folder in path.parents if folder.is_relative_to(self._root))
+        if any(map(self._mentions_us, (path, *conftests))):
+            return True
+        for folder, inner, names in os.walk(path):
+            inner[:] = [
+                name for name in inner if name[0] != "." and not os.path.exists(Path(folder, name, "pyvenv.cfg"))
+            ]
+            if any(self._mentions_us(Path(folder, name)) for name in names if name.endswith(".py")):
+                return True
+        return False
+
+
+def _mentions_us(path: Path) -> bool:
+    return os.path.isfile(path) and _MENTION.search(path.read_bytes()) is not None

@@ -20,16 +20,14 @@ from pytest_ortperf.domain.verdicts import Remedy, Verdict
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.plugin.arguments import CASE_FIXTURE
 from pytest_ortperf.plugin.collection import IDENTITY, NO_BENCHMARK, ModelItem, is_gated
-from pytest_ortperf.plugin.faults import Fault, fault_of
-from pytest_ortperf.plugin.parameters import steady
-from pytest_ortperf.plugin.sources import digest_of_test
+from pytest_ortperf.plugin.items import Fault, digest_of_test, fault_of, steady
 from pytest_ortperf.plugin.state import PluginState
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job
     from pytest_ortperf.gate.suite import Suite
     from pytest_ortperf.report.messages import Commands
-    from pytest_ortperf.targets.code.runs import Ending
+    from pytest_ortperf.targets.code.pytest_runs import Ending
 
 _STDOUT = 1
 # Enough for pytest-benchmark's quartiles, without making a large run's reports heavy.
@@ -127,7 +125,7 @@ class Execution:
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""
-        from pytest_ortperf.report import entries
+        from pytest_ortperf.report import cases
 
         __tracebackhide__ = True
         state, job, outputs = self._state, dataclasses.replace(self.job(item), **job_fields), None
@@ -141,7 +139,7 @@ class Execution:
             error = _as_the_tests_own(item, error)
             if self._is_no_benchmark(item):
                 raise _NoBenchmark from None
-            sent = SentResult(entries.not_measured(job, rerun(item, state.settings), error))
+            sent = SentResult(cases.not_measured(job, rerun(item, state.settings), error))
         finally:
             state.progress.show("")
         _conclude(item, sent)
@@ -159,7 +157,7 @@ class Execution:
 
     def _measure(self, item: pytest.Item, job: "Job") -> tuple[SentResult, dict[str, Any] | None]:
         from pytest_ortperf.gate.unchanged import is_left_out_unopened
-        from pytest_ortperf.report.entries import unchanged
+        from pytest_ortperf.report.cases import unchanged
 
         if is_left_out_unopened(self._state.project, job):
             return SentResult(unchanged(job, rerun(item, self._state.settings))), None
@@ -196,7 +194,7 @@ class Execution:
         _conclude(item, self._not_measured(item, error))
 
     def _not_measured(self, item: pytest.Item, error: OrtperfError) -> SentResult:
-        from pytest_ortperf.report.entries import not_measured
+        from pytest_ortperf.report.cases import not_measured
 
         job = self.job(item)
         is_required = job.case.provider in self._state.settings.require_eps

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_ortperf.plugin.arguments import FINDER_PLUGIN
 from pytest_ortperf.plugin.side_options import SideOptions
-from pytest_ortperf.targets.code.finding import LISTING_FILE, FoundTest, Listing, Scope
+from pytest_ortperf.targets.code.collecting import LISTING_FILE, FoundTest, Listing, Scope
 
 _MAY_BE_GATED = re.compile(rb"\b(benchmark|ortperf)\b")
 _NOT_OF_THE_PRODUCT = ("doc", "docs", "example", "examples", "samples", "third_party", "vendor")
@@ -70,7 +70,7 @@ class _Finder:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         from pytest_ortperf.plugin.code_items import test_of
         from pytest_ortperf.plugin.collection import IDENTITY, is_gated
-        from pytest_ortperf.plugin.sources import body_digest
+        from pytest_ortperf.plugin.items import body_digest
 
         for item in filter(is_gated, session.items):
             identity = item.stash[IDENTITY]

@@ -18,7 +18,7 @@ from pytest_ortperf.domain.elements import pack
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.domain.text import inert
-from pytest_ortperf.environments.sessions import session_spec
+from pytest_ortperf.environments.providers import session_spec
 from pytest_ortperf.gate.opening import open_model, temporary_folder
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.plugin.collection import IDENTITY

@@ -86,7 +86,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
 
 def _is_from_an_unrelated_conftest(error: Exception, config: pytest.Config) -> bool:
     """pytest imports the conftest of every folder named test*, before anything can be left out."""
-    from pytest_ortperf.plugin.relevance import Relevance
+    from pytest_ortperf.plugin.collection import Relevance
 
     path, here = getattr(error, "path", None), config.invocation_params.dir
     if not (isinstance(path, Path) and path.name == "conftest.py" and arguments.asks_only_for_models(config)):

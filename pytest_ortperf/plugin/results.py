@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Generator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -18,13 +19,13 @@ from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import Report, Weakening
 from pytest_ortperf.domain.text import counted, inert, shell_command
 from pytest_ortperf.domain.verdicts import Remedy, Verdict
-from pytest_ortperf.plugin import arguments, benchmark_bridge, execution
+from pytest_ortperf.plugin import arguments, execution
 from pytest_ortperf.plugin.execution import SentResult
 from pytest_ortperf.plugin.state import PluginState, as_usage_error
-from pytest_ortperf.report import document, github, markdown, phrases, terminal
+from pytest_ortperf.report import document, figures, markdown, terminal
+from pytest_ortperf.report.document import write_report
 from pytest_ortperf.report.notes import describe_note
-from pytest_ortperf.report.writers import write_report
-from pytest_ortperf.store.unused import unused_records
+from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import ci
 
 
@@ -75,8 +76,8 @@ class Results:
             sent = replace(sent, case=replace(sent.case, worker=report.node.gateway.id))
         key = (sent.case.id, sent.case.worker)
         if key in self._results:
-            benchmark_bridge.remove_case(self._state.config, report.nodeid)
-        if notice := benchmark_bridge.add_case(self._state.config, report.nodeid, sent):
+            remove_case(self._state.config, report.nodeid)
+        if notice := add_case(self._state.config, report.nodeid, sent):
             self._state.notices.append(notice)
         if sent.is_failed_by_the_gate:
             self._failed_tests[report.nodeid] = sent.case.verdict.value
@@ -103,8 +104,7 @@ class Results:
         is_for_other_tests = is_narrowed and not (self._results or arguments.typed_flags(config))
         if is_for_other_tests or not (settings.base or ci.pull_request()):
             return []
-        from pytest_ortperf.gate.weakening.cases import Seen
-        from pytest_ortperf.gate.weakening.finding import find_weakenings
+        from pytest_ortperf.gate.weakening import Seen, find_weakenings
 
         sent = self._received
         seen = Seen(
@@ -177,8 +177,8 @@ class Results:
             except OrtperfError as error:
                 self._faults.append(str(error))
         try:
-            if github.has_a_job_summary():
-                github.add_to_the_job_summary(markdown.render(report))
+            if markdown.has_a_job_summary():
+                markdown.add_to_the_job_summary(markdown.render(report))
         except OSError as error:
             report.notices.append(f"The job summary couldn't be written: {error.strerror}.")
 
@@ -196,7 +196,7 @@ class Results:
             terminalreporter.write_line(text, **({colour: True} if colour else {}))
         if os.environ.get("GITHUB_ACTIONS") == "true":
             inside = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
-            for line in github.annotations(report, f"{inside}/" if inside not in (None, ".") else ""):
+            for line in markdown.annotations(report, f"{inside}/" if inside not in (None, ".") else ""):
                 terminalreporter.write_line(line)
         for fault in self._faults:
             terminalreporter.write_line(inert(f"ERROR: {fault}"), red=True)
@@ -210,11 +210,11 @@ class Results:
 
     def _closing_line(self, report: Report) -> str:
         config, settings = self._state.config, self._state.settings
-        line = phrases.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
+        line = figures.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
         if self._written:
             folder = os.path.relpath(settings.baselines, settings.working_folder)
             line += f" Updated {counted(len(self._written), 'baseline')} in {folder}{os.sep}."
-        line += f" {phrases.coverage(report.cases)}."
+        line += f" {figures.coverage(report.cases)}."
         # One case's message has its command already.
         remedies = [sent.remedy for sent in self._received if sent.remedy in (Remedy.UPDATE, Remedy.ACCEPT_THIS_RUN)]
         if len(remedies) < 2:
@@ -248,3 +248,60 @@ def shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
         crash = getattr(report.longrepr, "reprcrash", None)
         if crash and report.when == "call" and report.nodeid in verdicts:
             crash.message = f"{verdicts[report.nodeid]} (details {'above' if prints_failures(reporter) else 'below'})"
+
+
+# Our cases in pytest-benchmark's table and files.
+#
+# It has no public way to take samples from outside, so its private session is used, here and nowhere else.
+
+
+def add_case(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None:
+    """Returns a notice if pytest-benchmark's internals aren't as we know them."""
+    session = getattr(config, "_benchmarksession", None)
+    is_off = config.getoption("benchmark_disable", False) and not config.getoption("benchmark_enable", False)
+    if session is None or is_off or not sent.samples_ns:
+        return None
+    case = sent.case
+    try:
+        from pytest_benchmark.stats import Metadata
+
+        fixture = SimpleNamespace(
+            name=sent.name,
+            fullname=nodeid,
+            group=sent.group,
+            param=sent.name.partition("[")[2].removesuffix("]"),
+            params={
+                "model": case.model,
+                "provider": case.provider,
+                "threads": case.threads,
+                **case.axes,
+                **sent.parameters,
+            },
+            extra_info={
+                key: to_json(getattr(case, key)) for key in ("id", "verdict", "method", "ratio", "provider", "runtime")
+            }
+            | sent.extra_info,
+            cprofile_stats=None,
+            has_error=False,
+        )
+        options = {
+            "disable_gc": case.sessions is None,
+            "timer": "perf_counter",
+            "min_rounds": 1,
+            "max_time": 0,
+            "min_time": 0,
+            "warmup": True,
+        }
+        entry = Metadata(fixture, iterations=1, options=options)
+        for sample in sent.samples_ns:
+            entry.update(sample / 1e9)
+        entry.as_dict()
+        session.benchmarks.append(entry)
+    except (ImportError, AttributeError, TypeError) as error:
+        return f"This version of pytest-benchmark can't list our cases ({error}). The gate is not affected."
+    return None
+
+
+def remove_case(config: pytest.Config, nodeid: str) -> None:
+    listed = getattr(getattr(config, "_benchmarksession", None), "benchmarks", [])
+    listed[:] = [entry for entry in listed if getattr(entry, "fullname", None) != nodeid]

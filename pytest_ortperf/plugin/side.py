@@ -21,13 +21,11 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_ortperf.domain.text import one_line
-from pytest_ortperf.plugin import parameters
 from pytest_ortperf.plugin.arguments import SIDE_PLUGIN
-from pytest_ortperf.plugin.faults import fault_of, first_line
-from pytest_ortperf.plugin.side_benchmark import Turns
+from pytest_ortperf.plugin.items import fault_of, find, first_line, steady
+from pytest_ortperf.plugin.side_benchmark import Output, Turns
 from pytest_ortperf.plugin.side_options import SideOptions
-from pytest_ortperf.plugin.side_output import Output
-from pytest_ortperf.targets.code.runs import ENDING_FILE, TEARDOWN_FILE, Ending, Invocation, Orders, Parameters
+from pytest_ortperf.targets.code.pytest_runs import ENDING_FILE, TEARDOWN_FILE, Ending, Invocation, Orders, Parameters
 from pytest_ortperf.worker import host
 from pytest_ortperf.worker.watch import watcher
 from pytest_ortperf.worker.watch.events import ModuleFound
@@ -92,7 +90,7 @@ class Side:
                 node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in _IGNORED_MARKERS]
         yield
         for item in items:
-            name = one_line(parameters.steady(item.nodeid.partition("::")[2], item))
+            name = one_line(steady(item.nodeid.partition("::")[2], item))
             self._items[os.path.realpath(item.path), name.partition("[")[0]].setdefault(name, item)
 
     @pytest.hookimpl(tryfirst=True)
@@ -100,7 +98,7 @@ class Side:
         while request := self._turns.await_a_test():
             self._ending = Ending()
             tests = self._items[os.path.realpath(request.file), request.name.partition("[")[0]]
-            if item := parameters.find(tests, request.name, request.parameters and Parameters(*request.parameters)):
+            if item := find(tests, request.name, request.parameters and Parameters(*request.parameters)):
                 # pytest tears down what the next test doesn't share. Which test that is was not known until now.
                 self._tear_down_for(session, item)
                 self._teardown_file.unlink(missing_ok=True)
@@ -241,7 +239,7 @@ def main(path: str) -> NoReturn:
     turns = Turns(pipes, orders, output, watching)
     if orders.tries is not None:
         from pytest_ortperf.plugin.finder import find
-        from pytest_ortperf.targets.code.finding import Scope
+        from pytest_ortperf.targets.code.collecting import Scope
 
         watching.begin()
         find(arguments, Path(orders.folder), Scope.WHOLE_COMMAND, orders.tries)

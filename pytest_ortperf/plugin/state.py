@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_ortperf.config import outputs
+from pytest_ortperf.config import settings
 from pytest_ortperf.config.matrix import Matrix
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.config.settings import load_settings
@@ -18,7 +18,7 @@ from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.plugin import arguments
-from pytest_ortperf.system.progress import Progress
+from pytest_ortperf.report.terminal import Progress
 from pytest_ortperf.system.workers import Launcher
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ class PluginState:
         with as_usage_error():
             self.settings = load_settings(config.invocation_params.dir, arguments.given_flags(config))
             if not arguments.is_a_side(config):
-                outputs.check_reports(self.outputs)
-                outputs.check_not_read(self.outputs, self.settings.input_paths)
+                settings.check_reports(self.outputs)
+                settings.check_not_read(self.outputs, self.settings.input_paths)
         self.notices = list(self.settings.notices)
         self.items: list[pytest.Item] = []
         """Those of this run that have a case."""
@@ -53,7 +53,7 @@ class PluginState:
         config.add_cleanup(self.progress.close)
 
     @property
-    def outputs(self) -> list[outputs.Output]:
+    def outputs(self) -> list[settings.Output]:
         """Our reports, and pytest's own JUnit file beside them."""
         ours = [(f"--ort-{kind}", path) for kind, path in self.settings.reports.items()]
         junit = getattr(self.config.option, "xmlpath", None)

@@ -4,22 +4,23 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
+from pytest_ortperf.domain.checks import Against, Answer, NothingChanged, NotMeasured, Ratio, Reason, State, not_made
+from pytest_ortperf.domain.errors import Absent, OrtperfError
 from pytest_ortperf.domain.evidence import Evidence, Replay
 from pytest_ortperf.domain.metrics import LATENCIES, Metric
-from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, Comparison, FeedResult, Latencies
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, CheckResult, Comparison, FeedResult, Latencies
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.report import traffic
+from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.report.causes import explanation_result
 from pytest_ortperf.report.changes import describe_change
-from pytest_ortperf.report.entries import check_result, identified
-from pytest_ortperf.report.messages import Commands, message
+from pytest_ortperf.report.figures import traffic_result
+from pytest_ortperf.report.messages import Commands, message, reading_of, readings_of
 from pytest_ortperf.report.notes import describe_note
-from pytest_ortperf.report.readings import reading_of, readings_of
+from pytest_ortperf.store import baselines
 
 _QUANTILES = 41
 _VERDICTS = {State.PASSED: Verdict.OK, State.FAILED: Verdict.REGRESSED, State.UNDECIDED: Verdict.INCONCLUSIVE}
@@ -63,7 +64,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
             for label, ratio, state, _ in judgement.feeds.get(judgement.reported or Against.OLD_SIDE, ())
         ],
         distribution_ms=_distributions(found.evidence, judgement),
-        load=traffic.result_of(found.evidence, replay.loads, replay.curve),
+        load=traffic_result(found.evidence, replay.loads, replay.curve),
         explanation=explanation_result(found.explanation) if found.explanation else None,
         commits=list(found.commits),
         sessions=None if found.sessions is None else list(found.sessions),
@@ -122,3 +123,54 @@ def _distributions(evidence: Evidence, judgement: Judgement) -> dict[str, list[f
 def _quantiles(times_ns: Sequence[int]) -> list[float]:
     ordered = sorted(times_ns)
     return [float(f"{quantile(ordered, (step + 0.5) / _QUANTILES) / 1e6:.4g}") for step in range(_QUANTILES)]
+
+
+# What every case's entry in the JSON report has, and the entries of cases that weren't measured.
+
+
+def identified(job: Job, rerun: str, verdict: Verdict) -> CaseResult:
+    case = job.case
+    return CaseResult(
+        id=job.id,
+        verdict=verdict,
+        provider=case.provider.full_name,
+        model=case.model.name if case.model else None,
+        threads=case.threads,
+        axes=dict(case.axes),
+        command=rerun,
+        baseline=baselines.file_name(job.owner),
+    )
+
+
+def not_measured(job: Job, rerun: str, error: OrtperfError) -> CaseResult:
+    is_skipped = isinstance(error, Absent)
+    return replace(
+        identified(job, rerun, Verdict.SKIPPED if is_skipped else Verdict.ERROR),
+        failed=not is_skipped,
+        message=str(error),
+        checks=_none_made(job, NotMeasured()),
+    )
+
+
+def unchanged(job: Job, rerun: str) -> CaseResult:
+    return replace(
+        identified(job, rerun, Verdict.UNCHANGED),
+        message="Not measured: nothing that it runs or reads has changed (--ort-changed).",
+        checks=_none_made(job, NothingChanged(False)),
+    )
+
+
+def _none_made(job: Job, reason: Reason) -> list[CheckResult]:
+    checks = list_checks(job.case.rules, job.case.provider, chooses_providers=job.case.is_code)
+    return [check_result(not_made(check, reason)) for check in checks]
+
+
+def check_result(answer: Answer) -> CheckResult:
+    check = answer.check
+    return CheckResult(
+        metric=check.name or check.metric.value,
+        against=check.against.value,
+        limit=check.limit,
+        answer=answer.state.value,
+        reason=answer.reason.code if answer.reason else None,
+    )

@@ -1,33 +1,356 @@
 """An explanation of either kind, in words and for the report."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
-from pytest_ortperf.domain.code_causes import CodeCause, CodeExplanation
-from pytest_ortperf.domain.explanations import Cause, Explanation
+from pytest_ortperf.domain import causes
+from pytest_ortperf.domain.causes import (
+    SESSIONS,
+    Cause,
+    CodeCause,
+    CodeExplanation,
+    Explanation,
+    ModelExplanation,
+    NodeTimes,
+    OperatorTimes,
+    TracedRuns,
+    element_count,
+)
+from pytest_ortperf.domain.changes import Change, OptionChanged, PackageChanged, RuntimeChanged, WorkloadChanged
+from pytest_ortperf.domain.checks import MovedNodes
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import ExplanationResult
-from pytest_ortperf.report import code_causes, model_causes
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
+from pytest_ortperf.report.changes import describe_change, describe_workloads, listed
+from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
 
 
 def describe_cause(cause: Cause) -> str:
-    return code_causes.describe_cause(cause) if isinstance(cause, CodeCause) else model_causes.describe_cause(cause)
+    return _describe_code_cause(cause) if isinstance(cause, CodeCause) else _describe_model_cause(cause)
 
 
 def explanation_rows(explanation: Explanation) -> list[tuple[str, str]]:
     """The labelled lines that follow the cause."""
     if not isinstance(explanation, CodeExplanation):
-        return model_causes.explanation_rows(explanation)
-    of_the_model = model_causes.explanation_rows(explanation.model) if explanation.model else []
-    return [*code_causes.explanation_rows(explanation), *of_the_model]
+        return _model_rows(explanation)
+    of_the_model = _model_rows(explanation.model) if explanation.model else []
+    return [*_code_rows(explanation), *of_the_model]
 
 
 def explanation_result(explanation: Explanation) -> ExplanationResult:
     if not isinstance(explanation, CodeExplanation):
-        return model_causes.explanation_result(explanation)
+        return _model_result(explanation)
     result = ExplanationResult(operators=[], nodes=[], graph=[], profiles={})
     return replace(
-        model_causes.explanation_result(explanation.model) if explanation.model else result,
+        _model_result(explanation.model) if explanation.model else result,
         cause=describe_cause(explanation.cause) if explanation.cause else None,
         parts=explanation.parts,
         sessions=explanation.sessions,
         functions=explanation.functions,
     )
+
+
+# The cause of a model's slowdown, in words.
+
+
+def _describe_model_cause(cause: causes.ModelCause) -> str:
+    match cause:
+        case WorkloadChanged(old, new):
+            return f"the inputs changed ({describe_workloads(old, new)})"
+        case MovedNodes(counts) if SESSIONS in counts:
+            return f"{counted(counts[SESSIONS], 'session')} that used to run on an accelerator landed on the CPU"
+        case MovedNodes(counts):
+            return f"Nodes moved from the accelerator to the CPU: {_listed(Counter(counts), len(counts))}"
+        case causes.WeightsNotConstant(count):
+            verb = "is no longer a constant" if count == 1 else "are no longer constants"
+            return f"{counted(count, 'weight')} {verb}: listed as graph inputs too, they can't be folded or packed"
+        case causes.ProfileDisagrees(ratio):
+            return f"no cause was found: the profiled operators show only {format_change(ratio)}"
+        case causes.PrecisionChanged(old, new, op, count):
+            return f"precision went from {old} to {new} in {counted(count, op + ' node')}"
+        case causes.FusionsLost(lost, gained):
+            verb = "node is" if lost.total() == 1 else "nodes are"
+            return f"{_listed(lost)} {verb} no longer fused; the graph gained {_listed(gained)}"
+        case causes.LayoutLost(count):
+            return (
+                f"{counted(count, 'convolution')} lost the NCHWc layout, which onnxruntime applies only above the "
+                "optimisation level extended, and not to an .ort file that was saved without it"
+            )
+        case causes.NodesReplaced(old_op, old_count, new_op, new_count, trips):
+            body = f", whose body runs {trips:,.0f} times a call" if trips > 1 else ""
+            return f"{counted(old_count, old_op + ' node')} replaced by {counted(new_count, new_op + ' node')}{body}"
+        case causes.OverheadAdded(counts):
+            return f"added {_listed(counts)}"
+        case causes.NodeReshaped():
+            return _reshaped(cause)
+        case causes.NodesAdded(op, old_count, new_count):
+            added = counted(new_count - old_count, f"{'more' if old_count else 'new'} {op} node")
+            return f"{added} ({old_count} -> {new_count})"
+        case causes.MoreRuns(op, inside, old_runs, new_runs):
+            return f"{op} runs {new_runs:.4g} times a call inside {inside or 'the graph'}, up from {old_runs:.4g}"
+        case causes.OperatorSlower(op, name, ratio, suspects):
+            subject = op if name is None else f"the {op} node {name!r}"
+            ending = f" with {describe_suspects(suspects)}" if suspects else ""
+            return f"{subject} got slower ({format_change(ratio)} in its profile){ending}"
+        case causes.NoOperatorSlower(within_noise, suspects):
+            finding = "no operator stands out from the noise" if within_noise else "no operator got slower overall"
+            return finding + (f"; what changed is {describe_suspects(suspects)}" if suspects else "")
+
+
+def _listed(counts: Counter[str], most: int = 4) -> str:
+    return ", ".join(f"{count} {op}" for op, count in counts.most_common(most))
+
+
+def _reshaped(node: causes.NodeReshaped) -> str:
+    (old_type, old_shape), (new_type, new_shape) = node.old, node.new
+    if old_shape == new_shape:
+        change = f"changed type: its {node.end} went from {old_type} to {new_type}"
+    else:
+        verb = "grew" if math.prod(new_shape) > math.prod(old_shape) else "changed shape"
+        was, now = ("x".join(map(str, shape)) or "scalar" for shape in (old_shape, new_shape))
+        change = f"{verb}: its {node.end} went from {was} to {now}"
+    others = f"; {counted(node.others, 'other node')} changed with it" if node.others else ""
+    return f"the {node.op} node {node.name!r} {change}{others}"
+
+
+def describe_suspects(changes: Sequence[Change]) -> str:
+    def one(change: Change) -> str:
+        match change:
+            case RuntimeChanged(old, new):
+                return f"{new} (was {old})"
+            case OptionChanged(name, old, new):
+                return f"{name}={new or 'unset'} (was {old or 'unset'})"
+            case _:
+                return describe_change(change)
+
+    return " and ".join(map(one, changes))
+
+
+def _model_result(explanation: ModelExplanation) -> ExplanationResult:
+    return ExplanationResult(
+        cause=_describe_model_cause(explanation.cause) if explanation.cause else None,
+        shares=dict(explanation.shares) if explanation.shares else None,
+        operators=explanation.operators,
+        nodes=explanation.nodes,
+        graph=[_describe_model_cause(change) for change in explanation.graph],
+        profiles={side: str(path) for side, path in explanation.profiles.items()},
+    )
+
+
+def _model_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
+    """The labelled lines that follow the cause."""
+    shares = (explanation.shares or {}).items()
+    operators = ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:4])
+    return [
+        ("shares", ", ".join(f"the {name} {format_change(ratio)}" for name, ratio in shares)),
+        ("where", operators and f"{operators} (profiled, so they don't add up to the latency)"),
+        ("nodes", ", ".join(map(_node, explanation.nodes[:3]))),
+        (
+            "graph",
+            "; ".join(_describe_model_cause(change) for change in explanation.graph if change != explanation.cause),
+        ),
+        ("traces", operators and " ".join(map(str, explanation.profiles.values()))),
+    ]
+
+
+def _node(row: NodeTimes) -> str:
+    return f"{row.op} {row.name!r}{f' in {row.inside}' if row.inside else ''} {_delta(row)}"
+
+
+def _delta(row: OperatorTimes | NodeTimes) -> str:
+    delta = row.new_ms - row.old_ms
+    return f"{'+' if delta > 0 else ''}{format_ms(delta)}"
+
+
+# The cause of a slowdown in a user's code, in words.
+
+
+_IN_THE_FIRST_LINE = 2
+_IN_A_CHILD = " in a child process"
+_SHAPES_LISTED = 3
+_PARTS_LISTED = 5
+
+
+def _describe_code_cause(cause: causes.CodeCause) -> str:
+    if isinstance(cause, causes.NotReproduced):
+        return f"no cause was found: while they were traced, calls showed only {format_change(cause.ratio)}"
+    if not cause.findings:
+        return "no cause was found: it is spread over many parts of the code"
+    first = cause.findings[:_IN_THE_FIRST_LINE]
+    # An upgrade that they all came with is named once.
+    shared = first[0].packages if all(one.packages == first[0].packages for one in first) else ()
+    text = _with(shared) + ", and ".join(_finding(one, names_packages=not shared) for one in first)
+    return text if cause.adds_up else f"the evidence doesn't add up to a cause: {text}"
+
+
+def _with(packages: Sequence[PackageChanged]) -> str:
+    return f"with {listed(list(map(describe_change, packages)))}, " if packages else ""
+
+
+def _finding(finding: causes.Finding, names_packages: bool = True) -> str:
+    opening = _with(finding.packages) if names_packages else ""
+    return opening + _reason(finding.reason) + (f" ({finding.share:.0%} of the slowdown)" if finding.share else "")
+
+
+def _reason(reason: causes.Reason) -> str:
+    match reason:
+        case causes.BuiltInTheCall(model, 0, count) if count <= 1:
+            return f"a session of {model} is now built inside the timed call"
+        case causes.BuiltInTheCall(model, old_count, new_count):
+            return (
+                f"sessions of {model} are built inside the timed call more often ({old_count:.3g} -> {new_count:.3g})"
+            )
+        case causes.BuildSlower(model):
+            return f"building the session of {model} inside the timed call takes longer"
+        case causes.RunsMoreOften(model, old, new):
+            was, now = (sum(one.count for one in runs) for runs in (old, new))
+            shapes = _shapes_of(old, new)
+            fed = (
+                f", fed {shapes[1]} in place of {shapes[0]}"
+                if len(new) == len(old) == 1 and len(set(shapes)) > 1
+                else ""
+            )
+            return f"{model} runs more often ({was:.4g} run{'s' * (was != 1)} -> {now:.4g}){fed}"
+        case causes.OtherModelsRun(models, replaced):
+            return f"a call now runs {listed(models)}" + (f" in place of {listed(replaced)}" if replaced else "")
+        case causes.FedOtherwise(model, old, new):
+            was_fed, is_fed = _shapes_of(old, new)
+            return f"{model} is fed {is_fed}, and used to get {was_fed}"
+        case causes.SettingsChanged(model, differences):
+            changed = ", ".join(f"{name} {old or 'default'} -> {new or 'default'}" for name, old, new in differences)
+            return f"the session of {model} changed: {changed}"
+        case causes.FileChanged(model, old_model, cause):
+            changed = f"the file {model} changed" if model == old_model else f"{model} replaced {old_model}"
+            return changed + (f": {_describe_model_cause(cause)}" if cause else "")
+        case causes.RuntimeSlower(model, change, cause):
+            if cause:
+                return f"in {model}, {_describe_model_cause(cause)}"
+            return f"{model} runs slower with {describe_suspects([change])}"
+        case causes.SeveralDifferences(several):
+            return "one or more of these: " + "; ".join(map(_reason, several))
+        case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child):
+            text = (
+                f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}{_IN_A_CHILD * is_in_a_child}"
+            )
+            return text + _mostly(inner) + _unseen(opaque)
+        case causes.ProcessesStarted(where):
+            return f"processes are now started inside the timed call, by {_titled(where)}"
+        case causes.LoopBlocked(function, inner, old_ms, new_ms):
+            before = f" (it was {format_ms(old_ms, new_ms)})" if old_ms else ""
+            return (
+                f"the event loop is blocked by {_titled(function)} for {format_ms(new_ms)} in each call{before}"
+                + _mostly(inner)
+            )
+        case causes.LockHeld(lock, where, waited_ms):
+            return f"calls wait for each other at the lock {lock}, on {_titled(where)}, for {format_ms(waited_ms)} each"
+        case causes.FewerThreads(work, old_threads, new_threads):
+            what = _titled(work) if work else "the work"
+            return f"{what} now runs on {counted(new_threads, 'thread')}, and ran on {old_threads}"
+        case causes.SlowCalls(share, slow_ms, typical_ms, inner_reason):
+            return (
+                f"1 call in {1 / share:.0f} takes {format_ms(slow_ms)} where the others take {format_ms(typical_ms)}, "
+                f"and in those {_reason(inner_reason)}"
+            )
+        case causes.AllocatesMore(where, added_bytes, in_each_call, is_in_a_child):
+            amount = (
+                f"keeps {format_bytes(added_bytes)} from each call"
+                if in_each_call
+                else f"allocates {format_bytes(added_bytes)} more"
+            )
+            return f"{_titled(where)} {amount}{_IN_A_CHILD * is_in_a_child}"
+        case causes.RunsSlower(model, ratio, suspects):
+            ending = f"with {describe_suspects(suspects)}" if suspects else "for no reason that was seen"
+            return f"the runs of {model} take longer ({format_change(ratio)}) {ending}"
+        case causes.PythonSlower(opaque):
+            return "the time outside the models grew, in no one function" + _unseen(opaque)
+
+
+def _function(function: causes.Function) -> str:
+    place = f"{function.file}:{function.line}"
+    if function.statement:
+        return f"`{function.statement}` at {place}"
+    if function.is_a_line:
+        return f"the line {place}" + ("" if function.name.startswith("<") else f" in {function.name}")
+    if function.name == "<module>":
+        return f"importing {function.file}"
+    if function.file.startswith("asyncio/"):  # its place in Python's own source would tell a reader nothing
+        return f"asyncio.{function.name}"
+    return f"{function.name} at {place}" if function.file else function.name
+
+
+def _titled(function: causes.Function, is_new: bool = False) -> str:
+    is_a_function = not function.is_a_line and function.name not in ("<module>", GARBAGE_COLLECTION)
+    return f"the {'new ' * is_new}function " * is_a_function + _function(function)
+
+
+def _mostly(inner: causes.Function | None) -> str:
+    return f", mostly in {_function(inner)}" if inner else ""
+
+
+def _unseen(opaque: Sequence[str]) -> str:
+    return f", or {listed(opaque)} does, which the gate can't see inside" if opaque else ""
+
+
+def _shapes_of(old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> tuple[str, str]:
+    """What each side feeds, as far as it differs: the types only if they do, and an input's name only if needed."""
+
+    def of(runs: Sequence[TracedRuns], name: str) -> dict[str, float]:
+        counts: dict[str, float] = {}
+        for one in runs:
+            counts[one.inputs.get(name, "nothing")] = counts.get(one.inputs.get(name, "nothing"), 0) + one.count
+        return counts
+
+    def shares(counts: dict[str, float]) -> dict[str, float]:
+        return {text: round(count / sum(counts.values()), 2) for text, count in counts.items()}
+
+    names = list(dict.fromkeys(name for one in (*new, *old) for name in one.inputs)) or [""]
+    differing = [name for name in names if shares(of(old, name)) != shares(of(new, name))] or names
+    name = max(differing, key=lambda one: max(map(element_count, of(new, one))) - max(map(element_count, of(old, one))))
+    sides = of(old, name), of(new, name)
+    has_one_type = len({text.partition("[")[0] for side in sides for text in side}) == 1
+
+    def shown(text: str) -> str:
+        return text.partition("[")[2].rstrip("]") or "a scalar" if has_one_type else text
+
+    def mix(counts: dict[str, float]) -> str:
+        if len(counts) == 1:
+            return shown(next(iter(counts)))
+        if len(counts) <= _SHAPES_LISTED:
+            return "a mix of " + " and ".join(f"{shown(text)} ({_times(count)})" for text, count in counts.items())
+        smallest, *_, largest = sorted(counts, key=element_count)
+        return f"a mix of {len(counts)} shapes from {shown(smallest)} to {shown(largest)}"
+
+    return mix(sides[0]), mix(sides[1]) + (f" as {name}" if len(differing) < len(names) else "")
+
+
+def _times(count: float) -> str:
+    return "once" if count == 1 else f"{count:.3g} times"
+
+
+def _times_of(part: causes.PartTimes, has_old: bool) -> str:
+    if has_old and part.old_ms and part.new_ms:
+        return Metric.MEDIAN.show_both(part.old_ms, part.new_ms)
+    shown = (part.old_ms, part.new_ms) if has_old else (part.new_ms,)
+    return " -> ".join(format_ms(ms) if ms else "none" for ms in shown)
+
+
+def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
+    has_old = "old" in explanation.sessions
+    parts = sorted(explanation.parts, key=lambda part: part.old_ms - part.new_ms)[:_PARTS_LISTED]
+    labels = {"runs": "runs of {}", "builds": "building {}", "python": "Python"}
+    split = ", ".join(f"{labels[part.part].format(part.model)} {_times_of(part, has_old)}" for part in parts)
+    rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, causes.Findings) else ()
+    return [
+        *(("also", _finding(one)) for one in rest),
+        *(("tried", _tried(one)) for one in explanation.tried),
+        ("a call", split and f"{split} (traced, so they don't add up to the latency)"),
+    ]
+
+
+def _tried(tried: causes.SettingTried) -> str:
+    found = f"by itself, that gives {format_change(tried.ratio)}" if tried.ratio else "that couldn't be tried by itself"
+    return f"{_reason(tried.setting)}; {found}"

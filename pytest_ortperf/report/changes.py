@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from pytest_ortperf.domain import variables
 from pytest_ortperf.domain.changes import (
     Change,
     CodeChanged,
@@ -17,8 +16,10 @@ from pytest_ortperf.domain.changes import (
     VariableChanged,
     WorkloadChanged,
     differences,
+    is_digest,
 )
 from pytest_ortperf.domain.records import WorkloadRecord
+from pytest_ortperf.domain.results import Report, Weakening
 from pytest_ortperf.domain.text import counted
 
 _MOST_LISTED = 3
@@ -33,7 +34,7 @@ def describe_change(change: Change) -> str:
         case OptionChanged(name, old, new):
             return describe_difference(name, old, new)
         case VariableChanged(name, old, new):
-            shown = (value and ("(not shown)" if variables.is_digest(value) else value) for value in (old, new))
+            shown = (value and ("(not shown)" if is_digest(value) else value) for value in (old, new))
             return describe_difference(name, *shown)
         case WorkloadChanged(old, new):
             return f"inputs {describe_workloads(old, new)}"
@@ -88,3 +89,36 @@ def _mix(workload: WorkloadRecord) -> str:
     kinds = [f"{kind.count} of {min(kind.inputs.items(), default=('', 'nothing'))[1]}" for kind in workload.feeds]
     more = f" and {counted(len(kinds) - _MOST_LISTED, 'other shape')}" if len(kinds) > _MOST_LISTED else ""
     return f"({', '.join(kinds[:_MOST_LISTED])}{more})"
+
+
+# How a branch has weakened the gate, in words.
+
+
+_MOST_REMOVED_CASES = 10
+
+
+def heading(report: Report) -> str:
+    return "This branch weakens the gate" if _any_found(report) else "This branch may weaken the gate"
+
+
+def _any_found(report: Report) -> bool:
+    return any(one.kind != "not_checked" for one in report.weakened)
+
+
+def describe(one: Weakening) -> str:
+    match one.kind:
+        case "removed":
+            return f"{one.what} is no longer gated"
+        case "not_checked":
+            return f"{one.where}: couldn't compare {one.what}"
+        case _:
+            return f"{one.where}: {one.what} {one.before or 'none'} -> {one.after or 'none'}"
+
+
+def lines(report: Report, every: bool = False) -> list[str]:
+    removed = [one for one in report.weakened if one.kind == "removed"]
+    shown = removed if every else removed[:_MOST_REMOVED_CASES]
+    found = [describe(one) for one in (*(one for one in report.weakened if one.kind != "removed"), *shown)]
+    if len(shown) < len(removed):
+        found.append(f"{len(removed) - len(shown):,} more cases are no longer gated; the JSON report lists them")
+    return found

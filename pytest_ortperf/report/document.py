@@ -1,6 +1,7 @@
 """The JSON report, from which every other report is made."""
 
 import datetime
+import importlib
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pytest_ortperf.domain.documents import Invalid, from_json, to_json
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.results import Base, CaseResult, Report, Weakening
 from pytest_ortperf.domain.text import read_json
+from pytest_ortperf.system.files import write_atomically
 
 FORMAT = 3
 """The newest that is read. A report has it only if it holds a record of code, which format 1 lacks."""
@@ -70,3 +72,17 @@ def joined(reports: Sequence[Report]) -> Report:
         notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
         not_run=sorted({case_id for report in reports for case_id in report.not_run} - ran),
     )
+
+
+# Writing a report of any kind.
+
+
+_MODULES = {"json": "document", "markdown": "markdown", "html": "html", "csv": "table"}
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, text.encode(errors="backslashreplace"))
+
+
+def write_report(kind: str, report: Report, path: Path) -> None:
+    write_text(path, importlib.import_module(f"{__package__}.{_MODULES[kind]}").render(report))

@@ -1,17 +1,26 @@
 """A case's figures as text: the old and the new one, the change, and the limit. Every format shows these."""
 
 import math
-from collections.abc import Iterable, Iterator
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_ortperf.domain.checks import Against, TimesCompared
-from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, Metric
-from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, Reading
-from pytest_ortperf.domain.tracked import show_figures
-from pytest_ortperf.domain.traffic import UNDER_A_RATE, UNDER_CALLERS
-from pytest_ortperf.domain.units import format_change, format_fraction, format_ms
+from pytest_ortperf.domain.evidence import (
+    UNDER_A_RATE,
+    UNDER_CALLERS,
+    BothLoaded,
+    Evidence,
+    Traffic,
+    served_when_behind,
+)
+from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, TAILS, Metric, show_figures
+from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, LoadPoint, LoadResult, Reading, Report
+from pytest_ortperf.domain.statistics import quantile
+from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.units import format_change, format_fraction, format_ms, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Verdict
-from pytest_ortperf.report.traffic import described
 
 DERIVED = "~"
 DERIVED_KEY = "marks an old figure that is derived from the new one and the measured change"
@@ -233,3 +242,145 @@ class Marks(NamedTuple):
 def marks_in(cases: Iterable[CaseResult]) -> Marks:
     shown = [one for case in cases for one in (main_reading(case), *_other_readings(case)) if one]
     return Marks(any(one.derived and one.before for one in shown), any(one.low != one.high for one in shown))
+
+
+# The order of cases, and the short texts about them, that every format shares.
+
+
+def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    """What was accepted leads, since no failing test will point to it."""
+    return sorted(
+        cases,
+        key=lambda case: (
+            not (case.accepted and case.verdict is Verdict.REGRESSED),
+            not (case.failed or case.report_only),
+            case.verdict.rank,
+            -(case.ratio or 0) if case.verdict is Verdict.REGRESSED else 0,
+        ),
+    )
+
+
+def is_flagged(case: CaseResult) -> bool:
+    return case.failed or case.accepted or case.report_only or case.verdict is Verdict.INCONCLUSIVE
+
+
+def needs_attention(case: CaseResult) -> bool:
+    return bool(is_flagged(case) or case.explanation)
+
+
+def title(case: CaseResult) -> str:
+    return f"{case.id} on {case.worker}" if case.worker else case.id
+
+
+def verdict_text(case: CaseResult) -> str:
+    return f"{case.verdict}, {qualifier}" if (qualifier := _qualifier(case)) else case.verdict.value
+
+
+def _qualifier(case: CaseResult) -> str:
+    """Why the case passes or fails, where its verdict alone would suggest the other."""
+    would_pass = case.verdict in (Verdict.OK, Verdict.IMPROVED, Verdict.UNCHANGED)
+    # A new case fails in CI by itself, and then it has a record to accept.
+    if case.failed and (would_pass or (case.verdict is Verdict.NEW and case.record is None)):
+        return "but the test failed"
+    return "accepted" if case.accepted else "report only" if case.report_only else ""
+
+
+def shared_message(case: CaseResult) -> str:
+    """For a reader who isn't on the machine that ran the case, and so can't open its profiles."""
+    profiles = case.explanation.profiles.values() if case.explanation else ()
+    return "\n".join(line for line in case.message.splitlines() if not any(path in line for path in profiles))
+
+
+def left_out_text(cases: Sequence[CaseResult]) -> str:
+    """The one line for all that --ort-changed left out. Empty if it left out none."""
+    count = sum(case.is_left_out for case in cases)
+    return f"{counted(count, 'case')} unchanged, and not measured (--ort-changed)" if count else ""
+
+
+def tally(cases: Sequence[CaseResult]) -> str:
+    counts = Counter(
+        f"{case.verdict} ({qualifier})" if (qualifier := _qualifier(case)) else case.verdict
+        for case in worst_first(cases)
+    )
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
+
+
+def coverage(cases: Sequence[CaseResult]) -> str:
+    """A run that passes has shown something only for the cases that it compared."""
+    compared = sum(case.method is not Method.NONE for case in cases)
+    return f"{counted(compared, 'case')} compared, {len(cases) - compared:,} not compared"
+
+
+def run_notes(report: Report) -> list[str]:
+    """The run's notices and the cases' notes, each said once."""
+    holders: dict[str, list[CaseResult]] = {}
+    for case in report.cases:
+        for note in case.notes:
+            holders.setdefault(note, []).append(case)
+    notes = list(report.notices)
+    for note, cases in holders.items():
+        models = {case.model for case in cases}
+        subject = cases[0].id if len(cases) == 1 else cases[0].model if len(models) == 1 else None
+        notes.append(f"{subject or f'{len(cases)} cases'}: {note}")
+    if missing := report.not_run:
+        listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
+        notes.append(f"{counted(len(missing), 'case')} with a baseline didn't run: {listed}")
+    if report.cases and not any(case.latency_ms or case.is_left_out for case in report.cases):
+        notes.append("Nothing was measured.")
+    return notes
+
+
+# What a case showed under load, in words and for the JSON report.
+
+
+def described(per_s: float | None, callers: int | None) -> str:
+    return f"at {format_rate(per_s)}" if per_s else f"with {counted(callers or 1, 'caller')}"
+
+
+def _described(loads: Sequence[Traffic]) -> str:
+    return described(statistics.median(one.per_s or 0 for one in loads), loads[0].callers)
+
+
+def load_of(metric: Metric, loads: Sequence[Traffic]) -> str | None:
+    """Which calls a metric is of. None where that goes without saying."""
+    if loads and metric in loads[0].metrics:
+        return _described(loads)
+    return "with one caller" if metric in TAILS else None
+
+
+def falling_behind(loads: Sequence[Traffic]) -> str | None:
+    if (served := served_when_behind(loads)) is None:
+        return None
+    return f"it can't keep up {_described(loads)}, and served {format_rate(served)}"
+
+
+def alone(evidence: Evidence) -> list[Traffic]:
+    return [run.traffic for run in evidence.runs if run.traffic]
+
+
+def _point(loads: Sequence[Traffic]) -> LoadPoint:
+    times = sorted(time / 1e6 for one in loads for time in one.times_ns)
+    return LoadPoint(
+        per_s=rounded(statistics.median(one.per_s or 0 for one in loads)),
+        median_ms=rounded(quantile(times, 0.5)),
+        p90_ms=rounded(quantile(times, 0.9)),
+        kept_up=served_when_behind(loads) is None,
+    )
+
+
+def traffic_result(evidence: Evidence, pairs: Sequence[BothLoaded], curve: Sequence[BothLoaded]) -> LoadResult | None:
+    sides = (
+        dict(zip(("old", "new"), zip(*pairs, strict=True), strict=True)) if pairs else {"new": tuple(alone(evidence))}
+    )
+    if not (new := sides["new"]):
+        return None
+    if new[0].callers:
+        return LoadResult(
+            callers=new[0].callers, served_per_s=rounded(statistics.median(one.served_per_s for one in new))
+        )
+    points = {
+        name: sorted([_point(own), *(_point([getattr(both, name)]) for both in curve)], key=lambda one: one.per_s)
+        for name, own in sides.items()
+    }
+    usual = _point(new)
+    return LoadResult(per_s=usual.per_s, served_per_s=rounded(served_when_behind(new) or usual.per_s), curve=points)

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import Metric, show_figures
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.tracked import show_figures
 from pytest_ortperf.domain.units import format_change, format_ms, rounded
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.history import Point, measured_ratio, what_changed

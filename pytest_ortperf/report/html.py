@@ -6,7 +6,7 @@ from importlib import resources
 
 from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.results import CaseResult, Report
-from pytest_ortperf.report import figures, phrases, weakening
+from pytest_ortperf.report import changes, figures
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -42,13 +42,13 @@ def _page(data: object, *scripts: str) -> str:
 
 
 def _case_data(case: CaseResult) -> dict[str, object]:
-    row, lines = figures.main_row(case), phrases.shared_message(case).splitlines()
+    row, lines = figures.main_row(case), figures.shared_message(case).splitlines()
     return {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN} | {
-        "title": phrases.title(case),
+        "title": figures.title(case),
         "message": "\n".join(line for line in lines if not _COMMAND_ROW.match(line)),
         "commands": [(_COMMANDS[row[1]], row[2]) for row in map(_COMMAND_ROW.match, lines) if row]
         or [(_COMMANDS["rerun"], case.command)] * bool(case.command),
-        "verdict_text": phrases.verdict_text(case),
+        "verdict_text": figures.verdict_text(case),
         "reading": to_json(figures.main_reading(case)),
         "figures_text": f"{row.label} {row.figures}".strip(),
         "change_text": row.change,
@@ -59,15 +59,15 @@ def _case_data(case: CaseResult) -> dict[str, object]:
 
 
 def render(report: Report) -> str:
-    cases = list(map(_case_data, phrases.worst_first(report.cases)))
+    cases = list(map(_case_data, figures.worst_first(report.cases)))
     marks = figures.marks_in(report.cases)
     facts = [report.created, report.commit and f"commit {report.commit[:9]}"]
-    facts += [f"judged against {report.base.ref}" if report.base else None, phrases.coverage(report.cases)]
+    facts += [f"judged against {report.base.ref}" if report.base else None, figures.coverage(report.cases)]
     data = {
-        "tally": phrases.tally(report.cases),
+        "tally": figures.tally(report.cases),
         "facts": list(filter(None, facts)),
-        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
-        "notes": phrases.run_notes(report),
+        "weakened": {"heading": changes.heading(report), "lines": changes.lines(report, every=True)},
+        "notes": figures.run_notes(report),
         "key": [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
         + [f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit."] * marks.interval,
     }

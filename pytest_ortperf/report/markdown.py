@@ -1,13 +1,52 @@
 """Markdown for a pull-request comment or a job summary."""
 
+import os
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
+from pytest_ortperf.config.project import find_root
 from pytest_ortperf.domain.results import CaseResult, Report
-from pytest_ortperf.domain.text import one_line
+from pytest_ortperf.domain.text import inert, one_line
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.report import figures, phrases, weakening
-from pytest_ortperf.report.paths import LocalFolders
+from pytest_ortperf.report import changes, figures
+
+# Taking this machine's folders out of text that is read elsewhere.
+
+
+# Nothing before it may make it part of a word, a URL or a relative path.
+_START = r"(?<![\w./\\:~*)\]-])"
+_ABSOLUTE = re.compile(_START + r"""(?:[A-Za-z]:\\|/)[^\s'"`,;:()\[\]]+""")
+
+
+class LocalFolders:
+    def __init__(self) -> None:
+        here = Path.cwd()
+        root = find_root(here)
+        # These are matched as text, since their names may hold spaces.
+        self._own = {
+            re.compile(_START + re.escape(f"{folder}{os.sep}")): "../" * len(here.relative_to(folder).parts)
+            for folder in (here, root)
+            if folder.name
+        }
+
+    def removed_from(self, text: str) -> str:
+        """A path in the project becomes relative, and any other visibly loses its folders."""
+        for pattern, relative in self._own.items():
+            text = pattern.sub(relative, text)
+        return _ABSOLUTE.sub(_last_name, text)
+
+
+def _last_name(found: re.Match[str]) -> str:
+    """Nodes have names such as /media/layer.0/MatMul, which lead nowhere. A temporary file may be gone by now."""
+    path = Path(found[0])
+    is_a_path = os.path.exists(Path(*path.parts[:3])) or path.is_relative_to(tempfile.gettempdir())
+    return f".../{path.name}" if is_a_path and len(path.parts) > 2 else found[0]
+
+
+# Markdown for a pull-request comment or a job summary.
+
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -31,19 +70,19 @@ def _block(text: str) -> str:
 
 def _row(case: CaseResult) -> str:
     """Two columns, since a phone has room for no more beside an id."""
-    verdict = f"**{phrases.verdict_text(case)}**" if phrases.is_flagged(case) else phrases.verdict_text(case)
+    verdict = f"**{figures.verdict_text(case)}**" if figures.is_flagged(case) else figures.verdict_text(case)
     row, reading = figures.main_row(case), figures.main_reading(case)
     # A feed's label is the user's text.
     measured = _code(str(row), True) if reading and reading.feed else str(row)
     others = figures.other_figures(case)
-    lines = [_code(phrases.title(case), True), measured, others and _code(others, True)]
+    lines = [_code(figures.title(case), True), measured, others and _code(others, True)]
     return f"| {verdict} | {'<br>'.join(filter(None, lines))} |"
 
 
 def _details(case: CaseResult, folders: LocalFolders) -> str:
     """The first line wraps, so that the cause can be read on a phone. The commands below it must not."""
-    first, _, rest = folders.removed_from(phrases.shared_message(case)).partition("\n")
-    return "\n\n".join(filter(None, [f"**{_code(phrases.title(case))}**", _code(first), rest and _block(rest)]))
+    first, _, rest = folders.removed_from(figures.shared_message(case)).partition("\n")
+    return "\n\n".join(filter(None, [f"**{_code(figures.title(case))}**", _code(first), rest and _block(rest)]))
 
 
 def _key(cases: Sequence[CaseResult]) -> list[str]:
@@ -58,7 +97,7 @@ def _key(cases: Sequence[CaseResult]) -> list[str]:
         "Stored times are the baseline's. They are from another day, so their limit is wider. The fastest calls are "
         "compared, since noise only adds time.": (Method.STORED in methods),
         "The six letters and digits that stand for a model are the start of its checksum.": any(
-            case.model and case.changes and phrases.needs_attention(case) for case in cases
+            case.model and case.changes and figures.needs_attention(case) for case in cases
         ),
     }
     return [f"- {line}" for line, applies in lines.items() if applies]
@@ -75,23 +114,23 @@ def _within(pieces: list[str], room: int) -> list[str]:
 
 
 def render(report: Report) -> str:
-    cases, folders = phrases.worst_first(report.cases), LocalFolders()
-    head = [f"### ortperf: {phrases.tally(cases)}"]
+    cases, folders = figures.worst_first(report.cases), LocalFolders()
+    head = [f"### ortperf: {figures.tally(cases)}"]
     if report.weakened:
-        listed = [f"- {_code(text)}" for text in weakening.lines(report)]
+        listed = [f"- {_code(text)}" for text in changes.lines(report)]
         shown = _within(listed, MOST_BYTES // 4)
         shown += [f"- {len(listed) - len(shown):,} more in the JSON report"] * (len(shown) < len(listed))
-        head += [f"**{weakening.heading(report)}:**", "\n".join(shown)]
-    head.append(f"{phrases.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
-    if left_out := phrases.left_out_text(cases):
+        head += [f"**{changes.heading(report)}:**", "\n".join(shown)]
+    head.append(f"{figures.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
+    if left_out := figures.left_out_text(cases):
         head.append(f"{left_out}.")
     cases = [case for case in cases if not case.is_left_out]
-    notes = phrases.run_notes(report)
+    notes = figures.run_notes(report)
     notes = [
         f"- {_code(folders.removed_from(note))}"
         for note in (notes if len(notes) <= _MOST_NOTES else notes[: _MOST_NOTES - 1] + notes[-1:])
     ]
-    details = [_details(case, folders) for case in cases if phrases.needs_attention(case)]
+    details = [_details(case, folders) for case in cases if figures.needs_attention(case)]
     key = _key(cases)
     room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes, *key]).encode())
     shown_details = _within(details, room // 2)
@@ -107,3 +146,43 @@ def render(report: Report) -> str:
     for heading, lines in (("Notes", notes), ("How to read this", key)):
         parts += [f"#### {heading}", "\n".join(lines)] if lines else []
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+# GitHub Actions' annotations and job summary.
+
+
+_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
+_MOST = 10  # of each level, which is all that GitHub shows for a step
+
+
+def _data(text: str) -> str:
+    return "%0A".join(inert(text).replace("%", "%25").split("\n"))
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")
+
+
+def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
+    lines: dict[str, list[str]] = {"warning": [], "error": []}
+    if report.weakened:
+        listed = _data("\n".join(changes.lines(report)))
+        lines["warning"].append(f"::warning title={_property(changes.heading(report))}::{listed}")
+    for case in figures.worst_first(report.cases):
+        if figures.is_flagged(case):
+            level = "error" if case.failed else "warning"
+            file = root_in_workspace + (case.baseline or "").removesuffix(".json")
+            heading = f"{figures.title(case)}: {figures.verdict_text(case)}"
+            text = _data(figures.shared_message(case))
+            lines[level].append(f"::{level} file={_property(file)},title={_property(heading)}::{text}")
+    return [line for found in lines.values() for line in found[:_MOST]]
+
+
+def has_a_job_summary() -> bool:
+    return bool(os.environ.get(_SUMMARY_VARIABLE))
+
+
+def add_to_the_job_summary(text: str) -> None:
+    """Raises OSError."""
+    with open(os.environ[_SUMMARY_VARIABLE], "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)

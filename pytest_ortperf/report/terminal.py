@@ -1,5 +1,6 @@
 """The summary at the end of a run, as lines with a colour each."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert_line, one_line, shell_command
 from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import figures, phrases, weakening
+from pytest_ortperf.report import changes, figures
 
 Line = tuple[str, str | None]
 _MOST_QUIET_ROWS = 40
@@ -25,20 +26,20 @@ def _colour(case: CaseResult) -> str | None:
 
 def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()) -> list[Line]:
     """`printed` are the ids of the cases whose messages the reader has seen already."""
-    cases = phrases.worst_first(case for case in report.cases if verbose or not case.is_left_out)
-    quiet = [case for case in cases if not phrases.needs_attention(case)]
+    cases = figures.worst_first(case for case in report.cases if verbose or not case.is_left_out)
+    quiet = [case for case in cases if not figures.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
-    lines: list[Line] = [(f"{weakening.heading(report)}:", "yellow")] if report.weakened else []
-    lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
+    lines: list[Line] = [(f"{changes.heading(report)}:", "yellow")] if report.weakened else []
+    lines += [(f"  {text}", "yellow") for text in changes.lines(report, verbose)]
     shown = [case for case in cases if id(case) not in hidden_ids]
     lines += _rows(shown, printed)
     if hidden:
-        lines.append((f"... and {phrases.tally(hidden)}; -v lists them", None))
-    if left_out := phrases.left_out_text(report.cases):
+        lines.append((f"... and {figures.tally(hidden)}; -v lists them", None))
+    if left_out := figures.left_out_text(report.cases):
         lines.append((left_out, None))
     lines += [(text, None) for text in _key(shown)]
-    notes = phrases.run_notes(report)
+    notes = figures.run_notes(report)
     if len(notes) > _MOST_NOTES and not verbose:
         notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
     lines += [(f"note: {note}", None) for note in notes]
@@ -52,7 +53,7 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
     like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
     rows = [figures.main_row(case, like) for case in cases]
     cells = [
-        (one_line(phrases.title(case)), _labelled_figures(row), row.change)
+        (one_line(figures.title(case)), _labelled_figures(row), row.change)
         for case, row in zip(cases, rows, strict=True)
     ]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
@@ -62,12 +63,12 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
         reason = f": {case.message}" if case.verdict is Verdict.SKIPPED else ""
         columns = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
         yield (
-            "  ".join([*filter(None, columns), phrases.verdict_text(case) + limit + reason.split("\n")[0]]),
+            "  ".join([*filter(None, columns), figures.verdict_text(case) + limit + reason.split("\n")[0]]),
             _colour(case),
         )
         if others := figures.other_figures(case):
             yield f"  {others}", None
-        if not phrases.needs_attention(case) or (case.failed and case.id in printed):
+        if not figures.needs_attention(case) or (case.failed and case.id in printed):
             continue
         if case.message in said:
             yield f"  as for {said[case.message]}", None
@@ -93,7 +94,7 @@ def _fastest(cases: Sequence[CaseResult]) -> list[str]:
     for case in cases:
         if case.latency_ms and case.model:
             work = (case.model, case.record.workload.digest if case.record else "")
-            by_work.setdefault(work, []).append((case.latency_ms.median, phrases.title(case)))
+            by_work.setdefault(work, []).append((case.latency_ms.median, figures.title(case)))
     best = [(model, min(timed)[1]) for (model, _), timed in by_work.items() if len(timed) > 1]
     lines = [f"fastest: {title}" for _, title in best[:_MOST_MODELS]]
     # A model's name is a path from the project's root, which may not be the folder that the reader is in.
@@ -112,3 +113,38 @@ def table_text(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> s
         ).rstrip()
         for row in cells
     )
+
+
+# One line of progress on a terminal, for the plugin and the command alike.
+
+
+# The text goes after the cursor, which is then put back, so that other output is not disturbed.
+_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
+_NO_WRAPPING, _WRAPPING = "\x1b[?7l", "\x1b[?7h"
+_CLEAR_TO_THE_END, _FAINT, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"
+
+
+class Progress:
+    """It shows nothing until it is opened on a terminal."""
+
+    def __init__(self) -> None:
+        self._terminal: int | None = None
+
+    def open(self, descriptor: int) -> None:
+        """The descriptor is copied, so that progress still shows once pytest captures it."""
+        takes_escapes = os.environ.get("TERM") != "dumb" and os.name != "nt"
+        if self._terminal is None and takes_escapes and os.isatty(descriptor):
+            self._terminal = os.dup(descriptor)
+
+    def show(self, text: str) -> None:
+        """An empty text clears the line."""
+        if self._terminal is not None:
+            shown = f"{_CLEAR_TO_THE_END}{_FAINT}{' ' if text else ''}{one_line(text)}{_PLAIN}"
+            with contextlib.suppress(OSError):
+                os.write(self._terminal, f"{_SAVE_CURSOR}{_NO_WRAPPING}{shown}{_WRAPPING}{_RESTORE_CURSOR}".encode())
+
+    def close(self) -> None:
+        if self._terminal is not None:
+            self.show("")
+            os.close(self._terminal)
+            self._terminal = None

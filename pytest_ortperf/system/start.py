@@ -5,9 +5,9 @@ import os
 import time
 from collections.abc import Callable, Mapping
 
-from pytest_ortperf.worker.watch.children import note_connections
 from pytest_ortperf.worker.watch.files import ONLY_LOOKING, READ, UPDATE, FileFunctions, Use
-from pytest_ortperf.worker.watch.originals import Originals
+from pytest_ortperf.worker.watch.guard import Originals
+from pytest_ortperf.worker.watch.watcher import note_connections
 
 # These belong to one process, or to one worker of pytest-xdist.
 _NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")

@@ -9,34 +9,34 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
-from pytest_ortperf.domain.evidence import usually_taken
+from pytest_ortperf.domain.evidence import BothLoaded, Rate, Traffic, figure_of, usually_taken
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
 from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
-from pytest_ortperf.domain.traffic import BothLoaded, Rate, Traffic, figure_of
 from pytest_ortperf.domain.units import format_fraction, format_rate
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.environments.sessions import gpu_for
+from pytest_ortperf.environments.providers import gpu_for
 from pytest_ortperf.measure import alone, outputs, traffic
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
-from pytest_ortperf.measure.scores import (
+from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
+from pytest_ortperf.measure.subjects import Subject, lease
+from pytest_ortperf.measure.traffic import Schedule
+from pytest_ortperf.measure.turns import (
+    LONG_TURNS,
     Kind,
+    Pace,
     Sample,
     deviation_of,
     least_steady,
     samples_of,
+    take_turns,
     typical_call,
     with_bias,
     without_drift,
 )
-from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
-from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.traffic import Schedule
-from pytest_ortperf.measure.turns import LONG_TURNS, Pace, take_turns
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S
-from pytest_ortperf.tune.ranking import Observation
-from pytest_ortperf.tune.search import Effort
+from pytest_ortperf.tune.search import Effort, Observation
 from pytest_ortperf.tune.space import Candidate
 from pytest_ortperf.worker.messages import ProbeCores, Served
 

@@ -21,9 +21,9 @@ from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.virtualenvs import Confinement, Interpreter
 from pytest_ortperf.system import files, host
-from pytest_ortperf.versions.cache import Cache
 from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.history import History
+from pytest_ortperf.versions.version import Cache
 from pytest_ortperf.versions.work_tree import Files, WorkTree
 from pytest_ortperf.worker.watch import landlock
 from pytest_ortperf.worker.watch.events import GuardSettings, plain_settings, watching_variables

@@ -21,8 +21,7 @@ from pytest_ortperf.system.git import LOCATING_VARIABLES, GitError
 from pytest_ortperf.versions.history import History, pointer_in
 from pytest_ortperf.versions.work_tree import Files, WorkTree, is_an_environment
 from pytest_ortperf.worker.watch import landlock
-from pytest_ortperf.worker.watch.links import Links
-from pytest_ortperf.worker.watch.originals import place_among
+from pytest_ortperf.worker.watch.guard import Links, place_among
 from pytest_ortperf.worker.watch.paths import Trees, name_below
 
 # Tracked files that the test doesn't open are copied up to these amounts, which take about a quarter of a second.

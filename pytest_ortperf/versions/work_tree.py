@@ -21,8 +21,7 @@ from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, Repository
 from pytest_ortperf.system.start import Start
 from pytest_ortperf.versions.history import pointer_in
-from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_below
-from pytest_ortperf.worker.watch.times import written_ns
+from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_below, written_ns
 
 # As git does, a file counts as binary if its start has a zero byte.
 _SNIFFED_BYTES = 8000

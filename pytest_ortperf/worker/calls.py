@@ -7,9 +7,8 @@ import gc
 from collections.abc import Awaitable, Coroutine
 from typing import Any, Callable, NamedTuple
 
-from . import arrivals, callers, clocks, contention, devices, host, messages, promises
-from .loops import Runner, is_under_trio
-from .promises import Finishing
+from . import clocks, host, messages, promises, traffic
+from .promises import Finishing, Runner, is_under_trio
 
 _clock = clocks.now_ns
 # Reading the clock takes about 50 ns. Calls shorter than this are timed in batches of this length, to hide that.
@@ -52,11 +51,11 @@ class Calls:
         self.is_called_once = benchmarked.is_called_once
         self._is_plain = not (benchmarked.setup or benchmarked.teardown)
         self._given = benchmarked.args, benchmarked.kwargs
-        self._threads = arrivals.Threads()
+        self._threads = traffic.Threads()
         self._usual_ns = _LEAST_TIMED_NS
         self._idle_ns = 0
         self._has_served = False
-        self._devices: list[devices.Device] | None = None
+        self._devices: list[promises.Device] | None = None
         """None until the first call has returned."""
         self._returned: Any = None
         self._finished: Finishing | None = None
@@ -163,7 +162,7 @@ class Calls:
             self._returned = await finished.finish(self._returned)
             end, stream = _clock(), (finished.first_item_at, finished.items)
         if self._devices is None:
-            self._devices = devices.in_use()
+            self._devices = promises.in_use()
         for device in self._devices:
             device.wait()
             end = _clock()
@@ -196,7 +195,7 @@ class Calls:
         batch = max(1, min(request.calls, _LEAST_TIMED_NS // self._usual_ns)) if can_batch else 1
         await self._spans(request.discard // batch, batch, stop_ns=request.stop_ns)
         sleeps = host.sleeps()
-        with contention.CallWaits() as waits:
+        with host.CallWaits() as waits:
             began, cpu_began, own_began = _clock(), clocks.process_ns(), clocks.thread_ns()
             spans = await self._spans(request.calls // batch, batch, waits, request.stop_ns)
             own_ns, cpu_ns, ended = clocks.thread_ns() - own_began, clocks.process_ns() - cpu_began, _clock()
@@ -216,12 +215,12 @@ class Calls:
         )
 
     async def _spans(
-        self, count: int, batch: int, waits: contention.CallWaits | None = None, stop_ns: int | None = None
+        self, count: int, batch: int, waits: host.CallWaits | None = None, stop_ns: int | None = None
     ) -> list[_Span]:
         __tracebackhide__ = True
         # Plain numbers until the end, since the garbage collector would count a growing list of tuples as the test's.
         numbers: list[int] = []
-        heartbeat = callers.Heartbeat(self._heartbeat)
+        heartbeat = traffic.Heartbeat(self._heartbeat)
         for _ in range(count):
             numbers += (span := await self._span(batch))
             if waits:
@@ -265,10 +264,10 @@ class Calls:
         in_threads = [in_a_thread if self._finished or waits else call]
         if isinstance(request, messages.Serve):
             if as_tasks:
-                return await callers.serve_as_tasks(lambda: whole(self._runner), request, self._heartbeat)
-            return callers.serve(in_threads, request, self._heartbeat)
+                return await traffic.serve_callers_as_tasks(lambda: whole(self._runner), request, self._heartbeat)
+            return traffic.serve(in_threads, request, self._heartbeat)
         if as_tasks:
-            return await arrivals.serve_as_tasks(lambda: whole(self._runner), request, self._heartbeat)
+            return await traffic.serve_arrivals_as_tasks(lambda: whole(self._runner), request, self._heartbeat)
         return self._threads.serve(in_threads, request, self._heartbeat)
 
 

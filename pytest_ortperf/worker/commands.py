@@ -4,14 +4,103 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import hashlib
+import importlib
+import importlib.metadata
 import os
+import platform
+import re
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import arrivals, callers, clocks, contention, cuda, graphs, host, identity, messages, reference, sessions, values
-from .messages import Feedback, SessionSpec
+from . import clocks, host, messages, reference, sessions, traffic, values
+from .messages import Feedback, PluginFacts, RuntimeFacts, SessionSpec
+
+# Which onnxruntime this interpreter has, and what is installed around it.
+
+
+def _distributions() -> dict[str, importlib.metadata.Distribution]:
+    """onnxruntime's and NVIDIA's, by name. Of two with one name, the first on the path is the one in use."""
+    found: dict[str, importlib.metadata.Distribution] = {}
+    for distribution in importlib.metadata.distributions():
+        # Parsing every package's metadata in full would take most of the time.
+        field = re.search(r"(?m)^Name: *(\S+)", distribution.read_text("METADATA") or "")
+        name = (field[1] if field else distribution.metadata["Name"] or "").replace("_", "-").lower()
+        if name.startswith(("onnxruntime", "nvidia-", "tensorrt")):
+            found.setdefault(name, distribution)
+    return found
+
+
+def _record_lines(distribution: importlib.metadata.Distribution) -> list[str]:
+    return (distribution.read_text("RECORD") or "").splitlines(keepends=True)
+
+
+def _own_build(distribution: importlib.metadata.Distribution | None) -> str | None:
+    """Tells apart builds that share a version number. None for a release from an index."""
+    if distribution and distribution.read_text("direct_url.json") is None:
+        return None
+    lines = (
+        sorted(line for line in _record_lines(distribution) if ".so" in line or ".pyd" in line) if distribution else []
+    )
+    return hashlib.sha256(("".join(lines) or ort.get_build_info()).encode()).hexdigest()[:12]
+
+
+def _plugins(installed: dict[str, importlib.metadata.Distribution]) -> dict[str, PluginFacts]:
+    """A package's name doesn't give its module's: onnxruntime-ep-cuda13 has onnxruntime_ep_cuda."""
+    plugins = {}
+    for name, distribution in installed.items():
+        for module in _plugin_modules(distribution) if name.startswith("onnxruntime-") else ():
+            try:
+                provider = importlib.import_module(module).get_ep_name()
+            except Exception:
+                continue
+            plugins[provider] = PluginFacts(distribution=name, version=distribution.version, module=module)
+    return plugins
+
+
+def _plugin_modules(distribution: importlib.metadata.Distribution) -> list[str]:
+    """Their text is read first, since other packages of onnxruntime's are slow to import."""
+    files = [line.partition(",")[0] for line in _record_lines(distribution) if re.match(r"\w+/__init__\.py,", line)]
+    return [
+        file.partition("/")[0]
+        for file in files
+        if file != "onnxruntime/__init__.py" and "get_ep_name" in host.read(str(distribution.locate_file(file)))
+    ]
+
+
+def describe() -> RuntimeFacts:
+    installed = _distributions()
+    wheels = {
+        name: distribution.version
+        for name, distribution in sorted(installed.items())
+        if any(line.startswith("onnxruntime/__init__.py") for line in _record_lines(distribution))
+    }
+    name = (getattr(ort, "package_name", "") or next(iter(wheels), "onnxruntime")).replace("_", "-")
+    own = installed.get(name)
+    if own and not own.version.startswith(ort.__version__):  # shadowed, by PYTHONPATH or another wheel
+        own = None
+    return RuntimeFacts(
+        distribution=name,
+        version=own.version if own else ort.__version__,
+        build=_own_build(own),
+        providers=ort.get_available_providers(),
+        plugins=_plugins(installed),
+        wheels=wheels,
+        libraries={
+            library: distribution.version
+            for library, distribution in installed.items()
+            if not library.startswith("onnxruntime") and library != "nvidia-ml-py"
+        },
+        python=platform.python_version(),
+        numpy=np.__version__,
+        folder=os.path.dirname(ort.__file__),
+    )
+
+
+# What a worker can be asked to do. Each method answers one request; messages.py describes them.
+
 
 _clock = clocks.now_ns
 
@@ -20,7 +109,7 @@ class Commands:
     def __init__(self, heartbeat: Callable[[], None]) -> None:
         self._heartbeat = heartbeat
         self._calls: list[sessions.Call] = []
-        self._threads = arrivals.Threads()
+        self._threads = traffic.Threads()
         self._idle_memory: int | None = None
         self._peak_before_a_switch: int | None = None
 
@@ -29,7 +118,7 @@ class Commands:
 
     def probe(self, request: messages.Probe) -> messages.Done:
         ones = np.ones((8, 8), np.float32)
-        sessions.create(request.spec, graphs.matmul_chain(8, 8)).run(None, {"x": ones, "w": ones})
+        sessions.create(request.spec, reference.matmul_chain(8, 8)).run(None, {"x": ones, "w": ones})
         return messages.Done()
 
     def read_signature(self, request: messages.ReadSignature) -> messages.Signature:
@@ -78,7 +167,7 @@ class Commands:
         outputs, most_bytes = request.outputs, request.most_bytes
         times, results, not_finite, size, waits_ns = [], [], set(), 0, []
         for call in self._calls:
-            with contention.CallWaits() as waits:
+            with host.CallWaits() as waits:
                 start = _clock()
                 result = call.run()
                 times.append(_clock() - start)
@@ -100,9 +189,9 @@ class Commands:
         for index in range(offset - request.discard, offset):
             runs[index % len(runs)]()
         times = []
-        with contention.CallWaits() as waits:
+        with host.CallWaits() as waits:
             began, cpu_began = _clock(), clocks.process_ns()
-            heartbeat = callers.Heartbeat(self._heartbeat)
+            heartbeat = traffic.Heartbeat(self._heartbeat)
             for index in range(offset, offset + request.calls):
                 run = runs[index % len(runs)]
                 if idle_s:
@@ -119,7 +208,7 @@ class Commands:
         return messages.Turn(times, cpu_ns, began, end, waits_ns=waits.waits_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:
-        return callers.serve([call.run for call in self._calls], request, self._heartbeat)
+        return traffic.serve([call.run for call in self._calls], request, self._heartbeat)
 
     def arrive(self, request: messages.Arrive) -> messages.Arrived:
         return self._threads.serve([call.run for call in self._calls], request, self._heartbeat)
@@ -134,8 +223,8 @@ class Commands:
 
 _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Ready: lambda commands, request: messages.Done(),
-    messages.Describe: lambda commands, request: identity.describe(),
-    messages.ListCudaDevices: lambda commands, request: cuda.devices(),
+    messages.Describe: lambda commands, request: describe(),
+    messages.ListCudaDevices: lambda commands, request: sessions.devices(),
     messages.Unload: Commands.unload,
     messages.Probe: Commands.probe,
     messages.ReadSignature: Commands.read_signature,

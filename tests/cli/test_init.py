@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from pytest_ortperf.cli.init import gitlab, installing, workflows
-from pytest_ortperf.cli.init.installing import Installation, Tool
-from pytest_ortperf.cli.init.workflows import Service
+from pytest_ortperf.cli.init import workflows
+from pytest_ortperf.cli.init.workflows import Installation, Service, Tool
 from pytest_ortperf.config.project import default_baselines
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.system.git import Repository
@@ -101,7 +100,7 @@ def test_a_folders_name_stays_text():
     job = job_for('${{ secrets.X }} "$HOME"')
     github = yaml.safe_load(workflows.files_for(Service.GITHUB, job, None)[".github/workflows/ortperf.yml"])
     assert github["jobs"]["gate"]["steps"][2]["working-directory"] == """${{ '${{' }} secrets.X }} "$HOME\""""
-    ours = yaml.safe_load(workflows.files_for(Service.GITLAB, job, gitlab.Fit("test", ["$A"]))[gitlab.OUR_FILE])
+    ours = yaml.safe_load(workflows.files_for(Service.GITLAB, job, workflows.Fit("test", ["$A"]))[workflows.OUR_FILE])
     assert ours[".ortperf"]["variables"]["ORTPERF_FOLDER"] == '$${{ secrets.X }} "$$HOME"'
 
 
@@ -139,7 +138,7 @@ MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
 def test_on_gitlab_the_gate_joins_the_pipeline_that_has_the_projects_tests(project, text, stage, pipelines):
     project.write(".gitlab-ci.yml", text)
     project.write("ci/unit.yml", "stages: [unit-tests]\nunit: {only: {refs: [merge_requests]}}")
-    fit = gitlab.fit(project.root)
+    fit = workflows.fit(project.root)
     assert fit.stage == stage and bool(fit.advice) == ("team/ci" in text)
     assert {"branch" if "CI_COMMIT_BRANCH" in one else "request" for one in fit.conditions} == pipelines
 
@@ -181,9 +180,9 @@ def test_the_remotes_host_chooses_the_workflow(project, url, service):
 )
 def test_ci_installs_the_plugin_from_where_it_came(project, monkeypatch, origin, requirement):
     ours = SimpleNamespace(version="1.0", requires=None, read_text=lambda name: origin and json.dumps(origin))
-    monkeypatch.setattr(installing.metadata, "distribution", lambda name: ours)
+    monkeypatch.setattr(workflows.metadata, "distribution", lambda name: ours)
     project.write("requirements.txt", "numpy")
-    found = installing.installation(project.root, project.root, RUNTIME)
+    found = workflows.installation(project.root, project.root, RUNTIME)
     more = " ".join(filter(None, ["pip install", requirement, "onnxruntime==1.32.0"]))
     assert found.commands == ["pip install -r requirements.txt", more] and bool(found.advice) == (requirement is None)
 
@@ -224,11 +223,11 @@ GROUPS = '[dependency-groups]\ndocs = ["sphinx"]\nperf = ["pytest_ortperf"]\n'
 def test_the_projects_own_tool_installs_what_holds_us_and_the_runtime(project, files, command):
     for name, text in files.items():
         project.write(name, text)
-    found = installing.installation(project.root, project.root.parent, RUNTIME)
+    found = workflows.installation(project.root, project.root.parent, RUNTIME)
     assert command in found.commands and found.advice is None and "==" not in found.commands[-1]
 
 
 def test_an_environment_that_powershell_saved_is_read(project):
     project.write("environment.yml", "dependencies:\r\n- onnxruntime\r\n- pip: [pytest-ortperf]".encode("utf-16"))
-    found = installing.installation(project.root, project.root, RUNTIME)
+    found = workflows.installation(project.root, project.root, RUNTIME)
     assert found.tool is Tool.CONDA and len(found.commands) == 2 and found.advice is None

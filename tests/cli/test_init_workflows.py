@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pytest_ortperf.cli.init import gitlab, workflows
+from pytest_ortperf.cli.init import workflows
 from pytest_ortperf.cli.init.workflows import Service
 from tests import code_projects, graphs
 from tests.cli.test_init import job_for
@@ -106,7 +106,7 @@ def check_the_files(project, service):
         check_with_gitlabs_schema(project)
         project.write(
             ".gitlab-ci.yml",
-            workflows.files_for(Service.GITLAB, job_for(), gitlab.fit(project.outside))[gitlab.MAIN_FILE],
+            workflows.files_for(Service.GITLAB, job_for(), workflows.fit(project.outside))[workflows.MAIN_FILE],
         )
         check_with_gitlabs_schema(project)
         project.git("restore", ".")
@@ -131,4 +131,4 @@ def check_with_gitlabs_schema(project):
         "--builtin-schema=vendor.gitlab-ci",
         "--regex-variant=nonunicode",
     ]
-    subprocess.run([*command, gitlab.MAIN_FILE, gitlab.OUR_FILE], cwd=project.root, check=True, timeout=120)
+    subprocess.run([*command, workflows.MAIN_FILE, workflows.OUR_FILE], cwd=project.root, check=True, timeout=120)

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 
 from pytest_ortperf.config.providers import CUDA
-from pytest_ortperf.environments.sessions import binder_for, session_spec
+from pytest_ortperf.environments.providers import binder_for, session_spec
 from pytest_ortperf.worker import bound
 from tests import graphs
 from tests.environments.test_providers import GPU_WHEEL

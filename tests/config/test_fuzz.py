@@ -19,8 +19,7 @@ from pytest_ortperf.domain.records import Record
 from pytest_ortperf.gate import history
 from pytest_ortperf.report import document, markdown, table, terminal
 from pytest_ortperf.report.history import diff_lines, series_text
-from pytest_ortperf.store.baseline_file import BaselineFile
-from pytest_ortperf.store.merging import merged
+from pytest_ortperf.store.baseline_file import BaselineFile, merged
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.targets.model.graph import Graph, Input
 from pytest_ortperf.targets.model.inputs import real_inputs, workloads

@@ -14,7 +14,7 @@ from pytest_ortperf.config.options import parse_value
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, lookup
 from pytest_ortperf.domain.errors import DeviceFull, UsageError, WorkerError
 from pytest_ortperf.domain.records import RuntimeRecord
-from pytest_ortperf.environments import availability, cuda_graphs, sessions, tensorrt
+from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.builds import pinned_wheels
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
@@ -22,7 +22,7 @@ from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import Refusal, Worker
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import messages, values
-from pytest_ortperf.worker.watch import engines
+from pytest_ortperf.worker.watch import choices
 from tests import DATA, accelerators, code_projects
 from tests.environments.test_providers import GPU_WHEEL
 
@@ -60,8 +60,8 @@ def test_an_exclusive_gpu_holds_one_side_at_a_time(project, driver, placed):
 
 
 def test_a_load_leaves_out_cudas_own_start(project, driver, monkeypatch):
-    real = sessions.session_spec
-    monkeypatch.setattr(sessions, "session_spec", lambda *arguments: real(*arguments) | {"preload": True})
+    real = providers.session_spec
+    monkeypatch.setattr(providers, "session_spec", lambda *arguments: real(*arguments) | {"preload": True})
     values.save("feeds", [{"x": np.ones((1, 4), np.float32)}])
     with contextlib.closing(Machine(project.root, offline=True)) as machine:
         subject = ModelSubject(runtime=machine.builds.get(), model=project.model(), feeds=project.root / "feeds")
@@ -85,9 +85,9 @@ def test_a_device_is_kept_busy_until_its_clocks_have_risen(project, script, plac
     ],
 )
 def test_a_missing_library_makes_a_provider_absent(stderr, remedy):
-    status = availability._classify(TENSORRT, Refusal(messages.Failure("it did not load"), stderr))
+    status = providers._classify(TENSORRT, Refusal(messages.Failure("it did not load"), stderr))
     assert status.state == "absent" and remedy in status.reason
-    assert availability._classify(TENSORRT, WorkerError("undefined symbol")).state == "broken"
+    assert providers._classify(TENSORRT, WorkerError("undefined symbol")).state == "broken"
 
 
 @pytest.mark.parametrize(
@@ -110,14 +110,14 @@ def test_every_way_to_say_that_a_device_is_full(text):
 
 
 def test_a_variable_turns_cuda_graphs_on_and_a_profile_turns_them_off():
-    variables = {cuda_graphs.VARIABLE: "1"}
-    assert sessions.session_spec(GPU_WHEEL, TENSORRT, {}, None, variables)["io_binding"]
-    assert not sessions.session_spec(GPU_WHEEL, CUDA, {}, None, variables)["io_binding"]
+    variables = {providers.VARIABLE: "1"}
+    assert providers.session_spec(GPU_WHEEL, TENSORRT, {}, None, variables)["io_binding"]
+    assert not providers.session_spec(GPU_WHEEL, CUDA, {}, None, variables)["io_binding"]
     for provider, options in ((TENSORRT, {}), (CUDA, {"cuda.enable_cuda_graph": "1"})):
-        profiled = cuda_graphs.for_a_profile(provider, options, variables)
-        assert not cuda_graphs.captures_a_graph(provider, *profiled)
+        profiled = providers.for_a_profile(provider, options, variables)
+        assert not providers.captures_a_graph(provider, *profiled)
         assert profiled[0] == {"io_binding": "true"} and profiled[1]["CUDA_LAUNCH_BLOCKING"] == "1"
-    assert cuda_graphs.for_a_profile(CPU, {}, {}) == ({}, {})
+    assert providers.for_a_profile(CPU, {}, {}) == ({}, {})
 
 
 def test_only_the_profile_that_explains_waits_for_each_kernel(project, script, placed):
@@ -139,10 +139,10 @@ def test_a_cuda_graph_is_refused_where_it_would_run_on_other_data(project, place
 
 
 def test_cuda_itself_captures_a_graph_for_each_feed():
-    cuda_graphs.check_graph_capture(CUDA, feeds=2, feeds_back=False, has_callers=False)
-    assert sessions.session_spec(GPU_WHEEL, CUDA, {"cuda.enable_cuda_graph": "1"}, None)["graph_per_feed"]
+    providers.check_graph_capture(CUDA, feeds=2, feeds_back=False, has_callers=False)
+    assert providers.session_spec(GPU_WHEEL, CUDA, {"cuda.enable_cuda_graph": "1"}, None)["graph_per_feed"]
     with pytest.raises(UsageError, match="cache that grows"):
-        cuda_graphs.check_graph_capture(CUDA, feeds=2, feeds_back=True, has_callers=False)
+        providers.check_graph_capture(CUDA, feeds=2, feeds_back=True, has_callers=False)
 
 
 def test_a_rebuild_forgets_the_timings_that_made_it_unlucky(project, placed, monkeypatch):
@@ -157,20 +157,22 @@ def test_a_rebuild_forgets_the_timings_that_made_it_unlucky(project, placed, mon
 )
 def test_switches_are_spelled_as_each_provider_wants_them(name):
     assert parse_value(f"tensorrt.{name}", "1", "") == "True"
-    spec = sessions.session_spec(GPU_WHEEL, lookup("migraphx"), {"migraphx.migraphx_fp16_enable": "1"}, None)
+    spec = providers.session_spec(GPU_WHEEL, lookup("migraphx"), {"migraphx.migraphx_fp16_enable": "1"}, None)
     assert (spec["providers"][0][1], spec["device"]) == ({"migraphx_fp16_enable": "True"}, "cpu")
 
 
 def test_a_calibration_table_is_found_and_is_part_of_the_engine(project):
     table = project.write("tables/int8.cache", "one")
     options = {"tensorrt.trt_int8_calibration_table_name": "int8.cache", "tensorrt.trt_engine_cache_path": "tables"}
-    spec, _ = tensorrt.with_the_tables_path(sessions.session_spec(GPU_WHEEL, TENSORRT, options, None), {}, project.root)
+    spec, _ = providers.with_the_tables_path(
+        providers.session_spec(GPU_WHEEL, TENSORRT, options, None), {}, project.root
+    )
     assert spec["providers"][0][1]["trt_int8_calibration_table_name"] == str(table)
-    engine = tensorrt.engine_folders(spec, {}, "model", "gpu")[0]
+    engine = providers.engine_folders(spec, {}, "model", "gpu")[0]
     table.write_text("another")
-    assert tensorrt.engine_folders(spec, {}, "model", "gpu")[0] != engine
+    assert providers.engine_folders(spec, {}, "model", "gpu")[0] != engine
     named = {"ORT_TENSORRT_INT8_CALIBRATION_TABLE_NAME": "tables/int8.cache"}
-    assert list(tensorrt.with_the_tables_path(spec, named, project.root)[1].values()) == [str(table)]
+    assert list(providers.with_the_tables_path(spec, named, project.root)[1].values()) == [str(table)]
 
 
 def test_an_old_runtime_gets_its_own_nvidia_libraries(project, monkeypatch):
@@ -262,7 +264,7 @@ def test_code_gets_the_gpu_that_it_picks_and_one_engine_for_all_its_processes(pr
 
 def test_an_engine_is_cached_by_its_weights_and_in_the_users_own_way(project, monkeypatch):
     def built(own):
-        with engines.cached(str(project.outside), "side", "model.onnx", [(TENSORRT.full_name, own)], None) as (
+        with choices.cached(str(project.outside), "side", "model.onnx", [(TENSORRT.full_name, own)], None) as (
             _,
             given,
         ):

@@ -9,13 +9,13 @@ import pytest
 
 from pytest_ortperf.config.options import parse_value
 from pytest_ortperf.config.providers import CUDA, TENSORRT
+from pytest_ortperf.domain.causes import moved_to_cpu
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.placement import moved_to_cpu
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, RecipeRecord, Record, RuntimeRecord
-from pytest_ortperf.environments import availability, gpus, package_index, sessions, tensorrt
+from pytest_ortperf.environments import gpus, providers, virtualenvs
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.system.workers import Refusal, Worker
-from pytest_ortperf.targets.recipes import old_runtime
+from pytest_ortperf.targets.target import old_runtime
 from pytest_ortperf.worker.messages import Failure, Load
 from tests import accelerators
 
@@ -27,23 +27,23 @@ SMI += "1, GPU-bbb, [N/A], 1000, 7, 9, 550.1, Other, 2, Off, Off, 40"
 
 def test_cuda_stands_behind_tensorrt_on_the_same_device_and_graphs_get_io_binding():
     options = {"tensorrt.device_id": "1", "tensorrt.trt_cuda_graph_enable": "True"}
-    spec = sessions.session_spec(GPU_WHEEL, TENSORRT, options, None)
+    spec = providers.session_spec(GPU_WHEEL, TENSORRT, options, None)
     assert spec["providers"][1:] == [(CUDA.full_name, {"device_id": "1"}), ("CPUExecutionProvider", {})]
     assert (spec["io_binding"], spec["preload"], spec["device_id"]) == (True, True, 1)
     assert parse_value("tensorrt.trt_fp16_enable", "1", "") == "True"
 
 
 def test_tensorrts_caches_do_not_cancel_its_variables():
-    bare, variables = sessions.session_spec(GPU_WHEEL, TENSORRT, {}, None), {"ORT_TENSORRT_FP16_ENABLE": "1"}
-    old, new = (tensorrt.engine_folders(bare, variables, model, "gpu") for model in ("old", "new"))
+    bare, variables = providers.session_spec(GPU_WHEEL, TENSORRT, {}, None), {"ORT_TENSORRT_FP16_ENABLE": "1"}
+    old, new = (providers.engine_folders(bare, variables, model, "gpu") for model in ("old", "new"))
     assert old[0] != new[0] and old[1] == new[1]
-    assert tensorrt.engine_folders(bare, {}, "old", "gpu")[0] != old[0]
-    spec, environment = tensorrt.with_engine_cache(bare, variables, *old)
+    assert providers.engine_folders(bare, {}, "old", "gpu")[0] != old[0]
+    spec, environment = providers.with_engine_cache(bare, variables, *old)
     assert (spec["providers"][0][1], environment["ORT_TENSORRT_CACHE_PATH"]) == ({}, str(old[0]))
-    assert tensorrt.with_engine_cache(bare, {}, *old)[0]["providers"][0][1]["trt_timing_cache_path"] == str(old[1])
+    assert providers.with_engine_cache(bare, {}, *old)[0]["providers"][0][1]["trt_timing_cache_path"] == str(old[1])
     with pytest.raises(UsageError, match="would ignore ORT_TENSORRT_FP16_ENABLE"):
-        tensorrt.with_engine_cache(
-            sessions.session_spec(GPU_WHEEL, TENSORRT, {"tensorrt.device_id": "1"}, None), variables, *old
+        providers.with_engine_cache(
+            providers.session_spec(GPU_WHEEL, TENSORRT, {"tensorrt.device_id": "1"}, None), variables, *old
         )
 
 
@@ -117,11 +117,11 @@ def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
     project.setenv(CI="true")
     assert verdicts() == ["ok", "skipped"]
     assert verdicts("--ort-env=OTHER=case") == ["new", "skipped"]
-    placed.status = availability.Status("broken", "libnvinfer is missing")
+    placed.status = providers.Status("broken", "libnvinfer is missing")
     assert verdicts("--ort-update") == ["ok", "skipped"]
-    placed.status = availability.Status("works")
+    placed.status = providers.Status("works")
     assert verdicts("--ort-update") == ["ok", "new"]
-    placed.status = availability.Status("broken", "libnvinfer is missing")
+    placed.status = providers.Status("broken", "libnvinfer is missing")
     assert verdicts() == ["ok", "error"]
 
 
@@ -216,9 +216,9 @@ def test_uv_is_given_pips_index_unless_it_has_its_own(project, monkeypatch):
         monkeypatch.delenv(name)
     project.setenv(XDG_CONFIG_HOME=project.outside)
     project.write(project.outside / "pip/pip.conf", "[global]\nindex_url = https://example.invalid/simple\n")
-    assert package_index.uv_settings(project.root)[0]["UV_DEFAULT_INDEX"] == "https://example.invalid/simple"
+    assert virtualenvs.uv_settings(project.root)[0]["UV_DEFAULT_INDEX"] == "https://example.invalid/simple"
     project.write("uv.toml", 'index-url = "https://example.invalid/other"')
-    assert package_index.uv_settings(project.root) == ({}, [])
+    assert virtualenvs.uv_settings(project.root) == ({}, [])
 
 
 def test_the_doctor_describes_this_machine(project, monkeypatch):

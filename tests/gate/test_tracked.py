@@ -6,10 +6,9 @@ import pytest
 
 from pytest_ortperf.domain.checks import Against, Check, State
 from pytest_ortperf.domain.evidence import Replay
-from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.tracked import TrackedChange, TrackLimit, show_figures
+from pytest_ortperf.domain.metrics import Metric, TrackedChange, TrackLimit, show_figures
 from pytest_ortperf.domain.verdicts import Method, Plan
-from pytest_ortperf.judge import tracked
+from pytest_ortperf.judge.replay import _replayed_tracked
 from tests import code_projects as code
 
 TEST = """
@@ -25,7 +24,7 @@ TEST = """
 def state(limit, *pairs):
     check = Check(Metric.TRACKED, Against.OLD_SIDE, limit.share, name="x", track=limit)
     replay = Replay(tracked={"x": [TrackedChange(*pair) for pair in pairs]})
-    return tracked.replayed(check, Plan(method=Method.REPLAY, checks=(check,)), replay).state
+    return _replayed_tracked(check, Plan(method=Method.REPLAY, checks=(check,)), replay).state
 
 
 @pytest.mark.parametrize(

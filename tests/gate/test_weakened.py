@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from pytest_ortperf.config.rules import PARSERS, Rules
-from pytest_ortperf.gate.weakening.settings import in_rules
+from pytest_ortperf.gate.weakening import in_rules
 from tests import code_projects
 
 MODELS = 'models = ["model.onnx", "other.onnx"]\n'

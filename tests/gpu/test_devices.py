@@ -14,7 +14,7 @@ from pytest_ortperf.system import host
 from tests import graphs
 
 pytestmark = pytest.mark.skipif(not host.has_device_file("nvidia"), reason="needs an NVIDIA GPU")
-HOLDING_A_CONTEXT = "from pytest_ortperf.worker import cuda; cuda.start(0); print(flush=True); input()"
+HOLDING_A_CONTEXT = "from pytest_ortperf.worker import sessions; sessions.start(0); print(flush=True); input()"
 
 
 @pytest.fixture

@@ -20,13 +20,13 @@ from pytest_ortperf.domain.evidence import (
     ReferenceReading,
     Replay,
     Run,
+    Traffic,
     summarise,
 )
 from pytest_ortperf.domain.metrics import GATEABLE, TAILS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceTimes, RuntimeRecord
 from pytest_ortperf.domain.results import Reading
 from pytest_ortperf.domain.statistics import Score
-from pytest_ortperf.domain.traffic import Traffic
 from pytest_ortperf.domain.verdicts import Method, Plan, Policy, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.plan import list_checks
@@ -34,9 +34,8 @@ from pytest_ortperf.judge import exact
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
 from pytest_ortperf.report.figures import row_of
-from pytest_ortperf.report.messages import Commands, message
+from pytest_ortperf.report.messages import Commands, message, readings_of
 from pytest_ortperf.report.notes import describe_note
-from pytest_ortperf.report.readings import readings_of
 from pytest_ortperf.worker.messages import Turn
 
 CHANGED = (OptionChanged("opt_level", None, "basic"),)

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
-from pytest_ortperf.worker import contention
+from pytest_ortperf.worker.host import CallWaits
 from pytest_ortperf.worker.messages import ProbeCores
 
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
@@ -119,7 +119,7 @@ def test_the_system_shows_how_long_a_call_waited_for_its_core():
     os.sched_setaffinity(0, [min(allowed)])
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
     try:
-        with contention.CallWaits() as waits:
+        with CallWaits() as waits:
             began, cpu_began = time.perf_counter_ns(), time.thread_time_ns()
             while time.thread_time_ns() - cpu_began < 50e6:
                 pass

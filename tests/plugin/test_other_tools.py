@@ -9,7 +9,7 @@ import pytest
 from pytest_ortperf.cli.main import main
 from pytest_ortperf.system import leases
 from pytest_ortperf.system.workers import worker_environment
-from pytest_ortperf.worker import callers, messages
+from pytest_ortperf.worker import messages, traffic
 
 
 def test_models_in_addopts_leave_the_other_tests_running(project, script):
@@ -97,7 +97,7 @@ def test_callers_that_the_system_refuses_are_not_the_models_fault(repo, script, 
 
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", start_two)
-        reply = callers.serve([list], messages.Serve(5, 1000, [0]), list)
+        reply = traffic.serve([list], messages.Serve(5, 1000, [0]), list)
     for thread in started:
         thread.join(30)
     assert not any(thread.is_alive() for thread in started)

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import github, markdown, table, terminal
+from pytest_ortperf.report import markdown, table, terminal
 from tests.reports import HOSTILE, document
 
 
@@ -34,7 +34,7 @@ def test_names_stay_text_in_csv():
 
 
 def test_names_are_no_workflow_commands():
-    (line,) = github.annotations(document(name=HOSTILE))
+    (line,) = markdown.annotations(document(name=HOSTILE))
     assert "\n" not in line and "\x1b" not in line
     assert line.split("::")[1].count(",") == 1
     for text, _ in terminal.summary(document(name="::error::" + HOSTILE)):

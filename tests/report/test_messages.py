@@ -10,7 +10,7 @@ import pytest_ortperf
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.units import format_bytes, format_ms
 from pytest_ortperf.report import figures, markdown
-from pytest_ortperf.report.paths import LocalFolders
+from pytest_ortperf.report.markdown import LocalFolders
 from pytest_ortperf.worker.messages import Serve, Served
 from tests import FORMAT_1, graphs
 from tests.reports import document

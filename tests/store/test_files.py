@@ -10,10 +10,9 @@ from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.records import Record, RuntimeRecord
 from pytest_ortperf.environments.builds import pinned_wheels
-from pytest_ortperf.store import conflicts
-from pytest_ortperf.store.baseline_file import BaselineFile
+from pytest_ortperf.store import baseline_file
+from pytest_ortperf.store.baseline_file import BaselineFile, merged
 from pytest_ortperf.store.baselines import BaselineFolder
-from pytest_ortperf.store.merging import merged
 from tests import FORMAT_1
 
 
@@ -137,4 +136,4 @@ def test_variables_that_the_matrix_did_not_name_reach_no_file(project, script):
 @pytest.mark.parametrize("ancestor", ["", "||||||| base\nwas\n"])
 def test_without_git_the_sides_of_a_conflict_come_from_its_markers(ancestor):
     marked = f"top\n<<<<<<< HEAD\nours\n{ancestor}=======\ntheirs\n>>>>>>> other\nend\n"
-    assert conflicts.versions(None, None, marked) == [None, "top\nours\nend\n", "top\ntheirs\nend\n"]
+    assert baseline_file.versions(None, None, marked) == [None, "top\nours\nend\n", "top\ntheirs\nend\n"]

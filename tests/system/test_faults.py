@@ -104,13 +104,13 @@ def test_a_signal_leaves_no_server_of_a_fixture_suspended(project, number):
 
 STARTS_A_SERVER_UNSEEN = """
 import os, subprocess, sys
-from pytest_ortperf.system import families
+from pytest_ortperf.targets.code import process
 
-earlier = families.running_now()
+earlier = process.running_now()
 server = "import subprocess; print(subprocess.Popen(['sleep', '200'], start_new_session=True).pid, flush=True)"
 marked = os.environ | {"MARK": str(os.getpid())}
 leader = subprocess.Popen([sys.executable, "-c", server], env=marked, process_group=0)
-family = families.Family(leader.pid, earlier, ("MARK", marked["MARK"]))
+family = process.Family(leader.pid, earlier, ("MARK", marked["MARK"]))
 input()
 """
 

@@ -15,10 +15,10 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.system import host
-from pytest_ortperf.targets.model.archive.cache import ModelCache
+from pytest_ortperf.targets.model.archive import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
 from pytest_ortperf.targets.model.subject import ModelSubject
-from pytest_ortperf.versions.cache import Cache
+from pytest_ortperf.versions.version import Cache
 from pytest_ortperf.worker import values
 from tests import code_projects as code
 from tests import graphs

@@ -5,12 +5,11 @@ import random
 
 import pytest
 
+from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
-from pytest_ortperf.config.runtime_specs import CURRENT
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.report.tuning import conclusion
-from pytest_ortperf.tune.ranking import Observation
-from pytest_ortperf.tune.search import Search
+from pytest_ortperf.tune.search import Observation, Search
 from pytest_ortperf.tune.space import Candidate, Space
 
 DEFAULTS = Candidate()

@@ -2,7 +2,7 @@
 
 import os
 
-from pytest_ortperf.versions.cache import Cache
+from pytest_ortperf.versions.version import Cache
 
 
 def filling(name):

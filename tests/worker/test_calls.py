@@ -15,9 +15,9 @@ from unittest import mock
 import pytest
 
 from pytest_ortperf.worker import messages, promises
-from pytest_ortperf.worker.arrivals import gaps_ns
 from pytest_ortperf.worker.calls import Benchmarked, Calls
-from pytest_ortperf.worker.loops import Runner
+from pytest_ortperf.worker.promises import Runner
+from pytest_ortperf.worker.traffic import gaps_ns
 
 
 def benchmark(target, *requests, longest_s=60, **details):
@@ -197,7 +197,7 @@ def test_a_stall_counts_against_every_call_that_waited_for_it(is_async):
 
 
 def test_a_queue_that_only_grows_is_given_up_with_the_rate_that_was_served(monkeypatch):
-    monkeypatch.setattr("pytest_ortperf.worker.arrivals._LONGEST_NS", 2e8)
+    monkeypatch.setattr("pytest_ortperf.worker.traffic._LONGEST_NS", 2e8)
     (_, arrived), _ = benchmark(lambda: time.sleep(0.02), arriving(most_at_once=1))
     assert not arrived.kept_up and 5 < arrived.served_per_s <= 50
 

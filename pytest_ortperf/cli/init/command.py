@@ -3,28 +3,87 @@
 import argparse
 import difflib
 import os
+import posixpath
 import subprocess
 import sys
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import tomlkit
 
 from pytest_ortperf.cli.context import open_project, say
-from pytest_ortperf.cli.init import gitlab, workflows
-from pytest_ortperf.cli.init.installing import installation
-from pytest_ortperf.cli.init.survey import Survey, survey
-from pytest_ortperf.cli.init.workflows import Service
+from pytest_ortperf.cli.init import workflows
+from pytest_ortperf.cli.init.workflows import Service, installation
+from pytest_ortperf.config.model_refs import files_under
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.config.settings import Settings, read_pyproject
-from pytest_ortperf.config.toml import lines_of
+from pytest_ortperf.config.settings import Settings, lines_of, read_pyproject
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report.changes import listed
 from pytest_ortperf.system.files import write_atomically
+from pytest_ortperf.targets.code.collecting import FoundTest, Listing, Scope, collect
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
+
+# What a project has that could be gated, and the pytest command that reaches it.
+
+
+_OURS = ("-m", "ortperf")
+
+
+class Survey(NamedTuple):
+    """Paths are from the project's root."""
+
+    models: list[str]
+    ignored_models: list[str]
+    """git ignores them, so CI wouldn't have them."""
+    benchmarks: list[str]
+    """The ids of the tests that use pytest-benchmark's fixture."""
+    model_tests: list[str]
+    """The ids of the tests that use ours."""
+    marks_code: bool
+    """Whether any test has the marker ort_code."""
+    arguments: list[str]
+    """pytest's, here and in CI."""
+
+
+def survey(project: Project) -> Survey:
+    root, scratch, arguments = project.settings.root, project.machine.scratch, list(_OURS)
+
+    def tests_in(listing: Listing) -> list[FoundTest]:
+        ignored = project.repository.ignored_among(list({one.owner for one in listing.tests if one.body}))
+        return [one for one in listing.tests if one.body and one.owner not in ignored]
+
+    listing = collect(_OURS, scratch, cwd=root)
+    if not listing.is_whole:
+        raise UsageError(f"pytest can't collect this project's tests. Fix that first. It says:\n{listing.output}")
+    tests = tests_in(listing)
+    # Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`.
+    if listing.testpaths and not tests and (tests := tests_in(collect(_OURS, scratch, Scope.EVERYWHERE, root))):
+        places = sorted({posixpath.dirname(one.owner) or one.owner for one in tests})
+        arguments += ["-o", f"testpaths={shell_command([*listing.testpaths, *places])}"]
+    if listing.skips_benchmarks:
+        arguments += ["--benchmark-only", "--benchmark-enable"]
+    if listing.has_coverage:  # the gate's tests alone wouldn't reach the project's least coverage
+        arguments.append("--no-cov")
+    names = sorted(path.relative_to(root).as_posix() for path in files_under(root))
+    models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
+    ignored_models = project.repository.ignored_among(models)
+    return Survey(
+        models=[name for name in models if name not in ignored_models],
+        ignored_models=[name for name in models if name in ignored_models],
+        benchmarks=list(dict.fromkeys(one.id.partition("[")[0] for one in tests if one.test)),
+        model_tests=list(dict.fromkeys(one.id.partition("[")[0] for one in tests if not one.test)),
+        marks_code=any("ort_code" in one.markers for one in tests),
+        arguments=arguments,
+    )
+
+
+# `ortperf init`: what it will do, and doing it. It adds to pyproject.toml, and changes no other file of the user's.
+
 
 _REPORT_ONLY = "--ort-report-only"
 
@@ -125,7 +184,7 @@ def _plan_workflow(project: Project, plan: _Plan, service: Service | None, repor
     install = installation(root, top, project.machine.builds.get().record(CPU))
     arguments = shell_command([*plan.arguments, *[_REPORT_ONLY] * report_only])
     job = workflows.Job(relative_name(root, top) or ".", install, arguments, workflows.main_branch(repository))
-    fit = gitlab.fit(top) if service is Service.GITLAB else None
+    fit = workflows.fit(top) if service is Service.GITLAB else None
     for name, text in workflows.files_for(service, job, fit).items():
         _plan_file(plan, top, name, text)
     if plan.new_files:
@@ -147,9 +206,9 @@ def _plan_file(plan: _Plan, top: Path, name: str, text: str) -> None:
         plan.new_files[path], plan.former_texts[path] = text, there
     else:
         plan.kept_files.append(path)
-        if name == gitlab.MAIN_FILE:
-            plan.to_do += [f"Add `- local: {gitlab.OUR_FILE}` under `include:` in {name}."] * (
-                gitlab.OUR_FILE not in there
+        if name == workflows.MAIN_FILE:
+            plan.to_do += [f"Add `- local: {workflows.OUR_FILE}` under `include:` in {name}."] * (
+                workflows.OUR_FILE not in there
             )
         elif is_of_another_project:
             plan.to_do.append(f"{name} doesn't run this project. Copy its jobs for this folder.")

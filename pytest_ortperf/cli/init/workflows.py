@@ -1,18 +1,370 @@
 """The CI files for the forge that a repository's remote names."""
 
+import contextlib
 import hashlib
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pytest_ortperf.cli.init import gitlab
-from pytest_ortperf.cli.init.installing import Installation, Tool
+import yaml
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from pytest_ortperf.config.axes import as_list
+from pytest_ortperf.config.settings import read_pyproject, read_toml
+from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.records import RuntimeRecord
+from pytest_ortperf.domain.text import json_text, one_line, read_bytes, shell_command
 from pytest_ortperf.system.git import Repository
+
+# The packages that a project declares, and the extras and groups that the gate needs of them.
+
+
+FOR_TESTS = ("test", "tests", "testing", "dev", "bench", "benchmark", "benchmarks")
+Sets = dict[str, list[Requirement]]
+"""Extras or groups, by name."""
+
+
+class Declared:
+    """It starts with the extras and groups that are named for tests. `provide` chooses more."""
+
+    def __init__(self, root: Path) -> None:
+        self.pyproject = read_pyproject(root)
+        self.installed = _installed_from(root)
+        """The project itself, if it is installed here."""
+        project, tool = (self.pyproject.get(key, {}) for key in ("project", "tool"))
+        poetry = tool.get("poetry", {})
+        own = _of_poetry(poetry.get("dependencies", {}))
+        optional = {canonicalize_name(name) for names in poetry.get("extras", {}).values() for name in names}
+        self.always = _parsed([*project.get("dependencies", ()), *tool.get("uv", {}).get("dev-dependencies", ())])
+        self.always += [one for one in own if canonicalize_name(one.name) not in optional]
+        self.always += _of_poetry(poetry.get("dev-dependencies", {}))
+        self._extras: Sets = _sets(project.get("optional-dependencies", {}) | poetry.get("extras", {}))
+        if self.installed and not (self.always or self._extras):  # then setup.py or setup.cfg has them
+            self.always = list(_required_by(self.installed, ""))
+            names = self.installed.metadata.get_all("Provides-Extra", [])
+            self._extras = {name: list(_required_by(self.installed, name)) for name in names}
+        self._groups: Sets = _sets(self.pyproject.get("dependency-groups", {}))
+        self._groups |= _sets(tool.get("pdm", {}).get("dev-dependencies", {}))
+        for name, group in poetry.get("group", {}).items():
+            self._groups.setdefault(name, []).extend(_of_poetry(group.get("dependencies", {})))
+        self.extras, self.groups = ([name for name in own if name in FOR_TESTS] for own in (self._extras, self._groups))
+
+    def add_list(self, path: Path, within: tuple[Path, ...] = ()) -> None:
+        """A requirements file that is installed too."""
+        lines = [
+            re.sub(r"(^|\s)#.*|\s--hash.*|\\$", "", line) for line in json_text(read_bytes(path), path).splitlines()
+        ]
+        # A line that is only an address still has the package's name in it.
+        self.always += _parsed([*lines, *(name for line in lines for name in re.findall(r"pytest[-_]ortperf", line))])
+        for name in (name for line in lines for name in re.findall(r"^(?:-r|--requirement)[\s=]*(\S+)", line)):
+            if (inner := (path.parent / name).resolve()).is_file() and inner not in within:
+                self.add_list(inner, (*within, inner))
+
+    def provide(self, package: str) -> bool:
+        """Whether what is chosen brings the package. If need be, one more extra or group is chosen."""
+        chosen = [*(self._extras[name] for name in self.extras), *(self._groups[name] for name in self.groups)]
+        if any(_brings(own, package) for own in (self.always, *chosen)):
+            return True
+        # The smallest, since one named `all` may also hold a runtime that clashes with this one.
+        holders = [
+            (len(own), name, names)
+            for sets, names in ((self._groups, self.groups), (self._extras, self.extras))
+            for name, own in sets.items()
+            if _brings(own, package)
+        ]
+        if holders:
+            _, name, names = min(holders, key=lambda holder: holder[0])
+            names.append(name)
+        return bool(holders)
+
+
+def _parsed(lines: Iterable[object]) -> list[Requirement]:
+    found = []
+    for line in lines:
+        with contextlib.suppress(InvalidRequirement):  # an option, a path, or a group that includes another
+            found.append(Requirement(str(line).strip()))
+    return found
+
+
+def _sets(table: Mapping[str, Iterable[object]]) -> Sets:
+    return {name: _parsed(lines) for name, lines in table.items()}
+
+
+def _of_poetry(table: Mapping[str, Any]) -> list[Requirement]:
+    extras = {name: value.get("extras", ()) if isinstance(value, dict) else () for name, value in table.items()}
+    return _parsed(f"{name}[{','.join(own)}]" for name, own in extras.items() if name != "python")
+
+
+def _installed_from(root: Path) -> metadata.Distribution | None:
+    for one in metadata.distributions():
+        if json.loads(one.read_text("direct_url.json") or "{}").get("url", "").rstrip("/") == root.resolve().as_uri():
+            return one
+    return None
+
+
+def _required_by(distribution: metadata.Distribution, extra: str) -> Iterator[Requirement]:
+    return (
+        one for one in _parsed(distribution.requires or ()) if not one.marker or one.marker.evaluate({"extra": extra})
+    )
+
+
+def _brings(requirements: Iterable[Requirement], package: str) -> bool:
+    """By name, or through what the packages that are installed here require."""
+    waiting, seen = list(requirements), set[tuple[str, str]]()
+    while waiting:
+        requirement = waiting.pop()
+        if (name := canonicalize_name(requirement.name)) == package:
+            return True
+        for extra in ("", *requirement.extras):
+            if (name, extra) not in seen:
+                seen.add((name, extra))
+                with contextlib.suppress(metadata.PackageNotFoundError):
+                    waiting += _required_by(metadata.distribution(name), extra)
+    return False
+
+
+# The commands that give a CI job the project's packages, and ours. They use the tool that the project uses.
+
+
+_US, _PYTEST = "pytest-ortperf", "pytest>=8.2"
+_REQUIREMENTS = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "requirements/{}.txt")
+_LISTS = ("requirements.txt", *(form.format(use) for use in FOR_TESTS for form in _REQUIREMENTS))
+_OF_CONDA = ("environment.yml", "environment.yaml")
+_CONDA_FOLDER = "${RUNNER_TEMP:-/tmp}/ortperf-environment"
+_SCRIPTS = """python -c 'import sysconfig; print(sysconfig.get_path("scripts"))'"""
+
+
+class Tool(StrEnum):
+    UV = "uv"
+    POETRY = "poetry"
+    PDM = "pdm"
+    CONDA = "conda"
+    PIP = "pip"
+
+
+class Installation(NamedTuple):
+    tool: Tool
+    commands: list[str]
+    """After them, the project's `python` and `pytest` come first on PATH."""
+    advice: str | None
+    """How to add this plugin to the project, if that is needed."""
+
+
+def installation(root: Path, top: Path, runtime: RuntimeRecord) -> Installation:
+    """`top` is that of the repository. A workspace of uv has one lock file for all its members."""
+    declared = Declared(root)
+    folders = [folder for folder in (root, *root.parents) if folder == root or folder.is_relative_to(top)]
+    workspace = next((one for one in folders if "workspace" in read_pyproject(one).get("tool", {}).get("uv", {})), None)
+    tool = _tool_of(root, workspace, declared)
+    lists = [name for name in _LISTS if tool is Tool.PIP and (root / name).is_file()]
+    for name in lists:
+        declared.add_list(root / name)
+    in_conda = _names_in_conda(root) if tool is Tool.CONDA else set()
+    of_the_workspace = Declared(workspace) if workspace and workspace != root and tool is Tool.UV else None
+
+    def is_provided(package: str) -> bool:
+        if tool is Tool.CONDA:
+            return package in in_conda
+        return declared.provide(package) or bool(of_the_workspace and of_the_workspace.provide(package))
+
+    has_us, has_a_runtime = is_provided(_US), is_provided(canonicalize_name(runtime.distribution))
+    more = [source] if not has_us and (source := _our_source()) else []
+    if not has_a_runtime:  # unpinned, a new release would arrive in whichever pull request ran next
+        more.append(f"{runtime.distribution}=={runtime.version}")
+    match tool:
+        case Tool.UV:
+            commands = _with_uv(workspace or root, bool(workspace), [declared, *filter(None, [of_the_workspace])])
+        case Tool.POETRY:
+            words = [*_each("--with", declared.groups), *_each("--extras", declared.extras)]
+            commands = _with(tool, ["install", *words, *["--no-root"] * (not declared.installed)], "run")
+        case Tool.PDM:
+            # PDM refuses a group that wasn't locked.
+            locked = read_toml(root / "pdm.lock").get("metadata", {}).get("groups", ())
+            words = _each("--group", [name for name in (*declared.groups, *declared.extras) if name in locked])
+            commands = _with(tool, ["sync", *words, *["--no-self"] * (not declared.installed)], "run")
+        case Tool.CONDA:
+            commands = _with_conda(root, declared)
+        case Tool.PIP:
+            commands = _with_pip(root, lists, declared)
+    # The environment of a locking tool may have no pip of its own.
+    pip = "pip" if tool in (Tool.PIP, Tool.CONDA) else 'pip --python "$(command -v python)"'
+    commands += [f"{pip} {shell_command(['install', *more])}"] if more else []
+    return Installation(tool, commands, None if has_us else _how_to_add_us(tool))
+
+
+def _tool_of(root: Path, workspace: Path | None, declared: Declared) -> Tool:
+    for tool in (Tool.UV, Tool.POETRY, Tool.PDM):
+        if (root / f"{tool}.lock").is_file():
+            return tool
+    tools = declared.pyproject.get("tool", {})
+    if "poetry" in tools:
+        return Tool.POETRY
+    if workspace or ("uv" in tools and "project" in declared.pyproject):
+        return Tool.UV
+    return Tool.CONDA if any((root / name).is_file() for name in _OF_CONDA) else Tool.PIP
+
+
+def _each(flag: str, values: list[str]) -> list[str]:
+    return [word for value in dict.fromkeys(values) for word in (flag, value)]
+
+
+def _with(tool: Tool, arguments: list[str], run: str) -> list[str]:
+    package = "'pdm[locked]'" if tool is Tool.PDM else tool  # PDM doesn't start with the latest of its own requirements
+    return [
+        f"pip install {package}",
+        shell_command([tool, *arguments]),
+        f'export PATH="$({tool} {run} {_SCRIPTS}):$PATH"',
+    ]
+
+
+def _with_uv(locked_in: Path, is_a_workspace: bool, projects: list[Declared]) -> list[str]:
+    words = ["--locked"] * (locked_in / "uv.lock").is_file() + ["--all-packages"] * is_a_workspace
+    words += _each("--group", [name for one in projects for name in one.groups])
+    words += _each("--extra", [name for one in projects for name in one.extras])
+    return _with(Tool.UV, ["sync", *words], "run --no-sync")
+
+
+def _conda_file(root: Path) -> Path:
+    return next(root / name for name in _OF_CONDA if (root / name).is_file())
+
+
+def _names_in_conda(root: Path) -> set[str]:
+    text = re.sub(r"(?m)(^|\s)#.*", "", json_text(read_bytes(path := _conda_file(root)), path))
+    names = set(re.findall(r"pytest-ortperf|onnxruntime[a-z-]*", text.lower().replace("_", "-")))
+    # conda-forge has one name for all its builds.
+    return names | ({"onnxruntime-gpu"} if "onnxruntime" in names else set())
+
+
+def _with_conda(root: Path, declared: Declared) -> list[str]:
+    return [
+        f'conda env create --quiet --prefix "{_CONDA_FOLDER}" --file {_conda_file(root).name}',
+        f'export PATH="{_CONDA_FOLDER}/bin:$PATH"',
+        *["pip install --no-deps -e ."] * bool(declared.installed),
+    ]
+
+
+def _with_pip(root: Path, lists: list[str], declared: Declared) -> list[str]:
+    words = _each("-r", lists)
+    has_requirements = declared.extras or declared.pyproject.get("project", {}).get("dependencies")
+    is_a_package = {"project", "build-system"} & declared.pyproject.keys() or (root / "setup.py").is_file()
+    if declared.installed or has_requirements or (is_a_package and not lists):
+        words += ["-e", f".[{','.join(declared.extras)}]" if declared.extras else "."]
+    words += _each("--group", declared.groups)
+    commands = ["pip install 'pip>=25.1'"] if declared.groups else []  # which added --group
+    return [*commands, shell_command(["pip", "install", *words])] if words else []
+
+
+def _how_to_add_us(tool: Tool) -> str | None:
+    """A project may support older Pythons and an older pytest than we do, and a locking tool then refuses us."""
+    source = _our_source()
+    requirement = source or f"{_US} @ git+URL"
+    why = (
+        "so that its packages are locked too" if source else "by its git URL, since CI can't reach this machine's disk"
+    )
+    if tool is Tool.POETRY:
+        adding = ["poetry", "add", "--group", "dev"]
+        commands = [[*adding, _PYTEST], [*adding, "--python", ">=3.11", requirement]]
+    elif tool in (Tool.UV, Tool.PDM):
+        commands = [[tool, "add", "--dev", _PYTEST, f"{requirement} ; python_version >= '3.11'"]]
+    else:
+        return None if source else f"Add {_US} to the project's requirements, {why}."
+    return f"Add {_US} to the project, {why}: {' && '.join(map(shell_command, commands))}"
+
+
+def _our_source() -> str | None:
+    """The requirement that gives this very release again. None if it was installed from this machine's own disk."""
+    ours = metadata.distribution(_US)
+    if (text := ours.read_text("direct_url.json")) is None:
+        return f"{_US}=={ours.version}"
+    origin = json.loads(text)
+    url = re.sub(r"(?<=://)(?!git@)[^/]*@", "", origin["url"])  # a workflow is committed, so it holds no credentials
+    if url.startswith("file:"):
+        return None
+    if control := origin.get("vcs_info"):
+        url = f"{control['vcs']}+{url}@{control['commit_id']}"
+    return f"{_US} @ {url}"
+
+
+# Fitting our jobs into the GitLab pipelines that a project already has.
+
+
+MAIN_FILE, OUR_FILE = ".gitlab-ci.yml", ".gitlab/ortperf.yml"
+_IN_A_MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
+_ON_A_BRANCH = "$CI_COMMIT_BRANCH && $CI_COMMIT_BRANCH != $CI_DEFAULT_BRANCH"
+_IN_AN_EXTERNAL_REQUEST = '$CI_PIPELINE_SOURCE == "external_pull_request_event"'
+_MAY_HOLD_IN_A_MERGE_REQUEST = re.compile(r"""==\s*["']merge_request_event|\$CI_MERGE_REQUEST_\w+\b(?!\s*==\s*null)""")
+
+
+class Fit(NamedTuple):
+    stage: str
+    conditions: list[str]
+    """Those under which the gate's job runs."""
+    advice: str | None = None
+
+
+def fit(top: Path) -> Fit:
+    """One job that asks for a merge request pipeline is enough to start one, and only that then decides a merge.
+
+    So ours asks for one only where the project's own jobs are in it too.
+    """
+    if not (top / MAIN_FILE).is_file():
+        return Fit("test", [_IN_A_MERGE_REQUEST])
+    documents = list(_documents(top, top / MAIN_FILE, {top / OUR_FILE}))
+    others = [one for document in documents for one in _includes(document) if "local" not in one]
+    stages = next((as_list(one["stages"]) for one in documents if one.get("stages")), None)
+    names = [name for name in stages or () if isinstance(name, str)]
+    # `.post` is in every pipeline, whatever its stages are.
+    stage = next((name for name in names if re.search("test|check|verify", name)), names[-1] if names else ".post")
+    stage = "test" if "test" in names or not (stages or others) else stage
+    has_a_workflow = any(isinstance(one.get("workflow"), dict) and "rules" in one["workflow"] for one in documents)
+    if has_a_workflow or any("Workflows/" in str(one.get("template")) for one in others):
+        return Fit(stage, [_IN_A_MERGE_REQUEST, _IN_AN_EXTERNAL_REQUEST, _ON_A_BRANCH])  # it decides for all jobs
+    if any(_asks_for_a_merge_request_pipeline(job) for one in documents for job in one.values()):
+        return Fit(stage, [_IN_A_MERGE_REQUEST])
+    advice = (
+        f"{MAIN_FILE} includes files from elsewhere, which weren't read. If they run your jobs in merge request "
+        f"pipelines, add `- if: {_IN_A_MERGE_REQUEST}` to the rules of the job ortperf."
+    )
+    return Fit(stage, [_ON_A_BRANCH], advice if others else None)
+
+
+def _documents(top: Path, path: Path, seen: set[Path]) -> Iterator[dict[str, Any]]:
+    """A file first, and then the local ones that it includes."""
+    seen.add(path)
+    try:  # this loader reads every value as text, and passes over GitLab's own tags
+        documents = [one for one in yaml.load_all(read_bytes(path), yaml.BaseLoader) if isinstance(one, dict)]
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {one_line(str(error))}. Correct that line.") from None
+    for document in documents:
+        yield document
+        patterns = (str(one["local"]).lstrip("/") for one in _includes(document) if one.get("local"))
+        for inner in (inner for pattern in patterns for inner in top.glob(re.sub(r"\*\*(?!/)", "**/*", pattern))):
+            if inner not in seen and inner.is_file():
+                yield from _documents(top, inner, seen)
+
+
+def _includes(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for one in as_list(document.get("include") or []):
+        yield one if isinstance(one, dict) else {"remote" if "://" in one else "local": one}
+
+
+def _asks_for_a_merge_request_pipeline(job: object) -> bool:
+    if not isinstance(job, dict):
+        return False
+    for rule in (rule for rule in as_list(job.get("rules") or []) if isinstance(rule, dict)):
+        if "if" not in rule or _MAY_HOLD_IN_A_MERGE_REQUEST.search(str(rule["if"])):
+            return rule.get("when") != "never"
+    return "merge_requests" in str(job.get("only"))
+
+
+# The CI files for the forge that a repository's remote names.
+
 
 _STAMP = "# `ortperf init` wrote this file, and can update it until you edit it. ({})\n"
 # The digests of the files that releases wrote without that line.
@@ -25,7 +377,7 @@ class Service(StrEnum):
     NONE = "none"
 
 
-MAIN_FILES = {Service.GITHUB: ".github/workflows/ortperf.yml", Service.GITLAB: gitlab.OUR_FILE}
+MAIN_FILES = {Service.GITHUB: ".github/workflows/ortperf.yml", Service.GITLAB: OUR_FILE}
 
 
 class Job(NamedTuple):
@@ -54,7 +406,7 @@ def main_branch(repository: Repository) -> str:
     return repository.main_branch() or repository.text("symbolic-ref", "--quiet", "--short", "HEAD") or "main"
 
 
-def files_for(service: Service, job: Job, fit: gitlab.Fit | None) -> dict[str, str]:
+def files_for(service: Service, job: Job, fit: Fit | None) -> dict[str, str]:
     """The text of each, by its path from the top of the repository."""
     python = "{}.{}".format(*sys.version_info)
     if service is Service.GITHUB:
@@ -78,7 +430,7 @@ def files_for(service: Service, job: Job, fit: gitlab.Fit | None) -> dict[str, s
         "STAGE": fit.stage,
     }
     lines = {"INSTALL": job.install.commands, "CONDITION": fit.conditions}
-    return {gitlab.OUR_FILE: _filled("gitlab.yml", values, lines), gitlab.MAIN_FILE: _template("gitlab-main.yml")}
+    return {OUR_FILE: _filled("gitlab.yml", values, lines), MAIN_FILE: _template("gitlab-main.yml")}
 
 
 def is_unedited(text: str) -> bool:

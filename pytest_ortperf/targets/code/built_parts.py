@@ -24,11 +24,11 @@ from typing import NamedTuple
 from pytest_ortperf.domain.errors import DataNotRebuilt, NotRebuilt, NoWayToBuild
 from pytest_ortperf.domain.notes import BinaryOutOfDate
 from pytest_ortperf.environments.virtualenvs import Interpreter
-from pytest_ortperf.targets.code.accounting import Accounting
+from pytest_ortperf.targets.code.changed_files import Accounting
 from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code, model_name
-from pytest_ortperf.targets.code.surroundings import repository_in_a_hub_cache
+from pytest_ortperf.targets.code.data_files import repository_in_a_hub_cache
 from pytest_ortperf.targets.code.usage import Usage
-from pytest_ortperf.targets.code.watching import WatchedRun
+from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.versions import building
 from pytest_ortperf.versions.building import Built, Source, module_in
 from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document, text_of

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,19 +22,20 @@ from pytest_ortperf.domain.changes import (
     changes_between,
 )
 from pytest_ortperf.domain.metrics import TAILS, Metric
-from pytest_ortperf.domain.records import CodeRecord, LoadedModel, MachineClass
-from pytest_ortperf.targets import recipes
-from pytest_ortperf.targets.code import old_recipes
-from pytest_ortperf.targets.code.accounting import Accounting
+from pytest_ortperf.domain.records import CodeRecord, LoadedModel, MachineClass, Record, RuntimeRecord
+from pytest_ortperf.targets import target
 from pytest_ortperf.targets.code.built_parts import BuiltPart, Doubt, Kind, Sources, digest_of_part, doubts_about
+from pytest_ortperf.targets.code.changed_files import Accounting
+from pytest_ortperf.targets.code.changed_packages import UsedPackages
 from pytest_ortperf.targets.code.codebase import model_name
-from pytest_ortperf.targets.code.installed import UsedPackages
 from pytest_ortperf.targets.code.old_sides import Comparisons
-from pytest_ortperf.targets.code.other_version import Wanted
-from pytest_ortperf.targets.code.runs import CodeTest, TestName
+from pytest_ortperf.targets.code.old_version import Wanted
+from pytest_ortperf.targets.code.pytest_runs import CodeTest, TestName
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.references import AtCommit, Recorded, Reference
+from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions import building, packages
+from pytest_ortperf.versions.packages import Installed, Pins
+from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import is_a_secret
 from pytest_ortperf.worker.watch.paths import name_among_packages
 
@@ -195,22 +196,22 @@ class TestAndVersions:
         codebase, used, root = self._codebase, self.packages().installed, self._codebase.models.root
         pins = codebase.pins(accounting.diff)
         if isinstance(reference, AtCommit):
-            recipe = old_recipes.at_a_commit(reference.version, pins, today, used, reference.record)
+            recipe = at_a_commit(reference.version, pins, today, used, reference.record)
             # Each export may have other bytes, and `build` says what the old version's model is.
             if codebase.build_command and not accounting.diff.in_substance and recipe.code and today.code:
                 recipe = replace(recipe, code=replace(recipe.code, models=today.code.models))
-            return recipes.as_configured(recipe, reference.case, self._case, codebase.machine.builds, root)
+            return target.as_configured(recipe, reference.case, self._case, codebase.machine.builds, root)
         assert today.code is not None and today.python is not None
         record, pins_if_edited = reference.record, pins if accounting.diff.files else None
-        recipe = recipes.recipe_in(record, today, self._case, self._machine, root)
-        code = old_recipes.code_as_recorded(today.code, used, record, self._machine, pins_if_edited)
+        recipe = target.recipe_in(record, today, self._case, self._machine, root)
+        code = code_as_recorded(today.code, used, record, self._machine, pins_if_edited)
         needs_the_runtime = today.code.imports_onnxruntime or (
             code.imports_onnxruntime and accounting.diff.in_substance
         )
         return replace(
             recipe,
             code=code,
-            python=old_recipes.python_as_recorded(today.python, record, self._machine, pins_if_edited),
+            python=python_as_recorded(today.python, record, self._machine, pins_if_edited),
             runtime=recipe.runtime if needs_the_runtime else today.runtime,
         )
 
@@ -298,3 +299,91 @@ def _in_short(address: str) -> str:
 def _recorded_packages(reference: Reference) -> dict[str, str]:
     code = reference.record.recipe.code if isinstance(reference, Recorded) else None
     return code.packages if code else {}
+
+
+# The recipe of a test at another version: as a baseline has it, or as a commit's own files tell.
+
+
+def code_as_recorded(
+    today: CodeRecord, used: Mapping[str, Installed], record: Record, machine: MachineClass, pins: Pins | None
+) -> CodeRecord:
+    """The record's code, without the differences from today's that are no change of the project.
+
+    `pins` is None if no file differs.
+    """
+    old = record.recipe.code
+    assert old is not None
+    if any(runtime.platform == machine.platform for runtime in record.recipe.runtimes):
+        versions = dict(old.packages)
+    else:
+        # Each platform has packages of its own, so only those that both have can be compared.
+        versions = {name: old.packages.get(name, version) for name, version in today.packages.items()}
+        if pins:  # an edit may have dropped an import, and the old code still needs that package
+            versions |= {name: old.packages[name] for name in old.packages.keys() & old.direct_packages}
+    # A record also has what the tests before it used, and they needn't have run today.
+    versions = {
+        name: version
+        for name, version in versions.items()
+        if name in today.packages or packages.installed_version(name) != version
+    }
+    # A record has only a package's version, which stays the same when its commit moves.
+    for package in used.values() if pins else ():
+        if pins and (address := pins.old_address(package)):
+            versions[package.name] = address
+    return replace(with_the_models_of(old, today, old), packages=versions)
+
+
+def with_the_models_of(recorded: CodeRecord, today: CodeRecord, code: CodeRecord) -> CodeRecord:
+    """Those outside git. They count as changed only if today's test loads one that the record doesn't have."""
+    is_known = {loaded.model.digest for loaded in today.models} <= {loaded.model.digest for loaded in recorded.models}
+    return replace(code, models=today.models if is_known else recorded.models)
+
+
+def python_as_recorded(python: str, record: Record, machine: MachineClass, pins: Pins | None) -> str:
+    """The Python that the old code ran on here. `python` is today's.
+
+    That a laptop and a runner have different ones is no change. So it takes this kind of machine's own record, or an
+    edit to the version that the project names.
+    """
+    if python in record.pythons:
+        return python
+    if entry := record.entry_for(machine):
+        return entry.python or python
+    return (pins and pins.python_instead_of(python, record.pythons)) or python
+
+
+def runtime_at(today: RuntimeRecord, pins: Pins, record: Record | None = None) -> RuntimeRecord:
+    """The release that another commit asks for. Raises PackageNotFound."""
+    if today.build:
+        return today
+    recorded = [runtime.version for runtime in record.recipe.runtimes if runtime.wheel == today.wheel] if record else []
+    version = pins.old_release(Installed(today.distribution, today.version), next(iter(recorded), None))
+    return replace(today, version=version or today.version)
+
+
+def at_a_commit(
+    version: Version, pins: Pins, today: Recipe, used: Mapping[str, Installed], record: Record | None
+) -> Recipe:
+    """As today's, but for what that commit asks for otherwise. `record` is its baseline. Raises Unobtainable."""
+    code, recorded = today.code, record.recipe.code if record else None
+    assert code is not None and today.python is not None
+    versions = {}
+    for name, package in used.items():
+        old_form = pins.old_address(package) or pins.old_release(
+            package, recorded.packages.get(name) if recorded else None
+        )
+        if old_form or not pins.is_newly_required(name):
+            versions[name] = old_form or package.version
+    # Code may have tried to import what is no longer required, and gone another way without it.
+    for name, ranges in pins.no_longer_required().items():
+        if not (packages.installed_version(name) or packages.is_a_runtime(name)):
+            newest = pins.newest_of(name, ranges)
+            versions |= {name: newest} if newest else {}
+    runtime = runtime_at(today.runtime, pins, record) if code.imports_onnxruntime else today.runtime
+    if version.release and packages.is_a_runtime(version.release[0]):
+        runtime = replace(runtime, distribution=version.release[0], version=version.release[1], build=None)
+    elif version.release:
+        versions[version.release[0]] = version.release[1]
+    python = pins.python_instead_of(today.python, record.pythons if record else set()) or today.python
+    code = replace(with_the_models_of(recorded or code, code, code), packages=versions, model_bytes=0)
+    return replace(today, code=code, runtime=runtime, python=python)

@@ -14,12 +14,12 @@ from pytest_ortperf.domain.records import CodeRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.system import ci, files
-from pytest_ortperf.targets.code.installed import Distributions
-from pytest_ortperf.targets.code.runs import Invocation
-from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets.code.changed_packages import Distributions
+from pytest_ortperf.targets.code.pytest_runs import Invocation
+from pytest_ortperf.targets.model.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.references import AtCommit, Recorded, Reference
-from pytest_ortperf.versions import building, pins
+from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
+from pytest_ortperf.versions import building, packages
 from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.diff import Diff, text_of
 from pytest_ortperf.versions.version import Version, Versions
@@ -101,19 +101,19 @@ class Codebase:
             self._diffs[version] = Diff(self.work_tree, {**added, **self.versions.files_of(version)})
         return self._diffs[version]
 
-    def _pins(self, diff: Diff) -> pins.Pins:
+    def _pins(self, diff: Diff) -> packages.Pins:
         def newest(requirement: str) -> str:
             try:
                 return self.machine.builds.environments.newest(requirement, Interpreter.todays())
             except RuntimeNotFound as error:
                 raise PackageNotFound(f"the old version asks for {requirement}, and uv finds none: {error}") from None
 
-        return pins.Pins(diff, newest)
+        return packages.Pins(diff, newest)
 
     def declares(self, version: Files, package: str) -> bool:
         """Whether one of the version's files of requirements asks for the package."""
         paths = {name: version.get(name, self.work_tree.top / name) for name in {*self.work_tree.tracked, *version}}
-        return any(pins.declares(name, functools.partial(text_of, path), package) for name, path in paths.items())
+        return any(packages.declares(name, functools.partial(text_of, path), package) for name, path in paths.items())
 
     def checkout(self, commit: str | None, own_files: Files, is_the_newer: bool = False) -> Checkout:
         """The two sides of a comparison never share one, even if their files are the same."""

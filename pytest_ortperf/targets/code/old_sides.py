@@ -9,28 +9,26 @@ from pathlib import Path
 
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain import errors, notes
+from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import NotKeptApart, RunError, Unobtainable, WorkerError
-from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineClass
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.system.reads import Reads
-from pytest_ortperf.targets import recipes
-from pytest_ortperf.targets.code.accounting import Accounting
+from pytest_ortperf.targets import target
 from pytest_ortperf.targets.code.built_parts import BuiltPart, built_parts_of
+from pytest_ortperf.targets.code.changed_files import Accounting
+from pytest_ortperf.targets.code.changed_packages import UsedPackages
 from pytest_ortperf.targets.code.codebase import Codebase
-from pytest_ortperf.targets.code.installed import UsedPackages
-from pytest_ortperf.targets.code.other_version import BY_RELATIVE_PATHS, OtherVersion, Wanted
-from pytest_ortperf.targets.code.places import ComparedPlace
+from pytest_ortperf.targets.code.old_version import BY_RELATIVE_PATHS, OtherVersion, Wanted
 from pytest_ortperf.targets.code.process import TestEnded
-from pytest_ortperf.targets.code.runs import TestName
-from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess, folders_of
-from pytest_ortperf.targets.code.usage import Usage
-from pytest_ortperf.targets.code.watching import WatchedRun
-from pytest_ortperf.targets.references import AtCommit, Recorded, Reference
+from pytest_ortperf.targets.code.pytest_runs import TestName
+from pytest_ortperf.targets.code.subject import CodeSubject, ComparedPlace, SharedProcess, folders_of
+from pytest_ortperf.targets.code.usage import Reads, Usage
+from pytest_ortperf.targets.code.watched_run import WatchedRun
+from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import Files
 
@@ -141,7 +139,7 @@ class OldSides:
         if len(set(map(changes_the_work, changes))) < 2:
             return {Against.OLD_SIDE: old_test}
 
-        options = recipes.with_todays_work(old_test.options, self._case)
+        options = target.with_todays_work(old_test.options, self._case)
         new_test = replace(old.subject(base, others_files=todays_test), opposite=opposite, options=options)
         error = failure_of(new_test)
         if error is None:
@@ -255,18 +253,18 @@ class OldSides:
         codebase, case, runtime = self._codebase, self._case, self._subject.runtime
         has_the_same_python = recipe.python == self._recipe.python
         if has_the_same_python:  # else onnxruntime is installed with that Python's other packages
-            runtime = recipes.recorded_runtime(codebase.machine.builds, reference.record, recipe.runtime, runtime)
+            runtime = target.recorded_runtime(codebase.machine.builds, reference.record, recipe.runtime, runtime)
         if runtime.python != self._subject.runtime.python:
             self.notes.append(notes.OldRuntimeUsed(recipe.runtime))
         if isinstance(reference, AtCommit):
-            variables: Mapping[str, str | None] = recipes.variables_of(reference.case, case)
+            variables: Mapping[str, str | None] = target.variables_of(reference.case, case)
         else:
-            variables = recipes.old_side_variables(case, recipe, self._recipe, codebase.models.root)
+            variables = target.old_side_variables(case, recipe, self._recipe, codebase.models.root)
         return replace(
             self._subject,
             runtime=runtime,
             package_folders=folders_of(runtime) if has_the_same_python else [],
-            options=recipes.old_side_options(case, recipe),
+            options=target.old_side_options(case, recipe),
             env=variables,
         )
 

@@ -2,36 +2,142 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import math
 import os
+import re
 import shutil
+import statistics
 import sys
 import tempfile
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.options import provider_of
 from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain import notes
+from pytest_ortperf.domain.causes import SessionTrace, Stage, TracedRuns, placement_of_sessions
 from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.records import Placement
+from pytest_ortperf.domain.units import format_bytes, rounded
 from pytest_ortperf.environments.builds import Runtime
-from pytest_ortperf.environments.sessions import session_spec
+from pytest_ortperf.environments.providers import session_spec
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.workers import Launcher, Worker
-from pytest_ortperf.targets.code import traces
-from pytest_ortperf.targets.code.log import Logged
-from pytest_ortperf.targets.code.places import Place
 from pytest_ortperf.targets.code.process import LOG_FILE, TestEnded, TestProcess
-from pytest_ortperf.targets.code.runs import Ending, Invocation, Orders, TestName
+from pytest_ortperf.targets.code.pytest_runs import Ending, Invocation, Orders, TestName
+from pytest_ortperf.targets.code.usage import Logged, SeenSession
+from pytest_ortperf.targets.model.files import graph_of
+from pytest_ortperf.versions.checkout import Checkout
+from pytest_ortperf.versions.work_tree import WorkTree
 from pytest_ortperf.worker.messages import Quit, Ready, RunTest
-from pytest_ortperf.worker.watch.events import SIDE_MODULE, WatchSettings, watching_variables
+from pytest_ortperf.worker.watch import landlock
+from pytest_ortperf.worker.watch.events import (
+    SIDE_MODULE,
+    GuardSettings,
+    SessionBuilt,
+    SessionRan,
+    WatchSettings,
+    watching_variables,
+)
 from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_among_packages
+
+# Where a side runs: in the work tree, or in a checkout. After each process in a checkout, it is checked.
+
+
+class Place:
+    """The work tree, where today's test runs as the user runs it."""
+
+    last_paths: Sequence[Path] = ()
+    """Where else to look for a package."""
+
+    def __init__(self, work_tree: WorkTree) -> None:
+        self._start = work_tree.start
+        self.began_ns = work_tree.start.began_ns
+        self.trees = work_tree.trees
+
+    def variables(self, of_the_case: Mapping[str, str | None]) -> dict[str, str]:
+        """Those that pytest was started with, before today's code could set any."""
+        merged = {"ORT_DISABLE_TELEMETRY": "1", **self._start.variables, **of_the_case}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def guard(self, ours: Sequence[Path]) -> GuardSettings | None:
+        """`ours` are the gate's folders that the side writes to."""
+        return None
+
+    def prepare(self) -> None:
+        """Before each process."""
+
+    def check(self, logged: Logged, has_failed: bool) -> None:
+        """After each test. Raises Unobtainable if the process used what it shouldn't have, or lacked what it needed."""
+
+
+class ComparedPlace(Place):
+    """The work tree, for a side that takes turns with one in a checkout. It pays the same for opening a file."""
+
+    def guard(self, ours: Sequence[Path]) -> GuardSettings:
+        return GuardSettings(
+            began_ns=self.began_ns,
+            private=["/"],
+            writable=[],
+            shared_files=[],
+            shared_folders=[],
+            uses_landlock=landlock.is_available(),
+        )
+
+
+class InCheckout(Place):
+    def __init__(
+        self,
+        work_tree: WorkTree,
+        checkout: Checkout,
+        prepare: Callable[[], None],
+        check: Callable[["InCheckout", Logged, bool], None] = lambda place, logged, has_failed: None,
+        moves: Mapping[str, str] | None = None,
+        shared_files: Collection[str] = (),
+        shared_folders: Collection[str] = (),
+    ) -> None:
+        """`WatchSettings` and `GuardSettings` say what the last three are."""
+        super().__init__(work_tree)
+        self.checkout = checkout
+        self.trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, moves)
+        root = Path(self.trees.moved(str(work_tree.root)))
+        self.last_paths = [root / "src", root]  # the old version may have had the other of the usual layouts
+        self._prepare = prepare
+        self._check = check
+        self._shared_files = shared_files
+        self._shared_folders = shared_folders
+
+    def variables(self, of_the_case: Mapping[str, str | None]) -> dict[str, str]:
+        return self.checkout.variables(super().variables(of_the_case), self.trees)
+
+    def guard(self, ours: Sequence[Path]) -> GuardSettings:
+        return GuardSettings(
+            began_ns=self.began_ns,
+            private=self.checkout.private_folders,
+            writable=list(map(str, ours)),
+            shared_files=list(self._shared_files),
+            shared_folders=list(self._shared_folders),
+            uses_landlock=self.checkout.has_links,
+        )
+
+    def prepare(self) -> None:
+        self._prepare()
+
+    def check(self, logged: Logged, has_failed: bool) -> None:
+        self._check(self, logged, has_failed)
+
+
+# One test in one tree, with one set of packages, configured one way.
 
 
 class Finished(NamedTuple):
@@ -308,21 +414,21 @@ class CodeSubject(Subject):
         name = self.provider.full_name
         if logged.failed_overrides:
             raise TestEnded(f"a session couldn't be built on {name}: {logged.failed_overrides[0]}", ending)
-        if name not in traces.placement(logged.sessions):
+        if name not in placement(logged.sessions):
             why = "it took none of their nodes" if logged.sessions else "the test built none in Python"
             raise TestEnded(f"no session ran on {name}: {why}. This would time the CPU, so drop the provider", ending)
 
     @property
     def placement_seen(self) -> Placement | None:
-        return traces.placement(self.finished[0].logged.sessions) if self.finished else None
+        return placement(self.finished[0].logged.sessions) if self.finished else None
 
     @property
     def size_seen(self) -> int | None:
-        return traces.model_bytes(self.finished[0].logged) if self.finished else None
+        return model_bytes(self.finished[0].logged) if self.finished else None
 
     @property
     def work_seen(self) -> Mapping[str, int]:
-        return traces.work_of_the_first_call(self.finished[0].logged.sessions) if self.finished else {}
+        return work_of_the_first_call(self.finished[0].logged.sessions) if self.finished else {}
 
     @property
     def reported(self) -> Mapping[str, object]:
@@ -339,3 +445,120 @@ class CodeSubject(Subject):
             overrides_provider=self.overrides_provider or provider != self.provider or any(map(provider_of, options)),
             overrides_threads=self.overrides_threads or threads is not None,
         )
+
+
+# What a side's sessions and first calls show: the trace for the report, where it ran, and signs of kept state.
+
+
+_MOST_SHAPES = 50
+# A first call is cold, and takes up to ten times as long as a later one, or a fraction of a millisecond more.
+_CHEAPER_RATIO = 30
+_CHEAPER_MS = 0.5
+# A shared machine alone may slow by half within a run.
+_GROWTH = 2.0
+_LEAST_CALLS_FOR_GROWTH = 12
+
+
+RunsOf = Callable[[SeenSession], Sequence[SessionRan]]
+
+
+def summarised(
+    sessions: Sequence[SeenSession],
+    name_of: Callable[[str], str],
+    runs_of: RunsOf = lambda session: session.runs[Stage.CALL],
+    calls: int = 1,
+) -> list[SessionTrace]:
+    """`name_of` gives the name under which a model's file is shown. `runs_of` gives the runs of so many `calls`."""
+    alike: dict[str, list[SeenSession]] = defaultdict(list)
+    for one in sessions:
+        built = one.built
+        key = (model_label(built, name_of), built.requested, built.provider, built.threads, built.options, one.stage)
+        alike[repr(key)].append(one)
+    return [_trace(group, name_of, runs_of, calls) for group in alike.values()]
+
+
+def model_label(built: SessionBuilt, name_of: Callable[[str], str]) -> str:
+    return name_of(built.model_file) if built.model_file else f"{format_bytes(built.model_bytes)} in memory"
+
+
+def _trace(group: list[SeenSession], name_of: Callable[[str], str], runs_of: RunsOf, calls: int) -> SessionTrace:
+    built, stage = group[0].built, group[0].stage
+    builds = calls if stage is Stage.CALL else 1
+    return SessionTrace(
+        model=model_label(built, name_of),
+        provider=built.provider,
+        requested=built.requested,
+        threads=built.threads or None,
+        options=built.options,
+        built=stage,
+        count=max(1, round(len(group) / builds)),
+        build_ms=rounded(sum(one.built.build_ns for one in group) / 1e6 / builds),
+        runs=by_inputs([run for one in group for run in runs_of(one)], calls)[:_MOST_SHAPES],
+    )
+
+
+def by_inputs(runs: Sequence[SessionRan], calls: int) -> list[TracedRuns]:
+    """For one of so many `calls`. The costliest come first."""
+    times: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+    for run in runs:
+        times[tuple(run.inputs.items())].append(run.run_ns)
+    return [
+        TracedRuns(
+            dict(inputs),
+            rounded(len(own) / calls) if len(own) % calls else len(own) // calls,
+            rounded(sum(own) / 1e6 / calls),
+        )
+        for inputs, own in sorted(times.items(), key=lambda item: -sum(item[1]))
+    ]
+
+
+def placement(sessions: Sequence[SeenSession]) -> Placement:
+    """Each model counts once on a provider, however often it is loaded. What the assertions build doesn't count.
+
+    Nor does one that stays idle beside others, since it may be another test's.
+    """
+    before_the_end = [one for one in sessions if one.stage is not Stage.AFTER]
+    busy = [one for one in before_the_end if any(one.runs.values())]
+    used = {(one.built.model_file, one.built.model_bytes, one.built.provider) for one in busy or before_the_end}
+    return placement_of_sessions(provider for _, _, provider in used)
+
+
+def work_of_the_first_call(sessions: Sequence[SeenSession]) -> dict[str, int]:
+    runs = [run for session in sessions for run in session.runs[Stage.FIRST_CALL]]
+    shapes = [described.partition("[")[2] for run in runs for described in run.inputs.values()]
+    return {
+        "new sessions": sum(session.stage is Stage.FIRST_CALL for session in sessions),
+        "runs of models": len(runs),
+        "elements fed to models": sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes),
+    }
+
+
+def model_bytes(logged: Logged) -> int | None:
+    """Of all the models that were loaded. None if there were none."""
+    paths = filter(os.path.isfile, set(map(os.path.realpath, logged.model_files)))
+    sizes = [_size_with_data(Path(path), os.stat(path).st_mtime_ns) for path in paths]
+    return sum(sizes) + sum({one.built.model_bytes for one in logged.sessions} - set(sizes)) or None
+
+
+@functools.lru_cache
+def _size_with_data(path: Path, modified_ns: int) -> int:
+    try:
+        graph = graph_of(path)
+        return sum(
+            os.path.getsize(path.parent / name) for name in (path.name, *(graph.external_files if graph else ()))
+        )
+    except (UsageError, OSError):  # it only has a model's name, or the code decrypts it
+        return 0
+
+
+def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[notes.Note]:
+    first_ms, later_ms = run.figures[Metric.FIRST_RUN], statistics.median(run.times_ns) / 1e6
+    ran_first, ran_later = (any(one.runs[stage] for one in sessions) for stage in (Stage.FIRST_CALL, Stage.CALL))
+    # Where every call runs a model, a slow first one has only loaded something.
+    is_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS
+    if not ran_later and (ran_first or is_cheaper):
+        yield notes.LaterCallsAreCheaper(first_ms, later_ms, skip_the_model=ran_first)
+    if (count := len(run.times_ns)) >= _LEAST_CALLS_FOR_GROWTH:
+        quarters = [min(run.times_ns[index * count // 4 : (index + 1) * count // 4]) / 1e6 for index in range(4)]
+        if all(a < b for a, b in itertools.pairwise(quarters)) and quarters[-1] > quarters[0] * _GROWTH:
+            yield notes.CallsKeepGrowing(quarters[0], quarters[-1])

@@ -13,28 +13,27 @@ from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import TEXT_SIZES
 from pytest_ortperf.domain import errors, notes
+from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, TestChanged, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError
 from pytest_ortperf.domain.evidence import Evidence
-from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import FeedShapes, WorkloadRecord
-from pytest_ortperf.environments import advice, hardware
-from pytest_ortperf.environments.sessions import gpu_for
+from pytest_ortperf.environments import builds
+from pytest_ortperf.environments.providers import gpu_for, ineffective_settings
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.targets import recipes
-from pytest_ortperf.targets.code import traces
+from pytest_ortperf.targets import target
 from pytest_ortperf.targets.code.changes import Difference, TestAndVersions
 from pytest_ortperf.targets.code.codebase import Codebase, model_name
+from pytest_ortperf.targets.code.data_files import repository_in_a_hub_cache
 from pytest_ortperf.targets.code.old_sides import Comparisons, OldSides, TwoVersions
-from pytest_ortperf.targets.code.other_version import OtherVersion, Wanted
-from pytest_ortperf.targets.code.runs import CodeTest, TestName
-from pytest_ortperf.targets.code.subject import CodeSubject
-from pytest_ortperf.targets.code.surroundings import repository_in_a_hub_cache
-from pytest_ortperf.targets.code.watching import Passed
-from pytest_ortperf.targets.references import AtCommit, Recorded, Reference
+from pytest_ortperf.targets.code.old_version import OtherVersion, Wanted
+from pytest_ortperf.targets.code.pytest_runs import CodeTest, TestName
+from pytest_ortperf.targets.code.subject import CodeSubject, model_bytes, signs_of_state, summarised
+from pytest_ortperf.targets.code.watched_run import Passed
+from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.worker.watch.paths import name_among_packages
 
@@ -64,17 +63,17 @@ class CodeTarget:
         self.ending, logged = passed.finished
         self.runs = [replace(passed.run, seconds=passed.seconds)] if passed.run else []
         self.sessions_seen = logged.sessions
-        self.sessions = traces.summarised(logged.sessions, lambda path: model_name(Path(path), codebase.work_tree.root))
+        self.sessions = summarised(logged.sessions, lambda path: model_name(Path(path), codebase.work_tree.root))
         self.subject = self._as_it_ran(passed)
-        self.machine_class = hardware.machine_class(self.subject.gpu.name if self.subject.gpu else None)
+        self.machine_class = builds.machine_class(self.subject.gpu.name if self.subject.gpu else None)
         self._versions = TestAndVersions(comparisons, case, self._name, self.machine_class)
-        self._code = self._versions.todays_record(test, traces.model_bytes(logged) or 0)
+        self._code = self._versions.todays_record(test, model_bytes(logged) or 0)
         self.recipe = Recipe(
             code=self._code,
             python=Interpreter.todays().version,
             runtime=self.subject.runtime.record(case.provider),
-            options=recipes.fixed_options(case),
-            variables=recipes.fixed_variables(case, codebase.models.root),
+            options=target.fixed_options(case),
+            variables=target.fixed_variables(case, codebase.models.root),
             workload=_WORKLOAD,
         )
         self._old_sides = OldSides(comparisons, case, self.subject, self.recipe)
@@ -83,7 +82,7 @@ class CodeTarget:
         if opaque := self._versions.packages().opaque:
             self._notes.append(notes.OpaqueRuntime(sorted(opaque)))
         if comparisons.subject.overrides_sessions:
-            ineffective = advice.ineffective_settings(case, self.subject.runtime)
+            ineffective = ineffective_settings(case, self.subject.runtime)
             self._notes += ineffective if logged.sessions else [notes.NoSessionToOverride()]
 
     def compared_with(self, reference: Reference | None) -> "CodeTarget":
@@ -253,7 +252,7 @@ class CodeTarget:
         return explain(self._codebase, old, new, question)
 
     def remarks(self, evidence: Evidence) -> Sequence[Note]:
-        return list(traces.signs_of_state(self.sessions_seen, evidence.runs[0]))
+        return list(signs_of_state(self.sessions_seen, evidence.runs[0]))
 
     def keep(self) -> Sequence[Note]:
         found = list(self._codebase.keep(self._code))

@@ -4,20 +4,236 @@ A module is imported once, and a shared fixture is built once. So whatever happe
 counts for every test that imports that module or has that fixture, and for no other.
 """
 
+import contextlib
+import ctypes
+import itertools
+import json
 import os
 import posixpath
 import re
 import shutil
+import struct
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
-from pytest_ortperf.system.reads import Opened
-from pytest_ortperf.targets.code.log import Deed, Logged
+from pytest_ortperf.domain.causes import Stage
 from pytest_ortperf.versions.work_tree import folders_above
 from pytest_ortperf.worker.watch import events
 from pytest_ortperf.worker.watch.files import CHANGES, LIST, MISSING, READ, STAT, UPDATE
 from pytest_ortperf.worker.watch.paths import Trees
+
+# What the processes of one side did, read from their log.
+
+
+_KINDS = {kind.__name__: kind for kind in events.EVENTS}
+
+Deed = (
+    events.Imported | events.ModuleNotFound | events.Touched | events.Reached | events.ChildStarted | events.Connected
+)
+"""An event that says during which import or fixture it happened."""
+
+
+@dataclass
+class SeenSession:
+    built: events.SessionBuilt
+    stage: Stage
+    runs: dict[Stage, list[events.SessionRan]] = field(default_factory=lambda: defaultdict(list))
+    feeds: list[events.FeedSaved] = field(default_factory=list)
+
+
+@dataclass
+class Logged:
+    modules: set[events.ModuleFound] = field(default_factory=set)
+    deeds: list[Deed] = field(default_factory=list)
+    armed: set[str] = field(default_factory=set)
+    """The files whose edited functions can't have run unseen."""
+    benchmarked: str = ""
+    """The file that defines the function that is timed."""
+    sessions: list[SeenSession] = field(default_factory=list)
+    """Those that were built or run."""
+    failed_overrides: list[str] = field(default_factory=list)
+    wrote_outside: set[str] = field(default_factory=set)
+
+    def paths(self, *hows: str) -> list[str]:
+        """The files that were used in one of these ways, in order."""
+        touched = (deed for deed in self.deeds if isinstance(deed, events.Touched))
+        return list(dict.fromkeys(deed.file for deed in touched if deed.how in hows))
+
+    @property
+    def has_children(self) -> bool:
+        return any(isinstance(deed, events.ChildStarted) for deed in self.deeds)
+
+    @property
+    def model_files(self) -> list[str]:
+        """In the order of their first use."""
+        opened = [path for path in self.paths(READ, UPDATE) if path.lower().endswith(events.MODEL_SUFFIXES)]
+        of_sessions = [session.built.model_file for session in self.sessions if session.built.model_file]
+        return list(dict.fromkeys([*of_sessions, *opened]))
+
+
+class LogReader:
+    """Follows a side's log from one test to the next."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._stage: Stage | None = Stage.IMPORT
+        self._is_in_a_test = False
+        self._sessions: dict[str, SeenSession] = {}
+        self.whole = Logged()
+        """All that has been taken so far."""
+        self.last = Logged()
+
+    def take(self) -> Logged:
+        """What has been logged since this was last asked."""
+        part = self.last = Logged()
+        sessions: dict[str, SeenSession] = {}
+        for event in self._events():
+            if isinstance(event, events.StageBegan):
+                self._stage = Stage(event.stage) if event.stage in list(Stage) else None
+                self._is_in_a_test = event.stage != "over"
+                continue
+            if isinstance(event, events.SessionRan) and (earlier := self._sessions.get(event.session)):
+                sessions.setdefault(event.session, SeenSession(earlier.built, earlier.stage))
+            self._add(event, part, sessions)
+            self._add(event, self.whole, self._sessions)
+        part.sessions = list(sessions.values())
+        self.whole.sessions = list(self._sessions.values())
+        return part
+
+    def _events(self) -> Iterator[object]:
+        with self._path.open("rb") as log:
+            log.seek(self._offset)
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), log):
+                self._offset += len(line)
+                with contextlib.suppress(ValueError):  # a process was killed as it wrote
+                    name, fields = json.loads(line)
+                    yield _KINDS[name](*fields)
+
+    def _add(self, event: object, logged: Logged, by_id: dict[str, SeenSession]) -> None:
+        stage = self._stage
+        match event:
+            case events.ModuleFound():
+                logged.modules.add(event)
+            case events.Imported() | events.ModuleNotFound() | events.Reached() | events.Connected():
+                logged.deeds.append(event)
+            # Before and after a test, pytest and its plugins start programs and read caches of their own.
+            case events.ChildStarted() | events.Touched() if event.opener or self._is_in_a_test:
+                logged.deeds.append(event)
+            case events.Armed(file):
+                logged.armed.add(file)
+            case events.Benchmarked(file):
+                logged.benchmarked = file
+            case events.WroteOutside(file):
+                logged.wrote_outside.add(file)
+            case events.OverrideFailed(error):
+                logged.failed_overrides.append(error)
+            # While calls are timed, only children log, and only what they have logged before.
+            case events.SessionBuilt() if stage and event.session in by_id:  # it was given other providers
+                first = by_id[event.session].built
+                took_ns = first.build_ns + event.build_ns
+                by_id[event.session].built = event._replace(began_ns=first.began_ns, build_ns=took_ns)
+            case events.SessionBuilt() if stage:
+                by_id[event.session] = SeenSession(event, stage)
+            case events.SessionRan() if stage and event.session in by_id:
+                by_id[event.session].runs[stage].append(event)
+            case events.FeedSaved() if event.session in by_id:
+                by_id[event.session].feeds.append(event)
+
+
+# Seeing which files are read in some folders, by any process and in any language. Only Linux can show that.
+
+
+# From <sys/inotify.h>.
+_READ = 0x1
+_OPENED = 0x20
+_OVERFLOW = 0x4000
+_IS_FOLDER = 0x40000000
+_EVENT = struct.Struct("iIII")
+_POLL_S = 0.25
+
+
+class Opened(NamedTuple):
+    files: set[str]
+    read: set[str]
+    """Those of them whose content was read. A file that is only mapped into memory isn't among these."""
+    folders: set[str]
+
+
+class Reads:
+    """A context manager."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders = folders
+        self._watches: dict[int, Path] = {}
+        self._events: dict[Path, int] = {}
+        self._descriptor = -1
+        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._reader = threading.Thread(target=self._read_until_ended, daemon=True)
+        self.is_complete = False
+        """False if the system can't show reads, or has missed some."""
+
+    def __enter__(self) -> "Reads":
+        if sys.platform == "linux":
+            libc = ctypes.CDLL(None)
+            self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor >= 0:
+            self.is_complete = True
+            for folder in filter(os.path.isdir, self._folders):
+                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _READ)
+                self._watches[watch] = folder
+                self.is_complete &= watch >= 0
+            self._reader.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._descriptor >= 0:
+            self._ended.set()
+            self._reader.join()
+            # Closing waits for the kernel to forget the watches, which takes tens of milliseconds.
+            threading.Thread(target=os.close, args=(self._descriptor,), daemon=True).start()
+
+    def take(self) -> Opened:
+        """What has happened since this was last asked."""
+        with self._lock:
+            while self._descriptor >= 0 and self._read():
+                continue
+            events, self._events = self._events, {}
+        files = {str(path): kinds for path, kinds in events.items() if not kinds & _IS_FOLDER}
+        folders = {str(path) for path, kinds in events.items() if kinds & _IS_FOLDER}
+        return Opened(set(files), {path for path, kinds in files.items() if kinds & _READ}, folders)
+
+    def _read_until_ended(self) -> None:
+        """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""
+        while not self._ended.wait(_POLL_S):
+            with self._lock:
+                self._read()
+
+    def _read(self) -> bool:
+        """Returns whether there was anything."""
+        with contextlib.suppress(BlockingIOError):
+            data, offset = os.read(self._descriptor, 1 << 22), 0
+            while offset < len(data):
+                watch, kinds, _, length = _EVENT.unpack_from(data, offset)
+                offset += _EVENT.size + length
+                self.is_complete &= not kinds & _OVERFLOW
+                if watch in self._watches and (name := data[offset - length : offset].rstrip(b"\0")):
+                    path = self._watches[watch] / os.fsdecode(name)
+                    self._events[path] = self._events.get(path, 0) | kinds
+            return True
+        return False
+
+
+# What each test uses, worked out from the log of a process that ran several.
+#
+# A module is imported once, and a shared fixture is built once. So whatever happens during an import or in such a
+# fixture counts for every test that imports that module or has that fixture, and for no other.
+
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/-])/[^\s'\";:&|<>\0]+")
 # Python, pytest and git read and write these for themselves.

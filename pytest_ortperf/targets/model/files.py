@@ -10,8 +10,7 @@ from pytest_ortperf.config.model_refs import HubAddress
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.system.files import sha256_of, stays_inside
 from pytest_ortperf.system.git import lfs_digest
-from pytest_ortperf.targets.model.graph import Graph, read_graph
-from pytest_ortperf.targets.model.wire import Malformed
+from pytest_ortperf.targets.model.graph import Graph, Malformed, read_graph
 
 _GRAPHS_KEPT = 8
 Stamp = tuple[tuple[int, ...], ...]

@@ -11,6 +11,7 @@ import msgspec
 
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import TEXT_SIZES
+from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import (
@@ -23,29 +24,33 @@ from pytest_ortperf.domain.errors import (
     UsageError,
 )
 from pytest_ortperf.domain.evidence import Evidence, Run
-from pytest_ortperf.domain.explanations import Explanation, Question
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.notes import NotADecoder, Note, OldRuntimeUsed, SameFile
 from pytest_ortperf.domain.records import Record, RuntimeRecord, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.environments import advice, cuda_graphs, hardware
+from pytest_ortperf.environments import builds, providers
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.environments.sessions import gpu_for
+from pytest_ortperf.environments.providers import gpu_for
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject, thread_count
-from pytest_ortperf.targets import recipes
-from pytest_ortperf.targets.model import branches
-from pytest_ortperf.targets.model.archive.archive import Archive
+from pytest_ortperf.targets import target
+from pytest_ortperf.targets.model.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.inputs import feeding, workloads
-from pytest_ortperf.targets.model.inputs.decoding import decoder_in
+from pytest_ortperf.targets.model.inputs import workloads
 from pytest_ortperf.targets.model.inputs.workloads import Workload
-from pytest_ortperf.targets.model.operators.explain import explain
-from pytest_ortperf.targets.model.parts import TextSize, Usage, text_size
+from pytest_ortperf.targets.model.parts import (
+    TextSize,
+    Usage,
+    branches_not_reached,
+    changed_branches,
+    decoder_in,
+    text_size,
+)
 from pytest_ortperf.targets.model.subject import ModelSubject
-from pytest_ortperf.targets.references import Recorded
+from pytest_ortperf.targets.model.why import explain
+from pytest_ortperf.targets.target import Recorded
 from pytest_ortperf.versions.version import Version
 
 
@@ -87,11 +92,11 @@ class ModelTarget:
         self._other = compared_with if isinstance(compared_with, OtherModel) else None
         self._runtime = machine.builds.get(case.runtime)
         self._gpu = gpu_for(machine.gpus, case.provider, case.options, case.env)
-        self.machine_class = hardware.machine_class(self._gpu.name if self._gpu else None)
+        self.machine_class = builds.machine_class(self._gpu.name if self._gpu else None)
         self.graph = self._graph_of(model)
         stored = compared_with.workload if compared_with else None
-        request, self._notes = feeding.request_for(case, self.graph, model, inputs, stored, self._root)
-        self._notes += advice.ineffective_settings(case, self._runtime)
+        request, self._notes = workloads.request_for(case, self.graph, model, inputs, stored, self._root)
+        self._notes += providers.ineffective_settings(case, self._runtime)
         # Sizes that nobody set are chosen so that the old model can take them too.
         self._old_model = self._find_old_model() if self._other or case.rules.method is not Method.STORED else None
         old_graph = self._old_model.graph if isinstance(self._old_model, _OldModel) else None
@@ -101,18 +106,18 @@ class ModelTarget:
         self._use(workloads.build(self.graph, request, old_graph))
 
     def _graph_of(self, model: ModelFiles) -> Graph:
-        return feeding.graph_for(self._machine.launcher, self._archive.reader, model, self._runtime, self.case)
+        return workloads.graph_for(self._machine.launcher, self._archive.reader, model, self._runtime, self.case)
 
     def _use(self, workload: Workload) -> None:
         case, digest = self.case, workload.save(self._folder / "new-feeds")
-        self.workload, captures = workload, cuda_graphs.captures_a_graph(case.provider, case.options, case.env)
+        self.workload, captures = workload, providers.captures_a_graph(case.provider, case.options, case.env)
         usage = self._usage = Usage(self.graph, workload, self._folder / "new-feeds", captures)
         size = self._text_size(case.options, self._graphs)
         parts = (*(usage.text_parts(size) if size else ()), *usage.flag_parts(usage.with_other_flags()))
         if captures:
             has_steps, has_callers = any(part.calls > 1 for part in parts), Metric.THROUGHPUT in case.rules.watched
             has_callers = has_callers or "rate" in case.options
-            cuda_graphs.check_graph_capture(case.provider, len(workload.feeds) + len(parts), has_steps, has_callers)
+            providers.check_graph_capture(case.provider, len(workload.feeds) + len(parts), has_steps, has_callers)
         self._inputs_note = usage.note(parts, size)
         self.subject = ModelSubject(
             runtime=self._runtime,
@@ -135,15 +140,15 @@ class ModelTarget:
         self.recipe = Recipe(
             model=self._archive.describe(self.model),
             runtime=self._runtime.record(case.provider),
-            options=recipes.fixed_options(case),
-            variables=recipes.fixed_variables(case, self._root),
+            options=target.fixed_options(case),
+            variables=target.fixed_variables(case, self._root),
             workload=workload.record(digest),
         )
 
     def _text_size(self, options: Mapping[str, str], graphs: Sequence[Graph]) -> TextSize | None:
         """None where no text is timed. Some providers would compile the model again for every step's shapes."""
         case = self.case
-        has_fixed_shapes = case.provider.builds_engines or cuda_graphs.captures_a_graph(
+        has_fixed_shapes = case.provider.builds_engines or providers.captures_a_graph(
             case.provider, case.options, case.env
         )
         if not decoder_in(graphs[0]) or (has_fixed_shapes and case.rules.watched.isdisjoint(DECODING)):
@@ -180,7 +185,7 @@ class ModelTarget:
         recipe = msgspec.structs.replace(recipe, runtime=other.runtime or recipe.runtime)
         if other.workload and not self._is_same_work(other.workload, model.digest):
             recipe = msgspec.structs.replace(recipe, workload=other.workload)
-        return recipes.as_configured(recipe, other.case or self.case, self.case, self._machine.builds, self._root)
+        return target.as_configured(recipe, other.case or self.case, self.case, self._machine.builds, self._root)
 
     @property
     def changes(self) -> tuple[Change, ...]:
@@ -209,7 +214,7 @@ class ModelTarget:
         return ModelTarget(self._machine, self._archive, self.case, new, folder, OtherModel(old), self._inputs)
 
     def _recipe_in(self, record: Record) -> Recipe:
-        recipe = recipes.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
+        recipe = target.recipe_in(record, self.recipe, self.case, self.machine_class, self._root)
         is_same_work = self._is_same_work(record.workload, record.recipe.digest)
         return msgspec.structs.replace(recipe, workload=self.recipe.workload) if is_same_work else recipe
 
@@ -219,10 +224,10 @@ class ModelTarget:
             return True
         if isinstance(old := self._old_model, _OldModel) and old.files.digest == model_digest:
             try:
-                return feeding.is_as_recorded(self._work_for_the_old_model, workload)
+                return workloads.is_as_recorded(self._work_for_the_old_model, workload)
             except DifferentWork:
                 return False
-        return feeding.is_as_recorded(self.workload, workload)
+        return workloads.is_as_recorded(self.workload, workload)
 
     @functools.cached_property
     def _work_for_the_old_model(self) -> Workload:
@@ -238,17 +243,17 @@ class ModelTarget:
         old, model = self.old_recipe, self._old_model or _OldModel(self.model, self.graph)
         assert old is not None
         if self._other:
-            env: Mapping[str, str | None] = recipes.variables_of(self._other.case or self.case, self.case)
+            env: Mapping[str, str | None] = target.variables_of(self._other.case or self.case, self.case)
         else:
-            env = recipes.old_side_variables(self.case, old, self.recipe, self._root)
+            env = target.old_side_variables(self.case, old, self.recipe, self._root)
         todays_work, runtime = self._work_for_the_old_model, self._old_runtime(old)
-        changes, options = changes_between(old, self.recipe), recipes.old_side_options(self.case, old)
+        changes, options = changes_between(old, self.recipe), target.old_side_options(self.case, old)
         is_recorded_work = old.workload is self.recipe.workload
-        as_recorded = todays_work if is_recorded_work else feeding.rebuilt(old.workload, model.graph, todays_work)
+        as_recorded = todays_work if is_recorded_work else workloads.rebuilt(old.workload, model.graph, todays_work)
         base = replace(self.subject, runtime=runtime, model=model.files.path, env=env)
         subjects = {Against.OLD_SIDE: self._old_subject(base, model, as_recorded, options, Against.OLD_SIDE)}
         if any(map(changes_the_work, changes)) and not all(map(changes_the_work, changes)):
-            options = recipes.with_todays_work(options, self.case)
+            options = target.with_todays_work(options, self.case)
             subjects[Against.SAME_WORK] = self._old_subject(base, model, todays_work, options, Against.SAME_WORK)
         if self._other and not changes:
             self._notes.append(SameFile())
@@ -257,7 +262,7 @@ class ModelTarget:
     def _old_subject(
         self, base: ModelSubject, model: _OldModel, workload: Workload, options: Mapping[str, str], against: Against
     ) -> ModelSubject:
-        captures = cuda_graphs.captures_a_graph(self.case.provider, options, self.case.env)
+        captures = providers.captures_a_graph(self.case.provider, options, self.case.env)
         usage = Usage(model.graph, workload, self._folder / f"{against}-feeds", captures)
         try:
             size = self._text_size(options, [model.graph, self.graph])
@@ -280,14 +285,14 @@ class ModelTarget:
         if (
             len(self._graphs) == 1
             or not evidence.replays
-            or not (changed := list(branches.changed(self._graphs[1], self.graph)))
+            or not (changed := list(changed_branches(self._graphs[1], self.graph)))
         ):
             return []
         parts = [part for part in self.subject.parts if part.label in compared]
-        return list(branches.not_reached(self._machine, self.subject, self.model, changed, parts))
+        return list(branches_not_reached(self._machine, self.subject, self.model, changed, parts))
 
     def _old_runtime(self, old: Recipe) -> Runtime:
-        runtime = recipes.recorded_runtime(self._machine.builds, self._record, old.runtime, self._runtime)
+        runtime = target.recorded_runtime(self._machine.builds, self._record, old.runtime, self._runtime)
         if runtime.python != self._runtime.python:
             self._notes.append(OldRuntimeUsed(old.runtime))
         return runtime
@@ -302,7 +307,7 @@ class ModelTarget:
 
         self._machine.progress("trying other inputs")
         self.__dict__.pop("_work_for_the_old_model", None)
-        feeding.guess_again(self.graph, self.workload, error, run_on)
+        workloads.guess_again(self.graph, self.workload, error, run_on)
 
     def runnable_feeds(self) -> list[dict[str, Any]]:
         """The feeds, once the model has been seen to run on them."""

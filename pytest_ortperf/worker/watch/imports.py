@@ -17,8 +17,8 @@ from types import CodeType, FrameType
 from typing import Any, Callable
 
 from .events import Imported, Log, ModuleFound, ModuleNotFound, WatchSettings
+from .files import Callers
 from .paths import Trees
-from .recorder import Callers
 
 _STANDARD = frozenset(getattr(sys, "stdlib_module_names", ()))
 # They run the test, and are no part of what is timed. Nor is what only they import.

@@ -148,12 +148,10 @@ class Sessions:
     def _with_cached_engines(self, model: Any, options: Any, providers: Any, provider_options: Any) -> Any:
         if not (folder := self._settings["engines"]) or choices.TENSORRT not in choices.provider_names(providers):
             return contextlib.nullcontext((providers, provider_options))
-        from . import engines
-
         # Each version has its own engine, since TensorRT fits one to the shapes that it has been fed.
         chosen = options and choices.session_options(options, self._entry_keys)
         side = self._trees.tree, sys.modules["onnxruntime"].__file__, chosen
-        return engines.cached(folder, side, model, providers, provider_options)
+        return choices.cached(folder, side, model, providers, provider_options)
 
     def _model(self, given: Any) -> Any:
         if not isinstance(given, (str, os.PathLike)):

@@ -9,10 +9,10 @@ import onnxruntime as ort
 import pytest
 
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.targets.model.archive.cache import ModelCache
+from pytest_ortperf.targets.model.archive import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
-from pytest_ortperf.versions.cache import Cache
-from pytest_ortperf.worker.graphs import _field, _varint
+from pytest_ortperf.versions.version import Cache
+from pytest_ortperf.worker.reference import _field, _varint
 from tests import graphs
 
 

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.targets.model.operators.causes import Differences, aligned, common_subsequence
-from pytest_ortperf.targets.model.profiles import Node, Profile
+from pytest_ortperf.targets.model.subject import Node, Profile
+from pytest_ortperf.targets.model.why import Differences, aligned, common_subsequence
 from tests import graphs
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_ortperf.config.model_refs import parse_hub
 from pytest_ortperf.environments.virtualenvs import Environments
-from pytest_ortperf.targets.model.archive import hub
+from pytest_ortperf.targets.model import archive
 from tests import ROOT
 
 pytestmark = pytest.mark.extended
@@ -49,7 +49,7 @@ def test_hub_models_by_address(project):
 def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
     environments = Environments(project.root, False, print)
     int8, full = (
-        hub.download(parse_hub(MINILM + name), environments, False)[0]
+        archive.download(parse_hub(MINILM + name), environments, False)[0]
         for name in ("model_quantized.onnx", "model.onnx")
     )
     project.write("model.onnx", int8.read_bytes())

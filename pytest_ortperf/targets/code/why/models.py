@@ -1,35 +1,178 @@
 """Why one model's runs take longer. Where the traces don't settle that, the model is tried outside the code."""
 
+import bisect
 import contextlib
 import functools
 import itertools
 import math
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
-from pytest_ortperf.domain import code_causes as why
+from pytest_ortperf.config import providers
+from pytest_ortperf.config.options import CUSTOM_OPS, parse_key, parse_value
+from pytest_ortperf.domain import causes
+from pytest_ortperf.domain.causes import (
+    ModelExplanation,
+    NoOperatorSlower,
+    ProfileDisagrees,
+    Question,
+    SessionTrace,
+    Stage,
+    TracedRuns,
+    element_count,
+)
 from pytest_ortperf.domain.changes import Change, RuntimeChanged, VariableChanged, differences
-from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.explanations import Question
-from pytest_ortperf.domain.model_causes import ModelExplanation, NoOperatorSlower, ProfileDisagrees
-from pytest_ortperf.domain.traces import TracedRuns, element_count
-from pytest_ortperf.measure.scores import without_drift
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
-from pytest_ortperf.measure.turns import LONG_TURNS, take_turns
-from pytest_ortperf.targets.code import bare
+from pytest_ortperf.measure.turns import LONG_TURNS, take_turns, without_drift
+from pytest_ortperf.targets.code import subject
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
-from pytest_ortperf.targets.code.why.split import ModelUse
+from pytest_ortperf.targets.code.usage import SeenSession
+from pytest_ortperf.targets.code.why.profiles import Observed
 from pytest_ortperf.targets.model.inputs import real_inputs, workloads
-from pytest_ortperf.targets.model.operators.explain import explain
 from pytest_ortperf.targets.model.subject import ModelSubject
-from pytest_ortperf.worker.watch.events import SessionBuilt
+from pytest_ortperf.targets.model.why import explain
+from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
+
+# Splitting a side's calls into each model's runs, the building of sessions, and all else.
+
+
+Series = list[float]
+"""For each turn, the milliseconds in one of its calls."""
+
+
+@dataclass(eq=False)
+class ModelUse:
+    """All the sessions of one model, on one side."""
+
+    name: str
+    running: Series
+    building: Series
+    sessions: list[SeenSession] = field(default_factory=list)
+    runs: list[TracedRuns] = field(default_factory=list)
+    """Of one call, the costliest first."""
+    builds: float = 0
+    """In one call."""
+    busiest: SessionBuilt | None = None
+    """The session that ran longest."""
+
+    @property
+    def run_count(self) -> float:
+        return sum(one.count for one in self.runs)
+
+    @property
+    def inputs(self) -> set[str]:
+        return {name for one in self.runs for name in one.inputs}
+
+    @property
+    def file(self) -> Path | None:
+        """None if it is gone, as one is that the test made for itself."""
+        name = self.busiest and (self.busiest.model_file or self.busiest.saved_as)
+        return Path(name) if name and Path(name).is_file() else None
+
+    @property
+    def feed(self) -> Path | None:
+        """The costliest of those that were saved."""
+        saved = {repr(feed.inputs): feed.file for session in self.sessions for feed in session.feeds}
+        return next((Path(saved[key]) for one in self.runs if (key := repr(one.inputs)) in saved), None)
+
+
+@dataclass
+class Split:
+    calls: Series
+    python: Series
+    models: dict[str, ModelUse]
+    sessions: list[SessionTrace]
+
+
+def split(observed: Observed, name_of: Callable[[str], str]) -> Split:
+    """`name_of` gives the name under which a model's file is shown."""
+    spans = [(start, end, turn) for turn, own in enumerate(observed.turns) for start, end in own]
+    starts, turn_count = [span[0] for span in spans], len(observed.turns)
+
+    def turn_at(time_ns: int) -> int | None:
+        """None between calls, as in a `setup`."""
+        index = bisect.bisect_right(starts, time_ns) - 1
+        return spans[index][2] if index >= 0 and time_ns <= spans[index][1] else None
+
+    def runs_of(session: SeenSession) -> list[SessionRan]:
+        return [run for runs in session.runs.values() for run in runs if turn_at(run.began_ns) is not None]
+
+    models: dict[str, ModelUse] = {}
+    # In each turn: when something began, how long it took, and the series that it counts for. None is our own time.
+    busy: dict[int | None, list[tuple[int, int, Series | None]]] = defaultdict(list)
+    for session in observed.seen.sessions:
+        name, built = subject.model_label(session.built, name_of), session.built
+        use = models.setdefault(name, ModelUse(name, [0.0] * turn_count, [0.0] * turn_count))
+        use.sessions.append(session)
+        busy[turn_at(built.began_ns)].append((built.began_ns, built.build_ns, use.building))
+        for run in runs_of(session):
+            busy[turn_at(run.began_ns)].append((run.began_ns, run.run_ns, use.running))
+            busy[turn_at(run.began_ns)].append((run.began_ns + run.run_ns, run.watching_ns, None))
+    for use in models.values():
+        use.runs = subject.by_inputs([run for session in use.sessions for run in runs_of(session)], len(spans))
+        use.busiest = max(use.sessions, key=lambda session: sum(run.run_ns for run in runs_of(session))).built
+    calls, python = [], []
+    for turn, own in enumerate(observed.turns):
+        per_call = 1e-6 / len(own)
+        covered_ns = _covered_ns((start, start + took) for start, took, _ in busy[turn])
+        # Runs in several threads overlap. They share the time in which any of them was running.
+        scale = per_call * covered_ns / max(1, sum(took for _, took, _ in busy[turn]))
+        python.append(max(0, sum(end - start for start, end in own) - covered_ns) * per_call)
+        calls.append(python[-1])
+        for _, took, series in busy[turn]:
+            if series is not None:
+                series[turn] += took * scale
+                calls[-1] += took * scale
+    for use in models.values():
+        use.builds = sum(turn_at(one.built.began_ns) is not None for one in use.sessions) / len(spans)
+    in_use = {name: use for name, use in models.items() if use.runs or use.builds}
+    shown = [one for one in observed.seen.sessions if _is_shown(one, turn_at)]
+    return Split(calls, python, in_use, subject.summarised(shown, name_of, runs_of, len(spans)))
+
+
+def _is_shown(session: SeenSession, turn_at: Callable[[int], int | None]) -> bool:
+    """Of those that every call builds anew, only the traced calls' count."""
+    return session.stage is not Stage.CALL or turn_at(session.built.began_ns) is not None
+
+
+def _covered_ns(intervals: Iterable[tuple[int, int]]) -> int:
+    total = reached = 0
+    for start, end in sorted(intervals):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def paired(old: Sequence[ModelUse], new: Sequence[ModelUse]) -> list[tuple[ModelUse | None, ModelUse | None]]:
+    """Every model once, with the one that stands for it on the other side, if there is one."""
+    waiting, left = list(old), list(new)
+    pairs: list[tuple[ModelUse | None, ModelUse | None]] = []
+    tests: list[Callable[[ModelUse, ModelUse], bool]] = [
+        lambda was, now: was.name == now.name,
+        lambda was, now: Path(was.name).name == Path(now.name).name and was.inputs == now.inputs,
+        lambda was, now: was.inputs == now.inputs,
+        lambda was, now: len(waiting) == len(left) == 1,
+    ]
+    for is_alike in tests:
+        for now in list(left):
+            if was := next((one for one in waiting if is_alike(one, now)), None):
+                pairs.append((was, now))
+                waiting.remove(was)
+                left.remove(now)
+    return [*pairs, *((None, now) for now in left), *((was, None) for was in waiting)]
+
+
+# Why one model's runs take longer. Where the traces don't settle that, the model is tried outside the code.
+
 
 # Counts and sizes within this ratio of each other are the same.
 _SAME = 1.01
@@ -38,10 +181,10 @@ _LEAST_REPRODUCED = 0.4
 # Beside a reason with this share, no other is looked for.
 _MOST = 0.75
 _FIELDS: dict[type, tuple[str, ...]] = {
-    why.FedOtherwise: ("feeds",),
-    why.SettingsChanged: ("provider", "threads", "options", "gpu"),
-    why.FileChanged: ("model",),
-    why.RuntimeSlower: ("runtime",),
+    causes.FedOtherwise: ("feeds",),
+    causes.SettingsChanged: ("provider", "threads", "options", "gpu"),
+    causes.FileChanged: ("model",),
+    causes.RuntimeSlower: ("runtime",),
 }
 
 
@@ -53,7 +196,7 @@ class ModelInquiry:
         self._old, self._new = uses
         self.explanation: ModelExplanation | None = None
 
-    def reasons(self, ratio: float) -> list[tuple[why.Reason, float]]:
+    def reasons(self, ratio: float) -> list[tuple[causes.Reason, float]]:
         """Each with its share of the time that the runs have gained. They take `ratio` times as long."""
         old, new = self._old, self._new
         more_often = new.run_count / old.run_count
@@ -61,22 +204,22 @@ class ModelInquiry:
             return self._for_each_run(ratio / more_often)
         # More runs are often smaller ones, and the same work in pieces costs more.
         share = min(1.0, math.log(more_often) / math.log(max(ratio, _SAME)))
-        reasons: list[tuple[why.Reason, float]] = [(why.RunsMoreOften(new.name, old.runs, new.runs), share)]
+        reasons: list[tuple[causes.Reason, float]] = [(causes.RunsMoreOften(new.name, old.runs, new.runs), share)]
         if share < _MOST:
             reasons += [(reason, (1 - share) * own) for reason, own in self._for_each_run(ratio / more_often)]
         return reasons
 
-    def _for_each_run(self, ratio: float) -> list[tuple[why.Reason, float]]:
+    def _for_each_run(self, ratio: float) -> list[tuple[causes.Reason, float]]:
         found = list(self._differences())
-        if any(isinstance(one, why.FileChanged) for one in found) and not self._old_file_takes_new_feed:
+        if any(isinstance(one, causes.FileChanged) for one in found) and not self._old_file_takes_new_feed:
             # The new file asks for another feed, so that is no cause of its own.
-            found = [one for one in found if not isinstance(one, why.FedOtherwise)]
+            found = [one for one in found if not isinstance(one, causes.FedOtherwise)]
         if not found:
             variables = [change for change in self._question.changes if isinstance(change, VariableChanged)]
-            return [(why.RunsSlower(self._new.name, ratio, variables), 1.0)]
+            return [(causes.RunsSlower(self._new.name, ratio, variables), 1.0)]
         shares = self._shares(found, ratio) if len(found) > 1 else [1.0]
         if shares is None:
-            return [(why.SeveralDifferences(found), 1.0)]
+            return [(causes.SeveralDifferences(found), 1.0)]
         most = max(shares)
         return [
             (self._looked_into(one, ratio**share) if share == most else one, share)
@@ -96,21 +239,21 @@ class ModelInquiry:
             return False
         return old.inputs == new.inputs
 
-    def _differences(self) -> Iterator[why.ModelDifference]:
+    def _differences(self) -> Iterator[causes.ModelDifference]:
         old, new = self._old, self._new
         assert old.busiest and new.busiest
         if is_more_work(old.runs, new.runs):
-            yield why.FedOtherwise(new.name, old.runs, new.runs)
+            yield causes.FedOtherwise(new.name, old.runs, new.runs)
         if changed := list(differences(settings_of(old.busiest), settings_of(new.busiest))):
-            yield why.SettingsChanged(new.name, changed)
+            yield causes.SettingsChanged(new.name, changed)
         reader = self._codebase.models.reader
         if old.file and new.file and reader.files(old.file).digest != reader.files(new.file).digest:
-            yield why.FileChanged(new.name, old.name)
+            yield causes.FileChanged(new.name, old.name)
         for change in self._question.changes:
             if isinstance(change, RuntimeChanged):
-                yield why.RuntimeSlower(new.name, change)
+                yield causes.RuntimeSlower(new.name, change)
 
-    def _shares(self, found: Sequence[why.ModelDifference], ratio: float) -> list[float] | None:
+    def _shares(self, found: Sequence[causes.ModelDifference], ratio: float) -> list[float] | None:
         """Goes from the old model to the new, one difference at a time. None if that shows nothing."""
         machine = self._codebase.machine
         try:
@@ -118,8 +261,8 @@ class ModelInquiry:
             steps = [old]
             for one in found:
                 names = _FIELDS[type(one)]
-                if isinstance(one, why.FileChanged) and not self._old_file_takes_new_feed:
-                    names += _FIELDS[why.FedOtherwise]
+                if isinstance(one, causes.FileChanged) and not self._old_file_takes_new_feed:
+                    names += _FIELDS[causes.FedOtherwise]
                 steps.append(replace(steps[-1], **{name: getattr(new, name) for name in names}))
             with lease(machine.leases, *steps) as cores, contextlib.ExitStack() as stack:
                 sides = []
@@ -136,14 +279,14 @@ class ModelInquiry:
             return None
         return [one / sum(logs) for one in logs]
 
-    def _looked_into(self, found: why.ModelDifference, ratio: float) -> why.ModelDifference:
+    def _looked_into(self, found: causes.ModelDifference, ratio: float) -> causes.ModelDifference:
         """For another file or runtime, the operators are profiled, with all else as it is today."""
-        if not isinstance(found, why.FileChanged | why.RuntimeSlower):
+        if not isinstance(found, causes.FileChanged | causes.RuntimeSlower):
             return found
         reader, changes = self._codebase.models.reader, _suspects(found)
         with contextlib.suppress(OrtperfError):
             old, new = self._bare()
-            if isinstance(found, why.RuntimeSlower):
+            if isinstance(found, causes.RuntimeSlower):
                 old = replace(new, runtime=old.runtime)
             else:
                 same_feed = _inputs(self._old.runs) != _inputs(self._new.runs) and self._old_file_takes_new_feed
@@ -171,7 +314,7 @@ class ModelInquiry:
             feeds = Path(tempfile.mkdtemp(dir=side.folder), "feeds")
             request = workloads.Request(real=real_inputs.from_files([use.feed], graph))
             digest = workloads.build(graph, request).save(feeds)
-            provider = bare.provider_of(use.busiest)
+            provider = provider_of(use.busiest)
             subjects.append(
                 ModelSubject(
                     runtime=side.runtime,
@@ -180,7 +323,7 @@ class ModelInquiry:
                     digests=self._codebase.models.reader.files(use.file).digest + digest,
                     provider=provider,
                     threads=use.busiest.threads or None,
-                    options=bare.options_of(use.busiest.options, use.busiest.libraries),
+                    options=options_of(use.busiest.options, use.busiest.libraries),
                     env=side.env,
                     gpu=side.gpu if provider.runs_on_a_device else None,
                     timeout_s=side.timeout_s,
@@ -190,14 +333,14 @@ class ModelInquiry:
         return subjects
 
 
-def _suspects(found: why.ModelDifference) -> list[Change]:
-    return [found.change] if isinstance(found, why.RuntimeSlower) else []
+def _suspects(found: causes.ModelDifference) -> list[Change]:
+    return [found.change] if isinstance(found, causes.RuntimeSlower) else []
 
 
 def settings_of(built: SessionBuilt) -> dict[str, str]:
     """A path differs between the trees, and says nothing."""
     options = {key: value for key, value in built.options.items() if not Path(value).is_absolute()}
-    return {"provider": bare.provider_of(built).name, "threads": str(built.threads or ""), **options}
+    return {"provider": provider_of(built).name, "threads": str(built.threads or ""), **options}
 
 
 def _inputs(runs: Sequence[TracedRuns]) -> set[tuple[str, ...]]:
@@ -220,3 +363,20 @@ def is_more_work(old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> bool:
         return mean_elements(new) > mean_elements(old) * _SAME
     is_more_varied = len(new) > len(old) or max(map(elements, new)) > max(map(elements, old))
     return types(old) != types(new) or is_more_varied or mean_elements(new) * _SAME >= mean_elements(old)
+
+
+# What code chose for a session, in the terms of the gate's own settings.
+
+
+def options_of(chosen: Mapping[str, str], libraries: Sequence[str] = ()) -> dict[str, str]:
+    """A session's options as the gate spells them. Those that it has no name for are left out."""
+    options = {CUSTOM_OPS: "\n".join(libraries)} if libraries else {}
+    for name, value in chosen.items():
+        with contextlib.suppress(UsageError):
+            key = parse_key(name, "")
+            options[key] = parse_value(key, value, "")
+    return options
+
+
+def provider_of(built: SessionBuilt) -> providers.Provider:
+    return providers.lookup(built.provider) or providers.CPU

@@ -123,7 +123,7 @@ class Generator:
 
     def _fixed(self, item: Input, shape: Shape, uses: tracing.Uses) -> Any:
         """The value that convention gives, if it gives one."""
-        name, role, family = conventions.words(item.name), conventions.role_of(item), conventions.family(item)
+        name, role, family = conventions.words_of(item.name), conventions.role_of(item), conventions.family(item)
         size = math.prod(shape)
         if role == "flag" and size == 1:
             return "cache" in name and bool(self._shapes.past)
@@ -177,7 +177,7 @@ class Generator:
         if not described:
             return 1
         own_words = set(name.split())
-        best = max(described, key=lambda other: len(own_words & set(conventions.words(other.name).split())))
+        best = max(described, key=lambda other: len(own_words & set(conventions.words_of(other.name).split())))
         shape = self._shapes.by_input[best.name]
         declared = named_shape(self._graph, best, len(shape))
         free = [

@@ -17,9 +17,8 @@ from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array, unpack
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import read_json
 from pytest_ortperf.targets.model.files import head_of
-from pytest_ortperf.targets.model.graph import Graph, Input
+from pytest_ortperf.targets.model.graph import Graph, Input, Malformed, Reader, Span, as_integer
 from pytest_ortperf.targets.model.inputs import shapes
-from pytest_ortperf.targets.model.wire import Malformed, Reader, Span, as_integer
 from pytest_ortperf.worker.values import Packed
 
 Feed = dict[str, Any]

@@ -1,24 +1,35 @@
 """A workload: the feeds that a case is timed on, and what a baseline keeps of them."""
 
+import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from pytest_ortperf.config.matrix import Case
+from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.elements import ELEMENTS, pack
-from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.notes import AlsoFed, InputsChosen
+from pytest_ortperf.domain.errors import DifferentWork, RunError, UsageError, WorkerError, did_you_mean
+from pytest_ortperf.domain.notes import AlsoFed, InputsChosen, Note, TestDataUnused
 from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
 from pytest_ortperf.domain.units import format_bytes
+from pytest_ortperf.environments import providers
+from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.system import files, host
-from pytest_ortperf.targets.model.graph import Graph
-from pytest_ortperf.targets.model.inputs import conventions, matching, roles, shapes
+from pytest_ortperf.system.workers import Launcher, worker_environment
+from pytest_ortperf.targets.model.files import ModelFiles, ModelReader
+from pytest_ortperf.targets.model.graph import Graph, Input
+from pytest_ortperf.targets.model.inputs import conventions, real_inputs, shapes, tracing
 from pytest_ortperf.targets.model.inputs.generate import Generator
 from pytest_ortperf.targets.model.inputs.real_inputs import Feed
+from pytest_ortperf.targets.model.inputs.shapes import Wishes
 from pytest_ortperf.worker import values
+from pytest_ortperf.worker.messages import ReadSignature
 
 # A feed is held by us, by each of two workers, and as a file.
 _COPIES = 4
@@ -124,7 +135,7 @@ def build(graph: Graph, request: Request, old: Graph | None = None) -> Workload:
 
 def for_old_model(workload: Workload, new: Graph, old: Graph) -> Workload:
     request = replace(workload.request, wishes=shapes.Wishes(kept=workload.dims))
-    feeds = [complete(old, request, *matching.translate(feed, new, old), None)[0] for feed in workload.feeds]
+    feeds = [complete(old, request, *translate(feed, new, old), None)[0] for feed in workload.feeds]
     return replace(workload, feeds=feeds)
 
 
@@ -140,7 +151,7 @@ def complete(
                 f"The input {name!r} is {shapes.show(shape)} in {request.source}, and its shape is set to "
                 f"{shapes.show(known[name])}. Drop one of the two."
             )
-    graph = roles.with_roles(graph)
+    graph = conventions.with_roles(graph)
     chosen = shapes.choose_shapes(graph, replace(request.wishes, shapes=known), old)
     missing = [item for item in graph.inputs if item.name not in given and item.name in chosen.by_input]
     sizes = {
@@ -201,3 +212,230 @@ def advice(graph: Graph, failed: Workload) -> str:
             "if the values are, give real ones with --ort-inputs FILE.npz."
         )
     return f"It was fed generated values: {fed}. Give it real ones with --ort-inputs FILE.npz."
+
+
+# Giving an old model the same work as the new one, when their inputs differ.
+
+
+def _arranged(value: Any, old: Input, new: Input) -> Any:
+    """The value in a layout that the old input takes; None if it takes none."""
+    if old.kind != new.kind:
+        return None
+    if old.kind != "tensor":
+        return value if old.kind == "map" or all(shapes.fits(old, item.shape) for item in value) else None
+    layouts = [value]
+    if old.shape and new.shape and len(old.shape) == len(new.shape) == value.ndim:
+        layouts.insert(0, value.transpose(shapes.axis_order(old.shape, new.shape)))
+    if value.ndim >= 3:
+        layouts += [np.moveaxis(value, -1, 1), np.moveaxis(value, 1, -1)]
+    layouts += [value[None], *([value.squeeze(0)] if value.shape[:1] == (1,) else [])]
+    layouts += [value[..., None], *([value.squeeze(-1)] if value.shape[-1:] == (1,) else [])]
+    return next((layout for layout in layouts if shapes.fits(old, layout.shape)), None)
+
+
+def _partners(feed: Feed, new: Graph, old: Graph) -> list[tuple[Input, Input]]:
+    """Pairs of old and new inputs: by name, then by role, type and dimensions, then by order."""
+
+    def is_same_sort(a: Input, b: Input) -> bool:
+        sorts = {(conventions.role_of(item), conventions.family(item)) for item in (a, b)}
+        return len(sorts) == 1 and _arranged(feed[b.name], a, b) is not None
+
+    waiting = [item for item in new.inputs if item.name in feed]
+    left = list(old.inputs)
+    pairs = []
+    for alike in (
+        lambda a, b: a.name == b.name,
+        lambda a, b: is_same_sort(a, b) and set(a.shape or ()) == set(b.shape or ()),
+        is_same_sort,
+        lambda a, b: _arranged(feed[b.name], a, b) is not None,
+    ):
+        for item in list(left):
+            if partner := next((other for other in waiting if alike(item, other)), None):
+                pairs.append((item, partner))
+                left.remove(item)
+                waiting.remove(partner)
+    unmatched = [item for item in left if not item.optional]
+    extra = shapes.free_dims(new, _not_following(waiting)) - shapes.free_dims(new, [pair[1] for pair in pairs])
+    extra |= shapes.free_dims(old, _not_following(unmatched)) - shapes.free_dims(old, [pair[0] for pair in pairs])
+    extra |= {
+        item.name for graph, items in ((new, waiting), (old, unmatched)) for item in items if _sets_work(graph, item)
+    }
+    if extra or (_not_following(waiting) and _not_following(unmatched)) or (not pairs and (waiting or unmatched)):
+        raise DifferentWork(
+            f"the models can't be given the same work: only the old one takes {_listed(unmatched)}, "
+            f"and only the new one {_listed(waiting)}"
+        )
+    return pairs
+
+
+def _sets_work(graph: Graph, item: Input) -> bool:
+    return conventions.role_of(item) == "cache" or tracing.uses_of(graph, item.name).role in ("trips", "size")
+
+
+def _not_following(inputs: list[Input]) -> list[Input]:
+    """Masks and the like add no work of their own: they take their size from another input."""
+    return [item for item in inputs if conventions.role_of(item) not in ("mask", "segments", "positions", "lengths")]
+
+
+def _listed(inputs: list[Input]) -> str:
+    named = [f"{item.name} ({shapes.show(item.shape or ())})" for item in inputs[:3]]
+    return ", ".join(named) + (f" and {len(inputs) - 3} more" if len(inputs) > 3 else "") or "nothing"
+
+
+def translate(feed: Feed, new: Graph, old: Graph) -> tuple[Feed, dict[str, shapes.Shape]]:
+    """The values that carry over to the old model, and the shapes of those that must be made anew."""
+    carried, remade = {}, {}
+    for item, partner in _partners(feed, new, old):
+        value = _arranged(feed[partner.name], item, partner)
+        if value is None:
+            raise DifferentWork(
+                f"the models can't be given the same work: the old one takes {_listed([item])}, and the new one "
+                f"is fed {shapes.show(getattr(feed[partner.name], 'shape', ('a ' + partner.kind,)))}"
+            )
+        if item.kind == "map" or item.element not in ELEMENTS:
+            carried[item.name] = value
+        elif item.kind == "sequence":
+            carried[item.name] = [one.astype(ELEMENTS[item.element].dtype) for one in value]
+        elif conventions.family(item) != conventions.family(partner) and conventions.role_of(item) != "mask":
+            remade[item.name] = value.shape
+        else:
+            bound = tracing.uses_of(old, item.name).bound if conventions.family(item) == "integer" else None
+            if bound and value.size and int(value.max()) >= bound:  # the vocabulary has grown
+                value = np.asarray(value % bound)
+            carried[item.name] = value.astype(ELEMENTS[item.element].dtype, copy=False)
+    return carried, remade
+
+
+# What a case's model is fed: today, and as a baseline recorded it. That keeps shapes and types, never values.
+
+
+_ELEMENT_NUMBERS = {element.name: number for number, element in ELEMENTS.items()}
+
+
+def graph_for(launcher: Launcher, reader: ModelReader, model: ModelFiles, runtime: Runtime, case: Case) -> Graph:
+    """An .ort file shows only its inputs, and only to onnxruntime."""
+    if graph := reader.graph(model.path):
+        return graph
+    worker = launcher.start(runtime.python, worker_environment(runtime.python, case.env))
+    try:
+        spec = providers.session_spec(runtime, CPU, {**case.options, "io_binding": "false"}, 1)
+        listed = worker.ask(ReadSignature(spec, str(model.path)), case.rules.timeout).inputs
+    except WorkerError as error:
+        raise UsageError(f"{runtime.label} can't read {model.path}: {error}\nConvert the model again.") from None
+    finally:
+        worker.close()
+    return Graph([_described_input(*item) for item in listed])
+
+
+def _described_input(name: str, type_name: str, shape: list[int | str | None]) -> Input:
+    words = re.findall(r"\w+", type_name.lower())
+    element, optional = _ELEMENT_NUMBERS.get(words[-1], 0), words[0] == "optional"
+    if "map" in words:
+        return Input(name, element, (), "map", _ELEMENT_NUMBERS.get(words[words.index("map") + 1], 0), optional)
+    return Input(name, element, tuple(shape), "sequence" if "seq" in words else "tensor", optional=optional)
+
+
+def request_for(
+    case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path
+) -> tuple[Request, list[Note]]:
+    """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept."""
+    rules = case.rules
+    notes: list[Note] = []
+    kept = {name: size for name, size in stored.dims.items() if name in stored.chosen} if stored else {}
+    wishes = Wishes(case.dims, rules.shape, kept)
+    check_names(graph, wishes, case.optional_names)
+    real, source = [], "generated"
+    if given is not None:
+        real, source = real_inputs.from_argument(given, graph, root), "the test"
+    elif rules.inputs:
+        real, source = (
+            real_inputs.from_files(rules.inputs, graph),
+            ", ".join(path.name for path in rules.inputs[:3]),
+        )
+    elif not (case.dims or rules.shape or rules.seed) and (beside := real_inputs.test_data_beside(model.path)):
+        try:
+            real, source = real_inputs.from_files(beside, graph), f"{beside[0].name} beside the model"
+        except UsageError as error:
+            notes.append(TestDataUnused(error))
+    return Request(wishes, rules.seed, real, source, stored.integers if stored else None), notes
+
+
+def guess_again(graph: Graph, failed: Workload, error: RunError, runs: Callable[[Workload], object]) -> Workload:
+    """The first other guess that the model runs on. With none, the error says which flag ends the guessing."""
+    for request in alternatives(graph, failed):
+        try:
+            workload = build(graph, request)
+            if workload.dims != failed.dims or request.integers != failed.request.integers:
+                runs(workload)
+                return workload
+        except (RunError, UsageError):
+            continue
+    raise RunError(f"{error}\n{advice(graph, failed)}")
+
+
+def is_as_recorded(today: Workload, recorded: WorkloadRecord) -> bool:
+    """`today` is today's workload as the recorded model would be fed it."""
+    wishes = today.request.wishes
+    if not (wishes.dims or wishes.shapes or today.request.real) and recorded.dims.keys() == set(recorded.chosen):
+        # The user set no size then, and sets none now. Any difference is the model's own.
+        return True
+    return today.record(digest="").is_same_work(recorded)
+
+
+def rebuilt(recorded: WorkloadRecord, graph: Graph, today: Workload) -> Workload:
+    """Feeds of the recorded shapes. Where today's inputs are real, their values are cut or repeated to fit."""
+    request = Request(shapes.Wishes(kept=recorded.dims), recorded.seed, integers=recorded.integers)
+    try:
+        return replace(today, feeds=_feeds(recorded, graph, request, today))
+    except UsageError as error:
+        raise DifferentWork(f"the recorded inputs can't be made again ({str(error).rstrip('.')})") from None
+
+
+def _feeds(recorded: WorkloadRecord, graph: Graph, request: Request, today: Workload) -> list[Feed]:
+    if recorded.feeds is None and len(today.feeds) > 1:
+        raise UsageError("the baseline has the sizes of one feed only")
+    kinds = recorded.feeds or [FeedShapes(1, {})]
+    # Only the proportions matter.
+    common = math.gcd(*(kind.count for kind in kinds))
+    inputs = [{name: InputShape.parse(text) for name, text in kind.inputs.items()} for kind in kinds]
+    elements = sum(
+        kind.count // common * math.prod(shape.sizes) * (shape.items or 1)
+        for kind, own in zip(kinds, inputs, strict=True)
+        for shape in own.values()
+    )
+    if elements * 8 > host.total_memory():
+        raise UsageError("they wouldn't fit in this machine's memory")
+    sources = itertools.cycle(today.feeds if today.request.real else [{}])
+    made = [_feed(own, graph, request, next(sources)) for own in inputs]
+    return [feed for kind, feed in zip(kinds, made, strict=True) for _ in range(kind.count // common)]
+
+
+def _feed(inputs: dict[str, InputShape], graph: Graph, request: Request, source: Feed) -> Feed:
+    declared = {item.name: item for item in graph.inputs if item.name in inputs}
+    sizes = {name: inputs[name].sizes for name, item in declared.items() if item.kind != "map"}
+    resized = {
+        name: _resized(source[name], sizes[name])
+        for name in sizes.keys() & source.keys()
+        if _can_be_resized(source[name], sizes[name], declared[name], graph)
+    }
+    feed = complete(graph, request, resized, sizes, None)[0]
+    for name, item in declared.items():
+        if item.kind == "sequence" and (count := inputs[name].items) is not None:
+            feed[name] = list(itertools.islice(itertools.cycle(feed[name]), count))
+        elif item.kind == "map" and inputs[name].sizes:
+            feed[name] = dict(itertools.islice((feed | source)[name].items(), inputs[name].sizes[0]))
+    return feed
+
+
+def _can_be_resized(value: Any, sizes: tuple[int, ...], item: Input, graph: Graph) -> bool:
+    """Lengths, positions and indices into other inputs are valid only for today's shapes."""
+    depends_on_shapes = (
+        conventions.role_of(item) in ("lengths", "positions") or tracing.uses_of(graph, item.name).indexes
+    )
+    return isinstance(value, np.ndarray) and value.ndim == len(sizes) and value.size > 0 and not depends_on_shapes
+
+
+def _resized(value: Any, sizes: tuple[int, ...]) -> Any:
+    for axis, size in enumerate(sizes):
+        value = np.take(value, range(size), axis, mode="wrap")
+    return value

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_ortperf.domain import code_causes as why
-from pytest_ortperf.domain.traces import Stage, TracedRuns
+from pytest_ortperf.domain import causes
+from pytest_ortperf.domain.causes import Stage, TracedRuns
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.targets.code.log import Logged, SeenSession
+from pytest_ortperf.targets.code.usage import Logged, SeenSession
 from pytest_ortperf.targets.code.why import functions
+from pytest_ortperf.targets.code.why.functions import Profiles
+from pytest_ortperf.targets.code.why.models import split
 from pytest_ortperf.targets.code.why.profiles import Calls, Frame, Sample
-from pytest_ortperf.targets.code.why.split import split
-from pytest_ortperf.targets.code.why.threads import Profiles
 from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 
 MS = 1_000_000
@@ -98,16 +98,25 @@ def runs(*shapes, count=1):
 @pytest.mark.parametrize(
     ("reason", "words"),
     [
-        (why.FedOtherwise("m", runs("int64[1x7]"), runs("int64[1x128]")), "is fed 1x128 as ids, and used to get 1x7"),
-        (why.FedOtherwise("m", runs("int32[7]"), runs("int64[7]")), "is fed int64[7] as ids, and used to get int32[7]"),
         (
-            why.FedOtherwise("m", runs("int8[2]", count=9), runs(*(f"int8[{size}]" for size in range(1, 10)))),
+            causes.FedOtherwise("m", runs("int64[1x7]"), runs("int64[1x128]")),
+            "is fed 1x128 as ids, and used to get 1x7",
+        ),
+        (
+            causes.FedOtherwise("m", runs("int32[7]"), runs("int64[7]")),
+            "is fed int64[7] as ids, and used to get int32[7]",
+        ),
+        (
+            causes.FedOtherwise("m", runs("int8[2]", count=9), runs(*(f"int8[{size}]" for size in range(1, 10)))),
             "is fed a mix of 9 shapes from 1 to 9",
         ),
-        (why.RunsMoreOften("m", runs("int8[48]"), runs("int8[1]", count=48)), "runs more often (1 run -> 48), fed 1"),
-        (why.SettingsChanged("m", [("threads", None, "1")]), "threads default -> 1"),
+        (
+            causes.RunsMoreOften("m", runs("int8[48]"), runs("int8[1]", count=48)),
+            "runs more often (1 run -> 48), fed 1",
+        ),
+        (causes.SettingsChanged("m", [("threads", None, "1")]), "threads default -> 1"),
     ],
 )
 def test_a_finding_in_words(reason, words):
-    text = describe_cause(why.Findings([why.Finding(reason, 0.9)], adds_up=True))
+    text = describe_cause(causes.Findings([causes.Finding(reason, 0.9)], adds_up=True))
     assert words in text and text.endswith("(90% of the slowdown)")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from pytest_ortperf.targets.code.why.functions import Profiles
 from pytest_ortperf.targets.code.why.profiles import Calls, Frame, Sample
-from pytest_ortperf.targets.code.why.threads import Profiles
 
 MS = 1_000_000
 CALL_MS = 100

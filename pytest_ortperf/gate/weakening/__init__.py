@@ -1,1 +1,0 @@
-"""What a branch has done to the gate itself."""

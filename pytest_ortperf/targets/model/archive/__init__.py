@@ -1,1 +1,0 @@
-"""Where models are kept, so that an old one can be had again."""

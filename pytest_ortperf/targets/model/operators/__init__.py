@@ -1,1 +1,0 @@
-"""Where a model's nodes run, and what each costs."""
