@@ -30,7 +30,7 @@ from pytest_ortperf.gate.suite import Screening
 from pytest_ortperf.judge import rule
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.replay import next_pair
-from pytest_ortperf.measure.turns import Kind, Sample, scores_of
+from pytest_ortperf.measure.turns import Sample, Steadiness, scores_of
 
 LOADS = ("idle", "neighbour", "crowd")
 LATENCY = (Quantity(Metric.MEDIAN), Quantity(Metric.MEAN))
@@ -58,7 +58,7 @@ def read(path):
 
     def scores(line):
         first, second = (line["new"], line["old"]) if line["new_began"] else (line["old"], line["new"])
-        return scores_of(sample(second), sample(first), True, Kind[line["kind"]], TAILS)
+        return scores_of(sample(second), sample(first), True, Steadiness[line["kind"]], TAILS)
 
     found = collections.defaultdict(list)
     for line in map(json.loads, gzip.decompress(path.read_bytes()).splitlines()):

@@ -15,11 +15,13 @@ from pytest_ortperf.targets.model.subject import ModelSubject
 def accelerator(project, script, monkeypatch):
     """A provider that is found here. Its sessions are the CPU's, since there is no other."""
     monkeypatch.setattr(Machine, "found_providers", lambda machine, spec: [providers.CPU, TENSORRT])
-    state = SimpleNamespace(status=providers.Status("works"), looks=[])
+    state = SimpleNamespace(status=providers.ProviderStatus("works"), looks=[])
     monkeypatch.setattr(
         providers.Availability,
         "status",
-        lambda self, runtime, provider, *rest: state.status if provider == TENSORRT else providers.Status("works"),
+        lambda self, runtime, provider, *rest: (
+            state.status if provider == TENSORRT else providers.ProviderStatus("works")
+        ),
     )
     real = providers.session_spec
     monkeypatch.setattr(providers, "session_spec", lambda runtime, provider, *rest: real(runtime, providers.CPU, *rest))

@@ -18,22 +18,23 @@ from pytest_ortperf.domain.verdicts import Method, Verdict
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report import document
 from pytest_ortperf.report.history import diff_lines
-from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.store import baseline_file, baselines
-from pytest_ortperf.store.baseline_file import BaselineFile, Choice, has_conflict, same_subject
+from pytest_ortperf.store.baseline_file import BaselineFile, Resolution, has_conflict, same_subject
 from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import files
 from pytest_ortperf.system.forges import Forge
 from pytest_ortperf.system.git import Repository, literal
 
 _CHOICES = {
-    Choice.OURS: "kept our baseline, which matches the work tree, and dropped theirs.",
-    Choice.THEIRS: "kept their baseline, which matches the work tree, and dropped ours.",
-    Choice.BOTH_MATCH: "kept our baseline and dropped theirs, which has other inputs or settings.",
-    Choice.NEITHER_MATCHES: "kept our baseline and dropped theirs. Neither matches the work tree, so a run replays it.",
-    Choice.JOINED: "both branches accepted a change, so the baseline is now the merged code.",
-    Choice.OURS_OVER_DELETION: "kept our changed baseline, which their branch had removed.",
-    Choice.THEIRS_OVER_DELETION: "kept their changed baseline, which our branch had removed.",
+    Resolution.OURS: "kept our baseline, which matches the work tree, and dropped theirs.",
+    Resolution.THEIRS: "kept their baseline, which matches the work tree, and dropped ours.",
+    Resolution.BOTH_MATCH: "kept our baseline and dropped theirs, which has other inputs or settings.",
+    Resolution.NEITHER_MATCHES: (
+        "kept our baseline and dropped theirs. Neither matches the work tree, so a run replays it."
+    ),
+    Resolution.JOINED: "both branches accepted a change, so the baseline is now the merged code.",
+    Resolution.OURS_OVER_DELETION: "kept our changed baseline, which their branch had removed.",
+    Resolution.THEIRS_OVER_DELETION: "kept their changed baseline, which our branch had removed.",
 }
 BRANCH = "ortperf/baselines"
 _TITLE = "Update the performance baselines"
@@ -142,11 +143,11 @@ def _accept(
     if not (by_file or unchanged):
         raise UsageError("The reports hold no result that can be accepted. Those of --ort-against have none.")
     remarks = (note for record in first.values() for note in project.keep_recorded(record.recipe))
-    for text in dict.fromkeys(map(describe_note, remarks)):
+    for text in dict.fromkeys(note.text for note in remarks):
         say(f"note: {text}")
     changed = [case_id for name, results in by_file.items() for case_id in folder.accept(name, results)]
     for note in project.baselines.kept_from_git(by_file):
-        say(f"note: {describe_note(note)}")
+        say(f"note: {note.text}")
     say(f"Updated {counted(len(changed), 'baseline')}.{advice}" if changed else "No baseline needed a change.")
     return int(left_out > 0)
 

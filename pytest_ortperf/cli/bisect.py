@@ -20,20 +20,20 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain.changes import describe_changes
 from pytest_ortperf.domain.checks import OutputDifference, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE
-from pytest_ortperf.domain.units import format_change
+from pytest_ortperf.domain.units import DERIVED, format_change
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.gate.cases import Comparison, compare
+from pytest_ortperf.gate.cases import Judged, compare
 from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.opening import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.record import figures_of
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
-from pytest_ortperf.report.changes import describe_changes
-from pytest_ortperf.report.figures import DERIVED, label_of
+from pytest_ortperf.report.figures import label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
 from pytest_ortperf.store import baselines
 from pytest_ortperf.targets.code.collecting import find_test, is_a_test_id
@@ -47,7 +47,7 @@ T = TypeVar("T")
 _RELEASE = re.compile(r"(?:([\w.-]+)\s*==\s*(\d[\w.!+-]*))|(\d+\.\d+(?:\.\d+)?)")
 
 
-class Step(NamedTuple):
+class BisectStep(NamedTuple):
     ratio: float
     has_regressed: bool
 
@@ -60,7 +60,7 @@ class Culprit(Generic[T]):
     """Versions between the two that couldn't be run, and may be to blame instead."""
 
 
-def bisect(versions: Sequence[T], ratio: float, compare: Callable[[T, T, float], Step]) -> Culprit[T]:
+def bisect(versions: Sequence[T], ratio: float, compare: Callable[[T, T, float], BisectStep]) -> Culprit[T]:
     """The last version is `ratio` times as bad as the first. `compare` takes old, new and a tolerance."""
     # Halfway, in ratio: far from both ends, so each probe is quick, and a small step doesn't hide a large one.
     threshold = math.sqrt(ratio) - 1
@@ -77,7 +77,7 @@ def bisect(versions: Sequence[T], ratio: float, compare: Callable[[T, T, float],
 
 
 @dataclass(frozen=True)
-class Row:
+class TriedVersion:
     case: Case
     versions: list[Version]
     """Oldest first."""
@@ -132,7 +132,7 @@ def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
     return start, end
 
 
-def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row:
+def of_a_model(project: Project, name: str, good: str, bad: str | None) -> TriedVersion:
     machine, archive, model = project.machine, project.models, one_model(name, project.settings)
     matrix = Matrix(project.settings, machine.found_providers, project.free_names)
     case, *others = matrix.for_model(model)
@@ -159,7 +159,7 @@ def of_a_model(project: Project, name: str, good: str, bad: str | None) -> Row:
         )
 
     ends = _Ends(good, bad)
-    return Row(
+    return TriedVersion(
         case,
         _releases(project, case, ends, {}) if _names_a_release(project, good) else _changing(project, model, ends),
         between,
@@ -185,7 +185,7 @@ def _changing(project: Project, model: ModelRef, ends: _Ends) -> list[Version]:
     return versions
 
 
-def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: str, bad: str | None) -> Row:
+def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: str, bad: str | None) -> TriedVersion:
     scratch, ends = project.machine.scratch, _Ends(good, bad)
     # Every commit counts, since an old version may have used files that today's doesn't.
     versions = [] if _names_a_release(project, good) else project.versions.between(*_ends_in_git(project, ends))
@@ -199,7 +199,7 @@ def of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], good: st
         versions.append(Version())
     if len(versions) < 2:
         raise UsageError(f"Nothing that the test uses has changed since {good}. Give --good an earlier commit.")
-    return Row(found.case, versions, lambda old, new, rules: code.between(old, new))
+    return TriedVersion(found.case, versions, lambda old, new, rules: code.between(old, new))
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -251,7 +251,7 @@ def _named_metric(settings: Settings) -> Metric | None:
 class _Bisection:
     """Compares the two ends, and then follows the one quantity that failed between them."""
 
-    def __init__(self, project: Project, row: Row, named: Metric | None) -> None:
+    def __init__(self, project: Project, row: TriedVersion, named: Metric | None) -> None:
         self._machine, self._row, self._named = project.machine, row, named
         self._metric = named or Metric.MEDIAN
         self._feed: str | None = None
@@ -290,7 +290,7 @@ class _Bisection:
         say("\n".join(labelled(rows)))
         return 0
 
-    def _probe(self, old: Version, new: Version, worsening: float) -> Step:
+    def _probe(self, old: Version, new: Version, worsening: float) -> BisectStep:
         # For a metric of which more is better, a worsening of w is a loss of w / (1 + w).
         limit = worsening / (1 + worsening) if self._metric.more_is_better else worsening
         try:
@@ -305,7 +305,7 @@ class _Bisection:
     def _rules(self, limit: float) -> Rules:
         return replace(self._row.case.rules, tolerance={self._metric: limit}, only=self._metric)
 
-    def _replay(self, old: Version, new: Version, rules: Rules) -> tuple[Comparable, Comparison]:
+    def _replay(self, old: Version, new: Version, rules: Rules) -> tuple[Comparable, Judged]:
         rules = replace(rules, budget={}, placement=False, method=Method.REPLAY)
         target = self._row.between(old, new, rules)
         found = compare(self._machine, target, rules, Path(tempfile.mkdtemp(dir=self._machine.scratch)))
@@ -313,29 +313,29 @@ class _Bisection:
             raise OrtperfError(f"{found.plan.obstacle}. Choose another --good.")
         return target, found
 
-    def _followed(self, found: Comparison) -> tuple[object, State]:
+    def _followed(self, found: Judged) -> tuple[object, State]:
         """What was measured of the quantity, and its state."""
         for one in (one for feeds in found.judgement.feeds.values() for one in feeds if one.label == self._feed):
             return one.ratio, one.state
         answer = next(answer for answer in found.judgement.answers if answer.check.metric is self._metric)
         return answer.found, answer.state
 
-    def _step(self, found: Comparison) -> Step:
+    def _step(self, found: Judged) -> BisectStep:
         match self._followed(found):
             case Ratio(value, _, _), state:
-                return Step(1 / value if self._metric.more_is_better else value, state is State.FAILED)
+                return BisectStep(1 / value if self._metric.more_is_better else value, state is State.FAILED)
             case OutputDifference(_, amount), state:
-                return Step(1 + min(amount, LARGEST_DIFFERENCE), state is State.FAILED)
+                return BisectStep(1 + min(amount, LARGEST_DIFFERENCE), state is State.FAILED)
         raise OrtperfError(f"{self._metric} can't be measured here. Bisect another metric.")
 
-    def _before_and_after(self, found: Comparison) -> str:
+    def _before_and_after(self, found: Judged) -> str:
         ratio = self._followed(found)[0]
         after = figures_of(found.plan, found.gathering.evidence).get(self._metric)
         if not (after and isinstance(ratio, Ratio)):
             return ""
         return f"{DERIVED}{self._metric.show_both(after / ratio.value, after)} (the old figure is derived)"
 
-    def _figure(self, found: Comparison) -> str:
+    def _figure(self, found: Judged) -> str:
         figure = self._followed(found)[0]
         change = format_change(*figure) if isinstance(figure, Ratio) else format_change(self._step(found).ratio)
         if self._metric is Metric.MEDIAN:

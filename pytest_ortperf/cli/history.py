@@ -9,11 +9,11 @@ from pytest_ortperf.cli.context import add_flags, given_flags, open_project, say
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.settings import check_not_read, check_reports
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.units import DERIVED
 from pytest_ortperf.gate import history
 from pytest_ortperf.gate.history import Snapshot
 from pytest_ortperf.report import document
 from pytest_ortperf.report.document import write_text
-from pytest_ortperf.report.figures import DERIVED
 from pytest_ortperf.report.history import is_derived, series_json, series_text
 
 

@@ -22,6 +22,7 @@ from pytest_ortperf.domain import units
 from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.text import counted, read_json, shell_command
 from pytest_ortperf.domain.units import format_rate
 from pytest_ortperf.gate.opening import admit
@@ -30,7 +31,6 @@ from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.report import html, table
 from pytest_ortperf.report import tuning as words
 from pytest_ortperf.report.document import write_text
-from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.targets.code.collecting import find_test, is_a_test_id
 from pytest_ortperf.targets.code.group import CodeCase, target_alone
@@ -200,7 +200,8 @@ class TunedModel:
         self.traits = space.traits_of_a_model(self._target.graph, len(self._target.runnable_feeds()))
         self.subject: Subject = replace(self._target.subject, binds_in_every_call=True)
         self.model_file, self.model_bytes = self._target.model.path, self._target.model.size
-        self.notes = list(filter(None, [self._target.workload.note()]))
+        decided = "; ".join(self._target.workload.decisions())
+        self.notes = [Note(f"inputs: {decided}")] if decided else []
 
     def standing_alone(self, subject: Subject) -> Subject:
         return subject
@@ -340,7 +341,7 @@ def _run(arguments: TuneArguments) -> int:
             raise UsageError("The option rate sets the throughput. Drop it, or tune for the median or the p99.")
         measurer = WorkerMeasurer(machine, tuned.subject, tuned.model_bytes, goal)
         remarks = [*ineffective_candidates(machine, settings, case, space), *tuned.notes]
-        notes += [describe_note(note, prefix="--") for note in remarks]
+        notes += [note.text for note in remarks]
         if not measurer.checks_outputs:
             notes.append(tuned.unchecked)
         if measurer.schedule:

@@ -15,6 +15,7 @@ from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
+from pytest_ortperf.domain.text import counted
 
 # Why a model got slower. report/causes.py puts each cause into words.
 
@@ -445,3 +446,10 @@ def moved_to_cpu(old: Placement, new: Placement) -> MovedNodes:
         if count > before.get(op, 0) and (op not in before or accelerated(new, op) < accelerated(old, op)):
             moved[op] = count - before.get(op, 0)
     return MovedNodes(moved)
+
+
+def describe_moved_nodes(moved: MovedNodes) -> str:
+    if SESSIONS in moved.counts:
+        return f"{counted(moved.counts[SESSIONS], 'session')} that used to run on an accelerator landed on the CPU"
+    operators = ", ".join(f"{count} {op}" for op, count in Counter(moved.counts).most_common())
+    return f"Nodes moved from the accelerator to the CPU: {operators}"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from pytest_ortperf.domain.records import (
     RuntimeRecord,
     WorkloadRecord,
 )
+from pytest_ortperf.domain.text import MOST_LISTED, counted, listed
 
 WORK_OPTIONS = ("idle", "rate", "prompt_tokens", "new_tokens")
 """These options say what work is timed. The others say how a session does it."""
@@ -157,6 +158,70 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tupl
         before, after = old.get(name) or None, new.get(name) or None
         if before != after:
             yield name, before, after
+
+
+# Changes, in words.
+
+
+def describe_change(change: Change) -> str:
+    match change:
+        case ModelChanged(old, new):
+            return f"model {old.digest[:6]} -> {new.digest[:6]}"
+        case RuntimeChanged(old, new):
+            return f"{old} -> {new}"
+        case OptionChanged(name, old, new):
+            return describe_difference(name, old, new)
+        case VariableChanged(name, old, new):
+            shown = (value and ("(not shown)" if is_digest(value) else value) for value in (old, new))
+            return describe_difference(name, *shown)
+        case WorkloadChanged(old, new):
+            return f"inputs {describe_workloads(old, new)}"
+        case CodeChanged(()):
+            return "code"
+        case CodeChanged(paths) if all(path.endswith((".onnx", ".ort")) for path in paths):
+            return f"model in {listed(paths)}"
+        case CodeChanged(paths):
+            return f"code in {listed(paths)}"
+        case TestChanged(paths):
+            return f"test in {listed(paths)}"
+        case LoadedModelsChanged(old, new):
+            was, now = (listed([f"{one.name} ({one.model.digest[:6]})" for one in side]) for side in (old, new))
+            return f"model {was or 'none'} -> {now or 'none'}"
+        case PythonChanged(old, new):
+            return f"Python {old} -> {new}"
+        case SourcesChanged(made):
+            return f"files that {listed(made)} may be made from" if made else "files that `build` may read"
+        case PackageChanged(name, old, new):
+            return f"{name} {old or 'not imported'} -> {new or 'not imported'}"
+
+
+def describe_changes(changes: Iterable[Change]) -> str:
+    return "; ".join(map(describe_change, changes))
+
+
+def describe_difference(name: str, old: str | None, new: str | None) -> str:
+    return f"{name} {old or 'unset'} -> {new or 'unset'}"
+
+
+def describe_workloads(old: WorkloadRecord, new: WorkloadRecord) -> str:
+    """By the dimensions' names where those tell the whole change, and else by the inputs' shapes."""
+    feeds = [old.feeds or [], new.feeds or []]
+    if any(len(kinds) > 1 for kinds in feeds):
+        return f"{_mix(old)} -> {_mix(new)}"
+    shared = old.dims.keys() & new.dims.keys()
+    found = list(differences(*({name: str(one.dims[name]) for name in shared} for one in (old, new))))
+    if not found and all(feeds):
+        found = list(differences(*(kinds[0].inputs for kinds in feeds)))
+    return ", ".join(describe_difference(*one) for one in found[:MOST_LISTED]) or "of other sizes"
+
+
+def _mix(workload: WorkloadRecord) -> str:
+    """The first input stands for each kind of feed."""
+    if not workload.feeds:
+        return ", ".join(f"{name} {size}" for name, size in workload.dims.items())
+    kinds = [f"{kind.count} of {min(kind.inputs.items(), default=('', 'nothing'))[1]}" for kind in workload.feeds]
+    more = f" and {counted(len(kinds) - MOST_LISTED, 'other shape')}" if len(kinds) > MOST_LISTED else ""
+    return f"({', '.join(kinds[:MOST_LISTED])}{more})"
 
 
 # Fixed environment variables in a baseline.

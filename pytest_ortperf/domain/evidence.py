@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_ortperf.domain.checks import Against, OutputDifference
+from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.domain.metrics import (
     CALLS_TO_GATE,
     CALLS_TO_REPORT,
@@ -19,7 +20,7 @@ from pytest_ortperf.domain.metrics import (
     Metric,
     TrackedChange,
 )
-from pytest_ortperf.domain.notes import MoreWork, Note
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.worker.messages import FirstResults, Turn
@@ -108,6 +109,7 @@ class Run:
     notes: Sequence[Note] = ()
     parts_ms: Mapping[str, float] = field(default_factory=dict)
     """The time of a call in each part that it ran, by its label."""
+    failed_parts: Mapping[str, RunError] = field(default_factory=dict)
     is_without_waits: bool = False
     """The time that it waited for a core has been taken out of its calls."""
     is_shared: bool = False
@@ -169,7 +171,8 @@ class Replay:
     """Under a rate: the change in latency that follows from each pair's single calls and its capacity."""
     has_stalls: bool = False
     """Today's side had some as it ran alone. The next pair then takes enough turns to meet them."""
-    more_work: MoreWork | None = None
+    more_work: Note | None = None
+    """Set if a call of the new version was seen to do more with its models."""
     feed_ms: dict[str, list[float]] = field(default_factory=dict)
     """The new side's median call on each feed, which no run alone times by itself."""
     old_times_ns: list[int] = field(default_factory=list)

@@ -4,11 +4,12 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import UsageError
 
+MOST_LISTED = 3
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLAIN_ON_WINDOWS = re.compile(r"[\w=./\\:+-]+", re.ASCII)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -82,6 +83,12 @@ def last_lines(output: str, count: int = 6, width: int = 700) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more
 
 
 def shell_command(words: Iterable[str]) -> str:

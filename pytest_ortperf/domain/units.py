@@ -6,6 +6,8 @@ import re
 
 from pytest_ortperf.domain.errors import UsageError
 
+DERIVED = "~"
+"""Stands before an old figure that was worked out from the new one and the measured change."""
 MOST_THREADS = 1024
 """For counts that the cores don't bound. It is twice the hardware threads of a large server."""
 _QUANTITY = re.compile(r"\+?(\d+(?:[.,]\d*)?|\.\d+)(e[+-]?\d+)?\s*(\D*)", re.IGNORECASE | re.ASCII)

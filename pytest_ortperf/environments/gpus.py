@@ -35,7 +35,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Reading:
+class GpuReading:
     load_percent: float | None = None
     used_bytes: float | None = None
     process_bytes: Mapping[int, int | None] | None = None
@@ -84,10 +84,10 @@ class Gpus:
     def installed(self) -> list[Gpu]:
         return self._guarded(_nvml_list) or self._guarded(_gputil_list) or []
 
-    def read(self, gpu: Gpu) -> Reading:
+    def read(self, gpu: Gpu) -> GpuReading:
         if gpu.index is None:
-            return Reading()
-        return self._guarded(lambda: _nvml_read(gpu)) or self._guarded(lambda: _gputil_read(gpu)) or Reading()
+            return GpuReading()
+        return self._guarded(lambda: _nvml_read(gpu)) or self._guarded(lambda: _gputil_read(gpu)) or GpuReading()
 
     def _guarded(self, query: Callable[[], T]) -> T | None:
         """A faulty driver can block for ever. After one such wait we stop asking."""
@@ -127,7 +127,7 @@ def _nvml_list() -> list[Gpu]:
     ]
 
 
-def _nvml_read(gpu: Gpu) -> Reading:
+def _nvml_read(gpu: Gpu) -> GpuReading:
     nvml = _nvml()
     handle = nvml.nvmlDeviceGetHandleByIndex(gpu.index)
 
@@ -141,7 +141,7 @@ def _nvml_read(gpu: Gpu) -> Reading:
     # WebGPU and DirectML go through the graphics driver.
     processes = None if computing is None else [*computing, *(ask("nvmlDeviceGetGraphicsRunningProcesses") or ())]
     reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
-    return Reading(
+    return GpuReading(
         load_percent=getattr(ask("nvmlDeviceGetUtilizationRates"), "gpu", None),
         used_bytes=getattr(ask("nvmlDeviceGetMemoryInfo"), "used", None),
         process_bytes=None if processes is None else {item.pid: item.usedGpuMemory for item in processes},
@@ -162,9 +162,9 @@ def _gputil_list() -> list[Gpu]:
     return [Gpu(gpu.id, gpu.uuid, gpu.name, gpu.driver) for gpu in _gputil()]
 
 
-def _gputil_read(gpu: Gpu) -> Reading:
+def _gputil_read(gpu: Gpu) -> GpuReading:
     found = next(item for item in _gputil() if item.id == gpu.index)
-    return Reading(
+    return GpuReading(
         load_percent=None if math.isnan(found.load) else found.load * 100,
         used_bytes=None if math.isnan(found.memoryUsed) else found.memoryUsed * 2**20,
     )

@@ -15,8 +15,8 @@ from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import CUSTOM_OPS, provider_of, session_settings
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, Provider
-from pytest_ortperf.domain import notes
-from pytest_ortperf.domain.errors import UsageError, WorkerError
+from pytest_ortperf.domain.errors import UsageError, WorkerError, did_you_mean
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.gpus import Gpu, Gpus
 from pytest_ortperf.system import files, host
@@ -246,21 +246,23 @@ def _session_keys(folder: str) -> list[str]:
     return [key.decode() for data in _binaries(folder) for key in re.findall(rb"session\.[a-z_.0-9]{3,60}", data)]
 
 
-def ineffective_settings(case: Case, runtime: Runtime) -> Iterator[notes.Note]:
+def ineffective_settings(case: Case, runtime: Runtime, threads_flag: str = "--ort-threads") -> Iterator[Note]:
     folder = runtime.facts.folder
     for name in case.env:
         if name.startswith(_OPENMP_PREFIXES) and case.provider.name != "dnnl":
             if not _mentions(folder, "GOMP_parallel") and not _mentions(folder, "__kmpc_fork_call"):
-                yield notes.NoOpenMp(name, runtime.label)
+                instead = "the option spinning" if "WAIT" in name or "BLOCKTIME" in name else threads_flag
+                yield Note(f"{name} does nothing: {runtime.label} doesn't use OpenMP. Use {instead}.")
         elif name == "ORT_INTRA_OP_NUM_THREADS" and case.threads != "default":
-            yield notes.ThreadVariableIgnored(name)
+            yield Note(f"{name} does nothing unless threads are 'default'. Use {threads_flag}.")
     for key in case.options:
         if key.startswith("session.") and _mentions(folder, key) is False:
-            yield notes.UnknownOption(key, runtime.label, _session_keys(folder))
+            near = did_you_mean(key, _session_keys(folder))
+            yield Note(f"{runtime.label} doesn't seem to know the option {key}, and ignores unknown ones.{near}")
         elif key.startswith("cpu."):
-            yield notes.CpuOptionIgnored(key)
+            yield Note(f"{key} does nothing: the CPU provider takes no options.")
     if "inter_threads" in case.options and case.options.get("execution_mode") != "parallel":
-        yield notes.InterThreadsIgnored()
+        yield Note("inter_threads does nothing unless execution_mode is parallel.")
 
 
 # Whether a provider really works here, and if not, why.
@@ -279,7 +281,7 @@ _MISSING_LIBRARY = re.compile(
 _DRIVERS = ("libcuda.", "nvcuda.")
 
 
-class Status(NamedTuple):
+class ProviderStatus(NamedTuple):
     state: Literal["works", "absent", "broken"]
     reason: str = ""
     lacks_a_library: bool = False
@@ -290,7 +292,7 @@ class Availability:
         self._leases = leases
         self._launcher = launcher
         self._gpus = gpus
-        self._probed: dict[str, Status] = {}
+        self._probed: dict[str, ProviderStatus] = {}
 
     def installed(self, runtime: Runtime) -> list[Provider]:
         names = [CPU.full_name, *runtime.facts.providers, *runtime.facts.plugins]
@@ -302,19 +304,19 @@ class Availability:
         provider: Provider,
         options: Mapping[str, str],
         variables: Mapping[str, str | None],
-    ) -> Status:
+    ) -> ProviderStatus:
         if not provider.is_accelerator:
-            return Status("works")
+            return ProviderStatus("works")
         if provider.full_name == _REMOTE:
-            return Status("absent", f"{_REMOTE} calls a service, and computes nothing here that could be timed")
+            return ProviderStatus("absent", f"{_REMOTE} calls a service, and computes nothing here that could be timed")
         environment = worker_environment(runtime.python, variables)
         no_hardware = self._missing_hardware(provider, device_id(provider, options), environment)
         if provider not in self.installed(runtime):
             remedy = f"install {provider.package}" if provider.package else "it needs a build that includes it"
             reason = f"{runtime.label} is built without {provider.full_name} ({remedy})"
-            return Status("absent", f"{reason}, and {no_hardware}" if no_hardware else reason)
+            return ProviderStatus("absent", f"{reason}, and {no_hardware}" if no_hardware else reason)
         if no_hardware:
-            return Status("absent", f"{provider.full_name} is installed, but {no_hardware}")
+            return ProviderStatus("absent", f"{provider.full_name} is installed, but {no_hardware}")
         # Only the options that choose a device or a backend: the others may not suit the probe's model.
         choosing = {key: value for key, value in options.items() if re.search(r"\.(device|backend)_", key)}
         spec = session_spec(runtime, provider, choosing, None)
@@ -326,13 +328,15 @@ class Availability:
                 self._probed[key] = self._probe(runtime, provider, spec, environment)
         return self._probed[key]
 
-    def _probe(self, runtime: Runtime, provider: Provider, spec: SessionSpec, environment: Mapping[str, str]) -> Status:
+    def _probe(
+        self, runtime: Runtime, provider: Provider, spec: SessionSpec, environment: Mapping[str, str]
+    ) -> ProviderStatus:
         with contextlib.closing(self._launcher.start(runtime.python, environment, forkable=False)) as worker:
             try:
                 worker.ask(Probe(spec), START_TIMEOUT_S)
             except WorkerError as error:
                 return _classify(provider, error)
-        return Status("works")
+        return ProviderStatus("works")
 
     def _missing_hardware(self, provider: Provider, device: int, environment: Mapping[str, str]) -> str | None:
         if provider.vendor == "nvidia":
@@ -352,13 +356,13 @@ def loader_cause(error: WorkerError) -> str:
     return f"{error}\nIts stderr ends:\n{stderr}" if stderr else str(error)
 
 
-def _classify(provider: Provider, error: WorkerError) -> Status:
+def _classify(provider: Provider, error: WorkerError) -> ProviderStatus:
     cause = loader_cause(error)
     if match := _NO_HARDWARE.search(cause):
-        return Status("absent", f"{provider.full_name} is installed, but has no hardware here ({match[0]})")
+        return ProviderStatus("absent", f"{provider.full_name} is installed, but has no hardware here ({match[0]})")
     if match := _MISSING_LIBRARY.search(cause):
         library = match[1] or match[2]
         remedy = f"install {provider.package}, or put" if provider.package else "put"
         remedy = "install NVIDIA's driver" if library.startswith(_DRIVERS) else f"{remedy} it on the library path"
-        return Status("absent", f"{provider.full_name} needs {library}, which wasn't found ({remedy})", True)
-    return Status("broken", f"{provider.full_name} is installed but fails to load: {cause}")
+        return ProviderStatus("absent", f"{provider.full_name} needs {library}, which wasn't found ({remedy})", True)
+    return ProviderStatus("broken", f"{provider.full_name} is installed but fails to load: {cause}")

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.causes import Explanation, SessionTrace
-from pytest_ortperf.domain.changes import differences
+from pytest_ortperf.domain.changes import describe_changes, describe_difference, differences
 from pytest_ortperf.domain.checks import Against, NoOldSide, State
 from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
 from pytest_ortperf.domain.evidence import Evidence, Screened
 from pytest_ortperf.domain.metrics import Figures, Metric
-from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import CommitShare
 from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Judged:
     """A case that has been measured and judged."""
 
     plan: Plan
@@ -73,6 +72,8 @@ class Conclusion:
     explanation: Explanation | None = None
     commits: Sequence[CommitShare] = ()
     notes: list[Note] = field(default_factory=list)
+    context_changes: Sequence[str] = ()
+    """What differs, in words, among the things around stored times that are never replayed."""
     former_id: str | None = None
     outputs: dict[str, Any] | None = None
 
@@ -111,15 +112,13 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
             try:
                 _explain(project, opened, found, conclusion)
             except (OrtperfError, OSError) as error:  # the verdict stands without it
-                conclusion.notes.append(notes.ProfilingFailed(error))
+                conclusion.notes.append(Note(f"Profiling failed: {error}"))
         if job.keep_outputs:
             conclusion.outputs = read_outputs(found.gathering.outputs.path)[0]
         return conclusion
 
 
-def _is_slower_than_accepted(
-    project: Project, opened: Opened, found: Comparison, run: Circumstances, folder: Path
-) -> bool:
+def _is_slower_than_accepted(project: Project, opened: Opened, found: Judged, run: Circumstances, folder: Path) -> bool:
     """Whether code has got slower again since the branch's update.
 
     That update may have been compared with an old baseline, and so have accepted all that main had lost since. Its
@@ -156,7 +155,7 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
     )
 
 
-def _explain(project: Project, opened: Opened, found: Comparison, conclusion: Conclusion) -> None:
+def _explain(project: Project, opened: Opened, found: Judged, conclusion: Conclusion) -> None:
     job, baseline = opened.job, opened.baseline
     key = f"{project.settings.root}/{job.id}"
     conclusion.explanation = explain(
@@ -183,7 +182,7 @@ def compare(
     run: Circumstances = Circumstances(),  # noqa: B008 (it is immutable)
     earlier: Screened = Screened(),  # noqa: B008
     keep_outputs: bool = False,
-) -> Comparison:
+) -> Judged:
     """Plan, gather and judge. When a side turns out not to run, the case is planned again."""
     obstacle: Unobtainable | None = None
     has_guessed_again, began = False, machine.now()
@@ -204,7 +203,7 @@ def compare(
             has_guessed_again = True
         else:
             judgement, seconds = judge(plan, evidence), machine.now() - began
-            return Comparison(plan, old_sides, gathering, judgement, seconds, rules.method is not Method.REPLAY)
+            return Judged(plan, old_sides, gathering, judgement, seconds, rules.method is not Method.REPLAY)
 
 
 def _gather(
@@ -222,7 +221,7 @@ def _gather(
     return evidence
 
 
-def _conclude(project: Project, opened: Opened, found: Comparison, policy: Policy) -> Conclusion:
+def _conclude(project: Project, opened: Opened, found: Judged, policy: Policy) -> Conclusion:
     target, evidence = opened.target, found.gathering.evidence
     outcome = decide(found.plan, found.judgement, policy)
     record, write = None, False
@@ -245,34 +244,65 @@ def _conclude(project: Project, opened: Opened, found: Comparison, policy: Polic
         sessions=target.sessions,
         record=record,
         write=write,
+        context_changes=_context_changes(project, opened, found.plan, evidence),
         former_id=opened.baseline.former_id,
     )
     conclusion.notes += [*target.notes, *target.remarks(evidence), *evidence.notes]
     conclusion.notes += [note for run in evidence.runs for note in run.notes]
-    # A run that writes the baseline drops the notes that advise writing it.
-    advising = (notes.FasterThanStored, notes.StoredForOtherValues) if outcome.write else ()
-    conclusion.notes += [note for note in found.judgement.notes if not isinstance(note, advising)]
-    if write and found.may_use_stored_times and (taken := evidence.taken_by_others(Metric.MIN)):
-        conclusion.notes.append(notes.RecordedWhileBusy(taken))
+    for note in found.judgement.notes:
+        if not (outcome.write and note.kind is NoteKind.STALE_TIMES):
+            conclusion.notes.append(note)
+    if write and found.may_use_stored_times:
+        conclusion.notes += _about_a_busy_machine(evidence)
     conclusion.notes += _about_the_baseline(project, opened, conclusion)
     return conclusion
 
 
-def _about_the_baseline(project: Project, opened: Opened, found: Conclusion) -> Iterator[Note]:
-    plan, baseline, runtime = found.plan, opened.baseline, opened.target.recipe.runtime
-    yield from filter(None, [baseline.note])
+def _context_changes(project: Project, opened: Opened, plan: Plan, evidence: Evidence) -> list[str]:
     # In a replay, whatever isn't replayed is the same for both versions.
-    if plan.stored and plan.method is not Method.REPLAY and not opened.is_at_a_commit:
-        context = context_of(opened.target.subject, found.evidence.runs[0].threads, project.settings.root)
-        if drift := list(differences(stored_context(plan.stored), context)):
-            yield notes.ContextChanged(drift)
-    if found.outcome.write or opened.is_at_a_commit or baseline.record is None:
+    if plan.stored is None or plan.method is Method.REPLAY or opened.is_at_a_commit:
+        return []
+    context = context_of(opened.target.subject, evidence.runs[0].threads, project.settings.root)
+    return [describe_difference(*difference) for difference in differences(stored_context(plan.stored), context)]
+
+
+def _about_a_busy_machine(evidence: Evidence) -> Iterator[Note]:
+    taken = evidence.taken_by_others(Metric.MIN)
+    if taken:
+        yield Note(
+            f"Other work on this machine took {taken:.0%} of the time, so the stored times are too long and could "
+            "hide a slowdown. Replays don't use them. Record them again when the machine is quiet."
+        )
+
+
+def _about_the_baseline(project: Project, opened: Opened, conclusion: Conclusion) -> Iterator[Note]:
+    plan = conclusion.plan
+    baseline = opened.baseline
+    if baseline.note:
+        yield baseline.note
+    if conclusion.context_changes:
+        yield Note(f"Also changed since it was recorded, and not replayed: {'; '.join(conclusion.context_changes)}.")
+    if conclusion.outcome.write or opened.is_at_a_commit or baseline.record is None:
         return
-    if plan.stored and not (plan.stored.reference or plan.changes):
-        yield notes.TimesOutdated()
-    is_faster = found.judgement.verdict is Verdict.IMPROVED
-    is_behind = is_faster or not (opened.job.case.is_code or found.outcome.would_fail)
-    if plan.changes and is_behind and not is_recorded(project, opened):
-        yield notes.BaselineBehind(plan.changes, improved=is_faster)
-    if not plan.changes and all(one.distribution != runtime.distribution for one in baseline.record.recipe.runtimes):
-        yield notes.WheelNotRecorded(runtime)
+
+    if plan.changes:
+        is_faster = conclusion.judgement.verdict is Verdict.IMPROVED
+        is_a_model_that_passed = not opened.job.case.is_code and not conclusion.outcome.would_fail
+        if (is_faster or is_a_model_that_passed) and not is_recorded(project, opened):
+            risk = " A later slowdown could hide in this improvement." if is_faster else ""
+            yield Note(
+                f"Changed since the baseline was recorded: {describe_changes(plan.changes)}.{risk}",
+                update_advice="To record it as it is now, add --ort-update.",
+            )
+        return
+    if plan.stored and not plan.stored.reference:
+        yield Note(
+            "The baseline's times are from release 1.0, and can't be compared with today's.",
+            update_advice="--ort-update records new times.",
+        )
+    runtime = opened.target.recipe.runtime
+    if all(recorded.distribution != runtime.distribution for recorded in baseline.record.recipe.runtimes):
+        yield Note(
+            f"The baseline was recorded with another wheel than {runtime}, and the two were not compared.",
+            update_advice="To record this one, add --ort-update.",
+        )

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ortperf.domain import metrics, notes
+from pytest_ortperf.domain import metrics
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
 from pytest_ortperf.domain.verdicts import Method, Plan
@@ -105,7 +106,9 @@ class Gathering:
             subject.inspect(self._machine)
             evidence.runs.clear()
             evidence.replays.clear()
-            evidence.notes[:] = [notes.EngineRebuilt()]
+            evidence.notes[:] = [
+                Note("It seemed slower, so its TensorRT engine was built again; these are the second build's figures.")
+            ]
             self._replay_each(old_sides)
         self._run_alone()
         if plan.checks_against(Against.CPU):
@@ -114,18 +117,27 @@ class Gathering:
             try_once(self._machine, subject.on_cpu(), on_cpu := OutputFile(self._folder / "cpu-outputs"))
             evidence.cpu_outputs = difference_between(on_cpu.path, self.outputs.path)
         if self.outputs.not_finite:
-            evidence.notes.append(notes.OutputsNotFinite(self.outputs.not_finite))
+            evidence.notes.append(
+                Note(
+                    f"Outputs are not finite (NaN or infinity): {', '.join(self.outputs.not_finite[:5])}. "
+                    "Such values can change the timing; real ones go in --ort-inputs."
+                )
+            )
         if (seconds := self._machine.now() - self._began) > plan.time_limit_s * _OVER_TIME:
             evidence.notes.append(self._why_over_time(seconds))
         return evidence
 
-    def _why_over_time(self, seconds: float) -> notes.OverTime:
+    def _why_over_time(self, seconds: float) -> Note:
         evidence = self.evidence
         went_on = len(evidence.runs) > 1 or any(
             one.pairs > replay_rule.LEAST_PAIRS for one in evidence.replays.values()
         )
         tail = max((one for one in self.needs.metrics if one in TAILS), key=TAILS.__getitem__, default=None)
-        return notes.OverTime(seconds, self._plan.time_limit_s, went_on, tail)
+        why = "it seemed to be slower, so it got more time" if went_on else "no fewer processes can judge it"
+        calls = f" {tail} needs {metrics.CALLS_TO_GATE[tail]} calls in each process." if tail and not went_on else ""
+        return Note(
+            f"Measuring took {seconds:.1f} s, though --ort-max-time is {self._plan.time_limit_s:g}: {why}.{calls}"
+        )
 
     def _run_alone(self) -> None:
         machine, evidence = self._machine, self.evidence
@@ -207,7 +219,7 @@ class Gathering:
             found = (difference_between(was.path, now.path) for was, now in files)
             replay.outputs = max(filter(None, found), key=lambda one: one.amount, default=None)
         if pairs.one_at_a_time:
-            evidence.notes.append(notes.TurnsAlone(pairs.clash))
+            evidence.notes.append(_why_not_in_turns(pairs.clash))
 
     def _needs_now(self) -> Needs:
         """For a run alone. The first gets half of the case's time even after a replay that took it all."""
@@ -259,11 +271,20 @@ class Gathering:
         )
 
 
-def more_work_of(old: Subject, new: Subject) -> notes.MoreWork | None:
+def _why_not_in_turns(clash: WorkerError | None) -> Note:
+    if clash is None:
+        return Note("The old and the new version used the device one after the other, which is less precise.")
+    return Note(
+        "The old and the new version ran one after the other, which is less precise, since one failed beside "
+        f"the other ({clash}). If the test holds a fixed port or file, let it choose a free port, or use tmp_path."
+    )
+
+
+def more_work_of(old: Subject, new: Subject) -> Note | None:
     before, after = old.work_seen, new.work_seen
     for what in before:
         if after.get(what, 0) > before[what]:
-            return notes.MoreWork(what, before[what], after[what])
+            return Note(f"A call now does more work: its {what} went from {before[what]:,} to {after[what]:,}.")
     return None
 
 

@@ -31,7 +31,7 @@ from pytest_ortperf.judge.replay import needs_own_processes, next_pair
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs, must_run_one_at_a_time
 from pytest_ortperf.system import files
-from pytest_ortperf.targets.code.group import CodeCase, Findings, Group, target_alone
+from pytest_ortperf.targets.code.group import CodeCase, Group, WatchedTests, target_alone
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.pytest_runs import Ending
 from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess
@@ -290,7 +290,7 @@ class _Group:
         project = self._project
         try:
             group = Group(project.codebase, [one.case for one in self.cases], project.settings.changed)
-            findings: Findings = self._exchange.once(f"watching {self._name}", group.watch)
+            findings: WatchedTests = self._exchange.once(f"watching {self._name}", group.watch)
         except OrtperfError:  # each case meets it again by itself, and reports it
             return {}
         found = {one.job.id: (one, target) for one in self.cases if (target := group.target(findings, one.case.test))}

@@ -3,22 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_ortperf.domain import checks
-from pytest_ortperf.domain.causes import moved_to_cpu
+from pytest_ortperf.domain.causes import describe_moved_nodes, moved_to_cpu
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
-from pytest_ortperf.domain.notes import (
-    CheckNotMade,
-    FallsBehind,
-    FasterThanStored,
-    FellBackToStoredTimes,
-    JudgedByBursts,
-    LargeChange,
-    NodesMoved,
-    Note,
-    StoredForOtherValues,
-)
+from pytest_ortperf.domain.metrics import DECODING, MEMORIES, OF_PARTS, Metric
+from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import MachineEntry
+from pytest_ortperf.domain.units import DERIVED, format_change, format_rate
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
 from pytest_ortperf.judge import exact, replay, stored
 
@@ -126,6 +117,7 @@ def _ratios(plan: Plan, evidence: Evidence, answers: tuple[Answer, ...]) -> dict
 # What the evidence shows that no check fails on, and that the user should still hear.
 
 
+_NEW_TIMES = "--ort-update records new times."
 # A change by this factor is worth a note in any metric.
 _LARGE = 2.0
 # So is this much memory, if it surely is this factor at least. A large model would hide it from the factor above.
@@ -146,24 +138,33 @@ def _remarks(
     if plan.method is Method.STORED:
         yield from _about_stored_times(plan, verdict)
     if plan.why_not_compared == checks.NothingChanged(inputs_differ=True):
-        yield StoredForOtherValues()
+        yield Note(
+            "Nothing was compared: the times were stored for other input values.", NoteKind.STALE_TIMES, _NEW_TIMES
+        )
     for answer in answers:
         # The mean follows the median unless it has a limit of its own, and stored times never show it.
         is_unasked = answer.check.is_default and (not plan.changes or answer.check.metric is Metric.MEAN)
         is_expected = is_unasked or answer.check.against in plan.not_run or answer.reason == checks.NothingChanged()
         if answer.state is State.NOT_MADE and answer.reason and plan.method is not Method.NONE and not is_expected:
-            yield CheckNotMade(answer.check, answer.reason)
+            yield why_not_made(answer.check, answer.reason)
     if (
         not evidence.replays
         and (load := next((run.traffic for run in evidence.runs), None))
         and load.per_s
         and not load.kept_up
     ):
-        yield FallsBehind(load.per_s, load.served_per_s)
+        yield Note(
+            f"It can't keep up at {format_rate(load.per_s)} on this machine, "
+            f"and served {format_rate(load.served_per_s)}. "
+            "Its latencies are those of a queue that was still growing."
+        )
     if verdict is not Verdict.REGRESSED:  # whose explanation says more
         yield from filter(None, (one.more_work for one in evidence.replays.values()))
     if any(answer.is_from_bursts for answer in answers):
-        yield JudgedByBursts()
+        yield Note(
+            "Its change at the rate is worked out from its capacity and its single calls, which vary far less. "
+            "The calls at the rate itself looked no slower than allowed."
+        )
     gated = {answer.check.metric for answer in answers if not answer.check.against.is_absolute}
     for against, by_metric in list(ratios.items())[:1]:
         for metric, ratio in _large_changes(plan, evidence, against, by_metric):
@@ -172,14 +173,44 @@ def _remarks(
     old_placement = exact.old_placement(plan, evidence, Against.OLD_SIDE)
     if Metric.PLACEMENT not in gated and old_placement and evidence.placement:
         moved = moved_to_cpu(old_placement, evidence.placement)
-        yield from [NodesMoved(moved)] if moved.amount else []
+        if moved.amount:
+            yield Note(f"{describe_moved_nodes(moved)}.")
+
+
+def why_not_made(check: Check, reason: checks.Reason) -> Note:
+    """For one check of a case that was otherwise compared."""
+    advice = ""
+    match reason:
+        case checks.NeedsReplay():
+            why = "stored times can't show it, and only a replay can"
+        case checks.NotStored():
+            why = "the baseline had no figure for it"
+            advice = "--ort-update records one."
+        case checks.NotTrackedBefore():
+            why = "the old version doesn't report it"
+        case checks.OnlyInputsChanged():
+            why = "the two versions were fed different inputs"
+        case _ if check.metric in DECODING and check.is_default:
+            why = "one of the two versions has no first item, or no steps, to compare"
+        case _ if check.metric in DECODING:
+            why = "it needs a decoder with a cache, or a function that returns a generator. Set it for those only"
+        case _ if check.metric is Metric.FEED:
+            why = "the two versions have no shapes or branches in common that could be timed apart"
+        case _:
+            why = "it can't be measured on this system"
+    return Note(f"The limit on {check.name or check.metric} was not checked: {why}.", update_advice=advice)
 
 
 def _about_stored_times(plan: Plan, verdict: Verdict) -> Iterator[Note]:
     if plan.obstacle:
-        yield FellBackToStoredTimes(plan.obstacle)
+        yield Note(f"Judged by stored times, which are coarser, since {plan.obstacle}.")
     if verdict is Verdict.IMPROVED and not plan.changes:
-        yield FasterThanStored()
+        yield Note(
+            "Nothing recorded has changed: either the system is faster, or the times were recorded while the "
+            "machine was busy. A later slowdown could hide in the gap.",
+            NoteKind.STALE_TIMES,
+            _NEW_TIMES,
+        )
 
 
 def _large_change(metric: Metric, ratio: Ratio, plan: Plan, evidence: Evidence) -> Iterator[Note]:
@@ -187,10 +218,16 @@ def _large_change(metric: Metric, ratio: Ratio, plan: Plan, evidence: Evidence) 
     if metric is Metric.MEMORY and replay and replay.memory_bytes:
         before, after_all = replay.memory_bytes
         if abs(after_all - before) >= _SMALL[metric]:
-            yield LargeChange(metric, Ratio(after_all / max(1, before)), max(1, before), after_all)
+            yield _changed_a_lot(metric, metric.show_both(max(1, before), after_all), after_all / max(1, before))
     elif after := plan.size_bytes if metric is Metric.SIZE else best_of(evidence.runs, metric):
         is_exact = metric is Metric.SIZE or plan.method is Method.STORED
-        yield LargeChange(metric, ratio, after / ratio.value if is_exact else None, after)
+        both = metric.show_both(after / ratio.value, after)
+        yield _changed_a_lot(metric, both if is_exact else DERIVED + both, ratio.value)
+
+
+def _changed_a_lot(metric: Metric, figures: str, ratio: float) -> Note:
+    change = format_change(ratio)
+    return Note(f"{metric} changed a lot: {figures}, {change}. To gate it, add --ort-tolerance={metric}=20%.")
 
 
 def _factor(ratio: float) -> float:

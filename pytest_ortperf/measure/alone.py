@@ -7,18 +7,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pytest_ortperf.config.rules import Rules
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.domain.evidence import Run, Traffic
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import middle_mean
-from pytest_ortperf.environments.gpus import Gpus, Reading
+from pytest_ortperf.environments.gpus import GpuReading, Gpus
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import traffic, turns
 from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
-from pytest_ortperf.measure.turns import Kind
+from pytest_ortperf.measure.turns import Steadiness
 from pytest_ortperf.system import host
 from pytest_ortperf.worker.host import IS_KNOWN
 from pytest_ortperf.worker.messages import ReadMemory, TimeCalls
@@ -103,7 +103,7 @@ def finish_alone(
     side: Side,
     needs: Needs,
     long: bool = True,
-    idle_gpu: Reading | None = None,
+    idle_gpu: GpuReading | None = None,
     outputs: OutputFile | None = None,
     in_turns_ns: Sequence[int] = (),
     in_turns_at_a_rate: Traffic | None = None,
@@ -131,13 +131,15 @@ def finish_alone(
     is_without_waits = IS_KNOWN and is_single_threaded
     uses_several_cores = len(side.cores) > 1 and not (is_single_threaded or subject.gpu)
     times = earlier + (turn.without_waits() if is_without_waits else turn).times_ns
-    remarks: list[notes.Note] = []
+    remarks: list[Note] = []
     if subject.gpu:
         # Read once the calls are over, so that reading doesn't disturb them.
         reading = gpus.read(subject.gpu)
         figures |= _gpu_figures(reading, idle_gpu, side.worker.working_pid)
-        remarks += [notes.GpuThrottled(reading.throttles)] if reading.throttles else []
-        remarks += [notes.GpuShared()] if reading.computing > 1 else []
+        if reading.throttles:
+            remarks.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
+        if reading.computing > 1:
+            remarks.append(Note("Another process was using the GPU."))
     if not subject.is_shared and (memory := side.peak_memory()) is not None:
         figures[Metric.MEMORY] = max(1, memory)
     loaded = None
@@ -156,12 +158,14 @@ def finish_alone(
     if Metric.MEMORY_GROWTH in needs.metrics:
         figures[Metric.MEMORY_GROWTH] = memory_growth(side)
     parts_ms = {}
+    failed_parts = {}
     for part in subject.parts:
         if part.metric in needs.metrics or (long and part.metric in DECODING):
             try:
                 ms = parts_ms[part.label] = _time_part(side, part, outputs)
             except RunError as error:
-                remarks.append(notes.PartFailed(part.label, error))
+                failed_parts[part.label] = error
+                remarks.append(note_on_a_failed_part(part.label, error))
             else:
                 if part.metric in DECODING:
                     figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
@@ -173,12 +177,17 @@ def finish_alone(
         figures,
         remarks,
         parts_ms,
+        failed_parts,
         is_without_waits,
         subject.is_shared,
         traffic=loaded,
         first=side.first,
         uses_several_cores=uses_several_cores,
     )
+
+
+def note_on_a_failed_part(label: str, error: RunError, model: str = "the model") -> Note:
+    return Note(f"Not gated: {label}, on which {model} doesn't run. {error}")
 
 
 def under_callers(sides: Sequence[Side], needs: Needs) -> list[Traffic]:
@@ -189,21 +198,21 @@ def under_callers(sides: Sequence[Side], needs: Needs) -> list[Traffic]:
 
 def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
     """A limit on a time is always held against calls made alone."""
-    return not needs.has_budgets and _kind_of(side) is Kind.SMALL_MODEL
+    return not needs.has_budgets and _kind_of(side) is Steadiness.SMALL_MODEL
 
 
-def kind_of_paused(side: Side) -> Kind:
+def kind_of_paused(side: Side) -> Steadiness:
     with side.awake():
         return _kind_of(side)
 
 
-def _kind_of(side: Side) -> Kind:
+def _kind_of(side: Side) -> Steadiness:
     if not side.subject.only_computes:
-        return Kind.ONE_CALL if side.first.is_the_only else Kind.CODE
+        return Steadiness.ONE_CALL if side.first.is_the_only else Steadiness.CODE
     memory = None if side.subject.provider.is_accelerator else side.ask(ReadMemory()).bytes
     if memory is None or memory > _FITS_IN_THE_SHARED_CACHE:
-        return Kind.OTHER_MODEL
-    return Kind.SMALL_MODEL if memory <= _FITS_IN_THE_CACHE_TWICE else Kind.MODEL_IN_THE_SHARED_CACHE
+        return Steadiness.OTHER_MODEL
+    return Steadiness.SMALL_MODEL if memory <= _FITS_IN_THE_CACHE_TWICE else Steadiness.MODEL_IN_THE_SHARED_CACHE
 
 
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:
@@ -236,7 +245,7 @@ def _call_count(side: Side, needs: Needs, long: bool) -> int:
     return feeds * math.ceil(min(calls, _MOST_CALLS) / feeds)
 
 
-def _gpu_figures(reading: Reading, idle: Reading | None, pid: int) -> dict[Metric, float]:
+def _gpu_figures(reading: GpuReading, idle: GpuReading | None, pid: int) -> dict[Metric, float]:
     figures = {} if reading.load_percent is None else {Metric.GPU: reading.load_percent}
     if own := (reading.process_bytes or {}).get(pid):
         figures[Metric.DEVICE_MEMORY] = own

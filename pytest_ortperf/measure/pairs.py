@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import DeviceFull, DifferentWork, RunError, WorkerError
 from pytest_ortperf.domain.evidence import UNDER_CALLERS, BothLoaded, Focus, Quantity, Replay, Run, Traffic
 from pytest_ortperf.domain.metrics import DECODING, MEMORIES, TAILS, Figures, Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, traffic
@@ -24,9 +24,9 @@ from pytest_ortperf.measure.turns import (
     LONG_TURNS,
     MANY_TURNS,
     SHORT_TURNS,
-    Kind,
     Pace,
     Sample,
+    Steadiness,
     is_stream_regrouped,
     least_steady,
     samples_of,
@@ -59,7 +59,7 @@ class Parts:
             for part in new.parts
             if part.metric in gated and part.label in of_the_old
         }
-        self.failures: list[notes.PartFailed] = []
+        self.failures: list[Note] = []
 
     @property
     def labels(self) -> set[str]:
@@ -96,12 +96,7 @@ class Parts:
         for label, parts in list(self._shared.items()):
             if parts[self._new].metric in settled:
                 continue
-            errors = {
-                subject: note.error
-                for subject, run in runs.items()
-                for note in run.notes
-                if isinstance(note, notes.PartFailed) and note.label == label
-            }
+            errors = {subject: run.failed_parts[label] for subject, run in runs.items() if label in run.failed_parts}
             if errors:
                 self._drop(label, errors)
             else:
@@ -112,8 +107,10 @@ class Parts:
         if self._old not in errors:
             raise DifferentWork(f"the old model runs on {label}, and the new one doesn't ({errors[self._new]})")
         del self._shared[label]
-        is_only_the_old = self._new not in errors
-        self.failures.append(notes.PartFailed(label, errors.get(self._new, errors[self._old]), is_only_the_old))
+        if self._new in errors:
+            self.failures.append(alone.note_on_a_failed_part(label, errors[self._new]))
+        else:
+            self.failures.append(alone.note_on_a_failed_part(label, errors[self._old], "the old model"))
 
 
 def _each_to_its_end(sides: Sequence[Side], parts: Mapping[Subject, Part], first: RunError) -> dict[Subject, RunError]:
@@ -157,7 +154,7 @@ class Pair:
     old: Sample
     new: Sample
     new_began: bool
-    kind: Kind
+    kind: Steadiness
     scores: Mapping[Quantity, Score]
     feed_ms: Mapping[str, float]
     """The new side's median call on each shape and branch."""
@@ -211,7 +208,7 @@ class Pairs:
         self._machine, self._old, self._new, self._needs, self._outputs = machine, old, new, needs, outputs
         self._opened, self._sharing = opened, sharing
         self._focus = Focus()
-        self._kind: Kind | None = None
+        self._kind: Steadiness | None = None
         # If the rate has changed, both get the old one. The case's other comparison is at today's.
         self._rate = old.rate or new.rate
         self.schedule: Schedule | None = None
@@ -424,7 +421,9 @@ class Pairs:
             return alone.run_alone(self._machine, self._new, replace(needs, schedule=self.schedule))
 
         kind = (
-            Kind.ONE_CALL if len(runs[self._new].times_ns) == 1 and not self._new.only_computes else Kind.WITHOUT_TURNS
+            Steadiness.ONE_CALL
+            if len(runs[self._new].times_ns) == 1 and not self._new.only_computes
+            else Steadiness.WITHOUT_TURNS
         )
         loaded = BothLoaded(was, now) if was and now else None
         is_regrouped = is_stream_regrouped(runs[self._old].first, runs[self._new].first)
@@ -434,7 +433,7 @@ class Pairs:
     def _pair(
         self,
         samples: dict[Subject, Sample],
-        kind: Kind,
+        kind: Steadiness,
         parts: Iterable[TimedPart],
         new_side_alone: Callable[[Needs], Run],
         loaded: BothLoaded | None,

@@ -11,7 +11,7 @@ from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODI
 from pytest_ortperf.domain.statistics import Score, middle_mean
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.turns import Kind, by_neighbours, with_bias
+from pytest_ortperf.measure.turns import Steadiness, by_neighbours, with_bias
 from pytest_ortperf.worker.messages import Arrive, Arrived, Serve, Served, Turn
 
 _SERVE_NS = 100_000_000
@@ -235,4 +235,4 @@ def capacity_of(order: Sequence[Side], old: Side, callers: int | None) -> Capaci
         loss = loss._replace(value=-loss.value)
     own, third = call_ns[old], math.ceil(len(call_ns[old]) / 3)
     slowest_ns = max(statistics.fmean(own[start : start + third]) for start in range(0, len(own) - third + 1, third))
-    return Capacity(1e9 / statistics.median(own), 1e9 / slowest_ns, with_bias(loss, Kind.CODE))
+    return Capacity(1e9 / statistics.median(own), 1e9 / slowest_ns, with_bias(loss, Steadiness.CODE))

@@ -198,7 +198,7 @@ def _add_call(turn: Turn, reply: Turn, slices: list[tuple[int, int]]) -> None:
 # The deviations are those of pairs of the same cost, on a shared machine. benchmarks/simulate.py prints them.
 
 
-class Kind(Enum):
+class Steadiness(Enum):
     """What a pair's processes run, as far as that decides how much two processes of the same cost differ."""
 
     SMALL_MODEL = auto()
@@ -214,12 +214,12 @@ class Kind(Enum):
 # Each process has a bias of its own, from where it lies in memory, which more turns don't remove.
 # The last three are judgements, from the measured ones and from how first calls vary.
 _BIASES = {
-    Kind.SMALL_MODEL: 0.01,
-    Kind.CODE: 0.015,
-    Kind.MODEL_IN_THE_SHARED_CACHE: 0.05,
-    Kind.OTHER_MODEL: 0.025,
-    Kind.WITHOUT_TURNS: 0.05,
-    Kind.ONE_CALL: 0.12,
+    Steadiness.SMALL_MODEL: 0.01,
+    Steadiness.CODE: 0.015,
+    Steadiness.MODEL_IN_THE_SHARED_CACHE: 0.05,
+    Steadiness.OTHER_MODEL: 0.025,
+    Steadiness.WITHOUT_TURNS: 0.05,
+    Steadiness.ONE_CALL: 0.12,
 }
 # What a metric varies by, on top of the median's deviation.
 _FURTHER_DEVIATIONS = {
@@ -390,11 +390,11 @@ def _stalling(sample: Sample) -> float:
     )
 
 
-def least_steady(kinds: Iterable[Kind]) -> Kind:
+def least_steady(kinds: Iterable[Steadiness]) -> Steadiness:
     return max(kinds, key=_BIASES.__getitem__)
 
 
-def with_bias(score: Score, kind: Kind) -> Score:
+def with_bias(score: Score, kind: Steadiness) -> Score:
     return Score(score.value, math.hypot(score.deviation, _BIASES[kind]))
 
 
@@ -403,7 +403,12 @@ def deviation_of(metric: Metric, of_the_median: float) -> float:
 
 
 def scores_of(
-    old: Sample, new: Sample, new_began: bool, kind: Kind, gated: Collection[Metric], without_one_stall: bool = False
+    old: Sample,
+    new: Sample,
+    new_began: bool,
+    kind: Steadiness,
+    gated: Collection[Metric],
+    without_one_stall: bool = False,
 ) -> dict[Quantity, Score]:
     typical = with_bias(typical_call(old, new, new_began), kind)
     figures = {metric: (old.figures[metric], new.figures[metric]) for metric in new.figures if metric in old.figures}

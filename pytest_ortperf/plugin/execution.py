@@ -26,7 +26,7 @@ from pytest_ortperf.plugin.state import PluginState
 if TYPE_CHECKING:
     from pytest_ortperf.gate.jobs import Job
     from pytest_ortperf.gate.suite import Suite
-    from pytest_ortperf.report.messages import Commands
+    from pytest_ortperf.report.messages import SuggestedCommands
     from pytest_ortperf.targets.code.pytest_runs import Ending
 
 _STDOUT = 1
@@ -114,14 +114,14 @@ class Execution:
         finally:
             self._state.progress.show("")
 
-    def _commands(self, item: pytest.Item) -> "Commands":
-        from pytest_ortperf.report.messages import Commands
+    def _commands(self, item: pytest.Item) -> "SuggestedCommands":
+        from pytest_ortperf.report.messages import SuggestedCommands
 
         config, settings = self._state.config, self._state.settings
         base = self._state.project.baselines.base
         # On the author's machine, nothing else would say which base the job found.
         flags = [f"--ort-base={base.ref}"] if base and not settings.base else []
-        return Commands(rerun(item, settings, flags), accept_report(config, settings))
+        return SuggestedCommands(rerun(item, settings, flags), accept_report(config, settings))
 
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""

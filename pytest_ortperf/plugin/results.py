@@ -12,7 +12,6 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.records import Record
@@ -24,7 +23,6 @@ from pytest_ortperf.plugin.execution import SentResult
 from pytest_ortperf.plugin.state import PluginState, as_usage_error
 from pytest_ortperf.report import document, figures, markdown, terminal
 from pytest_ortperf.report.document import write_report
-from pytest_ortperf.report.notes import describe_note
 from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import ci
 
@@ -133,12 +131,12 @@ class Results:
             project = self._state.project
             try:
                 for _, record in results if self._has_remote_workers else ():
-                    self._state.notices += map(describe_note, project.keep_recorded(record.recipe))
+                    self._state.notices += [note.text for note in project.keep_recorded(record.recipe)]
                 self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")
         if by_file:
-            self._state.notices += map(describe_note, self._state.project.baselines.kept_from_git(by_file))
+            self._state.notices += [note.text for note in self._state.project.baselines.kept_from_git(by_file)]
 
     def _make_report(self) -> Report:
         project, settings, notices = self._state.project, self._state.settings, self._state.notices
@@ -150,7 +148,7 @@ class Results:
         in_use = {former for case_id, former in former_ids.items() if case_id not in self._written}
         stored: set[str] = set()
         if obstacle := project.repository.obstacle:
-            notices.append(describe_note(notes.GitUnreadable(obstacle)))
+            notices.append(f"Old versions and renames can't be looked up in this repository: {obstacle}.")
         for source in {project.baselines.own, project.baselines.judging} if not settings.against else ():
             files, faults = source.readable()
             notices += faults

@@ -35,7 +35,7 @@ _NO_SELECTION = {"pyargs": False, "deselect": None, "ignore": None, "ignore_glob
 _IGNORED_MARKERS = ("timeout", "flaky", "forked")
 
 
-class Side:
+class SidePlugin:
     __name__ = SIDE_PLUGIN
 
     def __init__(self, orders: Orders, turns: Turns, output: Output, watching: watcher.Watcher) -> None:
@@ -246,7 +246,8 @@ def main(path: str) -> NoReturn:
         turns.await_a_test()
     else:
         pytest.main(
-            arguments, [side := Side(orders, turns, output, watching), SideOptions(orders.folder, **_NO_SELECTION)]
+            arguments,
+            [side := SidePlugin(orders, turns, output, watching), SideOptions(orders.folder, **_NO_SELECTION)],
         )
         side.after_pytest()
     Path(orders.folder, TEARDOWN_FILE).touch()  # what runs at exit may remove things too

@@ -220,7 +220,7 @@ class Turns:
     def _benchmark(self, fixture: Any, benchmarked: Benchmarked) -> Any:
         __tracebackhide__ = True
         longest_stream_s = min(self._timeout_s / 2, max(_LONGEST_STREAM_S, self._timeout_s / 10))
-        self._watching.log.write(events.Benchmarked(_file_defining(benchmarked.target)))
+        self._watching.log.write(events.BenchmarkCalled(_file_defining(benchmarked.target)))
         calls = Calls(benchmarked, self._runner, self._heartbeat, longest_stream_s)
         return self._runner.run(self._take_turns(fixture, calls))
 

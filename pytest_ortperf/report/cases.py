@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from pytest_ortperf.domain.changes import describe_change
 from pytest_ortperf.domain.checks import Against, Answer, NothingChanged, NotMeasured, Ratio, Reason, State, not_made
 from pytest_ortperf.domain.errors import Absent, OrtperfError
 from pytest_ortperf.domain.evidence import Evidence, Replay
@@ -16,17 +17,15 @@ from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.report.causes import explanation_result
-from pytest_ortperf.report.changes import describe_change
 from pytest_ortperf.report.figures import traffic_result
-from pytest_ortperf.report.messages import Commands, message, reading_of, readings_of
-from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.report.messages import SuggestedCommands, message, reading_of, readings_of
 from pytest_ortperf.store import baselines
 
 _QUANTILES = 41
 _VERDICTS = {State.PASSED: Verdict.OK, State.FAILED: Verdict.REGRESSED, State.UNDECIDED: Verdict.INCONCLUSIVE}
 
 
-def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | None) -> CaseResult:
+def result_of(job: Job, commands: SuggestedCommands, found: Conclusion, base_ref: str | None) -> CaseResult:
     judgement = found.judgement
     comparisons = _comparisons(judgement)
     latency = comparisons.get(Metric.MEDIAN)
@@ -50,7 +49,7 @@ def result_of(job: Job, commands: Commands, found: Conclusion, base_ref: str | N
             min=found.figures[Metric.MIN],
         ),
         message=message(found, commands, base_ref),
-        notes=list(dict.fromkeys(describe_note(note, is_updating=found.is_updating) for note in found.notes)),
+        notes=list(dict.fromkeys(note.shown(found.is_updating) for note in found.notes)),
         changes=[describe_change(change) for change in found.plan.changes],
         checks=[check_result(answer) for answer in judgement.answers],
         readings=readings_of(found),

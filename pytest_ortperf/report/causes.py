@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import (
-    SESSIONS,
     Cause,
     CodeCause,
     CodeExplanation,
@@ -19,13 +18,20 @@ from pytest_ortperf.domain.causes import (
     TracedRuns,
     element_count,
 )
-from pytest_ortperf.domain.changes import Change, OptionChanged, PackageChanged, RuntimeChanged, WorkloadChanged
+from pytest_ortperf.domain.changes import (
+    Change,
+    OptionChanged,
+    PackageChanged,
+    RuntimeChanged,
+    WorkloadChanged,
+    describe_change,
+    describe_workloads,
+)
 from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import ExplanationResult
-from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
-from pytest_ortperf.report.changes import describe_change, describe_workloads, listed
 from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
 
 
@@ -61,10 +67,8 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
     match cause:
         case WorkloadChanged(old, new):
             return f"the inputs changed ({describe_workloads(old, new)})"
-        case MovedNodes(counts) if SESSIONS in counts:
-            return f"{counted(counts[SESSIONS], 'session')} that used to run on an accelerator landed on the CPU"
-        case MovedNodes(counts):
-            return f"Nodes moved from the accelerator to the CPU: {_listed(Counter(counts), len(counts))}"
+        case MovedNodes():
+            return causes.describe_moved_nodes(cause)
         case causes.WeightsNotConstant(count):
             verb = "is no longer a constant" if count == 1 else "are no longer constants"
             return f"{counted(count, 'weight')} {verb}: listed as graph inputs too, they can't be folded or packed"

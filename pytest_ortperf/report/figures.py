@@ -19,10 +19,9 @@ from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, TAILS, 
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, LoadPoint, LoadResult, Reading, Report
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.units import format_change, format_fraction, format_ms, format_rate, rounded
+from pytest_ortperf.domain.units import DERIVED, format_change, format_fraction, format_ms, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
-DERIVED = "~"
 DERIVED_KEY = "marks an old figure that is derived from the new one and the measured change"
 INTERVAL_KEY = "is the range that holds the true change, with 95% confidence"
 

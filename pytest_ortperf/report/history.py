@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from pytest_ortperf.domain.changes import describe_change
 from pytest_ortperf.domain.metrics import Metric, show_figures
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.text import counted
-from pytest_ortperf.domain.units import format_change, format_ms, rounded
+from pytest_ortperf.domain.units import DERIVED, format_change, format_ms, rounded
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.gate.history import Point, measured_ratio, what_changed
-from pytest_ortperf.report.changes import describe_change
-from pytest_ortperf.report.figures import DERIVED
 from pytest_ortperf.report.terminal import table_text
 
 _LONGEST_BAR = 24

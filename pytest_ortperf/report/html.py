@@ -6,7 +6,8 @@ from importlib import resources
 
 from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.results import CaseResult, Report
-from pytest_ortperf.report import changes, figures
+from pytest_ortperf.domain.units import DERIVED
+from pytest_ortperf.report import figures, weakening
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -66,9 +67,9 @@ def render(report: Report) -> str:
     data = {
         "tally": figures.tally(report.cases),
         "facts": list(filter(None, facts)),
-        "weakened": {"heading": changes.heading(report), "lines": changes.lines(report, every=True)},
+        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
         "notes": figures.run_notes(report),
-        "key": [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
+        "key": [f"{DERIVED} {figures.DERIVED_KEY}."] * marks.derived
         + [f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit."] * marks.interval,
     }
     return _page(data | {"cases": cases}, "code.js", "run.js")

@@ -9,8 +9,9 @@ from pathlib import Path
 from pytest_ortperf.config.project import find_root
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert, one_line
+from pytest_ortperf.domain.units import DERIVED
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.report import changes, figures
+from pytest_ortperf.report import figures, weakening
 
 # Taking this machine's folders out of text that is read elsewhere.
 
@@ -92,7 +93,7 @@ def _key(cases: Sequence[CaseResult]) -> list[str]:
         "and `tmax` is a thread for each core.": any("[" in case.id for case in cases),
         f"`[a, b]` after a change {figures.INTERVAL_KEY}. A case regresses only if all of that range is beyond its "
         "limit.": marks.interval,
-        f"`{figures.DERIVED}` {figures.DERIVED_KEY}.": marks.derived,
+        f"`{DERIVED}` {figures.DERIVED_KEY}.": marks.derived,
         "Replayed: the old version was run again in this job, alternating with the new one.": Method.REPLAY in methods,
         "Stored times are the baseline's. They are from another day, so their limit is wider. The fastest calls are "
         "compared, since noise only adds time.": (Method.STORED in methods),
@@ -117,10 +118,10 @@ def render(report: Report) -> str:
     cases, folders = figures.worst_first(report.cases), LocalFolders()
     head = [f"### ortperf: {figures.tally(cases)}"]
     if report.weakened:
-        listed = [f"- {_code(text)}" for text in changes.lines(report)]
+        listed = [f"- {_code(text)}" for text in weakening.lines(report)]
         shown = _within(listed, MOST_BYTES // 4)
         shown += [f"- {len(listed) - len(shown):,} more in the JSON report"] * (len(shown) < len(listed))
-        head += [f"**{changes.heading(report)}:**", "\n".join(shown)]
+        head += [f"**{weakening.heading(report)}:**", "\n".join(shown)]
     head.append(f"{figures.coverage(cases)}." + (f" Judged against {_code(report.base.ref)}." if report.base else ""))
     if left_out := figures.left_out_text(cases):
         head.append(f"{left_out}.")
@@ -166,8 +167,8 @@ def _property(text: str) -> str:
 def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
     lines: dict[str, list[str]] = {"warning": [], "error": []}
     if report.weakened:
-        listed = _data("\n".join(changes.lines(report)))
-        lines["warning"].append(f"::warning title={_property(changes.heading(report))}::{listed}")
+        listed = _data("\n".join(weakening.lines(report)))
+        lines["warning"].append(f"::warning title={_property(weakening.heading(report))}::{listed}")
     for case in figures.worst_first(report.cases):
         if figures.is_flagged(case):
             level = "error" if case.failed else "warning"

@@ -9,23 +9,27 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain import checks, errors
 from pytest_ortperf.domain.causes import CodeExplanation, Findings
-from pytest_ortperf.domain.changes import Change, OptionChanged, WorkloadChanged, changes_the_work
+from pytest_ortperf.domain.changes import (
+    Change,
+    OptionChanged,
+    WorkloadChanged,
+    changes_the_work,
+    describe_changes,
+)
 from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDifference, Ratio, State
 from pytest_ortperf.domain.evidence import Traffic, best_of, figure_of
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LATENCIES, LEAST_MEMORY, MEMORIES, Metric, TrackedChange
-from pytest_ortperf.domain.notes import ContextChanged
+from pytest_ortperf.domain.notes import unless_updating
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
 from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.domain.units import format_change, format_fraction, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
-from pytest_ortperf.judge.answers import verdict_of
+from pytest_ortperf.judge.answers import verdict_of, why_not_made
 from pytest_ortperf.judge.exact import old_size
 from pytest_ortperf.judge.stored import WATCH_S, stored_figure
 from pytest_ortperf.report import figures
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
-from pytest_ortperf.report.changes import describe_changes, describe_difference
-from pytest_ortperf.report.notes import describe_not_made, unless_updating
 
 _NOTHING_COMPARED = "Nothing was compared"
 _GET_A_REPORT = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
@@ -37,7 +41,7 @@ _SAID_IN_TIMES = 1.5
 NOT_IN_A_PROFILE = (Metric.SIZE, *MEMORIES, Metric.LOAD)
 
 
-class Commands(NamedTuple):
+class SuggestedCommands(NamedTuple):
     """What the user can type, for one case."""
 
     rerun: str
@@ -45,7 +49,7 @@ class Commands(NamedTuple):
     """Records what this very run measured. None if the run writes no JSON report."""
 
 
-def message(found: Conclusion, commands: Commands, base_ref: str | None) -> str:
+def message(found: Conclusion, commands: SuggestedCommands, base_ref: str | None) -> str:
     outcome, explanation = found.outcome, found.explanation
     rows = [
         ("changed", _what_changed(found)),
@@ -96,9 +100,9 @@ def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
 def _what_changed(found: Conclusion) -> str:
     if found.plan.changes or found.judgement.verdict is not Verdict.REGRESSED or found.plan.method is not Method.STORED:
         return describe_changes(found.plan.changes)
-    drift = [one for note in found.notes if isinstance(note, ContextChanged) for one in note.differences]
-    listed = "; ".join(describe_difference(*one) for one in drift)
-    return listed or "nothing that is recorded; look at the driver, the system or its libraries"
+    return (
+        "; ".join(found.context_changes) or "nothing that is recorded; look at the driver, the system or its libraries"
+    )
 
 
 def _beyond_the_update(answers: Sequence[Answer]) -> str:
@@ -116,7 +120,7 @@ def headline(found: Conclusion) -> str:
     for answer in judgement.answers:
         by_verdict.setdefault(verdict_of(answer, plan), []).append(answer)
     sentences = [
-        *(describe_not_made(answer.check, checks.NotMeasurable()) for answer in by_verdict.get(Verdict.ERROR, [])),
+        *(why_not_made(answer.check, checks.NotMeasurable()).text for answer in by_verdict.get(Verdict.ERROR, [])),
         *(_broken_limit(answer, found) for answer in by_verdict.get(Verdict.OVER_BUDGET, [])),
         *_regressions(found, by_verdict.get(Verdict.REGRESSED, [])),
         *(_not_compared(found, answer) for answer in by_verdict.get(Verdict.INCOMPARABLE, [])),
@@ -254,7 +258,7 @@ def _not_compared(found: Conclusion, answer: Answer) -> str:
             text = f"{_NOTHING_COMPARED}: stored times were asked for, and {_why_no_times(inputs_differ)}."
             return text + unless_updating("Record some with --ort-update.", found.is_updating)
         case reason:
-            return describe_not_made(answer.check, reason or checks.NotMeasurable(), found.is_updating)
+            return why_not_made(answer.check, reason or checks.NotMeasurable()).shown(found.is_updating)
 
 
 def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:

@@ -5,7 +5,7 @@ import io
 
 from pytest_ortperf.domain.results import Report
 from pytest_ortperf.domain.text import inert, inert_line
-from pytest_ortperf.report import changes, figures
+from pytest_ortperf.report import figures, weakening
 
 _FIELDS = (
     "id",
@@ -46,7 +46,7 @@ def render(report: Report) -> str:
     latencies = [f"{name}_ms" for name in _LATENCIES]
     later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING]
     writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
-    weakened = "; ".join(changes.lines(report))
+    weakened = "; ".join(weakening.lines(report))
     for index, case in enumerate(figures.worst_first(report.cases)):
         row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
         row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]

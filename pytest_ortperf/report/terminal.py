@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert_line, one_line, shell_command
+from pytest_ortperf.domain.units import DERIVED
 from pytest_ortperf.domain.verdicts import Verdict
-from pytest_ortperf.report import changes, figures
+from pytest_ortperf.report import figures, weakening
 
 Line = tuple[str, str | None]
 _MOST_QUIET_ROWS = 40
@@ -30,8 +31,8 @@ def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()
     quiet = [case for case in cases if not figures.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
-    lines: list[Line] = [(f"{changes.heading(report)}:", "yellow")] if report.weakened else []
-    lines += [(f"  {text}", "yellow") for text in changes.lines(report, verbose)]
+    lines: list[Line] = [(f"{weakening.heading(report)}:", "yellow")] if report.weakened else []
+    lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
     shown = [case for case in cases if id(case) not in hidden_ids]
     lines += _rows(shown, printed)
     if hidden:
@@ -84,7 +85,7 @@ def _labelled_figures(row: figures.Row) -> str:
 
 def _key(cases: Sequence[CaseResult]) -> list[str]:
     marks = figures.marks_in(cases)
-    lines = [f"{figures.DERIVED} {figures.DERIVED_KEY}."] * marks.derived
+    lines = [f"{DERIVED} {figures.DERIVED_KEY}."] * marks.derived
     return lines + [f"[ ] {figures.INTERVAL_KEY}."] * marks.interval
 
 

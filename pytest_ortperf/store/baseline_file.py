@@ -215,7 +215,7 @@ def merged(stored: Record | None, incoming: Record) -> Record:
 # Resolving a git conflict in a baseline file, record by record.
 
 
-class Choice(Enum):
+class Resolution(Enum):
     """Which side's change to a record was kept, where both couldn't be."""
 
     OURS = auto()
@@ -268,7 +268,7 @@ def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]
 
 def resolve(
     ancestor: BaselineFile, ours: BaselineFile, theirs: BaselineFile, is_current: Callable[[Record], bool]
-) -> tuple[str, dict[str, Choice]]:
+) -> tuple[str, dict[str, Resolution]]:
     """The merged text, and each record of which one side's change was dropped."""
     changes: dict[str, Record | None] = {}
     choices = {}
@@ -280,17 +280,17 @@ def resolve(
             changes[case_id] = other
         elif mine is None or other is None:
             changes[case_id] = mine or other
-            choices[case_id] = Choice.OURS_OVER_DELETION if mine else Choice.THEIRS_OVER_DELETION
+            choices[case_id] = Resolution.OURS_OVER_DELETION if mine else Resolution.THEIRS_OVER_DELETION
         elif same_subject(mine, other):
             changes[case_id] = merged(mine, _own_changes(other, was, mine))
         elif mine.recipe.code and other.recipe.code:
-            changes[case_id], choices[case_id] = _joined(was, mine, other), Choice.JOINED
+            changes[case_id], choices[case_id] = _joined(was, mine, other), Resolution.JOINED
         elif is_current(mine):
-            choices[case_id] = Choice.BOTH_MATCH if is_current(other) else Choice.OURS
+            choices[case_id] = Resolution.BOTH_MATCH if is_current(other) else Resolution.OURS
         elif is_current(other):
-            changes[case_id], choices[case_id] = other, Choice.THEIRS
+            changes[case_id], choices[case_id] = other, Resolution.THEIRS
         else:
-            choices[case_id] = Choice.NEITHER_MATCHES
+            choices[case_id] = Resolution.NEITHER_MATCHES
     return ours.with_changes(changes).text, choices
 
 

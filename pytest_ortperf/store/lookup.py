@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import HUB_PREFIX, ModelRef
 from pytest_ortperf.config.project import default_baselines, relative_name
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import Base
+from pytest_ortperf.domain.text import listed
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.baselines import BaselineFolder, Baselines
@@ -169,13 +170,16 @@ class Baseline(Struct, frozen=True):
     """The work tree's. On a branch it may be newer."""
     is_from_base: bool = False
     former_id: str | None = None
-    note: notes.Note | None = None
+    note: Note | None = None
 
     def or_its_own(self, base: Base | None) -> "Baseline":
         """For a case that can't be compared with the base itself. If that has no record, the branch's own judges it."""
         if self.record or not base:
             return self
-        return Baseline(self.own, self.own, note=notes.NotInTheBase(base.ref) if self.own else self.note)
+        if self.own is None:
+            return Baseline(note=self.note)
+        note = Note(f"{base.ref} has no baseline for this case, so it is judged by the branch's own.")
+        return Baseline(self.own, self.own, note=note)
 
 
 class SentBaselines(Document, frozen=True):
@@ -247,9 +251,19 @@ class BaselineLookup:
         if record := of_this_kind(self.judging.read(name).get(case_id)):
             return Baseline(record, own, has_base)
         if (former := self._renames.former(owner, case_id, case, digest)) and of_this_kind(former.record):
-            return Baseline(former.record, own, has_base, former.id, notes.FormerId(former.id))
+            note = Note(
+                f"Judged by the baseline of {former.id}, its former id.",
+                update_advice="--ort-update records the new one.",
+            )
+            return Baseline(former.record, own, has_base, former.id, note)
         namesake = self._renames.gone_namesake(owner)
-        return Baseline(None, own, has_base, note=notes.NamesakeGone(namesake) if namesake else None)
+        if namesake:
+            note = Note(
+                f"{namesake} had a baseline and is gone. If it has become this file, move its baseline file along "
+                "with it, so that the two are compared."
+            )
+            return Baseline(None, own, has_base, note=note)
+        return Baseline(None, own, has_base)
 
     def commit_that_brought(self, owner: str, case_id: str, record: Record) -> str | None:
         """The earliest that has this version of a record, and that leads to HEAD. None while it isn't committed.
@@ -301,16 +315,24 @@ class BaselineLookup:
                 f"{model.name}. To compare the two, add --ort-against={model.name}. To gate it by itself, rename it."
             )
 
-    def kept_from_git(self, names: Iterable[str]) -> list[notes.Note]:
+    def kept_from_git(self, names: Iterable[str]) -> Iterator[Note]:
         """A pattern like `*.onnx*`, meant for models, matches their baselines too."""
         repository, folder = self._repository, relative_name(self._settings.baselines, self._settings.root)
         if folder is None or not repository.exists() or repository.ignores(""):
-            return []
+            return
         paths = [f"{folder}/{name}" for name in itertools.islice(names, _FILES_CHECKED_IN_GIT)]
-        ignored, in_lfs = sorted(repository.ignored_among(paths)), list(filter(repository.keeps_in_lfs, paths))
-        return [
-            kind(found) for kind, found in ((notes.BaselineIgnored, ignored), (notes.BaselineInLfs, in_lfs)) if found
-        ]
+        ignored = sorted(repository.ignored_among(paths))
+        if ignored:
+            yield Note(
+                f"git ignores {listed(ignored)}, so CI would have no baseline. "
+                "Narrow the pattern in .gitignore that matches it; `git check-ignore -v` shows which."
+            )
+        in_lfs = [path for path in paths if repository.keeps_in_lfs(path)]
+        if in_lfs:
+            yield Note(
+                f"{listed(in_lfs)} would go into Git LFS, where a pull request's base can't be read. "
+                "Narrow the pattern in .gitattributes that matches it, as in *.onnx."
+            )
 
     def providers_with_records(self, owner: str, start_of_id: str) -> set[str]:
         files = [source.read(baselines.file_name(owner)) for source in (self.own, self.judging)]

@@ -132,7 +132,7 @@ def own_group() -> dict[str, Any]:
 def hold_family(pid: int) -> Callable[[], None]:
     """Returns what ends every process that this one starts. Only Windows needs it: elsewhere they die with us."""
     if sys.platform == "win32":
-        return windows.Job(pid).close
+        return windows.JobObject(pid).close
     return lambda: None
 
 

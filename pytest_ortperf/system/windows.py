@@ -24,7 +24,7 @@ class _Limits(ctypes.Structure):
     _fields_ = (("times", ctypes.c_int64 * 2), ("flags", wintypes.DWORD), ("rest", ctypes.c_byte * 124))
 
 
-class Job:
+class JobObject:
     """Ends a process and all that it starts, when this is closed or when we die."""
 
     def __init__(self, pid: int) -> None:

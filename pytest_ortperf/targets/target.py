@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.config.options import is_portable, parse_key, parse_value
+from pytest_ortperf.config.options import TEXT_SIZES, is_portable, parse_key, parse_value
 from pytest_ortperf.domain import changes
 from pytest_ortperf.domain.causes import Explanation, Question, SessionTrace
 from pytest_ortperf.domain.changes import WORK_OPTIONS, Change, Recipe, differences
@@ -269,3 +269,13 @@ def recorded_runtime(builds: Builds, record: Record | None, old: RuntimeRecord, 
     """Installed now, if it isn't at hand. Raises Unobtainable."""
     entries = [entry for entry in record.machines if entry.runtime.identity == old.identity] if record else []
     return builds.recorded(old, today, entries[0].context.get("python") if entries else None)
+
+
+def note_on_the_old_runtime(runtime: RuntimeRecord) -> Note:
+    return Note(f"The old version ran on {runtime}, as recorded, in an environment of its own.")
+
+
+def notes_on_text_sizes(case: Case) -> list[Note]:
+    """For a case that isn't of a decoder."""
+    why = "only a model that is a decoder with a cache has a prompt and steps"
+    return [Note(f"{name} does nothing: {why}.") for name in TEXT_SIZES if name in case.options]

@@ -23,9 +23,9 @@ from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.measure.turns import (
     LONG_TURNS,
-    Kind,
     Pace,
     Sample,
+    Steadiness,
     deviation_of,
     least_steady,
     samples_of,
@@ -195,7 +195,7 @@ class WorkerMeasurer(Generic[S]):
         if effort == "fixed":
             times = [self._fixed(side) for side in sides.values()]
             typical = [statistics.fmean(own) for own in times]
-            deviations = [with_bias(Score(0, 0), Kind.WITHOUT_TURNS).deviation] * len(sides)
+            deviations = [with_bias(Score(0, 0), Steadiness.WITHOUT_TURNS).deviation] * len(sides)
         else:
             samples = self._warm_samples(list(sides.values()), effort)
             turns = [sample.turns for sample in samples]

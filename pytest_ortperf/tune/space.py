@@ -409,7 +409,7 @@ def ineffective_candidates(machine: Machine, settings: Settings, case: Case, spa
     options = {key: "" for key in merged.options if key not in BUILT_IN}
     threads = "1" if space.threads and None not in space.threads else "default"
     everything = replace(case, options=options, env=dict.fromkeys(merged.env), threads=threads)
-    return list(ineffective_settings(everything, machine.builds.get(case.runtime)))
+    return list(ineffective_settings(everything, machine.builds.get(case.runtime), threads_flag="--threads"))
 
 
 def bounded(space: Space, most_threads: int | None, notes: list[str]) -> Space:

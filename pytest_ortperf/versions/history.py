@@ -34,7 +34,7 @@ class FileNotInCommit(GitError):
     pass
 
 
-class Candidate(NamedTuple):
+class FileInHistory(NamedTuple):
     """A commit that has the files that were searched for."""
 
     commit: str
@@ -59,7 +59,7 @@ class History:
         """The commits that are likeliest to have the old files."""
         return list(filter(None, (self._base_commit(), self.repository.commit("HEAD"))))
 
-    def search(self, names: Sequence[str], likely: Callable[[], list[str]] = list) -> Iterator[Candidate]:
+    def search(self, names: Sequence[str], likely: Callable[[], list[str]] = list) -> Iterator[FileInHistory]:
         """One commit for each content that these files have had together.
 
         The tips come first, then the `likely` commits, and then all of history. Each is looked up only in its turn.
@@ -80,7 +80,7 @@ class History:
             for commit, content, sizes in self._contents(commits(), names):
                 if content not in seen:
                     seen.add(content)
-                    yield Candidate(commit, sizes)
+                    yield FileInHistory(commit, sizes)
 
     def _contents(self, commits: Sequence[str], names: Sequence[str]) -> Iterator[tuple[str, object, list[int]]]:
         """Each commit, with what identifies these files in it, or None if it lacks one; and with their sizes."""

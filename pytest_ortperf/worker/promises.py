@@ -125,7 +125,7 @@ _RUN_NS = 200_000
 _clock = clocks.now_ns
 
 
-class Kind(Enum):
+class PromiseKind(Enum):
     PLAIN = auto()
     AWAITABLE = auto()
     FUTURE = auto()
@@ -137,43 +137,47 @@ class Kind(Enum):
 
 # By name, so that their modules needn't be imported.
 _BY_BASE = {
-    "concurrent.futures._base.Future": Kind.FUTURE,
-    "multiprocessing.pool.ApplyResult": Kind.RESULT_OF_A_POOL,
-    "multiprocessing.pool.IMapIterator": Kind.STREAM,
-    "unittest.mock.NonCallableMock": Kind.PLAIN,  # a MagicMock has every special method
+    "concurrent.futures._base.Future": PromiseKind.FUTURE,
+    "multiprocessing.pool.ApplyResult": PromiseKind.RESULT_OF_A_POOL,
+    "multiprocessing.pool.IMapIterator": PromiseKind.STREAM,
+    "unittest.mock.NonCallableMock": PromiseKind.PLAIN,  # a MagicMock has every special method
 }
 
 
 @functools.lru_cache(maxsize=256)
-def _kind_of(kind: type) -> Kind:
+def _kind_of(kind: type) -> PromiseKind:
     """Other iterators are plain values. A file or a cursor is one, and reading it to its end is not the call's work."""
     for base in kind.__mro__:
         if known := _BY_BASE.get(f"{base.__module__}.{base.__name__}"):
             return known
     if hasattr(kind, "__await__"):
-        return Kind.AWAITABLE
+        return PromiseKind.AWAITABLE
     if hasattr(kind, "__anext__"):
-        return Kind.ASYNC_STREAM
+        return PromiseKind.ASYNC_STREAM
     if issubclass(kind, (Generator, map, filter, zip, enumerate)) or kind.__module__ == "itertools":
-        return Kind.STREAM
-    return Kind.SEQUENCE if kind in (list, tuple) else Kind.PLAIN
+        return PromiseKind.STREAM
+    return PromiseKind.SEQUENCE if kind in (list, tuple) else PromiseKind.PLAIN
 
 
 def is_a_promise(value: Any) -> bool:
     kind = _kind_of(type(value))  # type: ignore[arg-type]
-    return any(map(_is_pending, value[:_ITEMS_LOOKED_AT])) if kind is Kind.SEQUENCE else kind is not Kind.PLAIN
+    return (
+        any(map(_is_pending, value[:_ITEMS_LOOKED_AT]))
+        if kind is PromiseKind.SEQUENCE
+        else kind is not PromiseKind.PLAIN
+    )
 
 
 def _is_pending(value: Any) -> bool:
     """For what lies inside a result. An object that merely can be awaited, such as a client, isn't work."""
     kind = _kind_of(type(value))  # type: ignore[arg-type]
-    if kind is Kind.AWAITABLE:
+    if kind is PromiseKind.AWAITABLE:
         return isinstance(value, Coroutine) or hasattr(value, "add_done_callback")
-    return kind not in (Kind.PLAIN, Kind.SEQUENCE)
+    return kind not in (PromiseKind.PLAIN, PromiseKind.SEQUENCE)
 
 
 def needs_a_loop(value: Any) -> bool:
-    return _kind_of(type(value)) in (Kind.AWAITABLE, Kind.ASYNC_STREAM)  # type: ignore[arg-type]
+    return _kind_of(type(value)) in (PromiseKind.AWAITABLE, PromiseKind.ASYNC_STREAM)  # type: ignore[arg-type]
 
 
 class EndlessStream(Exception):
@@ -204,18 +208,18 @@ class Finishing:
         if needs_a_loop(value):
             await self._runner.move_to_a_loop(value)
             self.has_awaited = True
-        if kind is Kind.SEQUENCE:
+        if kind is PromiseKind.SEQUENCE:
             return await self._each(value)
-        if kind is Kind.STREAM:
+        if kind is PromiseKind.STREAM:
             items = await self._exhaust(value)
             return (item for item in items)
-        if kind is Kind.ASYNC_STREAM:
+        if kind is PromiseKind.ASYNC_STREAM:
             return _async_stream_of(await self._exhaust_async(value))
-        if kind is Kind.AWAITABLE:
+        if kind is PromiseKind.AWAITABLE:
             result = await self._within(await value)
             # A coroutine can be awaited only once. One that is made and then dropped would warn.
             return _giving(result) if self._keeps and isinstance(value, CoroutineType) else value
-        await self._within(value.get() if kind is Kind.RESULT_OF_A_POOL else await self._resolved(value))
+        await self._within(value.get() if kind is PromiseKind.RESULT_OF_A_POOL else await self._resolved(value))
         return value
 
     async def _within(self, result: Any) -> Any:

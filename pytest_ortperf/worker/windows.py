@@ -18,13 +18,13 @@ _kernel.CreateToolhelp32Snapshot.restype = _kernel.OpenThread.restype = wintypes
 _kernel.GetCurrentProcess.restype = wintypes.HANDLE
 
 
-class _Thread(ctypes.Structure):
+class _ThreadEntry(ctypes.Structure):
     """THREADENTRY32."""
 
     _fields_ = tuple((name, wintypes.DWORD) for name in ("size", "usage", "id", "process", "base", "delta", "flags"))
 
 
-class _Memory(ctypes.Structure):
+class _MemoryCounters(ctypes.Structure):
     """PROCESS_MEMORY_COUNTERS."""
 
     _fields_ = (
@@ -37,7 +37,7 @@ class _Memory(ctypes.Structure):
 
 def thread_ids() -> list[int]:
     snapshot, found = wintypes.HANDLE(_kernel.CreateToolhelp32Snapshot(_SNAPSHOT_THREADS, 0)), []
-    thread = _Thread(size=ctypes.sizeof(_Thread))
+    thread = _ThreadEntry(size=ctypes.sizeof(_ThreadEntry))
     has_one = _kernel.Thread32First(snapshot, ctypes.byref(thread))
     while has_one:
         found += [thread.id] if thread.process == os.getpid() else []
@@ -54,5 +54,5 @@ def confine(cores: list[int], thread: int) -> None:
 
 
 def peak_memory() -> int | None:
-    memory, process = _Memory(size=ctypes.sizeof(_Memory)), wintypes.HANDLE(_kernel.GetCurrentProcess())
+    memory, process = _MemoryCounters(size=ctypes.sizeof(_MemoryCounters)), wintypes.HANDLE(_kernel.GetCurrentProcess())
     return int(memory.peak) if _kernel.K32GetProcessMemoryInfo(process, ctypes.byref(memory), memory.size) else None

@@ -93,7 +93,7 @@ def test_baselines_go_where_setuptools_takes_them_for_no_package(project, files,
 
 
 def job_for(folder="."):
-    return workflows.Job(folder, Installation(Tool.PIP, ["pip install ."], None), "-m ortperf", "main")
+    return workflows.CiJob(folder, Installation(Tool.PIP, ["pip install ."], None), "-m ortperf", "main")
 
 
 def test_a_folders_name_stays_text():

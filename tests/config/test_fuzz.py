@@ -61,7 +61,7 @@ def test_models(tmp_path, monkeypatch):
         for data in mutations(model.SerializeToString(), 2500):
             path.write_bytes(data)
             with contextlib.suppress(UsageError):
-                read += bool(workloads.build(graph_of(path), workloads.Request()))
+                read += bool(workloads.build(graph_of(path), workloads.InputRequest()))
     assert 200 < read < 4800
 
 

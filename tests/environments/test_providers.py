@@ -88,7 +88,9 @@ def test_nvml_gives_memory_throttling_and_other_processes(monkeypatch):
         nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0x21,
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    assert gpus.Gpus().read(gpus.Gpu(0, "", "", "")) == gpus.Reading(None, None, {7: 100, 8: 5}, ("heat",), computing=1)
+    assert gpus.Gpus().read(gpus.Gpu(0, "", "", "")) == gpus.GpuReading(
+        None, None, {7: 100, 8: 5}, ("heat",), computing=1
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,11 +119,11 @@ def test_a_found_provider_is_gated_only_once_it_has_a_baseline(project, placed):
     project.setenv(CI="true")
     assert verdicts() == ["ok", "skipped"]
     assert verdicts("--ort-env=OTHER=case") == ["new", "skipped"]
-    placed.status = providers.Status("broken", "libnvinfer is missing")
+    placed.status = providers.ProviderStatus("broken", "libnvinfer is missing")
     assert verdicts("--ort-update") == ["ok", "skipped"]
-    placed.status = providers.Status("works")
+    placed.status = providers.ProviderStatus("works")
     assert verdicts("--ort-update") == ["ok", "new"]
-    placed.status = providers.Status("broken", "libnvinfer is missing")
+    placed.status = providers.ProviderStatus("broken", "libnvinfer is missing")
     assert verdicts() == ["ok", "error"]
 
 

@@ -34,8 +34,7 @@ from pytest_ortperf.judge import exact
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
 from pytest_ortperf.report.figures import row_of
-from pytest_ortperf.report.messages import Commands, message, readings_of
-from pytest_ortperf.report.notes import describe_note
+from pytest_ortperf.report.messages import SuggestedCommands, message, readings_of
 from pytest_ortperf.worker.messages import Turn
 
 CHANGED = (OptionChanged("opt_level", None, "basic"),)
@@ -217,11 +216,11 @@ def test_every_judgement_can_be_put_into_words(judged):
             record=None,
             write=False,
         )
-        assert message(found, Commands("rerun", "accept"), "main").splitlines()[0].endswith(".")
+        assert message(found, SuggestedCommands("rerun", "accept"), "main").splitlines()[0].endswith(".")
         readings = from_json(to_json(readings_of(found)), list[Reading])
         assert sum(one.decides for one in readings) <= 1 and all(str(row_of(one)) for one in readings)
         assert all(one.after / one.before == pytest.approx(one.ratio, rel=1e-3) for one in readings if one.before)
-        assert all(describe_note(note).endswith(".") for note in judgement.notes)
+        assert all(note.shown().endswith(".") for note in judgement.notes)
 
 
 @pytest.mark.parametrize("metric", GATEABLE)

@@ -11,7 +11,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain.checks import Against, State
 from pytest_ortperf.domain.evidence import Evidence, Quantity, Replay
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.notes import JudgedByBursts, MoreWork
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
@@ -116,7 +116,7 @@ def test_processes_that_differ_more_than_expected_raise_no_false_alarm(deviation
     assert [decided(draw, checks=200) for _ in range(1000)].count(State.FAILED) == 0
 
 
-MORE_WORK = MoreWork("runs of models", 1, 2)
+MORE_WORK = Note("A call now does more work.")
 
 
 def test_a_check_near_its_limit_stops_once_it_has_had_its_time():
@@ -180,7 +180,7 @@ def test_the_mean_fails_on_stalls_and_holds_no_case_open(ratio, how, expected):
 def test_bursts_pass_a_rate_that_looks_no_worse_and_fail_none(at_the_rate, of_bursts, verdict):
     judgement, _ = judged([at_the_rate], 0.15, pairs_in_time=4, from_bursts=[Score(math.log(of_bursts), 0.015)] * 3)
     assert judgement.verdict == verdict
-    assert (JudgedByBursts() in judgement.notes) or verdict != "ok"
+    assert any("from its capacity" in note.text for note in judgement.notes) or verdict != "ok"
 
 
 def test_what_the_order_of_loading_does_is_no_noise():

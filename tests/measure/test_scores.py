@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pytest_ortperf.domain.evidence import Quantity
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.turns import Kind, Sample, samples_of, scores_of, typical_call, without_drift
+from pytest_ortperf.measure.turns import Sample, Steadiness, samples_of, scores_of, typical_call, without_drift
 from pytest_ortperf.worker.messages import Turn
 from tests.domain.test_statistics import seeded
 
@@ -63,7 +63,7 @@ def test_turns_that_agree_only_by_the_schedulers_ticks_count_for_little():
 @pytest.mark.parametrize(("stalls", "ratio"), [(1, 1), (5, 1.8)])
 def test_one_stall_in_a_process_can_be_left_out_of_its_mean(stalls, ratio):
     old, new = Sample([[10] * 200], {}), Sample([[10] * (200 - stalls) + [410] * stalls], {})
-    score = scores_of(old, new, False, Kind.CODE, (), without_one_stall=True)[Quantity(Metric.MEAN)]
+    score = scores_of(old, new, False, Steadiness.CODE, (), without_one_stall=True)[Quantity(Metric.MEAN)]
     assert math.exp(score.value) == pytest.approx(ratio)
 
 
@@ -71,6 +71,6 @@ def test_a_side_that_the_crowd_stalls_most_of_the_time_is_scored_by_its_undistur
     stalled, free = Turn([16_000] * 4, waits_ns=[12_000] * 4), Turn([80] * 4, waits_ns=[0] * 4)
     single = Turn([400, 400, 400, 8400], waits_ns=[0, 0, 0, 8000], used_one_thread=True)
     old, new = samples_of([side_with(None)] * 2, [[stalled] * 8 + [free] * 2, [single] * 10], {})
-    scores = scores_of(old, new, False, Kind.CODE, ())
+    scores = scores_of(old, new, False, Steadiness.CODE, ())
     assert math.exp(scores[Quantity(Metric.MEDIAN)].value) == pytest.approx(5)
     assert scores[Quantity(Metric.MEAN)].deviation > 1

@@ -21,9 +21,8 @@ from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.config.settings import Settings, lines_of, read_pyproject
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
-from pytest_ortperf.domain.text import counted, read_bytes, shell_command
+from pytest_ortperf.domain.text import counted, listed, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.report.changes import listed
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.targets.code.collecting import FoundTest, Listing, Scope, collect
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
@@ -183,7 +182,7 @@ def _plan_workflow(project: Project, plan: _Plan, service: Service | None, repor
     root, top = root.resolve(), top.resolve()
     install = installation(root, top, project.machine.builds.get().record(CPU))
     arguments = shell_command([*plan.arguments, *[_REPORT_ONLY] * report_only])
-    job = workflows.Job(relative_name(root, top) or ".", install, arguments, workflows.main_branch(repository))
+    job = workflows.CiJob(relative_name(root, top) or ".", install, arguments, workflows.main_branch(repository))
     fit = workflows.fit(top) if service is Service.GITLAB else None
     for name, text in workflows.files_for(service, job, fit).items():
         _plan_file(plan, top, name, text)

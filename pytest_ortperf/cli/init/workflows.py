@@ -380,7 +380,7 @@ class Service(StrEnum):
 MAIN_FILES = {Service.GITHUB: ".github/workflows/ortperf.yml", Service.GITLAB: OUR_FILE}
 
 
-class Job(NamedTuple):
+class CiJob(NamedTuple):
     """What the workflow runs."""
 
     folder: str
@@ -406,7 +406,7 @@ def main_branch(repository: Repository) -> str:
     return repository.main_branch() or repository.text("symbolic-ref", "--quiet", "--short", "HEAD") or "main"
 
 
-def files_for(service: Service, job: Job, fit: Fit | None) -> dict[str, str]:
+def files_for(service: Service, job: CiJob, fit: Fit | None) -> dict[str, str]:
     """The text of each, by its path from the top of the repository."""
     python = "{}.{}".format(*sys.version_info)
     if service is Service.GITHUB:

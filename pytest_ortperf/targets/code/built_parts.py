@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import DataNotRebuilt, NotRebuilt, NoWayToBuild
-from pytest_ortperf.domain.notes import BinaryOutOfDate
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.changed_files import Accounting
 from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code, model_name
@@ -46,7 +46,7 @@ _OF_GIT = (".gitignore", ".gitattributes")
 _GUESSABLE_BYTES = 4096
 
 
-class Kind(Enum):
+class PartKind(Enum):
     MODEL = auto()
     MODULE = auto()
     BINARY = auto()
@@ -54,7 +54,7 @@ class Kind(Enum):
 
 
 class BuiltPart(NamedTuple):
-    kind: Kind
+    kind: PartKind
     path: str
     label: str
     """As records and messages name it."""
@@ -77,7 +77,7 @@ def built_parts_of(codebase: Codebase, run: WatchedRun, usage: Usage) -> Iterato
     around, trees = run.surroundings, codebase.work_tree.trees
     for path in sorted(usage.opened - around.made - around.made_earlier):
         kind = _kind_of(path, usage)
-        if kind is Kind.DATA and not (path in around.in_the_project and os.path.isfile(path)):
+        if kind is PartKind.DATA and not (path in around.in_the_project and os.path.isfile(path)):
             continue
         if repository_in_a_hub_cache(path) or is_inside(path, str(codebase.machine.scratch)):
             continue
@@ -96,35 +96,35 @@ def built_parts_of(codebase: Codebase, run: WatchedRun, usage: Usage) -> Iterato
             continue
         elif names := trees.names_in_today(path):
             # Untracked source code is part of today's version.
-            is_outside = run.status.ignores if kind is Kind.MODULE else run.status.is_outside_git
+            is_outside = run.status.ignores if kind is PartKind.MODULE else run.status.is_outside_git
             if all(map(is_outside, names)) or trees.in_today(path) is None:
                 yield BuiltPart(kind, path, label, None, is_native)
         elif not _belongs_to_others(path, kind):
             yield BuiltPart(kind, path, label, None, is_native)
 
 
-def _kind_of(path: str, usage: Usage) -> Kind:
+def _kind_of(path: str, usage: Usage) -> PartKind:
     if path in usage.models:
-        return Kind.MODEL
+        return PartKind.MODEL
     if path in usage.modules:
-        return Kind.BINARY if module_in(path) else Kind.MODULE
-    return Kind.BINARY if building.is_a_binary(Path(path)) else Kind.DATA
+        return PartKind.BINARY if module_in(path) else PartKind.MODULE
+    return PartKind.BINARY if building.is_a_binary(Path(path)) else PartKind.DATA
 
 
-def _belongs_to_others(path: str, kind: Kind) -> bool:
+def _belongs_to_others(path: str, kind: PartKind) -> bool:
     """Of a file outside the project: whether it is Python's, the system's or another repository's."""
     folders = (STANDARD_LIBRARY, sys.base_prefix, sys.prefix, *_OF_THE_SYSTEM)
-    if kind is not Kind.MODEL and any(is_inside(os.path.realpath(path), os.path.realpath(one)) for one in folders):
+    if kind is not PartKind.MODEL and any(is_inside(os.path.realpath(path), os.path.realpath(one)) for one in folders):
         return True
     return any(os.path.exists(folder / ".git") for folder in Path(path).parents if folder != Path.home())
 
 
 def digest_of_part(codebase: Codebase, part: BuiltPart) -> str | None:
     """None if its files can't be read."""
-    if part.kind is Kind.MODEL and (model := codebase.models_at([part.path]).get(part.path)):
+    if part.kind is PartKind.MODEL and (model := codebase.models_at([part.path]).get(part.path)):
         return model.digest
     digest = codebase.work_tree.digest_at(Path(part.path))
-    is_guessable = digest and part.kind is Kind.MODULE and os.path.getsize(part.path) < _GUESSABLE_BYTES
+    is_guessable = digest and part.kind is PartKind.MODULE and os.path.getsize(part.path) < _GUESSABLE_BYTES
     return _slow_digest(digest, part.label) if is_guessable else digest
 
 
@@ -152,11 +152,11 @@ class Sources:
         changed = [name for name in changed if posixpath.basename(name) not in _OF_GIT]
         if not changed or self._accounting.copies.name_of(part.path) in self._diff.files:
             return []
-        if part.kind is Kind.MODEL:
+        if part.kind is PartKind.MODEL:
             sources = [name for name in changed if not self._only_the_test_runs(name)]
-        elif part.kind is Kind.DATA:
+        elif part.kind is PartKind.DATA:
             sources = [name for name in changed if self._writes(name, part)]
-        elif part.kind is Kind.MODULE and self._is_no_code(part):
+        elif part.kind is PartKind.MODULE and self._is_no_code(part):
             sources = [
                 name for name in changed if self._shows_in(name, part) and not self._is_used_as_it_is(name, part)
             ]
@@ -169,7 +169,7 @@ class Sources:
 
     def may_have_any(self, part: BuiltPart) -> bool:
         """Whether a baseline should have its digest, for a later diff."""
-        may_be_secret = part.kind is Kind.DATA or (part.kind is Kind.MODULE and self._is_no_code(part))
+        may_be_secret = part.kind is PartKind.DATA or (part.kind is PartKind.MODULE and self._is_no_code(part))
         return not (may_be_secret or self._is_of_this_machine(part))
 
     def _writes(self, name: str, part: BuiltPart) -> bool:
@@ -189,7 +189,7 @@ class Sources:
 
     def _is_of_this_machine(self, part: BuiltPart) -> bool:
         is_outside = not (name_among_packages(part.path) or self._work_tree.names_of([part.path]))
-        return part.kind is Kind.BINARY and is_outside
+        return part.kind is PartKind.BINARY and is_outside
 
     def _is_a_test_file(self, name: str) -> bool:
         return name in self._test_files or is_a_test_file(name)
@@ -309,12 +309,14 @@ def doubts_about(
     """`recorded` gives the digests that the old version's baselines have. `python` is the old version's."""
     for part in sorted(parts, key=lambda part: part.path):
         # Searching the project for a model's sources takes longer than asking the baselines.
-        if part.kind is Kind.MODEL and digest_of_part(codebase, part) in recorded():
+        if part.kind is PartKind.MODEL and digest_of_part(codebase, part) in recorded():
             continue
         made_from = sources.of(part)
         # A binary that wasn't built again is as recorded, and doesn't show the change.
-        must_be_built = part.kind is Kind.BINARY and any(map(building.is_compiled, made_from))
-        is_as_recorded = bool(made_from) and part.kind is not Kind.DATA and digest_of_part(codebase, part) in recorded()
+        must_be_built = part.kind is PartKind.BINARY and any(map(building.is_compiled, made_from))
+        is_as_recorded = (
+            bool(made_from) and part.kind is not PartKind.DATA and digest_of_part(codebase, part) in recorded()
+        )
         if made_from and (must_be_built or not is_as_recorded):
             yield Doubt(part, made_from[0], is_as_recorded)
         elif module_in(part.path) and python != Interpreter.todays().version:
@@ -330,7 +332,7 @@ class OwnBuilds:
     extensions: dict[str, Path] = field(default_factory=dict)
     by_backend: list[Doubt] = field(default_factory=list)
     """The other side must then be built in the same way, since the user's own build may have other flags."""
-    out_of_date: list[BinaryOutOfDate] = field(default_factory=list)
+    out_of_date: list[Note] = field(default_factory=list)
     """Today's files that are older than their sources. Today's side must then be built too."""
     not_made: dict[BuiltPart, NotRebuilt] = field(default_factory=dict)
 
@@ -393,13 +395,15 @@ class Building:
         newest = max(self._diff.in_substance, key=lambda name: _modified_ns(top / name), default=None)
         for path in sorted(self.own.files.keys() & used):
             if newest and _modified_ns(top / newest) > _modified_ns(Path(path)):
-                labels = model_name(Path(path), self._work_tree.root), self._work_tree.from_root(newest)
-                self.own.out_of_date.append(BinaryOutOfDate(*labels))
+                binary = model_name(Path(path), self._work_tree.root)
+                source = self._work_tree.from_root(newest)
+                text = f"{binary} is older than {source}, so the new code was compared in a build of its own."
+                self.own.out_of_date.append(Note(f"{text} Build it again."))
 
     def by_backend(self, doubt: Doubt) -> None:
         """Raises NotRebuilt."""
         part, codebase = doubt.part, self._codebase
-        folder = self._project_of(part) if part.kind is Kind.BINARY or name_among_packages(part.path) else None
+        folder = self._project_of(part) if part.kind is PartKind.BINARY or name_among_packages(part.path) else None
         todays = self._source_of(Version(), codebase.diff(Version()))
         # Today's wheel shows whether the backend makes this part. An old one may rightly lack it.
         if folder is None or not _counterpart(
@@ -440,14 +444,14 @@ class Building:
     def _no_way_to_build(self, doubt: Doubt) -> NoWayToBuild:
         command, label = self._codebase.build_command, doubt.part.label
         source = self._work_tree.from_root(doubt.source) if doubt.source else "Python"
-        if doubt.part.kind is Kind.BINARY and (building.is_compiled(doubt.source) or not doubt.source):
+        if doubt.part.kind is PartKind.BINARY and (building.is_compiled(doubt.source) or not doubt.source):
             maker = f"neither `{command}` nor a" if command else "no"
             return NoWayToBuild(
                 f"{source} has changed, so the old code needs its own build of {label}, "
                 f"and {maker} build backend makes that"
             )
         unmade = f", and `{command}` doesn't make it" if command else ""
-        if doubt.part.kind is Kind.DATA:
+        if doubt.part.kind is PartKind.DATA:
             return DataNotRebuilt(f"git doesn't hold {label}, which the changed {source} writes{unmade}")
         return NoWayToBuild(
             f"git doesn't hold {label}, which may be made from the changed {source}. "

@@ -24,7 +24,7 @@ from pytest_ortperf.domain.changes import (
 from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.records import CodeRecord, LoadedModel, MachineClass, Record, RuntimeRecord
 from pytest_ortperf.targets import target
-from pytest_ortperf.targets.code.built_parts import BuiltPart, Doubt, Kind, Sources, digest_of_part, doubts_about
+from pytest_ortperf.targets.code.built_parts import BuiltPart, Doubt, PartKind, Sources, digest_of_part, doubts_about
 from pytest_ortperf.targets.code.changed_files import Accounting
 from pytest_ortperf.targets.code.changed_packages import UsedPackages
 from pytest_ortperf.targets.code.codebase import model_name
@@ -115,7 +115,9 @@ class TestAndVersions:
         accounting = self._comparisons.accounting(codebase.head)
         edited = accounting.to_run(self._test)
         parts = self._built_parts()
-        if any(part.kind is not Kind.DATA for part in parts) or (codebase.build_command and self._used_outside_git()):
+        if any(part.kind is not PartKind.DATA for part in parts) or (
+            codebase.build_command and self._used_outside_git()
+        ):
             edited |= set(accounting.diff.in_substance)
         # A tracked file that the test rewrites would never have its recorded digest again.
         edited -= work_tree.names_of(around.made | around.changed)
@@ -128,7 +130,9 @@ class TestAndVersions:
         built = {
             part.label: digest
             for part in sorted(parts, key=lambda part: part.label)
-            if part.kind is not Kind.MODEL and sources.may_have_any(part) and (digest := digest_of_part(codebase, part))
+            if part.kind is not PartKind.MODEL
+            and sources.may_have_any(part)
+            and (digest := digest_of_part(codebase, part))
         }
         return CodeRecord(
             test=f"{work_tree.from_root(self._test.file)}::{test.name}",
@@ -161,7 +165,7 @@ class TestAndVersions:
         met = accounting.met_by(self._test, with_earlier_tests, self._runs_otherwise_when_timed)
         accounting.check_rewritten_files(self._test)
         doubts = tuple(self._doubts(reference, accounting, recipe, with_earlier_tests))
-        if any(doubt.part.kind is Kind.BINARY for doubt in doubts):
+        if any(doubt.part.kind is PartKind.BINARY for doubt in doubts):
             met |= set(filter(building.is_compiled, accounting.diff.files))
         may_be_built = self._may_be_built(accounting, with_earlier_tests)
         of_the_test = accounting.of_the_test(self._test, met) if met else set()
@@ -252,7 +256,7 @@ class TestAndVersions:
         for doubt in doubts_about(self._codebase, parts, sources, recorded or set, old.python):
             # Between two commits of a history, only what can be built again is.
             if recorded or (
-                doubt.part.kind is Kind.BINARY and (building.is_compiled(doubt.source) or not doubt.source)
+                doubt.part.kind is PartKind.BINARY and (building.is_compiled(doubt.source) or not doubt.source)
             ):
                 yield doubt
 

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import PackageNotFound, RuntimeNotFound, UsageError
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.system import ci, files
 from pytest_ortperf.targets.code.changed_packages import Distributions
 from pytest_ortperf.targets.code.pytest_runs import Invocation
-from pytest_ortperf.targets.model.archive import Archive
+from pytest_ortperf.targets.model.archive import Archive, note_on_a_failed_cache
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions import building, packages
@@ -154,7 +154,7 @@ class Codebase:
                 found[path] = self.models.reader.files(Path(path))
         return found
 
-    def keep(self, code: CodeRecord) -> Sequence[notes.Note]:
+    def keep(self, code: CodeRecord) -> Sequence[Note]:
         """Save the files of code that is being recorded, as far as the work tree has them and git tracks them."""
         work_tree, status = self.work_tree, self.status()
         digests = {name: digest for path, digest in code.files.items() if digest and (name := work_tree.from_top(path))}
@@ -167,5 +167,9 @@ class Codebase:
         try:
             self.versions.keep({name: digest for name, digest in digests.items() if may_be_kept(name)})
         except OSError as error:
-            return [notes.NotCached(error)]
-        return [] if work_tree.is_in_git or work_tree.repository.obstacle else [notes.CodeNotInGit()]
+            return [note_on_a_failed_cache(error)]
+        if work_tree.is_in_git or work_tree.repository.obstacle:
+            return []
+        return [
+            Note("This project isn't in a git repository, so only this machine's cache keeps the code for a replay.")
+        ]

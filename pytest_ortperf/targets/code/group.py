@@ -37,7 +37,7 @@ class CodeCase(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Findings:
+class WatchedTests:
     """Plain data, so that one worker of a run can hand it to the others. A test that is in neither must run alone."""
 
     passed: dict[TestName, WatchedRun] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Group:
         self._comparisons: dict[WatchedRun, Comparisons] = {}
         self._targets: dict[tuple[WatchedRun, TestName], CodeTarget] = {}
 
-    def target(self, findings: Findings, test: CodeTest) -> CodeTarget | Ending | None:
+    def target(self, findings: WatchedTests, test: CodeTest) -> CodeTarget | Ending | None:
         """The ending of a test that skipped. None for one that must be watched alone."""
         name = name_of(test, self._codebase)
         return self._target(findings.passed[name], name) if name in findings.passed else findings.skipped.get(name)
@@ -82,9 +82,9 @@ class Group:
             self._targets[run, test] = CodeTarget(self._comparisons[run], *self._cases[test])
         return self._targets[run, test]
 
-    def watch(self) -> Findings:
+    def watch(self) -> WatchedTests:
         """Raises TestEnded if there is only one test, and that doesn't pass."""
-        findings, waiting = Findings(), list(self._cases)
+        findings, waiting = WatchedTests(), list(self._cases)
         while waiting:
             run = self._watch(waiting, must_pass=len(self._cases) == 1)
             waiting = run.not_begun

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.domain import errors, notes
+from pytest_ortperf.domain import errors
 from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_the_work
 from pytest_ortperf.domain.checks import Against
@@ -113,6 +113,7 @@ class OldSides:
         self._recipe = recipe
         self.old: OtherVersion | None = None
         """Set once the old sides have been found."""
+        self.has_no_old_test = False
         self.notes: list[Note] = []
 
     def find(
@@ -131,7 +132,8 @@ class OldSides:
             old_test = hiding
         todays_test = self.tests_of(new, old, of_the_test)
         if any(map(changes_the_work, changes)) and self._lacks_the_test(old, old_test):
-            self.notes.append(notes.NoOldTest())
+            self.has_no_old_test = True
+            self.notes.append(Note("The old commit doesn't have this test, so today's test ran on the old code."))
             # It has never been gated, so no baseline can have its built parts.
             old = self.old = self._comparisons.at(wanted._replace(doubts=tuple(old.built.by_backend)))
             return {Against.OLD_SIDE: replace(old.subject(base, others_files=todays_test), opposite=opposite)}
@@ -147,7 +149,9 @@ class OldSides:
         on_new_code = new.subject(self._subject, is_the_newer=True, others_files=self.tests_of(old, new, of_the_test))
         on_new_code = replace(on_new_code, test=old_test.test)
         if not (error.was_stopped or failure_of(on_new_code)):
-            self.notes.append(notes.OldTestOnBoth(error))
+            self.notes.append(
+                Note(f"The new test doesn't run on the old code ({error}), so the old test ran on both versions.")
+            )
             same_work = replace(old_test, options=options, opposite=on_new_code)
             return {Against.OLD_SIDE: old_test, Against.SAME_WORK: same_work}
         if not old.accounting.is_surely_test_and_code(self._subject.test, of_the_test) and old_test.options == options:
@@ -255,7 +259,7 @@ class OldSides:
         if has_the_same_python:  # else onnxruntime is installed with that Python's other packages
             runtime = target.recorded_runtime(codebase.machine.builds, reference.record, recipe.runtime, runtime)
         if runtime.python != self._subject.runtime.python:
-            self.notes.append(notes.OldRuntimeUsed(recipe.runtime))
+            self.notes.append(target.note_on_the_old_runtime(recipe.runtime))
         if isinstance(reference, AtCommit):
             variables: Mapping[str, str | None] = target.variables_of(reference.case, case)
         else:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import (
     CodeNotFound,
     ModelNotFound,
@@ -16,7 +15,9 @@ from pytest_ortperf.domain.errors import (
     PackageNotFound,
     PythonNotFound,
 )
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import LoadedModel, RuntimeRecord
+from pytest_ortperf.domain.text import listed
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.built_parts import Building, Doubt
 from pytest_ortperf.targets.code.changed_files import Accounting
@@ -279,22 +280,29 @@ class OtherVersion:
             )
 
     @property
-    def notes(self) -> Iterator[notes.Note]:
+    def notes(self) -> Iterator[Note]:
         work_tree, around, environment = self._work_tree, self._run.surroundings, self._environment
         not_todays = {*around.made, *around.made_earlier, *self._own_parts}
         opened = work_tree.names_of(filter(os.path.isfile, (around.in_the_project & around.opened) - not_todays))
         shared = [name for name in opened - self._files.keys() if self._run.status.is_outside_git(name)]
         if shared := [name for name in shared if self.accounting.copies.name_of(str(work_tree.top / name)) is None]:
-            yield notes.FilesShared(sorted(map(work_tree.from_root, shared)))
+            paths = listed(sorted(map(work_tree.from_root, shared)))
+            yield Note(f"The old and the new code shared today's {paths}, which git doesn't have. The old got a copy.")
         if rewritten := opened & (self.accounting.rewritten | work_tree.names_of(around.rewritten)):
-            yield notes.FilesRewritten(sorted(map(work_tree.from_root, rewritten)))
+            paths = listed(sorted(map(work_tree.from_root, rewritten)))
+            yield Note(f"Another test rewrote {paths} in this run, so the old code didn't get the committed version.")
         if self._wrote_outside:
-            yield notes.WroteOutside(sorted(self._wrote_outside))
+            paths = listed(sorted(self._wrote_outside))
+            yield Note(f"The old version wrote to {paths}, as today's test does. The two share that.")
         versions = dict(environment.versions)
         if environment.python != Interpreter.todays():
             versions = {"Python": environment.python.version, **versions}
         if versions:
-            yield notes.OldPackagesUsed(versions)
+            packages = listed([f"{name} {version}" for name, version in versions.items()])
+            yield Note(f"The old code ran with {packages}, in an environment of its own.")
         if environment.left_out:
-            yield notes.OldPackagesLeftOut(environment.left_out)
+            yield Note(
+                f"The old code ran without {listed(environment.left_out)}. A baseline may only name a package that is "
+                "installed now, or that the old commit's requirements name."
+            )
         yield from self.built.out_of_date

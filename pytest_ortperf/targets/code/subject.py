@@ -19,14 +19,14 @@ from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.options import provider_of
 from pytest_ortperf.config.providers import CPU, Provider
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.causes import SessionTrace, Stage, TracedRuns, placement_of_sessions
 from pytest_ortperf.domain.changes import WORK_OPTIONS
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.metrics import DECODING, Metric
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Placement
-from pytest_ortperf.domain.units import format_bytes, rounded
+from pytest_ortperf.domain.units import format_bytes, format_ms, rounded
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.providers import session_spec
 from pytest_ortperf.environments.virtualenvs import Interpreter
@@ -551,14 +551,21 @@ def _size_with_data(path: Path, modified_ns: int) -> int:
         return 0
 
 
-def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[notes.Note]:
+def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[Note]:
     first_ms, later_ms = run.figures[Metric.FIRST_RUN], statistics.median(run.times_ns) / 1e6
     ran_first, ran_later = (any(one.runs[stage] for one in sessions) for stage in (Stage.FIRST_CALL, Stage.CALL))
     # Where every call runs a model, a slow first one has only loaded something.
     is_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS
     if not ran_later and (ran_first or is_cheaper):
-        yield notes.LaterCallsAreCheaper(first_ms, later_ms, skip_the_model=ran_first)
+        yield Note(
+            f"The first call took {format_ms(first_ms)} and later ones {format_ms(later_ms)}"
+            f"{', and only the first ran a model' if ran_first else ''}. Only later calls are timed. "
+            "If they come from a cache, empty it in benchmark.pedantic(setup=...)."
+        )
     if (count := len(run.times_ns)) >= _LEAST_CALLS_FOR_GROWTH:
         quarters = [min(run.times_ns[index * count // 4 : (index + 1) * count // 4]) / 1e6 for index in range(4)]
         if all(a < b for a, b in itertools.pairwise(quarters)) and quarters[-1] > quarters[0] * _GROWTH:
-            yield notes.CallsKeepGrowing(quarters[0], quarters[-1])
+            yield Note(
+                f"Calls kept getting slower, from {format_ms(quarters[0])} to {format_ms(quarters[-1])}, so the time "
+                "depends on how many were made. Reset their state in benchmark.pedantic(setup=...)."
+            )

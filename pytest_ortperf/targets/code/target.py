@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.config.options import TEXT_SIZES
-from pytest_ortperf.domain import errors, notes
+from pytest_ortperf.domain import errors
 from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, TestChanged, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError
 from pytest_ortperf.domain.evidence import Evidence
-from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import FeedShapes, WorkloadRecord
+from pytest_ortperf.domain.text import listed
 from pytest_ortperf.environments import builds
 from pytest_ortperf.environments.providers import gpu_for, ineffective_settings
 from pytest_ortperf.environments.virtualenvs import Interpreter
@@ -44,6 +44,9 @@ _CLASH_S = 4.0
 _CLASH_TIMES = 3
 # An edited function that runs only now and then must run so often in each process, to show that it recurs.
 _TIMES_MET = 3
+_NO_SESSION = Note(
+    "The test built no InferenceSession in Python, so its provider, threads and options changed nothing."
+)
 
 
 class CodeTarget:
@@ -78,12 +81,17 @@ class CodeTarget:
         )
         self._old_sides = OldSides(comparisons, case, self.subject, self.recipe)
         self._old_subjects: Mapping[Against, Subject | Unobtainable] | None = None
-        self._notes: list[Note] = [notes.NotADecoder(name) for name in TEXT_SIZES if name in case.options]
+        self._notes = target.notes_on_text_sizes(case)
         if opaque := self._versions.packages().opaque:
-            self._notes.append(notes.OpaqueRuntime(sorted(opaque)))
+            self._notes.append(
+                Note(
+                    f"{listed(sorted(opaque))} carries its own onnxruntime, and is timed as a whole. "
+                    "The gate can't see inside it, or set its providers, threads and options."
+                )
+            )
         if comparisons.subject.overrides_sessions:
             ineffective = ineffective_settings(case, self.subject.runtime)
-            self._notes += ineffective if logged.sessions else [notes.NoSessionToOverride()]
+            self._notes += ineffective if logged.sessions else [_NO_SESSION]
 
     def compared_with(self, reference: Reference | None) -> "CodeTarget":
         return CodeTarget(self._comparisons, self._case, self._test, reference)
@@ -190,7 +198,7 @@ class CodeTarget:
         with contextlib.suppress(Unobtainable):
             old_side = self.old_subjects()[Against.OLD_SIDE]
             assert isinstance(old_side, CodeSubject)
-            error = self._comparisons.failure_of(old_side) if notes.NoOldTest() in self._old_sides.notes else None
+            error = self._comparisons.failure_of(old_side) if self._old_sides.has_no_old_test else None
             return error is not None and not error.was_stopped
         return False
 
@@ -258,13 +266,16 @@ class CodeTarget:
         found = list(self._codebase.keep(self._code))
         work_tree = self._codebase.work_tree
         if modules := sorted(name for name in self._versions.untracked_files() if name.endswith(".py")):
-            found.append(notes.CodeNotAdded(list(map(work_tree.from_root, modules))))
+            paths = listed([work_tree.from_root(name) for name in modules])
+            found.append(
+                Note(f"git doesn't have {paths} yet. Commit that with the baseline, so that edits can be replayed.")
+            )
         # A package's model comes with the package, on any machine.
         for model in [model for model in self._versions.models() if not name_among_packages(str(model.path))]:
             # The old code downloads a hub's model for itself, on any machine.
             is_of_a_hub = repository_in_a_hub_cache(str(model.path))
             kept = self._codebase.models.keep(model)
-            found += [note for note in kept if not (is_of_a_hub and isinstance(note, notes.NotInGit))]
+            found += [note for note in kept if not (is_of_a_hub and note.kind is NoteKind.MODEL_OUTSIDE_GIT)]
         return found
 
     def keep_for_a_report(self) -> None:

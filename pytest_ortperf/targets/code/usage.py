@@ -127,7 +127,7 @@ class LogReader:
                 logged.deeds.append(event)
             case events.Armed(file):
                 logged.armed.add(file)
-            case events.Benchmarked(file):
+            case events.BenchmarkCalled(file):
                 logged.benchmarked = file
             case events.WroteOutside(file):
                 logged.wrote_outside.add(file)
@@ -158,7 +158,7 @@ _EVENT = struct.Struct("iIII")
 _POLL_S = 0.25
 
 
-class Opened(NamedTuple):
+class OpenedFiles(NamedTuple):
     files: set[str]
     read: set[str]
     """Those of them whose content was read. A file that is only mapped into memory isn't among these."""
@@ -198,7 +198,7 @@ class Reads:
             # Closing waits for the kernel to forget the watches, which takes tens of milliseconds.
             threading.Thread(target=os.close, args=(self._descriptor,), daemon=True).start()
 
-    def take(self) -> Opened:
+    def take(self) -> OpenedFiles:
         """What has happened since this was last asked."""
         with self._lock:
             while self._descriptor >= 0 and self._read():
@@ -206,7 +206,7 @@ class Reads:
             events, self._events = self._events, {}
         files = {str(path): kinds for path, kinds in events.items() if not kinds & _IS_FOLDER}
         folders = {str(path) for path, kinds in events.items() if kinds & _IS_FOLDER}
-        return Opened(set(files), {path for path, kinds in files.items() if kinds & _READ}, folders)
+        return OpenedFiles(set(files), {path for path, kinds in files.items() if kinds & _READ}, folders)
 
     def _read_until_ended(self) -> None:
         """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""
@@ -323,7 +323,7 @@ class Step:
     """The collection, or one test."""
 
     logged: Logged
-    opened: Opened | None
+    opened: OpenedFiles | None
     """What any process opened in the project meanwhile. None if this system can't show that."""
 
 

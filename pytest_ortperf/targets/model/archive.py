@@ -19,7 +19,6 @@ from typing import Any
 from pytest_ortperf.config.model_refs import HubAddress, ModelRef, parse_hub
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.settings import Settings
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import (
     ModelNotFound,
     ModelNotInTheStore,
@@ -28,7 +27,7 @@ from pytest_ortperf.domain.errors import (
     Unobtainable,
     UsageError,
 )
-from pytest_ortperf.domain.notes import Note, OutsideGit
+from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import HubFile, ModelRecord
 from pytest_ortperf.domain.text import last_lines, without_secrets
 from pytest_ortperf.environments.machine import Machine
@@ -181,7 +180,7 @@ def _data_files(path: Path) -> list[str]:
     return sorted(graph.external_files) if graph else []
 
 
-class Search:
+class GitSearch:
     """For one recorded model, through all of history. It can be run again when a clone has been deepened."""
 
     def __init__(
@@ -363,7 +362,7 @@ class Archive:
             name, baselines = (
                 work_tree.from_top(str(path)) if path else None for path in (recorded.path, self._settings.baselines)
             )
-            search = Search(self._versions.history, self.cache, recorded, name, baselines)
+            search = GitSearch(self._versions.history, self.cache, recorded, name, baselines)
             yield functools.partial(self._in_git, search)
         if self.store:
             yield functools.partial(self._in_the_store, self.store, recorded.digest)
@@ -372,7 +371,7 @@ class Archive:
         if search and work_tree.repository.is_shallow():
             yield functools.partial(self._further_back, search, recorded)
 
-    def _in_git(self, search: Search) -> ModelFiles | None:
+    def _in_git(self, search: GitSearch) -> ModelFiles | None:
         if self._repository.obstacle:
             raise self._repository.obstacle
         return search.run()
@@ -392,7 +391,7 @@ class Archive:
         model = self.reader.files(self._download(parse_hub(f"hf://{file.repo}/{file.file}@{file.revision}"))[0])
         return model if model.digest == digest else None
 
-    def _further_back(self, search: Search, recorded: ModelRecord) -> ModelFiles | None:
+    def _further_back(self, search: GitSearch, recorded: ModelRecord) -> ModelFiles | None:
         """History isn't fetched for a model that git is unlikely to have had."""
         if not recorded.path or self._repository.ignores(recorded.path):
             raise TooShallow()
@@ -412,16 +411,20 @@ class Archive:
             try:
                 self.cache.keep(model)
             except OSError as error:
-                remarks.append(notes.NotCached(error))
+                remarks.append(note_on_a_failed_cache(error))
             if self.store and self.store.is_remote and self._settings.offline:
-                remarks.append(notes.StoreOffline())
+                remarks.append(
+                    Note("The model wasn't put in the store, since the run is offline. Record it again online.")
+                )
             elif self.store:
                 try:
                     self.store.put(model)
                 except OrtperfError as error:
                     raise OrtperfError(f"Nothing was recorded: {error}.") from None
-            elif not model.hub and (why := self._why_outside_git(model)):
-                remarks.append(notes.NotInGit(why))
+            elif not model.hub:
+                why = self._why_outside_git(model)
+                if why:
+                    remarks.append(Note(why, NoteKind.MODEL_OUTSIDE_GIT))
             self._kept[model.digest] = remarks
         return self._kept[model.digest]
 
@@ -433,23 +436,36 @@ class Archive:
             return self.keep(model)
         remarks: list[Note] = []
         if recorded.path and stays_inside(recorded.path) and os.path.isfile(self.root / recorded.path):
-            remarks.append(notes.AnotherModelHere(recorded.path, recorded.digest))
+            remarks.append(
+                Note(
+                    f"{recorded.path} here is not the model that was measured ({recorded.digest[:6]}). "
+                    "If the result is from another commit, restore the baseline from git."
+                )
+            )
         try:
             model = self.find(recorded)
         except ModelNotFound as error:
-            return [*remarks, notes.NotReplayableHere(error)]
+            remedy = "Where it is built, run --ort-update with --ort-store."
+            return [*remarks, Note(f"It can't be replayed from here: {error}. {remedy}")]
         return [*remarks, *(self.keep(model) if self.store or not recorded.path else [])]
 
-    def _why_outside_git(self, model: ModelFiles) -> OutsideGit | None:
+    def _why_outside_git(self, model: ModelFiles) -> str | None:
+        """With the remedy. None if git has it, or if that can't be told."""
+        risk = (
+            "so only this machine's cache will keep it, and other machines can't replay it. "
+            "Set --ort-store, or commit it."
+        )
         root = Path(os.path.realpath(self.root))
         names = [name for path in model.paths if (name := relative_name(Path(os.path.realpath(path)), root))]
         if len(names) < len(model.paths):
-            return OutsideGit.OUTSIDE_THE_PROJECT
+            return f"This model is outside the project, {risk}"
         if not self._repository.exists():
-            return None if self._repository.obstacle else OutsideGit.NO_REPOSITORY
+            return None if self._repository.obstacle else f"This model isn't in a git repository, {risk}"
         if any(map(self._repository.ignores, names[:_FILES_CHECKED_FOR_IGNORING])):
-            return OutsideGit.IGNORED
-        return None if self._repository.tracks(names[0]) else OutsideGit.NOT_ADDED
+            return f"This model is ignored by git, {risk}"
+        if not self._repository.tracks(names[0]):
+            return "This model isn't in git yet. Commit it with its baseline, or set --ort-store."
+        return None
 
 
 # Models on the Hugging Face hub.
@@ -519,3 +535,7 @@ def download(wanted: HubAddress, environments: Environments, offline: bool) -> t
         folder = posixpath.dirname(wanted.file)
         fetch(pinned.revision, [posixpath.normpath(posixpath.join(folder, name)) for name in graph.external_files])
     return path, pinned
+
+
+def note_on_a_failed_cache(error: OSError) -> Note:
+    return Note(f"What was recorded couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder.")

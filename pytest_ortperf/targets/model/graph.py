@@ -224,7 +224,7 @@ class Graph:
 
 
 def read_graph(file: BinaryIO) -> Graph:
-    parser = _Parser(Reader(file))
+    parser = _GraphParser(Reader(file))
     seen, ir_version = set(), 0
     for number, value in parser.reader.fields(parser.reader.whole):
         seen.add(number)
@@ -245,7 +245,7 @@ def read_graph(file: BinaryIO) -> Graph:
     return parser.result
 
 
-class _Parser:
+class _GraphParser:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.result = Graph()

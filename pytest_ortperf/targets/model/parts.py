@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_ortperf.config import options as option_names
-from pytest_ortperf.domain import notes
 from pytest_ortperf.domain.errors import DifferentWork, OrtperfError, UsageError
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import Part, lease
@@ -33,7 +34,7 @@ from pytest_ortperf.targets.model.graph import (
 from pytest_ortperf.targets.model.inputs import conventions, shapes, workloads
 from pytest_ortperf.targets.model.inputs.generate import Generator
 from pytest_ortperf.targets.model.inputs.real_inputs import Feed
-from pytest_ortperf.targets.model.inputs.workloads import Request, Workload
+from pytest_ortperf.targets.model.inputs.workloads import InputRequest, Workload
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker.messages import EndProfile, Feedback, Switch
 
@@ -65,7 +66,7 @@ def text_size(options: Mapping[str, str], graphs: Sequence[Graph]) -> TextSize:
 
 
 @dataclass(frozen=True)
-class Usage:
+class ModelFeeds:
     """How one model is used on one workload."""
 
     graph: Graph
@@ -121,7 +122,7 @@ class Usage:
             found[", ".join(_flag_text(*one) for one in flipped.items())] = usual | flipped
         return found
 
-    def as_taken_by(self, old: "Usage", feeds: Mapping[str, Feed]) -> dict[str, Feed]:
+    def as_taken_by(self, old: "ModelFeeds", feeds: Mapping[str, Feed]) -> dict[str, Feed]:
         """Without those that differ only in a flag that the old model lacks."""
 
         def translated(feed: Feed) -> Feed:
@@ -160,17 +161,21 @@ class Usage:
                 columns.setdefault(tuple(numbers[text] for text in texts), texts)
         return tuple(", ".join(row) for row in zip(*columns.values(), strict=True))
 
-    def note(self, parts: Sequence[Part], size: TextSize | None) -> notes.InputsChosen | None:
+    def note(self, parts: Sequence[Part], size: TextSize | None) -> Note | None:
+        """What was decided for the user. None if nothing was."""
+        decided = list(self.workload.decisions())
         metrics = {part.metric for part in parts}
-        return self.workload.note(
-            notes.AlsoFed(
-                prompt_tokens=size.prompt_tokens if size and Metric.TOKENS in metrics else 0,
-                has_prompt=Metric.FIRST_TOKEN in metrics,
-                new_tokens=size.new_tokens if size and Metric.TOKENS in metrics else 0,
-                flags=[part.label for part in parts if part.metric is Metric.FEED],
-                states=list(self.states),
-            )
-        )
+        if size and size.new_tokens and Metric.TOKENS in metrics:
+            start = "a prompt" if Metric.FIRST_TOKEN in metrics else "a generated cache"
+            prompt = counted(size.prompt_tokens, "token")
+            decided.append(f"also {start} of {prompt}, then {counted(size.new_tokens, 'new token')}")
+        flags = [part.label for part in parts if part.metric is Metric.FEED]
+        if flags:
+            bracketed = [f"({label})" if "," in label else label for label in flags]
+            decided.append(f"a replay also runs {listed(bracketed)}")
+        if self.states:
+            decided.append(f"{listed(list(self.states))} fed back from each call to the next")
+        return Note("inputs: " + "; ".join(decided)) if decided else None
 
 
 def _flag_text(name: str, value: np.ndarray) -> str:
@@ -207,7 +212,7 @@ def _structure(graph: Graph, branch: Branch) -> str:
 
 def branches_not_reached(
     machine: Machine, subject: ModelSubject, model: ModelFiles, branches: Sequence[Branch], parts: Sequence[Part]
-) -> Iterator[notes.Note]:
+) -> Iterator[Note]:
     """A profile doesn't say which branch a node is in. So a copy of the model is run, with a named node in each."""
     folder = subject.feeds.parent / "marked"
     try:
@@ -219,12 +224,17 @@ def branches_not_reached(
         )
         reached = _marks_reached(machine, marked, parts)
     except (OrtperfError, OSError, Malformed) as error:
-        yield notes.BranchesNotTraced(len(branches), error)
+        how_many = "1 branch" if len(branches) == 1 else f"{len(branches)} branches"
+        yield Note(f"{how_many} of If nodes changed. It couldn't be seen whether an input reached them: {error}")
         return
     missed = [branch for index, branch in enumerate(branches) if index not in reached]
     for branch in missed:
         if not any(other.span.start < branch.span.start <= other.span.end for other in missed):
-            yield notes.BranchNotReached(branch.node_name, branch.condition, branch.is_then)
+            node = f"the If node {branch.node_name!r}" if branch.node_name else f"the If on {branch.condition!r}"
+            yield Note(
+                f"The {'then' if branch.is_then else 'else'} branch of {node} changed, and no input reached it, "
+                "so it was not compared. Add real inputs that take it."
+            )
 
 
 def _marked_copy(model: ModelFiles, branches: Sequence[Branch], folder: Path) -> Path:
@@ -301,7 +311,9 @@ def _could_be_tokens(item: Input) -> bool:
 class Text:
     """One text's feeds. What doesn't change as it grows, such as the batch or an encoder's output, is as in `usual`."""
 
-    def __init__(self, decoder: Decoder, request: Request, usual: Feed, prompt_tokens: int, new_tokens: int) -> None:
+    def __init__(
+        self, decoder: Decoder, request: InputRequest, usual: Feed, prompt_tokens: int, new_tokens: int
+    ) -> None:
         self._decoder, self._request, self._usual = decoder, request, usual
         self._prompt_tokens, self._new_tokens = prompt_tokens, new_tokens
         arrays = (item for item in decoder.graph.inputs if isinstance(usual.get(item.name), np.ndarray))

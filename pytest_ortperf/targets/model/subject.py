@@ -139,7 +139,7 @@ _LARGEST_SHAPE = 16
 
 
 @dataclass
-class Node:
+class ProfiledNode:
     """One node of the optimised graph."""
 
     name: str
@@ -160,7 +160,7 @@ class Node:
 @dataclass(frozen=True)
 class Profile:
     path: Path
-    nodes: list[Node]
+    nodes: list[ProfiledNode]
     """In the order in which they ran."""
     start_ms: float
     """Loading and the first call, which is when providers compile."""
@@ -174,7 +174,7 @@ def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]
         return old, new
     feed = max(range(len(new.feeds_us)), key=lambda index: new.feeds_us[index] - old.feeds_us[index])
 
-    def on_that_feed(node: Node) -> Node:
+    def on_that_feed(node: ProfiledNode) -> ProfiledNode:
         inputs, outputs = node.on_later_feeds.get(feed, (node.inputs, node.outputs))
         return replace(node, inputs=inputs, outputs=outputs)
 
@@ -248,7 +248,7 @@ def _tensors(listed: msgspec.Raw) -> Tensors:
 def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
     feeds = side.subject.feed_count
     calls_in_a_turn = feeds * cycles_in_a_turn
-    nodes: dict[tuple[str, str, str], Node] = {}
+    nodes: dict[tuple[str, str, str], ProfiledNode] = {}
     spans: list[tuple[int, int, int, tuple[str, str, str], int]] = []
     starts: list[int] = []
     calls_us: list[int] = []
@@ -264,7 +264,7 @@ def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
                 if key in nodes:
                     nodes[key].on_later_feeds[len(starts)] = tensors
                 else:
-                    nodes[key] = Node(key[0], _COMPILED.sub("Compiled", key[1]), given.provider, *tensors)
+                    nodes[key] = ProfiledNode(key[0], _COMPILED.sub("Compiled", key[1]), given.provider, *tensors)
             # A body's nodes are written before the node that holds them, hence the order reversed.
             spans.append((event.ts, -event.dur, -order, key, event.tid))
     own_us = {key: [0.0] * max(1, len(starts)) for key in nodes}
@@ -292,7 +292,7 @@ def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
     return Profile(path, list(nodes.values()), (side.load_ns + side.first.times_ns[0]) / 1e6, feeds_us)
 
 
-def _computes(node: Node) -> bool:
+def _computes(node: ProfiledNode) -> bool:
     """onnxruntime keeps arithmetic on shapes on the CPU by design."""
     on_shapes = bool(node.outputs) and all(
         len(shape) <= 1 and math.prod(shape) <= _LARGEST_SHAPE for _, shape in (*node.inputs, *node.outputs)

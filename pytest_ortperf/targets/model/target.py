@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from pytest_ortperf.config.matrix import Case
-from pytest_ortperf.config.options import TEXT_SIZES
 from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_between, changes_the_work
 from pytest_ortperf.domain.checks import Against
@@ -25,7 +24,7 @@ from pytest_ortperf.domain.errors import (
 )
 from pytest_ortperf.domain.evidence import Evidence, Run
 from pytest_ortperf.domain.metrics import DECODING, Metric
-from pytest_ortperf.domain.notes import NotADecoder, Note, OldRuntimeUsed, SameFile
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import Record, RuntimeRecord, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.environments import builds, providers
@@ -41,8 +40,8 @@ from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.inputs import workloads
 from pytest_ortperf.targets.model.inputs.workloads import Workload
 from pytest_ortperf.targets.model.parts import (
+    ModelFeeds,
     TextSize,
-    Usage,
     branches_not_reached,
     changed_branches,
     decoder_in,
@@ -102,7 +101,7 @@ class ModelTarget:
         old_graph = self._old_model.graph if isinstance(self._old_model, _OldModel) else None
         self._graphs = [self.graph, *filter(None, [old_graph])]
         if not decoder_in(self.graph):
-            self._notes += [NotADecoder(name) for name in TEXT_SIZES if name in case.options]
+            self._notes += target.notes_on_text_sizes(case)
         self._use(workloads.build(self.graph, request, old_graph))
 
     def _graph_of(self, model: ModelFiles) -> Graph:
@@ -111,7 +110,7 @@ class ModelTarget:
     def _use(self, workload: Workload) -> None:
         case, digest = self.case, workload.save(self._folder / "new-feeds")
         self.workload, captures = workload, providers.captures_a_graph(case.provider, case.options, case.env)
-        usage = self._usage = Usage(self.graph, workload, self._folder / "new-feeds", captures)
+        usage = self._usage = ModelFeeds(self.graph, workload, self._folder / "new-feeds", captures)
         size = self._text_size(case.options, self._graphs)
         parts = (*(usage.text_parts(size) if size else ()), *usage.flag_parts(usage.with_other_flags()))
         if captures:
@@ -256,14 +255,14 @@ class ModelTarget:
             options = target.with_todays_work(options, self.case)
             subjects[Against.SAME_WORK] = self._old_subject(base, model, todays_work, options, Against.SAME_WORK)
         if self._other and not changes:
-            self._notes.append(SameFile())
+            self._notes.append(Note("The old and the new model are the same file, byte for byte."))
         return subjects
 
     def _old_subject(
         self, base: ModelSubject, model: _OldModel, workload: Workload, options: Mapping[str, str], against: Against
     ) -> ModelSubject:
         captures = providers.captures_a_graph(self.case.provider, options, self.case.env)
-        usage = Usage(model.graph, workload, self._folder / f"{against}-feeds", captures)
+        usage = ModelFeeds(model.graph, workload, self._folder / f"{against}-feeds", captures)
         try:
             size = self._text_size(options, [model.graph, self.graph])
         except UsageError as error:
@@ -294,7 +293,7 @@ class ModelTarget:
     def _old_runtime(self, old: Recipe) -> Runtime:
         runtime = target.recorded_runtime(self._machine.builds, self._record, old.runtime, self._runtime)
         if runtime.python != self._runtime.python:
-            self._notes.append(OldRuntimeUsed(old.runtime))
+            self._notes.append(target.note_on_the_old_runtime(old.runtime))
         return runtime
 
     def find_inputs_that_run(self, error: RunError) -> None:

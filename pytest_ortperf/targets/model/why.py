@@ -35,8 +35,8 @@ from pytest_ortperf.system import files
 from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.subject import (
     ModelSubject,
-    Node,
     Profile,
+    ProfiledNode,
     on_the_costliest_feed,
     placement_of,
     take_profiles,
@@ -77,8 +77,8 @@ class Shift:
     """One operator type, or one node, on both sides."""
 
     op: str
-    old: Sequence[Node]
-    new: Sequence[Node]
+    old: Sequence[ProfiledNode]
+    new: Sequence[ProfiledNode]
 
     @functools.cached_property
     def old_ms(self) -> float:
@@ -98,7 +98,7 @@ class Shift:
         return middle_mean(self._differences_us) / 1e3 if self._differences_us else _typical_ms(self.new) - self.old_ms
 
     @property
-    def node(self) -> Node:
+    def node(self) -> ProfiledNode:
         return (self.new or self.old)[0]
 
     @property
@@ -132,15 +132,15 @@ class Shift:
         return have_one_sign(self._differences_us, 0.95)
 
 
-def _turns_us(nodes: Sequence[Node]) -> list[float]:
+def _turns_us(nodes: Sequence[ProfiledNode]) -> list[float]:
     return [sum(turn) for turn in zip(*(node.turns_us for node in nodes), strict=False)]
 
 
-def _typical_ms(nodes: Sequence[Node]) -> float:
+def _typical_ms(nodes: Sequence[ProfiledNode]) -> float:
     return statistics.median(_turns_us(nodes) or [0]) / 1e3
 
 
-def _precision(node: Node) -> str | None:
+def _precision(node: ProfiledNode) -> str | None:
     if not any(name in node.op for name in _PRODUCTS):
         return None
     if "NBits" in node.op or "Bnb4" in node.op:
@@ -311,7 +311,9 @@ class Differences:
         return causes.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), suspects)
 
 
-def aligned(old: list[Node], new: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
+def aligned(
+    old: list[ProfiledNode], new: list[ProfiledNode]
+) -> Iterator[tuple[ProfiledNode | None, ProfiledNode | None]]:
     """Every node once, with its partner if it has one."""
     before, after = ([(node.op, node.inside, node.outputs) for node in nodes] for nodes in (old, new))
     if [node.op for node in old] == [node.op for node in new]:
@@ -330,8 +332,10 @@ def aligned(old: list[Node], new: list[Node]) -> Iterator[tuple[Node | None, Nod
             yield old[i], new[j]
 
 
-def _by_operator(old: list[Node], new: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
-    waiting: dict[str, list[Node]] = defaultdict(list)
+def _by_operator(
+    old: list[ProfiledNode], new: list[ProfiledNode]
+) -> Iterator[tuple[ProfiledNode | None, ProfiledNode | None]]:
+    waiting: dict[str, list[ProfiledNode]] = defaultdict(list)
     for node in reversed(old):
         waiting[node.op].append(node)
     for node in new:

@@ -159,7 +159,7 @@ class Armed(NamedTuple):
     file: str
 
 
-class Benchmarked(NamedTuple):
+class BenchmarkCalled(NamedTuple):
     file: str
     """Where the function that is timed was defined."""
 
@@ -239,7 +239,7 @@ class OverrideFailed(NamedTuple):
 
 
 EVENTS = (
-    *(StageBegan, ModuleFound, ModuleNotFound, Imported, Reached, Armed, Benchmarked, ChildStarted, Connected),
+    *(StageBegan, ModuleFound, ModuleNotFound, Imported, Reached, Armed, BenchmarkCalled, ChildStarted, Connected),
     *(Touched, WroteOutside, SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
 )
 # As they are before they are watched, or replaced by a test.

@@ -78,10 +78,10 @@ class Finder:
         return PathFinder.find_spec(name, [beside, *self._settings["last_paths"]])
 
 
-class _StandIn(functools.partial[Any]):
+class _ImportStandIn(functools.partial[Any]):
     """It travels to another process by name, as the function that it stands in for would."""
 
-    def __new__(cls, function: Callable[..., Any], name: str) -> _StandIn:
+    def __new__(cls, function: Callable[..., Any], name: str) -> _ImportStandIn:
         self = super().__new__(cls, function)
         self.__dict__.update(place=name, __name__=name.partition(":")[2])
         return self
@@ -105,8 +105,8 @@ class ImportStatements:
         """A statement in a function may run 100,000 times. It is noted anew once a module has been loaded."""
         self._import = builtins.__import__
         self._import_module = importlib.import_module
-        self._watched_import = _StandIn(self._noting_import, "builtins:__import__")
-        self._watched_import_module = _StandIn(self._noting_import_module, "importlib:import_module")
+        self._watched_import = _ImportStandIn(self._noting_import, "builtins:__import__")
+        self._watched_import_module = _ImportStandIn(self._noting_import_module, "importlib:import_module")
 
     def note_anew(self) -> None:
         """Another module, fixture or test is now the one that imports."""

@@ -8,7 +8,7 @@ from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.targets.model.inputs import workloads
 from pytest_ortperf.targets.model.inputs.shapes import Wishes
-from pytest_ortperf.targets.model.parts import TextSize, Usage
+from pytest_ortperf.targets.model.parts import ModelFeeds, TextSize
 from pytest_ortperf.worker import commands, values
 from tests import decoders
 
@@ -28,7 +28,7 @@ def usage(tmp_path):
     def make(model, **wishes):
         (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
         graph = graph_of(tmp_path / "m.onnx")
-        return Usage(graph, workloads.build(graph, workloads.Request(Wishes(**wishes))), tmp_path / "feeds")
+        return ModelFeeds(graph, workloads.build(graph, workloads.InputRequest(Wishes(**wishes))), tmp_path / "feeds")
 
     return make
 

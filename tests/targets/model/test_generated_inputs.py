@@ -29,7 +29,7 @@ def graph(tmp_path):
 @pytest.fixture
 def feed(graph):
     def make(model, **wishes):
-        made = workloads.build(graph(model), workloads.Request(Wishes(**wishes))).feeds[0]
+        made = workloads.build(graph(model), workloads.InputRequest(Wishes(**wishes))).feeds[0]
         session = ort.InferenceSession(model.SerializeToString(), providers=[CPU.full_name])
         prepared = sessions.prepare({name: pack(value) for name, value in made.items()})
         sessions.Call(session, prepared, {"io_binding": False}).run()
@@ -114,7 +114,7 @@ def test_a_layer_that_cuts_frames_shows_that_it_takes_a_sound_wave(feed):
 def test_a_real_value_for_an_initializer_is_said_to_be_ignored(graph):
     model = graph(taking("float[2] x, float[2] w", w=ones(2)))
     real = real_inputs.from_argument({"x": ones(2), "w": ones(2)}, model, None)
-    workload = workloads.build(model, workloads.Request(real=real))
+    workload = workloads.build(model, workloads.InputRequest(real=real))
     assert list(workload.feeds[0]) == ["x"] and workload.note().ignored == ["w"]
 
 
@@ -199,12 +199,12 @@ def test_shapes_and_counts_given_as_inputs_are_valid(feed):
 def test_a_seed_gives_the_same_bytes_everywhere(graph, tmp_path):
     """Stored times hold only while this digest does. It was checked against SplitMix64 in plain Python below."""
     model = graph(taking("float[2, 3] x, int64[b, s] ids, float16[4] h"))
-    digests = [workloads.build(model, workloads.Request(seed=seed)).save(tmp_path / "feeds") for seed in (0, 1)]
+    digests = [workloads.build(model, workloads.InputRequest(seed=seed)).save(tmp_path / "feeds") for seed in (0, 1)]
     assert digests[0] == "a502b79d317564943eb9f1346f044ad17e9146eaee266cd222f55d8412bb2412" != digests[1]
     bits = (int.from_bytes(hashlib.sha256(b"0/x").digest()[:8], "little") + 0x9E3779B97F4A7C15) % 2**64
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = (bits ^ bits >> shift) * factor % 2**64
-    assert workloads.build(model, workloads.Request()).feeds[0]["x"][0, 0] == ((bits >> 40) + 1) / 2**24
+    assert workloads.build(model, workloads.InputRequest()).feeds[0]["x"][0, 0] == ((bits >> 40) + 1) / 2**24
 
 
 def test_a_shape_that_cannot_fit_is_refused_with_its_size(feed):
@@ -235,7 +235,7 @@ def test_a_shape_that_cannot_fit_is_refused_with_its_size(feed):
 )
 def test_an_old_model_gets_the_same_work_or_none(graph, old, new, expected):
     old, new = graph(taking(old)), graph(taking(new))
-    workload = workloads.build(new, workloads.Request(), old)
+    workload = workloads.build(new, workloads.InputRequest(), old)
     if expected is None:
         with pytest.raises(DifferentWork):
             workloads.for_old_model(workload, new, old)

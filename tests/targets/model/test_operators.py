@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
-from pytest_ortperf.targets.model.subject import Node, Profile
+from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
 from pytest_ortperf.targets.model.why import Differences, aligned, common_subsequence
 from tests import graphs
 
@@ -132,7 +132,7 @@ def test_the_common_subsequence_is_a_longest_one():
 
 def test_twenty_thousand_repetitive_nodes_are_aligned():
     def nodes(ops):
-        return [Node(str(index), op, "CPUExecutionProvider", (), ()) for index, op in enumerate(ops)]
+        return [ProfiledNode(str(index), op, "CPUExecutionProvider", (), ()) for index, op in enumerate(ops)]
 
     old, new = nodes(["MatMul", "Tanh"] * 10_000), nodes(["Cast", "MatMul", "Tanh"] * 10_000 + ["Cast"])
     pairs = list(aligned(old, new))
@@ -141,7 +141,9 @@ def test_twenty_thousand_repetitive_nodes_are_aligned():
 
 
 def test_a_profile_that_shows_little_of_the_slowdown_names_no_cause():
-    old, new = (Profile(Path(), [Node("n", "Gemm", "", (), (), runs=1, turns_us=[us] * 4)], 0) for us in (100, 110))
+    old, new = (
+        Profile(Path(), [ProfiledNode("n", "Gemm", "", (), (), runs=1, turns_us=[us] * 4)], 0) for us in (100, 110)
+    )
     assert describe_cause(Differences(old, new).cause(ratio=5)).startswith("no cause was found")
     assert describe_cause(Differences(old, new).cause(ratio=1.1)).startswith("Gemm got slower")
 
@@ -155,7 +157,7 @@ def test_on_request_a_passing_case_is_profiled_too(project):
 
 def profile(*nodes):
     timed = [
-        Node(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
+        ProfiledNode(name, op, "CPUExecutionProvider", (), (("float", (1, width)),), runs=1, turns_us=[us] * 4)
         for name, op, width, us in nodes
     ]
     return Profile(Path(), timed, 0)
@@ -176,7 +178,7 @@ def test_a_fusion_lost_elsewhere_is_not_blamed_for_a_wider_layer():
 def test_added_layers_are_named_even_while_the_machine_drifts():
     def profile(layers, speeds):
         nodes = [
-            Node(f"{op}{index}", op, "CPUExecutionProvider", (), (), runs=1, turns_us=[us * s for s in speeds])
+            ProfiledNode(f"{op}{index}", op, "CPUExecutionProvider", (), (), runs=1, turns_us=[us * s for s in speeds])
             for index in range(layers)
             for op, us in (("MatMul", 30), ("Tanh", 10))
         ]
@@ -207,7 +209,9 @@ def test_an_operator_that_is_replaced_by_a_scan(explained):
 
 def test_convolutions_that_lost_their_layout():
     def profile(suffix, op, us):
-        nodes = [Node(f"c{at}{suffix}", op, "CPUExecutionProvider", (), (), None, 1, [us] * 4) for at in range(6)]
+        nodes = [
+            ProfiledNode(f"c{at}{suffix}", op, "CPUExecutionProvider", (), (), None, 1, [us] * 4) for at in range(6)
+        ]
         return Profile(Path(), nodes, 0)
 
     cause = Differences(profile("_nchwc", "Conv", 100), profile("", "FusedConv", 250)).cause()

@@ -83,7 +83,7 @@ def test_a_pointer_of_git_lfs_is_named_as_one(tmp_path, name):
 
 def test_what_is_not_given_is_generated_to_match():
     feeds = [{"ids": np.ones((1, length), np.int64)} for length in (3, 9)]
-    workload = workloads.build(GRAPH, workloads.Request(real=feeds))
+    workload = workloads.build(GRAPH, workloads.InputRequest(real=feeds))
     assert [feed["attention_mask"].shape for feed in workload.feeds] == [(1, 3), (1, 9)]
 
 

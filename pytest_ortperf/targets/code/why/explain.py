@@ -37,14 +37,14 @@ from pytest_ortperf.targets.code.why.models import (
     split,
 )
 from pytest_ortperf.targets.code.why.profiles import (
-    Calls,
     Doing,
     Frame,
     Observed,
     Profile,
-    Sample,
+    SampledCalls,
     Span,
     Stack,
+    StackSample,
     is_about_the_start,
     is_in_a_session,
     observe,
@@ -137,7 +137,7 @@ class _Inquiry:
         self._rank_of = functions.ranking(observed[0].root, edited, upgraded)
         self._calls = [calls_of(one, question.metric) if self._is_of_the_start else one.calls for one in observed]
 
-    def _profiles(self, calls: Sequence[Calls]) -> Profiles:
+    def _profiles(self, calls: Sequence[SampledCalls]) -> Profiles:
         return Profiles(calls[0], calls[-1], self._rank_of, self._observed[-1].process, tuple(self._opaque))
 
     def explanation(self, cause: causes.CodeCause | None) -> causes.CodeExplanation:
@@ -247,7 +247,7 @@ class _Inquiry:
         like_them = old[: max(1, round(len(slow) * len(old) / len(new)))]
         if not slow or (gained_ms := _ms(slow) - _ms(like_them)) < _ms(like_them) * (_SLOW_CALL - 1):
             return None
-        calls = [Calls(one.samples, spans) for one, spans in zip(self._observed, (like_them, slow), strict=True)]
+        calls = [SampledCalls(one.samples, spans) for one, spans in zip(self._observed, (like_them, slow), strict=True)]
         if (lead := self._profiles(calls).slower_function(gained_ms, with_sessions=True)) is None:
             return None
         reason = causes.SlowCalls(len(slow) / len(new), _ms(slow), typical_ns / 1e6, lead.reason)
@@ -256,7 +256,7 @@ class _Inquiry:
     def _under_load(self) -> causes.CodeCause:
         """A queue multiplies whatever slows one call. Only if nothing does is it the calls that hold each other up."""
         alone = self._of_a_call(_SLOWER_BY_ITSELF ** (1 / _LEAST_SEEN))
-        calls = [Calls(one.samples, one.under_load, one.calls_under_load) for one in self._observed]
+        calls = [SampledCalls(one.samples, one.under_load, one.calls_under_load) for one in self._observed]
         profiles = self._profiles(calls)
         if isinstance(alone, causes.Findings) and alone.adds_up and _differs_surely(self._old.calls, self._new.calls):
             return alone
@@ -407,11 +407,11 @@ def _ratio(machine: Machine, side: CodeSubject, use: ModelUse, setting: dict[str
 # Why a process's own figures got worse: its load, its first call, or its memory.
 
 
-def calls_of(observed: Observed, metric: Metric) -> Calls:
+def calls_of(observed: Observed, metric: Metric) -> SampledCalls:
     """The one stretch of the process that the metric times. Until its first call, a side also waits for its turn."""
     if metric is not Metric.LOAD:
-        return Calls(observed.samples, [observed.first])
-    return Calls([one for one in observed.samples if one.stack[0].path], [(0, observed.first[0])])
+        return SampledCalls(observed.samples, [observed.first])
+    return SampledCalls([one for one in observed.samples if one.stack[0].path], [(0, observed.first[0])])
 
 
 def allocation(observed: Sequence[Observed], metric: Metric) -> tuple[causes.AllocatesMore, bool] | None:
@@ -426,7 +426,7 @@ def allocation(observed: Sequence[Observed], metric: Metric) -> tuple[causes.All
     return causes.AllocatesMore(found.function, added, grows, is_in_a_child), is_in_a_session(found.stack)
 
 
-def _peaks(samples: Iterable[Sample]) -> Profile:
+def _peaks(samples: Iterable[StackSample]) -> Profile:
     """By how much each stack raised a process's peak. Children that do the same, one after another, count once."""
     by_process: dict[Stack, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for sample in samples:

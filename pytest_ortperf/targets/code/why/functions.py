@@ -14,12 +14,12 @@ from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import Function, FunctionTimes
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.targets.code.why.profiles import (
-    Calls,
     Doing,
     Frame,
     Profile,
-    Sample,
+    SampledCalls,
     Stack,
+    StackSample,
     innermost_own,
     is_in_a_session,
     source_lines,
@@ -76,7 +76,7 @@ def _key(frame: Frame, by_line: bool = False) -> Key:
 
 
 @dataclass(frozen=True)
-class Culprit:
+class CostlierFunction:
     function: Function
     is_new: bool
     inner: Function | None
@@ -88,7 +88,7 @@ class Culprit:
     stack: Stack
 
 
-def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False) -> Culprit | None:
+def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False) -> CostlierFunction | None:
     """The innermost function that has most of the gain, among those of the highest rank. Or, `by_line`, such a line."""
     gained = sum(new.values()) - sum(old.values())
     if gained <= 0:
@@ -113,7 +113,7 @@ def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False)
     below = [one for one in reversed(chain[chain.index(frame) + 1 :]) if one in has_a_name]
     inner = max(below, key=lambda one: bool(one.path), default=None)
     found = function_of(frame, by_line)
-    return Culprit(
+    return CostlierFunction(
         found,
         is_new=key(frame) not in was,
         inner=function_of(inner) if inner and not (found.statement and not inner.path) else None,
@@ -183,26 +183,26 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True)
 class Profiles:
-    old: Calls
-    new: Calls
+    old: SampledCalls
+    new: SampledCalls
     rank_of: Ranking
     own_process: int
     """The new side's."""
     opaque: tuple[str, ...] = ()
 
-    def _both(self, doings: list[Doing], where: Callable[[Sample], bool]) -> tuple[Profile, Profile]:
+    def _both(self, doings: list[Doing], where: Callable[[StackSample], bool]) -> tuple[Profile, Profile]:
         return self.old.profile(doings, where), self.new.profile(doings, where)
 
     def slower_function(self, gained_ms: float, with_sessions: bool = False) -> Lead | None:
         """A wait is named only when no work and no sleep accounts for the time, since those are what it waits for."""
 
-        def counts(sample: Sample) -> bool:
+        def counts(sample: StackSample) -> bool:
             return with_sessions or not is_in_a_session(sample.stack)
 
-        def is_own(sample: Sample) -> bool:  # every idle thread of a pool waits for longer when calls take longer
+        def is_own(sample: StackSample) -> bool:  # every idle thread of a pool waits for longer when calls take longer
             return counts(sample) and (innermost_own(sample.stack) is not None or sample.is_of_the_caller)
 
-        def is_running(sample: Sample) -> bool:  # on a busy machine, much of its work's time is a wait for a core
+        def is_running(sample: StackSample) -> bool:  # on a busy machine, much of its work's time is a wait for a core
             return is_own(sample) and not sample.waits_for_others
 
         tries = [([Doing.WORK], counts), ([Doing.WORK, Doing.SLEEP], counts)]
@@ -223,7 +223,7 @@ class Profiles:
                 return best if found else None
         return best
 
-    def lead(self, found: Culprit, ms: float) -> Lead:
+    def lead(self, found: CostlierFunction, ms: float) -> Lead:
         sample = next(sample for sample, _ in self.new.samples if sample.stack == found.stack)
         is_in_a_child = sample.process != self.own_process
         reason = causes.FunctionSlower(found.function, found.is_new, found.inner, self.opaque, is_in_a_child)
@@ -268,11 +268,11 @@ class Profiles:
         )
 
 
-def _starting(calls: Calls) -> Iterator[Stack]:
+def _starting(calls: SampledCalls) -> Iterator[Stack]:
     return (one.stack for one, _ in calls.samples if any((frame.name, frame.file) in _STARTS for frame in one.stack))
 
 
-def _working_threads(calls: Calls) -> tuple[int, Stack]:
+def _working_threads(calls: SampledCalls) -> tuple[int, Stack]:
     """How many threads share the work that is off the event loop, and its heaviest stack."""
     by_thread, by_stack = Counter[tuple[int, int]](), Counter[Stack]()
     for sample, _ in calls.samples:
@@ -286,7 +286,7 @@ def _working_threads(calls: Calls) -> tuple[int, Stack]:
     )
 
 
-def _waits_at_locks(calls: Calls) -> dict[tuple[str, str], tuple[float, Frame]]:
+def _waits_at_locks(calls: SampledCalls) -> dict[tuple[str, str], tuple[float, Frame]]:
     """By the lock's name and its file: the milliseconds in each call, and where."""
     found: dict[tuple[str, str], tuple[float, Frame]] = {}
     for stack, ms in calls.profile([Doing.WAIT]).items():

@@ -234,7 +234,7 @@ class ModelInquiry:
         if not (graph and new.feed):
             return True
         try:
-            workloads.build(graph, workloads.Request(real=real_inputs.from_files([new.feed], graph)))
+            workloads.build(graph, workloads.InputRequest(real=real_inputs.from_files([new.feed], graph)))
         except OrtperfError:
             return False
         return old.inputs == new.inputs
@@ -312,7 +312,7 @@ class ModelInquiry:
             if not (graph and use.file and use.feed and use.busiest):
                 raise OrtperfError("The model or its feed couldn't be saved.")
             feeds = Path(tempfile.mkdtemp(dir=side.folder), "feeds")
-            request = workloads.Request(real=real_inputs.from_files([use.feed], graph))
+            request = workloads.InputRequest(real=real_inputs.from_files([use.feed], graph))
             digest = workloads.build(graph, request).save(feeds)
             provider = provider_of(use.busiest)
             subjects.append(

@@ -87,7 +87,7 @@ class Doing(Enum):
     """For a lock, a queue, a pipe, a device, or a core to run on."""
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     stack: Stack
     process: int
     thread: int
@@ -145,7 +145,7 @@ class Files:
         return file.removeprefix(sysconfig.get_path("stdlib") + os.sep).replace(os.sep, "/"), None
 
 
-def read_samples(path: Path, files: Files) -> list[Sample]:
+def read_samples(path: Path, files: Files) -> list[StackSample]:
     functions: dict[int, stacks.FunctionSeen] = {}
     rows: list[stacks.Sampled] = []
     with path.open("rb") as log:
@@ -175,7 +175,7 @@ def read_samples(path: Path, files: Files) -> list[Sample]:
             next_start_ns[row.process, row.thread] = row.end_ns - row.wall_ns
         if stack:
             sampling_ns = 0 if is_of_the_caller else sampling_ns
-            samples.append(Sample(stack, row.process, row.thread, *row[3:], is_of_the_caller, sampling_ns))
+            samples.append(StackSample(stack, row.process, row.thread, *row[3:], is_of_the_caller, sampling_ns))
     return samples[::-1]
 
 
@@ -198,7 +198,7 @@ def _of_the_user(seen: Sequence[tuple[stacks.FunctionSeen, int]], files: Files) 
     return tuple(frames if len(frames) <= _DEEPEST else [*frames[: _DEEPEST - 1], frames[-1]]), is_of_the_caller
 
 
-def within(samples: Iterable[Sample], spans: Sequence[Span]) -> Iterator[tuple[Sample, float]]:
+def within(samples: Iterable[StackSample], spans: Sequence[Span]) -> Iterator[tuple[StackSample, float]]:
     """Each sample that overlaps these spans, with the share of it that does."""
     spans = sorted(spans)
     ends = [end for _, end in spans]
@@ -212,21 +212,21 @@ def within(samples: Iterable[Sample], spans: Sequence[Span]) -> Iterator[tuple[S
             yield sample, covered / sample.wall_ns
 
 
-class Calls:
+class SampledCalls:
     """The samples of some calls."""
 
-    def __init__(self, samples: Iterable[Sample], spans: Sequence[Span], count: int | None = None) -> None:
+    def __init__(self, samples: Iterable[StackSample], spans: Sequence[Span], count: int | None = None) -> None:
         """Without a `count`, each span is one call."""
         self.samples, self.count = list(within(samples, spans)), max(1, len(spans) if count is None else count)
 
-    def profile(self, doings: Iterable[Doing], where: Callable[[Sample], bool] = lambda sample: True) -> Profile:
+    def profile(self, doings: Iterable[Doing], where: Callable[[StackSample], bool] = lambda sample: True) -> Profile:
         found: Profile = defaultdict(float)
         for sample, share in self.samples:
             if where(sample) and (ns := sample.ns_of(doings)):
                 found[sample.stack] += ns * share / 1e6 / self.count
         return found
 
-    def sampling_ms(self, where: Callable[[Sample], bool]) -> float:
+    def sampling_ms(self, where: Callable[[StackSample], bool]) -> float:
         """In one call. The profiles leave this time out."""
         return sum(sample.sampling_ns * share for sample, share in self.samples if where(sample)) / 1e6 / self.count
 
@@ -275,13 +275,13 @@ class Observed:
         return Files(self.subject.trees, self.root)
 
     @functools.cached_property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[StackSample]:
         assert self.subject.stacks is not None
         return read_samples(self.subject.stacks, self.files)
 
     @functools.cached_property
-    def calls(self) -> Calls:
-        return Calls(self.samples, self.sampled)
+    def calls(self) -> SampledCalls:
+        return SampledCalls(self.samples, self.sampled)
 
 
 def is_about_the_start(subjects: Sequence[CodeSubject], question: Question) -> bool:

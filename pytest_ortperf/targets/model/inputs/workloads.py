@@ -15,8 +15,9 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.elements import ELEMENTS, pack
 from pytest_ortperf.domain.errors import DifferentWork, RunError, UsageError, WorkerError, did_you_mean
-from pytest_ortperf.domain.notes import AlsoFed, InputsChosen, Note, TestDataUnused
+from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import FeedShapes, InputShape, WorkloadRecord
+from pytest_ortperf.domain.text import counted
 from pytest_ortperf.domain.units import format_bytes
 from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.builds import Runtime
@@ -47,7 +48,7 @@ _GENERATOR = 2
 
 
 @dataclass(frozen=True)
-class Request:
+class InputRequest:
     wishes: shapes.Wishes = field(default_factory=shapes.Wishes)
     seed: int = 0
     real: Sequence[Feed] = ()
@@ -57,7 +58,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Workload:
-    request: Request
+    request: InputRequest
     feeds: list[Feed]
     dims: dict[str, int]
     chosen: dict[str, str]
@@ -80,22 +81,26 @@ class Workload:
             feeds=[FeedShapes(count, dict(inputs)) for inputs, count in counts.items()],
         )
 
-    def note(self, also: AlsoFed | None = None) -> InputsChosen | None:
-        """What was decided for the user; None if nothing was."""
+    def decisions(self) -> Iterator[str]:
+        """What was decided for the user, in words."""
         request = self.request
-        if not (request.real or self.chosen or request.integers is not None or (also and any(also))):
-            return None
-        given, fed = ({name for feed in feeds for name in feed} for feeds in (request.real, self.feeds))
-        return InputsChosen(
-            source=request.source if request.real else None,
-            feed_count=len(self.feeds),
-            generated=self.generated,
-            ignored=sorted(given - fed),
-            sizes={name: self.dims[name] for name in self.chosen},
-            usual_sizes_failed=bool(request.wishes.defaults),
-            integers=request.integers,
-            also=also,
-        )
+        if request.real and request.source:
+            yield f"{counted(len(self.feeds), 'feed')} from {request.source}"
+            if self.generated:
+                yield f"generated {', '.join(self.generated[:6])}"
+        given = {name for feed in request.real for name in feed}
+        fed = {name for feed in self.feeds for name in feed}
+        ignored = sorted(given - fed)
+        if ignored:
+            yield f"ignored {', '.join(ignored[:6])}: an initializer keeps the model's own value"
+        sizes = [f"{name}={self.dims[name]}" for name in self.chosen]
+        if sizes:
+            more = f" and {len(sizes) - 8} more" if len(sizes) > 8 else ""
+            yield f"chose {', '.join(sizes[:8])}{more}"
+        if request.wishes.defaults:
+            yield "the usual sizes don't run, so check these"
+        if request.integers is not None:
+            yield f"integer inputs are {request.integers}, since others don't run"
 
 
 def save(path: Path, feeds: Sequence[Feed]) -> None:
@@ -124,7 +129,7 @@ def check_names(graph: Graph, wishes: shapes.Wishes, optional: frozenset[str]) -
             )
 
 
-def build(graph: Graph, request: Request, old: Graph | None = None) -> Workload:
+def build(graph: Graph, request: InputRequest, old: Graph | None = None) -> Workload:
     completed = [complete(graph, request, given, {}, old) for given in request.real or [{}]]
     chosen = completed[0][1]
     generated = [name for name in completed[0][0] if not request.real or name not in request.real[0]]
@@ -140,7 +145,7 @@ def for_old_model(workload: Workload, new: Graph, old: Graph) -> Workload:
 
 
 def complete(
-    graph: Graph, request: Request, given: Feed, forced: Mapping[str, shapes.Shape], old: Graph | None
+    graph: Graph, request: InputRequest, given: Feed, forced: Mapping[str, shapes.Shape], old: Graph | None
 ) -> tuple[Feed, shapes.Shapes]:
     """A whole feed: what was given, and the rest generated to match."""
     known = {**request.wishes.shapes, **forced}
@@ -171,7 +176,7 @@ def complete(
     return {item.name: made[item.name] for item in graph.inputs if item.name in made}, chosen
 
 
-def alternatives(graph: Graph, failed: Workload) -> Iterator[Request]:
+def alternatives(graph: Graph, failed: Workload) -> Iterator[InputRequest]:
     """Other guesses, the likeliest first, for a model that doesn't run on ours."""
     request = failed.request
     if any(item.name in failed.generated and conventions.family(item) == "integer" for item in graph.inputs):
@@ -337,7 +342,7 @@ def _described_input(name: str, type_name: str, shape: list[int | str | None]) -
 
 def request_for(
     case: Case, graph: Graph, model: ModelFiles, given: Any, stored: WorkloadRecord | None, root: Path
-) -> tuple[Request, list[Note]]:
+) -> tuple[InputRequest, list[Note]]:
     """`given` is the test's own inputs; `stored` the baseline's workload, whose choices are kept."""
     rules = case.rules
     notes: list[Note] = []
@@ -356,8 +361,8 @@ def request_for(
         try:
             real, source = real_inputs.from_files(beside, graph), f"{beside[0].name} beside the model"
         except UsageError as error:
-            notes.append(TestDataUnused(error))
-    return Request(wishes, rules.seed, real, source, stored.integers if stored else None), notes
+            notes.append(Note(f"The test data beside the model isn't used: {error}"))
+    return InputRequest(wishes, rules.seed, real, source, stored.integers if stored else None), notes
 
 
 def guess_again(graph: Graph, failed: Workload, error: RunError, runs: Callable[[Workload], object]) -> Workload:
@@ -384,14 +389,14 @@ def is_as_recorded(today: Workload, recorded: WorkloadRecord) -> bool:
 
 def rebuilt(recorded: WorkloadRecord, graph: Graph, today: Workload) -> Workload:
     """Feeds of the recorded shapes. Where today's inputs are real, their values are cut or repeated to fit."""
-    request = Request(shapes.Wishes(kept=recorded.dims), recorded.seed, integers=recorded.integers)
+    request = InputRequest(shapes.Wishes(kept=recorded.dims), recorded.seed, integers=recorded.integers)
     try:
         return replace(today, feeds=_feeds(recorded, graph, request, today))
     except UsageError as error:
         raise DifferentWork(f"the recorded inputs can't be made again ({str(error).rstrip('.')})") from None
 
 
-def _feeds(recorded: WorkloadRecord, graph: Graph, request: Request, today: Workload) -> list[Feed]:
+def _feeds(recorded: WorkloadRecord, graph: Graph, request: InputRequest, today: Workload) -> list[Feed]:
     if recorded.feeds is None and len(today.feeds) > 1:
         raise UsageError("the baseline has the sizes of one feed only")
     kinds = recorded.feeds or [FeedShapes(1, {})]
@@ -410,7 +415,7 @@ def _feeds(recorded: WorkloadRecord, graph: Graph, request: Request, today: Work
     return [feed for kind, feed in zip(kinds, made, strict=True) for _ in range(kind.count // common)]
 
 
-def _feed(inputs: dict[str, InputShape], graph: Graph, request: Request, source: Feed) -> Feed:
+def _feed(inputs: dict[str, InputShape], graph: Graph, request: InputRequest, source: Feed) -> Feed:
     declared = {item.name: item for item in graph.inputs if item.name in inputs}
     sizes = {name: inputs[name].sizes for name, item in declared.items() if item.kind != "map"}
     resized = {

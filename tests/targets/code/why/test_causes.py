@@ -11,7 +11,7 @@ from pytest_ortperf.targets.code.usage import Logged, SeenSession
 from pytest_ortperf.targets.code.why import functions
 from pytest_ortperf.targets.code.why.functions import Profiles
 from pytest_ortperf.targets.code.why.models import split
-from pytest_ortperf.targets.code.why.profiles import Calls, Frame, Sample
+from pytest_ortperf.targets.code.why.profiles import Frame, SampledCalls, StackSample
 from pytest_ortperf.worker.watch.events import SessionBuilt, SessionRan
 
 MS = 1_000_000
@@ -56,10 +56,12 @@ def test_a_wait_is_the_cause_only_when_nothing_was_working():
     def calls(*samples):
         """Each is its stack, its thread, and its milliseconds in all and on a core."""
         made = [
-            Sample(tuple(map(frame, stack.split("_"))), 1, thread, wall * MS, wall * MS, cpu * MS, 0, False, not thread)
+            StackSample(
+                tuple(map(frame, stack.split("_"))), 1, thread, wall * MS, wall * MS, cpu * MS, 0, False, not thread
+            )
             for stack, thread, wall, cpu in samples
         ]
-        return Calls(made, [(0, 20 * MS)])
+        return SampledCalls(made, [(0, 20 * MS)])
 
     def blamed(*new):
         old = calls(("top_ACQUIRE", 0, 1, 0), ("stage", 1, 1, 1))
