@@ -31,7 +31,7 @@ def pytest_collection_finish():
     from pytest_ortperf.judge import replay
     from pytest_ortperf.measure.pairs import Pairs
 
-    open_pair, wanted = Pairs.open, int(os.environ["NOISE_PAIRS"])
+    open_pair, wanted = Pairs._open, int(os.environ["NOISE_PAIRS"])
 
     @contextlib.contextmanager
     def open_and_write(pairs, *focus):
@@ -43,8 +43,8 @@ def pytest_collection_finish():
         line = {
             "name": subject.test.name if hasattr(subject, "test") else of_a_model,
             "load": os.environ["NOISE_LOAD"],
-            "kind": pair.kind.name,
-            "is_shared": subject.is_shared,
+            "kind": pair.steadiness.name,
+            "is_shared": getattr(subject, "is_shared", False),
             "new_began": pair.new_began,
             "start_s": round(pairs.start_s, 2),
             "seconds": round(seconds, 2),
@@ -53,7 +53,7 @@ def pytest_collection_finish():
         with open(os.environ["NOISE_FILE"], "a") as file:
             print(json.dumps(line, separators=(",", ":")), file=file)
 
-    Pairs.open = open_and_write
+    Pairs._open = open_and_write
     replay.next_pair = lambda plan, so_far, against: Focus() if so_far.pairs < wanted else None
     replay.needs_own_processes = lambda plan, so_far, against: False
 

@@ -30,7 +30,8 @@ from pytest_ortperf.gate.suite import Screening
 from pytest_ortperf.judge import rule
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.replay import next_pair
-from pytest_ortperf.measure.turns import Sample, Steadiness, scores_of
+from pytest_ortperf.measure.scores import Sample, scores_of
+from pytest_ortperf.measure.subjects import Steadiness
 
 LOADS = ("idle", "neighbour", "crowd")
 LATENCY = (Quantity(Metric.MEDIAN), Quantity(Metric.MEAN))

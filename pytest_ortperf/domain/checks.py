@@ -33,7 +33,7 @@ class Check(Struct, frozen=True):
     against: Against
     limit: float
     """A budget is in the metric's unit. A tolerance is the fraction by which the metric may get worse."""
-    allowance: float | None = None
+    accepted_limit: float | None = None
     """The wider limit that the branch's own update has accepted, if there is one."""
     is_default: bool = False
     """The user didn't set this limit."""
@@ -41,7 +41,7 @@ class Check(Struct, frozen=True):
     """It is the mean's, with a wide limit. It need only show no stall, and not be proved within that limit."""
     name: str | None = None
     track: TrackLimit | None = None
-    accepted: float | None = None
+    accepted_value: float | None = None
     """These three are for a tracked figure. The last is what the branch's own update has recorded."""
 
     @property
@@ -209,8 +209,8 @@ class Answer(Struct, frozen=True):
     found: Ratio | OutputDifference | MovedNodes | TrackedChange | float | None = None
     """What was measured. For a budget, it is a figure in the metric's unit."""
     is_improvement: bool = False
-    is_allowed: bool = False
-    """It failed, but not by more than the check's allowance."""
+    is_accepted: bool = False
+    """It failed, but by no more than the branch's update has accepted."""
     times: TimesCompared | None = None
     is_from_bursts: bool = False
 

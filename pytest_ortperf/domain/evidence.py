@@ -14,7 +14,6 @@ from pytest_ortperf.domain.metrics import (
     DECODING,
     LATENCIES,
     MEMORIES,
-    OF_A_PROCESS,
     TAILS,
     Figures,
     Metric,
@@ -112,8 +111,6 @@ class Run:
     failed_parts: Mapping[str, RunError] = field(default_factory=dict)
     is_without_waits: bool = False
     """The time that it waited for a core has been taken out of its calls."""
-    is_shared: bool = False
-    """Other tests ran in its process."""
     seconds: float = 0.0
     """How long its process took, if that was before the case was planned."""
     traffic: Traffic | None = None
@@ -254,12 +251,8 @@ def summarise(runs: Sequence[Run]) -> dict[Metric, float]:
     for metric, share in TAILS.items():
         if len(tails) >= CALLS_TO_REPORT[metric]:
             figures[metric] = quantile(tails, share) / 1e6
-    others = [
-        {metric: value for metric, value in run.figures.items() if not (run.is_shared and metric in OF_A_PROCESS)}
-        for run in runs
-    ]
-    for metric in set().union(*others):
-        figures[metric] = statistics.median(own[metric] for own in others if metric in own)
+    for metric in {metric for run in runs for metric in run.figures}:
+        figures[metric] = statistics.median(run.figures[metric] for run in runs if metric in run.figures)
     return figures
 
 

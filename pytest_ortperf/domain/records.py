@@ -1,7 +1,9 @@
 """The record of one case in a baseline file. docs/baselines.md describes each part."""
 
+import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -212,8 +214,26 @@ def bounded(ratio: float) -> float:
     return rounded(max(1e-8, min(LARGEST_RATIO, ratio)))
 
 
+ON_THE_SAME_WORK = "same_work."
+"""In a lineage, this stands before the name of a metric that was compared on today's workload."""
+
+
+class SeenRatio(NamedTuple):
+    """What an update saw of one metric."""
+
+    key: str
+    ratio: float | None
+    """None for an amount, such as a count of nodes. Those don't multiply from one update to the next."""
+    margin: float
+    """The worse end of its interval, over the ratio."""
+
+
 class Lineage(Document, frozen=True):
-    """Ties a record to those that it replaced, through the comparisons that were made at each update."""
+    """Ties a record to those that it replaced, through the comparisons that were made at each update.
+
+    It tells how much slowdown the updates since another record have accepted. `levels` and `margins` are how that is
+    stored. Ask `accepted_since` for it.
+    """
 
     origin: str
     """Names the first record of an unbroken chain of comparisons."""
@@ -228,6 +248,46 @@ class Lineage(Document, frozen=True):
     """For each compared metric, the product of its ratios at every update. None in records of release 1.0."""
     margins: dict[str, Positive] | None = None
     """For each metric, the worse end of the last update's interval over its ratio."""
+
+    def accepted_since(self, base: "Lineage", key: str) -> float | None:
+        """The worst ratio that the updates since `base` may have seen, all together. None if they saw none."""
+        if self.origin != base.origin or self == base:
+            return None
+        margin = _under(key, self.margins)
+        if margin is None:
+            return None
+        if margin >= LARGEST_RATIO:
+            return math.inf
+        return (_under(key, self.levels) or 1) / (_under(key, base.levels) or 1) * margin
+
+    def accepting(self, seen: Iterable[SeenRatio], work_has_changed: bool) -> "Lineage":
+        """With one more update, which saw these ratios."""
+        before = self.levels or {}
+        levels = dict(before)
+        margins = {}
+        for key, ratio, margin in seen:
+            margins[key] = bounded(margin)
+            if ratio is None:
+                continue
+            levels[key] = bounded((_under(key, before) or 1) * ratio)
+            if not work_has_changed and ON_THE_SAME_WORK + key in before:
+                levels[ON_THE_SAME_WORK + key] = bounded(before[ON_THE_SAME_WORK + key] * ratio)
+        return msgspec.structs.replace(self, levels=levels, margins=margins)
+
+    def joined(self, other: "Lineage", ancestor: "Lineage") -> "Lineage":
+        """After a merge of two branches. It accepts what either of them accepted."""
+        ours, theirs, common = self.levels or {}, other.levels or {}, ancestor.levels or {}
+        levels = {key: bounded(ours.get(key, 1) * theirs.get(key, 1) / common.get(key, 1)) for key in ours | theirs}
+        ours, theirs = self.margins or {}, other.margins or {}
+        margins = {key: max(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs}
+        level = bounded(self.level * other.level / ancestor.level)
+        return msgspec.structs.replace(self, level=level, levels=levels, margins=margins)
+
+
+def _under(key: str, ratios: dict[str, float] | None) -> float | None:
+    """Until a workload has changed, a ratio on the same work is the plain ratio, and isn't stored twice."""
+    ratios = ratios or {}
+    return ratios.get(key, ratios.get(key.removeprefix(ON_THE_SAME_WORK)))
 
 
 class MachineClass(Document, frozen=True):

@@ -121,11 +121,11 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
 def _is_slower_than_accepted(project: Project, opened: Opened, found: Judged, run: Circumstances, folder: Path) -> bool:
     """Whether code has got slower again since the branch's update.
 
-    That update may have been compared with an old baseline, and so have accepted all that main had lost since. Its
-    allowance is then far more than the branch's own slowdown. So today's code is held against the accepted version.
+    That update may have been compared with an old baseline, and so have accepted all that main had lost since. That
+    is far more than the branch's own slowdown. So today's code is held against the accepted version.
     """
     job, own = opened.job, opened.baseline.own
-    is_excused = any(answer.state is State.FAILED and answer.is_allowed for answer in found.judgement.answers)
+    is_excused = any(answer.state is State.FAILED and answer.is_accepted for answer in found.judgement.answers)
     if not (job.case.is_code and own and is_excused) or is_recorded(project, opened):
         return False
     from pytest_ortperf.targets.code.target import CodeTarget

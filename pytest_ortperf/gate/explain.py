@@ -8,7 +8,6 @@ from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import changes_the_work
 from pytest_ortperf.domain.checks import Against, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.evidence import Replay
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.results import CommitShare
 from pytest_ortperf.domain.units import rounded
@@ -43,10 +42,11 @@ def explain(
     """
     failed = {answer.check.against for answer in judgement.answers if answer.state is State.FAILED}
     against = Against.SAME_WORK if Against.SAME_WORK in failed else Against.OLD_SIDE
-    label, ratio = _what_to_explain(target.subject, judgement, against) if old_sides else (None, 1.0)
-    metric = Metric.MEDIAN
-    if old_sides and not target.subject.only_computes:
+    label, metric, ratio = None, Metric.MEDIAN, 1.0
+    if old_sides and target.recipe.code:
         metric, ratio = _failed_metric(judgement, against)
+    elif old_sides:
+        label, ratio = _what_to_explain(target.subject, judgement, against)
     is_loaded = metric in plan.under_load or metric is Metric.THROUGHPUT
     not_after = machine.now() + measuring_s + _EXTRA_S
     question = Question(
@@ -166,16 +166,13 @@ class _History:
 
     def _log_ratio(self, older: Version, newer: Version, pairs: int) -> float:
         self._project.machine.progress(f"measuring {newer.label}")
-        step, replay = self._target.between(older, newer), Replay()
+        step = self._target.between(older, newer)
         if not step.changes:
             return 0
         old = step.old_subjects()[Against.OLD_SIDE]
         if isinstance(old, Exception):
             raise old
-        opening = Pairs(self._project.machine, old, step.subject, self._needs, {})
-        while replay.pairs < pairs:
-            with opening.open() as pair:
-                pair.add_to(replay)
+        replay = Pairs(self._project.machine, old, step.subject, self._needs).replay_times(pairs)
         return math.log(ratios(replay).get(self._metric, Ratio(1)).value)
 
     def _share(self, versions: Sequence[Version], log: float) -> CommitShare:

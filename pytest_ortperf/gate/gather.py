@@ -1,12 +1,12 @@
 """The second step of a case: measuring until every check is settled. It judges nothing."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortperf.domain import metrics
-from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.checks import Against, OutputDifference, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
@@ -15,11 +15,11 @@ from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.judge import replay as replay_rule
 from pytest_ortperf.judge.answers import needs_another_run
+from pytest_ortperf.judge.replay import LEAST_PAIRS, answer_replayed, next_pair, ratios
 from pytest_ortperf.measure.alone import Needs, run_alone
 from pytest_ortperf.measure.outputs import difference_between
-from pytest_ortperf.measure.pairs import Pairs
+from pytest_ortperf.measure.pairs import Pair, Pairs
 from pytest_ortperf.measure.sides import OutputFile, try_once
 from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system.workers import START_TIMEOUT_S
@@ -37,27 +37,26 @@ _RUNS_WITHOUT_A_PAUSE = 3
 _PAUSE_S = 0.3
 
 
-# A record keeps the best of so many processes, since one alone may be a slow one.
-_RECORDING_RUNS = 2
+# A record gets no further process once its runs have taken this long.
 _RECORDING_S = 6.0
 # A case that took this much longer than its limit says why.
 _OVER_TIME = 1.1
 
 
 @dataclass(frozen=True)
-class References:
+class ReferenceWorkloads:
     """They are shaped like the model, in the length of a call and in memory, so that noise slows them as it does it."""
 
     window_ms: float
     working_bytes: int
 
     @classmethod
-    def like(cls, call_ms: float, size_bytes: int) -> "References":
+    def like(cls, call_ms: float, size_bytes: int) -> "ReferenceWorkloads":
         mebibytes = max(_WORKING_MEBIBYTES[0], min(_WORKING_MEBIBYTES[1], size_bytes >> 20))
         return cls(rounded(max(_WINDOW_MS[0], min(_WINDOW_MS[1], call_ms))), mebibytes << 20)
 
     @classmethod
-    def as_stored(cls, stored: ReferenceTimes) -> "References":
+    def as_stored(cls, stored: ReferenceTimes) -> "ReferenceWorkloads":
         return cls.like(stored.window_ms, stored.working_bytes)
 
     def time_after(self, machine: Machine, subject: Subject, run: Run) -> ReferenceReading:
@@ -85,7 +84,7 @@ class Gathering:
         self.outputs = OutputFile(folder / "new-outputs", most_bytes)
         self.evidence = Evidence()
         stored = plan.stored.reference if plan.method is Method.STORED and plan.stored else None
-        self._references = References.as_stored(stored) if stored else None
+        self._references = ReferenceWorkloads.as_stored(stored) if stored else None
         self._running_s = 0.0
         self._began = machine.now()
 
@@ -129,9 +128,7 @@ class Gathering:
 
     def _why_over_time(self, seconds: float) -> Note:
         evidence = self.evidence
-        went_on = len(evidence.runs) > 1 or any(
-            one.pairs > replay_rule.LEAST_PAIRS for one in evidence.replays.values()
-        )
+        went_on = len(evidence.runs) > 1 or any(one.pairs > LEAST_PAIRS for one in evidence.replays.values())
         tail = max((one for one in self.needs.metrics if one in TAILS), key=TAILS.__getitem__, default=None)
         why = "it seemed to be slower, so it got more time" if went_on else "no fewer processes can judge it"
         calls = f" {tail} needs {metrics.CALLS_TO_GATE[tail]} calls in each process." if tail and not went_on else ""
@@ -163,63 +160,79 @@ class Gathering:
             self._replay(against, old, left_s / (len(old_sides) - done))
 
     def _replay(self, against: Against, old: Subject, seconds: float) -> None:
-        machine, evidence = self._machine, self.evidence
+        """It goes on from the pairs of the screening, if there were any. `seconds` is the time that it has left."""
+        evidence = self.evidence
         replay = evidence.replays.setdefault(against, Replay())
-        screened, screened_s = replay.pairs, replay.seconds
-        focus = replay_rule.next_pair(self._plan, replay, against) if screened else Focus()
+        focus = next_pair(self._plan, replay, against) if replay.pairs else Focus()
         if focus is None:
             return
         try:
-            inspection = old.inspect(machine)
+            inspection = old.inspect(self._machine)
         except WorkerError as error:
             raise old_side_fault(error) from None
         old_outputs = OutputFile(self._folder / f"{against}-outputs", self.outputs.most_bytes)
-        needs = needs_of_a_pair(self._plan, against, self.needs)
         new = old.opposite or self._subject
-        pairs = Pairs(machine, old, new, needs, {new: self.outputs, old: old_outputs})
-        # A limit on a time, or on a figure of a process, is held against a process that has done nothing else.
-        if not (evidence.runs or self.needs.has_budgets) and set(OF_A_PROCESS).isdisjoint(self.needs.metrics):
-            pairs.early_needs = self._needs_now()
-        began = machine.now()
+        needs = needs_of_a_pair(self._plan, against, self.needs)
+        outputs = {new: self.outputs, old: old_outputs}
+        pairs = Pairs(self._machine, old, new, needs, outputs, self._needs_within_a_pair())
+        replay.has_stalls = any(run.has_stalls for run in evidence.runs)
         try:
-            while focus is not None:
-                with pairs.open(focus) as pair:
-                    pair.add_to(replay)
-                    was, now = metrics.numbers_in(old.reported), metrics.numbers_in(new.reported)
-                    for name in evidence.tracked.keys() & was.keys() & now.keys():
-                        replay.tracked.setdefault(name, []).append(metrics.TrackedChange(was[name], now[name]))
-                    replay.has_stalls = any(run and run.has_stalls for run in (*evidence.runs, pairs.early_run))
-                    replay.more_work = replay.more_work or more_work_of(old, new)
-                    spent_s = machine.now() - began
-                    replay.seconds = screened_s + spent_s
-                    pair_s = spent_s / (replay.pairs - screened)
-                    kept_for_the_run_alone = 0 if evidence.runs else 0.5
-                    replay.pairs_left = (seconds - spent_s) / pair_s - kept_for_the_run_alone
-                    replay.pairs_in_its_time = (screened_s + max(0, seconds)) / pair_s
-                    focus = replay_rule.next_pair(self._plan, replay, against)
-                    # The last pair's process is warm already, so it also gives the run alone.
-                    if focus is None and not evidence.runs:
-                        evidence.runs.append(pair.new_side_alone(self._needs_now()))
-                so_far = replay_rule.ratios(replay)[Metric.MEDIAN].value
-                machine.progress(f"comparing old and new, run {replay.pairs + 1}: {format_change(so_far)} so far")
+            pairs.replay(replay, focus, self._after_each_pair(against, seconds))
         except WorkerError as error:
             if error.subject is old:
                 raise old_side_fault(error) from None
             raise
+
         self.needs = replace(self.needs, schedule=pairs.schedule or self.needs.schedule)
         replay.parts = pairs.parts.labels
-        evidence.notes += pairs.parts.failures
-        replay.old_placement = inspection.placement if inspection else old.placement_seen
         replay.old_size_bytes = old.size_seen
+        if inspection:
+            replay.old_placement = inspection.placement
         if self._plan.is_on_the_same_work(against):
-            files = [(old_outputs, self.outputs)]
-            files += [
-                (file, self.outputs.parts[label]) for label, file in old_outputs.parts.items() if label in replay.parts
-            ]
-            found = (difference_between(was.path, now.path) for was, now in files)
-            replay.outputs = max(filter(None, found), key=lambda one: one.amount, default=None)
+            replay.outputs = self._largest_difference(old_outputs, replay.parts)
+        evidence.notes += pairs.parts.failures
         if pairs.one_at_a_time:
             evidence.notes.append(_why_not_in_turns(pairs.clash))
+
+    def _after_each_pair(self, against: Against, seconds: float) -> Callable[[Pair], Focus | None]:
+        """The function counts the replay's time from now on, and asks the judge what the next pair should measure."""
+        machine = self._machine
+        evidence = self.evidence
+        replay = evidence.replays[against]
+        began = machine.now()
+        screened_pairs = replay.pairs
+        screened_s = replay.seconds
+
+        def after_each(pair: Pair) -> Focus | None:
+            spent_s = machine.now() - began
+            pair_s = spent_s / (replay.pairs - screened_pairs)
+            kept_for_the_run_alone = 0 if evidence.runs else 0.5
+            replay.seconds = screened_s + spent_s
+            replay.pairs_left = (seconds - spent_s) / pair_s - kept_for_the_run_alone
+            replay.pairs_in_its_time = (screened_s + max(0, seconds)) / pair_s
+            focus = next_pair(self._plan, replay, against)
+            # The last pair's process is warm already, so it also gives the run alone.
+            if focus is None and not evidence.runs:
+                evidence.runs.append(pair.new_side_alone(self._needs_now()))
+            so_far = format_change(ratios(replay)[Metric.MEDIAN].value)
+            machine.progress(f"comparing old and new, run {replay.pairs + 1}: {so_far} so far")
+            return focus
+
+        return after_each
+
+    def _largest_difference(self, old: OutputFile, parts: Collection[str]) -> OutputDifference | None:
+        """Between the two sides' outputs, on the usual calls and on these parts."""
+        differences = [difference_between(old.path, self.outputs.path)]
+        for label, of_the_part in old.parts.items():
+            if label in parts:
+                differences.append(difference_between(of_the_part.path, self.outputs.parts[label].path))
+        return max(filter(None, differences), key=lambda difference: difference.amount, default=None)
+
+    def _needs_within_a_pair(self) -> Needs | None:
+        """For a run alone in a process that has taken turns. None if no such run is wanted."""
+        # A limit on a time, or on a figure of a process, is held against a process that has done nothing else.
+        needs_a_fresh_process = self.needs.has_budgets or not set(OF_A_PROCESS).isdisjoint(self.needs.metrics)
+        return None if self.evidence.runs or needs_a_fresh_process else self._needs_now()
 
     def _needs_now(self) -> Needs:
         """For a run alone. The first gets half of the case's time even after a replay that took it all."""
@@ -231,7 +244,7 @@ class Gathering:
 
     def _has_failed_a_replay(self) -> bool:
         return any(
-            replay_rule.answer(check, self._plan, replay).state is State.FAILED
+            answer_replayed(check, self._plan, replay).state is State.FAILED
             for against, replay in self.evidence.replays.items()
             for check in self._plan.checks_against(against)
         )
@@ -240,7 +253,8 @@ class Gathering:
         machine, evidence = self._machine, self.evidence
         machine.progress(f"measuring, run {len(evidence.runs) + 1}")
         began = machine.now()
-        run = run_alone(machine, self._subject, self._needs_now(), self.outputs, long=not evidence.runs)
+        needs = replace(self._needs_now(), is_brief=bool(evidence.runs))
+        run = run_alone(machine, self._subject, needs, self.outputs)
         self._running_s += machine.now() - began
         self._keep_run(run)
 
@@ -253,11 +267,10 @@ class Gathering:
         """Measure what a record holds, once the verdict is in. Times that no gate will use get no further runs."""
         evidence = self.evidence
         if self._references is None:
-            self._references = References.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
+            self._references = ReferenceWorkloads.like(summarise(evidence.runs)[Metric.MIN], self._plan.size_bytes or 0)
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
         seconds = min(_RECORDING_S, self._plan.time_limit_s)
-        # A test's process takes long to start, and stored times are the lesser gate for code.
-        wanted = _RECORDING_RUNS if to_compare_with and not self._subject.starts_slowly else 1
+        wanted = self._subject.timing.recording_runs if to_compare_with else 1
         while len(evidence.runs) < wanted and self._running_s <= seconds:
             self._add_run()
         if to_compare_with and not evidence.runs[-1].is_without_waits:
@@ -280,17 +293,9 @@ def _why_not_in_turns(clash: WorkerError | None) -> Note:
     )
 
 
-def more_work_of(old: Subject, new: Subject) -> Note | None:
-    before, after = old.work_seen, new.work_seen
-    for what in before:
-        if after.get(what, 0) > before[what]:
-            return Note(f"A call now does more work: its {what} went from {before[what]:,} to {after[what]:,}.")
-    return None
-
-
 def needs_of_a_pair(plan: Plan, against: Against, of_the_case: Needs) -> Needs:
     replays = 2 if plan.checks_against(Against.SAME_WORK) else 1
     compared = {check.metric for check in plan.checks_against(against)}
     reported = {Metric.THROUGHPUT}.intersection(of_the_case.metrics)
-    tail_s = of_the_case.tail_s / replay_rule.LEAST_PAIRS / replays
+    tail_s = of_the_case.tail_s / LEAST_PAIRS / replays
     return replace(of_the_case, metrics=compared | reported, tail_s=tail_s, has_budgets=False, schedule=None)

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.domain import changes
 from pytest_ortperf.domain.errors import (
     Absent,
     ModelNotFound,
@@ -27,17 +22,14 @@ from pytest_ortperf.domain.errors import (
     Unobtainable,
     UsageError,
 )
-from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.records import Lineage, MachineEntry, ModelRecord, Record
-from pytest_ortperf.domain.verdicts import Method
+from pytest_ortperf.gate.compared_with import ComparedWith
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system import files, host
-from pytest_ortperf.targets import target
 from pytest_ortperf.targets.model.files import ModelFiles
-from pytest_ortperf.targets.target import Target
+from pytest_ortperf.targets.target import AtCommit, Target
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.other_commit import OtherCommit
@@ -71,25 +63,25 @@ class Opened:
     job: Job
     target: Target
     baseline: Baseline
-    then: Case | None = None
-    """If it is compared with a commit, as that commit configures it. None for a case that is new there."""
     is_at_a_commit: bool = False
+    """Whether the old version is a commit's. If not, it is the baseline's."""
+    then: Case | None = None
+    """As that commit configures it. None for a case that is new there."""
 
+    @classmethod
+    def at_the_commit(cls, job: Job, target: Target, compared_with: ComparedWith) -> "Opened":
+        return cls(job, target, compared_with.baseline, is_at_a_commit=True, then=compared_with.case_then)
 
-def baseline_of(project: Project, job: Job, digest: str, compiled: ModelRecord | None = None) -> Baseline:
-    found = project.baselines.find(job.owner, job.id, job.case, digest)
-    return migrated(found, job.case, project.settings.root, compiled)
-
-
-def commit_for(project: Project, case: Case) -> "OtherCommit | None":
-    """Stored times are in the baseline, so a case that asks for those is compared with no commit."""
-    return None if case.rules.method is Method.STORED else project.other_commit
+    @classmethod
+    def by_its_baseline(cls, job: Job, target: Target, compared_with: ComparedWith) -> "Opened":
+        return cls(job, target, compared_with.baseline_without_the_commit)
 
 
 def open_model(project: Project, job: Job, folder: Path) -> "tuple[ModelTarget, Opened]":
     from pytest_ortperf.targets.model.target import ModelTarget, OtherModel  # which takes numpy's time to import
 
-    case, archive = job.case, project.models
+    case = job.case
+    archive = project.models
     if case.model is None:
         raise OrtperfError(
             "This test has no model. Name one with @pytest.mark.ort_model(PATH), "
@@ -97,33 +89,68 @@ def open_model(project: Project, job: Job, folder: Path) -> "tuple[ModelTarget, 
         )
     model = archive.today(case.model)
     graph = archive.reader.graph(model.path) if model.external else None
-    baseline = baseline_of(
-        project, job, model.digest, archive.describe(model) if graph and graph.compiled_files else None
-    )
-    commit = commit_for(project, case)
-    then = commit.case(job, baseline.former_id) if commit else None
-    other = OtherModel(archive.today(project.other_model)) if project.other_model else None
-    if commit and project.settings.against:
-        other = OtherModel(_model_at(project, commit, case.model, then, model))
-    elif commit and not (then or baseline.record) and (obstacle := commit.why_unknown(job)):
-        other = OtherModel(obstacle)
-    elif commit and (then or not baseline.record):
-        other = _at_the_base(project, commit, job, then or case, model, baseline.record, folder)
-    if other is None:
-        baseline = baseline.or_its_own(project.baselines.base)
-    target = ModelTarget(project.machine, archive, case, model, folder, other or baseline.record, job.inputs)
-    return target, Opened(job, target, baseline, then, is_at_a_commit=bool(commit and other))
+    compiled = archive.describe(model) if graph and graph.compiled_files else None
+    compared_with = ComparedWith(project, job, model.digest, compiled)
+
+    if project.other_model:
+        named = OtherModel(archive.today(project.other_model))
+        target = ModelTarget(project.machine, archive, case, model, folder, named, job.inputs)
+        return target, Opened(job, target, compared_with.baseline)
+    at_the_commit = _model_at_the_commit(project, job, compared_with, model, folder)
+    if at_the_commit:
+        target = ModelTarget(project.machine, archive, case, model, folder, at_the_commit, job.inputs)
+        return target, Opened.at_the_commit(job, target, compared_with)
+    record = compared_with.baseline_without_the_commit.record
+    target = ModelTarget(project.machine, archive, case, model, folder, record, job.inputs)
+    return target, Opened.by_its_baseline(job, target, compared_with)
 
 
-def _model_at(
+def _model_at_the_commit(
+    project: Project, job: Job, compared_with: ComparedWith, model: ModelFiles, folder: Path
+) -> "OtherModel | None":
+    """None where no commit can say what the case was, so that its baseline must."""
+    from pytest_ortperf.targets.model.target import OtherModel
+
+    case = job.case
+    commit = compared_with.commit
+    reference = compared_with.at_commit
+    if commit is None or reference is None:
+        return None
+    if reference.obstacle:
+        return OtherModel(reference.obstacle)
+    assert case.model is not None
+    if project.settings.against:
+        return OtherModel(_files_at(project, commit, case.model, compared_with.case_then, model))
+
+    if case.model.hub:
+        needs_baseline = reference.record is not None
+    else:
+        needs_baseline = not _is_in_git(project, model)
+    if needs_baseline:
+        return None
+    files = _files_at(project, commit, case.model, reference.case, model)
+    if type(files) is ModelNotFound:
+        return None
+    runtime = project.machine.builds.get(case.runtime).record(case.provider)
+    if case.runtime == CURRENT:
+        try:
+            runtime = commit.runtime(runtime)
+        except Unobtainable as obstacle:
+            return None if reference.record else OtherModel(obstacle)
+    other = OtherModel(files, runtime, reference.case)
+    return _with_its_inputs(project, job, commit, reference, other, model, folder)
+
+
+def _files_at(
     project: Project, commit: "OtherCommit", today: ModelRef, then: Case | None, model: ModelFiles
 ) -> ModelFiles | Unobtainable:
-    archive, ref = project.models, (then and then.model) or today
+    ref = then.model if then and then.model else today
     try:
         if ref.hub and ref.hub.is_pinned:
-            return archive.today(ref)
-        is_the_same = ref == today and _is_in_git(project, model) and not any(map(commit.differs_in, model.paths))
-        return model if is_the_same else archive.at(commit.version, ref)
+            return project.models.today(ref)
+        if ref == today and _is_in_git(project, model) and not any(map(commit.differs_in, model.paths)):
+            return model
+        return project.models.at(commit.version, ref)
     except Unobtainable as obstacle:
         return obstacle
 
@@ -132,54 +159,50 @@ def _is_in_git(project: Project, model: ModelFiles) -> bool:
     return all(project.models.name_in_git(path.resolve()) for path in model.paths)
 
 
-def _at_the_base(
+def _with_its_inputs(
     project: Project,
-    commit: "OtherCommit",
     job: Job,
-    then: Case,
+    commit: "OtherCommit",
+    reference: AtCommit,
+    other: "OtherModel",
     model: ModelFiles,
-    record: Record | None,
     folder: Path,
 ) -> "OtherModel | None":
-    """None where the base can't say what the case was, so that its baseline must."""
+    """The base's model, with what the base fed it if that isn't as today. None where only a baseline could say."""
     from pytest_ortperf.targets.model.target import ModelTarget, OtherModel
 
-    case = job.case
-    assert case.model is not None
-    if record is not None if case.model.hub else not _is_in_git(project, model):
+    then = reference.case
+    record = reference.record
+    input_files = [commit.its_own(path) for path in then.rules.inputs]
+    input_folders = [*filter(os.path.isdir, then.rules.inputs), *model.path.parent.glob("test_data_set_*")]
+    # What a folder held isn't known.
+    are_unknown = None in input_files or any(map(commit.differs_in, input_folders))
+    test_may_pass_others = job.inputs is not None and bool(commit.diff.in_substance)
+    # A baseline spares running the base's test to see what that passes.
+    if record and (are_unknown or test_may_pass_others):
+        return dataclasses.replace(other, workload=record.workload)
+    if are_unknown:
         return None
-    old = _model_at(project, commit, case.model, then, model)
-    if type(old) is ModelNotFound:
-        return None
-    runtime = project.machine.builds.get(case.runtime).record(case.provider)
-    try:
-        runtime = commit.runtime(runtime) if case.runtime == CURRENT else runtime
-    except Unobtainable as obstacle:
-        return None if record else OtherModel(obstacle)
-    other, inputs = OtherModel(old, runtime, then), [commit.its_own(path) for path in then.rules.inputs]
-    # What a folder held isn't known, and a baseline spares running the base's test to see what that passes.
-    folders = [*filter(os.path.isdir, then.rules.inputs), *model.path.parent.glob("test_data_set_*")]
-    may_pass_others = job.inputs is not None and bool(commit.diff.in_substance)
-    if None in inputs or any(map(commit.differs_in, folders)) or (may_pass_others and record):
-        return dataclasses.replace(other, workload=record.workload) if record else None
+
     passed: object = job.inputs
-    if may_pass_others:
+    if test_may_pass_others:
         if job.id in commit.inputs_of_tests:
             passed = commit.inputs_of_tests[job.id]
         elif commit.has_edited(job):
             return None
         else:
             return OtherModel(OldSideFailed("the old version's test doesn't get as far as ortperf(), with its inputs"))
-    fed = dataclasses.replace(then, rules=dataclasses.replace(then.rules, inputs=tuple(filter(None, inputs))))
-    if isinstance(old, Unobtainable) or (what_is_fed(fed) == what_is_fed(case) and not may_pass_others):
+    rules = dataclasses.replace(then.rules, inputs=tuple(filter(None, input_files)))
+    as_fed_then = dataclasses.replace(then, rules=rules)
+    is_fed_as_today = what_is_fed(as_fed_then) == what_is_fed(job.case) and not test_may_pass_others
+    if is_fed_as_today or isinstance(other.files, Unobtainable):
         return other
+    its_folder = Path(tempfile.mkdtemp(dir=folder))
     try:
-        as_then = ModelTarget(
-            project.machine, project.models, fed, old, Path(tempfile.mkdtemp(dir=folder)), None, passed
-        )
+        target = ModelTarget(project.machine, project.models, as_fed_then, other.files, its_folder, None, passed)
     except UsageError:  # the case didn't run at the base
         return None
-    return dataclasses.replace(other, workload=as_then.recipe.workload)
+    return dataclasses.replace(other, workload=target.recipe.workload)
 
 
 def what_is_fed(case: Case) -> list[object]:
@@ -209,64 +232,3 @@ def temporary_folder(project: Project) -> Iterator[Path]:
         project.versions.cache.release()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-# A record that an earlier release wrote, in today's terms.
-#
-# What can't be carried over is set to None: its feeds, or its reference times. The file isn't changed. An update
-# replaces the record.
-
-
-# Release 1.0 didn't record these options, so its silence doesn't mean that they were unset.
-_UNRECORDED_OPTIONS = re.compile(
-    r"path|file|dir|folder|librar|_lib|dump|debug|context_enable|prefix|config|table_name|stream$|device_id"
-)
-_CONTEXT = re.compile(r"python|numpy|threads|driver|\$.*|nvidia-.*|tensorrt.*")
-
-
-def migrated(baseline: Baseline, case: Case, root: Path, compiled: ModelRecord | None = None) -> Baseline:
-    """`compiled` is today's model, if it has compiled files beside it."""
-    record, own = (one and _record(one, case, root, compiled) for one in (baseline.record, baseline.own))
-    return replace(baseline, record=record, own=own)
-
-
-def _record(record: Record, case: Case, root: Path, compiled: ModelRecord | None) -> Record:
-    recipe, workload = record.recipe, record.workload
-    if workload.feeds is None:
-        unrecorded = {
-            key: one for key, one in target.fixed_options(case).items() if _UNRECORDED_OPTIONS.search(key.lower())
-        }
-        recipe = replace(recipe, options=unrecorded | recipe.options)
-        # Its digest of a model left the compiled files out.
-        if compiled and recipe.model and (recipe.model.file_digest or recipe.model.digest) == compiled.file_digest:
-            recipe = replace(recipe, model=compiled)
-    if recipe.model and workload.generator is None:
-        # Its inputs followed other rules, so they can't be made again.
-        workload = replace(workload, feeds=None)
-    machines = [_entry(entry, case, root) for entry in record.machines]
-    return replace(record, recipe=recipe, workload=workload, machines=machines, lineage=_lineage(record.lineage))
-
-
-def _entry(entry: MachineEntry, case: Case, root: Path) -> MachineEntry:
-    # Release 1.1 noted how a model's calls were timed, and a digest of each ignored file that code read.
-    context = {key: value for key, value in entry.context.items() if _CONTEXT.fullmatch(key)}
-    # Release 1.0 chose differently which values of variables to keep, and which to digest.
-    for name, value in case.env.items():
-        if value and context.get(f"${name}") in (
-            value,
-            "#" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6],
-        ):
-            context[f"${name}"] = changes.recorded_form(name, value, root)
-    # Its reference workloads ran on onnxruntime, so its times can't tell a slower build from a slower machine.
-    return replace(
-        entry, context=context, reference=entry.reference if entry.reference and entry.reference.library else None
-    )
-
-
-def _lineage(lineage: Lineage) -> Lineage:
-    """Release 1.0 recorded what an update accepted for the latency alone."""
-    if lineage.levels is not None and lineage.margins is not None:
-        return lineage
-    margin = lineage.ratio_high / lineage.ratio if lineage.ratio and lineage.ratio_high else 1.0
-    latencies = (str(Metric.MEDIAN), str(Metric.MEAN))
-    return replace(lineage, levels=dict.fromkeys(latencies, lineage.level), margins=dict.fromkeys(latencies, margin))

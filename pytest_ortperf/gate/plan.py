@@ -19,7 +19,7 @@ from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.judge.allowances import allowance
+from pytest_ortperf.judge.accepted import accepted_limit
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.targets.target import Comparable
@@ -107,10 +107,14 @@ def make_plan(
             replace(one, against=Against.STORED_TIMES) if one.metric is Metric.PLACEMENT else one for one in planned
         ]
     if baseline.own and run.branch_updated:
-        accepted = baseline.own.tracked_on(target.machine_class)
+        tracked = baseline.own.tracked_on(target.machine_class)
         planned = [
-            replace(one, allowance=allowance(one, record, baseline.own, stored), accepted=accepted.get(one.name or ""))
-            for one in planned
+            replace(
+                check,
+                accepted_limit=accepted_limit(check, record, baseline.own, stored),
+                accepted_value=tracked.get(check.name or ""),
+            )
+            for check in planned
         ]
     plan = Plan(
         method=method,

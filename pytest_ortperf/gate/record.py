@@ -6,19 +6,18 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pytest_ortperf.domain import changes
-from pytest_ortperf.domain.changes import CodeChanged, Recipe, RuntimeChanged, SourcesChanged, TestChanged
-from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.changes import CodeChanged, SourcesChanged, TestChanged
+from pytest_ortperf.domain.checks import State
 from pytest_ortperf.domain.evidence import Evidence, summarise
 from pytest_ortperf.domain.metrics import Metric
-from pytest_ortperf.domain.records import Lineage, MachineEntry, RecipeRecord, Record, bounded
-from pytest_ortperf.domain.units import rounded
+from pytest_ortperf.domain.records import MachineEntry, RecipeRecord, Record
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
 from pytest_ortperf.gate.gather import Gathering
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.plan import entry_that_applies, is_recorded
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.unchanged import definition_of
-from pytest_ortperf.judge.allowances import levels_and_margins
+from pytest_ortperf.judge.accepted import next_lineage
 from pytest_ortperf.measure.subjects import Subject
 
 
@@ -110,7 +109,7 @@ class Recording:
     def _exceeds_the_update(self) -> bool:
         """Whether a replay found a slowdown that the work tree's record doesn't account for."""
         return any(
-            answer.state is State.FAILED and not answer.is_allowed and answer.check.against in self._judgement.ratios
+            answer.state is State.FAILED and not answer.is_accepted and answer.check.against in self._judgement.ratios
             for answer in self._judgement.answers
         )
 
@@ -137,34 +136,3 @@ class Recording:
             dict(today.options), [today.runtime], today.model, code, [today.python] if today.python else None
         )
         return Record(recipe, today.workload, [entry], lineage, self._definition)
-
-
-def next_lineage(today: Recipe, earlier: Record | None, plan: Plan, judgement: Judgement) -> Lineage:
-    """Ties today's record to the one that judged it."""
-    if earlier and not plan.changes:
-        return earlier.lineage
-    as_recorded = judgement.ratios.get(Against.OLD_SIDE) or judgement.ratios.get(Against.STORED_TIMES)
-    before = Lineage(origin=today.fingerprint, level=1.0, levels={}, margins={})
-    if as_recorded is None:
-        return before
-    before = earlier.lineage if earlier else before
-    levels, margins = levels_and_margins(before, judgement)
-    is_only_the_runtime = all(isinstance(change, RuntimeChanged) for change in plan.changes)
-    if (
-        earlier
-        and is_only_the_runtime
-        and any(one.identity == today.runtime.identity for one in earlier.recipe.runtimes)
-    ):
-        # Another platform has recorded this upgrade, so it is in the level already.
-        return replace(earlier.lineage, levels=levels, margins=margins)
-    ratio = as_recorded[Metric.MEDIAN]
-    return Lineage(
-        origin=before.origin,
-        level=bounded(before.level * ratio.value),
-        method=plan.method.value,
-        ratio=rounded(ratio.value),
-        ratio_low=ratio.low,
-        ratio_high=ratio.high,
-        levels=levels,
-        margins=margins,
-    )

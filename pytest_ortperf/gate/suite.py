@@ -21,22 +21,22 @@ from pytest_ortperf.domain.evidence import Focus, Replay, Run, Screened
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, Metric
 from pytest_ortperf.domain.verdicts import Plan
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.gate.gather import more_work_of, needs_of_a_pair
+from pytest_ortperf.gate.compared_with import ComparedWith
+from pytest_ortperf.gate.gather import needs_of_a_pair
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.gate.opening import Opened, admit, baseline_of, commit_for
+from pytest_ortperf.gate.opening import Opened, admit
 from pytest_ortperf.gate.plan import Circumstances, make_plan, rules_of
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.unchanged import is_left_out
 from pytest_ortperf.judge.replay import needs_own_processes, next_pair
 from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.pairs import Pairs, must_run_one_at_a_time
+from pytest_ortperf.measure.pairs import Pair, Pairs, must_run_one_at_a_time
 from pytest_ortperf.system import files
 from pytest_ortperf.targets.code.group import CodeCase, Group, WatchedTests, target_alone
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.pytest_runs import Ending
 from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess
 from pytest_ortperf.targets.code.target import CodeTarget
-from pytest_ortperf.targets.target import AtCommit, Reference
 
 # Work that one worker of a run does for all of them.
 
@@ -110,8 +110,6 @@ class Screening:
     needs: Needs
     wants_a_run: bool
     """Today's side hasn't yet been timed alone."""
-    has_stalled: bool = False
-    """When it was."""
     replay: Replay | None = field(default_factory=Replay)
     """None if what the shared processes showed doesn't count."""
     run: Run | None = None
@@ -123,6 +121,9 @@ class Screening:
         """Its scores have been added. This decides whether it takes part in the next."""
         plan, replay = self.plan, self.replay
         assert replay is not None
+        for quantity, scores in replay.scores.items():
+            replay.shared_scores.setdefault(quantity, []).extend(scores)
+        replay.scores.clear()
         replay.seconds += seconds
         share_s = plan.time_limit_s / (2 if plan.checks_against(Against.SAME_WORK) else 1)
         replay.pairs_in_its_time = share_s / (replay.seconds / replay.pairs)
@@ -185,25 +186,38 @@ class _Round:
             for shared in (self._old, self._new):
                 shared.begin_to_close()
 
-    def _take_turns(self, one: Screening) -> None:
-        machine, replay = self._machine, one.replay
-        assert replay is not None and one.focus is not None
-        old, new = replace(one.old, shared=self._old), replace(one.new, shared=self._new)
-        needs, began = needs_of_a_pair(one.plan, one.against, one.needs), machine.now()
-        pairs = Pairs(machine, old, new, needs, {}, self._number, len(self._screenings))
-        with pairs.open(one.focus) as pair:
-            run = pair.new_side_alone(one.needs) if one.wants_a_run and not one.run else one.run
-        pair.add_to(replay, is_shared=True)
+    def _take_turns(self, screening: Screening) -> None:
+        replay = screening.replay
+        assert replay is not None and screening.focus is not None
+        needs = needs_of_a_pair(screening.plan, screening.against, screening.needs)
+        # Here the memory is only for a note, which the first round gives.
+        needs = replace(needs, process_figures=self._number == 0)
+        alone_needs = None
+        if screening.wants_a_run and not screening.run:
+            alone_needs = replace(screening.needs, process_figures=False, is_brief=True)
+        pairs = Pairs(
+            self._machine,
+            replace(screening.old, shared=self._old),
+            replace(screening.new, shared=self._new),
+            needs,
+            alone_needs=alone_needs,
+            opened=self._number,
+            start_shared_by=len(self._screenings),
+        )
+
+        def after_its_one_pair(pair: Pair) -> None:
+            screening.medians_ns.append(statistics.median(pair.old.warm_times_ns()))
+
+        began = self._machine.now()
+        pairs.replay(replay, screening.focus, after_its_one_pair)
+        seconds = self._machine.now() - began
         if not self._start_s:
             self._start_s = pairs.start_s
-            began += pairs.start_s
-        one.run, replay.old_placement = run, old.placement_seen
-        replay.has_stalls = one.has_stalled or bool(run and run.has_stalls)
-        replay.more_work = replay.more_work or more_work_of(old, new)
-        one.count_a_round(machine.now() - began + self._start_s / len(self._screenings))
-        one.medians_ns.append(statistics.median(pair.old.warm_times_ns()))
-        if max(one.medians_ns) > min(one.medians_ns) * _DEPENDS_ON_THE_ORDER:
-            one.give_up()
+            seconds -= pairs.start_s
+        screening.run = screening.run or pairs.run_alone
+        screening.count_a_round(seconds + self._start_s / len(self._screenings))
+        if max(screening.medians_ns) > min(screening.medians_ns) * _DEPENDS_ON_THE_ORDER:
+            screening.give_up()
 
 
 # The tests of code in a run. Those that are configured alike are watched together, and then screened together.
@@ -251,29 +265,18 @@ class _Prepared:
 
     def __init__(self, project: Project, job: Job) -> None:
         assert job.test is not None
-        self._project, self.job = project, job
-        self._baseline = baseline_of(project, job, job.test.body)
-        self._then, reference = None, self._recorded()
-        if commit := commit_for(project, job.case):
-            self._then = commit.case(job, self._baseline.former_id)
-            settings = job.case if project.settings.against else self._then or job.case
-            obstacle = None if self._then or project.settings.against else commit.why_unknown(job)
-            if not (obstacle and self._baseline.record):  # a baseline knows the settings too
-                reference = AtCommit(commit.version, settings, self._baseline.record, project.recorded_parts, obstacle)
-        self.case = CodeCase(job.case, job.test, reference)
-
-    def _recorded(self) -> Reference | None:
-        baseline = self._baseline.or_its_own(self._project.baselines.base)
-        case_id = baseline.former_id or self.job.id
-        return self._project.recorded(case_id.partition("::")[0], case_id, baseline.record) if baseline.record else None
+        self._has_a_base = project.baselines.base is not None
+        self._compared_with = ComparedWith(project, job, job.test.body)
+        self.job = job
+        self.case = CodeCase(job.case, job.test, self._compared_with.at_commit or self._compared_with.recorded)
 
     def opened(self, target: CodeTarget) -> Opened:
-        base, baseline = self._project.baselines.base, self._baseline
-        if not isinstance(target.reference, AtCommit):
-            return Opened(self.job, target, baseline.or_its_own(base))
-        if base and not baseline.record and target.is_new:
-            return Opened(self.job, target.compared_with(self._recorded()), baseline.or_its_own(base))
-        return Opened(self.job, target, baseline, self._then, is_at_a_commit=True)
+        compared_with = self._compared_with
+        if compared_with.at_commit is None:
+            return Opened.by_its_baseline(self.job, target, compared_with)
+        if self._has_a_base and not compared_with.baseline.record and target.is_new:
+            return Opened.by_its_baseline(self.job, target.compared_with(compared_with.recorded), compared_with)
+        return Opened.at_the_commit(self.job, target, compared_with)
 
 
 class _Group:
@@ -354,6 +357,6 @@ class _Group:
             new, needs = old.opposite or target.subject, Needs.of(rules)
             assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
             if not must_run_one_at_a_time(new, needs):
-                has_stalled = any(run.has_stalls for run in target.runs)
-                found.append(Screening(plan, against, old, new, needs, not (target.runs or found), has_stalled))
+                replay = Replay(has_stalls=any(run.has_stalls for run in target.runs))
+                found.append(Screening(plan, against, old, new, needs, not (target.runs or found), replay))
         return found

@@ -4,24 +4,22 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pytest_ortperf.config import options as option_names
+from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.domain.changes import Recipe, changes_between
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.records import HubFile, MachineClass, ModelRecord, RuntimeRecord
 from pytest_ortperf.environments import builds
 from pytest_ortperf.environments.providers import gpu_for
+from pytest_ortperf.gate.compared_with import ComparedWith
 from pytest_ortperf.gate.jobs import Job
-from pytest_ortperf.gate.opening import Opened, baseline_of, commit_for, what_is_fed
+from pytest_ortperf.gate.opening import Opened, what_is_fed
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.store.lookup import Baseline
 from pytest_ortperf.system.files import sha256_of
 from pytest_ortperf.targets.target import fixed_options, fixed_variables, recipe_in
-
-if TYPE_CHECKING:
-    from pytest_ortperf.gate.other_commit import OtherCommit
 
 
 def definition_of(job: Job) -> str:
@@ -58,39 +56,51 @@ def _is_defined_as_recorded(job: Job, baseline: Baseline) -> bool:
 
 
 def is_left_out_unopened(project: Project, job: Job) -> bool:
-    """For a model whose address or digest shows that it is the same. Then its graph isn't read, nor its inputs made."""
+    """A quick way to the answer of `is_left_out`, for a model whose address or digest shows that it is the same.
+
+    It spares downloading the model, reading its graph and making its inputs. In any doubt the case is opened.
+    """
     case = job.case
-    if not (project.settings.changed and case.model) or job.test or job.inputs is not None or case.rules.inputs:
+    model = case.model
+    has_real_inputs = job.inputs is not None or bool(case.rules.inputs)
+    if not project.settings.changed or model is None or job.test or has_real_inputs:
         return False
-    if case.model.hub and not case.model.hub.is_pinned:
+    if model.hub and not model.hub.is_pinned:
         return False
+    if not model.hub and (job.invocation or project.settings.against):
+        return False
+
+    compared_with = ComparedWith(project, job)
+    baseline = compared_with.baseline
     gpu = gpu_for(project.machine.gpus, case.provider, case.options, case.env)
-    baseline, machine_class = baseline_of(project, job, ""), builds.machine_class(gpu.name if gpu else None)
+    machine_class = builds.machine_class(gpu.name if gpu else None)
     if not _may_be_left_out(project, job, baseline, machine_class):
         return False
-    runtime, commit = project.machine.builds.get(case.runtime).record(case.provider), commit_for(project, case)
-    if case.model.hub and baseline.record is None:
-        return commit is not None and _is_as_at(commit, job, runtime)
-    if not case.model.hub and (job.invocation or project.settings.against):
-        return False
-    if not case.model.hub and commit and not _is_as_at(commit, job, runtime):
+    runtime = project.machine.builds.get(case.runtime).record(case.provider)
+    if model.hub and baseline.record is None:
+        return _is_as_at_the_commit(compared_with, job, runtime)
+    if not model.hub and compared_with.commit and not _is_as_at_the_commit(compared_with, job, runtime):
         return False
     return _is_as_recorded(project, job, baseline, runtime, machine_class)
 
 
-def _is_as_at(commit: "OtherCommit", job: Job, runtime: RuntimeRecord) -> bool:
-    then, model = commit.case(job), job.case.model
-    if then is None or commit.has_edited(job):
+def _is_as_at_the_commit(compared_with: ComparedWith, job: Job, runtime: RuntimeRecord) -> bool:
+    commit = compared_with.commit
+    then = compared_with.case_then
+    if commit is None or then is None or commit.has_edited(job):
         return False
-    was, now = (
-        [case.model, case.runtime, case.options, case.env, case.rules.limits, what_is_fed(case)]
-        for case in (then, job.case)
-    )
+    if _settings_that_matter(then) != _settings_that_matter(job.case):
+        return False
+    model = job.case.model
     try:
         is_edited = model and model.path and commit.differs_in(model.path)
-        return was == now and not is_edited and commit.runtime(runtime) == runtime
+        return not is_edited and commit.runtime(runtime) == runtime
     except Unobtainable:
         return False
+
+
+def _settings_that_matter(case: Case) -> list[object]:
+    return [case.model, case.runtime, case.options, case.env, case.rules.limits, what_is_fed(case)]
 
 
 def _is_as_recorded(

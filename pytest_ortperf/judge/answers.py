@@ -64,7 +64,7 @@ def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
         return stored.answer(check, plan, evidence)
     if check.metric is Metric.OUTPUTS:
         return exact.replayed_outputs(check, plan, evidence)
-    return replay.answer(check, plan, evidence.replays[check.against])
+    return replay.answer_replayed(check, plan, evidence.replays[check.against])
 
 
 def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:

@@ -29,8 +29,8 @@ _BEYOND_NOISE = 3.0
 def _answer(check: Check, found: Ratio | OutputDifference | MovedNodes, worsening: float) -> Answer:
     if worsening <= check.limit:
         return Answer(check, State.PASSED, found=found)
-    is_allowed = check.allowance is not None and worsening <= check.allowance
-    return Answer(check, State.FAILED, found=found, is_allowed=is_allowed)
+    is_accepted = check.accepted_limit is not None and worsening <= check.accepted_limit
+    return Answer(check, State.FAILED, found=found, is_accepted=is_accepted)
 
 
 def old_size(plan: Plan, evidence: Evidence) -> int | None:

@@ -56,7 +56,7 @@ def _on_a_branch(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
         return Outcome(failed=True, remedy=Remedy.DROP_THE_BASE)
     if not policy.branch_updated:
         return _FAIL_UNTIL_UPDATED
-    if any(answer.state is State.FAILED and not answer.is_allowed for answer in judgement.answers):
+    if any(answer.state is State.FAILED and not answer.is_accepted for answer in judgement.answers):
         return Outcome(failed=True, remedy=Remedy.ACCEPT_THIS_RUN)
     return Outcome(accepted=True)
 

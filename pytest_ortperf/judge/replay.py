@@ -29,7 +29,7 @@ from pytest_ortperf.domain.metrics import TAILS, Metric, TrackedChange
 from pytest_ortperf.domain.statistics import Interval, Score
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
-from pytest_ortperf.judge import rule
+from pytest_ortperf.judge import rule, screening
 
 LEAST_PAIRS = 2
 # Smaller gains aren't called improvements: two builds of the same work can differ by this much.
@@ -81,7 +81,7 @@ def _decide(plan: Plan, replay: Replay, check: Check, tolerance: float) -> list[
     checks_in_run, found = plan.cases_in_run * len(plan.checks) * len(own), []
     for quantity in own:
         alone, shared = (_worse_upwards(metric, one.get(quantity, ())) for one in (replay.scores, replay.shared_scores))
-        decided = _Decided(check, quantity, limit, rule.decide(alone, limit, checks_in_run, shared))
+        decided = _Decided(check, quantity, limit, screening.decide(shared, alone, limit, checks_in_run))
         found.append(_by_bursts(decided, replay) or decided)
     return sorted(found, key=lambda one: (_WORST_FIRST.index(one.decision.state), -one.ratio.value))
 
@@ -119,7 +119,7 @@ def _may_pass_soon(decided: _Decided, replay: Replay) -> bool:
     return could_pass and replay.seconds < _MOST_SECONDS_FOR_A_PASS
 
 
-def answer(check: Check, plan: Plan, replay: Replay) -> Answer:
+def answer_replayed(check: Check, plan: Plan, replay: Replay) -> Answer:
     metric = check.metric
     if not (decided := _decide(plan, replay, check, check.limit)):
         return Answer(check, State.UNDECIDED, OutOfTime()) if metric in TAILS else not_made(check, NotMeasurable())
@@ -131,8 +131,8 @@ def answer(check: Check, plan: Plan, replay: Replay) -> Answer:
     if state is State.UNDECIDED:
         return Answer(check, state, _why_it_can_stop(worst, plan, replay) or OutOfTime(), worst.ratio)
     if state is State.FAILED:
-        allowed = _decide(plan, replay, check, check.allowance)[0] if check.allowance is not None else worst
-        return Answer(check, state, found=worst.ratio, is_allowed=allowed.decision.state is not State.FAILED)
+        allowed = _decide(plan, replay, check, check.accepted_limit)[0] if check.accepted_limit is not None else worst
+        return Answer(check, state, found=worst.ratio, is_accepted=allowed.decision.state is not State.FAILED)
     is_a_gain = not worst.is_from_bursts and rule.is_a_gain(worst.decision.scores, -_LEAST_IMPROVEMENT)
     return Answer(check, state, found=worst.ratio, is_improvement=is_a_gain, is_from_bursts=worst.is_from_bursts)
 
@@ -167,7 +167,7 @@ def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
     """What another pair should measure. None if the replay needs none, or has no time for one."""
     checks = plan.checks_against(against)
     at_limits = [one for check in checks for one in _decide(plan, replay, check, check.limit)]
-    widest = [one for check in checks for one in _decide(plan, replay, check, check.allowance or check.limit)]
+    widest = [one for check in checks for one in _decide(plan, replay, check, check.accepted_limit or check.limit)]
     undecided = [one for one in (*at_limits, *widest) if one.decision.pairs_to_go]
     if obstacle := _why_the_load_shows_nothing(replay):
         is_worth_it = isinstance(obstacle, NeitherKeepsUp) and any(map(_looks_over, undecided))
@@ -200,11 +200,14 @@ def _is_worth_more_pairs(decided: _Decided, plan: Plan, replay: Replay) -> bool:
 
 def needs_own_processes(plan: Plan, replay: Replay, against: Against) -> bool:
     """Whether shared processes have shown all that they can. One stall puts a mean over, so it gets a second chance."""
-    return any(
-        one.decision.needs_own_processes or (one.quantity.metric is not Metric.MEAN and _looks_over(one))
-        for check in plan.checks_against(against)
-        for one in _decide(plan, replay, check, check.limit)
-    )
+    for check in plan.checks_against(against):
+        for decided in _decide(plan, replay, check, check.limit):
+            shared = _worse_upwards(check.metric, replay.shared_scores[decided.quantity])
+            if screening.has_lost_its_second_chance(shared, decided.limit):
+                return True
+            if check.metric is not Metric.MEAN and _looks_over(decided):
+                return True
+    return False
 
 
 def _looks_over(one: _Decided) -> bool:
@@ -250,5 +253,5 @@ def _judge_tracked(check: Check, plan: Plan, pairs: Sequence[TrackedChange]) -> 
         ]
         state = rule.decide(scores, limit, plan.cases_in_run * len(plan.checks)).state
     judged = Answer(check, state, checks.OutOfTime() if state is State.UNDECIDED else None, found)
-    is_accepted = check.accepted is not None and check.track.worsening(check.accepted, found.new) <= limit
-    return replace(judged, is_allowed=state is State.FAILED and is_accepted)
+    is_accepted = check.accepted_value is not None and check.track.worsening(check.accepted_value, found.new) <= limit
+    return replace(judged, is_accepted=state is State.FAILED and is_accepted)

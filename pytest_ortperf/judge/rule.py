@@ -20,9 +20,7 @@ from pytest_ortperf.domain.statistics import (
 # These four are promises, and the rest follows from them. Each is the chance of one kind of wrong answer.
 _RUN_FAILS_UNCHANGED = 0.01
 _FAILS_AT_THE_LIMIT = 0.05
-_PASSES_AT_THE_LIMIT = 0.05  # in each of the two stages
-# A suspect that gets a second chance in shared processes spends this much of its second stage's chance there.
-_PASSES_STILL_SHARED = 0.04
+PASSES_AT_THE_LIMIT = 0.05  # in each of the two stages
 _IMPROVES_UNCHANGED = 0.005  # in each of the two stages
 # The expected deviations count as this many pairs. It is low because real processes have heavier tails than a normal
 # distribution. With it, recorded noise keeps the promises, and most harmless cases still pass on two pairs.
@@ -79,8 +77,6 @@ class Decision(NamedTuple):
     is_suspect: bool = False
     pairs_to_go: int = 0
     """Until the next look. It is 0 once no further pair could change the state."""
-    needs_own_processes: bool = False
-    """Shared processes have shown it over its limit twice, and they can't fail it."""
     so_far: Interval | None = None
     """Of an undecided one: what its stage has shown. None until that has had a look which could pass it.
 
@@ -88,46 +84,40 @@ class Decision(NamedTuple):
     """
 
 
-def interval(scores: Sequence[Score], chance: float = 0.025, are_shared: bool = False) -> Interval:
+def interval(scores: Sequence[Score], chance: float = 0.025, order_is_noise: bool = False) -> Interval:
     """By default, the 95% interval that reports show.
 
     Every other pair has the other order. For a model of 20 MB, the order alone gave +14% and -14% in turn. So once each
-    order has had two pairs, they are averaged, and their difference isn't taken for noise. In shared processes it is:
-    there the order is also that of the tests, and one test may hide another's slowdown.
+    order has had two pairs, they are averaged, and their difference isn't taken for noise.
     """
     scores = with_outliers_pulled_in(scores, len(scores) // _PAIRS_FOR_AN_OUTLIER, _OUTLYING_DEVIATIONS)
-    if len(scores) >= _PAIRS_TO_SEE_THE_ORDER and not are_shared:
+    if len(scores) >= _PAIRS_TO_SEE_THE_ORDER and not order_is_noise:
         return interval_of_two_groups([scores[::2], scores[1::2]], chance, _PRIOR_FREEDOM)
     return moderated_interval(scores, chance, _PRIOR_FREEDOM)
 
 
-def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1, shared: Sequence[Score] = ()) -> Decision:
-    """Screen until it passes or its estimate is over the limit. In that case, start again on the pairs that follow.
+def decide(scores: Sequence[Score], limit: float, checks_in_run: int = 1) -> Decision:
+    """The first stage passes a check, or makes it a suspect. The second stage judges a suspect on fresh pairs."""
+    first = first_stage(scores, limit)
+    if first.state is not State.FAILED:
+        return first
+    second = second_stage(scores[len(first.scores) :], limit, checks_in_run)
+    if second.state is State.UNDECIDED:
+        second = second._replace(scores=scores)
+    return second._replace(is_suspect=True)
 
-    `shared` are the scores of processes that other tests ran in too. They come first, and can pass it but not fail it.
-    """
 
-    def seems_over(used: Sequence[Score], look: Look) -> bool:
-        return interval(used).estimate > limit
+def first_stage(
+    scores: Sequence[Score], limit: float, chance_to_pass: float = PASSES_AT_THE_LIMIT, order_is_noise: bool = False
+) -> Decision:
+    """Here, failing means only that the estimate is over the limit."""
+    return _stage(scores, limit, chance_to_pass, lambda used, look: interval(used).estimate > limit, order_is_noise)
 
-    def fails(used: Sequence[Score], look: Look) -> bool:
-        return _fails(used, limit, look, checks_in_run)
 
-    screened = _stage(shared or scores, limit, _PASSES_AT_THE_LIMIT, seems_over, bool(shared))
-    is_suspect, chance, confirming = screened.state is State.FAILED, _PASSES_AT_THE_LIMIT, scores
-    if screened.state is State.PASSED or not (is_suspect or (shared and scores)):
-        return screened
-    if not shared:
-        confirming = scores[len(screened.scores) :]
-    elif is_suspect and (later := shared[len(screened.scores) :]):
-        again = _stage(later, limit, _PASSES_STILL_SHARED, seems_over, are_shared=True)
-        if again.state is State.PASSED:
-            return again._replace(is_suspect=True)
-        if not scores:
-            return Decision(State.UNDECIDED, shared, True, again.pairs_to_go or 1, not again.pairs_to_go, again.so_far)
-        chance -= _PASSES_STILL_SHARED
-    confirmed = _stage(confirming, limit, chance, fails)._replace(is_suspect=is_suspect)
-    return confirmed._replace(scores=scores or shared) if confirmed.state is State.UNDECIDED else confirmed
+def second_stage(
+    scores: Sequence[Score], limit: float, checks_in_run: int, chance_to_pass: float = PASSES_AT_THE_LIMIT
+) -> Decision:
+    return _stage(scores, limit, chance_to_pass, lambda used, look: _fails(used, limit, look, checks_in_run))
 
 
 def _stage(
@@ -135,7 +125,7 @@ def _stage(
     limit: float,
     chance_to_pass: float,
     is_over: Callable[[Sequence[Score], Look], bool],
-    are_shared: bool = False,
+    order_is_noise: bool = False,
 ) -> Decision:
     bound, pairs_to_go = math.inf, 0
     for look in LOOKS:
@@ -143,12 +133,12 @@ def _stage(
         if len(used) < look.pairs:
             pairs_to_go = look.pairs - len(used)
             break
-        bound = interval(used, chance_to_pass * look.passing, are_shared).high
+        bound = interval(used, chance_to_pass * look.passing, order_is_noise).high
         if bound <= limit:
             return Decision(State.PASSED, used)
         if is_over(used, look):
             return Decision(State.FAILED, used)
-    so_far = interval(scores, are_shared=are_shared) if bound < math.inf else None
+    so_far = interval(scores, order_is_noise=order_is_noise) if bound < math.inf else None
     if so_far and so_far.high <= limit:
         so_far = so_far._replace(high=bound)
     return Decision(State.UNDECIDED, scores, pairs_to_go=pairs_to_go, so_far=so_far)
@@ -179,7 +169,7 @@ def could_pass(scores: Sequence[Score], limit: float, pairs_left: float, change:
     deviation = statistics.fmean(score.deviation**-2 for score in scores) ** -0.5
     for look in LOOKS:
         if len(scores) < look.pairs <= len(scores) + pairs_left:
-            foreseen = interval([Score(change, deviation)] * look.pairs, _PASSES_AT_THE_LIMIT * look.passing)
+            foreseen = interval([Score(change, deviation)] * look.pairs, PASSES_AT_THE_LIMIT * look.passing)
             if foreseen.high <= limit:
                 return True
     return False

@@ -85,8 +85,8 @@ def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
         return replace(found, is_improvement=is_latency and worst * _leeway(metric, evidence) < 1 / (1 + check.limit))
     if reason := _why_not_failed(check, evidence, ratio, best, slowdowns):
         return replace(found, state=State.UNDECIDED, reason=reason)
-    is_allowed = check.allowance is not None and metric.worsening(best) <= check.allowance
-    return replace(found, state=State.FAILED, is_allowed=is_allowed)
+    is_accepted = check.accepted_limit is not None and metric.worsening(best) <= check.accepted_limit
+    return replace(found, state=State.FAILED, is_accepted=is_accepted)
 
 
 def _why_not_failed(

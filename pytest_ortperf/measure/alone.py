@@ -14,14 +14,13 @@ from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import middle_mean
 from pytest_ortperf.environments.gpus import GpuReading, Gpus
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure import traffic, turns
+from pytest_ortperf.measure import scores, traffic
 from pytest_ortperf.measure.sides import OutputFile, Side
-from pytest_ortperf.measure.subjects import Part, Subject, lease
+from pytest_ortperf.measure.subjects import Part, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
-from pytest_ortperf.measure.turns import Steadiness
 from pytest_ortperf.system import host
 from pytest_ortperf.worker.host import IS_KNOWN
-from pytest_ortperf.worker.messages import ReadMemory, TimeCalls
+from pytest_ortperf.worker.messages import TimeCalls
 
 # How long a case's first process is timed, and each further one.
 _FIRST_RUN_NS = 100_000_000
@@ -32,10 +31,6 @@ _SETTLE_NS = 10_000_000
 # A percentile that isn't gated is still measured if its calls take no longer than this.
 _LONGEST_FOR_A_TAIL_NS = {Metric.P90: 8e8, Metric.P95: 4e8, Metric.P99: 2e8}
 _MOST_CALLS = 20_000
-# Models with 3 MB of weights were 0% to 4% slower in turns than alone. One with 20 MB was 14% to 37% slower.
-_FITS_IN_THE_CACHE_TWICE = 12e6
-# A server's shared cache holds some tens of megabytes.
-_FITS_IN_THE_SHARED_CACHE = 64e6
 # However little time is left, a gated percentile gets its calls if they take no longer than this.
 _LEAST_TAIL_S = 1.0
 # Calls after a pause vary far more. So many are made, if they take no longer than this.
@@ -62,6 +57,10 @@ class Needs:
     """For a subject with a rate: the arrivals that the old version was given. Without it, the subject sets its own."""
     draws_a_curve: bool = False
     """Whether a report will show the latency at other rates too."""
+    process_figures: bool = True
+    """The load, the first call and the memory. They mean little in a process that other tests have run in."""
+    is_brief: bool = False
+    """If not, a run alone also gets the calls for the percentiles that aren't gated, where that is cheap."""
 
     @classmethod
     def of(cls, rules: Rules) -> "Needs":
@@ -88,41 +87,41 @@ def run_alone(
     subject: Subject,
     needs: Needs,
     outputs: OutputFile | None = None,
-    long: bool = True,
     seed: int | None = None,
 ) -> Run:
     with lease(machine.leases, subject, callers=needs.caller_count(subject)) as cores:
         before = machine.gpus.read(subject.gpu) if subject.gpu else None
         with Side(machine.launcher, subject, cores, seed) as side:
             side.start(outputs, memory=True)
-            return finish_alone(machine.gpus, side, needs, long, before, outputs)
+            return finish_alone(machine.gpus, side, needs, before, outputs)
 
 
 def finish_alone(
     gpus: Gpus,
     side: Side,
     needs: Needs,
-    long: bool = True,
     idle_gpu: GpuReading | None = None,
     outputs: OutputFile | None = None,
     in_turns_ns: Sequence[int] = (),
     in_turns_at_a_rate: Traffic | None = None,
 ) -> Run:
-    """Measure a side that is warm. With `long`, it gets enough calls for the percentiles, if that is cheap.
+    """Measure a side that is warm.
 
     The last two are calls that it made beside another side. They count where running alone would show the same.
     """
     subject = side.subject
-    figures: dict[Metric, float] = {Metric.LOAD: side.load_ns / 1e6}
-    if side.first.times_ns:
-        figures[Metric.FIRST_RUN] = side.first.times_ns[0] / 1e6
+    figures: dict[Metric, float] = {}
+    if needs.process_figures:
+        figures[Metric.LOAD] = side.load_ns / 1e6
+        if side.first.times_ns:
+            figures[Metric.FIRST_RUN] = side.first.times_ns[0] / 1e6
     earlier: list[int] = []
     is_enough = side.is_very_slow and side.first.times_ns and not needs.least_calls_in_a_row(subject, side.call_ns)
     if is_enough or side.first.is_the_only:
         turn = side.first_turn
     else:
         earlier += in_turns_ns if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
-        calls = max(_call_count(side, needs, long) - len(earlier), subject.feed_count)
+        calls = max(_call_count(side, needs) - len(earlier), subject.feed_count)
         turn = side.run(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
         side.resize_by(turn)
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
@@ -140,7 +139,7 @@ def finish_alone(
             remarks.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
         if reading.computing > 1:
             remarks.append(Note("Another process was using the GPU."))
-    if not subject.is_shared and (memory := side.peak_memory()) is not None:
+    if needs.process_figures and (memory := side.peak_memory()) is not None:
         figures[Metric.MEMORY] = max(1, memory)
     loaded = None
     if Metric.THROUGHPUT in needs.metrics or needs.callers:
@@ -154,13 +153,13 @@ def finish_alone(
         schedule = traffic.schedule_for(side, rate, needs.seed, needs.callers)
         _, (loaded,) = traffic.compared_at(rate, side, [side], schedule, lambda per_s: needs.least_calls(1e9 / per_s))
     side.resume()
-    figures |= turns.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
+    figures |= scores.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
     if Metric.MEMORY_GROWTH in needs.metrics:
         figures[Metric.MEMORY_GROWTH] = memory_growth(side)
     parts_ms = {}
     failed_parts = {}
     for part in subject.parts:
-        if part.metric in needs.metrics or (long and part.metric in DECODING):
+        if part.metric in needs.metrics or (part.metric in DECODING and not needs.is_brief):
             try:
                 ms = parts_ms[part.label] = _time_part(side, part, outputs)
             except RunError as error:
@@ -179,7 +178,6 @@ def finish_alone(
         parts_ms,
         failed_parts,
         is_without_waits,
-        subject.is_shared,
         traffic=loaded,
         first=side.first,
         uses_several_cores=uses_several_cores,
@@ -198,21 +196,7 @@ def under_callers(sides: Sequence[Side], needs: Needs) -> list[Traffic]:
 
 def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
     """A limit on a time is always held against calls made alone."""
-    return not needs.has_budgets and _kind_of(side) is Steadiness.SMALL_MODEL
-
-
-def kind_of_paused(side: Side) -> Steadiness:
-    with side.awake():
-        return _kind_of(side)
-
-
-def _kind_of(side: Side) -> Steadiness:
-    if not side.subject.only_computes:
-        return Steadiness.ONE_CALL if side.first.is_the_only else Steadiness.CODE
-    memory = None if side.subject.provider.is_accelerator else side.ask(ReadMemory()).bytes
-    if memory is None or memory > _FITS_IN_THE_SHARED_CACHE:
-        return Steadiness.OTHER_MODEL
-    return Steadiness.SMALL_MODEL if memory <= _FITS_IN_THE_CACHE_TWICE else Steadiness.MODEL_IN_THE_SHARED_CACHE
+    return not needs.has_budgets and side.steadiness() is Steadiness.SMALL_MODEL
 
 
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:
@@ -229,7 +213,8 @@ def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:
     )
 
 
-def _call_count(side: Side, needs: Needs, long: bool) -> int:
+def _call_count(side: Side, needs: Needs) -> int:
+    long = not needs.is_brief
     run_ns = _GPU_RUN_NS if side.subject.gpu else _FIRST_RUN_NS if long else _FURTHER_RUN_NS
     calls = max(
         needs.least_calls_in_a_row(side.subject, side.call_ns),

@@ -14,7 +14,7 @@ from pytest_ortperf.config.options import idle_ns
 from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure.subjects import Part, Subject, lease
+from pytest_ortperf.measure.subjects import Part, Steadiness, Subject, lease
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import Launcher, Refusal
 from pytest_ortperf.worker.messages import (
@@ -47,16 +47,11 @@ _STEADY_BATCHES = 2
 _MOST_BATCHES = 50
 # From this length on, one call counts as two batches.
 _SLOW_CALL_NS = 3_000_000
-# From this length on, one call that isn't twice as fast as the first ends the warm-up.
-_LONG_CALL_NS = 150_000_000
-# A test's first call often loads its models. Its second ends the warm-up if it takes this long.
-_LONG_TEST_NS = 80_000_000
-# From this length on, there is no warm-up.
-_VERY_SLOW_CALL_NS = 1_500_000_000
-# The same for a part, whose session has been warmed up already.
+# From this length on, a part gets no warm-up. Its session has been warmed up already.
 _SLOW_PART_NS = 100_000_000
-# Calls that take so many times as long as was planned, and this long in all, are no stall or slow moment.
+# A batch of the warm-up that is so many times slower than the best so far starts the warm-up again.
 _FAR_SLOWER = 10
+# Calls that are far slower than planned, and take this long in all, are no stall or slow moment.
 _LONGEST_STALL_NS = 250_000_000
 _CALLS_TO_TELL_FROM_A_STALL = 5
 
@@ -158,11 +153,8 @@ class Side:
     @property
     def is_very_slow(self) -> bool:
         """Beside such a call, what a first call costs extra on the CPU is lost in the noise."""
-        return (
-            self.subject.only_computes
-            and not self.subject.provider.is_accelerator
-            and self.call_ns - self.idle_ns > _VERY_SLOW_CALL_NS
-        )
+        is_long = self.call_ns - self.idle_ns > self.subject.timing.no_warm_up_from_ns
+        return is_long and not self.subject.provider.is_accelerator
 
     def warm_up(self) -> None:
         """Run until calls stop getting faster."""
@@ -170,6 +162,7 @@ class Side:
             return
         best, steady, first = float(self.first.times_ns[0]), 0, float(self.first.times_ns[0])
         several = self.feed_count > 1
+        timing = self.subject.timing
         for _ in range(_MOST_BATCHES):
             calls = 1 if several else max(1, min(1000, round(_BATCH_NS / (best + self.first.preparation_ns))))
             typical = statistics.median(self.ask(TimeCalls(calls, stop_ns=self._longest_ns(calls * best))).times_ns)
@@ -179,7 +172,7 @@ class Side:
             # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
             steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
             best = min(best, typical)
-            is_long = typical > max(_LONG_CALL_NS, first / 2) if self.subject.only_computes else typical > _LONG_TEST_NS
+            is_long = typical > max(timing.warm_from_ns, first * timing.warm_from_share)
             if steady >= _STEADY_BATCHES or is_long:
                 break
         self.call_ns = (
@@ -224,15 +217,16 @@ class Side:
         return self.ask(TimeCalls(calls, discard=discard, stop_ns=stop_ns, idle_ns=self.idle_ns))
 
     def _longest_ns(self, expected_ns: float) -> int | None:
-        """A model's calls cost what they did, and every feed must be met."""
-        return None if self.subject.only_computes else int(max(_LONGEST_STALL_NS, _FAR_SLOWER * expected_ns))
+        far_slower = self.subject.timing.far_slower
+        return None if far_slower is None else int(max(_LONGEST_STALL_NS, far_slower * expected_ns))
 
     def resize_by(self, turn: Turn) -> bool:
         """Returns whether the typical call had become so slow that turns must be sized again."""
-        if self.subject.only_computes or len(turn.times_ns) < _CALLS_TO_TELL_FROM_A_STALL:
+        far_slower = self.subject.timing.far_slower
+        if far_slower is None or len(turn.times_ns) < _CALLS_TO_TELL_FROM_A_STALL:
             return False
         typical = statistics.median(turn.times_ns)
-        is_far_slower = typical > _FAR_SLOWER * self.call_ns
+        is_far_slower = typical > far_slower * self.call_ns
         if is_far_slower and turn.ended_ns - turn.began_ns > _LONGEST_STALL_NS:
             self.call_ns = typical + self.first.preparation_ns + self.idle_ns
             return True
@@ -244,6 +238,10 @@ class Side:
         return (
             None if own is None else own + sum(host.private_bytes(pid, at_the_peak=True) for pid in self.worker.others)
         )
+
+    def steadiness(self) -> Steadiness:
+        """The side must be awake."""
+        return self.subject.steadiness(self.first, lambda: self.ask(ReadMemory()).bytes)
 
     def held_memory(self) -> int:
         return host.resident_bytes(self.worker.working_pid) + sum(map(host.private_bytes, self.worker.others))

@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 from pytest_ortperf.config.options import rate_of
 from pytest_ortperf.config.providers import CPU, Provider
+from pytest_ortperf.domain.errors import DeviceFull, WorkerError
 from pytest_ortperf.domain.evidence import Rate
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
@@ -20,7 +22,7 @@ from pytest_ortperf.environments.providers import lock_name
 from pytest_ortperf.system import host
 from pytest_ortperf.system.leases import Leases
 from pytest_ortperf.system.workers import START_TIMEOUT_S, Launcher, Worker
-from pytest_ortperf.worker.messages import Ready, Switch
+from pytest_ortperf.worker.messages import FirstResults, Ready, Switch
 
 
 class Inspection(NamedTuple):
@@ -39,12 +41,73 @@ class Part(NamedTuple):
     """So many calls differ from each other."""
 
 
+class Pace(NamedTuple):
+    turn_ns: int
+    least_calls: int
+    rounds: int
+    rounds_far_apart: int = 1
+    """The most rounds when one side is several times slower than the other."""
+
+    def calls(self, call_ns: float) -> int:
+        # The longer a call, the less of it goes to refilling caches.
+        enough = 4 if call_ns < 6e6 else 3 if call_ns < 12e6 else 2 if call_ns < 40e6 else 1
+        return max(min(self.least_calls, enough), round(self.turn_ns / call_ns))
+
+
+SHORT_TURNS = Pace(3_000_000, 2, 10)
+"""A shared core changes speed within milliseconds, so the shortest turns give the steadiest ratio."""
+LONG_TURNS = Pace(12_000_000, 4, 6)
+"""Caches and devices recover from the other side, so that the times mean something by themselves."""
+MANY_TURNS = Pace(3_000_000, 2, 16, rounds_far_apart=8)
+"""Short turns, for processes that are so slow to start that a noisy pair is costly to repeat."""
+
+
+class Steadiness(Enum):
+    """What a pair's processes run, as far as that decides how much two processes of the same cost differ."""
+
+    SMALL_MODEL = auto()
+    CODE = auto()
+    MODEL_IN_THE_SHARED_CACHE = auto()
+    OTHER_MODEL = auto()
+    """It is too large for the processor's cache, or runs on an accelerator."""
+    WITHOUT_TURNS = auto()
+    ONE_CALL = auto()
+    """A test that asks for one call in each process."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """How a kind of subject is best timed. Each target states its own, so that measuring needn't know the kinds."""
+
+    pace: Pace
+    takes_turns_until_precise: bool
+    """Whether a noisy pair goes on with more turns. That pays where another pair would be slow to start."""
+    may_suspend_a_call: bool
+    """If so, two sides take turns within a long call."""
+    ends_before_it_counts: bool
+    """Whether a pair's processes must end well before its scores count. If not, the last pair also runs alone."""
+    no_warm_up_from_ns: float
+    """From this length on, a first call is as good as any other."""
+    warm_from_ns: float
+    warm_from_share: float
+    """A call ends the warm-up if it takes longer than that time, and longer than this share of the first call."""
+    far_slower: float | None
+    """Calls that take so many times as long as planned are cut short. None where their cost can't change."""
+    one_call: Steadiness
+    """Of a process that ran by itself, and had time for a single call."""
+    recording_runs: int
+    """Stored times are the best of so many processes, since one alone may be a slow one."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Subject(ABC):
-    only_computes: ClassVar[bool] = True
-    """Its calls never wait and all do the same. So one may be suspended midway, and the first is like the others."""
-    starts_slowly: ClassVar[bool] = False
-    """Starting a process costs far more than timing it, so each one is used for longer."""
+    """One thing to time, and all that is needed to start a process of it.
+
+    Measuring drives each process through `start`, `await_imports`, `begin_to_load` and `load`. It then asks for calls
+    with the requests in worker/messages.py, and finishes with `end` and `release`.
+    """
+
+    timing: ClassVar[Timing]
 
     runtime: Runtime
     feed_count: int = 1
@@ -81,16 +144,6 @@ class Subject(ABC):
         return rate_of(self.options)
 
     @property
-    def may_clash(self) -> bool:
-        """Two of its processes may get in each other's way, over a port or a file. They then run one by one."""
-        return False
-
-    @property
-    def is_shared(self) -> bool:
-        """Other tests run in its process too."""
-        return False
-
-    @property
     def metrics_of_parts(self) -> set[Metric]:
         return {part.metric for part in self.parts} | ({Metric.FEED} if self.labels else set())
 
@@ -115,6 +168,14 @@ class Subject(ABC):
     def release(self, worker: Worker) -> None:
         """The process is no longer needed, whether or not its calls went well."""
         worker.close()
+
+    @abstractmethod
+    def steadiness(self, first: FirstResults, read_memory: Callable[[], int | None]) -> Steadiness:
+        """Of a process that is warm. `first` is what its first calls showed."""
+
+    def might_run_by_itself(self, error: WorkerError) -> bool:
+        """Whether a process that failed so beside another side is worth trying with no other alive."""
+        return isinstance(error, DeviceFull)
 
     def inspect(self, machine: Machine) -> Inspection | None:
         """Find where its nodes run, if that takes a process of its own. Raises if its provider got none."""

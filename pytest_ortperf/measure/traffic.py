@@ -9,9 +9,9 @@ from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.evidence import BothLoaded, Rate, Traffic, figure_of
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, DECODING, TAILS, Metric
 from pytest_ortperf.domain.statistics import Score, middle_mean
-from pytest_ortperf.measure import turns
+from pytest_ortperf.measure.scores import Series, by_neighbours, stream_series, with_bias
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.turns import Steadiness, by_neighbours, with_bias
+from pytest_ortperf.measure.subjects import Steadiness
 from pytest_ortperf.worker.messages import Arrive, Arrived, Serve, Served, Turn
 
 _SERVE_NS = 100_000_000
@@ -149,7 +149,7 @@ def curve(sides: Sequence[Side], schedule: Schedule, may_go_higher: bool) -> lis
     return found
 
 
-def _score(metric: Metric, old: turns.Series, new: turns.Series, is_paired: bool) -> Score:
+def _score(metric: Metric, old: Series, new: Series, is_paired: bool) -> Score:
     def without(left_out: int | None) -> float:
         before, after = ([ns for at, block in enumerate(own) if at != left_out for ns in block] for own in (old, new))
         return math.log(figure_of(metric, after) / figure_of(metric, before))
@@ -182,7 +182,7 @@ def scores(both: BothLoaded, gated: Collection[Metric]) -> dict[Metric, Score]:
     if not (old.kept_up or new.kept_up):  # both queues grow without end, so only what they serve can be compared
         return dict.fromkeys(metrics, Score(math.log(old.served_per_s / new.served_per_s), 2 * _BIAS))
     series = dict.fromkeys(metrics, ([one.times_ns for one in old.blocks], [one.times_ns for one in new.blocks]))
-    series |= turns.stream_series(old.blocks, new.blocks)
+    series |= stream_series(old.blocks, new.blocks)
     is_paired = not is_cut_short and old.was_offered_in_time and new.was_offered_in_time
     return {metric: _score(metric, *own, is_paired) for metric, own in series.items()}
 

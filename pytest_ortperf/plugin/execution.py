@@ -149,11 +149,11 @@ class Execution:
         """Whether the test got `benchmark` only through a fixture, as an autouse one gives it, and left it alone."""
         if not (isinstance(item, pytest.Function) and _ENDING in item.stash and item.stash[_ENDING].is_no_benchmark):
             return False
-        from pytest_ortperf.gate.opening import baseline_of
+        from pytest_ortperf.gate.compared_with import ComparedWith
 
         is_marked = any(mark.name.startswith("ort_") for mark in item.own_markers)
         asks_for_it = "benchmark" in inspect.signature(item.function).parameters
-        return not (is_marked or asks_for_it or baseline_of(self._state.project, self.job(item), "").record)
+        return not (is_marked or asks_for_it or ComparedWith(self._state.project, self.job(item)).baseline.record)
 
     def _measure(self, item: pytest.Item, job: "Job") -> tuple[SentResult, dict[str, Any] | None]:
         from pytest_ortperf.gate.unchanged import is_left_out_unopened

@@ -106,11 +106,13 @@ def _what_changed(found: Conclusion) -> str:
 
 
 def _beyond_the_update(answers: Sequence[Answer]) -> str:
-    check = next(answer.check for answer in answers if answer.state is State.FAILED and not answer.is_allowed)
+    check = next(answer.check for answer in answers if answer.state is State.FAILED and not answer.is_accepted)
     label = check.name or figures.label_of(check.metric)
-    if check.allowance is None or check.allowance <= check.limit:
+    if check.accepted_limit is None or check.accepted_limit <= check.limit:
         return f"this branch updated its baseline, but that update saw no such change in {label}"
-    return f"this branch updated its baseline, but that accepts a change in {label} only up to {check.allowance:.1%}"
+    return (
+        f"this branch updated its baseline, but that accepts a change in {label} only up to {check.accepted_limit:.1%}"
+    )
 
 
 def headline(found: Conclusion) -> str:
@@ -393,7 +395,7 @@ def behind_the_verdict(found: Conclusion) -> list[Answer]:
     return sorted(
         (answer for answer in judgement.answers if verdict_of(answer, found.plan) is judgement.verdict),
         key=lambda answer: (
-            answer.is_allowed,
+            answer.is_accepted,
             answer.check.against is not judgement.reported,
             answer.telling_rank,
         ),

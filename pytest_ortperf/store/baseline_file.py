@@ -15,7 +15,7 @@ from pytest_ortperf.domain import changes
 from pytest_ortperf.domain.changes import changes_outside_git, differences
 from pytest_ortperf.domain.documents import from_json, to_json, with_unknown_keys_of
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.records import Lineage, MachineEntry, Record, bounded
+from pytest_ortperf.domain.records import Lineage, MachineEntry, Record
 from pytest_ortperf.domain.text import json_text
 from pytest_ortperf.system.git import Repository, literal
 
@@ -296,22 +296,8 @@ def resolve(
 
 def _joined(was: Record | None, ours: Record, theirs: Record) -> Record:
     """It accepts what either side accepted. Neither side's times hold for the merged code."""
-    mine, other = ours.lineage, theirs.lineage
-    before = was.lineage if was else Lineage(origin=mine.origin, level=1.0)
-
-    def product(first: float | None, second: float | None, common: float | None = 1) -> float:
-        return bounded((first or 1) * (second or 1) / (common or 1))
-
-    levels, margins = (
-        [one.levels or {} for one in (mine, other, before)],
-        [one.margins or {} for one in (mine, other)],
-    )
-    lineage = replace(
-        mine,
-        level=product(mine.level, other.level, before.level),
-        levels={key: product(*(one.get(key) for one in levels)) for key in {*levels[0], *levels[1]}},
-        margins={key: max(one.get(key, 0) for one in margins) for key in {*margins[0], *margins[1]}},
-    )
+    ancestor = was.lineage if was else Lineage(origin=ours.lineage.origin, level=1.0)
+    lineage = ours.lineage.joined(theirs.lineage, ancestor)
     assert ours.recipe.code and theirs.recipe.code
     earlier = was.recipe.code.packages if was and was.recipe.code else {}
     upgraded = {name: one for name, one in theirs.recipe.code.packages.items() if earlier.get(name) != one}

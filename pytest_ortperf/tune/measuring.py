@@ -15,25 +15,22 @@ from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
 from pytest_ortperf.domain.units import format_fraction, format_rate
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.providers import gpu_for
-from pytest_ortperf.measure import alone, outputs, traffic
+from pytest_ortperf.measure import outputs, traffic
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
-from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
-from pytest_ortperf.measure.subjects import Subject, lease
-from pytest_ortperf.measure.traffic import Schedule
-from pytest_ortperf.measure.turns import (
-    LONG_TURNS,
-    Pace,
+from pytest_ortperf.measure.scores import (
     Sample,
-    Steadiness,
     deviation_of,
     least_steady,
     samples_of,
-    take_turns,
     typical_call,
     with_bias,
     without_drift,
 )
+from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
+from pytest_ortperf.measure.subjects import LONG_TURNS, Pace, Steadiness, Subject, lease
+from pytest_ortperf.measure.traffic import Schedule
+from pytest_ortperf.measure.turns import take_turns
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S
 from pytest_ortperf.tune.search import Effort, Observation
@@ -80,7 +77,7 @@ class WorkerMeasurer(Generic[S]):
         self.fell_behind: dict[Candidate, Traffic] = {}
         """Those that couldn't keep up with the rate when they were last measured."""
         self.schedule = self._schedule(base.rate) if base.rate else None
-        self.one_at_a_time = base.may_clash and self._clashes()
+        self.one_at_a_time = base.timing.ends_before_it_counts and self._clashes()
         """Two of its processes can't be alive together."""
 
     def _schedule(self, rate: Rate) -> Schedule:
@@ -92,9 +89,9 @@ class WorkerMeasurer(Generic[S]):
             return schedule
 
     def _clashes(self) -> bool:
-        pairs = Pairs(self._machine, replace(self._base), self._base, Needs(), {})
-        with pairs.open():
-            return pairs.one_at_a_time
+        pairs = Pairs(self._machine, replace(self._base), self._base, Needs())
+        pairs.replay_times(1)
+        return pairs.one_at_a_time
 
     def now(self) -> float:
         return self._machine.now()
@@ -199,7 +196,7 @@ class WorkerMeasurer(Generic[S]):
         else:
             samples = self._warm_samples(list(sides.values()), effort)
             turns = [sample.turns for sample in samples]
-            kind = least_steady(map(alone.kind_of_paused, sides.values()))
+            kind = least_steady(sides.values())
             deviations = [
                 with_bias(typical_call(samples[index - 1], sample, new_began=index == 0), kind).deviation
                 for index, sample in enumerate(samples)

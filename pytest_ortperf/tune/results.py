@@ -251,7 +251,7 @@ def code_snippet(subject: Subject, model: Path, candidate: Candidate) -> CodeSni
 def look_closer(machine: Machine, subject: ModelSubject, entry: Entry, profile_path: Path) -> list[list[object]]:
     """Adds to the entry the share of the machine that it uses. Returns a table of where the time goes."""
     try:
-        figures = run_alone(machine, subject, Needs(), long=False).figures
+        figures = run_alone(machine, subject, Needs(is_brief=True)).figures
         nodes = take_profiles(machine, [subject], [profile_path], most_turns=1)[0].nodes
     except OrtperfError as error:
         entry.profile_error = str(error)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.records import Record
-from pytest_ortperf.gate.opening import migrated
+from pytest_ortperf.gate.migration import migrated
 from pytest_ortperf.report import document
 from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.lookup import Baseline

@@ -229,7 +229,7 @@ def test_a_branch_is_excused_only_within_its_allowance(name, metric):
     plan, evidence = case(SITUATIONS[name], CPU, metric, "tolerance", 4)
     needs_a_replay = name != "replay" and metric in (Metric.MEAN, Metric.OUTPUTS, Metric.FEED)
     for allowance, remedy in ((0.9 if metric.more_is_better else 3.5, None), (0.5, Remedy.ACCEPT_THIS_RUN)):
-        allowing = replace(plan, checks=tuple(replace(check, allowance=allowance) for check in plan.checks))
+        allowing = replace(plan, checks=tuple(replace(check, accepted_limit=allowance) for check in plan.checks))
         outcome = decide(allowing, judge(allowing, evidence), Policy(judged_by_base=True, branch_updated=True))
         if needs_a_replay:
             assert outcome.remedy is (None if metric is Metric.MEAN else Remedy.DROP_THE_BASE)

@@ -15,7 +15,7 @@ from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
-from pytest_ortperf.judge import rule
+from pytest_ortperf.judge import rule, screening
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.replay import next_pair
 
@@ -196,4 +196,4 @@ def test_one_unlucky_process_does_not_keep_a_check_open():
 def test_shared_processes_do_not_pass_what_is_slower_in_one_order():
     scores = [Score(value, 0.015) for value in (-0.04, 0.08) * 5]
     assert rule.decide(scores, LIMIT).state is State.PASSED
-    assert rule.decide([], LIMIT, shared=scores).state is State.UNDECIDED
+    assert screening.decide(scores, [], LIMIT).state is State.UNDECIDED

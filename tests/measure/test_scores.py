@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from pytest_ortperf.domain.evidence import Quantity
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.measure.scores import Sample, samples_of, scores_of, typical_call, without_drift
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.turns import Sample, Steadiness, samples_of, scores_of, typical_call, without_drift
+from pytest_ortperf.measure.subjects import Steadiness
 from pytest_ortperf.worker.messages import Turn
 from tests.domain.test_statistics import seeded
 

@@ -15,13 +15,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from pytest_ortperf.config.options import provider_of
 from pytest_ortperf.config.providers import CPU, Provider
 from pytest_ortperf.domain.causes import SessionTrace, Stage, TracedRuns, placement_of_sessions
 from pytest_ortperf.domain.changes import WORK_OPTIONS
-from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.errors import UsageError, WorkerError
 from pytest_ortperf.domain.evidence import Run
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.notes import Note
@@ -30,7 +30,7 @@ from pytest_ortperf.domain.units import format_bytes, format_ms, rounded
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.providers import session_spec
 from pytest_ortperf.environments.virtualenvs import Interpreter
-from pytest_ortperf.measure.subjects import Subject
+from pytest_ortperf.measure.subjects import MANY_TURNS, Steadiness, Subject, Timing
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.workers import Launcher, Worker
 from pytest_ortperf.targets.code.process import LOG_FILE, TestEnded, TestProcess
@@ -39,7 +39,7 @@ from pytest_ortperf.targets.code.usage import Logged, SeenSession
 from pytest_ortperf.targets.model.files import graph_of
 from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.work_tree import WorkTree
-from pytest_ortperf.worker.messages import Quit, Ready, RunTest
+from pytest_ortperf.worker.messages import FirstResults, Quit, Ready, RunTest
 from pytest_ortperf.worker.watch import landlock
 from pytest_ortperf.worker.watch.events import (
     SIDE_MODULE,
@@ -196,10 +196,24 @@ class SharedProcess:
             shutil.rmtree(self.process.folder, ignore_errors=True)
 
 
+# A test's calls may wait, keep state or hold a port. Starting its process costs far more than timing it.
+_TIMING = Timing(
+    pace=MANY_TURNS,
+    takes_turns_until_precise=True,
+    may_suspend_a_call=False,  # a disk, a timer or another machine would go on
+    ends_before_it_counts=True,  # its assertions and teardowns come after the calls
+    no_warm_up_from_ns=math.inf,  # the first call often loads the models
+    warm_from_ns=80e6,
+    warm_from_share=0,
+    far_slower=10,
+    one_call=Steadiness.ONE_CALL,
+    recording_runs=1,  # stored times are the lesser gate for code
+)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CodeSubject(Subject):
-    only_computes: ClassVar[bool] = False
-    starts_slowly: ClassVar[bool] = True
+    timing = _TIMING
 
     invocation: Invocation
     """As on today's side."""
@@ -251,13 +265,16 @@ class CodeSubject(Subject):
     def metrics_of_parts(self) -> set[Metric]:
         return set(DECODING) if self.returns_a_stream else set()
 
-    @property
-    def may_clash(self) -> bool:
-        """A test that fails in a shared process is tried in its own, before anything else."""
+    def steadiness(self, first: FirstResults, read_memory: Callable[[], int | None]) -> Steadiness:
+        return Steadiness.ONE_CALL if first.is_the_only else Steadiness.CODE
+
+    def might_run_by_itself(self, error: WorkerError) -> bool:
+        """Any failure may be over a port or a file. A test that fails in a shared process first gets its own."""
         return self.shared is None
 
     @property
     def is_shared(self) -> bool:
+        """Other tests run in its process too."""
         return self.shared is not None and self.shared.has_several
 
     @property
@@ -552,7 +569,7 @@ def _size_with_data(path: Path, modified_ns: int) -> int:
 
 
 def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[Note]:
-    first_ms, later_ms = run.figures[Metric.FIRST_RUN], statistics.median(run.times_ns) / 1e6
+    first_ms, later_ms = run.first.times_ns[0] / 1e6, statistics.median(run.times_ns) / 1e6
     ran_first, ran_later = (any(one.runs[stage] for one in sessions) for stage in (Stage.FIRST_CALL, Stage.CALL))
     # Where every call runs a model, a slow first one has only loaded something.
     is_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS

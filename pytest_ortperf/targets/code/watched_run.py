@@ -5,6 +5,7 @@ It may also be their first run alone, for the reported figures.
 
 import collections
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -193,6 +194,7 @@ def _run(
         on_imported(side.worker.log.take())
         if needs:
             side.start(memory=True)
+            needs = dataclasses.replace(needs, process_figures=not subject.is_shared)
             run = finish_alone(machine.gpus, side, needs, idle_gpu=idle_gpu)
         else:
             side.load()

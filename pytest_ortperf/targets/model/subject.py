@@ -22,14 +22,35 @@ from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.providers import loader_cause
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.subjects import Inspection, Subject, lease
+from pytest_ortperf.measure.subjects import SHORT_TURNS, Inspection, Steadiness, Subject, Timing, lease
 from pytest_ortperf.system.workers import Launcher, Refusal, Worker, worker_environment
 from pytest_ortperf.worker import values
-from pytest_ortperf.worker.messages import EndProfile, Feedback, Load, SessionSpec, Unload
+from pytest_ortperf.worker.messages import EndProfile, Feedback, FirstResults, Load, SessionSpec, Unload
+
+# Models with 3 MB of weights were 0% to 4% slower in turns than alone. One with 20 MB was 14% to 37% slower.
+_FITS_IN_THE_CACHE_TWICE = 12e6
+# A server's shared cache holds some tens of megabytes.
+_FITS_IN_THE_SHARED_CACHE = 64e6
+
+# A model's calls never wait and all do the same work, and its processes start in a fraction of a second.
+_TIMING = Timing(
+    pace=SHORT_TURNS,
+    takes_turns_until_precise=False,
+    may_suspend_a_call=True,
+    ends_before_it_counts=False,
+    no_warm_up_from_ns=1.5e9,
+    warm_from_ns=150e6,
+    warm_from_share=0.5,
+    far_slower=None,
+    one_call=Steadiness.WITHOUT_TURNS,
+    recording_runs=2,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelSubject(Subject):
+    timing = _TIMING
+
     model: Path
     feeds: Path
     feedback: Feedback | None = None
@@ -42,6 +63,14 @@ class ModelSubject(Subject):
     """With IO binding, the time then includes the binding and the copies."""
     profile_prefix: Path | None = None
     """If set, the session is profiled into a file whose name starts so."""
+
+    def steadiness(self, first: FirstResults, read_memory: Callable[[], int | None]) -> Steadiness:
+        memory = None if self.provider.is_accelerator else read_memory()
+        if memory is None or memory > _FITS_IN_THE_SHARED_CACHE:
+            return Steadiness.OTHER_MODEL
+        if memory > _FITS_IN_THE_CACHE_TWICE:
+            return Steadiness.MODEL_IN_THE_SHARED_CACHE
+        return Steadiness.SMALL_MODEL
 
     def start(self, launcher: Launcher, seed: int) -> Worker:
         worker = launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)

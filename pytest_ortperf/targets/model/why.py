@@ -444,13 +444,9 @@ def _largest(shifts: list[Shift]) -> list[Shift]:
 
 def _shares(machine: Machine, old: ModelSubject, new: ModelSubject, ratio: float) -> dict[str, float] | None:
     """Runs the old model on the new runtime. The two ratios multiply to the case's."""
-    pairs = Pairs(machine, old, replace(old, runtime=new.runtime), Needs(), {})
-    log_ratios = []
     try:
-        for _ in range(_PAIRS_FOR_SHARES):
-            with pairs.open() as pair:
-                log_ratios.append(pair.scores[Quantity(Metric.MEDIAN)].value)
+        replay = Pairs(machine, old, replace(old, runtime=new.runtime), Needs()).replay_times(_PAIRS_FOR_SHARES)
     except OrtperfError:  # the new runtime may be unable to load the old model
         return None
-    runtime = math.exp(statistics.median(log_ratios))
+    runtime = math.exp(statistics.median(score.value for score in replay.scores[Quantity(Metric.MEDIAN)]))
     return {"runtime": rounded(runtime), "model": rounded(ratio / runtime)}

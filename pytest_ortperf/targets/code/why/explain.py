@@ -395,13 +395,12 @@ def _ratio(machine: Machine, side: CodeSubject, use: ModelUse, setting: dict[str
     if not (trial.options or threads):
         raise OrtperfError("It can't be set from outside.")
     side, metric = replace(side, time_left_s=question.time_left_s), question.metric
-    pairs, logs = Pairs(machine, side, replace(side, trial=trial), Needs([metric], question.callers), {}), []
-    for _ in range(_PAIRS):
-        with pairs.open() as pair:
-            if (score := pair.scores.get(Quantity(metric))) is None:
-                raise OrtperfError("The metric wasn't measured.")
-            logs.append(-score.value if metric.more_is_better else score.value)
-    return math.exp(statistics.fmean(logs))
+    pairs = Pairs(machine, side, replace(side, trial=trial), Needs([metric], question.callers))
+    scores = pairs.replay_times(_PAIRS).scores.get(Quantity(metric), [])
+    if len(scores) < _PAIRS:
+        raise OrtperfError("The metric wasn't measured.")
+    log_ratio = statistics.fmean(score.value for score in scores)
+    return math.exp(-log_ratio if metric.more_is_better else log_ratio)
 
 
 # Why a process's own figures got worse: its load, its first call, or its memory.

@@ -29,9 +29,10 @@ from pytest_ortperf.domain.causes import (
 )
 from pytest_ortperf.domain.changes import Change, RuntimeChanged, VariableChanged, differences
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.measure.scores import without_drift
 from pytest_ortperf.measure.sides import Side
-from pytest_ortperf.measure.subjects import lease
-from pytest_ortperf.measure.turns import LONG_TURNS, take_turns, without_drift
+from pytest_ortperf.measure.subjects import LONG_TURNS, lease
+from pytest_ortperf.measure.turns import take_turns
 from pytest_ortperf.targets.code import subject
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
