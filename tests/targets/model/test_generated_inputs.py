@@ -115,7 +115,7 @@ def test_a_real_value_for_an_initializer_is_said_to_be_ignored(graph):
     model = graph(taking("float[2] x, float[2] w", w=ones(2)))
     real = real_inputs.from_argument({"x": ones(2), "w": ones(2)}, model, None)
     workload = workloads.build(model, workloads.InputRequest(real=real))
-    assert list(workload.feeds[0]) == ["x"] and workload.note().ignored == ["w"]
+    assert list(workload.feeds[0]) == ["x"] and "ignored w: an initializer" in "; ".join(workload.decisions())
 
 
 def test_tokens_stay_in_their_table_and_within_the_models_positions(feed):
