@@ -1,4 +1,15 @@
-"""One case from start to end: plan, gather, judge, decide, and then explain and record."""
+"""One case from start to end.
+
+Once it is opened, a case goes through five steps:
+
+1. plan: what has changed, how the two versions will be compared, and a check for every limit.
+2. gather: measure until every check is settled.
+3. judge: an answer for every check, and from those the verdict.
+4. decide: what that verdict means for this run. The case may fail, be accepted, or be written to its baseline.
+5. explain and record. Neither changes the verdict.
+
+`run_case` does them all. `compare` does the first three, which is what bisect and the doctor need.
+"""
 
 import contextlib
 import os
@@ -93,50 +104,70 @@ def run_case(project: Project, job: Job, suite: "Callable[[], Suite]") -> Conclu
 
 def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Conclusion | None:
     with temporary_folder(project) as folder:
-        opened, screened = suite().open(job) if job.test else (open_model(project, job, folder)[1], Screened())
+        if job.test:
+            opened, screened = suite().open(job)
+        else:
+            _, opened = open_model(project, job, folder)
+            screened = Screened()
         if is_left_out(project, opened):
             return None
-        target, rules, run = opened.target, rules_of(project, opened), Circumstances.of(project, opened)
+
+        target = opened.target
+        rules = rules_of(project, opened)
+        circumstances = Circumstances.of(project, opened)
         earlier = screened._replace(runs=[*target.runs, *screened.runs])
-        found = compare(project.machine, target, rules, folder, run, earlier, job.keep_outputs)
-        if _is_slower_than_accepted(project, opened, found, run, folder):
-            run = run._replace(branch_updated=False)
-        conclusion = _conclude(project, opened, found, _policy(project, opened, found.judgement, run))
-        if conclusion.write or (conclusion.outcome.write and not job.case.is_code):
-            conclusion.notes += target.keep()
-        elif conclusion.record and "json" in project.settings.reports:
-            target.keep_for_a_report()
-        failed = {answer.check.metric for answer in found.judgement.answers if answer.state is State.FAILED}
-        is_slower = found.judgement.verdict is Verdict.REGRESSED and failed != {Metric.TRACKED}
-        if rules.explain or (is_slower and found.old_sides):
+        judged = compare(project.machine, target, rules, folder, circumstances, earlier, job.keep_outputs)
+
+        if _is_slower_than_accepted(project, opened, judged, folder):
+            circumstances = circumstances._replace(branch_updated=False)
+        policy = _policy(project, opened, judged.judgement, circumstances)
+        conclusion = _conclude(project, opened, judged, policy)
+
+        _keep_for_later_replays(project, opened, conclusion)
+        if rules.explain or _has_a_slowdown_to_explain(judged):
             try:
-                _explain(project, opened, found, conclusion)
+                _explain(project, opened, judged, conclusion)
             except (OrtperfError, OSError) as error:  # the verdict stands without it
                 conclusion.notes.append(Note(f"Profiling failed: {error}"))
         if job.keep_outputs:
-            conclusion.outputs = read_outputs(found.gathering.outputs.path)[0]
+            conclusion.outputs = read_outputs(judged.gathering.outputs.path)[0]
         return conclusion
 
 
-def _is_slower_than_accepted(project: Project, opened: Opened, found: Judged, run: Circumstances, folder: Path) -> bool:
+def _keep_for_later_replays(project: Project, opened: Opened, conclusion: Conclusion) -> None:
+    # An update saves a model even if its record stays as it is, since the cache or the store may lack it.
+    is_a_model_to_save = conclusion.outcome.write and not opened.job.case.is_code
+    if conclusion.write or is_a_model_to_save:
+        conclusion.notes += opened.target.keep()
+    elif conclusion.record and "json" in project.settings.reports:
+        opened.target.keep_for_a_report()
+
+
+def _has_a_slowdown_to_explain(judged: Judged) -> bool:
+    """No profile can explain a figure that the test reports itself."""
+    failed = {answer.check.metric for answer in judged.judgement.answers if answer.state is State.FAILED}
+    return judged.judgement.verdict is Verdict.REGRESSED and failed != {Metric.TRACKED} and bool(judged.old_sides)
+
+
+def _is_slower_than_accepted(project: Project, opened: Opened, judged: Judged, folder: Path) -> bool:
     """Whether code has got slower again since the branch's update.
 
     That update may have been compared with an old baseline, and so have accepted all that main had lost since. That
     is far more than the branch's own slowdown. So today's code is held against the accepted version.
     """
-    job, own = opened.job, opened.baseline.own
-    is_excused = any(answer.state is State.FAILED and answer.is_accepted for answer in found.judgement.answers)
-    if not (job.case.is_code and own and is_excused) or is_recorded(project, opened):
+    job = opened.job
+    branchs_record = opened.baseline.own
+    is_excused = any(answer.state is State.FAILED and answer.is_accepted for answer in judged.judgement.answers)
+    if not (job.case.is_code and branchs_record and is_excused) or is_recorded(project, opened):
         return False
     from pytest_ortperf.targets.code.target import CodeTarget
 
     assert isinstance(opened.target, CodeTarget)
-    since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, own))
+    since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, branchs_record))
     rules = replace(rules_of(project, opened), budget={})
-    runs = Screened(runs=found.gathering.evidence.runs[:1])
-    again = compare(
-        project.machine, since_the_update, rules, folder, Circumstances(cases_in_run=run.cases_in_run), runs
-    )
+    circumstances = Circumstances(cases_in_run=job.cases_in_run)
+    earlier = Screened(runs=judged.gathering.evidence.runs[:1])
+    again = compare(project.machine, since_the_update, rules, folder, circumstances, earlier)
     return again.judgement.verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
 
 
@@ -155,23 +186,24 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
     )
 
 
-def _explain(project: Project, opened: Opened, found: Judged, conclusion: Conclusion) -> None:
-    job, baseline = opened.job, opened.baseline
+def _explain(project: Project, opened: Opened, judged: Judged, conclusion: Conclusion) -> None:
+    job = opened.job
+    baseline = opened.baseline
     key = f"{project.settings.root}/{job.id}"
     conclusion.explanation = explain(
         project.machine,
         opened.target,
         key,
-        found.plan,
-        found.judgement,
-        found.old_sides,
-        found.seconds,
-        found.gathering.needs,
+        judged.plan,
+        judged.judgement,
+        judged.old_sides,
+        judged.seconds,
+        judged.gathering.needs,
     )
     if baseline.record and conclusion.outcome.would_fail and not project.baselines.base:
         recorded = project.recorded(job.owner, baseline.former_id or job.id, baseline.record)
         with contextlib.suppress(Unobtainable):  # as a model is that git doesn't hold
-            conclusion.commits = commits_behind(project, opened, recorded, found.judgement)
+            conclusion.commits = commits_behind(project, opened, recorded, judged.judgement)
 
 
 def compare(
@@ -184,25 +216,28 @@ def compare(
     keep_outputs: bool = False,
 ) -> Judged:
     """Plan, gather and judge. When a side turns out not to run, the case is planned again."""
-    obstacle: Unobtainable | None = None
-    has_guessed_again, began = False, machine.now()
+    began = machine.now()
     needs = replace(Needs.of(rules), draws_a_curve=run.has_charts)
+    obstacle: Unobtainable | None = None
+    has_guessed_again = False
     while True:
         plan, old_sides = make_plan(target, rules, run, obstacle)
-        for found in filter(None, [plan.obstacle, *plan.not_run.values()]):
-            check_space(str(found), folder)
+        for reason in (plan.obstacle, *plan.not_run.values()):
+            if reason:  # on a full disk, that is the real cause
+                check_space(str(reason), folder)
         gathering = Gathering(machine, plan, target.subject, needs, folder, keep_outputs)
         try:
             evidence = _gather(gathering, target, old_sides, earlier)
-        except Unobtainable as error:
+        except Unobtainable as error:  # the old side doesn't run
             obstacle = error
-        except RunError as error:
+        except RunError as error:  # today's side doesn't run on the inputs that were guessed
             if has_guessed_again:
                 raise
             target.find_inputs_that_run(error)
             has_guessed_again = True
         else:
-            judgement, seconds = judge(plan, evidence), machine.now() - began
+            judgement = judge(plan, evidence)
+            seconds = machine.now() - began
             return Judged(plan, old_sides, gathering, judgement, seconds, rules.method is not Method.REPLAY)
 
 
@@ -221,38 +256,40 @@ def _gather(
     return evidence
 
 
-def _conclude(project: Project, opened: Opened, found: Judged, policy: Policy) -> Conclusion:
-    target, evidence = opened.target, found.gathering.evidence
-    outcome = decide(found.plan, found.judgement, policy)
-    record, write = None, False
+def _conclude(project: Project, opened: Opened, judged: Judged, policy: Policy) -> Conclusion:
+    target = opened.target
+    evidence = judged.gathering.evidence
+    outcome = decide(judged.plan, judged.judgement, policy)
+    record = None
+    write = False
     if policy.uses_baselines:
-        recording = Recording(project, opened, found.plan, found.judgement, found.gathering)
+        recording = Recording(project, opened, judged.plan, judged.judgement, judged.gathering)
         record = recording.as_it_stands()
         if record is None:
             write = outcome.write
             is_wanted = write or "json" in project.settings.reports
-            record = recording.anew(is_wanted, to_compare_with=write and found.may_use_stored_times)
+            record = recording.anew(is_wanted, to_compare_with=write and judged.may_use_stored_times)
     conclusion = Conclusion(
-        plan=found.plan,
+        plan=judged.plan,
         evidence=evidence,
-        judgement=found.judgement,
+        judgement=judged.judgement,
         policy=policy,
         outcome=outcome,
-        figures=figures_of(found.plan, evidence),
+        figures=figures_of(judged.plan, evidence),
         runtime=target.subject.runtime.label,
         provider=target.subject.provider,
         sessions=target.sessions,
         record=record,
         write=write,
-        context_changes=_context_changes(project, opened, found.plan, evidence),
+        context_changes=_context_changes(project, opened, judged.plan, evidence),
         former_id=opened.baseline.former_id,
     )
     conclusion.notes += [*target.notes, *target.remarks(evidence), *evidence.notes]
     conclusion.notes += [note for run in evidence.runs for note in run.notes]
-    for note in found.judgement.notes:
+    for note in judged.judgement.notes:
         if not (outcome.write and note.kind is NoteKind.STALE_TIMES):
             conclusion.notes.append(note)
-    if write and found.may_use_stored_times:
+    if write and judged.may_use_stored_times:
         conclusion.notes += _about_a_busy_machine(evidence)
     conclusion.notes += _about_the_baseline(project, opened, conclusion)
     return conclusion

@@ -1,12 +1,13 @@
-"""Part of the last step of a case: finding why it got slower. This changes no verdict."""
+"""Part of the last step of a case: why it got slower, and in which commits. This changes no verdict."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import changes_the_work
-from pytest_ortperf.domain.checks import Against, Ratio, State
+from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.results import CommitShare
@@ -36,29 +37,33 @@ def explain(
     measuring_s: float,
     needs: Needs = Needs(),  # noqa: B008 (it is immutable)
 ) -> Explanation:
-    """A slowdown on the same work is explained first, since a change of inputs explains itself.
+    """Turn the judgement into a question for the target. `needs` are those that the case was measured with."""
+    # A slowdown on the same work is explained first, since a change of inputs explains itself.
+    if _failed(judgement, Against.SAME_WORK):
+        against = Against.SAME_WORK
+        changes = [change for change in plan.changes if not changes_the_work(change)]
+    else:
+        against = Against.OLD_SIDE
+        changes = list(plan.changes)
 
-    `needs` are those that the case was measured with.
-    """
-    failed = {answer.check.against for answer in judgement.answers if answer.state is State.FAILED}
-    against = Against.SAME_WORK if Against.SAME_WORK in failed else Against.OLD_SIDE
-    label, metric, ratio = None, Metric.MEDIAN, 1.0
-    if old_sides and target.recipe.code:
-        metric, ratio = _failed_metric(judgement, against)
-    elif old_sides:
-        label, ratio = _what_to_explain(target.subject, judgement, against)
-    is_loaded = metric in plan.under_load or metric is Metric.THROUGHPUT
+    if not old_sides:
+        topic = _Topic(1.0)
+    elif target.recipe.code:
+        topic = _topic_for_code(judgement, against)
+    else:
+        topic = _topic_for_a_model(target.subject, judgement, against)
+
+    is_under_load = topic.metric in plan.under_load
+    has_callers = topic.metric is Metric.THROUGHPUT or (is_under_load and needs.callers)
     not_after = machine.now() + measuring_s + _EXTRA_S
     question = Question(
         key=key,
-        changes=[change for change in plan.changes if against is Against.OLD_SIDE or not changes_the_work(change)],
-        ratio=ratio,
-        metric=metric,
-        per_s=needs.schedule.per_s if needs.schedule and metric in plan.under_load else None,
-        callers=needs.caller_count(target.subject)
-        if is_loaded and (needs.callers or metric is Metric.THROUGHPUT)
-        else None,
-        label=label,
+        changes=changes,
+        ratio=topic.times_worse,
+        metric=topic.metric,
+        label=topic.label,
+        per_s=needs.schedule.per_s if needs.schedule and is_under_load else None,
+        callers=needs.caller_count(target.subject) if has_callers else None,
         time_left_s=lambda: not_after - machine.now(),
     )
     try:
@@ -69,100 +74,129 @@ def explain(
         raise OrtperfError(f"it was stopped at its limit of {measuring_s + _EXTRA_S:.0f} s") from None
 
 
-def _what_to_explain(subject: Subject, judgement: Judgement, against: Against) -> tuple[str | None, float]:
-    """The label of a part or a feed, and the ratio of its time. If the usual calls got slower, they come first."""
-    ratios = judgement.ratios[against]
-    failed = {
-        one.check.metric for one in judgement.answers if one.state is State.FAILED and one.check.against is against
-    }
-    found = [
-        (part.label, ratios[part.metric].value ** (-1 if part.metric.more_is_better else 1))
-        for part in subject.parts
-        if part.metric in failed.intersection(DECODING)
-    ]
-    found += [(one.label, one.ratio.value) for one in judgement.feeds.get(against, ()) if one.state is State.FAILED]
-    if Metric.MEDIAN in failed or not found:
-        return None, ratios[Metric.MEDIAN].value
-    return max(found, key=lambda one: one[1])
+class _Topic(NamedTuple):
+    times_worse: float
+    metric: Metric = Metric.MEDIAN
+    label: str | None = None
+    """Of a part or a feed. None for the usual calls."""
 
 
-def _failed_metric(judgement: Judgement, against: Against) -> tuple[Metric, float]:
-    """For code: the one that tells most, and how many times worse it is. If none that is timed failed, the median."""
-    ratios = judgement.ratios[against]
-    failed = [
-        one
-        for one in judgement.answers
-        if one.state is State.FAILED and one.check.against is against and one.check.is_measured
-    ]
-    metric = min(failed, key=lambda one: one.telling_rank).check.metric if failed else Metric.MEDIAN
-    return metric, ratios[metric].value ** (-1 if metric.more_is_better else 1)
+def _failed(judgement: Judgement, against: Against) -> list[Answer]:
+    return [answer for answer in judgement.answers if answer.state is State.FAILED and answer.check.against is against]
 
 
-# Which commits a slowdown since the baseline came from. This changes no verdict.
+def _times_worse(judgement: Judgement, against: Against, metric: Metric) -> float:
+    ratio = judgement.ratios[against][metric].value
+    return 1 / ratio if metric.more_is_better else ratio
+
+
+def _topic_for_a_model(subject: Subject, judgement: Judgement, against: Against) -> _Topic:
+    """A profile shows only the time of calls. The usual ones come first, and then the part or feed that lost most."""
+    failed = {answer.check.metric for answer in _failed(judgement, against)}
+    slower = []
+    for part in subject.parts:
+        if part.metric in DECODING and part.metric in failed:
+            slower.append(_Topic(_times_worse(judgement, against, part.metric), label=part.label))
+    for feed in judgement.feeds.get(against, ()):
+        if feed.state is State.FAILED:
+            slower.append(_Topic(feed.ratio.value, label=feed.label))
+    if Metric.MEDIAN in failed or not slower:
+        return _Topic(_times_worse(judgement, against, Metric.MEDIAN))
+    return max(slower, key=lambda topic: topic.times_worse)
+
+
+def _topic_for_code(judgement: Judgement, against: Against) -> _Topic:
+    """The failed metric that tells most. If none that is timed has failed, the median."""
+    failed = [answer for answer in _failed(judgement, against) if answer.check.is_measured]
+    metric = min(failed, key=lambda answer: answer.telling_rank).check.metric if failed else Metric.MEDIAN
+    return _Topic(_times_worse(judgement, against, metric), metric)
+
+
+# Which commits a slowdown since the baseline came from.
 
 
 # A longer history is measured in so many stretches, and a stretch with this share of the slowdown is divided again.
-_MOST_STRETCHES, _WORTH_DIVIDING = 8, 0.2
+_MOST_STRETCHES = 8
+_WORTH_DIVIDING = 0.2
 # Three pairs give a ratio to about one percent. Two are enough to tell main's part from the rest.
-_PAIRS, _PAIRS_FOR_MAIN = 3, 2
+_PAIRS = 3
+_PAIRS_FOR_MAIN = 2
 _LEAST_SHARE = 0.05
 
 
 def commits_behind(project: Project, opened: Opened, recorded: Recorded, judgement: Judgement) -> list[CommitShare]:
     """With a limit on drift, each commit that has a share. Otherwise only what was already on the main branch."""
-    failed = (one for one in judgement.answers if one.state is State.FAILED and one.check.against is Against.OLD_SIDE)
-    worst = min((one for one in failed if isinstance(one.found, Ratio)), key=lambda one: one.telling_rank, default=None)
-    if worst is None or not isinstance(worst.found, Ratio) or not project.versions.work_tree.is_in_git:
+    failed = [answer for answer in _failed(judgement, Against.OLD_SIDE) if isinstance(answer.found, Ratio)]
+    if not failed or not project.versions.work_tree.is_in_git:
         return []
+    worst = min(failed, key=lambda answer: answer.telling_rank)
+    assert isinstance(worst.found, Ratio)
     history = _History(project, opened, recorded, worst.check.metric, worst.found.value)
     return list(history.on_main() if opened.job.case.rules.drift is None else history.each_commit())
 
 
 class _History:
+    """Divides a slowdown among the commits since the baseline, by replaying the two ends of each stretch of them.
+
+    A stretch's share is the log of its ratio over the log of the whole slowdown, so that the shares add up.
+    """
+
     def __init__(self, project: Project, opened: Opened, recorded: Recorded, metric: Metric, ratio: float) -> None:
-        self._project, self._target, self._whole = project, opened.target, math.log(ratio)
+        self._project = project
+        self._target = opened.target
+        self._whole = math.log(ratio)
         self._metric = Metric.MEDIAN if metric is Metric.FEED else metric
         self._needs = Needs([self._metric], opened.job.case.rules.callers)
-        self._repository = repository = project.versions.history.repository
-        first = (
-            project.codebase.version_of(recorded)
-            if recorded.record.recipe.code
-            else Version(commit=recorded.brought_by())
-        )
-        # Edits that were recorded are committed later. Until then, commits lack what the baseline has.
-        since = f"{brought}^" if first.recorded and (brought := recorded.brought_by()) else first.commit
-        has_commits = first.commit and since and repository.commit(since)
-        names = self._target.files_that_matter
-        self._versions = [first, *(project.versions.between(since or "", "HEAD", names)[1:] if has_commits else ())]
+        self._repository = project.versions.history.repository
+        self._versions = self._versions_since(recorded)
+        self._main = self._repository.main_branch()
+        names = [self._main, f"{self._repository.remote()}/{self._main}"] if self._main else []
+        self._tips_of_main = [commit for commit in map(self._repository.commit, names) if commit]
+
+    def _versions_since(self, recorded: Recorded) -> list[Version]:
         """The baseline's, and then each commit that may matter."""
-        self._main = repository.main_branch()
-        tips = filter(
-            None, map(repository.commit, [self._main, f"{repository.remote()}/{self._main}"] if self._main else [])
-        )
-        self._tips = list(tips)
+        if recorded.record.recipe.code:
+            first = self._project.codebase.version_of(recorded)
+        else:
+            first = Version(commit=recorded.brought_by())
+        # Edits that were recorded are committed later. Until then, commits lack what the baseline has.
+        brought_by = recorded.brought_by() if first.recorded else None
+        since = f"{brought_by}^" if brought_by else first.commit
+        if not (first.commit and since and self._repository.commit(since)):
+            return [first]
+        return [first, *self._project.versions.between(since, "HEAD", self._target.files_that_matter)[1:]]
 
     def _is_on_main(self, version: Version) -> bool:
-        return any(self._repository.is_ancestor(version.commit, tip) for tip in self._tips if version.commit)
+        return any(self._repository.is_ancestor(version.commit, tip) for tip in self._tips_of_main if version.commit)
 
     def on_main(self) -> Iterator[CommitShare]:
         first, *later = self._versions
-        if merged := list(itertools.takewhile(self._is_on_main, later)):
-            is_all = not self._target.between(merged[-1], Version()).changes
-            log = self._whole if is_all else self._log_ratio(first, merged[-1], _PAIRS_FOR_MAIN)
-            yield from [self._share(merged, log)] * (log / self._whole >= _WORTH_DIVIDING)
+        merged = list(itertools.takewhile(self._is_on_main, later))
+        if not merged:
+            return
+        has_changed_since = self._target.between(merged[-1], Version()).changes
+        log = self._log_ratio(first, merged[-1], _PAIRS_FOR_MAIN) if has_changed_since else self._whole
+        if log / self._whole >= _WORTH_DIVIDING:
+            yield self._share(merged, log)
 
     def each_commit(self) -> Iterator[CommitShare]:
-        versions = [*self._versions, Version()]
-        steps = self._stretches(versions) if len(versions) > 2 else ()
-        return (self._share(own, log) for own, log in steps if log / self._whole >= _LEAST_SHARE)
+        if len(self._versions) == 1:
+            return
+        work_tree = Version()
+        for stretch, log in self._stretches([*self._versions, work_tree]):
+            if log / self._whole >= _LEAST_SHARE:
+                yield self._share(stretch, log)
 
     def _stretches(self, versions: Sequence[Version]) -> Iterator[tuple[Sequence[Version], float]]:
-        """The first version is the one before them all."""
+        """Each with the log of its ratio. The first version is the one before them all."""
         size = math.ceil((len(versions) - 1) / _MOST_STRETCHES)
         for start in range(0, len(versions) - 1, size):
-            own = versions[start : start + size + 1]
-            log = self._log_ratio(own[0], own[-1], _PAIRS)
-            yield from self._stretches(own) if size > 1 and log / self._whole >= _WORTH_DIVIDING else [(own[1:], log)]
+            stretch = versions[start : start + size + 1]
+            log = self._log_ratio(stretch[0], stretch[-1], _PAIRS)
+            if size > 1 and log / self._whole >= _WORTH_DIVIDING:
+                yield from self._stretches(stretch)
+            else:
+                yield stretch[1:], log
 
     def _log_ratio(self, older: Version, newer: Version, pairs: int) -> float:
         self._project.machine.progress(f"measuring {newer.label}")

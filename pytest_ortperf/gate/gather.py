@@ -25,6 +25,7 @@ from pytest_ortperf.measure.subjects import Subject, lease
 from pytest_ortperf.system.workers import START_TIMEOUT_S
 from pytest_ortperf.worker.messages import ProbeCores, TimeReferences
 
+# The reference workloads are timed on so many of the cores that a run has used.
 _MOST_CORES = 4
 # The least and the most time of one reading. Between these it is as long as the model's call.
 _WINDOW_MS = (0.5, 20.0)
@@ -41,11 +42,15 @@ _PAUSE_S = 0.3
 _RECORDING_S = 6.0
 # A case that took this much longer than its limit says why.
 _OVER_TIME = 1.1
+_BUILT_AGAIN = Note("It seemed slower, so its TensorRT engine was built again; these are the second build's figures.")
 
 
 @dataclass(frozen=True)
 class ReferenceWorkloads:
-    """They are shaped like the model, in the length of a call and in memory, so that noise slows them as it does it."""
+    """Two fixed workloads that tell a slow machine from a slow case, when a case is judged by stored times.
+
+    They are shaped like the case, in the length of a call and in memory, so that noise slows them alike.
+    """
 
     window_ms: float
     working_bytes: int
@@ -73,71 +78,97 @@ class Gathering:
     1. Each old side takes turns with today's, in one fresh pair of processes after another.
     2. Today's side runs alone, for the reported figures. Stored times and budgets may need further such runs.
     3. If an accelerator's outputs are gated, they are compared with the CPU's.
+
+    evidence: all that has been measured so far.
+    needs: what each process must measure. After a replay at a rate, it also has that replay's arrivals.
+    outputs: where today's side has saved the outputs of its first calls.
     """
 
     def __init__(
         self, machine: Machine, plan: Plan, subject: Subject, needs: Needs, folder: Path, keep_outputs: bool = False
     ) -> None:
         """`subject` is today's side. `folder` is for the sides' outputs."""
-        self._machine, self._plan, self._subject, self.needs, self._folder = machine, plan, subject, needs, folder
-        most_bytes = None if keep_outputs or Metric.OUTPUTS in needs.metrics else _OUTPUTS_COMPARED_UNASKED
-        self.outputs = OutputFile(folder / "new-outputs", most_bytes)
+        self._machine = machine
+        self._plan = plan
+        self._subject = subject
+        self._folder = folder
+        self.needs = needs
         self.evidence = Evidence()
-        stored = plan.stored.reference if plan.method is Method.STORED and plan.stored else None
-        self._references = ReferenceWorkloads.as_stored(stored) if stored else None
-        self._running_s = 0.0
+        wants_outputs = keep_outputs or Metric.OUTPUTS in needs.metrics
+        self.outputs = OutputFile(folder / "new-outputs", None if wants_outputs else _OUTPUTS_COMPARED_UNASKED)
+        self._references: ReferenceWorkloads | None = None
+        if plan.method is Method.STORED and plan.stored and plan.stored.reference:
+            self._references = ReferenceWorkloads.as_stored(plan.stored.reference)
+        self._running_alone_s = 0.0
         self._began = machine.now()
 
     def gather(self, old_sides: Mapping[Against, Subject], earlier: Screened = Screened()) -> Evidence:  # noqa: B008
         """`earlier` has just been measured. Raises Unobtainable if an old side doesn't run."""
-        plan, evidence, subject = self._plan, self.evidence, self._subject
-        evidence.tracked = metrics.required(subject.reported, [check.name for check in plan.checks if check.name])
-        for run in earlier.runs:
-            self._began -= run.seconds
-            self._keep_run(run)
-        for against in earlier.replays.keys() & old_sides.keys():
-            evidence.replays[against] = copy.deepcopy(earlier.replays[against])
-            self._began -= earlier.replays[against].seconds
-        evidence.placement, evidence.build_ms = subject.inspect(self._machine) or (subject.placement_seen, None)
+        evidence = self.evidence
+        subject = self._subject
+        tracked_names = [check.name for check in self._plan.checks if check.name]
+        evidence.tracked = metrics.required(subject.reported, tracked_names)
+        self._take_over(earlier, old_sides)
+        inspection = subject.inspect(self._machine)
+        evidence.placement = inspection.placement if inspection else subject.placement_seen
+        evidence.build_ms = inspection.build_ms if inspection else None
+
         self._replay_each(old_sides)
         if self._has_failed_a_replay() and subject.discard_build():
             # A provider that picks its kernels by timing them can be unlucky in one build.
             subject.inspect(self._machine)
             evidence.runs.clear()
             evidence.replays.clear()
-            evidence.notes[:] = [
-                Note("It seemed slower, so its TensorRT engine was built again; these are the second build's figures.")
-            ]
+            evidence.notes = [_BUILT_AGAIN]
             self._replay_each(old_sides)
         self._run_alone()
-        if plan.checks_against(Against.CPU):
-            if self.outputs.not_finite is None:  # no side has saved them yet
-                try_once(self._machine, subject, self.outputs)
-            try_once(self._machine, subject.on_cpu(), on_cpu := OutputFile(self._folder / "cpu-outputs"))
-            evidence.cpu_outputs = difference_between(on_cpu.path, self.outputs.path)
+        if self._plan.checks_against(Against.CPU):
+            evidence.cpu_outputs = self._difference_from_the_cpu()
+
         if self.outputs.not_finite:
+            names = ", ".join(self.outputs.not_finite[:5])
             evidence.notes.append(
                 Note(
-                    f"Outputs are not finite (NaN or infinity): {', '.join(self.outputs.not_finite[:5])}. "
+                    f"Outputs are not finite (NaN or infinity): {names}. "
                     "Such values can change the timing; real ones go in --ort-inputs."
                 )
             )
-        if (seconds := self._machine.now() - self._began) > plan.time_limit_s * _OVER_TIME:
+        seconds = self._machine.now() - self._began
+        if seconds > self._plan.time_limit_s * _OVER_TIME:
             evidence.notes.append(self._why_over_time(seconds))
         return evidence
 
+    def _take_over(self, earlier: Screened, old_sides: Mapping[Against, Subject]) -> None:
+        """What was measured earlier counts as evidence, and its time counts against the case's."""
+        for run in earlier.runs:
+            self._began -= run.seconds
+            self._keep_run(run)
+        for against in earlier.replays.keys() & old_sides.keys():
+            self.evidence.replays[against] = copy.deepcopy(earlier.replays[against])
+            self._began -= earlier.replays[against].seconds
+
+    def _difference_from_the_cpu(self) -> OutputDifference | None:
+        if self.outputs.not_finite is None:  # no side has saved them yet
+            try_once(self._machine, self._subject, self.outputs)
+        on_cpu = OutputFile(self._folder / "cpu-outputs")
+        try_once(self._machine, self._subject.on_cpu(), on_cpu)
+        return difference_between(on_cpu.path, self.outputs.path)
+
     def _why_over_time(self, seconds: float) -> Note:
-        evidence = self.evidence
-        went_on = len(evidence.runs) > 1 or any(one.pairs > LEAST_PAIRS for one in evidence.replays.values())
-        tail = max((one for one in self.needs.metrics if one in TAILS), key=TAILS.__getitem__, default=None)
-        why = "it seemed to be slower, so it got more time" if went_on else "no fewer processes can judge it"
-        calls = f" {tail} needs {metrics.CALLS_TO_GATE[tail]} calls in each process." if tail and not went_on else ""
-        return Note(
-            f"Measuring took {seconds:.1f} s, though --ort-max-time is {self._plan.time_limit_s:g}: {why}.{calls}"
-        )
+        had_more_pairs = any(replay.pairs > LEAST_PAIRS for replay in self.evidence.replays.values())
+        if had_more_pairs or len(self.evidence.runs) > 1:
+            why = "it seemed to be slower, so it got more time."
+        else:
+            why = "no fewer processes can judge it."
+            tails = [metric for metric in self.needs.metrics if metric in TAILS]
+            if tails:
+                highest = max(tails, key=TAILS.__getitem__)
+                why += f" {highest} needs {metrics.CALLS_TO_GATE[highest]} calls in each process."
+        return Note(f"Measuring took {seconds:.1f} s, though --ort-max-time is {self._plan.time_limit_s:g}: {why}")
 
     def _run_alone(self) -> None:
-        machine, evidence = self._machine, self.evidence
+        machine = self._machine
+        evidence = self.evidence
         began = machine.now()
         while needs_another_run(self._plan, evidence):
             if len(evidence.runs) > len(evidence.taken):
@@ -250,12 +281,13 @@ class Gathering:
         )
 
     def _add_run(self) -> None:
-        machine, evidence = self._machine, self.evidence
+        machine = self._machine
+        evidence = self.evidence
         machine.progress(f"measuring, run {len(evidence.runs) + 1}")
         began = machine.now()
         needs = replace(self._needs_now(), is_brief=bool(evidence.runs))
         run = run_alone(machine, self._subject, needs, self.outputs)
-        self._running_s += machine.now() - began
+        self._running_alone_s += machine.now() - began
         self._keep_run(run)
 
     def _keep_run(self, run: Run) -> None:
@@ -271,13 +303,13 @@ class Gathering:
             evidence.readings = [self._references.time_after(self._machine, self._subject, evidence.runs[-1])]
         seconds = min(_RECORDING_S, self._plan.time_limit_s)
         wanted = self._subject.timing.recording_runs if to_compare_with else 1
-        while len(evidence.runs) < wanted and self._running_s <= seconds:
+        while len(evidence.runs) < wanted and self._running_alone_s <= seconds:
             self._add_run()
         if to_compare_with and not evidence.runs[-1].is_without_waits:
             self._probe_the_cores()
         return ReferenceTimes(
-            compute_ms=rounded(min(one.compute_ms for one in evidence.readings)),
-            memory_ms=rounded(min(one.memory_ms for one in evidence.readings)),
+            compute_ms=rounded(min(reading.compute_ms for reading in evidence.readings)),
+            memory_ms=rounded(min(reading.memory_ms for reading in evidence.readings)),
             window_ms=self._references.window_ms,
             working_bytes=self._references.working_bytes,
             library="numpy",

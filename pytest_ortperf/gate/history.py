@@ -1,11 +1,11 @@
 """How records changed: between two versions of one, and along the history of a baseline."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, changes_between, recorded_in
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.domain.records import MachineEntry, Record, RuntimeRecord
+from pytest_ortperf.domain.records import CodeRecord, MachineEntry, Record, RuntimeRecord
 from pytest_ortperf.store import baselines
 from pytest_ortperf.system.git import Repository
 
@@ -15,29 +15,40 @@ _NO_RUNTIME = RuntimeRecord("", "", "")
 
 
 def what_changed(old: Record, new: Record) -> list[Change]:
-    """A runtime has changed only on a platform that both records have."""
-
-    def recipe(record: Record, runtime: RuntimeRecord) -> Recipe:
-        fixed = recorded_in(record.machines[0]) if record.machines else {}
-        return Recipe(
-            model=record.recipe.model,
-            code=record.recipe.code,
-            runtime=runtime,
-            options=record.recipe.options,
-            variables=fixed,
-            workload=record.workload,
-        )
-
-    before, after = ({runtime.platform: runtime for runtime in record.recipe.runtimes} for record in (old, new))
-    runtimes = [(before[platform], after[platform]) for platform in sorted(before.keys() & after.keys())]
     changes: list[Change] = []
-    if (ours := old.recipe.code) and (theirs := new.recipe.code) and ours.version != theirs.version:
-        is_known = ours.commit == theirs.commit or None not in (ours.also_read, theirs.also_read)
-        paths = (path for path in {*ours.files, *theirs.files} if ours.files.get(path) != theirs.files.get(path))
-        changes.append(CodeChanged(tuple(sorted(paths)) if is_known else ()))
+    old_code = old.recipe.code
+    new_code = new.recipe.code
+    if old_code and new_code and old_code.version != new_code.version:
+        changes.append(CodeChanged(_edited_files(old_code, new_code)))
+
+    # A runtime has changed only on a platform that both records have.
+    before = {runtime.platform: runtime for runtime in old.recipe.runtimes}
+    after = {runtime.platform: runtime for runtime in new.recipe.runtimes}
+    runtimes = [(before[platform], after[platform]) for platform in sorted(before.keys() & after.keys())]
     for was, now in runtimes or [(_NO_RUNTIME, _NO_RUNTIME)]:
-        changes += [change for change in changes_between(recipe(old, was), recipe(new, now)) if change not in changes]
+        for change in changes_between(_recipe(old, was), _recipe(new, now)):
+            if change not in changes:
+                changes.append(change)
     return changes
+
+
+def _edited_files(old: CodeRecord, new: CodeRecord) -> tuple[str, ...]:
+    """Empty if the records don't show which. Only an old format lists more files than differ from its commit."""
+    both_list_every_file = old.also_read is not None and new.also_read is not None
+    if old.commit != new.commit and not both_list_every_file:
+        return ()
+    return tuple(sorted(path for path in {*old.files, *new.files} if old.files.get(path) != new.files.get(path)))
+
+
+def _recipe(record: Record, runtime: RuntimeRecord) -> Recipe:
+    return Recipe(
+        model=record.recipe.model,
+        code=record.recipe.code,
+        runtime=runtime,
+        options=record.recipe.options,
+        variables=recorded_in(record.machines[0]) if record.machines else {},
+        workload=record.workload,
+    )
 
 
 def measured_ratio(old: Record, new: Record) -> float | None:
@@ -85,26 +96,27 @@ def committed_versions(repository: Repository, folder: str) -> Iterator[tuple[st
 
 def chain(versions: Sequence[Snapshot]) -> list[Point]:
     """Points joined by measured ratios alone, so that a change of machine is no step."""
-    kept = [
-        version
-        for index, version in enumerate(versions)
-        if version.record.machines and (index == 0 or version.record != versions[index - 1].record)
-    ]
-    befores = [None, *(version.record for version in kept[:-1])]
-    steps = list(zip(befores, (version.record for version in kept), strict=False))
-    ratios = [measured_ratio(before, record) if before else None for before, record in steps]
-    entries = [_newest_entry(record, before) for before, record in steps]
-    latencies = [entry.median_ms for entry in entries]
-    for index in reversed(range(1, len(kept))):
-        if ratio := ratios[index]:
-            latencies[index - 1] = latencies[index] / ratio
-    points, relative = [], 1.0
-    for version, (before, record), ratio, latency, entry in zip(kept, steps, ratios, latencies, entries, strict=True):
+    points: list[Point] = []
+    relative = 1.0
+    before: Record | None = None
+    for index, version in enumerate(versions):
+        record = version.record
+        if not record.machines or (index and record == versions[index - 1].record):
+            continue
+        ratio = measured_ratio(before, record) if before else None
         relative *= ratio or 1
         is_sure = not (record.lineage.ratio_low or 0) <= 1 <= (record.lineage.ratio_high or 0)
         is_step = ratio is not None and abs(ratio - 1) >= _LEAST_STEP and is_sure
         changes = what_changed(before, record) if before else []
-        points.append(Point(version, changes, ratio, relative, latency, entry, is_step))
+        entry = _newest_entry(record, before)
+        points.append(Point(version, changes, ratio, relative, entry.median_ms, entry, is_step))
+        before = record
+
+    # From the last point backwards, each time follows from the next one and the ratio between them.
+    for index in reversed(range(1, len(points))):
+        later = points[index]
+        if later.ratio:
+            points[index - 1] = replace(points[index - 1], latency_ms=later.latency_ms / later.ratio)
     return points
 
 

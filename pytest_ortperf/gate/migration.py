@@ -26,15 +26,17 @@ _CONTEXT = re.compile(r"python|numpy|threads|driver|\$.*|nvidia-.*|tensorrt.*")
 
 def migrated(baseline: Baseline, case: Case, root: Path, compiled: ModelRecord | None = None) -> Baseline:
     """`compiled` is today's model, if it has compiled files beside it."""
-    record, own = (one and _record(one, case, root, compiled) for one in (baseline.record, baseline.own))
+    record = _record(baseline.record, case, root, compiled) if baseline.record else None
+    own = _record(baseline.own, case, root, compiled) if baseline.own else None
     return replace(baseline, record=record, own=own)
 
 
 def _record(record: Record, case: Case, root: Path, compiled: ModelRecord | None) -> Record:
-    recipe, workload = record.recipe, record.workload
-    if workload.feeds is None:
+    recipe = record.recipe
+    workload = record.workload
+    if workload.feeds is None:  # release 1.0 wrote it
         unrecorded = {
-            key: one for key, one in target.fixed_options(case).items() if _UNRECORDED_OPTIONS.search(key.lower())
+            key: value for key, value in target.fixed_options(case).items() if _UNRECORDED_OPTIONS.search(key.lower())
         }
         recipe = replace(recipe, options=unrecorded | recipe.options)
         # Its digest of a model left the compiled files out.
@@ -52,15 +54,13 @@ def _entry(entry: MachineEntry, case: Case, root: Path) -> MachineEntry:
     context = {key: value for key, value in entry.context.items() if _CONTEXT.fullmatch(key)}
     # Release 1.0 chose differently which values of variables to keep, and which to digest.
     for name, value in case.env.items():
-        if value and context.get(f"${name}") in (
-            value,
-            "#" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6],
-        ):
-            context[f"${name}"] = changes.recorded_form(name, value, root)
+        if value:
+            digest = "#" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6]
+            if context.get(f"${name}") in (value, digest):
+                context[f"${name}"] = changes.recorded_form(name, value, root)
     # Its reference workloads ran on onnxruntime, so its times can't tell a slower build from a slower machine.
-    return replace(
-        entry, context=context, reference=entry.reference if entry.reference and entry.reference.library else None
-    )
+    reference = entry.reference if entry.reference and entry.reference.library else None
+    return replace(entry, context=context, reference=reference)
 
 
 def _lineage(lineage: Lineage) -> Lineage:

@@ -38,24 +38,27 @@ class Circumstances(NamedTuple):
 
     @classmethod
     def of(cls, project: Project, opened: Opened) -> "Circumstances":
-        """A model's record must be of today's model, or nothing would keep that. Git keeps every version of code."""
-        job, baseline = opened.job, opened.baseline
-        is_updated = baseline.is_from_base and baseline.own is not None and baseline.own != baseline.record
+        baseline = opened.baseline
+        has_its_own_record = baseline.is_from_base and baseline.own is not None and baseline.own != baseline.record
+        # A model's record must be of today's model, or nothing would keep that. Git keeps every version of code.
+        branch_updated = has_its_own_record and (opened.job.case.is_code or is_recorded(project, opened))
         return cls(
-            baseline,
-            project.in_ci,
-            job.cases_in_run,
-            is_updated and (job.case.is_code or is_recorded(project, opened)),
-            not {"html", "json"}.isdisjoint(project.settings.reports),
+            baseline=baseline,
+            in_ci=project.in_ci,
+            cases_in_run=opened.job.cases_in_run,
+            branch_updated=branch_updated,
+            has_charts=not {"html", "json"}.isdisjoint(project.settings.reports),
         )
 
 
 def is_recorded(project: Project, opened: Opened) -> bool:
     """Whether the work tree's record describes what is under test today."""
-    own, target = opened.baseline.own, opened.target
-    if own is not None and own == opened.baseline.record and not opened.is_at_a_commit:
-        return not (target.changes or target.obstacle)
-    return own is not None and target.is_as(project.recorded(opened.job.owner, opened.job.id, own))
+    record = opened.baseline.own
+    if record is None:
+        return False
+    if record == opened.baseline.record and not opened.is_at_a_commit:  # the target has been compared with it already
+        return not (opened.target.changes or opened.target.obstacle)
+    return opened.target.is_as(project.recorded(opened.job.owner, opened.job.id, record))
 
 
 def rules_of(project: Project, opened: Opened) -> Rules:
@@ -70,48 +73,65 @@ def rules_of(project: Project, opened: Opened) -> Rules:
 def make_plan(
     target: Comparable, rules: Rules, run: Circumstances, obstacle: Unobtainable | None = None
 ) -> tuple[Plan, Mapping[Against, Subject]]:
-    """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed."""
-    baseline, in_ci = run.baseline, run.in_ci
-    today, old, record, subject = target.recipe, target.old_recipe, baseline.record, target.subject
+    """The plan, and the old sides to replay. `obstacle` is given when the old side has already failed.
+
+    The method is the first of these that applies:
+
+    1. A replay, if something has changed or a replay was asked for, and the old version can be had.
+    2. None, for a pull request that changes nothing in the case.
+    3. Stored times, if this class of machine has some for the same inputs.
+    4. None, with the reason.
+    """
+    today = target.recipe
+    old = target.old_recipe
     changes = target.changes
-    obstacle = obstacle or (None if rules.method is Method.STORED else target.obstacle)
+    record = run.baseline.record
+    if obstacle is None and rules.method is not Method.STORED:
+        obstacle = target.obstacle
+
     wanted: Mapping[Against, Subject | Unobtainable] = {}
-    if old and not obstacle and (rules.method is Method.REPLAY or (changes and rules.method is None)):
+    wants_a_replay = rules.method is Method.REPLAY or (rules.method is None and bool(changes))
+    if old and wants_a_replay and not obstacle:
         try:
             wanted = target.old_subjects()
         except Unobtainable as error:
             obstacle = error
     old_sides = {against: side for against, side in wanted.items() if isinstance(side, Subject)}
+
     stored = entry_that_applies(record, target.machine_class, today)
     are_outdated = stored is not None and stored.reference is None
-    has_times = bool(record and stored and not are_outdated and record.workload.digest == today.workload.digest)
-
-    why_not: Reason | None = None
+    has_times = stored is not None and not are_outdated
+    has_the_same_inputs = record is not None and record.workload.digest == today.workload.digest
+    may_use_times = obstacle is None or (today.model is not None and _may_fall_back(obstacle, rules, run.in_ci))
     # A pull request answers for its own change. A slower driver or system is for the runs with no base to notice.
-    is_not_its_doing = baseline.is_from_base and old is not None and not changes and not obstacle
-    if old_sides:
-        method, against = Method.REPLAY, list(wanted)
-    elif is_not_its_doing:
-        method, against, why_not = Method.NONE, [Against.OLD_SIDE], checks.NothingChanged(since_the_base=True)
-    elif has_times and (obstacle is None or (today.model and _may_fall_back(obstacle, rules, in_ci))):
-        method, against = Method.STORED, [Against.STORED_TIMES]
-    else:
-        method, against = Method.NONE, [Against.OLD_SIDE]
-        needs_times = rules.method is Method.STORED and bool(changes or not are_outdated)
-        why_not = _why_not_compared(bool(old), obstacle, needs_times, inputs_differ=bool(stored and not are_outdated))
+    is_not_its_doing = run.baseline.is_from_base and old is not None and not changes and not obstacle
 
-    planned = list_checks(rules, subject.provider, against, today.code is not None, subject.metrics_of_parts)
+    comparisons = [Against.OLD_SIDE]
+    why_not: Reason | None = None
+    if old_sides:
+        method = Method.REPLAY
+        comparisons = list(wanted)
+    elif is_not_its_doing:
+        method = Method.NONE
+        why_not = checks.NothingChanged(since_the_base=True)
+    elif has_times and has_the_same_inputs and may_use_times:
+        method = Method.STORED
+        comparisons = [Against.STORED_TIMES]
+    else:
+        method = Method.NONE
+        needs_times = rules.method is Method.STORED and bool(changes or not are_outdated)
+        why_not = _why_not_compared(bool(old), obstacle, needs_times, inputs_differ=has_times)
+
+    subject = target.subject
+    planned = list_checks(rules, subject.provider, comparisons, today.code is not None, subject.metrics_of_parts)
     if method is Method.NONE and stored and stored.placement and not is_not_its_doing:
-        # Where nodes ran is known from the record, even if no times apply.
-        planned = [
-            replace(one, against=Against.STORED_TIMES) if one.metric is Metric.PLACEMENT else one for one in planned
-        ]
-    if baseline.own and run.branch_updated:
-        tracked = baseline.own.tracked_on(target.machine_class)
+        planned = [_with_placement_as_recorded(check) for check in planned]
+    if run.baseline.own and run.branch_updated:
+        tracked = run.baseline.own.tracked_on(target.machine_class)
         planned = [
             replace(
                 check,
-                accepted_limit=accepted_limit(check, record, baseline.own, stored),
+                accepted_limit=accepted_limit(check, record, run.baseline.own, stored),
                 accepted_value=tracked.get(check.name or ""),
             )
             for check in planned
@@ -129,9 +149,20 @@ def make_plan(
         time_limit_s=rules.max_time or DEFAULT_MAX_TIME_S,
         is_strict=rules.strict,
         cases_in_run=run.cases_in_run,
-        under_load=UNDER_A_RATE if subject.rate else UNDER_CALLERS if rules.callers else frozenset(),
+        under_load=_metrics_under_load(subject, rules),
     )
     return plan, old_sides
+
+
+def _with_placement_as_recorded(check: Check) -> Check:
+    """Where nodes ran is known from the record, even if no times apply."""
+    return replace(check, against=Against.STORED_TIMES) if check.metric is Metric.PLACEMENT else check
+
+
+def _metrics_under_load(subject: Subject, rules: Rules) -> frozenset[Metric]:
+    if subject.rate:
+        return UNDER_A_RATE
+    return UNDER_CALLERS if rules.callers else frozenset()
 
 
 def _may_fall_back(obstacle: Unobtainable, rules: Rules, in_ci: bool) -> bool:
@@ -161,30 +192,37 @@ def list_checks(
     metrics_of_parts: Collection[Metric] = (),
 ) -> list[Check]:
     """A check for every limit of the case, and for every default. Relative ones are made for each comparison."""
-    relative = dict(rules.tolerances)
+    tolerances = dict(rules.tolerances)
     for metric in OF_PARTS:
         if metric in metrics_of_parts:
-            relative.setdefault(metric, rules.tolerance_like_latency(metric))
+            tolerances.setdefault(metric, rules.tolerance_like_latency(metric))
     # A limit on the outputs means the same whether it is given as a tolerance or as a budget.
-    if outputs := [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]:
-        relative[Metric.OUTPUTS] = min(outputs)
+    on_outputs = [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]
+    if on_outputs:
+        tolerances[Metric.OUTPUTS] = min(on_outputs)
     if (provider.is_accelerator or chooses_providers) and rules.placement:
-        relative[Metric.PLACEMENT] = 0
+        tolerances[Metric.PLACEMENT] = 0
     if rules.only:
-        relative = {metric: limit for metric, limit in relative.items() if metric is rules.only}
-    asked = {*rules.tolerance, *rules.budget.keys() & {Metric.OUTPUTS}}
-    found = []
-    for against, (metric, limit) in itertools.product(comparisons, relative.items()):
-        is_for_stalls = isinstance(limit, OfTheMedian)
-        limit = _for_stored_times(metric, limit, rules) if against is Against.STORED_TIMES else in_effect(limit)
-        found.append(Check(metric, against, float(limit), is_default=metric not in asked, is_for_stalls=is_for_stalls))
-    for against, (name, track) in itertools.product(comparisons, () if rules.only else rules.track.items()):
-        found.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))
-    if outputs and provider.is_accelerator:
-        found.append(Check(Metric.OUTPUTS, Against.CPU, min(outputs)))
-    return found + [
-        Check(metric, Against.BUDGET, limit) for metric, limit in rules.budget.items() if metric is not Metric.OUTPUTS
-    ]
+        tolerances = {metric: limit for metric, limit in tolerances.items() if metric is rules.only}
+
+    planned = []
+    for against, (metric, tolerance) in itertools.product(comparisons, tolerances.items()):
+        if against is Against.STORED_TIMES:
+            limit = _for_stored_times(metric, tolerance, rules)
+        else:
+            limit = in_effect(tolerance)
+        is_asked_for = metric in rules.tolerance or (metric is Metric.OUTPUTS and metric in rules.budget)
+        is_for_stalls = isinstance(tolerance, OfTheMedian)
+        planned.append(Check(metric, against, float(limit), is_default=not is_asked_for, is_for_stalls=is_for_stalls))
+    if not rules.only:
+        for against, (name, track) in itertools.product(comparisons, rules.track.items()):
+            planned.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))
+    if on_outputs and provider.is_accelerator:
+        planned.append(Check(Metric.OUTPUTS, Against.CPU, min(on_outputs)))
+    for metric, budget in rules.budget.items():
+        if metric is not Metric.OUTPUTS:
+            planned.append(Check(metric, Against.BUDGET, budget))
+    return planned
 
 
 def _for_stored_times(metric: Metric, limit: float, rules: Rules) -> float:

@@ -40,6 +40,16 @@ class SentProject(Document, frozen=True):
 
 
 class Project:
+    """One user's project during one run. Every case of the run shares it.
+
+    lineup: all the cases of the run, and how many workers run them.
+    baselines: finds a case's record, at the base or in the work tree.
+    versions: the work tree, and other versions of the project from git or the cache.
+    models: today's models, and old ones.
+    codebase: what the cases of code share. It is made only if one needs it.
+    other_commit, other_model: what the run is compared with, if that isn't its baselines.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -66,12 +76,13 @@ class Project:
     def _recorded_parts(self) -> set[str]:
         """The digests of the models and other built parts that the other commit is known to have had."""
         assert self.other_commit is not None and self.other_commit.version.commit is not None
-        commit, folder = self.other_commit.version.commit, relative_name(self.settings.baselines, self.settings.root)
-        files = self.baselines.at_commit(commit, folder).readable()[0] if folder else {}
-        recipes = [record.recipe for file in files.values() for record in file.all().values()]
+        commit = self.other_commit.version.commit
+        folder = relative_name(self.settings.baselines, self.settings.root)
+        recipes = _recipes_in(self.baselines.at_commit(commit, folder)) if folder else []
         # A baseline that isn't committed there counts if it was recorded on that very commit.
-        own = [record.recipe for file in self.baselines.own.readable()[0].values() for record in file.all().values()]
-        recipes += [recipe for recipe in own if recipe.code and recipe.code.commit == commit and not recipe.code.files]
+        for recipe in _recipes_in(self.baselines.own):
+            if recipe.code and recipe.code.commit == commit and not recipe.code.files:
+                recipes.append(recipe)
         return {digest for recipe in recipes for digest in recipe.digests_outside_git}
 
     def _base_commit(self) -> str | None:
@@ -87,7 +98,7 @@ class Project:
         """Save what a replay needs of a record that was measured elsewhere."""
         if recipe.code is None:
             return list(self.models.keep_recorded(recipe.model)) if recipe.model else []
-        models = (note for one in recipe.code.models for note in self.models.keep_recorded(one.model))
+        models = (note for loaded in recipe.code.models for note in self.models.keep_recorded(loaded.model))
         return [*self.codebase.keep(recipe.code), *models]
 
     def is_in_the_work_tree(self, recipe: RecipeRecord) -> bool:
@@ -170,3 +181,8 @@ class Project:
             return graph is None or bool(real_inputs.from_files([path], graph))
         except UsageError:
             return False
+
+
+def _recipes_in(source: baselines.Baselines) -> list[RecipeRecord]:
+    files, _ = source.readable()
+    return [record.recipe for file in files.values() for record in file.all().values()]

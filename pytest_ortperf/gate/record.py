@@ -49,20 +49,24 @@ def stored_context(entry: MachineEntry) -> dict[str, str]:
 
 
 class Recording:
-    """A record is only this machine's part. Other machines' parts are merged in when it is written."""
+    """Makes the record that accepting this run would write.
+
+    `as_it_stands` gives the work tree's record if that needs no change, so that an update leaves no needless diff.
+    Otherwise `anew` makes one. Either has only this machine's part; the others are merged in when it is written.
+    """
 
     def __init__(
         self, project: Project, opened: Opened, plan: Plan, judgement: Judgement, gathering: Gathering
     ) -> None:
-        self._project, self._opened, self._plan, self._judgement, self._gathering = (
-            project,
-            opened,
-            plan,
-            judgement,
-            gathering,
-        )
-        self._today, self._machine_class = opened.target.recipe, opened.target.machine_class
-        self._own, self._definition = opened.baseline.own, definition_of(opened.job)
+        self._project = project
+        self._opened = opened
+        self._plan = plan
+        self._judgement = judgement
+        self._gathering = gathering
+        self._today = opened.target.recipe
+        self._machine_class = opened.target.machine_class
+        self._own = opened.baseline.own
+        self._definition = definition_of(opened.job)
 
     @functools.cached_property
     def _is_recorded(self) -> bool:
@@ -70,40 +74,51 @@ class Recording:
 
     def as_it_stands(self) -> Record | None:
         """The work tree's record, if accepting this run would leave that as it is."""
-        if (own := self._own) is None or own.definition != self._definition:
+        own = self._own
+        if own is None or own.definition != self._definition:
             return None
-        if not (self._has_it_all(own) if self._is_recorded else self._is_only_an_edit(own)):
+        if self._is_recorded:
+            stays = self._has_it_all(own)
+        else:
+            stays = self._is_only_an_edit(own)
+        if not stays:
             return None
         entries = [entry for entry in own.machines if entry.machine_class == self._machine_class]
-        runtimes = [
-            runtime for runtime in own.recipe.runtimes if any(runtime.wheel == one.runtime.wheel for one in entries)
-        ]
+        wheels = [entry.runtime.wheel for entry in entries]
+        runtimes = [runtime for runtime in own.recipe.runtimes if runtime.wheel in wheels]
         return replace(own, machines=entries, recipe=replace(own.recipe, runtimes=runtimes or own.recipe.runtimes))
 
     def _is_only_an_edit(self, own: Record) -> bool:
         """Code that is neither slower nor faster keeps its baseline, so that small slowdowns add up against that."""
-        verdict, is_strict = self._judgement.verdict, self._opened.job.case.rules.strict
-        is_alike = verdict in (Verdict.OK, Verdict.UNCHANGED) or (verdict is Verdict.INCONCLUSIVE and not is_strict)
-        only_files = all(
-            isinstance(change, CodeChanged | TestChanged | SourcesChanged) for change in self._plan.changes
-        )
-        return own.recipe.code is not None and own.recipe.code.also_read is None and is_alike and only_files
+        if own.recipe.code is None or _has_code_of_an_old_format(own):
+            return False
+        as_fast = [Verdict.OK, Verdict.UNCHANGED]
+        if not self._opened.job.case.rules.strict:
+            as_fast.append(Verdict.INCONCLUSIVE)
+        of_files = CodeChanged | TestChanged | SourcesChanged
+        return self._judgement.verdict in as_fast and all(isinstance(change, of_files) for change in self._plan.changes)
 
     def _has_it_all(self, own: Record) -> bool:
-        plan, evidence, today = self._plan, self._gathering.evidence, self._today
-        entry, was, now = entry_that_applies(own, self._machine_class, today), own.recipe.model, today.model
-        if entry is None or entry.placement != evidence.placement or own.workload.digest != today.workload.digest:
+        """Whether a new record would tell nothing that this one doesn't."""
+        evidence = self._gathering.evidence
+        entry = entry_that_applies(own, self._machine_class, self._today)
+        if entry is None or entry.placement != evidence.placement:
             return False
-        is_of_an_old_format = not (entry.reference and own.workload.feeds) or (
-            own.recipe.code and own.recipe.code.also_read is not None
-        )
-        if is_of_an_old_format or (was and now and was.digest != now.digest):
+        if own.workload.digest != self._today.workload.digest:
             return False
-        has_moved = bool(was and now and (now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub))
-        has_other_times = plan.method is Method.STORED and self._judgement.verdict is not Verdict.OK
-        wanted = {check.metric for check in plan.checks} | {Metric.THROUGHPUT}
+        is_of_an_old_format = not entry.reference or not own.workload.feeds or _has_code_of_an_old_format(own)
+        if is_of_an_old_format:
+            return False
+        was = own.recipe.model
+        now = self._today.model
+        if was and now:
+            has_moved = bool(now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub)
+            if was.digest != now.digest or has_moved:
+                return False
+        has_other_times = self._plan.method is Method.STORED and self._judgement.verdict is not Verdict.OK
+        wanted = {check.metric for check in self._plan.checks} | {Metric.THROUGHPUT}
         lacks_a_metric = any(entry.figure(metric) is None for metric in wanted & summarise(evidence.runs).keys())
-        return not (has_moved or has_other_times or lacks_a_metric or self._exceeds_the_update)
+        return not (has_other_times or lacks_a_metric or self._exceeds_the_update)
 
     @property
     def _exceeds_the_update(self) -> bool:
@@ -115,7 +130,9 @@ class Recording:
 
     def anew(self, may_be_stored: bool, to_compare_with: bool) -> Record:
         """This may take further runs, if its times are `to_compare_with`."""
-        today, evidence, subject = self._today, self._gathering.evidence, self._opened.target.subject
+        today = self._today
+        evidence = self._gathering.evidence
+        subject = self._opened.target.subject
         references = self._gathering.references_for_a_record(to_compare_with) if may_be_stored else None
         context = context_of(subject, evidence.runs[0].threads, self._project.settings.root)
         entry = MachineEntry(
@@ -127,12 +144,18 @@ class Recording:
             reference=references,
             tracked=evidence.tracked or None,
         )
-        code, lineage = today.code, next_lineage(today, self._opened.baseline.record, self._plan, self._judgement)
+        code = today.code
+        lineage = next_lineage(today, self._opened.baseline.record, self._plan, self._judgement)
         if self._own and self._is_recorded and not self._exceeds_the_update:
-            was, lineage = self._own.recipe.code, self._own.lineage
-            # The same version keeps its name, so that other machines' times stay.
-            code = replace(code, commit=was.commit, files=was.files) if code and was and was.also_read is None else code
-        recipe = RecipeRecord(
-            dict(today.options), [today.runtime], today.model, code, [today.python] if today.python else None
-        )
+            lineage = self._own.lineage
+            was = self._own.recipe.code
+            if code and was and not _has_code_of_an_old_format(self._own):
+                # The same version keeps its name, so that other machines' times stay.
+                code = replace(code, commit=was.commit, files=was.files)
+        pythons = [today.python] if today.python else None
+        recipe = RecipeRecord(dict(today.options), [today.runtime], today.model, code, pythons)
         return Record(recipe, today.workload, [entry], lineage, self._definition)
+
+
+def _has_code_of_an_old_format(record: Record) -> bool:
+    return record.recipe.code is not None and record.recipe.code.also_read is not None

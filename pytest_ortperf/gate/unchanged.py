@@ -24,7 +24,8 @@ from pytest_ortperf.targets.target import fixed_options, fixed_variables, recipe
 
 def definition_of(job: Job) -> str:
     """A digest of what makes the case, apart from its recipe. A test of code is part of that already."""
-    case, rules = job.case, job.case.rules
+    case = job.case
+    rules = case.rules
     files = {
         key: [sha256_of(Path(line)) if os.path.isfile(line) else line for line in value.splitlines()]
         for key, value in case.options.items()
@@ -36,13 +37,16 @@ def definition_of(job: Job) -> str:
 
 
 def is_left_out(project: Project, opened: Opened) -> bool:
-    job, target, then = opened.job, opened.target, opened.then
-    if not (_may_be_left_out(project, job, opened.baseline, target.machine_class) and target.is_surely_the_same):
+    job = opened.job
+    if not _may_be_left_out(project, job, opened.baseline, opened.target.machine_class):
+        return False
+    if not opened.target.is_surely_the_same:
         return False
     if not (opened.is_at_a_commit and project.other_commit):
         return _is_defined_as_recorded(job, opened.baseline)
+    # The test of a model is no part of its target, so an edit to it must be looked for here.
     is_edited = not job.case.is_code and project.other_commit.has_edited(job)
-    return then is not None and then.rules.limits == job.case.rules.limits and not is_edited
+    return opened.then is not None and opened.then.rules.limits == job.case.rules.limits and not is_edited
 
 
 def _may_be_left_out(project: Project, job: Job, baseline: Baseline, machine_class: MachineClass) -> bool:
@@ -106,7 +110,9 @@ def _settings_that_matter(case: Case) -> list[object]:
 def _is_as_recorded(
     project: Project, job: Job, baseline: Baseline, runtime: RuntimeRecord, machine_class: MachineClass
 ) -> bool:
-    case, root, record = job.case, project.settings.root, baseline.record
+    case = job.case
+    root = project.settings.root
+    record = baseline.record
     if record is None or record.recipe.model is None or not _is_the_model(project, case.model, record.recipe.model):
         return False
     today = Recipe(

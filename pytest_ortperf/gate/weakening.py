@@ -1,4 +1,8 @@
-"""Comparing the gate that a branch has with the one at its base."""
+"""Finding how a branch has weakened the gate itself.
+
+Three things are held against the base's: the settings in pyproject.toml, our flags in workflows and scripts, and the
+cases that pytest collects, with their markers. What can't be compared is reported too.
+"""
 
 import contextlib
 import math
@@ -26,7 +30,7 @@ from pytest_ortperf.store import baselines
 from pytest_ortperf.targets.code.collecting import FoundTest, Listing
 from pytest_ortperf.versions.version import Version
 
-# Comparing the cases that pytest collects at the base with those that it collects on the branch.
+_PYPROJECT = "pyproject.toml"
 
 
 class Seen(NamedTuple):
@@ -37,65 +41,6 @@ class Seen(NamedTuple):
     """By their tests, and not for want of a provider."""
     former_ids: Mapping[str, str]
     """Of those that were judged by a record of another id."""
-
-
-def in_cases(project: Project, commit: OtherCommit, seen: Seen, recorded: Collection[str]) -> Iterator[Weakening]:
-    """`recorded` are the ids in the base's baselines. Collecting takes processes, so it needs a reason."""
-    is_edited = bool(commit.diff.in_substance)
-    if is_edited and seen.skipped:
-        tried = commit.lister(commit.version, list(seen.skipped)).listing()
-        yield from (Weakening(kind="removed", what=case_id) for case_id in tried.reached)
-        if not tried.is_whole:
-            yield Weakening(kind="not_checked", what="the tests that skip on this branch", where="the base")
-    if not (commit.may_have_other_cases or (is_edited and set(recorded).difference(seen.ids))):
-        return
-    with contextlib.closing(commit.lister(None)) as todays:
-        old, new = commit.listing, todays.listing()
-    if not (old.is_whole and new.is_whole):
-        where = "this branch" if old.is_whole else "the base"
-        yield Weakening(kind="not_checked", what="its cases, since pytest couldn't collect them all", where=where)
-    successors = _successors(project, commit, old, new, seen)
-    for was in old.tests:
-        if now := successors.get(was.id):
-            yield from _in_a_case(was, now)
-        elif new.is_whole:
-            yield Weakening(kind="removed", what=was.id)
-
-
-def _successors(project: Project, commit: OtherCommit, old: Listing, new: Listing, seen: Seen) -> dict[str, FoundTest]:
-    """By its id at the base, what each case is now. It may have been renamed, or have moved."""
-    found, old_ids = {one.id: one for one in new.tests}, {one.id for one in old.tests}
-    found |= {former: found[case_id] for case_id, former in seen.former_ids.items() if case_id in found}
-    renames = project.repository.renames(commit.version.commit or "HEAD")
-
-    def likeness(one: FoundTest) -> tuple[object, ...]:
-        model = one.case.model and one.case.model.name
-        parameters = one.id.removeprefix(one.owner).partition("[")[2].removesuffix(f"{one.case.label}]")
-        return one.body, parameters, one.case.configuration, renames.get(model or "", model)
-
-    added: dict[object, list[FoundTest]] = {}
-    for one in (one for one in new.tests if one.id not in old_ids):
-        added.setdefault(likeness(one), []).append(one)
-    for was in old.tests:
-        if was.id not in found and added.get(likeness(was)):
-            found[was.id] = added[likeness(was)].pop(0)
-    return found
-
-
-def _in_a_case(was: FoundTest, now: FoundTest) -> Iterator[Weakening]:
-    where = now.id.rpartition("[")[0] if now.id.endswith("]") else now.id
-    yield from in_rules(was.case.rules, now.case.rules, where)
-    if "xfail" in now.markers - was.markers:
-        yield Weakening(kind="setting", what="xfail", where=where, before="false", after="true")
-    for name in ("rate", "idle"):  # which set the conditions that it is judged under
-        if (before := was.case.options.get(name)) and name not in now.case.options:
-            yield Weakening(kind="setting", what=name, where=where, before=before)
-
-
-# Comparing the gate that a branch has with the one at its base.
-
-
-_PYPROJECT = "pyproject.toml"
 
 
 def find_weakenings(project: Project, given_flags: Mapping[str, Any], seen: Seen) -> list[Weakening]:
@@ -111,7 +56,8 @@ def _base_commit(project: Project, given_flags: Mapping[str, Any]) -> str | None
     settings = project.settings
     if "base" not in given_flags and (settings.base or settings.against):
         with contextlib.suppress(UsageError):  # the setting may be there because that base can't be found
-            if base := baselines.find_base(project.repository, None):
+            base = baselines.find_base(project.repository, None)
+            if base:
                 return base.commit
     return project.baselines.base.commit if project.baselines.base else None
 
@@ -122,8 +68,10 @@ def _not_checked(where: str, what: str) -> Weakening:
 
 class _Branch:
     def __init__(self, project: Project, commit: str) -> None:
-        self._project, self._commit = project, commit
-        self._root, self._repository = project.settings.root, project.repository
+        self._project = project
+        self._commit = commit
+        self._root = project.settings.root
+        self._repository = project.repository
         old_text = decode(self._repository.read(commit, _PYPROJECT) or b"", _PYPROJECT, "utf-8-sig")
         try:
             self._old_table = our_table(tomllib.loads(old_text), self._root)
@@ -143,13 +91,15 @@ class _Branch:
         files = project.baselines.at_commit(self._commit, folder).readable()[0] if folder else {}
         # A branch that sets the gate up weakens nothing with its settings.
         found = [*in_settings(old, new, _PYPROJECT), *self._in_flags()] if files or self._old_table else []
-        said = {(one.what, one.before, one.after) for one in found}
+        said = {(weakening.what, weakening.before, weakening.after) for weakening in found}
         commit = project.other_commit
         if commit is None or commit.version.commit != self._commit:
             commit = project.commit_of(Version("the base", self._commit))
         of_cases = in_cases(project, commit, seen, [case_id for file in files.values() for case_id in file])
-        found += [one for one in of_cases if (one.what, one.before, one.after) not in said]
-        return list({(one.what, one.where, one.after): one for one in found}.values())
+        found += [
+            weakening for weakening in of_cases if (weakening.what, weakening.before, weakening.after) not in said
+        ]
+        return list({(weakening.what, weakening.where, weakening.after): weakening for weakening in found}.values())
 
     def _changed(self, *patterns: str) -> list[str]:
         """The files that differ from the base's, from the project's root."""
@@ -165,25 +115,97 @@ class _Branch:
 
     def _in_flags(self) -> Iterator[Weakening]:
         """Over all files together, so that a flag that has only moved is no change."""
-        by_file = {path: [flags_in(path, data) for data in self._versions(path)] for path in self._changed(*FILES)}
-        old, new = (sum((both[side] for both in by_file.values()), Counter[Flag]()) for side in (0, 1))
-        gone, added = list(old - new), list(new - old)
-        where = ", ".join(path for path, (before, after) in by_file.items() if before != after)
+        old: Counter[Flag] = Counter()
+        new: Counter[Flag] = Counter()
+        paths = []
+        for path in self._changed(*FILES):
+            before, after = (flags_in(path, data) for data in self._versions(path))
+            old += before
+            new += after
+            if before != after:
+                paths.append(path)
+        gone = list(old - new)
+        added = list(new - old)
+        where = ", ".join(paths)
+
         for name in SELECTING:
-            before, after = (", ".join(one.value for one in some if one.name == name) for some in (gone, added))
+            values_gone = ", ".join(flag.value for flag in gone if flag.name == name) or None
+            values_added = ", ".join(flag.value for flag in added if flag.name == name) or None
             # Naming a case leaves the others out. Each of the other flags loses cases by losing a value.
-            narrows = bool(after if name == "case" else before)
+            narrows = values_added if name == "case" else values_gone
             if narrows:
                 yield Weakening(
-                    kind="setting", what=f"--ort-{name}", where=where, before=before or None, after=after or None
+                    kind="setting", what=f"--ort-{name}", where=where, before=values_gone, after=values_added
                 )
+        # The added flags may be in several commands, so each gets to be the last one, which wins.
+        orders = [[*added, last] for last in added] or [[]]
         try:
             was = self._settings(self._new_table, as_given(gone))
-            # They may be in several commands, so each gets to be the one that wins.
-            for last in [[one] for one in added] or [[]]:
-                yield from in_settings(was, self._settings(self._new_table, as_given([*added, *last])), where)
+            for flags in orders:
+                yield from in_settings(was, self._settings(self._new_table, as_given(flags)), where)
         except UsageError:  # a value may be a variable of the shell
             yield _not_checked(where, "the --ort- flags, which have changed")
+
+
+# The cases that pytest collects at the base, against those that it collects on the branch.
+
+
+def in_cases(project: Project, commit: OtherCommit, seen: Seen, recorded: Collection[str]) -> Iterator[Weakening]:
+    """`recorded` are the ids in the base's baselines. Collecting takes processes, so it needs a reason."""
+    is_edited = bool(commit.diff.in_substance)
+    if is_edited and seen.skipped:
+        tried = commit.lister(commit.version, list(seen.skipped)).listing()
+        yield from (Weakening(kind="removed", what=case_id) for case_id in tried.reached)
+        if not tried.is_whole:
+            yield Weakening(kind="not_checked", what="the tests that skip on this branch", where="the base")
+    has_unseen_records = bool(set(recorded).difference(seen.ids))
+    if not (commit.may_have_other_cases or (is_edited and has_unseen_records)):
+        return
+    with contextlib.closing(commit.lister(None)) as todays:
+        old, new = commit.listing, todays.listing()
+    if not (old.is_whole and new.is_whole):
+        where = "this branch" if old.is_whole else "the base"
+        yield Weakening(kind="not_checked", what="its cases, since pytest couldn't collect them all", where=where)
+    successors = _successors(project, commit, old, new, seen)
+    for was in old.tests:
+        now = successors.get(was.id)
+        if now:
+            yield from _in_a_case(was, now)
+        elif new.is_whole:
+            yield Weakening(kind="removed", what=was.id)
+
+
+def _successors(project: Project, commit: OtherCommit, old: Listing, new: Listing, seen: Seen) -> dict[str, FoundTest]:
+    """By its id at the base, what each case is now. It may have been renamed, or have moved."""
+    successors = {test.id: test for test in new.tests}
+    successors |= {former: successors[case_id] for case_id, former in seen.former_ids.items() if case_id in successors}
+    renames = project.repository.renames(commit.version.commit or "HEAD")
+
+    def likeness(test: FoundTest) -> tuple[object, ...]:
+        model = test.case.model.name if test.case.model else None
+        parameters = test.id.removeprefix(test.owner).partition("[")[2].removesuffix(f"{test.case.label}]")
+        return test.body, parameters, test.case.configuration, renames.get(model or "", model)
+
+    old_ids = {test.id for test in old.tests}
+    added: dict[object, list[FoundTest]] = {}
+    for test in new.tests:
+        if test.id not in old_ids:
+            added.setdefault(likeness(test), []).append(test)
+    for was in old.tests:
+        if was.id not in successors and added.get(likeness(was)):
+            successors[was.id] = added[likeness(was)].pop(0)
+    return successors
+
+
+def _in_a_case(was: FoundTest, now: FoundTest) -> Iterator[Weakening]:
+    where = now.id.rpartition("[")[0] if now.id.endswith("]") else now.id
+    yield from in_rules(was.case.rules, now.case.rules, where)
+    if "xfail" in now.markers - was.markers:
+        yield Weakening(kind="setting", what="xfail", where=where, before="false", after="true")
+    for name in ("rate", "idle"):  # which set the conditions that it is judged under
+        before = was.case.options.get(name)
+        if before and name not in now.case.options:
+            yield Weakening(kind="setting", what=name, where=where, before=before)
 
 
 # Which of two sets of limits or settings asks less.
@@ -193,14 +215,17 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
     def limit(what: str, before: str, after: str | None) -> Weakening:
         return Weakening(kind="limit", what=what, where=where, before=before, after=after)
 
-    was, now = _tolerances(old, new), _tolerances(new, old)
-    looser = {metric: (before, now.get(metric)) for metric, before in was.items() if now.get(metric, math.inf) > before}
-    follows = all(isinstance(rules.tolerances[Metric.MEAN], OfTheMedian) for rules in (old, new))
-    is_of_latency = {Metric.MEDIAN, Metric.MEAN} <= looser.keys() and follows
-    for metric, (before, after) in looser.items():
-        if not (is_of_latency and metric is Metric.MEAN):
-            what = "tolerance" if is_of_latency and metric is Metric.MEDIAN else f"{metric} tolerance"
-            yield limit(what, format_fraction(before), None if after is None else format_fraction(after))
+    was = _tolerances(old, new)
+    now = _tolerances(new, old)
+    looser = [metric for metric in was if now.get(metric, math.inf) > was[metric]]
+    mean_follows_the_median = all(isinstance(rules.tolerances[Metric.MEAN], OfTheMedian) for rules in (old, new))
+    # Then the user has changed one setting, and hears of it once.
+    is_one_change = mean_follows_the_median and Metric.MEDIAN in looser and Metric.MEAN in looser
+    if is_one_change:
+        looser.remove(Metric.MEAN)
+    for metric in looser:
+        what = "tolerance" if is_one_change and metric is Metric.MEDIAN else f"{metric} tolerance"
+        yield limit(what, format_fraction(was[metric]), format_fraction(now[metric]) if metric in now else None)
     for metric, before in old.budget.items():
         after = new.budget.get(metric)
         if after is None or (after < before if metric.more_is_better else after > before):
@@ -239,13 +264,16 @@ def in_settings(old: Settings, new: Settings, where: str) -> Iterator[Weakening]
         yield _setting("code", where, "true", "false")
     # Each of these chooses what the branch is compared with.
     for name in ("base", "against"):
-        if (after := getattr(new, name)) and after != getattr(old, name):
+        after = getattr(new, name)
+        if after and after != getattr(old, name):
             yield _setting(name, where, getattr(old, name) or "not set", without_secrets(after))
     if new.baselines != old.baselines:
-        before, after = (relative_name(one.baselines, one.root) or str(one.baselines) for one in (old, new))
+        before, after = (
+            relative_name(settings.baselines, settings.root) or str(settings.baselines) for settings in (old, new)
+        )
         yield _setting("baselines", where, before, after)
     if set(old.require_eps) - set(new.require_eps):
-        before, after = (", ".join(provider.name for provider in one.require_eps) for one in (old, new))
+        before, after = (", ".join(provider.name for provider in settings.require_eps) for settings in (old, new))
         yield _setting("require_eps", where, before, after or None)
 
 
@@ -279,22 +307,30 @@ class Flag(NamedTuple):
 
 
 def flags_in(path: str, data: bytes) -> Counter[Flag]:
-    text = re.sub(r"(?m)(^|\s)#.*", "", data.decode("utf-8-sig", "replace"))
-    found = (
-        Flag(name, value if FLAGS[name][0] else "")
-        for name, value in _FLAG.findall(text)
-        if name in (*_LIMITING, *SELECTING)
-    )
-    # A script with --ort-update is usually how a person records baselines.
+    flags: Counter[Flag] = Counter()
     is_a_script = path.endswith(_SCRIPTS)
-    wanted = (flag for flag in found if not (is_a_script and flag.name == "update"))
-    return Counter(wanted if is_a_script or path.endswith(_SETTINGS) else ())
+    if not (is_a_script or path.endswith(_SETTINGS)):
+        return flags
+    without_comments = re.sub(r"(?m)(^|\s)#.*", "", data.decode("utf-8-sig", "replace"))
+    for name, value in _FLAG.findall(without_comments):
+        # A script with --ort-update is usually how a person records baselines.
+        if name in (*_LIMITING, *SELECTING) and not (is_a_script and name == "update"):
+            metavar, _, _ = FLAGS[name]
+            flags[Flag(name, value if metavar else "")] += 1
+    return flags
 
 
 def as_given(flags: Iterable[Flag]) -> dict[str, Any]:
     """Those that limit, as the settings take them."""
     given: dict[str, Any] = {}
-    for name, value in (flag for flag in flags if flag.name in _LIMITING):
+    for name, value in flags:
+        if name not in _LIMITING:
+            continue
         metavar, is_repeatable, _ = FLAGS[name]
-        given[name] = True if metavar is None else [*given.get(name, []), value] if is_repeatable else value
+        if metavar is None:
+            given[name] = True
+        elif is_repeatable:
+            given.setdefault(name, []).append(value)
+        else:
+            given[name] = value
     return given

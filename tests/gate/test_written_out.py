@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_ortperf.gate.other_commit import has_its_cases_written_out
+from pytest_ortperf.gate.when_to_collect import has_its_cases_written_out
 
 TEST = "def test_it(benchmark, n): pass"
 
