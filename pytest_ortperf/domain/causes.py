@@ -1,4 +1,7 @@
-"""Asking why a case got slower, and the answer for either kind of target."""
+"""Why a case got slower: the question, and every answer that a model or code can give.
+
+The targets find the answers, and report/causes.py puts them into words.
+"""
 
 import math
 import re
@@ -17,7 +20,7 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.text import counted
 
-# Why a model got slower. report/causes.py puts each cause into words.
+# Why a model got slower.
 
 
 Tensor = tuple[str, tuple[int, ...]]
@@ -190,7 +193,7 @@ class SessionTrace(Document, frozen=True, kw_only=True):
     runs: list[TracedRuns]
 
 
-# Why a user's code got slower. report/causes.py puts each finding into words.
+# Why a user's code got slower.
 
 
 class Function(NamedTuple):
@@ -399,7 +402,7 @@ class CodeExplanation(Struct, frozen=True, kw_only=True):
     tried: Sequence[SettingTried] = ()
 
 
-# Asking why a case got slower, and the answer for either kind of target.
+# The question, and its answer for either kind of target.
 
 
 Cause = ModelCause | CodeCause

@@ -136,14 +136,18 @@ def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
 
 
 def changes_outside_git(old: CodeRecord, new: CodeRecord) -> list[Change]:
-    models = _models_only_in(old, new), _models_only_in(new, old)
-    packages = [PackageChanged(*difference) for difference in differences(old.packages, new.packages)]
-    return [*[LoadedModelsChanged(*models)] * any(models), *packages]
+    changes: list[Change] = []
+    gone = _models_only_in(old, new)
+    added = _models_only_in(new, old)
+    if gone or added:
+        changes.append(LoadedModelsChanged(gone, added))
+    changes += [PackageChanged(*difference) for difference in differences(old.packages, new.packages)]
+    return changes
 
 
-def _models_only_in(one: CodeRecord, other: CodeRecord) -> tuple[LoadedModel, ...]:
+def _models_only_in(code: CodeRecord, other: CodeRecord) -> tuple[LoadedModel, ...]:
     shared = {loaded.model.digest for loaded in other.models}
-    return tuple(loaded for loaded in one.models if loaded.model.digest not in shared)
+    return tuple(loaded for loaded in code.models if loaded.model.digest not in shared)
 
 
 def changes_the_work(change: Change) -> bool:
@@ -185,8 +189,7 @@ def describe_change(change: Change) -> str:
         case TestChanged(paths):
             return f"test in {listed(paths)}"
         case LoadedModelsChanged(old, new):
-            was, now = (listed([f"{one.name} ({one.model.digest[:6]})" for one in side]) for side in (old, new))
-            return f"model {was or 'none'} -> {now or 'none'}"
+            return f"model {_describe_models(old)} -> {_describe_models(new)}"
         case PythonChanged(old, new):
             return f"Python {old} -> {new}"
         case SourcesChanged(made):
@@ -205,14 +208,19 @@ def describe_difference(name: str, old: str | None, new: str | None) -> str:
 
 def describe_workloads(old: WorkloadRecord, new: WorkloadRecord) -> str:
     """By the dimensions' names where those tell the whole change, and else by the inputs' shapes."""
-    feeds = [old.feeds or [], new.feeds or []]
-    if any(len(kinds) > 1 for kinds in feeds):
+    if len(old.feeds or ()) > 1 or len(new.feeds or ()) > 1:
         return f"{_mix(old)} -> {_mix(new)}"
     shared = old.dims.keys() & new.dims.keys()
-    found = list(differences(*({name: str(one.dims[name]) for name in shared} for one in (old, new))))
-    if not found and all(feeds):
-        found = list(differences(*(kinds[0].inputs for kinds in feeds)))
-    return ", ".join(describe_difference(*one) for one in found[:MOST_LISTED]) or "of other sizes"
+    old_sizes = {name: str(old.dims[name]) for name in shared}
+    new_sizes = {name: str(new.dims[name]) for name in shared}
+    changed = list(differences(old_sizes, new_sizes))
+    if not changed and old.feeds and new.feeds:
+        changed = list(differences(old.feeds[0].inputs, new.feeds[0].inputs))
+    return ", ".join(describe_difference(*difference) for difference in changed[:MOST_LISTED]) or "of other sizes"
+
+
+def _describe_models(models: Iterable[LoadedModel]) -> str:
+    return listed([f"{loaded.name} ({loaded.model.digest[:6]})" for loaded in models]) or "none"
 
 
 def _mix(workload: WorkloadRecord) -> str:

@@ -81,12 +81,12 @@ def as_a_rule(of_each_pair: Sequence[bool]) -> bool:
 
 def served_when_behind(loads: Sequence[Traffic]) -> float | None:
     """The calls a second that a version served. None if it kept up as a rule."""
-    if not as_a_rule([not one.kept_up for one in loads]):
+    if not as_a_rule([not load.kept_up for load in loads]):
         return None
-    return statistics.median(one.served_per_s for one in loads if not one.kept_up)
+    return statistics.median(load.served_per_s for load in loads if not load.kept_up)
 
 
-# What was measured for a case, before any of it is judged.
+# Runs alone, and replays.
 
 
 # On a quiet shared machine, others took under 5% of a core. One rival on a core takes half of it.
@@ -151,7 +151,11 @@ class Focus(NamedTuple):
 
 @dataclass
 class Replay:
-    """Today's side and one old side, taking turns."""
+    """All that the pairs of today's side and one old side have shown.
+
+    `Pairs.replay` adds each pair's scores. Whoever runs the replay keeps its time: `seconds`, `pairs_left` and
+    `pairs_in_its_time`. The judge only reads it.
+    """
 
     pairs: int = 0
     pairs_left: float = math.inf
@@ -241,7 +245,8 @@ def summarise(runs: Sequence[Run]) -> dict[Metric, float]:
     def pooled(metric: Metric) -> list[int]:
         return [time for run in runs for time in run.times_for(metric)]
 
-    usual, tails = sorted(pooled(Metric.MEDIAN)), sorted(pooled(Metric.P90))
+    usual = sorted(pooled(Metric.MEDIAN))
+    tails = sorted(pooled(Metric.P90))
     figures = {
         Metric.MIN: fastest_ns(pooled(Metric.MIN), runs[0].feed_count) / 1e6,
         Metric.MEDIAN: quantile(usual, 0.5) / 1e6,
@@ -266,5 +271,6 @@ def best_of(runs: Sequence[Run], metric: Metric) -> float | None:
     if metric is Metric.MEMORY and any(Metric.DEVICE_MEMORY in run.figures for run in runs):
         metric = Metric.DEVICE_MEMORY
     runs = [run for run in runs if can_gate(metric, run)]
-    values = [figures[metric] for run in runs if metric in (figures := summarise([run]))]
+    summaries = [summarise([run]) for run in runs]
+    values = [figures[metric] for figures in summaries if metric in figures]
     return max(values, default=None) if metric.more_is_better else min(values, default=None)

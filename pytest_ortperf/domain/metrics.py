@@ -141,7 +141,9 @@ class TrackLimit(NamedTuple):
     def worsening(self, old: float, new: float) -> float:
         """As a share of the old figure. Any step away from zero is without bound."""
         step = old - new if self.less_is_worse else new - old
-        return step / abs(old) if old else math.copysign(math.inf, step) if step else 0.0
+        if old:
+            return step / abs(old)
+        return math.copysign(math.inf, step) if step else 0.0
 
 
 class TrackedChange(NamedTuple):
@@ -162,7 +164,9 @@ def numbers_in(reported: Mapping[str, object]) -> dict[str, float]:
 
 def required(reported: Mapping[str, object], names: Iterable[str]) -> dict[str, float]:
     numbers = numbers_in(reported)
-    for name in (name for name in names if name not in numbers):
+    for name in names:
+        if name in numbers:
+            continue
         if name in reported:
             raise OrtperfError(
                 f"{name} is tracked, and the test set it to {reported[name]!r:.80}. Set a finite number."
@@ -178,7 +182,7 @@ def show_figures(*figures: float) -> list[str]:
     """With one number of decimals for all: the fewest that keep four digits of each, and that tell them apart."""
     for decimals in range(13):
         shown = [round(figure, decimals) for figure in figures]
-        is_close = all(math.isclose(one, figure, rel_tol=5e-4) for one, figure in zip(shown, figures, strict=True))
+        is_close = all(math.isclose(short, figure, rel_tol=5e-4) for short, figure in zip(shown, figures, strict=True))
         if is_close and len(set(shown)) == len(set(figures)):
             break
     return [f"{figure:,.{decimals}f}" for figure in figures]

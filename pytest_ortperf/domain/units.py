@@ -80,7 +80,8 @@ def parse_count(value: object, what: str, least: int = 1) -> int:
 
 
 def parse_thread_count(value: object, what: str, least: int = 1) -> int:
-    if (count := parse_count(value, what, least)) > MOST_THREADS:
+    count = parse_count(value, what, least)
+    if count > MOST_THREADS:
         raise UsageError(f"{what}: {count:,} is more than the limit of {MOST_THREADS:,} threads. Lower it.")
     return count
 

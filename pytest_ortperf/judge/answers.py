@@ -21,15 +21,14 @@ _WORST_FIRST = (
 
 def judge(plan: Plan, evidence: Evidence) -> Judgement:
     answers = tuple(_answer(check, plan, evidence) for check in plan.checks)
+    verdict = _worst_verdict(answers, plan)
     ratios = _ratios(plan, evidence, answers)
 
-    def worst(against: Against | None) -> Verdict:
-        """Of the answers against that; with None, of them all."""
-        verdicts = [verdict_of(answer, plan) for answer in answers if against in (None, answer.check.against)]
-        return min(filter(None, verdicts), key=_WORST_FIRST.index, default=Verdict.UNCHANGED)
+    def rank_of(against: Against) -> int:
+        its_answers = [answer for answer in answers if answer.check.against is against]
+        return _WORST_FIRST.index(_worst_verdict(its_answers, plan))
 
-    reported = min(ratios, key=lambda against: _WORST_FIRST.index(worst(against)), default=None)
-    verdict = worst(None)
+    reported = min(ratios, key=rank_of, default=None)
     feeds = {
         check.against: replay.feed_ratios(check, plan, evidence.replays[check.against])
         for check in plan.checks
@@ -37,6 +36,11 @@ def judge(plan: Plan, evidence: Evidence) -> Judgement:
     }
     notes = tuple(_remarks(plan, evidence, answers, ratios, verdict))
     return Judgement(verdict, answers, ratios, reported, notes, feeds)
+
+
+def _worst_verdict(answers: Sequence[Answer], plan: Plan) -> Verdict:
+    verdicts = filter(None, (verdict_of(answer, plan) for answer in answers))
+    return min(verdicts, key=_WORST_FIRST.index, default=Verdict.UNCHANGED)
 
 
 def needs_another_run(plan: Plan, evidence: Evidence) -> bool:
@@ -108,7 +112,8 @@ def _ratios(plan: Plan, evidence: Evidence, answers: tuple[Answer, ...]) -> dict
     for answer in answers:
         if isinstance(answer.found, Ratio):
             ratios[answer.check.against][answer.check.metric] = answer.found
-    if size := exact.size_ratio(plan, evidence):
+    size = exact.size_ratio(plan, evidence)
+    if size:
         for by_metric in ratios.values():
             by_metric[Metric.SIZE] = size
     return ratios
@@ -147,26 +152,23 @@ def _remarks(
         is_expected = is_unasked or answer.check.against in plan.not_run or answer.reason == checks.NothingChanged()
         if answer.state is State.NOT_MADE and answer.reason and plan.method is not Method.NONE and not is_expected:
             yield why_not_made(answer.check, answer.reason)
-    if (
-        not evidence.replays
-        and (load := next((run.traffic for run in evidence.runs), None))
-        and load.per_s
-        and not load.kept_up
-    ):
+    load = evidence.runs[0].traffic if evidence.runs else None
+    if load and load.per_s and not load.kept_up and not evidence.replays:
         yield Note(
             f"It can't keep up at {format_rate(load.per_s)} on this machine, "
             f"and served {format_rate(load.served_per_s)}. "
             "Its latencies are those of a queue that was still growing."
         )
     if verdict is not Verdict.REGRESSED:  # whose explanation says more
-        yield from filter(None, (one.more_work for one in evidence.replays.values()))
+        yield from filter(None, (replayed.more_work for replayed in evidence.replays.values()))
     if any(answer.is_from_bursts for answer in answers):
         yield Note(
             "Its change at the rate is worked out from its capacity and its single calls, which vary far less. "
             "The calls at the rate itself looked no slower than allowed."
         )
     gated = {answer.check.metric for answer in answers if not answer.check.against.is_absolute}
-    for against, by_metric in list(ratios.items())[:1]:
+    if ratios:
+        against, by_metric = next(iter(ratios.items()))  # a second comparison would say the same again
         for metric, ratio in _large_changes(plan, evidence, against, by_metric):
             if metric not in gated and not _follows_latency(metric, ratio, by_metric[Metric.MEDIAN]):
                 yield from _large_change(metric, ratio, plan, evidence)
@@ -216,10 +218,12 @@ def _about_stored_times(plan: Plan, verdict: Verdict) -> Iterator[Note]:
 def _large_change(metric: Metric, ratio: Ratio, plan: Plan, evidence: Evidence) -> Iterator[Note]:
     replay = next(iter(evidence.replays.values()), None)
     if metric is Metric.MEMORY and replay and replay.memory_bytes:
-        before, after_all = replay.memory_bytes
-        if abs(after_all - before) >= _SMALL[metric]:
-            yield _changed_a_lot(metric, metric.show_both(max(1, before), after_all), after_all / max(1, before))
-    elif after := plan.size_bytes if metric is Metric.SIZE else best_of(evidence.runs, metric):
+        before, peak = replay.memory_bytes
+        if abs(peak - before) >= _SMALL[metric]:
+            yield _changed_a_lot(metric, metric.show_both(max(1, before), peak), peak / max(1, before))
+        return
+    after = plan.size_bytes if metric is Metric.SIZE else best_of(evidence.runs, metric)
+    if after:
         is_exact = metric is Metric.SIZE or plan.method is Method.STORED
         both = metric.show_both(after / ratio.value, after)
         yield _changed_a_lot(metric, both if is_exact else DERIVED + both, ratio.value)
@@ -239,8 +243,9 @@ def _large_changes(
 ) -> Iterator[tuple[Metric, Ratio]]:
     for metric, ratio in ratios.items():
         large = _LARGE
-        if metric is Metric.MEMORY and against in evidence.replays and (both := evidence.replays[against].memory_bytes):
-            large = _SURE_MEMORY if abs(both[1] - both[0]) >= _MUCH_MEMORY else large
+        peaks = evidence.replays[against].memory_bytes if against in evidence.replays else None
+        if metric is Metric.MEMORY and peaks and abs(peaks[1] - peaks[0]) >= _MUCH_MEMORY:
+            large = _SURE_MEMORY
         if ratio.low and ratio.high and (ratio.low >= large or ratio.high <= 1 / large):
             yield metric, ratio
     if against is Against.STORED_TIMES and plan.stored:
@@ -249,7 +254,8 @@ def _large_changes(
 
 def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[tuple[Metric, Ratio]]:
     for metric, large in _LARGE_AGAINST_STORED.items():
-        ratio, then = stored.ratio_to_stored(metric, evidence, entry), stored.stored_figure(metric, entry)
+        ratio = stored.ratio_to_stored(metric, evidence, entry)
+        then = stored.stored_figure(metric, entry)
         if ratio and then and _factor(ratio) >= large and max(then, then * ratio) > _SMALL.get(metric, 0):
             yield metric, Ratio(ratio)
 

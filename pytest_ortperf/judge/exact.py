@@ -34,11 +34,12 @@ def _answer(check: Check, found: Ratio | OutputDifference | MovedNodes, worsenin
 
 
 def old_size(plan: Plan, evidence: Evidence) -> int | None:
-    return next(filter(None, (one.old_size_bytes for one in evidence.replays.values())), plan.old_size_bytes)
+    return next(filter(None, (replay.old_size_bytes for replay in evidence.replays.values())), plan.old_size_bytes)
 
 
 def size_ratio(plan: Plan, evidence: Evidence) -> Ratio | None:
-    if not (plan.size_bytes and (before := old_size(plan, evidence))):
+    before = old_size(plan, evidence)
+    if not (plan.size_bytes and before):
         return None
     ratio = plan.size_bytes / before
     return Ratio(ratio, ratio, ratio)
@@ -91,37 +92,49 @@ def _out_of_time(check: Check, figure: float | None = None) -> Answer:
 
 
 def budget(check: Check, plan: Plan, evidence: Evidence) -> Answer:
-    if (figure := _figure(check, plan, evidence)) is None:
+    figure = _figure(check, plan, evidence)
+    if figure is None:
         return _out_of_time(check) if check.metric in TAILS else not_made(check, NotMeasurable())
+    figure = float(figure)
+    taken = evidence.taken_by_others(check.metric)
+
     loads = _loads(check, plan, evidence)
-    if loads and not any(one.was_offered_in_time for one in loads):
-        return Answer(check, State.UNDECIDED, GeneratorBehind(loads[0].per_s or 0), float(figure))
-    if loads and not any(one.kept_up for one in loads):  # so its queue would grow past any budget
-        is_far_behind = all((one.per_s or 0) > _BEYOND_NOISE * one.served_per_s for one in loads)
-        if not is_far_behind and (taken := evidence.taken_by_others(check.metric)):
-            return Answer(check, State.UNDECIDED, MachineBusy(taken), float(figure))
-        return Answer(check, State.FAILED, found=float(figure))
-    is_one_process = check.metric in TAILS and sum(can_gate(check.metric, run) for run in evidence.runs) == 1
-    if is_one_process and 1 < _times_over(check, figure) <= _BEYOND_NOISE:
-        return _out_of_time(check, float(figure))
-    if _times_over(check, figure) > 1 and (taken := evidence.taken_by_others(check.metric)):
-        return Answer(check, State.UNDECIDED, MachineBusy(taken), float(figure))
-    return Answer(check, State.FAILED if _times_over(check, figure) > 1 else State.PASSED, found=float(figure))
+    if loads and not any(load.was_offered_in_time for load in loads):
+        return Answer(check, State.UNDECIDED, GeneratorBehind(loads[0].per_s or 0), figure)
+    if loads and not any(load.kept_up for load in loads):  # so its queue would grow past any budget
+        is_far_behind = all((load.per_s or 0) > _BEYOND_NOISE * load.served_per_s for load in loads)
+        if taken and not is_far_behind:
+            return Answer(check, State.UNDECIDED, MachineBusy(taken), figure)
+        return Answer(check, State.FAILED, found=figure)
+
+    times_over = _times_over(check, figure)
+    if times_over <= 1:
+        return Answer(check, State.PASSED, found=figure)
+    is_a_tail_of_one_process = check.metric in TAILS and sum(can_gate(check.metric, run) for run in evidence.runs) == 1
+    if is_a_tail_of_one_process and times_over <= _BEYOND_NOISE:
+        return _out_of_time(check, figure)
+    if taken:
+        return Answer(check, State.UNDECIDED, MachineBusy(taken), figure)
+    return Answer(check, State.FAILED, found=figure)
 
 
 def budgets_are_settled(plan: Plan, evidence: Evidence) -> bool:
+    """The best run counts, so a budget that is broken gets further runs."""
     if not evidence.runs:
         return False
-    loads = [one for check in plan.checks_against(Against.BUDGET) for one in _loads(check, plan, evidence)]
-    if loads and not any(one.kept_up for one in loads):
+    budgets = plan.checks_against(Against.BUDGET)
+    loads = [load for check in budgets for load in _loads(check, plan, evidence)]
+    if loads and not any(load.kept_up for load in loads):
         return len(evidence.runs) >= 2
-    over = {
-        check.metric: times
-        for check in plan.checks_against(Against.BUDGET)
-        if (figure := _figure(check, plan, evidence)) and (times := _times_over(check, figure)) > 1
-    }
+    times_over = {}
+    for check in budgets:
+        figure = _figure(check, plan, evidence)
+        if figure and _times_over(check, figure) > 1:
+            times_over[check.metric] = _times_over(check, figure)
     # A percentile that the last run had no time for will get none from another.
-    if Metric.SIZE in over or not any(can_gate(metric, evidence.runs[-1]) for metric in over):
+    if Metric.SIZE in times_over or not any(can_gate(metric, evidence.runs[-1]) for metric in times_over):
         return True
-    is_far_over = any(times > _BEYOND_NOISE and not evidence.taken_by_others(one) for one, times in over.items())
+    is_far_over = any(
+        times > _BEYOND_NOISE and not evidence.taken_by_others(metric) for metric, times in times_over.items()
+    )
     return len(evidence.runs) >= (2 if is_far_over else _MOST_RUNS)

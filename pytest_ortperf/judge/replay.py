@@ -1,11 +1,13 @@
-"""Applying the rule to the checks of a replay, and saying when the replay has had enough pairs."""
+"""Applying the rule to the checks of a replay.
+
+`answer_replayed` gives a check its answer from the pairs so far. `next_pair` says whether another pair is worth its
+time, and what it should measure. Both rest on the same decisions, so a replay never stops on one and reports another.
+"""
 
 import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import (
@@ -49,6 +51,8 @@ _WORST_FIRST = (State.FAILED, State.UNDECIDED, State.PASSED)
 
 
 class _Decided(NamedTuple):
+    """The rule's decision on one quantity of one check."""
+
     check: Check
     quantity: Quantity
     limit: float
@@ -76,14 +80,19 @@ def _ratio(logs: Interval) -> Ratio:
 def _decide(plan: Plan, replay: Replay, check: Check, tolerance: float) -> list[_Decided]:
     """One for each of the metric's quantities, the worst first. Only `feed` has several."""
     metric = check.metric
-    limit = -math.log1p(-min(tolerance, 0.999)) if metric.more_is_better else math.log1p(tolerance)
-    own = [quantity for quantity in {**replay.shared_scores, **replay.scores} if quantity.metric is metric]
-    checks_in_run, found = plan.cases_in_run * len(plan.checks) * len(own), []
-    for quantity in own:
-        alone, shared = (_worse_upwards(metric, one.get(quantity, ())) for one in (replay.scores, replay.shared_scores))
-        decided = _Decided(check, quantity, limit, screening.decide(shared, alone, limit, checks_in_run))
-        found.append(_by_bursts(decided, replay) or decided)
-    return sorted(found, key=lambda one: (_WORST_FIRST.index(one.decision.state), -one.ratio.value))
+    if metric.more_is_better:
+        limit = -math.log1p(-min(tolerance, 0.999))
+    else:
+        limit = math.log1p(tolerance)
+    quantities = [quantity for quantity in replay.shared_scores | replay.scores if quantity.metric is metric]
+    checks_in_run = plan.cases_in_run * len(plan.checks) * len(quantities)
+    decisions = []
+    for quantity in quantities:
+        shared = _worse_upwards(metric, replay.shared_scores.get(quantity, ()))
+        own = _worse_upwards(metric, replay.scores.get(quantity, ()))
+        decided = _Decided(check, quantity, limit, screening.decide(shared, own, limit, checks_in_run))
+        decisions.append(_by_bursts(decided, replay) or decided)
+    return sorted(decisions, key=lambda decided: (_WORST_FIRST.index(decided.decision.state), -decided.ratio.value))
 
 
 def _by_bursts(decided: _Decided, replay: Replay) -> _Decided | None:
@@ -98,7 +107,8 @@ def _by_bursts(decided: _Decided, replay: Replay) -> _Decided | None:
 
 def _why_it_can_stop(decided: _Decided, plan: Plan, replay: Replay) -> Reason | None:
     """For a check that is undecided. Stopping gives no verdict, so it can't give a wrong one."""
-    decision, limit = decided.decision, decided.limit
+    decision = decided.decision
+    limit = decided.limit
     if plan.is_strict or decision.so_far is None:
         return None
     if decided.check.is_for_stalls:
@@ -120,76 +130,101 @@ def _may_pass_soon(decided: _Decided, replay: Replay) -> bool:
 
 
 def answer_replayed(check: Check, plan: Plan, replay: Replay) -> Answer:
-    metric = check.metric
-    if not (decided := _decide(plan, replay, check, check.limit)):
-        return Answer(check, State.UNDECIDED, OutOfTime()) if metric in TAILS else not_made(check, NotMeasurable())
-    worst, obstacle = decided[0], _why_the_load_shows_nothing(replay)
+    decisions = _decide(plan, replay, check, check.limit)
+    if not decisions and check.metric in TAILS:  # no pair had time for the calls that it needs
+        return Answer(check, State.UNDECIDED, OutOfTime())
+    if not decisions:
+        return not_made(check, NotMeasurable())
+    worst = decisions[0]
     state = worst.decision.state
+
+    obstacle = _why_the_load_shows_nothing(replay)
     is_slower_anyway = isinstance(obstacle, NeitherKeepsUp) and state is State.FAILED
-    if obstacle and metric in plan.under_load and not is_slower_anyway:
+    if obstacle and check.metric in plan.under_load and not is_slower_anyway:
         return Answer(check, State.UNDECIDED, obstacle)
     if state is State.UNDECIDED:
         return Answer(check, state, _why_it_can_stop(worst, plan, replay) or OutOfTime(), worst.ratio)
     if state is State.FAILED:
-        allowed = _decide(plan, replay, check, check.accepted_limit)[0] if check.accepted_limit is not None else worst
-        return Answer(check, state, found=worst.ratio, is_accepted=allowed.decision.state is not State.FAILED)
+        is_accepted = False
+        if check.accepted_limit is not None:
+            is_accepted = _decide(plan, replay, check, check.accepted_limit)[0].decision.state is not State.FAILED
+        return Answer(check, state, found=worst.ratio, is_accepted=is_accepted)
     is_a_gain = not worst.is_from_bursts and rule.is_a_gain(worst.decision.scores, -_LEAST_IMPROVEMENT)
     return Answer(check, state, found=worst.ratio, is_improvement=is_a_gain, is_from_bursts=worst.is_from_bursts)
 
 
 def _why_the_load_shows_nothing(replay: Replay) -> GeneratorBehind | NeitherKeepsUp | None:
-    if not (rates := [new.per_s for _, new in replay.loads if new.per_s]):
+    rates = [load.new.per_s for load in replay.loads if load.new.per_s]
+    if not rates:
         return None
     if as_a_rule([not (old.was_offered_in_time and new.was_offered_in_time) for old, new in replay.loads]):
         return GeneratorBehind(statistics.median(rates))
-    old_served, new_served = map(served_when_behind, zip(*replay.loads, strict=True))
+    old_served = served_when_behind([load.old for load in replay.loads])
+    new_served = served_when_behind([load.new for load in replay.loads])
     return NeitherKeepsUp(statistics.median(rates), new_served) if old_served and new_served else None
 
 
 def feed_ratios(check: Check, plan: Plan, replay: Replay) -> list[FeedRatio]:
     """The worst first."""
-    return [
-        FeedRatio(label, one.ratio, one.decision.state, statistics.median(replay.feed_ms[label]))
-        for one in _decide(plan, replay, check, check.limit)
-        if (label := one.quantity.feed) is not None
-    ]
+    feeds = []
+    for decided in _decide(plan, replay, check, check.limit):
+        label = decided.quantity.feed
+        if label is not None:
+            new_ms = statistics.median(replay.feed_ms[label])
+            feeds.append(FeedRatio(label, decided.ratio, decided.decision.state, new_ms))
+    return feeds
 
 
 def ratios(replay: Replay) -> dict[Metric, Ratio]:
     """Whether gated or not. Shared processes count only if the case had none of its own."""
-    found = {**replay.shared_scores, **replay.scores}
+    by_quantity = replay.shared_scores | replay.scores
     return {
-        quantity.metric: _ratio(rule.interval(scores)) for quantity, scores in found.items() if quantity.feed is None
+        quantity.metric: _ratio(rule.interval(scores))
+        for quantity, scores in by_quantity.items()
+        if quantity.feed is None
     }
 
 
 def next_pair(plan: Plan, replay: Replay, against: Against) -> Focus | None:
     """What another pair should measure. None if the replay needs none, or has no time for one."""
-    checks = plan.checks_against(against)
-    at_limits = [one for check in checks for one in _decide(plan, replay, check, check.limit)]
-    widest = [one for check in checks for one in _decide(plan, replay, check, check.accepted_limit or check.limit)]
-    undecided = [one for one in (*at_limits, *widest) if one.decision.pairs_to_go]
-    if obstacle := _why_the_load_shows_nothing(replay):
+    at_limits: list[_Decided] = []
+    at_accepted_limits: list[_Decided] = []
+    for check in plan.checks_against(against):
+        at_limits += _decide(plan, replay, check, check.limit)
+        at_accepted_limits += _decide(plan, replay, check, check.accepted_limit or check.limit)
+    undecided = [decided for decided in (*at_limits, *at_accepted_limits) if decided.decision.pairs_to_go]
+
+    obstacle = _why_the_load_shows_nothing(replay)
+    if obstacle:
         is_worth_it = isinstance(obstacle, NeitherKeepsUp) and any(map(_looks_over, undecided))
-    elif any(one.decision.state is State.FAILED for one in widest):
+    elif any(decided.decision.state is State.FAILED for decided in at_accepted_limits):
         # The case has failed. It goes on only so that a slower typical call isn't reported as something else.
-        is_worth_it = any(one.quantity.metric is Metric.MEDIAN and _looks_over(one) for one in undecided)
+        is_worth_it = any(decided.quantity.metric is Metric.MEDIAN and _looks_over(decided) for decided in undecided)
     else:
         is_worth_it = any(_is_worth_more_pairs(decided, plan, replay) for decided in undecided)
-    if replay.pairs_left >= 1 and replay.pairs < 2 * rule.LOOKS[-1].pairs:
-        answers = (_replayed_tracked(check, plan, replay) for check in checks if check.track)
-        is_worth_it = is_worth_it or any(one.state is State.UNDECIDED for one in answers)
-    if replay.pairs >= LEAST_PAIRS and not is_worth_it:
+    if replay.pairs >= LEAST_PAIRS and not (is_worth_it or _tracks_an_open_figure(plan, replay, against)):
         return None
+
+    measured = {decided.quantity.metric for decided in at_limits}
+    still_open = {decided.quantity.metric for decided in undecided}
     suspects = {decided.quantity.metric for decided in undecided if decided.decision.is_suspect}
-    return Focus(
-        settled={one.quantity.metric for one in at_limits} - {one.quantity.metric for one in undecided},
-        suspects=suspects | {Metric.MEAN} if replay.has_stalls else suspects,
-    )
+    if replay.has_stalls:
+        suspects.add(Metric.MEAN)
+    return Focus(settled=measured - still_open, suspects=suspects)
+
+
+def _tracks_an_open_figure(plan: Plan, replay: Replay, against: Against) -> bool:
+    """Whether a figure that the test reports is undecided, and has time for another pair."""
+    most_pairs = 2 * rule.LOOKS[-1].pairs  # for the rule's two stages
+    if replay.pairs_left < 1 or replay.pairs >= most_pairs:
+        return False
+    tracked = [check for check in plan.checks_against(against) if check.track]
+    return any(_replayed_tracked(check, plan, replay).state is State.UNDECIDED for check in tracked)
 
 
 def _is_worth_more_pairs(decided: _Decided, plan: Plan, replay: Replay) -> bool:
-    decision, pairs_left = decided.decision, replay.pairs_left
+    decision = decided.decision
+    pairs_left = replay.pairs_left
     if _why_it_can_stop(decided, plan, replay):
         return False
     if replay.more_work or (decision.is_suspect and rule.is_well_over(decision, decided.limit)):
@@ -210,8 +245,8 @@ def needs_own_processes(plan: Plan, replay: Replay, against: Against) -> bool:
     return False
 
 
-def _looks_over(one: _Decided) -> bool:
-    return rule.looks_over(one.decision.scores, one.limit)
+def _looks_over(decided: _Decided) -> bool:
+    return rule.looks_over(decided.decision.scores, decided.limit)
 
 
 # Judging a figure that the test reports. One that never varies is held against its limit exactly.
@@ -228,7 +263,8 @@ def answer_tracked(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     # One stored figure doesn't show how much it varies. So with nothing changed, a difference is taken for that.
     if not plan.changes:
         return not_made(check, checks.NothingChanged())
-    if (old := ((plan.stored and plan.stored.tracked) or {}).get(check.name)) is None:
+    old = plan.stored.tracked.get(check.name) if plan.stored and plan.stored.tracked else None
+    if old is None:
         return not_made(check, checks.NotTrackedBefore())
     return _judge_tracked(check, plan, [TrackedChange(old, evidence.tracked[check.name])])
 
@@ -240,18 +276,23 @@ def _replayed_tracked(check: Check, plan: Plan, replay: Replay) -> Answer:
 
 def _judge_tracked(check: Check, plan: Plan, pairs: Sequence[TrackedChange]) -> Answer:
     assert check.track is not None
-    olds, news = zip(*pairs, strict=True)
-    found, limit = TrackedChange(statistics.fmean(olds), statistics.fmean(news)), check.limit + _ROUNDING
+    limit = check.limit + _ROUNDING
     if len(set(pairs)) == 1:
-        found = pairs[0]
-        state = State.FAILED if check.track.worsening(*found) > limit else State.PASSED
+        change = pairs[0]
+        state = State.FAILED if check.track.worsening(*change) > limit else State.PASSED
     else:
-        scale = abs(found.old) or abs(found.new) or 1.0
+        olds = [pair.old for pair in pairs]
+        news = [pair.new for pair in pairs]
+        change = TrackedChange(statistics.fmean(olds), statistics.fmean(news))
+        scale = abs(change.old) or abs(change.new) or 1.0
         deviation = (statistics.variance(olds) + statistics.variance(news)) ** 0.5 / scale
-        scores = [
-            Score((old - new if check.track.less_is_worse else new - old) / scale, deviation) for old, new in pairs
-        ]
+        sign = -1 if check.track.less_is_worse else 1
+        scores = [Score(sign * (new - old) / scale, deviation) for old, new in pairs]
         state = rule.decide(scores, limit, plan.cases_in_run * len(plan.checks)).state
-    judged = Answer(check, state, checks.OutOfTime() if state is State.UNDECIDED else None, found)
-    is_accepted = check.accepted_value is not None and check.track.worsening(check.accepted_value, found.new) <= limit
-    return replace(judged, is_accepted=state is State.FAILED and is_accepted)
+
+    if state is State.UNDECIDED:
+        return Answer(check, state, checks.OutOfTime(), change)
+    is_accepted = False
+    if state is State.FAILED and check.accepted_value is not None:
+        is_accepted = check.track.worsening(check.accepted_value, change.new) <= limit
+    return Answer(check, state, found=change, is_accepted=is_accepted)

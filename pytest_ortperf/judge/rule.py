@@ -1,5 +1,9 @@
 """The one rule that decides whether a quantity is within its limit. docs/method.md states it and its promise.
 
+Each pair of processes gives one score: the log of new over old. The rule looks at the scores only after certain numbers
+of pairs, and spends a part of its chance of error at each look. `decide` is the whole of it. The functions after that
+help a caller to choose whether more pairs are worth their time.
+
 A larger score is a worse one here. benchmarks/simulate.py tries the constants on recorded noise.
 """
 
@@ -36,10 +40,12 @@ LARGE = math.log(1.4)
 """A slowdown this far beyond its limit isn't left undecided for lack of time. It is halfway to twice as slow."""
 # Two threads on a crowded machine gave a deviation of 30%. After six such pairs, twice as slow is four standard errors
 # from looking unlikely. Without this bound, a harmless case with far more noise would never end.
-_PAIRS_TO_SEE_A_LARGE_ONE, _LIKELY = 6, 0.2
+_PAIRS_TO_SEE_A_LARGE_ONE = 6
+_LIKELY = 0.2
 # An upper bound is near its limit within this share of that limit, and within this much. At a limit of 5% that is 8%.
 # On recorded noise, stopping there misses under 1% of slowdowns of 10%.
-_NEAR, _NEAR_AT_MOST = 0.6, 0.1
+_NEAR = 0.6
+_NEAR_AT_MOST = 0.1
 # No amount of time decides a change that is exactly at its limit. At a limit of 5%, this share puts "well over" at 6%.
 _WELL_OVER = 0.2
 # A check that is too noisy to pass still goes on until a slowdown so far beyond its limit is ruled out.
@@ -127,7 +133,8 @@ def _stage(
     is_over: Callable[[Sequence[Score], Look], bool],
     order_is_noise: bool = False,
 ) -> Decision:
-    bound, pairs_to_go = math.inf, 0
+    bound = math.inf
+    pairs_to_go = 0
     for look in LOOKS:
         used = scores[: look.pairs]
         if len(used) < look.pairs:
@@ -158,10 +165,10 @@ def is_near(decision: Decision, limit: float) -> bool:
 
 def is_hopeless(decision: Decision, limit: float, pairs_left: float) -> bool:
     """Whether it looks within its limit, and is too noisy to pass in the time left even if nothing has changed."""
-    last, scores = decision.so_far, decision.scores
+    last = decision.so_far
     if last is None or last.estimate > limit or last.high > limit + _RULED_OUT_IN_NOISE:
         return False
-    return not could_pass(scores, limit, pairs_left, 0)
+    return not could_pass(decision.scores, limit, pairs_left, change=0)
 
 
 def could_pass(scores: Sequence[Score], limit: float, pairs_left: float, change: float) -> bool:
@@ -193,7 +200,8 @@ def is_a_gain(scores: Sequence[Score], limit: float) -> bool:
 def decide_a_gain(scores: Sequence[Score], limit: float) -> Decision:
     """For the tuner, which keeps what it has unless a gain is sure. It gives up once the scores look over the limit."""
     for look in LOOKS:
-        if len(used := scores[: look.pairs]) < look.pairs:
+        used = scores[: look.pairs]
+        if len(used) < look.pairs:
             return Decision(State.UNDECIDED, scores, pairs_to_go=look.pairs - len(used))
         if is_a_gain(used, limit):
             return Decision(State.PASSED, used)

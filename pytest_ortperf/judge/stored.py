@@ -41,13 +41,17 @@ def _needs_a_replay(check: Check) -> bool:
 
 
 def stored_figure(metric: Metric, entry: MachineEntry) -> float | None:
-    return (metric is Metric.MEMORY and entry.figure(Metric.DEVICE_MEMORY)) or entry.figure(metric)
+    """On a GPU that reports it, `memory` means the device's."""
+    if metric is Metric.MEMORY and entry.figure(Metric.DEVICE_MEMORY):
+        return entry.figure(Metric.DEVICE_MEMORY)
+    return entry.figure(metric)
 
 
 def ratio_to_stored(metric: Metric, evidence: Evidence, entry: MachineEntry) -> float | None:
     """None if the metric is missing on either side. For the median, the fastest calls are compared."""
     compared = Metric.MIN if metric is Metric.MEDIAN else metric
-    now, then = best_of(evidence.runs, compared), stored_figure(compared, entry)
+    now = best_of(evidence.runs, compared)
+    then = stored_figure(compared, entry)
     floor = LEAST_MEMORY if metric is Metric.MEMORY_GROWTH else 0
     return max(now, floor) / max(then, floor) if now and then else None
 
@@ -56,37 +60,46 @@ def _machine_slowdowns(metric: Metric, evidence: Evidence, entry: MachineEntry) 
     """How many times slower the machine is, by the clock and by each reference workload, in rising order."""
     if metric in MEMORIES or entry.reference is None:
         return [1.0] * 3
-    compute = min(one.compute_ms for one in evidence.readings) / entry.reference.compute_ms
-    memory = sorted(one.memory_ms for one in evidence.readings)[int(len(evidence.readings) * _LUCKY_SHARE)]
+    compute = min(reading.compute_ms for reading in evidence.readings) / entry.reference.compute_ms
+    memory = sorted(reading.memory_ms for reading in evidence.readings)[int(len(evidence.readings) * _LUCKY_SHARE)]
     return sorted([1.0, compute, memory / entry.reference.memory_ms])
 
 
 def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
-    metric, entry = check.metric, plan.stored
+    metric = check.metric
+    entry = plan.stored
     assert entry is not None
+    is_latency = metric is Metric.MEDIAN
     # A queue multiplies the machine's own changes of speed. Of a loaded case, only the fastest call is compared.
-    if _needs_a_replay(check) or (metric in plan.under_load and metric is not Metric.MEDIAN):
+    if _needs_a_replay(check) or (metric in plan.under_load and not is_latency):
         return not_made(check, checks.NeedsReplay())
     if metric in TAILS and best_of(evidence.runs, metric) is None:
         return Answer(check, State.UNDECIDED, checks.OutOfTime())
-    if (ratio := ratio_to_stored(metric, evidence, entry)) is None:
+    ratio = ratio_to_stored(metric, evidence, entry)
+    if ratio is None:
         return not_made(check, checks.NotStored() if best_of(evidence.runs, metric) else checks.NotMeasurable())
+
     slowdowns = _machine_slowdowns(metric, evidence, entry)
-    worst, middle, best = (ratio * one if metric.more_is_better else ratio / one for one in slowdowns)
-    was_ms, is_latency = entry.metrics[Metric.MIN.field], metric is Metric.MEDIAN
+    if metric.more_is_better:
+        worst, middle, best = (ratio * slowdown for slowdown in slowdowns)
+    else:
+        worst, middle, best = (ratio / slowdown for slowdown in slowdowns)
+    was_ms = entry.metrics[Metric.MIN.field]
     times = TimesCompared("fastest call", was_ms, rounded(was_ms * ratio)) if is_latency else None
-    found = Answer(check, State.PASSED, found=Ratio(ratio), times=times)
+    passed = Answer(check, State.PASSED, found=Ratio(ratio), times=times)
 
     if metric is Metric.MEMORY and (ratio - 1) * (stored_figure(metric, entry) or 0) < _ALLOCATOR_BYTES:
-        return found
+        return passed
     if metric.worsening(middle) <= check.limit:
-        if times and ratio > 1 + check.limit:
-            return replace(found, found=Ratio(middle), times=replace(times, machine=rounded(slowdowns[1])))
-        return replace(found, is_improvement=is_latency and worst * _leeway(metric, evidence) < 1 / (1 + check.limit))
-    if reason := _why_not_failed(check, evidence, ratio, best, slowdowns):
-        return replace(found, state=State.UNDECIDED, reason=reason)
+        if times and ratio > 1 + check.limit:  # it passes only because the machine is slower, and the report shows that
+            return replace(passed, found=Ratio(middle), times=replace(times, machine=rounded(slowdowns[1])))
+        is_surely_faster = worst * _leeway(metric, evidence) < 1 / (1 + check.limit)
+        return replace(passed, is_improvement=is_latency and is_surely_faster)
+    reason = _why_not_failed(check, evidence, ratio, best, slowdowns)
+    if reason:
+        return replace(passed, state=State.UNDECIDED, reason=reason)
     is_accepted = check.accepted_limit is not None and metric.worsening(best) <= check.accepted_limit
-    return replace(found, state=State.FAILED, is_accepted=is_accepted)
+    return replace(passed, state=State.FAILED, is_accepted=is_accepted)
 
 
 def _why_not_failed(
@@ -96,7 +109,8 @@ def _why_not_failed(
     metric = check.metric
     if metric.worsening(ratio) <= check.limit:
         return checks.MachineFaster(ratio / slowdowns[1])
-    if taken := evidence.taken_by_others(metric):
+    taken = evidence.taken_by_others(metric)
+    if taken:
         return checks.MachineBusy(taken)
     if metric.worsening(best) <= check.limit:
         return checks.MachineSlower(slowdowns[-1])
@@ -119,12 +133,21 @@ def _times_over(check: Check, ratio: float) -> float:
 def is_settled(plan: Plan, evidence: Evidence) -> bool:
     if not evidence.runs:
         return False
-    answers = [answer(one, plan, evidence) for one in plan.checks_against(Against.STORED_TIMES) if one.is_measured]
-    undecided = [(one, one.found) for one in answers if one.state is State.UNDECIDED and isinstance(one.found, Ratio)]
-    if not undecided or any(one.state is State.FAILED for one in answers):
+    is_open = False
+    is_large = False
+    waiting_may_help = False
+    for check in plan.checks_against(Against.STORED_TIMES):
+        if not check.is_measured:
+            continue
+        so_far = answer(check, plan, evidence)
+        if so_far.state is State.FAILED:
+            return True
+        if so_far.state is State.UNDECIDED and isinstance(so_far.found, Ratio):
+            is_open = True
+            is_large |= math.log(_times_over(check, so_far.found.value)) > LARGE
+            # It helps with a slow spell. It rarely makes a busy machine quiet, and it can't correct the stored times.
+            waiting_may_help |= isinstance(so_far.reason, checks.MachineSlower | checks.OutOfTime)
+    if not is_open:
         return True
-    is_large = any(math.log(_times_over(one.check, ratio.value)) > LARGE for one, ratio in undecided)
-    # Waiting helps with a slow spell. It rarely makes a busy machine quiet, and it can't mend the recorded times.
-    may_help = any(isinstance(one.reason, checks.MachineSlower | checks.OutOfTime) for one, _ in undecided)
-    watch_s = (WATCH_S if is_large else min(WATCH_S, plan.time_limit_s)) if may_help else 0
-    return len(evidence.runs) >= _LEAST_RUNS and evidence.watched_s >= watch_s
+    watch_s = WATCH_S if is_large else min(WATCH_S, plan.time_limit_s)
+    return len(evidence.runs) >= _LEAST_RUNS and (evidence.watched_s >= watch_s or not waiting_may_help)

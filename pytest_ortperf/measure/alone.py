@@ -34,9 +34,11 @@ _MOST_CALLS = 20_000
 # However little time is left, a gated percentile gets its calls if they take no longer than this.
 _LEAST_TAIL_S = 1.0
 # Calls after a pause vary far more. So many are made, if they take no longer than this.
-_IDLE_CALLS, _IDLE_RUN_NS = 10, 1_500_000_000
+_IDLE_CALLS = 10
+_IDLE_RUN_NS = 1_500_000_000
+# The growth of memory is given for this many calls. Fewer are made, and scaled up, if they take too long or gain too
+# much.
 CALLS = 1000
-"""The figure is for this many calls. Fewer are made, and scaled up, if they take too long or gain too much."""
 _LONGEST_NS = 5e9
 _MOST_GAINED = 512 << 20
 _WINDOWS = 9
@@ -111,16 +113,18 @@ def finish_alone(
     """
     subject = side.subject
     figures: dict[Metric, float] = {}
+    notes: list[Note] = []
     if needs.process_figures:
         figures[Metric.LOAD] = side.load_ns / 1e6
         if side.first.times_ns:
             figures[Metric.FIRST_RUN] = side.first.times_ns[0] / 1e6
+
     earlier: list[int] = []
-    is_enough = side.is_very_slow and side.first.times_ns and not needs.least_calls_in_a_row(subject, side.call_ns)
-    if is_enough or side.first.is_the_only:
+    if _first_calls_are_enough(side, needs):
         turn = side.first_turn
     else:
-        earlier += in_turns_ns if in_turns_ns and _is_unaffected_by_turns(side, needs) else []
+        if in_turns_ns and _is_unaffected_by_turns(side, needs):
+            earlier = list(in_turns_ns)
         calls = max(_call_count(side, needs) - len(earlier), subject.feed_count)
         turn = side.run(calls, discard=0 if earlier else int(_SETTLE_NS / side.call_ns))
         side.resize_by(turn)
@@ -129,59 +133,83 @@ def finish_alone(
     is_single_threaded = side.is_single_threaded([turn])
     is_without_waits = IS_KNOWN and is_single_threaded
     uses_several_cores = len(side.cores) > 1 and not (is_single_threaded or subject.gpu)
-    times = earlier + (turn.without_waits() if is_without_waits else turn).times_ns
-    remarks: list[Note] = []
+    counted = turn.without_waits() if is_without_waits else turn
+
     if subject.gpu:
         # Read once the calls are over, so that reading doesn't disturb them.
         reading = gpus.read(subject.gpu)
         figures |= _gpu_figures(reading, idle_gpu, side.worker.working_pid)
         if reading.throttles:
-            remarks.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
+            notes.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
         if reading.computing > 1:
-            remarks.append(Note("Another process was using the GPU."))
-    if needs.process_figures and (memory := side.peak_memory()) is not None:
-        figures[Metric.MEMORY] = max(1, memory)
+            notes.append(Note("Another process was using the GPU."))
+    peak = side.peak_memory() if needs.process_figures else None
+    if peak is not None:
+        figures[Metric.MEMORY] = max(1, peak)
+
     loaded = None
     if Metric.THROUGHPUT in needs.metrics or needs.callers:
-        (crowded,) = under_callers([side], needs)
-        figures[Metric.THROUGHPUT], loaded = crowded.served_per_s, crowded if needs.callers else None
+        (with_callers,) = under_callers([side], needs)
+        figures[Metric.THROUGHPUT] = with_callers.served_per_s
+        loaded = with_callers if needs.callers else None
     if in_turns_at_a_rate and not needs.has_budgets:
         loaded = in_turns_at_a_rate
-    elif schedule := needs.schedule:
-        (loaded,) = traffic.at_a_rate([side], schedule, needs.least_calls(1e9 / schedule.per_s))
-    elif rate := subject.rate:
-        schedule = traffic.schedule_for(side, rate, needs.seed, needs.callers)
-        _, (loaded,) = traffic.compared_at(rate, side, [side], schedule, lambda per_s: needs.least_calls(1e9 / per_s))
+    else:
+        loaded = _at_its_rate(side, needs) or loaded
     side.resume()
     figures |= scores.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
     if Metric.MEMORY_GROWTH in needs.metrics:
         figures[Metric.MEMORY_GROWTH] = memory_growth(side)
+
     parts_ms = {}
     failed_parts = {}
     for part in subject.parts:
         if part.metric in needs.metrics or (part.metric in DECODING and not needs.is_brief):
             try:
-                ms = parts_ms[part.label] = _time_part(side, part, outputs)
+                ms = _time_part(side, part, outputs)
             except RunError as error:
                 failed_parts[part.label] = error
-                remarks.append(note_on_a_failed_part(part.label, error))
-            else:
-                if part.metric in DECODING:
-                    figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
+                notes.append(note_on_a_failed_part(part.label, error))
+                continue
+            parts_ms[part.label] = ms
+            if part.metric in DECODING:
+                figures[part.metric] = 1000 / ms if part.metric.more_is_better else ms
+
     return Run(
-        times,
-        subject.feed_count,
-        side.threads,
-        side.cores,
-        figures,
-        remarks,
-        parts_ms,
-        failed_parts,
-        is_without_waits,
+        times_ns=earlier + counted.times_ns,
+        feed_count=subject.feed_count,
+        threads=side.threads,
+        cores=side.cores,
+        figures=figures,
+        notes=notes,
+        parts_ms=parts_ms,
+        failed_parts=failed_parts,
+        is_without_waits=is_without_waits,
         traffic=loaded,
         first=side.first,
         uses_several_cores=uses_several_cores,
     )
+
+
+def _first_calls_are_enough(side: Side, needs: Needs) -> bool:
+    if side.first.is_the_only:
+        return True
+    return (
+        side.is_very_slow and bool(side.first.times_ns) and not needs.least_calls_in_a_row(side.subject, side.call_ns)
+    )
+
+
+def _at_its_rate(side: Side, needs: Needs) -> Traffic | None:
+    """None for a side that has no rate."""
+    if needs.schedule:
+        (load,) = traffic.at_a_rate([side], needs.schedule, needs.least_calls(1e9 / needs.schedule.per_s))
+        return load
+    rate = side.subject.rate
+    if rate is None:
+        return None
+    schedule = traffic.schedule_for(side, rate, needs.seed, needs.callers)
+    _, (load,) = traffic.compared_at(rate, side, [side], schedule, lambda per_s: needs.least_calls(1e9 / per_s))
+    return load
 
 
 def note_on_a_failed_part(label: str, error: RunError, model: str = "the model") -> Note:
@@ -202,37 +230,36 @@ def _is_unaffected_by_turns(side: Side, needs: Needs) -> bool:
 def _time_part(side: Side, part: Part, outputs: OutputFile | None) -> float:
     """In milliseconds. Of a text's steps, the mean counts."""
     side = side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None)
-    texts = max(
-        3 if side.call_ns * part.calls < _FIRST_RUN_NS else 1, round(_FURTHER_RUN_NS / side.call_ns / part.calls)
-    )
-    times = side.run(min(texts, _MOST_CALLS // part.calls) * part.calls).times_ns
-    return (
-        statistics.median(sum(times[at : at + part.calls]) for at in range(0, len(times), part.calls))
-        / part.calls
-        / 1e6
-    )
+    least_passes = 3 if side.call_ns * part.calls < _FIRST_RUN_NS else 1
+    passes = max(least_passes, round(_FURTHER_RUN_NS / side.call_ns / part.calls))
+    times = side.run(min(passes, _MOST_CALLS // part.calls) * part.calls).times_ns
+    pass_ns = statistics.median(sum(times[start : start + part.calls]) for start in range(0, len(times), part.calls))
+    return pass_ns / part.calls / 1e6
 
 
 def _call_count(side: Side, needs: Needs) -> int:
-    long = not needs.is_brief
-    run_ns = _GPU_RUN_NS if side.subject.gpu else _FIRST_RUN_NS if long else _FURTHER_RUN_NS
-    calls = max(
-        needs.least_calls_in_a_row(side.subject, side.call_ns),
-        round(run_ns / side.call_ns),
-        3 if side.call_ns < 3 * _FIRST_RUN_NS else 1,
-    )
+    if side.subject.gpu:
+        run_ns = _GPU_RUN_NS
+    elif needs.is_brief:
+        run_ns = _FURTHER_RUN_NS
+    else:
+        run_ns = _FIRST_RUN_NS
+    least_calls = 3 if side.call_ns < 3 * _FIRST_RUN_NS else 1
+    calls = max(least_calls, round(run_ns / side.call_ns), needs.least_calls_in_a_row(side.subject, side.call_ns))
     if side.idle_ns:
         calls = max(calls, min(_IDLE_CALLS, int(_IDLE_RUN_NS / side.call_ns)))
-    for metric, longest_ns in _LONGEST_FOR_A_TAIL_NS.items() if long else ():
-        if side.call_ns * CALLS_TO_REPORT[metric] < longest_ns:
-            calls = max(calls, CALLS_TO_REPORT[metric])
+    if not needs.is_brief:
+        for metric, longest_ns in _LONGEST_FOR_A_TAIL_NS.items():
+            if side.call_ns * CALLS_TO_REPORT[metric] < longest_ns:
+                calls = max(calls, CALLS_TO_REPORT[metric])
     feeds = side.subject.feed_count
     return feeds * math.ceil(min(calls, _MOST_CALLS) / feeds)
 
 
 def _gpu_figures(reading: GpuReading, idle: GpuReading | None, pid: int) -> dict[Metric, float]:
     figures = {} if reading.load_percent is None else {Metric.GPU: reading.load_percent}
-    if own := (reading.process_bytes or {}).get(pid):
+    own = reading.process_bytes.get(pid) if reading.process_bytes else None
+    if own:
         figures[Metric.DEVICE_MEMORY] = own
     elif idle and idle.used_bytes is not None and (reading.used_bytes or 0) > idle.used_bytes:
         # In a container, NVML's process ids aren't ours.
@@ -242,7 +269,9 @@ def _gpu_figures(reading: GpuReading, idle: GpuReading | None, pid: int) -> dict
 
 def memory_growth(side: Side) -> float:
     """In bytes. No pause is made between the calls."""
-    readings, made, elapsed_ns = [(0, side.held_memory())], 0, 0
+    readings = [(0, side.held_memory())]
+    made = 0
+    elapsed_ns = 0
     while (made < CALLS and elapsed_ns < _LONGEST_NS) or len(readings) < _WINDOWS:
         gained = readings[-1][1] - readings[0][1]
         if gained > _MOST_GAINED and len(readings) > 3:
@@ -251,7 +280,8 @@ def memory_growth(side: Side) -> float:
         affordable = min(CALLS, _LONGEST_NS * made / max(1, elapsed_ns), _MOST_GAINED * made / max(1, gained))
         calls = side.feed_count * max(1, int(affordable / (_WINDOWS * _READINGS_IN_A_WINDOW) / side.feed_count))
         turn = side.ask(TimeCalls(calls))
-        made, elapsed_ns = made + calls, elapsed_ns + turn.ended_ns - turn.began_ns
+        made += calls
+        elapsed_ns += turn.ended_ns - turn.began_ns
         readings.append((made, side.held_memory()))
     return max(1, gain_per_call(readings) * CALLS)
 
@@ -265,4 +295,5 @@ def gain_per_call(readings: Sequence[tuple[int, int]]) -> float:
     size = max(1, len(readings) // _WINDOWS)
     windows = [readings[start : start + size] for start in range(0, len(readings) - size + 1, size)]
     least = [(window[0][0], min(held for _, held in window)) for window in windows]
-    return middle_mean([(b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(least)])
+    gains = [(held - before) / (calls - start) for (start, before), (calls, held) in itertools.pairwise(least)]
+    return middle_mean(gains)

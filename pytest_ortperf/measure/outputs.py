@@ -55,13 +55,18 @@ def _scale(sizes: Array) -> float:
 
 def largest_difference(expected: Outputs, actual: Outputs) -> OutputDifference:
     """Renamed outputs are matched by position."""
-    found = [OutputDifference("", 0.0)]
+    differences = [OutputDifference("", 0.0)]
     for wanted, got in zip(expected, actual, strict=True):
         unclaimed = [name for name in got if name not in wanted]
         for name, value in wanted.items():
-            partner = name if name in got else unclaimed.pop(0) if unclaimed else None
-            found.append(OutputDifference(name, math.inf if partner is None else difference(value, got[partner])))
-    return max(found, key=lambda one: one.amount)
+            if name in got:
+                amount = difference(value, got[name])
+            elif unclaimed:
+                amount = difference(value, got[unclaimed.pop(0)])
+            else:
+                amount = math.inf
+            differences.append(OutputDifference(name, amount))
+    return max(differences, key=lambda output: output.amount)
 
 
 def difference_between(expected: Path, actual: Path) -> OutputDifference | None:

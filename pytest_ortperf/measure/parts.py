@@ -22,10 +22,14 @@ class TimedPart(NamedTuple):
 
 
 class Parts:
+    """The parts that an old and a new subject both have. One that fails on the old side is dropped, with a note."""
+
     def __init__(
         self, old: Subject, new: Subject, gated: Collection[Metric], outputs: Mapping[Subject, OutputFile]
     ) -> None:
-        self._old, self._new, self._outputs = old, new, outputs
+        self._old = old
+        self._new = new
+        self._outputs = outputs
         of_the_old = {part.label: part for part in old.parts}
         self._shared = {
             part.label: {new: part, old: of_the_old[part.label]}
@@ -48,7 +52,8 @@ class Parts:
             switched = []
             for side in sides:
                 side.resume()
-                part, outputs = parts[side.subject], self._outputs.get(side.subject)
+                part = parts[side.subject]
+                outputs = self._outputs.get(side.subject)
                 try:
                     switched.append(side.on(part, outputs.of(part) if outputs and part.metric is Metric.FEED else None))
                 except RunError as error:
@@ -73,7 +78,8 @@ class Parts:
             if errors:
                 self._drop(label, errors)
             else:
-                old, new = (Sample([[round(runs[one].parts_ms[label] * 1e6)]], {}) for one in (self._old, self._new))
+                old = Sample([[round(runs[self._old].parts_ms[label] * 1e6)]], {})
+                new = Sample([[round(runs[self._new].parts_ms[label] * 1e6)]], {})
                 yield TimedPart(label, parts[self._new].metric, old, new)
 
     def _drop(self, label: str, errors: Mapping[Subject, RunError]) -> None:

@@ -41,13 +41,17 @@ _MOST_WAITED = 0.9
 # On a crowded machine, threads that get their cores at different moments stall each other for many calls on end. A
 # BLAS call of 0.08 ms took 16 ms so. If the undisturbed calls give a ratio that differs by this much, theirs counts.
 # They don't take turns, so the machine's drift is their deviation.
-_STALLED_CALL, _UNDISTURBED_DEVIATION = 0.4, 0.15
-_NO_WAIT, _LEAST_UNDISTURBED = 0.05, 5
+_STALLED_CALL = 0.4
+_UNDISTURBED_DEVIATION = 0.15
+# A call is undisturbed if it waited for no more than this share of its time. So many of them are needed.
+_NO_WAIT = 0.05
+_LEAST_UNDISTURBED = 5
 # A few turns can agree by luck, so one more that is this far off is assumed.
 _ASSUMED_SPREAD = 0.02
 # Once threads wait for a core this much of the time, the scheduler's ticks set the length of a call. Turns can then
 # agree closely on a wrong ratio, and their spread counts as this much at least.
-_CROWDED_SHARE, _CROWDED_SPREAD = 0.4, 0.55
+_CROWDED_SHARE = 0.4
+_CROWDED_SPREAD = 0.55
 # Fast or slow calls that differ from the middle ones by this much don't show the typical call. On a quiet machine,
 # the three agreed within 10%.
 _NOT_TYPICAL = 0.15
@@ -104,7 +108,7 @@ class Sample:
 
     def calls_as_if_alone_ns(self) -> list[int]:
         """All its calls; or none, if the other side or other processes have slowed some."""
-        firsts = [turn[0] / later[0] for turn in self.turns if (later := turn[self.feed_count :])]
+        firsts = [turn[0] / turn[self.feed_count] for turn in self.turns if len(turn) > self.feed_count]
         is_alike = firsts and statistics.median(firsts) <= _FIRST_CALL_IS_AS_FAST and not self.is_crowded
         return self.times_ns if is_alike else []
 
@@ -118,10 +122,11 @@ def samples_of(sides: Sequence[Side], turns: Sequence[list[Turn]], figures: Mapp
     They are taken off only where each thread has a core to itself. Elsewhere a side's own threads may have caused them.
     """
     has_threads = not all(map(Side.is_single_threaded, sides, turns))
-    waited = max(sum(sum(one.waits_ns) for one in own) / sum(sum(one.times_ns) for one in own) for own in turns)
+    waited = max(sum(sum(turn.waits_ns) for turn in own) / sum(sum(turn.times_ns) for turn in own) for own in turns)
     undisturbed = list(map(_undisturbed_ns, sides, turns))
     if not has_threads or all(side.has_a_core_for_each_thread for side in sides):
-        turns, undisturbed = [[turn.without_waits() for turn in own] for own in turns], [None] * len(sides)
+        turns = [[turn.without_waits() for turn in own] for own in turns]
+        undisturbed = [None] * len(sides)
     return [
         Sample([turn.times_ns for turn in own], figures.get(side, {}), side.feed_count, waited, has_threads, usual, own)
         for side, own, usual in zip(sides, turns, undisturbed, strict=True)
@@ -168,8 +173,9 @@ def by_neighbours(first: Sequence[float], second: Sequence[float]) -> Score:
 def typical_call(old: Sample, new: Sample, new_began: bool) -> Score:
     """With the error that the turns show, and without the processes' bias. `new_began` says who took the first turn."""
     first, second = (new, old) if new_began else (old, new)
-    a, b = (zip(*map(sample.quartiles_ns, sample.turns), strict=True) for sample in (first, second))
-    fast, middle, slow = map(by_neighbours, a, b)
+    of_the_first = zip(*map(first.quartiles_ns, first.turns), strict=True)
+    of_the_second = zip(*map(second.quartiles_ns, second.turns), strict=True)
+    fast, middle, slow = map(by_neighbours, of_the_first, of_the_second)
     # Interruptions spoil the slow calls, and lucky moments the fast ones. Whichever agree better count for more.
     weights = [fast.deviation**-2, slow.deviation**-2]
     found = Score(statistics.fmean([fast.value, slow.value], weights), statistics.fmean(weights) ** -0.5)
@@ -203,8 +209,8 @@ def least_steady(sides: Iterable[Side]) -> Steadiness:
     return max(found, key=_BIASES.__getitem__)
 
 
-def with_bias(score: Score, kind: Steadiness) -> Score:
-    return Score(score.value, math.hypot(score.deviation, _BIASES[kind]))
+def with_bias(score: Score, steadiness: Steadiness) -> Score:
+    return Score(score.value, math.hypot(score.deviation, _BIASES[steadiness]))
 
 
 def deviation_of(metric: Metric, of_the_median: float) -> float:
@@ -215,11 +221,11 @@ def scores_of(
     old: Sample,
     new: Sample,
     new_began: bool,
-    kind: Steadiness,
+    steadiness: Steadiness,
     gated: Collection[Metric],
     without_one_stall: bool = False,
 ) -> dict[Quantity, Score]:
-    typical = with_bias(typical_call(old, new, new_began), kind)
+    typical = with_bias(typical_call(old, new, new_began), steadiness)
     figures = {metric: (old.figures[metric], new.figures[metric]) for metric in new.figures if metric in old.figures}
     figures[Metric.MEAN] = old.mean_ns(without_one_stall), new.mean_ns(without_one_stall)
     for metric, share in TAILS.items():
@@ -234,7 +240,8 @@ def scores_of(
             # A mean's own stalls must not count here. Weighing pairs by them would hide the very stalls that it gates.
             deviation = deviation_of(metric, math.hypot(typical.deviation, _stalling(old), _stalling(new)))
             # Waits aren't taken off these, and make them vary about as much more as they make them longer.
-            deviation /= 1 - min(new.waited, _MOST_WAITED) if metric in new.figures else 1
+            if metric in new.figures:
+                deviation /= 1 - min(new.waited, _MOST_WAITED)
         scores[Quantity(metric)] = Score(math.log(after / before), deviation)
     return scores
 

@@ -78,19 +78,29 @@ def new_seed() -> int:
 
 
 class Side:
+    """One subject in one fresh process, from its start to its end. Use it as a context manager.
+
+    `start` takes it through its imports, its load, its first calls and its warm-up. It then makes calls on request
+    (`run`). Between its turns it is paused, so that its idle threads don't slow the other side. Leaving the context
+    lets the subject end its process, which may still raise.
+
+    cores: those that it may use. Its calling thread is on the first.
+    threads: how many its session has, if that is known.
+    call_ns: a warm call's time with its preparation and its pause, roughly. That is enough to size turns by.
+    first: what its first call on each feed showed.
+    least_calls: fewer would miss some of its work.
+    """
+
     def __init__(self, launcher: Launcher, subject: Subject, cores: list[int], seed: int | None = None) -> None:
         self.subject = subject
         self.cores = cores
         self.feed_count = subject.feed_count
         self.least_calls = subject.least_calls
-        """Fewer would miss some of its work."""
         self.idle_ns = idle_ns(subject.options)
         self.threads: int | None = None
         self.load_ns = 0
         self.first = FirstResults([], [])
-        """What its first call on each feed showed."""
         self.call_ns = 0.0
-        """A warm call's time with its preparation and its pause, roughly: enough to size turns by."""
         self._has_imported = False
         self._is_loading = False
         with self._naming_the_subject():
@@ -130,7 +140,8 @@ class Side:
             self.load_ns = self.subject.load(self.worker, cores, memory)
         # A driver's threads are many and mostly idle, so they share the cores.
         pinned = self.ask(Pin(cores, each=not self.subject.provider.is_accelerator))
-        self.threads, self.worker.working_pid = pinned.threads, pinned.pid or self.worker.pid
+        self.threads = pinned.threads
+        self.worker.working_pid = pinned.pid or self.worker.pid
 
     def move_to(self, cores: list[int]) -> None:
         """Its calling thread starts each turn on the first of these. The side starts and ends paused."""
@@ -142,7 +153,8 @@ class Side:
 
     def first_calls(self, outputs: OutputFile | None = None) -> None:
         results = self.ask(FirstCalls(str(outputs.path), outputs.most_bytes) if outputs else FirstCalls())
-        self.first, self.call_ns = results, statistics.fmean(results.times_ns) + self.idle_ns
+        self.first = results
+        self.call_ns = statistics.fmean(results.times_ns) + self.idle_ns
         # On the core of a thread that it waits for, a call of MiniLM took twice as long.
         if self.cores[0] in self.first.claimed_cores:
             self.cores = sorted(self.cores, key=self.first.claimed_cores.__contains__)
@@ -157,28 +169,36 @@ class Side:
         return is_long and not self.subject.provider.is_accelerator
 
     def warm_up(self) -> None:
-        """Run until calls stop getting faster."""
+        """Run batches of calls until they stop getting faster."""
         if self.is_very_slow or self.first.is_the_only:
             return
-        best, steady, first = float(self.first.times_ns[0]), 0, float(self.first.times_ns[0])
-        several = self.feed_count > 1
         timing = self.subject.timing
+        has_several_feeds = self.feed_count > 1
+        best_ns = float(self.first.times_ns[0])
+        warm_from_ns = max(timing.warm_from_ns, best_ns * timing.warm_from_share)
+        steady_batches = 0
         for _ in range(_MOST_BATCHES):
-            calls = 1 if several else max(1, min(1000, round(_BATCH_NS / (best + self.first.preparation_ns))))
-            typical = statistics.median(self.ask(TimeCalls(calls, stop_ns=self._longest_ns(calls * best))).times_ns)
-            if typical > best * _FAR_SLOWER and calls > 1:  # as after a rate limiter's free calls
-                best, steady = typical, 0
+            if has_several_feeds:
+                calls = 1
+            else:
+                calls = max(1, min(1000, round(_BATCH_NS / (best_ns + self.first.preparation_ns))))
+            batch = self.ask(TimeCalls(calls, stop_ns=self._longest_ns(calls * best_ns)))
+            typical_ns = statistics.median(batch.times_ns)
+            if typical_ns > best_ns * _FAR_SLOWER and calls > 1:  # as after a rate limiter's free calls
+                best_ns = typical_ns
+                steady_batches = 0
                 continue
-            # A slow call is itself a long batch: one that is no faster shows as much as two short ones.
-            steady = 0 if typical < best * _STILL_IMPROVING else steady + 1 + (typical > _SLOW_CALL_NS)
-            best = min(best, typical)
-            is_long = typical > max(timing.warm_from_ns, first * timing.warm_from_share)
-            if steady >= _STEADY_BATCHES or is_long:
+            if typical_ns < best_ns * _STILL_IMPROVING:
+                steady_batches = 0
+            else:  # a slow call is itself a long batch: one that is no faster shows as much as two short ones
+                steady_batches += 2 if typical_ns > _SLOW_CALL_NS else 1
+            best_ns = min(best_ns, typical_ns)
+            if steady_batches >= _STEADY_BATCHES or typical_ns > warm_from_ns:
                 break
-        self.call_ns = (
-            max(best, statistics.median(self.first.times_ns[1:])) if several else best + self.first.preparation_ns
-        )
-        self.call_ns += self.idle_ns
+        if has_several_feeds:
+            self.call_ns = max(best_ns, statistics.median(self.first.times_ns[1:])) + self.idle_ns
+        else:
+            self.call_ns = best_ns + self.first.preparation_ns + self.idle_ns
 
     def start(self, outputs: OutputFile | None = None, memory: bool = False) -> None:
         """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""
@@ -198,7 +218,8 @@ class Side:
     def on(self, part: Part, outputs: OutputFile | None = None) -> "Side":
         """The same process, switched to a part and ready to be timed on it. Raises RunError."""
         side = copy.copy(self)
-        side.feed_count, side.least_calls = 1, part.calls
+        side.feed_count = 1
+        side.least_calls = part.calls
         # A text's tokens follow each other at once.
         side.idle_ns = self.idle_ns if part.metric is not Metric.TOKENS else 0
         side.ask(part.request)
@@ -235,9 +256,9 @@ class Side:
     def peak_memory(self) -> int | None:
         """With that of the processes that it has started. None where the system doesn't tell."""
         own = self.ask(ReadMemory()).bytes
-        return (
-            None if own is None else own + sum(host.private_bytes(pid, at_the_peak=True) for pid in self.worker.others)
-        )
+        if own is None:
+            return None
+        return own + sum(host.private_bytes(pid, at_the_peak=True) for pid in self.worker.others)
 
     def steadiness(self) -> Steadiness:
         """The side must be awake."""
@@ -318,9 +339,10 @@ def load_or_wait(sides: Sequence[Side], memory: bool = False, one_by_one: bool =
             side.begin_to_load(memory)
         else:
             side.worker.suspend()
-    for side in sides if together else ():
-        side.load(memory)
-        side.worker.suspend()
+    if together:
+        for side in sides:
+            side.load(memory)
+            side.worker.suspend()
 
 
 def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> None:

@@ -42,6 +42,8 @@ class Part(NamedTuple):
 
 
 class Pace(NamedTuple):
+    """How long a turn is, and how many rounds of turns a pair takes at most."""
+
     turn_ns: int
     least_calls: int
     rounds: int
@@ -50,7 +52,14 @@ class Pace(NamedTuple):
 
     def calls(self, call_ns: float) -> int:
         # The longer a call, the less of it goes to refilling caches.
-        enough = 4 if call_ns < 6e6 else 3 if call_ns < 12e6 else 2 if call_ns < 40e6 else 1
+        if call_ns < 6e6:
+            enough = 4
+        elif call_ns < 12e6:
+            enough = 3
+        elif call_ns < 40e6:
+            enough = 2
+        else:
+            enough = 1
         return max(min(self.least_calls, enough), round(self.turn_ns / call_ns))
 
 
@@ -222,17 +231,19 @@ class Subject(ABC):
 
 
 def thread_count(written: str) -> int | None:
-    return None if written == "default" else host.usable_cores() if written == "max" else int(written)
+    if written == "default":
+        return None
+    return host.usable_cores() if written == "max" else int(written)
 
 
 def lease(
     leases: Leases, *subjects: Subject, callers: int = 1, prefer: Sequence[int] = ()
 ) -> AbstractContextManager[list[int]]:
     """The cores, and the device, that these subjects take turns on."""
-    wanted = host.usable_cores() if any(one.rate for one in subjects) else callers * max(one.cores for one in subjects)
-    cores = min(host.usable_cores(), wanted)
-    device = next(
-        (lock_name(one.provider, one.options, one.gpu) for one in subjects if one.gpu or one.provider.is_accelerator),
-        None,
-    )
-    return leases.hold(cores, device, prefer)
+    cores = host.usable_cores()
+    if not any(subject.rate for subject in subjects):
+        cores = min(cores, callers * max(subject.cores for subject in subjects))
+    for subject in subjects:
+        if subject.gpu or subject.provider.is_accelerator:
+            return leases.hold(cores, lock_name(subject.provider, subject.options, subject.gpu), prefer)
+    return leases.hold(cores, None, prefer)

@@ -1,4 +1,8 @@
-"""Putting live sides under load, one at a time, and scoring two of them against each other."""
+"""Putting live sides under load, one at a time, and scoring two of them against each other.
+
+There are three kinds of load: a number of callers that each call again at once, calls that arrive at a rate, and short
+bursts that show how much a side can serve.
+"""
 
 import math
 import statistics
@@ -17,18 +21,28 @@ from pytest_ortperf.worker.messages import Arrive, Arrived, Serve, Served, Turn
 _SERVE_NS = 100_000_000
 # What a version can serve is what so many callers get from it, in the worst of three tries of this length. A
 # shared machine is slow for seconds at a time, and a rate that is set in a fast moment then overloads both versions.
-CALLERS_FOR_CAPACITY, _CAPACITY_NS = 16, 150_000_000
+CALLERS_FOR_CAPACITY = 16
+_CAPACITY_NS = 150_000_000
 # A side gets the arrivals of this many seconds in each pair, within these bounds. At 70% load on two shared cores,
 # a second of MiniLM gives a p90 to about 15%. That shows a fault, and bursts show that there is none.
-_LOAD_S, _CALLS = 1.0, (10, 3000)
+_LOAD_S = 1.0
+_LEAST_CALLS = 10
+_MOST_CALLS = 3000
 # A shared machine changes speed within a second, so the sides take turns in blocks.
-_BLOCKS, _LEAST_IN_A_BLOCK = 10, 3
-_ROUNDS_OF_CALLERS, _TRIES = 4, 3
+_BLOCKS = 10
+_LEAST_IN_A_BLOCK = 3
+_ROUNDS_OF_CALLERS = 4
+# A share of the capacity that the old version can't keep up with is lowered, within so many tries.
+_TRIES = 3
 # So many calls may run at once: three times what the old version needs, within these bounds. The others queue.
-_HEADROOM, _AT_ONCE = 3, (32, 1024)
+_HEADROOM = 3
+_LEAST_AT_ONCE = 32
+_MOST_AT_ONCE = 1024
 # The generator is behind if it needs this share of a core. It also is if it offers calls to an idle side later than
 # this, and by more than this share of their latency.
-_MOST_OFFERING_SHARE, _LATE_NS, _LATE_SHARE = 0.5, 1e6, 1 / 3
+_MOST_OFFERING_SHARE = 0.5
+_LATE_NS = 1e6
+_LATE_SHARE = 1 / 3
 # At 70% load a queue triples the 1.5% by which two processes differ.
 _BIAS = 0.045
 # For normal values, the standard error of a middle mean is this many middle absolute deviations, over the root of n.
@@ -37,7 +51,8 @@ _SPREAD_OF_A_MIDDLE_MEAN = 1.6
 # stall that recurs in every pair would hide itself.
 _LARGEST_DEVIATION = 0.3
 # For the report's chart, the sides also get these multiples of the rate, each for this long.
-_CURVE, _CURVE_S = (0.3, 0.65, 1.2), 0.4
+_CURVE = (0.3, 0.65, 1.2)
+_CURVE_S = 0.4
 
 
 class Schedule(NamedTuple):
@@ -68,30 +83,39 @@ def schedule_for(side: Side, rate: Rate, seed: int, callers: int | None) -> Sche
 
 
 def with_callers(sides: Sequence[Side], callers: int, least_calls: int) -> list[Traffic]:
-    """The sides start and end paused. In the order A, B, B, A, a steady drift favours neither."""
-    rounds, served = _ROUNDS_OF_CALLERS if least_calls else len(sides), {side: list[Served]() for side in sides}
+    """The sides start and end paused."""
+    rounds = _ROUNDS_OF_CALLERS if least_calls else len(sides)
+    served: dict[Side, list[Served]] = {side: [] for side in sides}
     for number in range(rounds):
-        for side in sides[:: -1 if number % 2 else 1]:
+        for side in _in_round(number, sides):
             with side.awake():
                 served[side].append(serve(side, callers, least_calls=math.ceil(least_calls / rounds)))
-    return [
-        Traffic([Turn(one.times_ns) for one in own], statistics.fmean(one.per_s for one in own), callers)
-        for own in served.values()
-    ]
+    loads = []
+    for replies in served.values():
+        blocks = [Turn(reply.times_ns) for reply in replies]
+        loads.append(Traffic(blocks, statistics.fmean(reply.per_s for reply in replies), callers))
+    return loads
+
+
+def _in_round(number: int, sides: Sequence[Side]) -> Sequence[Side]:
+    """In the order A, B, B, A, a steady drift favours neither."""
+    return sides[::-1] if number % 2 else sides
 
 
 def at_a_rate(
     sides: Sequence[Side], schedule: Schedule, least_calls: int = 0, seconds: float = _LOAD_S
 ) -> list[Traffic]:
     """The sides start and end paused. One that falls behind gets no more calls, and then two sides both stop."""
-    planned = max(least_calls, _CALLS[0], min(_CALLS[1], round(schedule.per_s * seconds)))
-    size = max(_LEAST_IN_A_BLOCK, math.ceil(planned / math.ceil(_BLOCKS * seconds / _LOAD_S)))
+    planned = max(least_calls, _LEAST_CALLS, min(_MOST_CALLS, round(schedule.per_s * seconds)))
+    blocks = math.ceil(_BLOCKS * seconds / _LOAD_S)
+    block_size = max(_LEAST_IN_A_BLOCK, math.ceil(planned / blocks))
     needed = math.ceil(_HEADROOM * schedule.per_s * schedule.call_ns / 1e9)
-    at_once = schedule.callers or max(_AT_ONCE[0], min(_AT_ONCE[1], needed))
-    replies, done = {side: list[Arrived]() for side in sides}, dict.fromkeys(sides, 0)
+    at_once = schedule.callers or max(_LEAST_AT_ONCE, min(_MOST_AT_ONCE, needed))
+    replies: dict[Side, list[Arrived]] = {side: [] for side in sides}
+    done = dict.fromkeys(sides, 0)
 
     def go_on(side: Side, until: int) -> None:
-        if done[side] < until and all(one.kept_up for one in replies[side]):
+        if done[side] < until and all(reply.kept_up for reply in replies[side]):
             request = Arrive(
                 schedule.per_s, schedule.seed, planned, done[side], until, schedule.call_ns, at_once, side.cores
             )
@@ -99,14 +123,14 @@ def at_a_rate(
                 replies[side].append(side.ask(request))
             done[side] += len(replies[side][-1].times_ns)
 
-    for number, start in enumerate(range(0, planned, size)):
-        for side in sides[:: -1 if number % 2 else 1]:
-            go_on(side, min(planned, start + size))
-        if len(sides) == 2 and not all(own[-1].kept_up for own in replies.values()):
+    for number, start in enumerate(range(0, planned, block_size)):
+        for side in _in_round(number, sides):
+            go_on(side, min(planned, start + block_size))
+        if len(sides) == 2 and not all(replies[side][-1].kept_up for side in sides):
             for side in sides:  # so that both have met the arrivals that one of them couldn't serve
                 go_on(side, max(done.values()))
             break
-    return [_traffic(own, schedule.per_s, planned, size) for own in replies.values()]
+    return [_traffic(replies[side], schedule.per_s, planned, block_size) for side in sides]
 
 
 def compared_at(
@@ -122,42 +146,53 @@ def compared_at(
     return schedule, loads
 
 
-def _traffic(replies: Sequence[Arrived], per_s: float, planned: int, size: int) -> Traffic:
-    times, last = [ns for one in replies for ns in one.times_ns], replies[-1]
-    firsts, items = [ns for one in replies for ns in one.first_items_ns], [n for one in replies for n in one.items]
-    if len(items) < len(times):
-        firsts, items = [], []
+def _traffic(replies: Sequence[Arrived], per_s: float, planned: int, block_size: int) -> Traffic:
+    times = [ns for reply in replies for ns in reply.times_ns]
+    first_items = [ns for reply in replies for ns in reply.first_items_ns]
+    items = [count for reply in replies for count in reply.items]
+    if len(items) < len(times):  # not every call gave a stream
+        first_items = []
+        items = []
+    last = replies[-1]
     end = min(planned, len(times)) if last.kept_up else len(times)
-    cuts = [slice(start, min(end, start + size)) for start in range(0, end, size)]
-    is_late = statistics.median(one.late_ns for one in replies) > max(_LATE_NS, _LATE_SHARE * statistics.median(times))
+    cuts = [slice(start, min(end, start + block_size)) for start in range(0, end, block_size)]
+    late_ns = statistics.median(reply.late_ns for reply in replies)
+    is_late = late_ns > max(_LATE_NS, _LATE_SHARE * statistics.median(times))
+    offering_share = statistics.median(reply.offering_share for reply in replies)
     return Traffic(
-        [Turn(times[cut], first_items_ns=firsts[cut], items=items[cut]) for cut in cuts],
+        [Turn(times[cut], first_items_ns=first_items[cut], items=items[cut]) for cut in cuts],
         served_per_s=per_s if last.kept_up else last.served_per_s,
         per_s=per_s,
         kept_up=last.kept_up,
-        was_offered_in_time=not is_late
-        and statistics.median(one.offering_share for one in replies) < _MOST_OFFERING_SHARE,
+        was_offered_in_time=not is_late and offering_share < _MOST_OFFERING_SHARE,
     )
 
 
 def curve(sides: Sequence[Side], schedule: Schedule, may_go_higher: bool) -> list[list[Traffic]]:
     """The sides at a few other rates. Where that would take long, fewer."""
-    found, calls = list[list[Traffic]](), CALLS_TO_REPORT[Metric.P90]
-    for rate in (schedule.per_s * factor for factor in _CURVE if factor < 1 or may_go_higher):
-        if calls / rate <= _LOAD_S and all(one.kept_up for loads in found for one in loads):
-            found.append(at_a_rate(sides, schedule._replace(per_s=rate), calls, _CURVE_S))
-    return found
+    calls = CALLS_TO_REPORT[Metric.P90]
+    points = []
+    for factor in _CURVE:
+        per_s = schedule.per_s * factor
+        if (factor < 1 or may_go_higher) and calls / per_s <= _LOAD_S:
+            loads = at_a_rate(sides, schedule._replace(per_s=per_s), calls, _CURVE_S)
+            points.append(loads)
+            if not all(load.kept_up for load in loads):
+                break
+    return points
 
 
 def _score(metric: Metric, old: Series, new: Series, is_paired: bool) -> Score:
-    def without(left_out: int | None) -> float:
-        before, after = ([ns for at, block in enumerate(own) if at != left_out for ns in block] for own in (old, new))
+    def log_ratio(without_block: int | None = None) -> float:
+        before = [ns for index, block in enumerate(old) if index != without_block for ns in block]
+        after = [ns for index, block in enumerate(new) if index != without_block for ns in block]
         return math.log(figure_of(metric, after) / figure_of(metric, before))
 
     if not is_paired or len(old) != len(new) or len(old) < 2:
-        return Score(without(None), _LARGEST_DEVIATION)
+        return Score(log_ratio(), _LARGEST_DEVIATION)
     if metric in (Metric.MEAN, *TAILS):  # the deviation comes from leaving out one block at a time (the jackknife)
-        value, spread = without(None), statistics.pstdev(map(without, range(len(old)))) * math.sqrt(len(old) - 1)
+        value = log_ratio()
+        spread = statistics.pstdev(map(log_ratio, range(len(old)))) * math.sqrt(len(old) - 1)
     else:  # a slow moment of the machine queues a block or two of one side, and the middle ones leave that out
         logs = [math.log(figure_of(metric, now) / figure_of(metric, was)) for was, now in zip(old, new, strict=True)]
         value = middle_mean(logs)
@@ -173,7 +208,8 @@ def deviation(both: BothLoaded, metric: Metric) -> float:
 def scores(both: BothLoaded, gated: Collection[Metric]) -> dict[Metric, Score]:
     """A rate's score is that of its time for each item."""
     old, new = both
-    calls, is_cut_short = min(len(old.times_ns), len(new.times_ns)), not (old.kept_up and new.kept_up)
+    calls = min(len(old.times_ns), len(new.times_ns))
+    is_cut_short = not (old.kept_up and new.kept_up)
     metrics = [
         metric
         for metric in new.metrics.difference(DECODING)
@@ -181,10 +217,10 @@ def scores(both: BothLoaded, gated: Collection[Metric]) -> dict[Metric, Score]:
     ]
     if not (old.kept_up or new.kept_up):  # both queues grow without end, so only what they serve can be compared
         return dict.fromkeys(metrics, Score(math.log(old.served_per_s / new.served_per_s), 2 * _BIAS))
-    series = dict.fromkeys(metrics, ([one.times_ns for one in old.blocks], [one.times_ns for one in new.blocks]))
-    series |= stream_series(old.blocks, new.blocks)
+    whole_calls = [block.times_ns for block in old.blocks], [block.times_ns for block in new.blocks]
+    series = dict.fromkeys(metrics, whole_calls) | stream_series(old.blocks, new.blocks)
     is_paired = not is_cut_short and old.was_offered_in_time and new.was_offered_in_time
-    return {metric: _score(metric, *own, is_paired) for metric, own in series.items()}
+    return {metric: _score(metric, before, after, is_paired) for metric, (before, after) in series.items()}
 
 
 # What two sides can serve, from short bursts of calls that they take turns on.
@@ -196,7 +232,9 @@ def scores(both: BothLoaded, gated: Collection[Metric]) -> dict[Metric, Score]:
 # A burst lasts this long, and until the calls that have begun have ended.
 _BURST_NS = 30_000_000
 # There are so many rounds, or as many as fit into this time.
-_ROUNDS, _LEAST_ROUNDS, _ALL_BURSTS_NS = 12, 3, 1.6e9
+_ROUNDS = 12
+_LEAST_ROUNDS = 3
+_ALL_BURSTS_NS = 1.6e9
 # Closer to its capacity, a queue no longer settles within a pair's time.
 _FULLEST = 0.9
 
@@ -233,6 +271,7 @@ def capacity_of(order: Sequence[Side], old: Side, callers: int | None) -> Capaci
     loss = by_neighbours(*call_ns.values())
     if order[0] is not old:
         loss = loss._replace(value=-loss.value)
-    own, third = call_ns[old], math.ceil(len(call_ns[old]) / 3)
+    own = call_ns[old]
+    third = math.ceil(len(own) / 3)
     slowest_ns = max(statistics.fmean(own[start : start + third]) for start in range(0, len(own) - third + 1, third))
     return Capacity(1e9 / statistics.median(own), 1e9 / slowest_ns, with_bias(loss, Steadiness.CODE))

@@ -45,44 +45,64 @@ def take_turns(
     """
     if any(side.first.is_the_only for side in sides):
         return [[side.first_turn] for side in sides]
-    slowest, fastest = max(side.call_ns for side in sides), min(side.call_ns for side in sides)
+    calls, rounds = _calls_and_rounds(sides, pace, least_calls, share)
+    is_sliced = _can_be_sliced(sides) and len(set(calls)) == 1
+    turns: list[list[Turn]] = [[] for _ in sides]
+    for _ in range(rounds):
+        if is_sliced:
+            taken = _sliced(sides, calls[0])
+        else:
+            taken = [_whole(side, count) for side, count in zip(sides, calls, strict=True)]
+        were_resized = [side.resize_by(turn) for side, turn in zip(sides, taken, strict=True)]
+        if may_start_again and any(were_resized):
+            return take_turns(sides, pace, least_calls, share, may_start_again=False)
+        for own, turn in zip(turns, taken, strict=True):
+            own.append(turn)
+    if may_start_again and rounds < _FIRST_ROUNDS and not is_sliced and _were_sized_by_a_stall(sides, turns):
+        return take_turns(sides, pace, least_calls, share, may_start_again=False)
+    return turns
+
+
+def _calls_and_rounds(sides: Sequence[Side], pace: Pace, least_calls: int, share: float) -> tuple[list[int], int]:
+    """The calls in each side's turn, and the number of rounds."""
+    slowest = max(side.call_ns for side in sides)
+    fastest = min(side.call_ns for side in sides)
     feeds = [side.feed_count for side in sides]
-    alike = slowest < fastest * _ALIKE or (len(set(feeds)) == 1 and feeds[0] > 1)
-    calls = [pace.calls(fastest if alike else side.call_ns) for side in sides]
+    have_the_same_feeds = len(set(feeds)) == 1 and feeds[0] > 1
+    are_alike = slowest < fastest * _ALIKE or have_the_same_feeds
+    calls = [pace.calls(fastest if are_alike else side.call_ns) for side in sides]
     round_ns = sum(count * side.call_ns for count, side in zip(calls, sides, strict=True))
-    # Processes that were slow to start are worth keeping for longer.
+
+    # First, as many rounds as there is time for. Processes that were slow to start are worth keeping for longer.
     loading_ns = share * sum(side.load_ns for side in sides)
-    allowance_ns = max(_ALL_TURNS_NS * len(sides) / 2, loading_ns)
-    rounds = max(1, min(pace.rounds, round(allowance_ns / round_ns)))
+    affordable_ns = max(_ALL_TURNS_NS * len(sides) / 2, loading_ns)
+    rounds = max(1, min(pace.rounds, round(affordable_ns / round_ns)))
     if pace is SHORT_TURNS:
         rounds = min(rounds, max(_FIRST_ROUNDS, round(max(_FURTHER_ROUNDS_NS, loading_ns) / round_ns)))
     if pace is MANY_TURNS:
         rounds = min(rounds, max(_FIRST_OF_MANY_ROUNDS, round(_MANY_ROUNDS_NS / round_ns)))
     if slowest > fastest * _FAR_APART and len(sides) == 2:
         rounds = min(rounds, pace.rounds_far_apart)
-    # Every feed must be met in every turn.
-    calls = [own * math.ceil(count / own) for count, own in zip(calls, feeds, strict=True)]
-    rounds = max(rounds, math.ceil(least_calls / max(1, min(calls) - 1)))
-    rounds = max(rounds, *(math.ceil(side.least_calls / count) for side, count in zip(sides, calls, strict=True)))
-    if idle_ns := max(side.idle_ns for side in sides):
+
+    # Then, what must be had whatever it costs. Every feed must be met in every turn.
+    calls = [feed_count * math.ceil(count / feed_count) for count, feed_count in zip(calls, feeds, strict=True)]
+    warm_calls = max(1, min(calls) - 1)
+    rounds = max(rounds, math.ceil(least_calls / warm_calls))
+    for side, count in zip(sides, calls, strict=True):
+        rounds = max(rounds, math.ceil(side.least_calls / count))
+    if any(side.idle_ns for side in sides):
         rounds = max(rounds, min(pace.rounds, int(_ALL_IDLE_TURNS_NS * len(sides) / round_ns)))
-    # A device goes on working while its process is suspended, and so does a disk, a timer or another machine.
-    can_slice = all(
-        side.subject.timing.may_suspend_a_call and not side.subject.provider.is_accelerator and _shares_our_clock(side)
-        for side in sides
-    )
-    sliced = can_slice and not idle_ns and fastest > _SLICED_FROM_NS and len(set(calls)) == 1
-    turns: list[list[Turn]] = [[] for _ in sides]
-    for _ in range(rounds):
-        taken = _sliced(sides, calls[0]) if sliced else [_whole(*pair) for pair in zip(sides, calls, strict=True)]
-        were_resized = [side.resize_by(turn) for side, turn in zip(sides, taken, strict=True)]
-        if may_start_again and any(were_resized):
-            return take_turns(sides, pace, least_calls, share, may_start_again=False)
-        for own, turn in zip(turns, taken, strict=True):
-            own.append(turn)
-    if may_start_again and rounds < _FIRST_ROUNDS and not sliced and _were_sized_by_a_stall(sides, turns):
-        return take_turns(sides, pace, least_calls, share, may_start_again=False)
-    return turns
+    return calls, rounds
+
+
+def _can_be_sliced(sides: Sequence[Side]) -> bool:
+    for side in sides:
+        # A device goes on working while its process is suspended.
+        if not side.subject.timing.may_suspend_a_call or side.subject.provider.is_accelerator:
+            return False
+        if side.idle_ns or side.call_ns <= _SLICED_FROM_NS or not _shares_our_clock(side):
+            return False
+    return True
 
 
 def _were_sized_by_a_stall(sides: Sequence[Side], turns: list[list[Turn]]) -> bool:
@@ -96,7 +116,8 @@ def _were_sized_by_a_stall(sides: Sequence[Side], turns: list[list[Turn]]) -> bo
             statistics.fmean(ns for turn in own for ns in turn.times_ns) + side.first.preparation_ns + side.idle_ns
         )
         if seen_ns * _STALLED < side.call_ns:
-            side.call_ns, stalled = seen_ns, True
+            side.call_ns = seen_ns
+            stalled = True
     return stalled
 
 

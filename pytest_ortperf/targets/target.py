@@ -1,4 +1,7 @@
-"""What the gate needs of anything that it times."""
+"""What the gate needs of anything that it times, and what models and code have in common.
+
+A target describes today's version as a recipe, says how the old version differs, and gives a subject for each.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -163,12 +166,9 @@ def as_configured(recipe: Recipe, then: Case, today: Case, builds: Builds, root:
 
 def variables_of(then: Case, today: Case) -> dict[str, str | None]:
     """Those that choose hardware are today's on both sides."""
-    return {
-        name: value
-        for case, is_replayed in ((then, True), (today, False))
-        for name, value in case.env.items()
-        if changes.is_replayed(name) == is_replayed
-    }
+    replayed = {name: value for name, value in then.env.items() if changes.is_replayed(name)}
+    of_hardware = {name: value for name, value in today.env.items() if not changes.is_replayed(name)}
+    return replayed | of_hardware
 
 
 def recipe_in(record: Record, today: Recipe, case: Case, machine_class: MachineClass, root: Path) -> Recipe:
@@ -203,14 +203,16 @@ def _old_variables(
 ) -> dict[str, str]:
     """A variable has changed only if no machine recorded today's value, since a path may differ between machines."""
     here = record.entry_for(machine_class)
-    recorded = [changes.recorded_in(entry) for entry in ([here] if here else []) + record.machines]
+    entries = [here, *record.machines] if here else record.machines
+    recorded = [changes.recorded_in(entry) for entry in entries]
     if not recorded:
         return dict(today.variables)
     old = {}
     for name in {*today.variables, *recorded[0]} - case.axes.keys():
-        values = [one.get(name, changes.UNSET) for one in recorded]
+        values = [variables.get(name, changes.UNSET) for variables in recorded]
         is_same = changes.recorded_form(name, case.env.get(name), root) in values
-        if name in (source := today.variables if is_same else recorded[0]):
+        source = today.variables if is_same else recorded[0]
+        if name in source:
             old[name] = source[name]
     return old
 
@@ -220,9 +222,11 @@ def old_runtime(record: Record, today: RuntimeRecord, machine_class: MachineClas
     runtimes = record.recipe.runtimes
     here = record.entry_for(machine_class)
     # This machine's own wheel comes first, so that a swap to another wheel is a change.
-    for wheel in (*([here.runtime.wheel] if here else []), today.wheel):
-        if found := next((runtime for runtime in runtimes if runtime.wheel == wheel), None):
-            return found
+    wheels = [here.runtime.wheel, today.wheel] if here else [today.wheel]
+    for wheel in wheels:
+        for runtime in runtimes:
+            if runtime.wheel == wheel:
+                return runtime
     releases = [runtime for runtime in runtimes if not runtime.build]
     candidates = [runtime for runtime in releases if runtime.distribution == today.distribution] or releases
     # The wheels of one version share their source, whatever their platform and provider.
