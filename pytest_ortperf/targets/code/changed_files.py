@@ -19,8 +19,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from pytest_ortperf.domain.errors import NotKeptApart
-from pytest_ortperf.targets.code.changed_packages import Copies
-from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code
+from pytest_ortperf.targets.code.changed_packages import Copies, may_be_a_copy
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_data, module_name
 from pytest_ortperf.targets.code.pytest_runs import TestName
 from pytest_ortperf.targets.code.usage import Usage
 from pytest_ortperf.targets.code.watched_run import WatchedRun
@@ -28,12 +28,17 @@ from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import folders_above
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
-from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages
 
 # pytest, git and the gate read these for themselves. They count only if the test's own Python opens them.
 TOOLS_FILES = {
-    *("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg"),
-    *(".gitignore", ".gitattributes", ".gitmodules"),
+    "pyproject.toml",
+    "pytest.ini",
+    "pytest.toml",
+    "tox.ini",
+    "setup.cfg",
+    ".gitignore",
+    ".gitattributes",
+    ".gitmodules",
 }
 _READS_DOCSTRINGS = re.compile(r"__doc__|getdoc")
 _LISTS_FUNCTIONS = re.compile(r"\b(dir|vars|globals|locals|getmembers)\(|__dict__")
@@ -41,178 +46,159 @@ _FOLDER_OF_TESTS = re.compile(r"tests?|testing|bench(es|marks?)?|perf")
 
 
 class Accounting:
-    """Of one version, for all the tests of one watched run. Files go by their names from the top of the repository."""
+    """One version's changed files, held against all the tests of one watched run.
+
+    As it is made, it takes out of the diff the files that both versions get as they are today. It then answers two
+    questions for any of the tests.
+
+    `met_by` says which changed files the test meets. Those are:
+
+    1. the ones that may matter to any test, such as links, pytest's settings and removed data;
+    2. the ones that it read or looked for, and those that came or went in a folder that it listed;
+    3. the modules that it imports, if the edit shows on import or is in a function that it may have run;
+    4. if it starts another program, every changed module but the other tests', and all new data.
+
+    `of_the_test` says which changed files are the test's own. The rest are the code's.
+
+    Files go by their names, so an installed copy counts as the file that it is a copy of. Its state:
+
+    - `diff` is how the version differs from today, without `shared_modules` and `rewritten`.
+    - `shared_modules` are untracked modules that the old version needs too, such as local settings.
+    - `rewritten` is tracked data that other tests have rewritten in this run.
+    - `copies` knows which of the files outside git that the tests used are copies of the project's.
+    - `names(path)` gives the names of the project's files that a path is, or is a copy of. It remembers its answers.
+    """
 
     def __init__(self, codebase: Codebase, run: WatchedRun, version: Version, ini_file: str | None) -> None:
         """`ini_file` is the name of the one that configures pytest today. Raises CodeNotFound."""
         self._work_tree = codebase.work_tree
         self._run = run
         self._ini_file = ini_file
-        whole = codebase.diff(version)
-        self.shared_modules = self._untracked_modules_of_both(whole)
-        """Untracked modules that the old version needs too, such as local settings. Both get today's."""
-        self.rewritten = self._rewritten_by_other_tests(whole, version)
-        """Tracked data that other tests have rewritten in this run. Both versions get it as it is now."""
-        left_out = self.shared_modules | self.rewritten
-        self.diff = whole.without(left_out)
+
+        whole_diff = codebase.diff(version)
+        self.shared_modules = self._untracked_modules_of_both(whole_diff)
+        self.rewritten = self._rewritten_by_other_tests(whole_diff, version)
+        self.diff = whole_diff.without(self.shared_modules | self.rewritten)
         self.copies = Copies(self._work_tree, self.diff, run.copies, self._opened_outside_git())
+
         self.names = functools.cache(self._names)
-        self.modules_of = functools.cache(lambda usage: self._names_of(usage.modules))
+        self._modules_of = functools.cache(lambda usage: self._names_of(usage.modules))
         self._files_met = functools.cache(self._files_met_in)
 
     def _untracked_modules_of_both(self, diff: Diff) -> set[str]:
-        """Without such a module, old code might fall back on other settings, such as those of a real database."""
-        if not (untracked := diff.added & self._run.status.untracked):
+        """Those that the old code imports, directly or through each other.
+
+        Without such a module, old code might fall back on other settings, such as those of a real database.
+        """
+        untracked = diff.added & self._run.status.untracked
+        if not untracked:
             return set()
+
         loaded = self._work_tree.names_of(file for usage in self._run.usages for file in usage.modules)
-        waiting = loaded & untracked - self._run.of_importing.keys()
-        old_text = "\n".join(diff.texts(name)[0] for name in loaded - untracked)
+        candidates = (loaded & untracked) - self._run.of_importing.keys()
         has_the_same_tests = diff.files.keys().isdisjoint(self._run.of_importing)
 
-        def is_needed(name: str) -> bool:
-            module = name.removesuffix(".py").removesuffix("/__init__")
-            if posixpath.basename(module) == "conftest":
+        def is_needed_by(source: str, name: str) -> bool:
+            if module_name(name) == "conftest":
                 return has_the_same_tests
-            namesakes = {f"{module}.py", f"{module}/__init__.py"} - untracked
-            has_its_own = any(diff.texts(other)[0] for other in namesakes)
-            imports_it = (
-                rf"(?m)^.*\b(import|import_module|pytest_plugins)\b.*\b{re.escape(posixpath.basename(module))}\b"
-            )
-            takes_from_it = rf"\bfrom [\w.]*\b{re.escape(posixpath.basename(module))}\b"
-            return not has_its_own and re.search(f"{imports_it}|{takes_from_it}", old_text) is not None
+            stem = name.removesuffix(".py").removesuffix("/__init__")
+            namesakes = {f"{stem}.py", f"{stem}/__init__.py"} - untracked
+            old_version_has_its_own = any(diff.texts(namesake)[0] for namesake in namesakes)
+            return not old_version_has_its_own and _imports(source, module_name(name))
 
+        # First those that the old modules import, then those that these import, and so on.
         shared: set[str] = set()
-        while needed := set(filter(is_needed, waiting - shared)):
+        source = "\n".join(diff.texts(name)[0] for name in loaded - untracked)
+        while needed := {name for name in candidates - shared if is_needed_by(source, name)}:
             shared |= needed
-            old_text = "\n".join(diff.texts(name)[1] for name in needed)
+            source = "\n".join(diff.texts(name)[1] for name in needed)
         return shared
 
     def _rewritten_by_other_tests(self, diff: Diff, version: Version) -> set[str]:
-        """If the commits differ in such a file too, each version must get its own."""
-        work_tree, around = self._work_tree, self._run.surroundings
-        written = {
-            name
-            for name in diff.files.keys() - work_tree.names_of(around.changed)
-            if work_tree.was_written(diff.todays(name))
-            and not (is_source_code(name) or name.lower().endswith(MODEL_SUFFIXES))
-        }
+        work_tree = self._work_tree
+        not_by_these_tests = diff.files.keys() - work_tree.names_of(self._run.surroundings.changed)
+        written = {name for name in not_by_these_tests if work_tree.was_written(diff.todays(name)) and is_data(name)}
+        # If the commits differ in such a file too, each version must get its own.
         if written and version.commit:
-            written -= set(
-                work_tree.repository.lines("diff", "--name-only", "-z", version.commit, "HEAD", separator="\0")
-            )
+            committed = work_tree.repository.lines("diff", "--name-only", "-z", version.commit, "HEAD", separator="\0")
+            written -= set(committed)
         return written
+
+    def _opened_outside_git(self) -> Iterator[str]:
+        """The paths that may be copies of the project's files: installed, ignored, or outside the project."""
+        surroundings = self._run.surroundings
+        for file in surroundings.opened - surroundings.made - surroundings.changed:
+            if may_be_a_copy(file, self._work_tree, self._run.status):
+                yield file
+
+    def _names(self, path: str) -> frozenset[str]:
+        names = set(self._work_tree.trees.names_in_today(path))
+        source = self.copies.name_of(path)
+        if source:
+            names.add(source)
+        return frozenset(names)
+
+    def _names_of(self, paths: Iterable[str]) -> set[str]:
+        return {name for path in paths for name in self.names(path)}
+
+    def modules_in(self, usages: Iterable[Usage]) -> set[str]:
+        """The names of the project's modules that were imported."""
+        return set().union(*map(self._modules_of, usages))
+
+    @functools.cached_property
+    def _all_modules(self) -> set[str]:
+        return self.modules_in(self._run.usages)
 
     def check_rewritten_files(self, test: TestName) -> None:
         """Raises NotKeptApart if it reads one that changed code may have written, which it doesn't run itself."""
-        usages = self._run.used_by(test) if self.rewritten else []
+        if not self.rewritten:
+            return
+        usages = self._run.used_by(test)
         read = self.rewritten & self._names_of(path for usage in usages for path in usage.opened)
         if not read:
             return
-        own = set().union(*map(self.modules_of, usages))
+
+        imported = self.modules_in(usages)
         for name in self.diff.in_substance:
-            if name.endswith(".py") and name not in own and not is_a_test_file(name):
-                file, source = map(self._work_tree.from_root, (min(read), name))
+            if name.endswith(".py") and name not in imported and not is_a_test_file(name):
+                file = self._work_tree.from_root(min(read))
+                source = self._work_tree.from_root(name)
                 raise NotKeptApart(
                     f"another test rewrote {file} in this run, perhaps with the changed {source}",
                     f"Commit {file} as it is now, or have that test write to tmp_path.",
                 )
 
-    def _opened_outside_git(self) -> Iterator[str]:
-        around = self._run.surroundings
-        for file in around.opened - around.made - around.changed:
-            if name_among_packages(file) is not None:
-                yield file
-            elif (name := self._work_tree.trees.in_today(file)) is not None:
-                if self._run.status.ignores(name):
-                    yield file
-            elif not is_inside(file, STANDARD_LIBRARY):
-                yield file
-
-    def _names(self, path: str) -> frozenset[str]:
-        """Of the project's files that this one is, or is a copy of."""
-        names = self._work_tree.trees.names_in_today(path)
-        return frozenset({*names, *filter(None, [self.copies.name_of(path)])})
-
-    def _names_of(self, paths: Iterable[str]) -> set[str]:
-        return {name for path in paths for name in self.names(path)}
+    # Which changed files a test meets.
 
     def met_by(self, test: TestName, with_earlier_tests: bool = True, counts_every_function: bool = False) -> set[str]:
-        """The changed files that the test meets."""
+        """With `counts_every_function`, a function counts even if the watched run saw that it didn't run."""
         if not self.diff.files:
             return set()
         usages = self._run.used_by(test, with_earlier_tests)
-        met = set(self._always_met).union(*map(self._files_met, usages))
+        met = self._always_met.union(*map(self._files_met, usages))
+
+        imported = self.modules_in(usages)
         if counts_every_function:
             # A function that the watched run didn't get to may open or import these.
-            loaded = set().union(*map(self.modules_of, usages))
-            met |= {name for name, modules in self.diff.named_by.items() if modules & loaded and name not in loaded}
-        if any(usage.has_children for usage in usages):
+            for name, named_by in self.diff.named_by.items():
+                if name not in imported and not named_by.isdisjoint(imported):
+                    met.add(name)
+
+        has_children = any(usage.has_children for usage in usages)
+        if has_children:
             # Which modules and functions another program runs isn't always seen, nor which files it looks for.
             other_tests = self._run.of_importing.keys() - {test.file}
-            modules = {name for name in self.diff.files if name.endswith(".py")} - other_tests
+            changed_modules = {name for name in self.diff.files if name.endswith(".py")} - other_tests
             met |= {name for name in self.diff.added if not (name.endswith(".py") or is_a_document(name))}
-            counts_every_function = True
         else:
-            modules = self.diff.files.keys() & set().union(*map(self.modules_of, usages))
-        armed = set() if counts_every_function else self._run.passed[test].finished.logged.armed
-        reached = self._names_of(reached.file for usage in usages for reached in usage.reached)
-        for name in modules:
-            is_armed = str(self.diff.todays(name)) in armed
-            if name in reached or self._meets_module(name, test, is_armed):
-                met.add(name)
-        return met
+            changed_modules = self.diff.files.keys() & imported
 
-    def _meets_module(self, name: str, test: TestName, is_armed: bool) -> bool:
-        """Whether importing it is enough. With tripwires, its functions count only if they run."""
-        edit = self.diff.edit(name)
-        if edit.outline or self._shows_without_running(name):
-            return True
-        if is_armed:
-            return False
-        if name not in self._run.of_importing:
-            return bool(edit.functions)
-        # A new helper is called only by code that is edited too. A method may be inherited, so its last name tells.
-        own = test.name.partition("[")[0].rpartition("::")[2]
-        for function in edit.functions - (edit.added - edit.tests):
-            last = function.partition(".<locals>")[0].rpartition(".")[2]
-            is_a_test = last.startswith("test") and not re.search(rf"(?<!def )\b{last}\b", self.diff.texts(name)[1])
-            if last == own or not is_a_test:
-                return True
-        return False
-
-    def _shows_without_running(self, name: str) -> bool:
-        """Code can read a docstring, or notice that a function is there."""
-        edit = self.diff.edit(name)
-        if edit.docstrings and _READS_DOCSTRINGS.search(self._old_sources):
-            return True
-        new_names = [re.escape(function.rpartition(".")[2]) for function in edit.added - edit.tests]
-        if not new_names:
-            return False
-        is_named = re.search(rf"\b({'|'.join(new_names)})\b", self._old_sources)
-        return bool(is_named or _LISTS_FUNCTIONS.search(self._old_sources))
-
-    @functools.cached_property
-    def _all_modules(self) -> set[str]:
-        return set().union(*map(self.modules_of, self._run.usages))
-
-    @functools.cached_property
-    def _old_sources(self) -> str:
-        return "\n".join(self.diff.texts(name)[0] for name in self._all_modules if name.endswith(".py"))
-
-    def _files_met_in(self, usage: Usage) -> set[str]:
-        """Apart from the modules that it imports, which count by their edits."""
-        changed = self.diff.files.keys()
-        met = changed & self._names_of(usage.read)
-        met |= (changed & self._names_of(usage.looked_at)) - self._all_modules
-        if usage.sees_native_reads:
-            native = changed & self._names_of(usage.native)
-        else:
-            native = {name for name in self.diff.in_substance if not (name.endswith(".py") or configures_ci(name))}
-        met |= {name for name in native - self._all_modules if posixpath.basename(name) not in TOOLS_FILES}
-        listed = self._names_of(usage.listed)
-        asked_for = listed | self._names_of(usage.looked_at | usage.missing)
-        for name, entry in self.diff.entries:
-            if entry in asked_for or posixpath.dirname(entry) in listed:
+        trusts_tripwires = not (counts_every_function or has_children)
+        armed = self._run.passed[test].finished.logged.armed if trusts_tripwires else set()
+        reached = self._names_of(event.file for usage in usages for event in usage.reached)
+        for name in changed_modules:
+            has_tripwires = str(self.diff.todays(name)) in armed
+            if name in reached or self._meets_module(name, test, has_tripwires):
                 met.add(name)
         return met
 
@@ -220,28 +206,99 @@ class Accounting:
     def _always_met(self) -> set[str]:
         """Those that may matter to any test, though nothing that it does today would show that."""
         diff = self.diff
+        # The old code may have found a removed module under a name that today's looked for in vain, or found elsewhere.
         looked_for = {part for usage in self._run.usages for name in usage.not_found for part in name.split(".")}
         looked_for |= {part.partition(".")[0] for file in self._run.all_modules for part in Path(file).parts[-2:]}
+        looked_for.add("conftest")
 
         def may_have_been_used(name: str) -> bool:
-            if not name.endswith(".py"):
-                return not (is_a_document(name) or configures_ci(name)) and name in diff.in_substance
-            return posixpath.basename(name.removesuffix(".py").removesuffix("/__init__")) in (*looked_for, "conftest")
+            if name.endswith(".py"):
+                return module_name(name) in looked_for
+            return not (is_a_document(name) or configures_ci(name)) and name in diff.in_substance
 
-        links = {
-            name for name, old in diff.files.items() if diff.todays(name).is_symlink() or (old and old.is_symlink())
-        }
-        found = {*filter(may_have_been_used, diff.removed), *links}
+        met = set(filter(may_have_been_used, diff.removed))
+
+        for name, old in diff.files.items():
+            if diff.todays(name).is_symlink() or (old and old.is_symlink()):
+                met.add(name)
+
         if self._ini_file in diff.files:
-            old, new = (_settings_of_pytest(self._ini_file, text) for text in diff.texts(self._ini_file))
-            if old != new:
-                found.add(self._ini_file)
-        return found
+            old_text, todays_text = diff.texts(self._ini_file)
+            if _settings_of_pytest(self._ini_file, old_text) != _settings_of_pytest(self._ini_file, todays_text):
+                met.add(self._ini_file)
+        return met
+
+    def _files_met_in(self, usage: Usage) -> set[str]:
+        """Apart from the modules that it imports, which count by their edits."""
+        changed = self.diff.files.keys()
+        met = changed & self._names_of(usage.read)
+        met |= (changed & self._names_of(usage.looked_at)) - self._all_modules
+
+        if usage.sees_native_reads:
+            native = changed & self._names_of(usage.native)
+        else:  # native code may have read any of these
+            native = {name for name in self.diff.in_substance if not (name.endswith(".py") or configures_ci(name))}
+        met |= {name for name in native - self._all_modules if posixpath.basename(name) not in TOOLS_FILES}
+
+        # A file that only one version has shows when it is looked for, or its folder is listed.
+        listed = self._names_of(usage.listed)
+        asked_for = listed | self._names_of(usage.looked_at | usage.missing)
+        for name, entry in self.diff.entries:
+            if entry in asked_for or posixpath.dirname(entry) in listed:
+                met.add(name)
+        return met
+
+    def _meets_module(self, name: str, test: TestName, has_tripwires: bool) -> bool:
+        """Whether importing it is enough. With tripwires, its functions count only if they run."""
+        edit = self.diff.edit(name)
+        if edit.outline or self._shows_without_running(name):
+            return True
+        if has_tripwires:
+            return False
+        if name in self._run.of_importing:
+            return self._may_run_an_edit_among_tests(name, test)
+        return bool(edit.functions)
+
+    def _shows_without_running(self, name: str) -> bool:
+        """Code can read a docstring, or notice that a function is there."""
+        edit = self.diff.edit(name)
+        if edit.docstrings and _READS_DOCSTRINGS.search(self._old_sources):
+            return True
+
+        new_names = [re.escape(function.rpartition(".")[2]) for function in edit.added - edit.tests]
+        if not new_names:
+            return False
+        is_named = re.search(rf"\b({'|'.join(new_names)})\b", self._old_sources)
+        return bool(is_named or _LISTS_FUNCTIONS.search(self._old_sources))
+
+    @functools.cached_property
+    def _old_sources(self) -> str:
+        """The old text of all the project's modules that the tests import."""
+        return "\n".join(self.diff.texts(name)[0] for name in self._all_modules if name.endswith(".py"))
+
+    def _may_run_an_edit_among_tests(self, name: str, test: TestName) -> bool:
+        """Of a module of tests. Any edited function counts, but for another test that nothing calls."""
+        edit = self.diff.edit(name)
+        # A method may be inherited, so its last name tells.
+        this_test = test.name.partition("[")[0].rpartition("::")[2]
+        # A new helper is called only by code that is edited too.
+        new_helpers = edit.added - edit.tests
+
+        for function in edit.functions - new_helpers:
+            last_name = function.partition(".<locals>")[0].rpartition(".")[2]
+            if last_name == this_test or not last_name.startswith("test"):
+                return True
+            is_named_elsewhere = re.search(rf"(?<!def )\b{last_name}\b", self.diff.texts(name)[1])
+            if is_named_elsewhere:
+                return True
+        return False
 
     def to_run(self, test: TestName) -> set[str]:
         """What it takes to run today's test on the old version's other files. A module may name what it never calls."""
-        modules = set().union(*map(self.modules_of, self._run.used_by(test)))
-        return self.met_by(test) | (modules & self.diff.files.keys())
+        imported = self.modules_in(self._run.used_by(test))
+        return self.met_by(test) | (imported & self.diff.files.keys())
+
+    # Which changed files are the test's, and which the code's.
 
     def of_the_test(self, test: TestName, met: Collection[str]) -> set[str]:
         """Which of the changed files belong to the test, and so may change its work. The others are the code.
@@ -250,80 +307,107 @@ class Accounting:
         other code too. If it hasn't, they may be the very code that is gated.
         """
         usages = self._run.used_by(test)
-        test_files = {name for name in self._all_modules | self.diff.files.keys() if self._is_a_test_file(name)}
-        openers = {
-            name: self.names(opener)
-            for usage in usages
-            for path, opener in usage.read.items()
-            if opener
-            for name in self.names(path)
-        }
-        no_models = [name for name in self.diff.files if not name.lower().endswith(MODEL_SUFFIXES)]
-        surely = {
-            name
-            for name in no_models
-            if name in test_files or (not name.endswith(".py") and not test_files.isdisjoint(openers.get(name, ())))
-        }
+        test_files = set(filter(self._is_a_test_file, self._all_modules | self.diff.files.keys()))
+        openers = self._openers(usages)
         helpers = self._helpers(test, usages, test_files)
         folders = self._folders_of_tests(test)
-        probably = {
-            name
-            for name in no_models
-            if name.startswith(folders) or name in helpers or not helpers.isdisjoint(openers.get(name, ()))
-        }
-        probably -= self._timed(test) - test_files
+
+        surely: set[str] = set()
+        probably: set[str] = set()
+        for name in self.diff.files:
+            if name.lower().endswith(MODEL_SUFFIXES):
+                continue
+            opened_by = openers.get(name, frozenset())
+            is_data_of_a_test = not name.endswith(".py") and not opened_by.isdisjoint(test_files)
+            if name in test_files or is_data_of_a_test:
+                surely.add(name)
+            if name.startswith(folders) or name in helpers or not opened_by.isdisjoint(helpers):
+                probably.add(name)
+        probably -= self._timed_module(test) - test_files
+
         has_other_code = any(name not in surely and name not in probably for name in met)
         if has_other_code:
             return surely | probably
-        if surely.isdisjoint(met):
-            return probably if all(name.startswith(folders) for name in met) else set()
-        return surely
+        if not surely.isdisjoint(met):
+            return surely
+        is_all_among_tests = all(name.startswith(folders) for name in met)
+        return probably if is_all_among_tests else set()
 
     def is_surely_test_and_code(self, test: TestName, of_the_test: set[str]) -> bool:
         """Whether the diff has both. It may instead have been split within the test, or within the code."""
         met = self.met_by(test)
         folders = self._folders_of_tests(test)
-        has_the_test = any(
-            self._is_a_test_file(name) or name.startswith(folders) or not name.endswith(".py")
-            for name in of_the_test & met
-        )
+
+        def is_surely_of_the_test(name: str) -> bool:
+            return self._is_a_test_file(name) or name.startswith(folders) or not name.endswith(".py")
+
+        def may_be_a_helper(name: str) -> bool:
+            return name.startswith(folders) and name not in self._timed_module(test)
+
+        if not any(map(is_surely_of_the_test, of_the_test & met)):
+            return False
         code = met - of_the_test
-        return has_the_test and not (
-            code and all(name.startswith(folders) and name not in self._timed(test) for name in code)
-        )
-
-    def _timed(self, test: TestName) -> frozenset[str]:
-        """The module that defines the function that is timed. Empty if that isn't the project's."""
-        return self.names(self._run.passed[test].finished.logged.benchmarked or os.devnull)
-
-    def _folders_of_tests(self, test: TestName) -> tuple[str, ...]:
-        return tuple(f"{folder}/" for folder in folders_above(test.file) if self._holds_tests(folder))
+        is_only_helpers = bool(code) and all(map(may_be_a_helper, code))
+        return not is_only_helpers
 
     def _is_a_test_file(self, name: str) -> bool:
         return name in self._run.of_importing or posixpath.basename(name) == "conftest.py"
 
-    def _holds_tests(self, folder: str) -> bool:
-        """Of a folder above the test's module."""
-        is_in_the_project = not self._work_tree.root.is_relative_to(self._work_tree.top / folder)
-        return is_in_the_project and _FOLDER_OF_TESTS.fullmatch(posixpath.basename(folder)) is not None
+    def _openers(self, usages: Iterable[Usage]) -> dict[str, frozenset[str]]:
+        """For each file that was read, the names of the project's module that opened it. The last usage decides."""
+        openers = {}
+        for usage in usages:
+            for path, opener in usage.read.items():
+                if opener:
+                    for name in self.names(path):
+                        openers[name] = self.names(opener)
+        return openers
 
     def _helpers(self, test: TestName, usages: list[Usage], test_files: set[str]) -> set[str]:
         """The modules that only tests import, where the function that is timed is known to be another module's."""
-        timed = self._timed(test)
+        timed = self._timed_module(test)
         if not timed or not timed.isdisjoint(test_files):
             return set()
+
         importers: dict[str, set[str]] = {}
         for usage in usages:
             for file in usage.modules:
                 for name in self.names(file):
-                    # What is imported within a function has no module as its importer, and may be anyone's.
-                    by = (min(self.names(by), default=name if by else "") for by in usage.importers[file])
-                    importers.setdefault(name, set()).update(by)
-        packages = {f"{folder}/__init__.py" for name in timed for folder in folders_above(name)}
-        return {name for name, by in importers.items() if by - {name} <= test_files} - timed - packages
+                    of_this_module = importers.setdefault(name, set())
+                    for importer in usage.importers[file]:
+                        importer_names = self.names(importer)
+                        if importer_names:
+                            of_this_module.add(min(importer_names))
+                        elif not importer:
+                            # What is imported within a function has no module as its importer, and may be anyone's.
+                            of_this_module.add("")
+
+        only_for_tests = {name for name, imported_by in importers.items() if imported_by - {name} <= test_files}
+        packages_of_the_timed = {f"{folder}/__init__.py" for name in timed for folder in folders_above(name)}
+        return only_for_tests - timed - packages_of_the_timed
+
+    def _timed_module(self, test: TestName) -> frozenset[str]:
+        """The names of the module that defines the function that is timed. Empty if that isn't the project's."""
+        return self.names(self._run.passed[test].finished.logged.benchmarked or os.devnull)
+
+    def _folders_of_tests(self, test: TestName) -> tuple[str, ...]:
+        """The folders above the test's module that are named like `tests`, each with a slash at its end."""
+        return tuple(f"{folder}/" for folder in folders_above(test.file) if self._holds_tests(folder))
+
+    def _holds_tests(self, folder: str) -> bool:
+        is_in_the_project = not self._work_tree.root.is_relative_to(self._work_tree.top / folder)
+        return is_in_the_project and _FOLDER_OF_TESTS.fullmatch(posixpath.basename(folder)) is not None
+
+
+def _imports(source: str, module: str) -> bool:
+    """Whether the text of some Python seems to import a module of that last name."""
+    imports_it = rf"(?m)^.*\b(import|import_module|pytest_plugins)\b.*\b{re.escape(module)}\b"
+    takes_from_it = rf"\bfrom [\w.]*\b{re.escape(module)}\b"
+    return re.search(f"{imports_it}|{takes_from_it}", source) is not None
 
 
 def _settings_of_pytest(name: str, text: str) -> object:
+    """In a form that is equal for two texts that configure pytest alike."""
     if posixpath.basename(name) != "pyproject.toml":
         return text.split() or None
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import posixpath
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -36,6 +37,16 @@ def is_source_code(name: str) -> bool:
     return name.lower().endswith(".py") or building.is_compiled(name)
 
 
+def is_data(name: str) -> bool:
+    """It is neither source code nor a model."""
+    return not (is_source_code(name) or name.lower().endswith(MODEL_SUFFIXES))
+
+
+def module_name(name: str) -> str:
+    """The last part of what a file is imported as: `b`, for both `a/b.py` and `a/b/__init__.py`."""
+    return posixpath.basename(name.removesuffix(".py").removesuffix("/__init__"))
+
+
 def is_a_test_file(name: str) -> bool:
     """By the names that pytest looks for, unless it is told others."""
     last = name.rpartition("/")[2]
@@ -43,10 +54,32 @@ def is_a_test_file(name: str) -> bool:
 
 
 def model_name(path: Path, root: Path) -> str:
+    """What records and messages call a file: its path within its package, else within the project, else a short one."""
     return name_among_packages(str(path)) or relative_name(path, root) or short_name(str(path))
 
 
 class Codebase:
+    """The user's project in all its versions. A run has one, so that nothing costly is done twice.
+
+    It knows nothing of what a test uses. A version's files are reached in these steps, each when it is first needed:
+
+    1. `version_of` finds the version that a baseline or a commit stands for.
+    2. `diff` says how that version's files differ from the work tree's.
+    3. `checkout` sets folders aside for it. `fill` puts the files there, before each process.
+
+    `keep` goes the other way: it saves today's files, so that a later run finds them in step 1.
+
+    Its state:
+
+    - `versions` gets old files from git or the cache. `models` does the same for models that git doesn't hold.
+    - `build_command` is the setting `build`. `builder` runs that, or the project's build backend.
+    - `runs_beside_others` is whether other workers of this run measure too. A test on one thread then takes one core.
+    - `pins(diff)` gives the packages that a version asks for, and `naming(pattern)` the files that have a match for a
+      regular expression. Both remember their answers.
+    - `_status` is git's status of the work tree. `_diffs` depend on it, and are dropped when it is asked anew.
+    - `_filled` are the checkouts that hold their files, with the one that was used longest ago first.
+    """
+
     def __init__(
         self, machine: Machine, versions: Versions, models: Archive, build_command: str | None, runs_beside_others: bool
     ) -> None:
@@ -55,9 +88,9 @@ class Codebase:
         self.models = models
         self.build_command = build_command
         self.runs_beside_others = runs_beside_others
-        """Other workers of this run measure too, so a test on one thread takes only one core."""
         self.work_tree = versions.work_tree
         self.builder = building.Builder(machine, versions.cache, self.work_tree, versions.history)
+
         self._status: Status | None = None
         self._recorded: dict[Recorded, Version] = {}
         self._diffs: dict[Version, Diff] = {}
@@ -73,7 +106,8 @@ class Codebase:
     @functools.cached_property
     def head(self) -> Version:
         """What a baseline's files are recorded against. Without a commit, that is a version with no files."""
-        if self.work_tree.is_in_git and (commit := self.work_tree.repository.commit("HEAD")):
+        commit = self.work_tree.repository.commit("HEAD") if self.work_tree.is_in_git else None
+        if commit:
             return Version("HEAD", commit)
         return Version("nothing", recorded=dict.fromkeys(self.work_tree.names))
 
@@ -112,8 +146,11 @@ class Codebase:
 
     def declares(self, version: Files, package: str) -> bool:
         """Whether one of the version's files of requirements asks for the package."""
-        paths = {name: version.get(name, self.work_tree.top / name) for name in {*self.work_tree.tracked, *version}}
-        return any(packages.declares(name, functools.partial(text_of, path), package) for name, path in paths.items())
+        for name in {*self.work_tree.tracked, *version}:
+            path = version.get(name, self.work_tree.top / name)
+            if packages.declares(name, functools.partial(text_of, path), package):
+                return True
+        return False
 
     def checkout(self, commit: str | None, own_files: Files, is_the_newer: bool = False) -> Checkout:
         """The two sides of a comparison never share one, even if their files are the same."""
@@ -131,13 +168,15 @@ class Codebase:
     def _beside_the_work_tree(self) -> Path:
         """A test that writes in the project would be far quicker in a temporary folder that is in memory."""
         places = [files.cache_folder()]
-        if git_folder := self.work_tree.repository.text("rev-parse", "--absolute-git-dir"):
+        git_folder = self.work_tree.repository.text("rev-parse", "--absolute-git-dir")
+        if git_folder:
             places.append(Path(git_folder))
         return self.machine.scratch_beside(self.work_tree.top, places)
 
     def fill(self, checkout: Checkout) -> None:
         """Those that were used longest ago are emptied, since a bisection goes through many. Raises CodeNotFound."""
-        self._filled = [*(other for other in self._filled if other is not checkout), checkout]
+        self._filled = [filled for filled in self._filled if filled is not checkout]
+        self._filled.append(checkout)
         while len(self._filled) > _CHECKOUTS_KEPT:
             self._filled.pop(0).empty()
         checkout.fill()
@@ -147,25 +186,28 @@ class Codebase:
         return self.work_tree.trees.in_today(invocation.ini_file) if invocation.ini_file else None
 
     def models_at(self, paths: Iterable[str]) -> dict[str, ModelFiles]:
-        """Without those that a test made for itself, and that are gone by now."""
-        found = {}
+        """By their paths. Those that a test made for itself, and that are gone by now, are left out."""
+        models = {}
         for path in filter(os.path.isfile, paths):
             with contextlib.suppress(UsageError):  # it only has a model's name, or the code decrypts it
-                found[path] = self.models.reader.files(Path(path))
-        return found
+                models[path] = self.models.reader.files(Path(path))
+        return models
 
     def keep(self, code: CodeRecord) -> Sequence[Note]:
         """Save the files of code that is being recorded, as far as the work tree has them and git tracks them."""
-        work_tree, status = self.work_tree, self.status()
-        digests = {name: digest for path, digest in code.files.items() if digest and (name := work_tree.from_top(path))}
+        work_tree = self.work_tree
+        status = self.status()
 
-        def may_be_kept(name: str) -> bool:
-            # CI saves the cache, and a job may have written a secret into a file.
-            is_data = not (is_source_code(name) or name.lower().endswith(MODEL_SUFFIXES))
-            return not (status.is_outside_git(name) or (is_data and ci.in_ci() and name in status.edited))
+        digests = {}
+        for path, digest in code.files.items():
+            if not digest:
+                continue
+            name = work_tree.from_top(path)
+            if name and _may_be_kept(name, status):
+                digests[name] = digest
 
         try:
-            self.versions.keep({name: digest for name, digest in digests.items() if may_be_kept(name)})
+            self.versions.keep(digests)
         except OSError as error:
             return [note_on_a_failed_cache(error)]
         if work_tree.is_in_git or work_tree.repository.obstacle:
@@ -173,3 +215,11 @@ class Codebase:
         return [
             Note("This project isn't in a git repository, so only this machine's cache keeps the code for a replay.")
         ]
+
+
+def _may_be_kept(name: str, status: Status) -> bool:
+    if status.is_outside_git(name):
+        return False
+    # CI saves the cache, and a job may have written a secret into a file.
+    may_hold_a_secret = is_data(name) and ci.in_ci() and name in status.edited
+    return not may_hold_a_secret

@@ -1,4 +1,7 @@
-"""Asking pytest which cases a project has, from a command that doesn't run inside pytest."""
+"""Asking pytest which cases a project has, from a command that doesn't run inside pytest.
+
+pytest collects in a process of its own, where plugin/finder.py writes a `Listing` to a file.
+"""
 
 import pickle
 import subprocess
@@ -21,6 +24,8 @@ _COLLECTING_S = 600
 
 
 class Scope(Enum):
+    """How far to look for cases."""
+
     AS_TYPED = auto()
     WHOLE_COMMAND = auto()
     """Without what picks single tests for one run: `-k`, `--ort-case` and the names after `::`."""
@@ -48,18 +53,22 @@ class Listing(NamedTuple):
     """Of the ids that were tried, those whose tests got as far as being measured."""
     inputs: Mapping[str, object] = {}
     """What each of those that are tests of a model passed to `ortperf`."""
+
+    # What the project's own settings ask of pytest.
     skips_benchmarks: bool = False
     has_coverage: bool = False
     testpaths: Sequence[str] = ()
-    """These three are what the project's own settings ask of pytest."""
+
     output: str = ""
     """The end of what pytest printed."""
 
 
 def read_listing(folder: Path) -> Listing:
     path = folder / LISTING_FILE
+    if not path.exists():
+        return Listing()
     # Our own process has just written this file, in a folder that is ours alone.
-    listing: Listing = pickle.loads(path.read_bytes()) if path.exists() else Listing()
+    listing: Listing = pickle.loads(path.read_bytes())
     return listing
 
 
@@ -88,14 +97,19 @@ def is_a_test_id(text: str) -> bool:
 
 def find_test(test_id: str, flags: Mapping[str, Any], scratch: Path) -> FoundTest:
     """`flags` are the gate's, by their names. Raises UsageError unless there is exactly one such case."""
-    words = [
-        f"--ort-{name}" if value is True else f"--ort-{name}={value}"
-        for name, given in flags.items()
-        for value in (given if isinstance(given, list) else [given])
-    ]
-    listing = collect([test_id, *words], scratch)
-    if not (found := [one for one in listing.tests if one.test and listing.is_whole]):
+    listing = collect([test_id, *_as_arguments(flags)], scratch)
+    cases = [case for case in listing.tests if case.test]
+    if not (cases and listing.is_whole):
         raise UsageError(f"{test_id} names no test that uses `benchmark`. pytest says:\n{listing.output}")
-    if len(found) > 1:
-        raise UsageError(f"{test_id} has {len(found)} cases, and this takes one. Name it, as in {found[0].node_id}.")
-    return found[0]
+    if len(cases) > 1:
+        raise UsageError(f"{test_id} has {len(cases)} cases, and this takes one. Name it, as in {cases[0].node_id}.")
+    return cases[0]
+
+
+def _as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for name, given in flags.items():
+        values = given if isinstance(given, list) else [given]
+        for value in values:
+            arguments.append(f"--ort-{name}" if value is True else f"--ort-{name}={value}")
+    return arguments

@@ -19,7 +19,7 @@ from pytest_ortperf.worker.watch.imports import file_of
 
 
 class Lister:
-    """Its process starts at once, so that two versions can collect side by side."""
+    """Lists one version's cases. Its process starts at once, so that two versions can collect side by side."""
 
     def __init__(
         self,
@@ -29,8 +29,8 @@ class Lister:
         version: Version | None,
         tries: Sequence[str] = (),
     ) -> None:
-        """None stands for the work tree itself. The tests in `tries` are run until they would be measured."""
-        self._launcher = codebase.machine.launcher
+        """A `version` of None is the work tree itself. The tests in `tries` are run until they would be measured."""
+        launcher = codebase.machine.launcher
         self._shared = SharedProcess([])
         self._subject = CodeSubject(
             runtime=codebase.machine.builds.get_any(),
@@ -42,7 +42,7 @@ class Lister:
             tries=list(tries),
             timeout_s=timeout_s,
         )
-        self._process = self._subject.start(self._launcher, 1)
+        self._process = self._subject.start(launcher, seed=1)
 
     def close(self) -> None:
         self._shared.close()
@@ -52,28 +52,34 @@ class Lister:
         try:
             with contextlib.closing(self):
                 self._subject.await_imports(self._process)
-                found = read_listing(self._process.folder)
+                listing = read_listing(self._process.folder)
         except (OrtperfError, OSError):
             return Listing()
-        tree, today = self._subject.trees.tree, self._subject.trees.today
-        return found._replace(tests=[test._replace(case=_moved(test.case, tree, today)) for test in found.tests])
+
+        trees = self._subject.trees
+        tests = [test._replace(case=_moved(test.case, trees.tree, trees.today)) for test in listing.tests]
+        return listing._replace(tests=tests)
 
 
 def _in_a_checkout(codebase: Codebase, version: Version) -> InCheckout:
     """It gets what pytest's own process has imported and read, since no test has been watched."""
-    work_tree, status = codebase.work_tree, codebase.status()
-    modules = {file for module in list(sys.modules.values()) if (file := file_of(module))}
-    whole = codebase.diff(version)
+    work_tree = codebase.work_tree
+    status = codebase.status()
+    modules = set(filter(None, map(file_of, list(sys.modules.values()))))
+
+    whole_diff = codebase.diff(version)
     # Without an untracked module of settings, old code might fall back on others.
     untracked = work_tree.names_of(modules) & status.untracked
     needed = {name for name in untracked if not (is_a_test_file(name) or name.endswith("conftest.py"))}
-    diff = whole.without(needed & whole.added)
+    diff = whole_diff.without(needed & whole_diff.added)
     checkout = codebase.checkout(version.commit, diff.files)
-    copies = Copies(work_tree, diff, CopyFinder(work_tree, codebase.distributions, status).among(modules, True), ())
+
+    installed_copies = CopyFinder(work_tree, codebase.distributions, status).among(modules, has_children=True)
+    copies = Copies(work_tree, diff, installed_copies, outside_git=())
 
     def prepare() -> None:
         codebase.fill(checkout)
-        for path in {*modules, *(work_tree.start.read_by_collection or ())}:
+        for path in modules.union(work_tree.start.read_by_collection or ()):
             names = work_tree.trees.names_in_today(path)
             if names and names.isdisjoint(diff.files) and not work_tree.was_written(path):
                 checkout.put_copy(path)
@@ -88,14 +94,18 @@ def _moved(case: Case, checkout: str, top: str) -> Case:
     def moved(text: object) -> str:
         return str(text).replace(checkout, top)
 
-    model, runtime = case.model, case.runtime
+    model = case.model
+    if model and model.path:
+        model = replace(model, path=Path(moved(model.path)))
+
+    python = Path(moved(case.runtime.python)) if case.runtime.python else None
+    runtime = replace(case.runtime, install=tuple(map(moved, case.runtime.install)), python=python)
+
     return replace(
         case,
-        model=replace(model, path=Path(moved(model.path))) if model and model.path else model,
-        runtime=replace(
-            runtime, install=tuple(map(moved, runtime.install)), python=runtime.python and Path(moved(runtime.python))
-        ),
-        env={name: value and moved(value) for name, value in case.env.items()},
+        model=model,
+        runtime=runtime,
+        env={name: None if value is None else moved(value) for name, value in case.env.items()},
         options={key: moved(value) for key, value in case.options.items()},
         rules=replace(case.rules, inputs=tuple(Path(moved(path)) for path in case.rules.inputs)),
     )

@@ -40,6 +40,7 @@ class Wanted(NamedTuple):
 
     version: Version
     python: str
+    """Its version."""
     runtime: RuntimeRecord | None = None
     """Only under another Python, where it must be installed with the other packages."""
     packages: tuple[tuple[str, str], ...] = ()
@@ -49,18 +50,39 @@ class Wanted(NamedTuple):
     from_a_baseline: tuple[tuple[str, str], ...] = ()
     """Those of them that a baseline names, which isn't trusted."""
     old_models: tuple[LoadedModel, ...] = ()
+    """The models outside git that its test loaded, and that today's doesn't."""
     new_models: tuple[str, ...] = ()
     """The digests of those that only today's test loads."""
     doubts: tuple[Doubt, ...] = ()
+    """The built parts of which it needs its own."""
     may_be_built: tuple[str, ...] = ()
     """The files outside git that the setting `build` may make. Empty if that needn't run."""
 
 
 class OtherVersion:
-    """It gets the version's packages, installed copies, built parts and old models. Any step may raise Unobtainable.
+    """A version that runs in a checkout. That is usually the old one, but may be today's, or a step of a bisection.
 
-    Its checkout is filled when its first process starts. Each process is then checked: it must have used nothing of
-    today's that differs.
+    Any of these steps may raise Unobtainable. As it is made:
+
+    1. It installs the packages and the Python that differ from today's.
+    2. It gets its own copy of each installed copy of the project that has a changed file.
+    3. It builds the built parts that are in doubt.
+    4. It finds its old models.
+
+    `subject` then gives a side that runs in its checkout. For each process of that side:
+
+    5. `_prepare` fills the checkout, and puts there the data files and what steps 2 to 4 gave.
+    6. After each test, `_check` makes sure that the process used nothing of today's that differs.
+
+    Its state:
+
+    - `_files` are its files that differ from the work tree's, by their names.
+    - `_own_copies` has each installed copy, with where its own lies. `built` is what step 3 made, or couldn't make.
+    - `_recorded_models` are the old models that it is expected to load. One that belongs in the project is in
+      `_models_in_the_tree`, by the path of today's. Any other is in `_swapped_models`, and is swapped as it loads.
+    - `_missing_models` has an error for each that wasn't found. It is raised only once that turns out to matter.
+    - `_places` has one place for each set of files, since it may also run another version's tests.
+    - `_harmless` are the paths that have passed the check, and `_wrote_outside` the real files that it has written.
     """
 
     def __init__(
@@ -73,76 +95,93 @@ class OtherVersion:
         self.accounting = accounting
         self.wanted = wanted
         self._files = accounting.diff.files
-        self._environment = self._install()
-        folder = Path(tempfile.mkdtemp(dir=codebase.machine.scratch))
-        self._own_copies = (newer_than or accounting).copies.make_own(self._files, folder)
-        self._building = Building(codebase, wanted.version, accounting, self._environment.python, self._own_copies)
-        self._building.make(wanted.doubts, wanted.may_be_built)
-        self.built = self._building.own
-        self._recorded_models: list[LoadedModel] = []
-        self._missing_models: list[ModelNotFound] = []
-        self._models_in_the_tree: dict[str, Path | None] = {}
-        self._swapped_models: dict[str, Path] = {}
-        self._restore_models()
         self._places: dict[object, InCheckout] = {}
         self._harmless: set[str] = set()
         self._wrote_outside: set[str] = set()
 
+        self._environment = self._install()
+
+        folder = Path(tempfile.mkdtemp(dir=codebase.machine.scratch))
+        copies = newer_than.copies if newer_than else accounting.copies
+        self._own_copies = copies.make_own(self._files, folder)
+
+        self._building = Building(codebase, wanted.version, accounting, self._environment.python, self._own_copies)
+        self._building.make(wanted.doubts, wanted.may_be_built)
+        self.built = self._building.own
+
+        self._recorded_models: list[LoadedModel] = []
+        self._missing_models: list[ModelNotFound] = []
+        self._models_in_the_tree: dict[str, Path | None] = {}
+        self._swapped_models: dict[str, Path] = {}
+        for loaded in wanted.old_models:
+            self._restore_model(loaded)
+
     def _install(self) -> packages.Environment:
-        environments, asked = self._codebase.machine.builds.environments, self.wanted
-        python = environments.interpreter(asked.python)
+        wanted = self.wanted
+        environments = self._codebase.machine.builds.environments
+        python = environments.interpreter(wanted.python)
         is_another_python = python != Interpreter.todays()
-        is_named = functools.partial(self._codebase.declares, self._files)
-        wanted, left_out = packages.allowed(dict(asked.from_a_baseline), asked.direct_packages, is_named)
-        wanted |= set(asked.packages) - set(asked.from_a_baseline)
-        if runtime := asked.runtime:
-            if runtime.build or not packages.is_a_runtime(runtime.distribution):
-                raise PythonNotFound(f"{runtime} can't be installed for Python {python.version}")
-            wanted[runtime.distribution] = runtime.version
+        is_declared = functools.partial(self._codebase.declares, self._files)
+
+        # A baseline isn't trusted to name any package that it likes.
+        versions, left_out = packages.allowed(dict(wanted.from_a_baseline), wanted.direct_packages, is_declared)
+        versions.update(set(wanted.packages) - set(wanted.from_a_baseline))
+        if wanted.runtime:
+            if wanted.runtime.build or not packages.is_a_runtime(wanted.runtime.distribution):
+                raise PythonNotFound(f"{wanted.runtime} can't be installed for Python {python.version}")
+            versions[wanted.runtime.distribution] = wanted.runtime.version
 
         def may_add(name: str) -> bool:
-            if not asked.from_a_baseline or is_another_python:  # an older Python may need backports
+            if not wanted.from_a_baseline or is_another_python:  # an older Python may need backports
                 return True
-            return name not in left_out and bool(packages.installed_version(name) or is_named(name))
+            if name in left_out:
+                return False
+            return bool(packages.installed_version(name)) or is_declared(name)
+
+        def is_surely_needed(name: str) -> bool:
+            return bool(packages.installed_version(name)) or name in wanted.direct_packages
 
         in_use = self._codebase.distributions.names_of(self._run.all_modules) if is_another_python else ()
         install = functools.partial(
             packages.install, environments=environments, may_add=may_add, python=python, in_use=in_use
         )
         try:
-            return replace(install(wanted), left_out=left_out)
+            return replace(install(versions), left_out=left_out)
         except PackageNotFound:
             # What a lock file no longer has may have been for another platform, or a tool with no wheel.
-            unsure = [
-                name for name in wanted if not (packages.installed_version(name) or name in asked.direct_packages)
-            ]
-            if asked.from_a_baseline or not unsure:
+            unsure = [name for name in versions if not is_surely_needed(name)]
+            if wanted.from_a_baseline or not unsure:
                 raise
-            return replace(install({name: wanted[name] for name in wanted.keys() - unsure}), left_out=tuple(unsure))
+            needed = {name: versions[name] for name in versions.keys() - unsure}
+            return replace(install(needed), left_out=tuple(unsure))
 
-    def _restore_models(self) -> None:
-        """Each old model goes where the old code will look. One outside the project is swapped as it loads."""
-        for loaded in self.wanted.old_models:
-            name = self._work_tree.from_top(loaded.model.path) if loaded.model.path else None
-            path = self._work_tree.top / name if name else None
-            if str(path) in self.built.files:
-                continue
-            self._recorded_models.append(loaded)
-            try:
-                model = self._codebase.models.find(loaded.model)
-            except ModelNotFound as error:  # the old code may still make or fetch it by itself
-                self._missing_models.append(error)
-                if path:
-                    self._models_in_the_tree[str(path)] = None
-                continue
+    def _restore_model(self, loaded: LoadedModel) -> None:
+        """An old model goes where the old code will look. One outside the project is swapped as it loads."""
+        name = self._work_tree.from_top(loaded.model.path) if loaded.model.path else None
+        path = self._work_tree.top / name if name else None
+        if path and str(path) in self.built.files:
+            return
+
+        self._recorded_models.append(loaded)
+        try:
+            model = self._codebase.models.find(loaded.model)
+        except ModelNotFound as error:  # the old code may still make or fetch it by itself
+            self._missing_models.append(error)
             if path:
-                beside = [str(path.parent / inner) for inner in model.external]
-                self._models_in_the_tree |= zip([str(path), *beside], model.paths, strict=True)
-            else:
-                self._swapped_models[loaded.name] = model.path
+                self._models_in_the_tree[str(path)] = None
+            return
+
+        if path:
+            external_data = [str(path.parent / inner) for inner in model.external]
+            self._models_in_the_tree.update(zip([str(path), *external_data], model.paths, strict=True))
+        else:
+            self._swapped_models[loaded.name] = model.path
 
     def build_like(self, other: "OtherVersion") -> None:
-        """The user's own build may be out of date, or have other flags than the backend gives, as a debug build."""
+        """Build what the other side has built for itself.
+
+        The user's own build may be out of date, or have other flags than the backend gives, as a debug build has.
+        """
         for doubt in other.built.by_backend:
             if doubt.part.path not in self.built.files:
                 self._building.by_backend(doubt)
@@ -161,76 +200,99 @@ class OtherVersion:
 
     @property
     def _own_parts(self) -> Mapping[str, Path | None]:
+        """By the path of today's file, the model or built part that takes its place. None if it is to have none."""
         return {**self._models_in_the_tree, **self.built.files}
 
     def subject(self, base: CodeSubject, is_the_newer: bool = False, others_files: Files | None = None) -> CodeSubject:
-        """`others_files` are another version's tests and their data, to run in place of its own."""
+        """`base`, moved to this version. `others_files` are another version's tests and their data, to run here."""
         files = {**self._files, **(others_files or {})}
         key = (is_the_newer, frozenset(files.items()))
         if key not in self._places:
             self._places[key] = self._place(files, is_the_newer)
-        ini = self._codebase.ini_file(base.invocation)
-        has_no_ini = ini and files.get(ini, ini) is None
+
+        invocation = base.invocation
+        ini_file = self._codebase.ini_file(invocation)
+        if ini_file and ini_file in files and files[ini_file] is None:  # this version has no such file
+            invocation = replace(invocation, ini_file=None)
+
+        package_folders = list(base.package_folders)
+        if self._environment.folder:
+            package_folders.insert(0, self._environment.folder)
+
         return replace(
             base,
             place=self._places[key],
-            invocation=replace(base.invocation, ini_file=None) if has_no_ini else base.invocation,
+            invocation=invocation,
             python=self._environment.python,
-            package_folders=[*filter(None, [self._environment.folder]), *base.package_folders],
+            package_folders=package_folders,
             extensions=self.built.extensions,
             old_models=self._swapped_models,
         )
 
     def _place(self, files: Files, is_the_newer: bool) -> InCheckout:
-        around, work_tree = self._run.surroundings, self._work_tree
+        surroundings = self._run.surroundings
+        work_tree = self._work_tree
         checkout = self._codebase.checkout(self.wanted.version.commit, files, is_the_newer)
-        outside = [path for path in self._own_parts if not work_tree.trees.names_in_today(path)]
-        moves = {path: str(checkout.place_of(path)) for path in outside} | around.moves(checkout) | self._own_copies
+
+        parts_outside = [path for path in self._own_parts if not work_tree.trees.names_in_today(path)]
+        moves = {path: str(checkout.place_of(path)) for path in parts_outside}
+        moves |= surroundings.moves(checkout)
+        moves |= self._own_copies
+
         return InCheckout(
             work_tree,
             checkout,
             prepare=functools.partial(self._prepare, checkout, files),
             check=functools.partial(self._check, files),
             moves=moves,
-            shared_files=around.shared_files(),
-            shared_folders=around.shared_folders(work_tree),
+            shared_files=surroundings.shared_files(),
+            shared_folders=surroundings.shared_folders(work_tree),
         )
 
     def _prepare(self, checkout: Checkout, files: Files) -> None:
         self._codebase.fill(checkout)
         own_parts = self._own_parts
         self._run.surroundings.give_to(checkout, {*files, *self._work_tree.names_of(own_parts)})
-        for path, own in own_parts.items():
-            checkout.put(checkout.place_of(path), own)
+        for path, own_part in own_parts.items():
+            checkout.put(checkout.place_of(path), own_part)
+
         # A copy that lies in the project is found in the checkout, with no move.
         for copy, own_copy in self._own_copies.items():
             if self._work_tree.trees.names_in_today(copy):
                 checkout.link(copy, own_copy)
 
     def _check(self, files: Files, place: InCheckout, logged: Logged, has_failed: bool) -> None:
+        """Raises Unobtainable if the process lacked what it needed, or used something of today's that differs."""
         self._wrote_outside |= logged.wrote_outside
         used = {*(module.file for module in logged.modules), *logged.paths(READ, UPDATE), *logged.model_files}
+
         for name, cause in place.checkout.unfetched.items():
             if has_failed or str(place.checkout.top / name) in used:
                 raise CodeNotFound(cause)
         self._check_for_lacking_files(place.checkout, logged)
-        if has_failed and self._missing_models:
-            raise self._missing_models[0]
-        if not has_failed:
-            self._check_for_files_of_today(files, place, used - self._harmless)
-            self._check_built_parts(place, used)
-            self._check_packages(logged)
-            self._check_models(logged)
-            self._harmless |= used
+        if has_failed:
+            if self._missing_models:
+                raise self._missing_models[0]
+            return
+
+        self._check_for_files_of_today(files, place, used - self._harmless)
+        self._check_built_parts(place, used)
+        self._check_packages(logged)
+        self._check_models(logged)
+        self._harmless |= used
 
     def _check_for_lacking_files(self, checkout: Checkout, logged: Logged) -> None:
         """Without links, a checkout has only those files outside git that today's test uses."""
-        around = self._run.surroundings
-        for path in () if checkout.has_links else logged.paths(MISSING):
+        if checkout.has_links:
+            return
+        in_the_project = self._run.surroundings.in_the_project
+        for path in logged.paths(MISSING):
             name = name_below(path, str(checkout.top))
-            todays = str(self._work_tree.top / (name or ""))
-            is_meant = todays in around.in_the_project or todays in self._own_parts or name in self._files
-            if name and os.path.isfile(todays) and not (is_meant or self._work_tree.was_written(todays)):
+            if not name:
+                continue
+            todays = str(self._work_tree.top / name)
+            is_missing_on_purpose = todays in in_the_project or todays in self._own_parts or name in self._files
+            if not is_missing_on_purpose and os.path.isfile(todays) and not self._work_tree.was_written(todays):
                 raise NotKeptApart(
                     f"the old version needs {self._work_tree.from_root(name)}, which git doesn't hold and today's test "
                     "doesn't use. Only on Linux does it get such files",
@@ -239,7 +301,8 @@ class OtherVersion:
 
     def _check_for_files_of_today(self, files: Files, place: InCheckout, used: set[str]) -> None:
         """Reading one is harmless if this version has the same."""
-        work_tree, ours = self._work_tree, (str(self._codebase.machine.scratch), str(place.checkout.top))
+        work_tree = self._work_tree
+        ours = (str(self._codebase.machine.scratch), str(place.checkout.top))
         for path in sorted(used):
             real = resolved(path)
             if any(is_inside(real, folder) for folder in ours):
@@ -253,56 +316,84 @@ class OtherVersion:
                 )
 
     def _check_built_parts(self, place: InCheckout, used: set[str]) -> None:
+        """A part that it couldn't make for itself matters only if it may have used today's."""
         for part, error in self.built.not_made.items():
-            own = {part.path, place.trees.moved(part.path), str(place.checkout.place_of(part.path))}
-            if part.is_opened_natively or not own.isdisjoint(used):
+            paths_of_it = {part.path, place.trees.moved(part.path), str(place.checkout.place_of(part.path))}
+            if part.is_opened_natively or not paths_of_it.isdisjoint(used):
                 raise error
 
     def _check_packages(self, logged: Logged) -> None:
+        """Each package that was installed for it must have been imported from there."""
         environment = self._environment
-        for module in logged.modules if environment.versions else ():
+        if not environment.versions:
+            return
+        for module in logged.modules:
             owner = self._codebase.distributions.owner(module.file)
-            if owner and owner.package.name in environment.versions and Path(owner.folder) != environment.folder:
-                name = owner.package.name
+            if owner is None:
+                continue
+            name = owner.package.name
+            if name in environment.versions and Path(owner.folder) != environment.folder:
                 raise NotKeptApart(
                     f"the old version imported today's {name}, and not {name} {environment.versions[name]}",
                     f"Check what puts {owner.folder} first on sys.path.",
                 )
 
     def _check_models(self, logged: Logged) -> None:
+        """It must not have loaded a model that is new today, while it left out one that was recorded."""
         recorded = {loaded.model.digest: loaded.name for loaded in self._recorded_models}
-        models = self._codebase.models_at(logged.model_files if recorded else ()).values()
-        missed = recorded.keys() - {model.digest for model in models}
+        if not recorded:
+            return
+
+        models = self._codebase.models_at(logged.model_files).values()
+        not_loaded = recorded.keys() - {model.digest for model in models}
         todays = [model for model in models if model.digest in self.wanted.new_models]
-        if missed and todays:
-            raise next(iter(self._missing_models), None) or ModelNotFound(
-                f"the old code loaded {todays[0].path.name} as it is today, not the recorded {recorded[min(missed)]}"
-            )
+        if not (not_loaded and todays):
+            return
+        if self._missing_models:
+            raise self._missing_models[0]
+        raise ModelNotFound(
+            f"the old code loaded {todays[0].path.name} as it is today, not the recorded {recorded[min(not_loaded)]}"
+        )
 
     @property
     def notes(self) -> Iterator[Note]:
-        work_tree, around, environment = self._work_tree, self._run.surroundings, self._environment
-        not_todays = {*around.made, *around.made_earlier, *self._own_parts}
-        opened = work_tree.names_of(filter(os.path.isfile, (around.in_the_project & around.opened) - not_todays))
-        shared = [name for name in opened - self._files.keys() if self._run.status.is_outside_git(name)]
-        if shared := [name for name in shared if self.accounting.copies.name_of(str(work_tree.top / name)) is None]:
+        yield from self._notes_on_files()
+        yield from self._notes_on_packages()
+        yield from self.built.out_of_date
+
+    def _notes_on_files(self) -> Iterator[Note]:
+        work_tree = self._work_tree
+        surroundings = self._run.surroundings
+        not_todays = {*surroundings.made, *surroundings.made_earlier, *self._own_parts}
+        opened_paths = (surroundings.in_the_project & surroundings.opened) - not_todays
+        opened = work_tree.names_of(filter(os.path.isfile, opened_paths))
+
+        outside_git = [name for name in opened - self._files.keys() if self._run.status.is_outside_git(name)]
+        shared = [name for name in outside_git if self.accounting.copies.name_of(str(work_tree.top / name)) is None]
+        if shared:
             paths = listed(sorted(map(work_tree.from_root, shared)))
             yield Note(f"The old and the new code shared today's {paths}, which git doesn't have. The old got a copy.")
-        if rewritten := opened & (self.accounting.rewritten | work_tree.names_of(around.rewritten)):
+
+        rewritten = opened & (self.accounting.rewritten | work_tree.names_of(surroundings.rewritten))
+        if rewritten:
             paths = listed(sorted(map(work_tree.from_root, rewritten)))
             yield Note(f"Another test rewrote {paths} in this run, so the old code didn't get the committed version.")
+
         if self._wrote_outside:
             paths = listed(sorted(self._wrote_outside))
             yield Note(f"The old version wrote to {paths}, as today's test does. The two share that.")
+
+    def _notes_on_packages(self) -> Iterator[Note]:
+        environment = self._environment
         versions = dict(environment.versions)
         if environment.python != Interpreter.todays():
             versions = {"Python": environment.python.version, **versions}
         if versions:
-            packages = listed([f"{name} {version}" for name, version in versions.items()])
-            yield Note(f"The old code ran with {packages}, in an environment of its own.")
+            installed = listed([f"{name} {version}" for name, version in versions.items()])
+            yield Note(f"The old code ran with {installed}, in an environment of its own.")
+
         if environment.left_out:
             yield Note(
                 f"The old code ran without {listed(environment.left_out)}. A baseline may only name a package that is "
                 "installed now, or that the old commit's requirements name."
             )
-        yield from self.built.out_of_date

@@ -1,4 +1,8 @@
-"""The process of one side of a code case, with everything that it starts."""
+"""The process of one side of a code case, with everything that it starts.
+
+`TestProcess` drives the pytest that runs there. A test may start servers or a pool, so `Family` keeps track of those,
+to suspend, resume and end them together with it.
+"""
 
 import contextlib
 import json
@@ -31,6 +35,7 @@ _LOOK_S = 0.1
 # A side that is ended early gets this long to leave what it is doing. Its teardown then runs to its end.
 _GRACE_S = 5.0
 _CRASH_LINES = 6
+_STDERR_TAIL_BYTES = 16 << 10
 
 
 class TestEnded(WorkerError):
@@ -38,7 +43,8 @@ class TestEnded(WorkerError):
 
     def __init__(self, cause: str, ending: Ending | None, was_stopped: bool = False) -> None:
         super().__init__(cause)
-        self.ending, self.was_stopped = ending, was_stopped
+        self.ending = ending
+        self.was_stopped = was_stopped
 
     @property
     def is_missing(self) -> bool:
@@ -50,7 +56,23 @@ class TestEnded(WorkerError):
 
 
 class TestProcess(Worker):
-    """It runs the tests that it is asked for, one after another."""
+    """A pytest that runs the tests that it is asked for, one after another.
+
+    For each test:
+
+    1. `begin` asks for it, and `await_the_benchmark` waits until it has called `benchmark`.
+    2. It takes requests for calls, as any worker does.
+    3. `finish` lets the test run to its end, or `abandon` leaves it.
+
+    If a test ends too early, the request that is waiting raises TestEnded. `close` lets the fixtures be torn down, and
+    then kills all that is left.
+
+    Its state:
+
+    - `folder` holds its log and output, how its last test ended, and a mark while it tears fixtures down.
+    - `log` follows what it logs there.
+    - `on_failure` is called before a failure is reported. It may raise a better error than that the test failed.
+    """
 
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, folder: Path, timeout_s: float
@@ -61,17 +83,17 @@ class TestProcess(Worker):
         self._process, pipes = start_process(command, environment, cwd)
         super().__init__(self._process.pid, pipes, self._process.wait)
         self._family = Family(self.pid, earlier, (SETTINGS_VARIABLE, environment[SETTINGS_VARIABLE]))
-        self.folder, self.log = folder, LogReader(folder / LOG_FILE)
+
+        self.folder = folder
+        self.log = LogReader(folder / LOG_FILE)
         self.on_failure: Callable[[], object] = lambda: None
-        """It may raise a better error than that the test failed."""
-        self.tests_begun = 0
         self._is_in_a_test = False
         self._was_interrupted = False
 
     def begin(self, request: messages.RunTest) -> None:
         for name in (ENDING_FILE, TEARDOWN_FILE):
             (self.folder / name).unlink(missing_ok=True)
-        self._is_in_a_test, self.tests_begun = True, self.tests_begun + 1
+        self._is_in_a_test = True
         self._request = request
         self.send(request)
 
@@ -81,17 +103,19 @@ class TestProcess(Worker):
     def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
         began = clocks.now_s()
         try:
-            while (message := super().poll(request, min(_LOOK_S, self._time_left(began, wait_s)))) is None:
+            while True:
+                message = super().poll(request, min(_LOOK_S, self._time_left(began, wait_s)))
+                if message is not None:
+                    return message
                 self._check_output()
                 # A child that it forked may hold its pipes open.
                 if self._process.poll() is not None:
                     raise self._ended_early()
                 if self._time_left(began, wait_s) <= 0:
-                    break
+                    return None
         except Refusal:
             self._is_in_a_test = False
             raise self._why_the_test_ended() from None
-        return message
 
     def _time_left(self, began: float, wait_s: float) -> float:
         """A teardown may remove what killing the process can't, so no shorter limit applies to it."""
@@ -103,14 +127,17 @@ class TestProcess(Worker):
     def teardown_error(self) -> str | None:
         """Of the fixtures that outlasted its tests."""
         path = self.folder / TEARDOWN_FILE
-        return (path.read_text("utf-8") or None) if path.exists() else None
+        if not path.exists():
+            return None
+        return path.read_text("utf-8") or None
 
     def finish(self, timeout_s: float) -> Ending:
         """Let the test run to its end. Raises TestEnded unless it passes."""
         self.resume()
         self.ask(messages.EndTest(), timeout_s, "the rest of the test")
         self._is_in_a_test = False
-        if (ending := self._ending()) is None or ending.outcome != "passed":
+        ending = self._ending()
+        if ending is None or ending.outcome != "passed":
             raise self._why_the_test_ended()
         return ending
 
@@ -118,13 +145,15 @@ class TestProcess(Worker):
         """Leave the test that is running, and stay ready for the next. If it can't, it is closed."""
         self.resume()
         if self._is_in_a_test and not self.closed:
-            self.on_failure, self._is_in_a_test = lambda: None, False
+            self.on_failure = lambda: None
+            self._is_in_a_test = False
             try:
                 self.ask(messages.AbandonTest(), _GRACE_S)
             except WorkerError:
                 self.close()
 
     def _wait(self, timeout_s: float) -> bool:
+        """Returns whether the process has ended."""
         began = clocks.now_s()
         while self._process.poll() is None and self._time_left(began, timeout_s) > 0:
             self._check_output()
@@ -135,7 +164,8 @@ class TestProcess(Worker):
         return self._process.poll() is not None
 
     def _check_output(self) -> None:
-        printed = sum(path.stat().st_size for name in OUTPUT_FILES.values() if (path := self.folder / name).exists())
+        paths = [self.folder / name for name in OUTPUT_FILES.values()]
+        printed = sum(path.stat().st_size for path in paths if path.exists())
         if printed > MOST_OUTPUT_BYTES:
             self._kill()
             raise TestEnded(
@@ -157,9 +187,12 @@ class TestProcess(Worker):
         ending = self._ending()
         if ending is None:
             cause = self._with_stderr(f"its process {host.describe_exit(self._exit_code)}.")
-            return TestEnded(cause, None, host.was_killed(self._exit_code))
+            return TestEnded(cause, None, was_stopped=host.was_killed(self._exit_code))
         if ending.outcome != "passed":
-            return TestEnded(ending.cause, ending, ending.cause.startswith(("MemoryError", "KeyboardInterrupt")))
+            was_stopped = ending.cause.startswith(("MemoryError", "KeyboardInterrupt"))
+            return TestEnded(ending.cause, ending, was_stopped)
+
+        # It passed, and yet made no calls for us.
         if ending.is_unawaited:
             return TestEnded(
                 "under uvloop or trio, calls are made only once the test awaits benchmark(...). Await it", ending
@@ -187,13 +220,19 @@ class TestProcess(Worker):
 
     @property
     def stderr(self) -> str:
-        with contextlib.suppress(OSError), (self.folder / OUTPUT_FILES[2]).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - (16 << 10)))
-            text = file.read().decode(errors="replace")
-            # After a crash, Python lists the calls from the innermost on, so the start of that list matters.
-            _, title, calls = text.rpartition("Fatal Python error")
-            return last_lines("\n".join((title + calls).splitlines()[:_CRASH_LINES]) if title else text)
-        return super().stderr
+        try:
+            with (self.folder / OUTPUT_FILES[2]).open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - _STDERR_TAIL_BYTES))
+                text = file.read().decode(errors="replace")
+        except OSError:
+            return super().stderr
+
+        # After a crash, Python lists the calls from the innermost on, so the start of that list matters.
+        _, title, calls = text.rpartition("Fatal Python error")
+        if title:
+            text = "\n".join((title + calls).splitlines()[:_CRASH_LINES])
+        return last_lines(text)
 
     @property
     def others(self) -> list[int]:
@@ -213,14 +252,18 @@ class TestProcess(Worker):
             return
         try:
             if self._process.poll() is None:
-                self.resume()
-                self.send(messages.Quit())
-                with contextlib.suppress(TestEnded):
-                    if not self._wait(_GRACE_S) and self._is_in_a_test and not self._was_interrupted:
-                        self._interrupt()
-                        self._wait(_GRACE_S)
+                self._ask_it_to_quit()
         finally:
             self._kill()
+
+    def _ask_it_to_quit(self) -> None:
+        self.resume()
+        self.send(messages.Quit())
+        with contextlib.suppress(TestEnded):  # it printed too much
+            has_ended = self._wait(_GRACE_S)
+            if not has_ended and self._is_in_a_test and not self._was_interrupted:
+                self._interrupt()
+                self._wait(_GRACE_S)
 
     def _kill(self) -> None:
         if not self.closed:
@@ -248,8 +291,21 @@ def running_now() -> set[int]:
 
 
 class Family:
+    """A process, its leader, and all that it has started.
+
+    A new process is a member if its parent is one, or it is in the leader's group, or its variables have the family's
+    mark. Members are looked for whenever all of them are to be suspended, listed or killed.
+
+    Its state:
+
+    - `_members` has their ids, with the leader first.
+    - `_examined` are the processes that were running at the last look. They aren't examined again.
+    - `_guard` is a shell that kills the members if we are killed, and `_guarded` are those that it knows of.
+    """
+
     def __init__(self, leader: int, earlier: set[int], mark: tuple[str, str]) -> None:
         """`earlier` were running before the leader. `mark` is a variable and its value that only this family has."""
+        self._leader = leader
         self._mark = mark
         self._examined = earlier | {leader}
         self._members = [leader]
@@ -272,13 +328,16 @@ class Family:
         """All but the leader, which is its starter's to end and wait for."""
         killed = []
         for pid in self._each():
-            if pid != self._members[0]:
+            if pid != self._leader:
                 with contextlib.suppress(psutil.Error):
-                    killed.append(psutil.Process(pid))
-                    killed[-1].kill()
+                    process = psutil.Process(pid)
+                    killed.append(process)
+                    process.kill()
+
         if self._guard:
             with contextlib.suppress(OSError), self._guard:
                 self._guard.kill()
+
         deadline = clocks.now_s() + _DYING_S
         while any(map(_is_alive, killed)) and clocks.now_s() < deadline:
             clocks.sleep(0.002)
@@ -288,7 +347,8 @@ class Family:
         done: set[int] = set()
         for _ in range(_MOST_LOOKS):
             self._look()
-            if not (left := [pid for pid in self._members if pid not in done]):
+            left = [pid for pid in self._members if pid not in done]
+            if not left:
                 return
             yield from left
             done.update(left)
@@ -296,15 +356,20 @@ class Family:
     def _look(self) -> None:
         """Only processes that are new are examined, so this is cheap enough for every turn."""
         running = running_now()
-        self._members[1:] = [pid for pid in self._members[1:] if pid in running]
+        self._members = [pid for pid in self._members if pid == self._leader or pid in running]
         for pid in sorted(running - self._examined):
             with contextlib.suppress(psutil.Error):
-                process, (name, value) = psutil.Process(pid), self._mark
-                is_child = process.ppid() in self._members or host.group_of(pid) == self._members[0]
-                if is_child or process.environ().get(name) == value:
+                if self._is_a_member(pid):
                     self._members.append(pid)
-        self._examined = running | {self._members[0]}
+        self._examined = running | {self._leader}
         self._tell_the_guard()
+
+    def _is_a_member(self, pid: int) -> bool:
+        process = psutil.Process(pid)
+        if process.ppid() in self._members or host.group_of(pid) == self._leader:
+            return True
+        name, value = self._mark
+        return bool(process.environ().get(name) == value)
 
     def _tell_the_guard(self) -> None:
         """It hears of a member before that is suspended, and forgets one that has ended, whose id may be reused."""

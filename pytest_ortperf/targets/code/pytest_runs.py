@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# In the folder of a side's process.
+ENDING_FILE = "ending.json"
+TEARDOWN_FILE = "teardown"
+"""It is there while a side tears fixtures down. If those that outlast the tests fail, it says how."""
+OUTPUT_FILES = {1: "stdout", 2: "stderr"}
+"""By descriptor."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
@@ -44,6 +51,8 @@ class CodeTest:
 
 
 class TestName(NamedTuple):
+    """What finds a test in any version's tree."""
+
     file: str
     """From the top of a side's tree."""
     name: str
@@ -52,13 +61,16 @@ class TestName(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Orders:
+    """What a side's process is told as it starts. It is asked for each test later, through its pipe."""
+
     invocation: Invocation
     test_files: list[str]
     folder: str
     """For this side's own files."""
     parent: int
+    """The id of the process that started it."""
     was_watched_before: bool
-    """In another order of the tests. That run has made the many calls which show a rare one."""
+    """The tests have been watched in another order. That run made the many calls which show a rarely run function."""
     is_traced: bool
     """Whether a second call is watched as well as the first."""
     samples_its_start: bool
@@ -69,6 +81,8 @@ class Orders:
 
 @dataclass(kw_only=True)
 class Ending:
+    """How one test ended in a side's process."""
+
     outcome: str = "passed"
     """As pytest words it: `passed`, `failed` or `skipped`."""
     cause: str = ""
@@ -94,10 +108,3 @@ class Ending:
     def is_no_benchmark(self) -> bool:
         """It passed without a call of `benchmark`."""
         return self.outcome == "passed" and not self.called_benchmark
-
-
-ENDING_FILE = "ending.json"
-TEARDOWN_FILE = "teardown"
-"""It is there while a side tears fixtures down. If those that outlast the tests fail, it says how."""
-OUTPUT_FILES = {1: "stdout", 2: "stderr"}
-"""By descriptor."""

@@ -1,4 +1,8 @@
-"""One test in one tree, with one set of packages, configured one way."""
+"""One side of a case of code: one test in one tree, with one set of packages, configured one way.
+
+A `Place` is the tree that the side runs in, and a `CodeSubject` starts the side's processes there. The functions at the
+end sum up what such a process has logged about its sessions.
+"""
 
 import dataclasses
 import functools
@@ -33,6 +37,7 @@ from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.measure.subjects import MANY_TURNS, Steadiness, Subject, Timing
 from pytest_ortperf.system import files, host
 from pytest_ortperf.system.workers import Launcher, Worker
+from pytest_ortperf.targets.code.changed_packages import is_a_site
 from pytest_ortperf.targets.code.process import LOG_FILE, TestEnded, TestProcess
 from pytest_ortperf.targets.code.pytest_runs import Ending, Invocation, Orders, TestName
 from pytest_ortperf.targets.code.usage import Logged, SeenSession
@@ -49,9 +54,9 @@ from pytest_ortperf.worker.watch.events import (
     WatchSettings,
     watching_variables,
 )
-from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_among_packages
+from pytest_ortperf.worker.watch.paths import Trees, is_inside
 
-# Where a side runs: in the work tree, or in a checkout. After each process in a checkout, it is checked.
+# Where a side runs: in the work tree, or in a checkout.
 
 
 class Place:
@@ -66,12 +71,12 @@ class Place:
         self.trees = work_tree.trees
 
     def variables(self, of_the_case: Mapping[str, str | None]) -> dict[str, str]:
-        """Those that pytest was started with, before today's code could set any."""
+        """The case's, on top of those that pytest was started with, before today's code could set any."""
         merged = {"ORT_DISABLE_TELEMETRY": "1", **self._start.variables, **of_the_case}
         return {name: value for name, value in merged.items() if value is not None}
 
     def guard(self, ours: Sequence[Path]) -> GuardSettings | None:
-        """`ours` are the gate's folders that the side writes to."""
+        """Where the side may write. None sets no limit. `ours` are the gate's folders that it writes to."""
         return None
 
     def prepare(self) -> None:
@@ -96,6 +101,8 @@ class ComparedPlace(Place):
 
 
 class InCheckout(Place):
+    """A checkout of some version. The side may write only to its own files, and to those that it shares."""
+
     def __init__(
         self,
         work_tree: WorkTree,
@@ -106,7 +113,11 @@ class InCheckout(Place):
         shared_files: Collection[str] = (),
         shared_folders: Collection[str] = (),
     ) -> None:
-        """`WatchSettings` and `GuardSettings` say what the last three are."""
+        """`prepare` and `check` do the work of the methods of those names.
+
+        `moves` has files and folders outside the work tree, each with this side's own in its place. The side may write
+        the real `shared_files`, and make new files in the real `shared_folders`, as today's test does.
+        """
         super().__init__(work_tree)
         self.checkout = checkout
         self.trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, moves)
@@ -137,14 +148,21 @@ class InCheckout(Place):
         self._check(self, logged, has_failed)
 
 
-# One test in one tree, with one set of packages, configured one way.
+# The subject, and the processes that it starts.
 
 
 class Finished(NamedTuple):
-    """A process whose test has passed."""
+    """What a process left behind when its test passed."""
 
     ending: Ending
     logged: Logged
+
+
+@dataclass
+class LastPassed:
+    """The one part of a subject that changes: it is filled anew each time that the subject's test passes."""
+
+    finished: Finished | None = None
 
 
 class Trial(NamedTuple):
@@ -168,8 +186,10 @@ def folders_of(runtime: Runtime) -> list[Path]:
     return [Path(runtime.facts.folder).parent]
 
 
-def _is_a_site(folder: str) -> bool:
-    return name_among_packages(folder + os.sep) == ""
+def _is_the_interpreters_own(folder: str) -> bool:
+    """Whether a folder on the import path holds this Python's packages or its standard library."""
+    standard_folders = [os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
+    return is_a_site(folder) or any(is_inside(folder, standard) for standard in standard_folders)
 
 
 class SharedProcess:
@@ -196,6 +216,8 @@ class SharedProcess:
             shutil.rmtree(self.process.folder, ignore_errors=True)
 
 
+_WATCH_FILE = "watch.json"
+_ORDERS_FILE = "orders.json"
 # A test's calls may wait, keep state or hold a port. Starting its process costs far more than timing it.
 _TIMING = Timing(
     pace=MANY_TURNS,
@@ -213,44 +235,92 @@ _TIMING = Timing(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CodeSubject(Subject):
+    """All that is needed to run one test as one side. Every other side is a copy of today's, made with `replace`.
+
+    Measuring takes each of its processes through these steps:
+
+    1. `start` prepares the place, writes the settings to a new folder, and starts pytest. A shared process that is
+       still alive is used as it is.
+    2. `await_imports` waits until pytest has collected the test's file.
+    3. `begin_to_load` starts the test, and `load` waits until that calls `benchmark`.
+    4. Measuring asks the process for calls.
+    5. `end` lets the test run to its end, has the place check what the process used, and fills `last_passed`.
+    6. `release` closes the process, or only leaves the test if the process is shared.
+
+    If the test fails at any step, the place checks first, since it may know a better reason.
+    """
+
     timing = _TIMING
 
-    invocation: Invocation
-    """As on today's side."""
+    # Which test runs, and where.
     test: TestName
-    shared: "SharedProcess | None" = None
-    """If set, the test runs in that. Otherwise it gets a fresh process each time."""
+    invocation: Invocation
+    """As on today's side. Its paths are led into this side's tree when a process starts."""
     place: Place
-    python: Interpreter = field(default_factory=Interpreter.todays)
     folder: Path
+    """The gate's own. Each process gets a folder in it, for its settings, log and output."""
+    shared: SharedProcess | None = None
+    """If set, the test runs in that. Otherwise it gets a fresh process each time."""
+
+    # What the case forces on the sessions that the test builds. Otherwise the code chooses.
     overrides_provider: bool = False
     overrides_threads: bool = False
+
+    # What this side has in place of what is installed or built today.
+    python: Interpreter = field(default_factory=Interpreter.todays)
     package_folders: Sequence[Path] = ()
+    """Their packages take the place of the installed ones."""
     extensions: Mapping[str, Path] = field(default_factory=dict)
-    originals: str | None = None
-    edited: Mapping[str, list[str]] = field(default_factory=dict)
-    awaited: Mapping[str, list[str]] = field(default_factory=dict)
-    """`WatchSettings` says what these folders and mappings are for."""
+    """For each compiled module that was built for this side, its file."""
+    hidden: Sequence[str] = ()
+    """Top-level modules that it must not find, since its version didn't have them."""
+    old_models: Mapping[str, Path] = field(default_factory=dict)
+    """For a model outside the project, by its short name, the file to load instead."""
+
+    # For the watched run.
     is_watched: bool = False
     """Whether it logs all that is needed to tell what each test uses."""
-    hidden: Sequence[str] = ()
-    old_models: Mapping[str, Path] = field(default_factory=dict)
-    was_watched_before: bool = False
     is_traced: bool = False
-    samples_its_start: bool = False
-    tries: list[str] | None = None
-    """`Orders` says what these four do."""
+    """Whether it logs a second call as well as the first. Explaining a slowdown sets this too."""
+    was_watched_before: bool = False
+    """The tests have been watched in another order. That run made the many calls which show a rarely run function."""
+    originals: str | None = None
+    """A folder that gets a copy of each file before the test changes it."""
+    edited: Mapping[str, list[str]] = field(default_factory=dict)
+    """By the path of their file, the functions that get a tripwire."""
+    awaited: Mapping[str, list[str]] = field(default_factory=dict)
+    """The changed files that a later call may open or import, each with the modules that name it."""
+
+    # What the watched run has shown.
     is_single_threaded: bool = False
+    """It takes only one core, and leaves the rest to other workers."""
     returns_a_stream: bool = False
+    """A call gives items one by one, as a generator does."""
     is_called_once: bool = False
+    """The test allows only one call in each process."""
+
+    # For explaining a slowdown.
     samples: Path | None = None
-    """Where to keep a sample of the feeds."""
+    """A folder for a sample of each model's feeds."""
     stacks: Path | None = None
+    """A file for samples of every thread's stack."""
     samples_memory: bool = False
-    """`WatchSettings` says what these two are for."""
+    """Whether those samples also note the peak of memory so far."""
+    samples_its_start: bool = False
+    """Whether its stacks are sampled from its imports to the end of its first call."""
     trial: Trial | None = None
-    finished: list[Finished] = field(default_factory=list, init=False)
-    """Holds the last of its processes whose test passed."""
+
+    # For listing a version's cases.
+    tries: list[str] | None = None
+    """If set, it times nothing. It lists the cases of the user's own command, and tries whether these ones skip."""
+
+    last_passed: LastPassed = field(default_factory=LastPassed, init=False)
+    """A copy that `replace` makes starts with an empty one."""
+
+    @property
+    def finished(self) -> Sequence[Finished]:
+        """What `last_passed` holds, as a sequence that is empty until the test has passed."""
+        return [self.last_passed.finished] if self.last_passed.finished else []
 
     @property
     def trees(self) -> Trees:
@@ -280,12 +350,13 @@ class CodeSubject(Subject):
     @property
     def kind_of_process(self) -> Hashable:
         """Among tests that are configured alike, those for which this is equal can run in one process."""
-        settings = [frozenset(one.items()) for one in (self.options, self.env, self.old_models)]
+        settings = [frozenset(mapping.items()) for mapping in (self.options, self.env, self.old_models)]
         return self.place, self.runtime.python, self.python, tuple(self.hidden), *settings
 
     @property
     def overrides_sessions(self) -> bool:
-        return self.overrides_provider or self.overrides_threads or any(key not in WORK_OPTIONS for key in self.options)
+        sets_session_options = any(key not in WORK_OPTIONS for key in self.options)
+        return self.overrides_provider or self.overrides_threads or sets_session_options
 
     def start(self, launcher: Launcher, seed: int) -> TestProcess:
         process = self.shared.process if self.shared else None
@@ -297,7 +368,7 @@ class CodeSubject(Subject):
         return process
 
     def _check_the_place(self, process: TestProcess, has_failed: bool) -> Logged:
-        """Returns what the test itself did."""
+        """Checks all that the process has done, and returns what it logged during this test. Raises Unobtainable."""
         logged = process.log.take()
         self.place.check(process.log.whole, has_failed)
         return logged
@@ -305,33 +376,24 @@ class CodeSubject(Subject):
     def _new_process(self, seed: int) -> TestProcess:
         """Never forked: processes that share a parent share its hash seed and its layout in memory."""
         self.place.prepare()
+
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         (folder / LOG_FILE).touch()
-        (folder / "watch.json").write_text(json.dumps(self._watch_settings(folder)))
-        test_files = self.shared.files if self.shared else [self.test.file]
-        orders = Orders(
-            invocation=self._invocation_here(),
-            test_files=[str(Path(self.trees.tree, file)) for file in test_files],
-            folder=str(folder),
-            parent=os.getpid(),
-            was_watched_before=self.was_watched_before,
-            is_traced=self.is_traced,
-            samples_its_start=self.samples_its_start,
-            tries=self.tries,
-        )
-        (folder / "orders.json").write_text(json.dumps(dataclasses.asdict(orders)))
+        (folder / _WATCH_FILE).write_text(json.dumps(self._watch_settings(folder)))
+        orders = self._orders(folder)
+        (folder / _ORDERS_FILE).write_text(json.dumps(dataclasses.asdict(orders)))
+
         # With -P, the working folder is on the module search path only if it is on today's.
-        command = [self.python.path, "-P", "-m", SIDE_MODULE, str(folder / "orders.json")]
-        return TestProcess(
-            command, self._environment(folder, seed), Path(orders.invocation.working_folder), folder, self.timeout_s
-        )
+        command = [self.python.path, "-P", "-m", SIDE_MODULE, str(folder / _ORDERS_FILE)]
+        working_folder = Path(orders.invocation.working_folder)
+        return TestProcess(command, self._environment(folder, seed), working_folder, folder, self.timeout_s)
 
     @property
     def _is_another_python(self) -> bool:
         return self.python != Interpreter.todays()
 
     @property
-    def _own_packages(self) -> list[Path]:
+    def _our_package_folders(self) -> list[Path]:
         """The folders of packages that we installed. Python compiles their modules there."""
         return [folder for folder in self.package_folders if folder.is_relative_to(files.cache_folder())]
 
@@ -340,17 +402,22 @@ class CodeSubject(Subject):
         session = session_spec(self.runtime, provider, self.options, self.threads)
         if self.overrides_threads:
             session["attributes"]["intra_op_num_threads"] = self.threads or 0
+
+        trial = None
+        if self.trial:
+            trial = [self.trial.model, session_spec(self.runtime, CPU, self.trial.options, self.trial.threads)]
+
         return WatchSettings(
             log=str(folder / LOG_FILE),
             today=self.trees.today,
             tree=self.trees.tree,
             not_project=list(self.trees.not_project),
             moves=self.trees.moves,
-            guard=self.place.guard([self.folder, *self._own_packages]),
+            guard=self.place.guard([self.folder, *self._our_package_folders]),
             first_paths=list(map(str, self.package_folders)),
             last_paths=list(map(str, self.place.last_paths)),
             extensions={name: str(path) for name, path in self.extensions.items()},
-            last_sites=list(filter(_is_a_site, self.invocation.import_paths)) if self._is_another_python else [],
+            last_sites=list(filter(is_a_site, self.invocation.import_paths)) if self._is_another_python else [],
             logs_imports=self.is_watched,
             edited=dict(self.edited),
             awaited=dict(self.awaited),
@@ -363,25 +430,43 @@ class CodeSubject(Subject):
             samples=str(self.samples) if self.samples else None,
             stacks=str(self.stacks) if self.stacks else None,
             samples_memory=self.samples_memory,
-            trial=self.trial
-            and [self.trial.model, session_spec(self.runtime, CPU, self.trial.options, self.trial.threads)],
+            trial=trial,
+        )
+
+    def _orders(self, folder: Path) -> Orders:
+        test_files = self.shared.files if self.shared else [self.test.file]
+        return Orders(
+            invocation=self._invocation_here(),
+            test_files=[str(Path(self.trees.tree, file)) for file in test_files],
+            folder=str(folder),
+            parent=os.getpid(),
+            was_watched_before=self.was_watched_before,
+            is_traced=self.is_traced,
+            samples_its_start=self.samples_its_start,
+            tries=self.tries,
         )
 
     def _invocation_here(self) -> Invocation:
+        """Today's, with each path into the work tree led into this side's tree."""
         today = self.invocation
-        working_folder = self.trees.moved_in(today.working_folder)
+        moved_in = self.trees.moved_in
+
+        working_folder = moved_in(today.working_folder)
         os.makedirs(working_folder, exist_ok=True)  # the old version may not have this folder
-        standard = [os.path.dirname(os.__file__), os.path.join(sys.base_prefix, "DLLs")]
-        shared = [
-            one for one in today.import_paths if not (_is_a_site(one) or any(is_inside(one, own) for own in standard))
-        ]
+
+        import_paths = today.import_paths
+        if self._is_another_python:
+            import_paths = [folder for folder in import_paths if not _is_the_interpreters_own(folder)]
+
+        # A path may follow an equals sign, as in `--flag=path`.
+        arguments = ["=".join(map(moved_in, word.split("=", 1))) for word in today.arguments]
         return replace(
             today,
-            import_paths=shared if self._is_another_python else today.import_paths,
-            arguments=["=".join(map(self.trees.moved_in, word.split("=", 1))) for word in today.arguments],
+            import_paths=import_paths,
+            arguments=arguments,
             working_folder=working_folder,
-            rootdir=self.trees.moved_in(today.rootdir),
-            ini_file=today.ini_file and self.trees.moved_in(today.ini_file),
+            rootdir=moved_in(today.rootdir),
+            ini_file=None if today.ini_file is None else moved_in(today.ini_file),
         )
 
     def _environment(self, folder: Path, seed: int) -> dict[str, str]:
@@ -393,18 +478,16 @@ class CodeSubject(Subject):
             variables["PATH"] = os.pathsep.join([os.path.dirname(self.python.path), variables.get("PATH", "")])
         # Our own fixtures in the test take cores, and this case already holds them all.
         variables["ORTPERF_LOCKS"] = str(folder / "locks")
-        return variables | watching_variables(str(folder / "watch.json"), variables.get("PYTHONPATH"))
+        return variables | watching_variables(str(folder / _WATCH_FILE), variables.get("PYTHONPATH"))
 
     def await_imports(self, worker: Worker) -> None:
         worker.ask(Ready(), self.timeout_s, "importing the test")
 
     def begin_to_load(self, worker: Worker, memory: bool) -> None:
         assert isinstance(worker, TestProcess)
-        file, name, parameters = self.test
-        request = RunTest(
-            str(Path(self.trees.tree, file)), name, not self.is_shared, self.timeout_s, parameters, memory
-        )
-        worker.begin(request)
+        path = str(Path(self.trees.tree, self.test.file))
+        is_the_last = not self.is_shared
+        worker.begin(RunTest(path, self.test.name, is_the_last, self.timeout_s, self.test.parameters, memory))
 
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
         assert isinstance(worker, TestProcess)
@@ -415,17 +498,16 @@ class CodeSubject(Subject):
         ending = worker.finish(self.timeout_s)
         if not self.is_shared:
             worker.close()  # its children write some of their log as they exit
+
         logged = self._check_the_place(worker, has_failed=False)
         self._check_provider(logged, ending)
-        self.finished[:] = [Finished(ending, logged)]
+        self.last_passed.finished = Finished(ending, logged)
+
         if worker.closed:
             shutil.rmtree(worker.folder, ignore_errors=True)
 
-    def release(self, worker: Worker) -> None:
-        assert isinstance(worker, TestProcess)
-        worker.abandon() if self.shared else worker.close()
-
     def _check_provider(self, logged: Logged, ending: Ending) -> None:
+        """Raises TestEnded if the case forces an accelerator, and the test's sessions didn't run on it."""
         if not (self.overrides_provider and self.provider.is_accelerator):
             return
         name = self.provider.full_name
@@ -435,31 +517,43 @@ class CodeSubject(Subject):
             why = "it took none of their nodes" if logged.sessions else "the test built none in Python"
             raise TestEnded(f"no session ran on {name}: {why}. This would time the CPU, so drop the provider", ending)
 
+    def release(self, worker: Worker) -> None:
+        assert isinstance(worker, TestProcess)
+        if self.shared:
+            worker.abandon()
+        else:
+            worker.close()
+
     @property
     def placement_seen(self) -> Placement | None:
-        return placement(self.finished[0].logged.sessions) if self.finished else None
+        finished = self.last_passed.finished
+        return placement(finished.logged.sessions) if finished else None
 
     @property
     def size_seen(self) -> int | None:
-        return model_bytes(self.finished[0].logged) if self.finished else None
+        finished = self.last_passed.finished
+        return model_bytes(finished.logged) if finished else None
 
     @property
     def work_seen(self) -> Mapping[str, int]:
-        return work_of_the_first_call(self.finished[0].logged.sessions) if self.finished else {}
+        finished = self.last_passed.finished
+        return work_of_the_first_call(finished.logged.sessions) if finished else {}
 
     @property
     def reported(self) -> Mapping[str, object]:
-        return self.finished[0].ending.extra_info if self.finished else {}
+        finished = self.last_passed.finished
+        return finished.ending.extra_info if finished else {}
 
     def on_cpu(self) -> Self:
         return replace(self, provider=CPU, gpu=None, overrides_provider=True)
 
     def tuned(self, runtime: Runtime, provider: Provider, threads: int | None, options: Mapping[str, str]) -> Self:
         """What isn't set stays the code's own choice."""
+        sets_a_provider = provider != self.provider or any(map(provider_of, options))
         return replace(
             super().tuned(runtime, provider, threads or self.threads, options),
             package_folders=folders_of(runtime),
-            overrides_provider=self.overrides_provider or provider != self.provider or any(map(provider_of, options)),
+            overrides_provider=self.overrides_provider or sets_a_provider,
             overrides_threads=self.overrides_threads or threads is not None,
         )
 
@@ -485,12 +579,16 @@ def summarised(
     runs_of: RunsOf = lambda session: session.runs[Stage.CALL],
     calls: int = 1,
 ) -> list[SessionTrace]:
-    """`name_of` gives the name under which a model's file is shown. `runs_of` gives the runs of so many `calls`."""
+    """One trace for all the sessions that were built alike.
+
+    `name_of` gives the name under which a model's file is shown. `runs_of` gives the runs of so many `calls`.
+    """
     alike: dict[str, list[SeenSession]] = defaultdict(list)
-    for one in sessions:
-        built = one.built
-        key = (model_label(built, name_of), built.requested, built.provider, built.threads, built.options, one.stage)
-        alike[repr(key)].append(one)
+    for session in sessions:
+        built = session.built
+        label = model_label(built, name_of)
+        key = (label, built.requested, built.provider, built.threads, built.options, session.stage)
+        alike[repr(key)].append(session)
     return [_trace(group, name_of, runs_of, calls) for group in alike.values()]
 
 
@@ -499,8 +597,11 @@ def model_label(built: SessionBuilt, name_of: Callable[[str], str]) -> str:
 
 
 def _trace(group: list[SeenSession], name_of: Callable[[str], str], runs_of: RunsOf, calls: int) -> SessionTrace:
-    built, stage = group[0].built, group[0].stage
+    built = group[0].built
+    stage = group[0].stage
+    # Sessions that are built in every call are counted for one call.
     builds = calls if stage is Stage.CALL else 1
+    runs = [run for session in group for run in runs_of(session)]
     return SessionTrace(
         model=model_label(built, name_of),
         provider=built.provider,
@@ -509,24 +610,24 @@ def _trace(group: list[SeenSession], name_of: Callable[[str], str], runs_of: Run
         options=built.options,
         built=stage,
         count=max(1, round(len(group) / builds)),
-        build_ms=rounded(sum(one.built.build_ns for one in group) / 1e6 / builds),
-        runs=by_inputs([run for one in group for run in runs_of(one)], calls)[:_MOST_SHAPES],
+        build_ms=rounded(sum(session.built.build_ns for session in group) / 1e6 / builds),
+        runs=by_inputs(runs, calls)[:_MOST_SHAPES],
     )
 
 
 def by_inputs(runs: Sequence[SessionRan], calls: int) -> list[TracedRuns]:
-    """For one of so many `calls`. The costliest come first."""
-    times: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+    """For each shape of inputs, how many runs one of so many `calls` makes, and their time. The costliest is first."""
+    times_by_inputs: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
     for run in runs:
-        times[tuple(run.inputs.items())].append(run.run_ns)
-    return [
-        TracedRuns(
-            dict(inputs),
-            rounded(len(own) / calls) if len(own) % calls else len(own) // calls,
-            rounded(sum(own) / 1e6 / calls),
-        )
-        for inputs, own in sorted(times.items(), key=lambda item: -sum(item[1]))
-    ]
+        times_by_inputs[tuple(run.inputs.items())].append(run.run_ns)
+
+    traced = []
+    for inputs in sorted(times_by_inputs, key=lambda inputs: -sum(times_by_inputs[inputs])):
+        times_ns = times_by_inputs[inputs]
+        divides_evenly = len(times_ns) % calls == 0
+        count = len(times_ns) // calls if divides_evenly else rounded(len(times_ns) / calls)
+        traced.append(TracedRuns(dict(inputs), count, rounded(sum(times_ns) / 1e6 / calls)))
+    return traced
 
 
 def placement(sessions: Sequence[SeenSession]) -> Placement:
@@ -534,14 +635,16 @@ def placement(sessions: Sequence[SeenSession]) -> Placement:
 
     Nor does one that stays idle beside others, since it may be another test's.
     """
-    before_the_end = [one for one in sessions if one.stage is not Stage.AFTER]
-    busy = [one for one in before_the_end if any(one.runs.values())]
-    used = {(one.built.model_file, one.built.model_bytes, one.built.provider) for one in busy or before_the_end}
+    before_the_end = [session for session in sessions if session.stage is not Stage.AFTER]
+    busy = [session for session in before_the_end if any(session.runs.values())]
+    counted = [session.built for session in busy or before_the_end]
+    used = {(built.model_file, built.model_bytes, built.provider) for built in counted}
     return placement_of_sessions(provider for _, _, provider in used)
 
 
 def work_of_the_first_call(sessions: Sequence[SeenSession]) -> dict[str, int]:
     runs = [run for session in sessions for run in session.runs[Stage.FIRST_CALL]]
+    # An input is described like `int64[1x7]`.
     shapes = [described.partition("[")[2] for run in runs for described in run.inputs.values()]
     return {
         "new sessions": sum(session.stage is Stage.FIRST_CALL for session in sessions),
@@ -551,38 +654,59 @@ def work_of_the_first_call(sessions: Sequence[SeenSession]) -> dict[str, int]:
 
 
 def model_bytes(logged: Logged) -> int | None:
-    """Of all the models that were loaded. None if there were none."""
+    """The size of all the models that were loaded. None if there were none."""
     paths = filter(os.path.isfile, set(map(os.path.realpath, logged.model_files)))
-    sizes = [_size_with_data(Path(path), os.stat(path).st_mtime_ns) for path in paths]
-    return sum(sizes) + sum({one.built.model_bytes for one in logged.sessions} - set(sizes)) or None
+    of_files = [_size_with_data(Path(path), os.stat(path).st_mtime_ns) for path in paths]
+    # A model that was given as bytes counts once, and not at all if it was read from one of those files.
+    in_memory = {session.built.model_bytes for session in logged.sessions} - set(of_files)
+    total = sum(of_files) + sum(in_memory)
+    return total or None
 
 
 @functools.lru_cache
 def _size_with_data(path: Path, modified_ns: int) -> int:
+    """`modified_ns` only keeps the cache from answering for a file that has changed."""
     try:
         graph = graph_of(path)
-        return sum(
-            os.path.getsize(path.parent / name) for name in (path.name, *(graph.external_files if graph else ()))
-        )
+        external_files = graph.external_files if graph else ()
+        return sum(os.path.getsize(path.parent / name) for name in (path.name, *external_files))
     except (UsageError, OSError):  # it only has a model's name, or the code decrypts it
         return 0
 
 
 def signs_of_state(sessions: Sequence[SeenSession], run: Run) -> Iterator[Note]:
-    first_ms, later_ms = run.first.times_ns[0] / 1e6, statistics.median(run.times_ns) / 1e6
-    ran_first, ran_later = (any(one.runs[stage] for one in sessions) for stage in (Stage.FIRST_CALL, Stage.CALL))
-    # Where every call runs a model, a slow first one has only loaded something.
-    is_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS
-    if not ran_later and (ran_first or is_cheaper):
+    """Notes on calls that seem to depend on the calls before them."""
+    yield from _signs_of_a_cache(sessions, run)
+    yield from _signs_of_growth(run.times_ns)
+
+
+def _signs_of_a_cache(sessions: Sequence[SeenSession], run: Run) -> Iterator[Note]:
+    first_ms = run.first.times_ns[0] / 1e6
+    later_ms = statistics.median(run.times_ns) / 1e6
+    first_ran_a_model = any(session.runs[Stage.FIRST_CALL] for session in sessions)
+    later_ran_a_model = any(session.runs[Stage.CALL] for session in sessions)
+    if later_ran_a_model:  # then a slow first call has only loaded something
+        return
+
+    later_are_cheaper = first_ms > later_ms * _CHEAPER_RATIO and first_ms - later_ms > _CHEAPER_MS
+    if first_ran_a_model or later_are_cheaper:
         yield Note(
             f"The first call took {format_ms(first_ms)} and later ones {format_ms(later_ms)}"
-            f"{', and only the first ran a model' if ran_first else ''}. Only later calls are timed. "
+            f"{', and only the first ran a model' if first_ran_a_model else ''}. Only later calls are timed. "
             "If they come from a cache, empty it in benchmark.pedantic(setup=...)."
         )
-    if (count := len(run.times_ns)) >= _LEAST_CALLS_FOR_GROWTH:
-        quarters = [min(run.times_ns[index * count // 4 : (index + 1) * count // 4]) / 1e6 for index in range(4)]
-        if all(a < b for a, b in itertools.pairwise(quarters)) and quarters[-1] > quarters[0] * _GROWTH:
-            yield Note(
-                f"Calls kept getting slower, from {format_ms(quarters[0])} to {format_ms(quarters[-1])}, so the time "
-                "depends on how many were made. Reset their state in benchmark.pedantic(setup=...)."
-            )
+
+
+def _signs_of_growth(times_ns: Sequence[float]) -> Iterator[Note]:
+    """It goes by the quickest call in each quarter of the run."""
+    count = len(times_ns)
+    if count < _LEAST_CALLS_FOR_GROWTH:
+        return
+
+    quarters_ms = [min(times_ns[index * count // 4 : (index + 1) * count // 4]) / 1e6 for index in range(4)]
+    keeps_rising = all(earlier < later for earlier, later in itertools.pairwise(quarters_ms))
+    if keeps_rising and quarters_ms[-1] > quarters_ms[0] * _GROWTH:
+        yield Note(
+            f"Calls kept getting slower, from {format_ms(quarters_ms[0])} to {format_ms(quarters_ms[-1])}, so the time "
+            "depends on how many were made. Reset their state in benchmark.pedantic(setup=...)."
+        )

@@ -1,6 +1,5 @@
 """A benchmark test as something that the gate times: today's side, what has changed for it, and the old side."""
 
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -50,25 +49,47 @@ _NO_SESSION = Note(
 
 
 class CodeTarget:
-    """One test of a watched run. Making it runs nothing."""
+    """One test that has passed in a watched run. Making it runs nothing.
+
+    1. As it is made, it describes today's side from what the watched run showed: `subject` and `recipe`.
+    2. When first asked for `changes`, `old_recipe` or `obstacle`, it works out how the reference differs for this
+       test. `TestAndVersions` does that.
+    3. When first asked for `old_subjects`, it has `OldSides` make the old version ready. That may install packages,
+       build, and run the test there.
+    4. After the measuring, `check_unmodified` makes sure that the code is still what was described. `keep` saves what
+       a later run needs to replay it.
+
+    Its state:
+
+    - `reference` is the baseline or the commit that it is compared with. None if there is neither.
+    - `ending` is how the test ended in the watched run, and `runs` has its times there, if it was timed.
+    - `sessions_seen` are the sessions that it built or ran there. `sessions` sums them up for the report.
+    - `_comparisons` is shared with the other tests of the watched run, so that each version is made ready once.
+    - `_code` is the part of `recipe` that describes the test's files, packages and models.
+    - `_old_subjects` is None until step 3.
+    """
 
     def __init__(
         self, comparisons: Comparisons, case: Case, test: CodeTest, reference: Reference | None = None
     ) -> None:
-        codebase = self._codebase = comparisons.codebase
+        codebase = comparisons.codebase
+        self._codebase = codebase
         self._comparisons = comparisons
         self._run = comparisons.run
         self._case = case
         self._test = test
         self._name = name_of(test, codebase)
         self.reference = reference
+
         passed = self._run.passed[self._name]
-        self.ending, logged = passed.finished
+        logged = passed.finished.logged
+        self.ending = passed.finished.ending
         self.runs = [replace(passed.run, seconds=passed.seconds)] if passed.run else []
         self.sessions_seen = logged.sessions
         self.sessions = summarised(logged.sessions, lambda path: model_name(Path(path), codebase.work_tree.root))
         self.subject = self._as_it_ran(passed)
         self.machine_class = builds.machine_class(self.subject.gpu.name if self.subject.gpu else None)
+
         self._versions = TestAndVersions(comparisons, case, self._name, self.machine_class)
         self._code = self._versions.todays_record(test, model_bytes(logged) or 0)
         self.recipe = Recipe(
@@ -79,34 +100,20 @@ class CodeTarget:
             variables=target.fixed_variables(case, codebase.models.root),
             workload=_WORKLOAD,
         )
+
         self._old_sides = OldSides(comparisons, case, self.subject, self.recipe)
         self._old_subjects: Mapping[Against, Subject | Unobtainable] | None = None
-        self._notes = target.notes_on_text_sizes(case)
-        if opaque := self._versions.packages().opaque:
-            self._notes.append(
-                Note(
-                    f"{listed(sorted(opaque))} carries its own onnxruntime, and is timed as a whole. "
-                    "The gate can't see inside it, or set its providers, threads and options."
-                )
-            )
-        if comparisons.subject.overrides_sessions:
-            ineffective = ineffective_settings(case, self.subject.runtime)
-            self._notes += ineffective if logged.sessions else [_NO_SESSION]
-
-    def compared_with(self, reference: Reference | None) -> "CodeTarget":
-        return CodeTarget(self._comparisons, self._case, self._test, reference)
-
-    def expect_to_be_measured(self) -> None:
-        """Then it is tried on other versions together with the other tests of its watched run."""
-        self._comparisons.to_be_measured.append(self._name)
+        self._notes = self._notes_on_today()
 
     def _as_it_ran(self, passed: Passed) -> CodeSubject:
-        """Code that chooses an accelerator for itself needs that device, and its kind of turns."""
+        """Today's side, with what the watched run has shown of how the test must be timed."""
         # The first test's time includes starting the process, and perhaps this one's fixtures.
-        earlier = itertools.takewhile(lambda other: other is not passed, self._run.passed.values())
-        seconds = passed.seconds + max((other.seconds for other in earlier), default=0)
-        first_calls = [reached.call for reached in self._run.of_tests[self._name].reached]
+        earlier_tests = itertools.takewhile(lambda earlier: earlier is not passed, self._run.passed.values())
+        seconds = passed.seconds + max((earlier.seconds for earlier in earlier_tests), default=0)
+        # The number of the call by which all the edited functions that it reaches had run.
+        latest_call = max((reached.call for reached in self._run.of_tests[self._name].reached), default=0)
         reaches_out = any(usage.has_children or usage.has_connected for usage in self._run.usages)
+
         subject = replace(
             self._comparisons.subject,
             test=self._name,
@@ -116,44 +123,85 @@ class CodeTarget:
             loads_beside_another=not (self._run.surroundings.changed or reaches_out),
             is_called_once=passed.first_call.is_the_only,
             returns_a_stream=bool(passed.first_call.items),
-            least_calls=_TIMES_MET * max(first_calls, default=0) or 1,
+            least_calls=max(1, _TIMES_MET * latest_call),
         )
-        gpus, env = self._codebase.machine.gpus, self._case.env
+        subject = self._on_the_device_it_chose(subject, passed)
+        subject.last_passed.finished = passed.finished
+        return subject
+
+    def _on_the_device_it_chose(self, subject: CodeSubject, passed: Passed) -> CodeSubject:
+        """Code that chooses an accelerator for itself needs that device, and its kind of turns."""
+        gpus = self._codebase.machine.gpus
+        env = self._case.env
+
         if not subject.overrides_provider:
             got = _first_accelerator([session.provider for session in self.sessions])
             # A GPU that it asked for and didn't get is still part of the machine, whose stored times must apply.
             requested = [name for session in self.sessions for name in session.requested]
             asked = _first_accelerator([got.full_name, *requested])
-            chosen = [session.built.options.get(f"{asked.full_name}.device_id") for session in self.sessions_seen]
-            device = {f"{asked.name}.device_id": number for number in chosen if number and number.isdigit()}
+            numbers = [session.built.options.get(f"{asked.full_name}.device_id") for session in self.sessions_seen]
+            device = {f"{asked.name}.device_id": number for number in numbers if number and number.isdigit()}
             subject = replace(subject, provider=got, gpu=gpu_for(gpus, asked, device, env))
+
+        # It may have used a GPU without a session.
         if subject.gpu is None and passed.first_call.gpu is not None:
             device = {"cuda.device_id": str(passed.first_call.gpu)}
             subject = replace(subject, gpu=gpu_for(gpus, providers.CUDA, device, env))
-        subject.finished[:] = [passed.finished]
         return subject
+
+    def _notes_on_today(self) -> list[Note]:
+        notes = target.notes_on_text_sizes(self._case)
+        opaque = self._versions.packages().opaque
+        if opaque:
+            notes.append(
+                Note(
+                    f"{listed(sorted(opaque))} carries its own onnxruntime, and is timed as a whole. "
+                    "The gate can't see inside it, or set its providers, threads and options."
+                )
+            )
+        if self._comparisons.subject.overrides_sessions:
+            ineffective = ineffective_settings(self._case, self.subject.runtime)
+            notes += ineffective if self.sessions_seen else [_NO_SESSION]
+        return notes
+
+    def compared_with(self, reference: Reference | None) -> "CodeTarget":
+        return CodeTarget(self._comparisons, self._case, self._test, reference)
+
+    def expect_to_be_measured(self) -> None:
+        """Then it is tried on other versions together with the other tests of its watched run."""
+        self._comparisons.to_be_measured.append(self._name)
 
     @property
     def notes(self) -> Sequence[Note]:
-        old = self._old_sides.old
-        return [*self._notes, *self._old_sides.notes, *(old.notes if old else ())]
+        notes = [*self._notes, *self._old_sides.notes]
+        if self._old_sides.old:
+            notes += self._old_sides.old.notes
+        return notes
 
     def changes_since(self, reference: Reference) -> tuple[Change, ...]:
         """Raises Unobtainable."""
         return self._versions.difference(reference, self.recipe).changes
 
     def has_changed(self, with_earlier_tests: bool) -> bool:
-        """Also true where that can't be told."""
+        """Also true where that can't be told.
+
+        `with_earlier_tests`, what the tests before it in the watched run used counts as its own.
+        """
         if self.reference is None or self.obstacle:
             return True
+        if not self.changes:
+            return False
         if with_earlier_tests:
-            return bool(self.changes)
-        return bool(self.changes and self._versions.difference(self.reference, self.recipe, False).changes)
+            return True
+        return bool(self._versions.difference(self.reference, self.recipe, with_earlier_tests=False).changes)
 
     @functools.cached_property
     def _difference(self) -> Difference | Unobtainable | None:
+        """How the reference differs, or why that can't be told. None if there is no reference."""
+        if self.reference is None:
+            return None
         try:
-            return self._versions.difference(self.reference, self.recipe) if self.reference else None
+            return self._versions.difference(self.reference, self.recipe)
         except Unobtainable as obstacle:
             return obstacle
 
@@ -173,17 +221,20 @@ class CodeTarget:
 
     @property
     def is_surely_the_same(self) -> bool:
-        """Nothing says what an untracked file was like before."""
-        return self.reference is not None and not (self.changes or self.obstacle or self._versions.untracked_files())
+        if self.reference is None or self.changes or self.obstacle:
+            return False
+        # Nothing says what an untracked file was like before.
+        return not self._versions.untracked_files()
 
     def is_as(self, recorded: Recorded) -> bool:
-        with contextlib.suppress(Unobtainable):
+        try:
             return not self.changes_since(recorded)
-        return False
+        except Unobtainable:
+            return False
 
     def old_subjects(self) -> Mapping[Against, Subject | Unobtainable]:
-        old, difference = self._old_sides.old, self._difference
-        if self._old_subjects is None or (old and old.has_lost_a_file):
+        difference = self._difference
+        if self._old_subjects is None or self._old_version_has_lost_a_file:
             assert self.reference is not None and isinstance(difference, Difference)
             self._old_subjects = self._old_sides.find(
                 self.reference, difference.recipe, difference.wanted, difference.changes, difference.of_the_test
@@ -191,40 +242,51 @@ class CodeTarget:
         return self._old_subjects
 
     @property
+    def _old_version_has_lost_a_file(self) -> bool:
+        old = self._old_sides.old
+        return old is not None and old.has_lost_a_file
+
+    @property
     def is_new(self) -> bool:
         """The old version has no such test, and can't run today's."""
         if not any(map(changes_the_work, self.changes)):
             return False
-        with contextlib.suppress(Unobtainable):
+        try:
             old_side = self.old_subjects()[Against.OLD_SIDE]
             assert isinstance(old_side, CodeSubject)
-            error = self._comparisons.failure_of(old_side) if self._old_sides.has_no_old_test else None
-            return error is not None and not error.was_stopped
-        return False
+            if not self._old_sides.has_no_old_test:
+                return False
+            error = self._comparisons.failure_of(old_side)
+        except Unobtainable:
+            return False
+        return error is not None and not error.was_stopped
 
     @property
     def files_that_matter(self) -> list[str]:
         """Those that differ from the old version's, and that the test meets. Empty if any commit may matter."""
         is_only_files = all(isinstance(change, CodeChanged | TestChanged) for change in self.changes)
-        return sorted(self._difference.met) if isinstance(self._difference, Difference) and is_only_files else []
+        if is_only_files and isinstance(self._difference, Difference):
+            return sorted(self._difference.met)
+        return []
 
     def between(self, older: Version, newer: Version) -> TwoVersions:
-        """Raises Unobtainable."""
-        old, new = self._at(older), self._at(newer)
+        """The same test at two other versions, as a bisection compares them. Raises Unobtainable."""
+        old = self._at(older)
+        new = self._at(newer)
         old.version.build_like(new.version)
         new.version.build_like(old.version)
         old_side, old_has_todays_test = self._with_todays_test(old, is_the_newer=False)
         new_side, new_has_todays_test = self._with_todays_test(new, is_the_newer=True)
-        work_tree = self._codebase.work_tree
-        files = [step.version.accounting.diff.files for step in (old, new)]
-        met = old.difference.met | new.difference.met
-        differing = {name for name in met if work_tree.digest_in(files[0], name) != work_tree.digest_in(files[1], name)}
+
+        differing = self._files_that_differ(old, new)
         of_the_test = old.difference.of_the_test | new.difference.of_the_test
         if old_has_todays_test and new_has_todays_test:
             differing -= of_the_test
-        old_recipe, recipe = old.difference.recipe, new.difference.recipe
-        changes = (*self._versions.changes_in(differing, of_the_test), *changes_between(old_recipe, recipe))
-        return TwoVersions(self._codebase, old_side, new_side, old_recipe, recipe, changes, self.machine_class)
+
+        old_recipe = old.difference.recipe
+        new_recipe = new.difference.recipe
+        changes = (*self._versions.changes_in(differing, of_the_test), *changes_between(old_recipe, new_recipe))
+        return TwoVersions(self._codebase, old_side, new_side, old_recipe, new_recipe, changes, self.machine_class)
 
     def _at(self, version: Version) -> "_Step":
         reference = AtCommit(version, self._case)
@@ -232,21 +294,35 @@ class CodeTarget:
         return _Step(reference, difference, self._comparisons.at(difference.wanted))
 
     def _with_todays_test(self, step: "_Step", is_the_newer: bool) -> tuple[CodeSubject, bool]:
-        """So that every version does the same work. If today's test fails there, with its own, and False."""
+        """The version's side, and whether that runs today's test.
+
+        It does if it can, so that every version does the same work. If today's test fails there, it runs its own.
+        """
         base = self._old_sides.configured_as(step.reference, step.difference.recipe)
-        its_own = step.version.subject(base, is_the_newer)
+        with_its_own = step.version.subject(base, is_the_newer)
         if not any(isinstance(change, TestChanged) for change in step.difference.changes):
-            return its_own, True
+            return with_its_own, True
+
         today = self._comparisons.at(Wanted(Version(), Interpreter.todays().version))
-        files = self._old_sides.tests_of(today, step.version, step.difference.of_the_test)
-        todays = step.version.subject(base, is_the_newer, files)
-        return (its_own, False) if self._comparisons.failure_of(todays) else (todays, True)
+        todays_test_files = self._old_sides.tests_of(today, step.version, step.difference.of_the_test)
+        with_todays = step.version.subject(base, is_the_newer, todays_test_files)
+        if self._comparisons.failure_of(with_todays):
+            return with_its_own, False
+        return with_todays, True
+
+    def _files_that_differ(self, old: "_Step", new: "_Step") -> set[str]:
+        """Of those that the test meets. Each version's diff is from today, so both may have the same form of a file."""
+        digest_in = self._codebase.work_tree.digest_in
+        old_files = old.version.accounting.diff.files
+        new_files = new.version.accounting.diff.files
+        met = old.difference.met | new.difference.met
+        return {name for name in met if digest_in(old_files, name) != digest_in(new_files, name)}
 
     def find_inputs_that_run(self, error: RunError) -> None:
         raise error
 
     def check_unmodified(self) -> None:
-        if self._old_sides.old and self._old_sides.old.has_lost_a_file:
+        if self._old_version_has_lost_a_file:
             raise errors.CacheRemoved
         is_edited = any(self._codebase.work_tree.digest(name) != digest for name, digest in self._run.digests.items())
         if is_edited or any(model.has_changed() for model in self._versions.models()):
@@ -263,20 +339,23 @@ class CodeTarget:
         return list(signs_of_state(self.sessions_seen, evidence.runs[0]))
 
     def keep(self) -> Sequence[Note]:
-        found = list(self._codebase.keep(self._code))
-        work_tree = self._codebase.work_tree
-        if modules := sorted(name for name in self._versions.untracked_files() if name.endswith(".py")):
-            paths = listed([work_tree.from_root(name) for name in modules])
-            found.append(
+        notes = list(self._codebase.keep(self._code))
+
+        untracked_modules = sorted(name for name in self._versions.untracked_files() if name.endswith(".py"))
+        if untracked_modules:
+            paths = listed([self._codebase.work_tree.from_root(name) for name in untracked_modules])
+            notes.append(
                 Note(f"git doesn't have {paths} yet. Commit that with the baseline, so that edits can be replayed.")
             )
-        # A package's model comes with the package, on any machine.
-        for model in [model for model in self._versions.models() if not name_among_packages(str(model.path))]:
-            # The old code downloads a hub's model for itself, on any machine.
-            is_of_a_hub = repository_in_a_hub_cache(str(model.path))
-            kept = self._codebase.models.keep(model)
-            found += [note for note in kept if not (is_of_a_hub and note.kind is NoteKind.MODEL_OUTSIDE_GIT)]
-        return found
+
+        for model in self._versions.models():
+            if name_among_packages(str(model.path)):  # it comes with its package, on any machine
+                continue
+            on_the_model = self._codebase.models.keep(model)
+            if repository_in_a_hub_cache(str(model.path)):  # the old code downloads it for itself, on any machine
+                on_the_model = [note for note in on_the_model if note.kind is not NoteKind.MODEL_OUTSIDE_GIT]
+            notes += on_the_model
+        return notes
 
     def keep_for_a_report(self) -> None:
         for model in self._versions.models():
@@ -292,7 +371,9 @@ class _Step(NamedTuple):
 
 
 def name_of(test: CodeTest, codebase: Codebase) -> TestName:
-    if (file := codebase.work_tree.trees.in_today(str(test.file))) is None:
+    """What finds the test in any version's tree."""
+    file = codebase.work_tree.trees.in_today(str(test.file))
+    if file is None:
         raise UsageError(
             f"{test.file} is outside the project {codebase.models.root}, so it has no old version. "
             "Run pytest from there."
@@ -301,5 +382,11 @@ def name_of(test: CodeTest, codebase: Codebase) -> TestName:
 
 
 def _first_accelerator(names: Sequence[str]) -> providers.Provider:
-    found = (providers.lookup(name) for name in names if name != "AzureExecutionProvider")
-    return next((provider for provider in found if provider and provider.is_accelerator), providers.CPU)
+    """The CPU if there is none."""
+    for name in names:
+        if name == "AzureExecutionProvider":
+            continue
+        provider = providers.lookup(name)
+        if provider and provider.is_accelerator:
+            return provider
+    return providers.CPU

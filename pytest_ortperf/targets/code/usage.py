@@ -1,12 +1,13 @@
 """What each test uses, worked out from the log of a process that ran several.
 
-A module is imported once, and a shared fixture is built once. So whatever happens during an import or in such a fixture
-counts for every test that imports that module or has that fixture, and for no other.
+1. `LogReader` reads what a side's Python logged, one test at a time.
+2. `Reads` watches from outside which files are opened, and so also sees native code and other programs.
+3. `Usages` puts the two together, into a `Usage` for each test and for the import of each test's module.
 """
 
 import contextlib
 import ctypes
-import itertools
+import functools
 import json
 import os
 import posixpath
@@ -15,7 +16,7 @@ import shutil
 import struct
 import sys
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,11 +36,13 @@ _KINDS = {kind.__name__: kind for kind in events.EVENTS}
 Deed = (
     events.Imported | events.ModuleNotFound | events.Touched | events.Reached | events.ChildStarted | events.Connected
 )
-"""An event that says during which import or fixture it happened."""
+"""Something that the code did, and that counts as use. Its `during` is the import or shared fixture that did it."""
 
 
 @dataclass
 class SeenSession:
+    """An InferenceSession, with the stage in which it was built, and its runs in each stage."""
+
     built: events.SessionBuilt
     stage: Stage
     runs: dict[Stage, list[events.SessionRan]] = field(default_factory=lambda: defaultdict(list))
@@ -48,16 +51,20 @@ class SeenSession:
 
 @dataclass
 class Logged:
+    """What a side's processes logged, in one test or in all."""
+
     modules: set[events.ModuleFound] = field(default_factory=set)
     deeds: list[Deed] = field(default_factory=list)
     armed: set[str] = field(default_factory=set)
-    """The files whose edited functions can't have run unseen."""
+    """The files whose tripwires were in place in time, so that their edited functions can't have run unseen."""
     benchmarked: str = ""
     """The file that defines the function that is timed."""
     sessions: list[SeenSession] = field(default_factory=list)
     """Those that were built or run."""
     failed_overrides: list[str] = field(default_factory=list)
+    """The errors of sessions that couldn't be built with the case's settings."""
     wrote_outside: set[str] = field(default_factory=set)
+    """The real files that a side in a checkout wrote, as today's test does."""
 
     def paths(self, *hows: str) -> list[str]:
         """The files that were used in one of these ways, in order."""
@@ -83,11 +90,13 @@ class LogReader:
         self._path = path
         self._offset = 0
         self._stage: Stage | None = Stage.IMPORT
+        """None while calls are timed, and between tests."""
         self._is_in_a_test = False
         self._sessions: dict[str, SeenSession] = {}
         self.whole = Logged()
         """All that has been taken so far."""
         self.last = Logged()
+        """What was taken last."""
 
     def take(self) -> Logged:
         """What has been logged since this was last asked."""
@@ -98,10 +107,13 @@ class LogReader:
                 self._stage = Stage(event.stage) if event.stage in list(Stage) else None
                 self._is_in_a_test = event.stage != "over"
                 continue
-            if isinstance(event, events.SessionRan) and (earlier := self._sessions.get(event.session)):
-                sessions.setdefault(event.session, SeenSession(earlier.built, earlier.stage))
+            if isinstance(event, events.SessionRan) and event.session in self._sessions:
+                # It may have been built before this part began.
+                known = self._sessions[event.session]
+                sessions.setdefault(event.session, SeenSession(known.built, known.stage))
             self._add(event, part, sessions)
             self._add(event, self.whole, self._sessions)
+
         part.sessions = list(sessions.values())
         self.whole.sessions = list(self._sessions.values())
         return part
@@ -109,7 +121,9 @@ class LogReader:
     def _events(self) -> Iterator[object]:
         with self._path.open("rb") as log:
             log.seek(self._offset)
-            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), log):
+            for line in log:
+                if not line.endswith(b"\n"):  # it is still being written
+                    break
                 self._offset += len(line)
                 with contextlib.suppress(ValueError):  # a process was killed as it wrote
                     name, fields = json.loads(line)
@@ -159,6 +173,8 @@ _POLL_S = 0.25
 
 
 class OpenedFiles(NamedTuple):
+    """What any process opened in the folders that are watched."""
+
     files: set[str]
     read: set[str]
     """Those of them whose content was read. A file that is only mapped into memory isn't among these."""
@@ -166,14 +182,15 @@ class OpenedFiles(NamedTuple):
 
 
 class Reads:
-    """A context manager."""
+    """A context manager that notes, through inotify, what is opened directly in some folders."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = folders
         self._watches: dict[int, Path] = {}
         self._events: dict[Path, int] = {}
         self._descriptor = -1
-        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
         self._reader = threading.Thread(target=self._read_until_ended, daemon=True)
         self.is_complete = False
         """False if the system can't show reads, or has missed some."""
@@ -187,7 +204,8 @@ class Reads:
             for folder in filter(os.path.isdir, self._folders):
                 watch = libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _OPENED | _READ)
                 self._watches[watch] = folder
-                self.is_complete &= watch >= 0
+                if watch < 0:
+                    self.is_complete = False
             self._reader.start()
         return self
 
@@ -203,10 +221,18 @@ class Reads:
         with self._lock:
             while self._descriptor >= 0 and self._read():
                 continue
-            events, self._events = self._events, {}
-        files = {str(path): kinds for path, kinds in events.items() if not kinds & _IS_FOLDER}
-        folders = {str(path) for path, kinds in events.items() if kinds & _IS_FOLDER}
-        return OpenedFiles(set(files), {path for path, kinds in files.items() if kinds & _READ}, folders)
+            kinds_by_path = self._events
+            self._events = {}
+
+        opened = OpenedFiles(files=set(), read=set(), folders=set())
+        for path, kinds in kinds_by_path.items():
+            if kinds & _IS_FOLDER:
+                opened.folders.add(str(path))
+                continue
+            opened.files.add(str(path))
+            if kinds & _READ:
+                opened.read.add(str(path))
+        return opened
 
     def _read_until_ended(self) -> None:
         """The kernel's queue holds some thousands of events. It is emptied seldom, so as not to disturb a timing."""
@@ -216,23 +242,27 @@ class Reads:
 
     def _read(self) -> bool:
         """Returns whether there was anything."""
-        with contextlib.suppress(BlockingIOError):
-            data, offset = os.read(self._descriptor, 1 << 22), 0
-            while offset < len(data):
-                watch, kinds, _, length = _EVENT.unpack_from(data, offset)
-                offset += _EVENT.size + length
-                self.is_complete &= not kinds & _OVERFLOW
-                if watch in self._watches and (name := data[offset - length : offset].rstrip(b"\0")):
-                    path = self._watches[watch] / os.fsdecode(name)
-                    self._events[path] = self._events.get(path, 0) | kinds
-            return True
-        return False
+        try:
+            data = os.read(self._descriptor, 1 << 22)
+        except BlockingIOError:
+            return False
+
+        offset = 0
+        while offset < len(data):
+            watch, kinds, _, name_length = _EVENT.unpack_from(data, offset)
+            name_offset = offset + _EVENT.size
+            offset = name_offset + name_length
+            name = data[name_offset:offset].rstrip(b"\0")
+
+            if kinds & _OVERFLOW:
+                self.is_complete = False
+            if name and watch in self._watches:
+                path = self._watches[watch] / os.fsdecode(name)
+                self._events[path] = self._events.get(path, 0) | kinds
+        return True
 
 
-# What each test uses, worked out from the log of a process that ran several.
-#
-# A module is imported once, and a shared fixture is built once. So whatever happens during an import or in such a
-# fixture counts for every test that imports that module or has that fixture, and for no other.
+# What each test uses.
 
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/-])/[^\s'\";:&|<>\0]+")
@@ -244,7 +274,7 @@ _OF_TOOLS = re.compile(
 
 @dataclass(eq=False)
 class Usage:
-    """Of one test by itself, or of importing one test's module. Its paths are absolute."""
+    """What one test uses by itself, or what importing one test's module does. Its paths are absolute."""
 
     modules: set[str] = field(default_factory=set)
     direct_modules: set[str] = field(default_factory=set)
@@ -258,20 +288,26 @@ class Usage:
     read_by_libraries: set[str] = field(default_factory=set)
     """Those of them that a library read for itself, as it was imported."""
     changed: set[str] = field(default_factory=set)
+    """What it wrote, made or removed."""
     read_first: set[str] = field(default_factory=set)
     """What it read before it changed that, if it did."""
     looked_at: set[str] = field(default_factory=set)
     """Files and folders of which it asked whether they are there, or how large."""
     missing: set[str] = field(default_factory=set)
+    """What it looked for in vain."""
     listed: set[str] = field(default_factory=set)
+    """The folders whose entries it asked for."""
     walked: set[str] = field(default_factory=set)
     """The folders that another program opened, and may have gone through to any depth."""
     native: set[str] = field(default_factory=set)
     """What native code or another program opened, or was given."""
     natively_read: set[str] = field(default_factory=set)
+    """Those of them whose content was read."""
     sees_native_reads: bool = True
+    """False if the system couldn't show them. Native code may then have opened any file."""
     models: list[str] = field(default_factory=list)
     reached: list[events.Reached] = field(default_factory=list)
+    """The tripwires that it set off, and the changed files that a late call used."""
     has_children: bool = False
     has_connected: bool = False
 
@@ -296,17 +332,28 @@ class Usage:
                     self.read_by_libraries.add(file)
 
     def _add_file(self, touched: events.Touched) -> None:
-        file, how = touched.file, touched.how
+        file = touched.file
+        how = touched.how
+
         if how in (READ, UPDATE):
             self.read.setdefault(file, touched.opener)
         if how == READ and file not in self.changed:
             self.read_first.add(file)
-        if how in (*CHANGES, events.HELD):
+
+        if how in CHANGES:
             self.changed.add(file)
-        if how in (events.MAPPED, events.HELD):
+        elif how == events.HELD:  # native code has it open, for reading and writing
             self.native.add(file)
-        by_way = {STAT: self.looked_at, MISSING: self.missing, LIST: self.listed, events.HELD: self.natively_read}
-        by_way.get(how, set()).add(file)
+            self.natively_read.add(file)
+            self.changed.add(file)
+        elif how == events.MAPPED:
+            self.native.add(file)
+        elif how == STAT:
+            self.looked_at.add(file)
+        elif how == MISSING:
+            self.missing.add(file)
+        elif how == LIST:
+            self.listed.add(file)
 
 
 def _files_named_in(command: str) -> Iterator[str]:
@@ -328,23 +375,34 @@ class Step:
 
 
 class Usages:
-    """The first step is the collection."""
+    """Shares out what one process did among its tests.
+
+    A module is imported once, and a shared fixture is built once. So whatever happens during an import or in such a
+    fixture counts for every test that imports that module or has that fixture, and for no other. For one step:
+
+    1. Begin with the project's modules that the step loaded, and with what it did outside any import or fixture.
+    2. For each module or fixture that it comes to, add what was done as that was imported or built, in whichever step.
+    3. Add the files that were opened during the step, and that Python's own log doesn't explain.
+
+    Its state:
+
+    - `_collection` is the first step, in which pytest imported the tests' modules.
+    - `_done_during` has, for each module or shared fixture, what was done as it was imported or built.
+    - `_sessions` are those of all the steps.
+    """
 
     def __init__(self, trees: Trees, steps: Sequence[Step], test_files: Collection[str]) -> None:
         self._trees = trees
         self._collection = steps[0]
         self._test_files = test_files
-        self._once: dict[str, list[Deed]] = defaultdict(list)
-        """By module or fixture, what was done as it was imported or built."""
-        self._of_the_project: dict[str, bool] = {}
+        self._is_of_the_project = functools.cache(trees.is_of_the_project)
         self._sessions = [session.built for step in steps for session in step.logged.sessions]
-        for deed in (deed for step in steps for deed in step.logged.deeds if deed.during):
-            self._once[deed.during].append(deed)
 
-    def _is_of_the_project(self, file: str) -> bool:
-        if file not in self._of_the_project:
-            self._of_the_project[file] = self._trees.is_of_the_project(file)
-        return self._of_the_project[file]
+        self._done_during: dict[str, list[Deed]] = defaultdict(list)
+        for step in steps:
+            for deed in step.logged.deeds:
+                if deed.during:
+                    self._done_during[deed.during].append(deed)
 
     def of_importing(self, test_file: str) -> Usage:
         """With its conftests, and with what pytest itself imported of the project, such as a plugin."""
@@ -353,25 +411,34 @@ class Usages:
             file for deed in logged.deeds if isinstance(deed, events.Imported) and deed.during for file in deed.files
         }
         conftests = {posixpath.join(folder, "conftest.py") for folder in folders_above(test_file)}
-        first = []
-        for file in filter(self._is_of_the_project, {module.file for module in logged.modules}):
+
+        first_modules = []
+        for file in self._modules_of_the_project(logged):
             name = self._trees.in_today(file) or ""
+            if name == test_file or name in conftests:
+                first_modules.append(file)
+                continue
             is_for_other_tests = name in self._test_files or posixpath.basename(name) == "conftest.py"
-            if name == test_file or name in conftests or not (is_for_other_tests or file in imported_by_modules):
-                first.append(file)
+            if not is_for_other_tests and file not in imported_by_modules:
+                first_modules.append(file)
+
         deeds = [deed for deed in logged.deeds if not (deed.during or isinstance(deed, events.Imported))]
-        return self._usage(self._collection, first, deeds)
+        return self._usage(self._collection, first_modules, deeds)
 
     def of_a_test(self, step: Step) -> Usage:
-        """A script that a child runs is imported by nothing."""
-        first = filter(self._is_of_the_project, {module.file for module in step.logged.modules})
-        return self._usage(step, first, [deed for deed in step.logged.deeds if not deed.during])
+        """Each of the project's modules that was loaded counts, since nothing imports a script that a child runs."""
+        deeds = [deed for deed in step.logged.deeds if not deed.during]
+        return self._usage(step, self._modules_of_the_project(step.logged), deeds)
 
-    def _usage(self, step: Step, first: Iterable[str], deeds: Sequence[Deed]) -> Usage:
+    def _modules_of_the_project(self, logged: Logged) -> list[str]:
+        return list(filter(self._is_of_the_project, {module.file for module in logged.modules}))
+
+    def _usage(self, step: Step, first_modules: Iterable[str], deeds: Sequence[Deed]) -> Usage:
         usage = Usage(sees_native_reads=step.opened is not None)
-        waiting: list[Deed] = [events.Imported(tuple(first), False, ""), *deeds]
+        waiting: deque[Deed] = deque([events.Imported(tuple(first_modules), is_direct=False, during=""), *deeds])
         followed: set[str] = set()
-        for deed in waiting:  # which grows meanwhile
+        while waiting:
+            deed = waiting.popleft()
             if not isinstance(deed, events.Imported):
                 usage.add(deed, self._is_of_the_project)
                 continue
@@ -381,7 +448,8 @@ class Usages:
                     usage.direct_modules.add(file)
                 if file not in followed:
                     followed.add(file)
-                    waiting += self._once.get(file, ())
+                    waiting.extend(self._done_during.get(file, ()))
+
         usage.modules = set(filter(os.path.isabs, followed))  # a fixture's name is no path
         self._add_native_files(usage, step)
         usage.models = self._models_among([*usage.read, *sorted(usage.native)])
