@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 
@@ -39,6 +40,11 @@ class Ran:
     def outcome(self):
         return self.code, self.case["verdict"], self.case["method"]
 
+    @property
+    def outcome_and_ratio(self):
+        """The ratio is exact only on a scripted clock."""
+        return *self.outcome, self.case["ratio"]
+
     def refused(self, *phrases):
         assert self.code == 4, self.text
         assert "Traceback" not in self.text
@@ -60,6 +66,18 @@ class Project:
     def setenv(self, **variables):
         for name, value in variables.items():
             self._monkeypatch.setenv(name, str(value))
+
+    def add_to_pythonpath(self, folder):
+        self._monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+    def script_the_clock(self):
+        """For the sides of tests of code. tests/scripted_clock.py says how it works."""
+        folder = self.outside / "clock"
+        folder.mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("scripted_clock.py"), folder / "sitecustomize.py")
+        self.add_to_pythonpath(folder)
+        # A slowdown is traced for a second of real time, to average out noise that these calls don't have.
+        self._monkeypatch.setattr("pytest_ortperf.targets.code.why.profiles._MOST_ROUNDS", 3)
 
     def load_plugins(self, *names):
         """Those that tests don't get unless they ask."""

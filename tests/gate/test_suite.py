@@ -16,7 +16,6 @@ def wait(ms):
 def first(): return wait(1)
 def second(): return wait(1)
 def third(): return wait(1)
-def unused(): return wait(1)
 """
 TESTS = """
 import os
@@ -32,11 +31,14 @@ def test_second(benchmark, shared): benchmark(app.second)
 def test_third(benchmark, shared): benchmark(app.third)
 """
 HARMLESS = ("ms / 1000", "ms * 0.001")
+# Numbers of processes.
+WATCHED_RUN = 1
+PAIR = 2
 
 
 @pytest.fixture
 def suite(project):
-    code.start(project, code=APP, settings="code = true").tests(TESTS)
+    code.start_scripted(project, code=APP, settings="code = true").tests(TESTS)
     project.setenv(NOTES=project.outside / "notes", CI="true")
     project.commit()
     return project
@@ -53,33 +55,34 @@ def verdicts(ran):
     return [case["verdict"] for _, case in sorted(ran.cases.items())]
 
 
+def results(ran):
+    return [(case["verdict"], case["ratio"]) for _, case in sorted(ran.cases.items())]
+
+
 def processes(project):
     count = len((project.outside / "notes").read_text().split())
     (project.outside / "notes").unlink()
     return count
 
 
-def test_a_harmless_edit_passes_with_no_baseline_and_fixtures_are_built_once_in_a_process(suite):
-    edit(suite, HARMLESS)
+def test_two_percent_passes_in_shared_processes_that_build_each_fixture_once(suite):
+    edit(suite, HARMLESS, ("second(): return wait(1)", "second(): return wait(1.02)"))
     ran = suite.pytest(*PULL_REQUEST)
-    assert (ran.code, verdicts(ran)) == (0, ["ok"] * 3), ran.text
-    assert processes(suite) == 1 + 2 * max(case["metrics"]["pairs"] for case in ran.cases.values())
+    assert (ran.code, results(ran)) == (0, [("ok", 1.0), ("ok", 1.02), ("ok", 1.0)]), ran.text
+    assert processes(suite) == WATCHED_RUN + 2 * PAIR
     assert not (suite.root / "baselines").exists()
 
 
-def test_comments_and_functions_that_no_test_runs_are_not_measured(suite):
+@pytest.mark.parametrize("flags", [(), pytest.param(("-n", "2"), marks=pytest.mark.extended)], ids=["alone", "xdist"])
+def test_ten_percent_fails_only_the_slower_test(suite, flags):
+    edit(suite, HARMLESS, ("second(): return wait(1)", "second(): return wait(1.1)"))
+    ran = suite.pytest(*PULL_REQUEST, *flags, separately=bool(flags))
+    assert (ran.code, results(ran)) == (1, [("ok", 1.0), ("regressed", 1.1), ("ok", 1.0)]), ran.text
+
+
+def test_an_edit_to_comments_and_layout_takes_only_the_watched_run(suite):
     edit(suite, ("import time", '"""Waits."""\nimport time  # to sleep'), ("def first():", "def first( ):\n   "))
-    assert (verdicts(suite.pytest(*PULL_REQUEST)), processes(suite)) == (["unchanged"] * 3, 1)
-    edit(suite, ("unused(): return wait(1)", "unused(): return wait(2)"))
-    assert verdicts(suite.pytest(*PULL_REQUEST)) == ["unchanged"] * 3
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("flags", [(), ("-n", "2")], ids=["alone", "xdist"])
-def test_only_the_slower_test_fails(suite, flags):
-    edit(suite, HARMLESS, ("second(): return wait(1)", f"second(): return wait({SLOW})"))
-    ran = suite.pytest(*PULL_REQUEST, *flags, separately=True)
-    assert verdicts(ran) == ["ok", "regressed", "ok"], ran.text
+    assert (verdicts(suite.pytest(*PULL_REQUEST)), processes(suite)) == (["unchanged"] * 3, WATCHED_RUN)
 
 
 @pytest.mark.extended
@@ -90,7 +93,7 @@ def test_what_one_test_leaves_behind_fails_no_other(suite):
         ("sleep(ms / 1000)", "sleep((ms + EXTRA) / 1000)"),
         ("def first(): return wait(1)", f"def first():\n    global EXTRA\n    EXTRA = {SLOW}\n    time.sleep(0.001)"),
     )
-    assert verdicts(suite.pytest(*PULL_REQUEST)) == ["ok"] * 3
+    assert results(suite.pytest(*PULL_REQUEST)) == [("ok", 1.0)] * 3
 
 
 @pytest.mark.extended
@@ -109,13 +112,13 @@ def second(): return wait(1) if CACHE else cold()
     edit(suite, source=source)
     suite.commit()
     edit(suite, ("cold(): return wait(1)", f"cold(): return wait({SLOW})"), source=source)
-    assert verdicts(suite.pytest(*PULL_REQUEST))[1] == "regressed"
+    assert results(suite.pytest(*PULL_REQUEST))[1] == ("regressed", SLOW)
     edit(suite, HARMLESS, ("cold(): return wait(1)", f"cold(): return wait({SLOW})"), source=source)
-    assert verdicts(suite.pytest(*PULL_REQUEST))[1] == "regressed"
+    assert results(suite.pytest(*PULL_REQUEST))[1] == ("regressed", SLOW)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("fault", ["__import__('os')._exit(3)", "wait(1e6)"], ids=["crash", "hang"])
+@pytest.mark.parametrize("fault", ["__import__('os')._exit(3)", code.HANG], ids=["crash", "hang"])
 def test_a_crash_or_a_hang_ends_only_its_own_case(suite, fault):
     edit(suite, HARMLESS, ("second(): return wait(1)", f"second(): return {fault}"))
     assert verdicts(suite.pytest(*PULL_REQUEST, "--ort-timeout=5")) == ["ok", "error", "ok"]
@@ -157,7 +160,7 @@ def test_two_branches_accept_different_cases_and_are_squashed_without_a_conflict
         suite.commit(f"squash {branch}")
         suite.git("branch", "-D", branch)
     suite.clone()
-    ran = suite.pytest("--ort-drift=200%")
+    ran = suite.pytest("--ort-drift=10%")
     assert ran.code == 0 and verdicts(ran) == ["ok"] * 3, ran.text
 
 
@@ -171,14 +174,14 @@ def test_an_update_leaves_the_baseline_of_a_harmless_edit_and_drift_names_the_co
     assert suite.git("status", "--porcelain") == ""
     edit(suite, HARMLESS, ("second(): return wait(1)", f"second(): return wait({SLOW})"))
     slow = suite.commit("slower")
-    ran = suite.pytest("--ort-drift=200%", "-k", "second")
+    ran = suite.pytest("--ort-drift=10%", "-k", "second")
     assert max(ran.case["commits"], key=lambda one: one["share"])["commit"] == slow
 
 
 @pytest.mark.extended
 def test_a_conflict_over_one_test_is_merged_and_both_slowdowns_stay_accepted(project):
     source = "import time, a, b\ndef work():\n    time.sleep(a.S + b.S)\n    return 42\n"
-    code.start(project, code=source)
+    code.start_scripted(project, code=source)
     for name in "ab":
         project.write(f"{name}.py", "S = 0.0005")
     code.record(project)

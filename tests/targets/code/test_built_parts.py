@@ -7,17 +7,17 @@ import sys
 import pytest
 
 from tests import code_projects as code
-from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SLOW, against_head, notes_of
+from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SAME_SPEED, SLOW, TENFOLD, against_head, notes_of
 
 pytestmark = pytest.mark.extended
 
-LIBRARY = "#include <unistd.h>\nint work(void) {{ usleep({} * 1000); return 42; }}\n"
+LIBRARY = "int cost(void) {{ return {}; }}\n"
 EXTENSION = (
     "#include <Python.h>\n"
     + LIBRARY
     + """
-static PyObject *call(PyObject *self, PyObject *none) {{ return PyLong_FromLong(work()); }}
-static PyMethodDef methods[] = {{{{"work", call, METH_NOARGS, 0}}, {{0}}}};
+static PyObject *call(PyObject *self, PyObject *none) {{ return PyLong_FromLong(cost()); }}
+static PyMethodDef methods[] = {{{{"cost", call, METH_NOARGS, 0}}, {{0}}}};
 static struct PyModuleDef module = {{PyModuleDef_HEAD_INIT, "fast", 0, -1, methods}};
 PyMODINIT_FUNC PyInit_fast(void) {{ return PyModule_Create(&module); }}
 """
@@ -26,12 +26,14 @@ SETUP = """
 from setuptools import Extension, setup
 setup(name="app", version="1", packages=["app"], ext_modules=[Extension("app.fast", ["fast.c"])])
 """
+FROM_A_LIBRARY = code.sleeping("cost()", "import ctypes\ncost = ctypes.CDLL('./fast.so').cost")
+FROM_AN_EXTENSION = code.sleeping("cost()", "from app.fast import cost")
 COMPILE = "cc -shared -fPIC -o fast.so fast.c"
 IGNORED = "__pycache__/\n*.so\nbuild/\ntarget/\n*.egg-info/\n"
 
 
 def with_a_library(project, ms, settings=""):
-    code.start(project, code="import ctypes\nwork = ctypes.CDLL('./fast.so').work", settings=settings)
+    code.start_scripted(project, code=FROM_A_LIBRARY, settings=settings)
     project.write(".gitignore", IGNORED)
     project.write("fast.c", LIBRARY.format(ms))
     subprocess.run(COMPILE, shell=True, cwd=project.root, check=True, timeout=60)
@@ -45,7 +47,7 @@ def test_the_setting_builds_a_library_once(project):
     assert project.pytest("--ort-changed", separately=True).outcome == (0, "unchanged", "none")
     library = (with_a_library(project, SLOW, setting).root / "fast.so").read_bytes()
     for ran in (project.pytest("--ort-changed", separately=True), project.pytest(separately=True)):
-        assert (ran.outcome, ran.case["changes"]) == (REGRESSED, ["code in fast.c"]), ran.text
+        assert (ran.outcome_and_ratio, ran.case["changes"]) == (TENFOLD, ["code in fast.c"]), ran.text
     assert count.read_text() == "\n" and (project.root / "fast.so").read_bytes() == library
 
 
@@ -54,14 +56,14 @@ def test_a_library_that_was_not_rebuilt_hides_no_slowdown(project):
     library = (project.root / "fast.so").read_bytes()
     project.write("fast.c", LIBRARY.format(SLOW))
     ran = project.pytest(separately=True)
-    assert ran.outcome == REGRESSED and "fast.so is older than fast.c" in notes_of(ran), ran.text
+    assert ran.outcome_and_ratio == TENFOLD and "fast.so is older than fast.c" in notes_of(ran), ran.text
     assert (project.root / "fast.so").read_bytes() == library
 
 
 def test_the_setting_also_builds_data(project):
     building = "open('cost.txt', 'w').write('{}')"
     source = code.sleeping("COST", "COST = float(open('cost.txt').read())")
-    code.start(project, code=source, settings='build = "python tools/make.py"').write(
+    code.start_scripted(project, code=source, settings='build = "python tools/make.py"').write(
         ".gitignore", f"{IGNORED}cost.txt"
     )
     for cost in (1, SLOW):
@@ -70,7 +72,7 @@ def test_the_setting_also_builds_data(project):
         if cost == 1:
             code.record(project)
     ran = project.pytest("--ort-changed")
-    assert (ran.outcome, ran.case["changes"]) == (REGRESSED, ["files that `build` may read"]), ran.text
+    assert (ran.outcome_and_ratio, ran.case["changes"]) == (TENFOLD, ["files that `build` may read"]), ran.text
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_a_library_whose_sources_are_the_same_is_copied(project):
     with_a_library(project, 1).commit()
     project.write("app.py", (project.root / "app.py").read_text() + "  # edited")
     ran = against_head(project, separately=True)
-    assert ran.outcome == REPLAYED and "shared today's fast.so" in notes_of(ran)
+    assert ran.outcome_and_ratio == SAME_SPEED and "shared today's fast.so" in notes_of(ran)
 
 
 @pytest.mark.parametrize("how", ["in place", "editable", "installed"])
@@ -107,14 +109,14 @@ def test_an_extension_is_built_by_setuptools(project, install, how):
             install("--reinstall", "--no-cache", *["-e"] * (how == "editable"), project.root)
 
     folder = "src/" * (how == "installed")
-    code.start(project, f"{folder}app/__init__.py", code="from app.fast import work").write(".gitignore", IGNORED)
+    code.start_scripted(project, f"{folder}app/__init__.py", code=FROM_AN_EXTENSION).write(".gitignore", IGNORED)
     project.write("setup.py", SETUP.replace("packages=", f"package_dir={{'': '{folder[:-1] or '.'}'}}, packages="))
     build(1)
     code.record(project, separately=True)
     build(SLOW)
     before = project.snapshot()
     ran = project.pytest("--ort-changed", separately=True)
-    assert (ran.outcome, ran.case["changes"]) == (REGRESSED, ["code in fast.c"]), ran.text
+    assert (ran.outcome_and_ratio, ran.case["changes"]) == (TENFOLD, ["code in fast.c"]), ran.text
     assert project.snapshot() == before
 
 

@@ -11,13 +11,22 @@ import pytest
 from pytest_ortperf.worker.watch import landlock
 from tests import code_projects as code
 from tests import graphs
-from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+from tests.code_projects import (
+    INCOMPARABLE,
+    SAME_SPEED,
+    SLOW,
+    TENFOLD,
+    TEST,
+    against_head,
+    notes_of,
+    sleeping,
+)
 
 pytestmark = pytest.mark.extended
 
 
 def start(project, source, ignored="data/\n.cache/\nbuild/\n.env"):
-    code.start(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
+    code.start_scripted(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
     return project
 
 
@@ -62,7 +71,7 @@ def test_old_code_that_resets_a_database_leaves_the_users_alone(project, place):
     project.commit()
     project.write("app.py", DATABASE.format(path="data/app.db", version=2, otherwise=MIGRATE))
     # The old code gets the database as it was before today's migrated it, so both do the same work.
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert rows_in(project.root / "data/app.db") == 1000
     against_head(project)
     assert rows_in(project.root / "data/app.db") == 1000
@@ -82,7 +91,7 @@ def test_python_cannot_reach_the_work_tree_by_an_absolute_path(project, how):
     fill(project.root / "data/app.db")
     project.write("app.py", sleeping())
     # Without links, the old version lacks a file that today's test doesn't use.
-    assert against_head(project).outcome == REPLAYED or not landlock.is_available()
+    assert against_head(project).outcome_and_ratio == SAME_SPEED or not landlock.is_available()
     assert rows_in(project.root / "data/app.db") == 1000
 
 
@@ -94,7 +103,7 @@ def test_nor_can_another_program(project):
     project.commit()
     fill(project.root / "data/app.db")
     project.write("app.py", sleeping())
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert rows_in(project.root / "data/app.db") == 1000
 
 
@@ -104,12 +113,12 @@ def test_a_variable_that_holds_a_path_leads_into_the_checkout(project):
     fill(project.root / "data/app.db")
     project.setenv(DATABASE=f"files://{project.root / 'data'}")
     project.write("app.py", sleeping())
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert rows_in(project.root / "data/app.db") == 1000
 
 
 CACHING = """
-import functools, os, numpy as np, onnxruntime
+import functools, os, time, numpy as np, onnxruntime
 @functools.cache
 def session():
     options = onnxruntime.SessionOptions()
@@ -121,23 +130,24 @@ def session():
     return onnxruntime.InferenceSession("model.onnx", options)
 def work():
     session().run(None, {"x": np.ones((64, 96), np.float32)})
+    time.sleep(session().get_modelmeta().version / 1000)
     return 42
 """
 
 
 @pytest.mark.parametrize("when", ["", "session()"], ids=["in the call", "on import"])
 def test_each_version_makes_its_own_cache(project, when):
-    start(project, CACHING + when).write("model.onnx", graphs.layers(2))
+    start(project, CACHING + when).write("model.onnx", code.model_of(1))
     code.record(project, separately=True)
     assert project.pytest(separately=True).outcome == code.UNCHANGED
-    project.write("model.onnx", graphs.layers(32))
+    project.write("model.onnx", code.model_of(SLOW))
     # The work tree's cache is of the old model, then missing, and then of the new model.
     before = project.snapshot()
-    assert project.pytest(separately=True).outcome == REGRESSED
+    assert project.pytest(separately=True).outcome_and_ratio == TENFOLD
     assert project.snapshot() == before
     (project.root / ".cache/model.onnx").unlink()
-    assert against_head(project, separately=True).outcome == REGRESSED
-    assert against_head(project, separately=True).outcome == REGRESSED
+    assert against_head(project, separately=True).outcome_and_ratio == TENFOLD
+    assert against_head(project, separately=True).outcome_and_ratio == TENFOLD
 
 
 def test_a_cache_is_told_from_the_input_beside_it(project):
@@ -158,7 +168,7 @@ def test_a_cache_is_told_from_the_input_beside_it(project):
     project.commit()
     project.write("app.py", source.replace("{}", str(SLOW)))
     ran = against_head(project, separately=True)
-    assert ran.outcome == REGRESSED
+    assert ran.outcome_and_ratio == TENFOLD
     assert "shared today's data/words.txt, which" in notes_of(ran)
 
 
@@ -173,7 +183,7 @@ def test_a_download_is_an_input_and_is_not_fetched_again(project):
     start(project, sleeping(1, fetching)).write("data/words.txt", "a")
     project.commit()
     edit(project)
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
 
 
 WALKING = """
@@ -191,7 +201,7 @@ def test_a_walk_finds_the_ignored_files_too(project):
         project.write(f"assets/generated/deep/{index}.bin", bytes(100_000))
     project.commit()
     edit(project)
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
 
 
 def test_so_does_one_that_only_the_old_code_makes(project):
@@ -199,8 +209,8 @@ def test_so_does_one_that_only_the_old_code_makes(project):
     for index in range(SLOW):
         project.write(f"assets/generated/deep/{index}.bin", "a")
     project.commit()
-    project.write("app.py", sleeping(SLOW))
-    assert against_head(project).outcome in (REPLAYED, (0, "improved", "replay"))
+    project.write("app.py", sleeping(1 + SLOW))
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
 
 
 def test_a_file_that_the_test_converts_once_reaches_the_old_code_as_it_was(project):
@@ -237,7 +247,7 @@ def test_a_fixture_may_remove_an_ignored_folder(project):
     project.commit()
     edit(project)
     ran = against_head(project)
-    assert ran.outcome == REPLAYED, ran.text
+    assert ran.outcome_and_ratio == SAME_SPEED, ran.text
 
 
 @pytest.mark.parametrize("ignored", ["", "*.data", "models/"])
@@ -247,11 +257,11 @@ def test_a_model_may_have_external_data(project, ignored):
         CACHING.replace('"model.onnx"', '"models/m.onnx"').replace("options.optimized_model_filepath", "_"),
         ignored,
     )
-    graphs.save_external(graphs.layers(2), project.root / "models/m.onnx")
+    graphs.save_external(code.model_of(1), project.root / "models/m.onnx")
     code.record(project, separately=True)
     edit(project)
     ran = project.pytest(separately=True)
-    assert (ran.outcome, ran.case["changes"]) == (REPLAYED, ["code in app.py"]), ran.text
+    assert (ran.outcome_and_ratio, ran.case["changes"]) == (SAME_SPEED, ["code in app.py"]), ran.text
 
 
 REWRITING = {
@@ -266,6 +276,8 @@ REWRITING = {
 )
 def test_one_test_may_rewrite_a_tracked_file_that_another_reads(project, how, marker):
     start(project, sleeping()).write("cost.txt", "1")
+    # test_writes makes one call in each process, and so few calls can't pass a tolerance of 5%.
+    project.settings(code.SCRIPTED_SETTINGS + 'tolerance = "50%"')
     project.tests(
         f"""
         import app, os
@@ -282,7 +294,7 @@ def test_one_test_may_rewrite_a_tracked_file_that_another_reads(project, how, ma
     project.commit()
     edit(project)
     ran = against_head(project)
-    assert {(case["verdict"], case["method"]) for case in ran.cases.values()} == {("ok", "replay")}, ran.text
+    assert {(case["verdict"], case["ratio"]) for case in ran.cases.values()} == {("ok", 1.0)}, ran.text
 
 
 def test_only_what_is_needed_is_copied(project):
@@ -299,7 +311,7 @@ def test_only_what_is_needed_is_copied(project):
         project.write(f"data/{index}.bin", b"x" * 10**7)
     project.commit()
     edit(project)
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     lines = (project.outside / "blocks").read_text().splitlines()
     assert {line.split()[-1] for line in lines if not line.startswith(str(project.root))} == {"1"}
     assert (project.root / "data/4.bin").stat().st_nlink == 1
@@ -319,11 +331,12 @@ def test_what_only_the_old_code_reads_is_there_for_it(project, reader, name):
             return 42
         """
     start(project, reading).write("data/large.txt", "a" * 10**6)
-    for index in range(2000):
-        project.write(f"many/{index}/a.txt", "a")
+    if name.startswith("many/"):
+        for index in range(2000):
+            project.write(f"many/{index}/a.txt", "a")
     project.commit()
     project.write("app.py", sleeping(SLOW))
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
 
 
 def test_secrets_reach_neither_the_cache_nor_the_baseline(project):
@@ -338,7 +351,7 @@ def test_secrets_reach_neither_the_cache_nor_the_baseline(project):
     project.write("creds.json", "another machine's")
     assert project.pytest().outcome == code.UNCHANGED
     edit(project)
-    assert project.pytest().outcome == REPLAYED
+    assert project.pytest().outcome_and_ratio == SAME_SPEED
 
 
 def test_data_that_is_committed_after_its_baseline_is_compared_from_then_on(project):
@@ -350,11 +363,11 @@ def test_data_that_is_committed_after_its_baseline_is_compared_from_then_on(proj
     project.write("cost.txt", str(SLOW))
     project.commit()
     project.clone("--depth=1")
-    assert project.pytest().outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
 
 
 def test_a_test_that_runs_on_only_its_own_version_is_no_pass_until_an_update(project):
-    code.start(project).write(TEST, code.benchmark_of(call="work, 10"))
+    code.start_scripted(project).write(TEST, code.benchmark_of(call="work, 10"))
     code.record(project)
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(5).replace("work", "labour"))
@@ -368,23 +381,26 @@ def test_a_test_that_runs_on_only_its_own_version_is_no_pass_until_an_update(pro
 
 
 def test_a_test_module_that_imports_a_new_function_is_compared_by_its_old_form(project):
-    code.record(code.start(project))
+    code.record(code.start_scripted(project))
     project.write("app.py", sleeping(1, "def other(): pass"))
     project.write(TEST, "from app import other\n" + code.benchmark_of())
     ran = project.pytest()
-    assert ran.outcome == REPLAYED and "the old test ran on both versions" in notes_of(ran)
+    assert ran.outcome_and_ratio == SAME_SPEED and "the old test ran on both versions" in notes_of(ran)
 
 
-@pytest.mark.parametrize("fault", ["time.sleep(100)", "os.kill(os.getpid(), 9)"])
-def test_an_update_does_not_excuse_an_old_version_that_was_stopped(project, fault):
+@pytest.mark.parametrize(
+    ("fault", "flags"), [(code.HANG, ["--ort-timeout=4s"]), ("os.kill(os.getpid(), 9)", [])], ids=["hang", "kill"]
+)
+def test_an_update_does_not_excuse_an_old_version_that_was_stopped(project, fault, flags):
+    """The time limit also holds for starting today's side, which takes seconds on a busy machine."""
     flag = project.outside / "flag"
-    code.record(code.start(project, code=sleeping(1, f"import os\nif os.path.exists({str(flag)!r}): {fault}")))
+    code.record(code.start_scripted(project, code=sleeping(1, f"import os\nif os.path.exists({str(flag)!r}): {fault}")))
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(SLOW))
-    project.pytest("--ort-update")
+    assert project.pytest("--ort-update").case["accepted"]
     flag.touch()
-    ran = project.pytest("--ort-base=main", "--ort-timeout=2s")
-    assert ran.outcome == INCOMPARABLE and "didn't get to its end" in ran.case["message"]
+    ran = project.pytest("--ort-base=main", *flags)
+    assert ran.outcome == INCOMPARABLE and "didn't get to its end" in ran.case["message"], ran.text
 
 
 def test_a_full_disk_is_an_error_that_says_so(project):

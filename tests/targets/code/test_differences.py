@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests import code_projects as code
-from tests.code_projects import REGRESSED, SLOW, sleeping
+from tests.code_projects import REGRESSED, SLOW, TENFOLD, sleeping
 
 pytestmark = pytest.mark.extended
 
@@ -43,36 +43,36 @@ def test_a_module_that_is_found_by_listing_its_package(project):
         def work():
             return max(step.work() for step in STEPS)
         """
-    code.start(project, code=finding).write("steps/__init__.py", "")
+    code.start_scripted(project, code=finding).write("steps/__init__.py", "")
     project.write("steps/a.py", sleeping())
     project.commit()
-    project.write("steps/b.py", sleeping(SLOW))
-    assert pull_request(project).outcome == REGRESSED
+    project.write("steps/b.py", sleeping(SLOW - 1))
+    assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 def test_a_package_that_shadows_a_module(project):
-    code.start(project, code="from impl import work").write("impl.py", sleeping())
+    code.start_scripted(project, code="from impl import work").write("impl.py", sleeping())
     project.commit()
     project.write("impl/__init__.py", sleeping(SLOW))
-    assert pull_request(project).outcome == REGRESSED
+    assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 def test_a_link_that_leads_elsewhere(project):
-    code.start(project, code="from impl import work").write("fast.py", sleeping())
+    code.start_scripted(project, code="from impl import work").write("fast.py", sleeping())
     project.write("slow.py", sleeping(SLOW))
     (project.root / "impl.py").symlink_to("fast.py")
     project.commit()
     (project.root / "impl.py").unlink()
     (project.root / "impl.py").symlink_to("slow.py")
-    assert pull_request(project).outcome == REGRESSED
+    assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 def test_another_pythonpath(project):
-    code.start(project, source="fast/app.py").write("slow/app.py", sleeping(SLOW))
+    code.start_scripted(project, source="fast/app.py").write("slow/app.py", sleeping(SLOW))
     project.write("pytest.ini", "[pytest]\npythonpath = fast")
     project.commit()
     project.write("pytest.ini", "[pytest]\npythonpath = slow")
-    assert pull_request(project).outcome == REGRESSED
+    assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 def test_a_new_requirement_that_is_only_tried(project, install):
@@ -84,25 +84,26 @@ def test_a_new_requirement_that_is_only_tried(project, install):
         else:
             work = lambda fast=work: fast({SLOW})
         """
-    code.start(project, code=sleeping(1, trying)).write("requirements.txt", "")
+    code.start_scripted(project, code=sleeping(1, trying)).write("requirements.txt", "")
     project.commit()
     project.write("requirements.txt", "termcolor")
     install("termcolor")
-    assert pull_request(project, separately=True).outcome == REGRESSED
+    assert pull_request(project, separately=True).outcome_and_ratio == TENFOLD
 
 
 def test_a_child_with_its_own_pythonpath(project):
     starting = """
-        import os, subprocess, sys
+        import os, subprocess, sys, time
         def work():
             own = {"PYTHONPATH": os.path.abspath("lib")}
-            subprocess.run([sys.executable, "-c", "import tool; tool.work()"], env=own, check=True)
+            command = [sys.executable, "-c", "import tool; print(tool.SECONDS)"]
+            time.sleep(int(subprocess.check_output(command, env=own)))
             return 42
         """
-    code.start(project, code=starting).write("lib/tool.py", sleeping())
+    code.start_scripted(project, code=starting).write("lib/tool.py", "SECONDS = 1")
     project.commit()
-    project.write("lib/tool.py", sleeping(500))
-    assert pull_request(project).outcome == REGRESSED
+    project.write("lib/tool.py", f"SECONDS = {SLOW}")
+    assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 FILES = {
@@ -157,7 +158,8 @@ def results(project):
 
 
 def test_a_change_in_what_a_test_computes_is_never_left_out(project):
-    code.start(project, settings="code = true\nmethod = 'stored'")  # which runs no old version, and so is quick
+    # Stored times run no old version, and so are quick.
+    code.start_scripted(project, settings="code = true\nmethod = 'stored'")
     project.tests("import app\n" + "".join(f"def test_{name}(benchmark): benchmark(app.{name})\n" for name in "abc"))
     for name, text in FILES.items():
         project.write(name, text)
@@ -185,6 +187,6 @@ def test_a_function_that_only_every_fortieth_call_runs(project):
                 tidy()
             return 42
         """
-    code.start(project, code=source).commit()
+    code.start_scripted(project, code=source).commit()
     project.write("app.py", source.replace("tidy(): pass", "tidy(): time.sleep(0.001)"))
     assert pull_request(project).case["method"] == "replay"

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.extended
 
 
 def edited(project, before, after, *flags, **how):
+    """On the real clock."""
     code.start(project, code=before).commit()
     project.write("app.py", after)
     return against_head(project, *flags, **how)
@@ -56,7 +57,9 @@ def stream(chunks):
 
 @pytest.mark.parametrize(("chunks", "outcome"), [(["a" * 10], REPLAYED), (["a"], REGRESSED)])
 def test_fewer_items_are_slower_only_if_they_hold_less(project, chunks, outcome):
-    code.start(project, code=stream(["a"] * 10)).tests("import app\ndef test_work(benchmark): benchmark(app.work)")
+    code.start_scripted(project, code=stream(["a"] * 10)).tests(
+        "import app\ndef test_work(benchmark): benchmark(app.work)"
+    )
     project.commit()
     project.write("app.py", stream(chunks))
     assert against_head(project, "--ort-code").outcome == outcome
@@ -73,8 +76,10 @@ def work():
     time.sleep(0.002)
     return 42
 """
-    ran = edited(project, running.format(1), running.format(2))
-    assert ran.outcome == REPLAYED
+    code.start_scripted(project, code=running.format(1)).commit()
+    project.write("app.py", running.format(2))
+    ran = against_head(project)
+    assert ran.outcome_and_ratio == code.SAME_SPEED
     assert "its runs of models went from 1 to 2" in code.notes_of(ran)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_ortperf.worker.watch import landlock
 from tests import code_projects as code
-from tests.code_projects import REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+from tests.code_projects import SAME_SPEED, SLOW, TENFOLD, TEST, against_head, notes_of, sleeping
 
 pytestmark = pytest.mark.extended
 needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="this system has no Landlock")
@@ -12,7 +12,7 @@ EDITED = "\nEDITED = True\n"
 
 
 def start(project, source, ignored="*.env\ndata/"):
-    return code.start(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
+    return code.start_scripted(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
 
 
 def files_holding(text, *folders):
@@ -32,7 +32,7 @@ def test_no_process_runs_without_the_users_ignored_settings(project):
     project.write("data/test.db", "")
     code.record(project)
     project.write("app.py", sleeping(1, clearing) + EDITED)
-    assert project.pytest().outcome == REPLAYED
+    assert project.pytest().outcome_and_ratio == SAME_SPEED
     assert real.read_text() == "rows"
 
 
@@ -59,7 +59,7 @@ def test_old_code_removes_nothing_from_the_home_folder(project, removing):
     project.commit()
     project.write("app.py", sleeping())
     ran = against_head(project, separately=True, prefix=["env", f"HOME={project.outside / 'home'}"])
-    assert ran.outcome == REPLAYED, ran.text
+    assert ran.outcome_and_ratio == SAME_SPEED, ran.text
     assert notes.read_text() == "mine"
 
 
@@ -69,7 +69,7 @@ def test_old_code_that_overwrites_a_file_elsewhere_gets_a_copy(project):
     start(project, sleeping(1, f"open({str(mine)!r}, 'w').close()"))
     project.commit()
     project.write("app.py", sleeping())
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert mine.read_text() == "mine"
 
 
@@ -82,7 +82,7 @@ def test_a_log_that_todays_test_writes_to_is_shared_and_named(project):
     project.commit()
     project.write("app.py", sleeping(1, logging) + EDITED)
     ran = against_head(project)
-    assert ran.outcome == REPLAYED and str(log) in notes_of(ran)
+    assert ran.outcome_and_ratio == SAME_SPEED and str(log) in notes_of(ran)
     assert log.read_text().startswith("earlier\nstarted\n")
 
 
@@ -96,7 +96,7 @@ def test_a_report_that_todays_test_makes_opens_no_other_file_of_its_folder(proje
     start(project, sleeping(1, reporting + "os.system('rm -r $DOCUMENTS/thesis')"))
     project.commit()
     project.write("app.py", sleeping(1, reporting))
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert mine.read_text() == "mine"
 
 
@@ -106,7 +106,7 @@ def test_what_old_code_builds_stays_in_its_checkout(project):
     project.commit()
     project.write("app.py", sleeping())
     before = project.snapshot()
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     assert project.snapshot() == before
 
 
@@ -129,7 +129,7 @@ def test_a_slow_teardown_runs_to_its_end(project):
 
 @pytest.mark.parametrize("more_tests", ["", code.benchmark_of(name="test_other")], ids=["alone", "shared"])
 def test_a_teardown_that_fails_is_reported(project, more_tests):
-    code.start(project).write("conftest.py", TEARING_DOWN.format("raise OSError('the server is still up')"))
+    code.start_scripted(project).write("conftest.py", TEARING_DOWN.format("raise OSError('the server is still up')"))
     project.write(TEST, code.benchmark_of() + more_tests)
     project.commit()
     ran = project.pytest("--ort-base=HEAD")
@@ -142,7 +142,7 @@ def test_an_untracked_module_reaches_neither_the_cache_nor_the_baseline(project)
     project.write("keys.py", "KEY = 'hunter2'")
     assert project.pytest(code.QUICKLY).code == 0
     project.write("app.py", sleeping(SLOW, "import keys"))
-    assert project.pytest().outcome == code.REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
     assert not files_holding(b"hunter2", project.cache, project.root / "baselines")
 
 
@@ -158,5 +158,5 @@ def test_a_killed_run_leaves_no_unopened_file_and_the_next_removes_its_folder(pr
     assert list(temporary.glob("ortperf-run-*/*/project/app.py"))
     assert not files_holding(b"hunter2", temporary, project.cache)
     project.setenv(KILLS="")
-    assert against_head(project, separately=True).outcome == REPLAYED
+    assert against_head(project, separately=True).outcome_and_ratio == SAME_SPEED
     assert not list(temporary.glob("ortperf-run-*"))

@@ -3,8 +3,17 @@
 import pytest
 
 from tests import code_projects as code
-from tests import graphs
-from tests.code_projects import INCOMPARABLE, REGRESSED, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+from tests.code_projects import (
+    INCOMPARABLE,
+    REGRESSED,
+    SAME_SPEED,
+    SLOW,
+    TENFOLD,
+    TEST,
+    against_head,
+    notes_of,
+    sleeping,
+)
 
 pytestmark = pytest.mark.extended
 BACKENDS = {
@@ -19,14 +28,16 @@ def slowed(project, source="app.py", **how):
 
 
 def test_pythonpath_in_the_ini(project):
-    code.start(project, "src/app/core.py", "app.core", '[tool.pytest.ini_options]\npythonpath = ["src"]').commit()
-    assert slowed(project, "src/app/core.py").outcome == REGRESSED
+    code.start_scripted(
+        project, "src/app/core.py", "app.core", '[tool.pytest.ini_options]\npythonpath = ["src"]'
+    ).commit()
+    assert slowed(project, "src/app/core.py").outcome_and_ratio == TENFOLD
 
 
 def test_pythonpath_in_the_environment(project):
-    code.start(project, "lib/app.py").commit()
-    project.setenv(PYTHONPATH=project.root / "lib")
-    assert slowed(project, "lib/app.py", separately=True).outcome == REGRESSED
+    code.start_scripted(project, "lib/app.py").commit()
+    project.add_to_pythonpath(project.root / "lib")
+    assert slowed(project, "lib/app.py", separately=True).outcome_and_ratio == TENFOLD
 
 
 @pytest.mark.parametrize(
@@ -41,19 +52,20 @@ def test_pythonpath_in_the_environment(project):
 def test_an_installed_project(project, install, backend, folder, flags, sign):
     layout = '[tool.setuptools]\npackages = ["app"]\npackage-dir = {app = "code"}'
     building = f'[project]\nname = "app"\nversion = "1"\n{BACKENDS[backend]}\n{layout}'
-    code.start(project, f"{folder}/core.py", "app.core", building).write(f"{folder}/__init__.py", "")
+    code.start_scripted(project, f"{folder}/core.py", "app.core", building).write(f"{folder}/__init__.py", "")
     install(*flags, project.root)
     assert list(project.root.glob(f".venv/lib/*/site-packages/{sign}"))
     code.record(project, separately=True)
     project.write(f"{folder}/core.py", sleeping(SLOW))
     install("--reinstall", *flags, project.root)
     ran = project.pytest(separately=True)
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert ran.case["changes"] == [f"code in {folder}/core.py"]
 
 
 def test_a_package_in_a_monorepo_that_imports_its_neighbour(project):
-    project.write("services/search/pyproject.toml", f"[tool.ortperf]{code.SETTINGS}")
+    project.script_the_clock()
+    project.write("services/search/pyproject.toml", f"[tool.ortperf]{code.SCRIPTED_SETTINGS}")
     project.write("services/search/pytest.ini", "[pytest]\npythonpath = ../../shared")
     project.write(f"services/search/tests/{TEST}", code.benchmark_of())
     project.write("shared/app.py", sleeping())
@@ -62,29 +74,30 @@ def test_a_package_in_a_monorepo_that_imports_its_neighbour(project):
     project.write("shared/app.py", sleeping(SLOW))
     project.forget_cache()
     ran = project.pytest()
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert ran.case["changes"] == ["code in ../../shared/app.py"]
 
 
 def test_a_child_process_runs_the_old_code_too(project):
     calling = f"""
-        import os, subprocess, sys
+        import os, subprocess, sys, time
         def work():
             variables = os.environ | {{"PYTHONPATH": os.environ["PYTHONPATH"] + os.pathsep + {str(project.root)!r}}}
-            subprocess.run([sys.executable, "-P", "-c", "import inner; inner.work()"], check=True, env=variables)
+            command = [sys.executable, "-P", "-c", "import inner; print(inner.SECONDS)"]
+            time.sleep(int(subprocess.check_output(command, env=variables)))
             return 42
         """
-    code.start(project, code=calling).write("inner.py", sleeping())
+    code.start_scripted(project, code=calling).write("inner.py", "SECONDS = 1")
     project.commit()
-    project.write("inner.py", sleeping(1000))
+    project.write("inner.py", f"SECONDS = {SLOW}")
     ran = against_head(project)
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert ran.case["changes"] == ["code in inner.py"]
 
 
 @pytest.mark.parametrize("is_committed_later", [False, True])
 def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
-    code.start(project, code=sleeping(SLOW)).commit()
+    code.start_scripted(project, code=sleeping(SLOW)).commit()
     project.write("app.py", "from helper import work")
     project.write("helper.py", sleeping())
     project.git("add", "helper.py")
@@ -93,7 +106,7 @@ def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
         project.commit()
         project.forget_cache()
     project.write("helper.py", sleeping(SLOW))
-    assert project.pytest().outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
     if not is_committed_later:
         project.forget_cache()
         ran = project.pytest()
@@ -102,13 +115,13 @@ def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
 
 
 def test_a_project_without_git(project):
-    assert "isn't in a git repository" in notes_of(code.start(project).pytest())
+    assert "isn't in a git repository" in notes_of(code.start_scripted(project).pytest())
     project.write("app.py", sleeping(SLOW))
-    assert project.pytest().outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
 
 
 def test_a_shallow_clone_with_an_empty_cache(project):
-    code.record(code.start(project))
+    code.record(code.start_scripted(project))
     for number in range(4):
         project.write("app.py", sleeping(SLOW + number))
         project.commit()
@@ -116,16 +129,16 @@ def test_a_shallow_clone_with_an_empty_cache(project):
     offline = project.pytest("--ort-offline")
     assert offline.outcome == INCOMPARABLE
     assert "shallow" in offline.case["message"]
-    assert project.pytest().outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == (*REGRESSED, SLOW + 3)
     assert project.git("status", "--porcelain") == ""
 
 
 def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
-    code.record(code.start(project))
+    code.record(code.start_scripted(project))
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(SLOW))
     project.commit()
-    assert project.pytest("--ort-base=main").outcome == REGRESSED
+    assert project.pytest("--ort-base=main").outcome_and_ratio == TENFOLD
     assert project.pytest("--ort-update").case["accepted"]
     project.commit()
     ran = project.pytest("--ort-base=main")
@@ -135,30 +148,31 @@ def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
 
 
 def test_ignored_files_are_shared_and_named(project):
-    code.start(project, code=sleeping(1, "open('downloads/words.txt').read()"))
+    code.start_scripted(project, code=sleeping(1, "open('downloads/words.txt').read()"))
     project.write(".gitignore", "downloads/\n__pycache__/")
     project.write("downloads/words.txt", "a b")
     project.commit()
     project.write("app.py", sleeping(1, "open('downloads/words.txt').read() # edited"))
     ran = against_head(project)
-    assert ran.outcome == REPLAYED
+    assert ran.outcome_and_ratio == SAME_SPEED
     assert "shared today's downloads/words.txt" in notes_of(ran)
 
 
 SERVING = """
-    import numpy as np, onnxruntime, pathlib
+    import numpy as np, onnxruntime, pathlib, time
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(pathlib.Path(__file__).parent / "models/m.onnx", options)
     def work():
         session.run(None, {"x": np.ones((64, 96), np.float32)})
+        time.sleep(session.get_modelmeta().version / 1000)
         return 42
     """
 
 
 @pytest.mark.parametrize("kept", ["in git", "in LFS", "ignored"])
 def test_a_model_that_the_code_loads_is_replayed(project, kept):
-    code.start(project, code=SERVING).write("models/m.onnx", graphs.layers(2))
+    code.start_scripted(project, code=SERVING).write("models/m.onnx", code.model_of(1))
     project.git("init")
     if kept == "in LFS":
         project.git("lfs", "install", "--local")
@@ -166,12 +180,12 @@ def test_a_model_that_the_code_loads_is_replayed(project, kept):
     elif kept == "ignored":
         project.write(".gitignore", "models/\n__pycache__/")
     code.record(project, separately=True)
-    project.write("models/m.onnx", graphs.layers(40))
+    project.write("models/m.onnx", code.model_of(SLOW))
     if kept != "ignored":
         project.forget_cache()
-        assert against_head(project, separately=True).outcome == REGRESSED
+        assert against_head(project, separately=True).outcome_and_ratio == TENFOLD
     ran = project.pytest(separately=True)
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert "models/m.onnx" in ran.case["changes"][0]
 
 
@@ -183,10 +197,10 @@ def test_a_file_that_only_native_code_reads_is_replayed(project):
             time.sleep(ms / 1000)
             return 42
         """
-    code.start(project, code=reading).write("cost.txt", "1")
+    code.start_scripted(project, code=reading).write("cost.txt", "1")
     code.record(project)
     project.write("cost.txt", str(SLOW))
-    assert project.pytest().outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
 
 
 def test_code_in_a_submodule(project):
@@ -195,27 +209,27 @@ def test_code_in_a_submodule(project):
     (inner / "app.py").write_text(sleeping())
     for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
         project.git("-C", inner, *command)
-    code.start(project, "unused.py", "vendored.app").git("init")
+    code.start_scripted(project, "unused.py", "vendored.app").git("init")
     project.git("-c", "protocol.file.allow=always", "submodule", "add", inner, "vendored")
     project.commit()
-    assert slowed(project, "vendored/app.py").outcome == REGRESSED
+    assert slowed(project, "vendored/app.py").outcome_and_ratio == TENFOLD
 
 
 def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
-    code.record(code.start(project))
+    code.record(code.start_scripted(project))
     project.write("app.py", sleeping(SLOW))
     project.write(TEST, code.benchmark_of(name="test_renamed"))
-    assert project.pytest().outcome == REGRESSED
-    assert against_head(project).outcome == REGRESSED
+    assert project.pytest().outcome_and_ratio == TENFOLD
+    assert against_head(project).outcome_and_ratio == TENFOLD
     project.write("app.py", sleeping(SLOW).replace("work", "labour"))
     project.write(TEST, code.benchmark_of(call="labour"))
     ran = project.pytest()
-    assert ran.outcome == REGRESSED
+    assert ran.outcome_and_ratio == TENFOLD
     assert {one["reason"] for one in ran.case["checks"] if one["against"] == "old_side_same_work"} == {"no_old_side"}
 
 
 def test_old_code_that_no_longer_runs_is_incomparable(project):
-    code.start(project, code=sleeping(1, "raise RuntimeError('the service is gone')")).commit()
+    code.start_scripted(project, code=sleeping(1, "raise RuntimeError('the service is gone')")).commit()
     project.write("app.py", sleeping())
     ran = against_head(project)
     assert ran.outcome == INCOMPARABLE
@@ -233,36 +247,36 @@ BY_VERSION = """
 
 
 def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
-    code.start(project, code=BY_VERSION).write("requirements.txt", "idna==3.6")
+    code.start_scripted(project, code=BY_VERSION).write("requirements.txt", "idna==3.6")
     install("idna==3.6")
     code.record(project, separately=True)
     project.write("requirements.txt", "idna==3.7")
     install("idna==3.7")
     for ran in (project.pytest(separately=True), against_head(project, separately=True)):
-        assert ran.outcome == REGRESSED, ran.text
+        assert ran.outcome_and_ratio == TENFOLD, ran.text
         assert ran.case["changes"] == ["idna 3.6 -> 3.7"]
         assert "ran with idna 3.6" in notes_of(ran)
 
 
 def test_an_old_release_isnt_asked_for_the_pytest_plugin_of_a_newer_one(project, install):
     install("faker==4.0.3", with_dependencies=True)
-    code.record(code.start(project, code=code.sleeping(1, "import faker")), separately=True)
+    code.record(code.start_scripted(project, code=code.sleeping(1, "import faker")), separately=True)
     install("faker==20.1.0", with_dependencies=True)
-    assert project.pytest(separately=True).outcome == REPLAYED
+    assert project.pytest(separately=True).outcome_and_ratio == SAME_SPEED
 
 
 def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
     checking = """
     def work(run=work):
-        __import__("time").sleep(0.01 * (np.__version__ != "2.2.6"))
+        time.sleep(0.009 * (np.__version__ != "2.2.6"))
         return run()
     """
-    code.start(project, code=SERVING + checking).write("models/m.onnx", graphs.layers(2))
+    code.start_scripted(project, code=SERVING + checking).write("models/m.onnx", code.model_of(1))
     install("numpy==2.2.6")
     code.record(project, separately=True)
     install("numpy==2.3.1")
     ran = project.pytest(separately=True)
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert ran.case["changes"] == ["numpy 2.2.6 -> 2.3.1"]
 
 
@@ -275,7 +289,7 @@ def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
     ],
 )
 def test_a_baseline_cant_have_anything_installed(project, name, version, cause):
-    code.record(code.start(project))
+    code.record(code.start_scripted(project))
     with project.editing(TEST) as record:
         record["recipe"]["code"] |= {"packages": {name: version}, "direct_packages": [name]}
     ran = project.pytest()

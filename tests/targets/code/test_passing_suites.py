@@ -81,7 +81,7 @@ def test_under_codspeed_the_gate_steps_aside(project):
 
 def test_odd_ids_in_an_odd_folder_are_found_again(project):
     project.root = project.root.with_name("$HOME") / "it"
-    code.start(project).enter(project.root)
+    code.start_scripted(project).enter(project.root)
     project.write(
         "pytest.ini", "[pytest]\ndisable_test_id_escaping_and_forfeit_all_rights_to_community_support = true\n"
     )
@@ -100,19 +100,19 @@ def test_odd_ids_in_an_odd_folder_are_found_again(project):
     ran = project.pytest()
     assert verdicts(ran) == dict.fromkeys(verdicts(recorded), "ok") and len(ran.cases) == 3, ran.text
     case = ran.cases["test_it.py::test_address[<function <lambda> #1>]"]
-    assert case["latency_ms"]["median"] > 7 and "--ort-case" in case["command"]
+    assert case["latency_ms"]["median"] == 8 and "--ort-case" in case["command"]
 
 
 def test_a_parameter_that_is_inserted_shifts_no_comparison(project):
-    code.start(project)
+    code.start_scripted(project)
     test = "import app\n@pytest.mark.ort_code\n@pytest.mark.parametrize('texts', {})\n"
     test += "def test_it(benchmark, texts):\n    benchmark(app.work, len(texts))"
     project.tests(test.format("[['a'], ['a'] * 10]"))
     code.record(project)
     project.tests(test.format("[['a'] * 40, ['a'], ['a'] * 10]"))
     ran = against_head(project)
-    assert ran.code == 0 and set(verdicts(ran).values()) <= {"ok", "improved"}, ran.text
-    assert all(0.5 < case["ratio"] < 2 for case in ran.cases.values())
+    assert ran.code == 0 and set(verdicts(ran).values()) == {"ok"}, ran.text
+    assert {case["ratio"] for case in ran.cases.values()} == {1.0}
     assert project.pytest().code == 0
 
 

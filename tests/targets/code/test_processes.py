@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests import code_projects as code
-from tests.code_projects import REGRESSED, REPLAYED, SLOW, TEST, against_head, notes_of, sleeping
+from tests.code_projects import REPLAYED, SLOW, TENFOLD, TEST, against_head, notes_of, sleeping
 
 pytestmark = pytest.mark.extended
 BAD_TESTS = {
@@ -63,7 +63,7 @@ def is_running(pid):
 
 
 def test_skips_and_expected_failures_are_pytests_own(project):
-    code.start(project).tests(
+    code.start_scripted(project).tests(
         """
         def test_skips(benchmark):
             pytest.skip("no data today")
@@ -134,20 +134,24 @@ def test_sides_that_clash_take_turns_alone(project, held):
             with {holding[held]}:
                 yield
         """
-    code.start(project).write("conftest.py", fixture)
+    code.start_scripted(project).write("conftest.py", fixture)
     project.commit()
     project.write("app.py", sleeping(SLOW))
     ran = against_head(project)
-    assert ran.outcome == REGRESSED, ran.text
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert "ran one after the other" in notes_of(ran)
 
 
-def test_a_long_call_that_waits_is_timed_whole(project):
+def test_a_long_call_that_waits_is_timed_whole_and_alike_on_both_sides(project):
+    """On the real clock. A busy machine delays a wake-up by milliseconds, which is little beside such a call."""
     code.start(project, code=sleeping(150)).commit()
     project.write("app.py", sleeping(150, "# edited"))
     ran = against_head(project)
     assert ran.outcome == REPLAYED
-    assert min(ran.case["distribution_ms"][side][0] for side in ("old", "new")) >= 150
+    for side in ("old", "new"):
+        fastest_ms = ran.case["distribution_ms"][side][0]
+        assert 150 <= fastest_ms < 190
+    assert 0.75 < ran.case["ratio"] < 1 / 0.75
 
 
 def test_memory_budgets_and_reports(project):
@@ -157,7 +161,7 @@ def test_memory_budgets_and_reports(project):
         def work(plain=work):
             return kept() and plain()
         """
-    code.start(project, code=sleeping(1, holding.format(20_000_000))).commit()
+    code.start_scripted(project, code=sleeping(1, holding.format(20_000_000))).commit()
     project.write("app.py", sleeping(1, holding.format(200_000_000)))
     files = {kind: project.outside / f"report.{kind}" for kind in ("html", "markdown", "csv")}
     # Not a budget of time, which other tests beside this one could make too busy to judge.
@@ -170,7 +174,7 @@ def test_memory_budgets_and_reports(project):
 
 
 def test_xdist_and_accepting_its_report(project):
-    code.start(project).tests(
+    code.start_scripted(project).tests(
         """
         import app
         @pytest.mark.parametrize("times", [1, 2])
@@ -182,7 +186,7 @@ def test_xdist_and_accepting_its_report(project):
     code.record(project, *flags, separately=True)
     project.write("app.py", sleeping(SLOW))
     ran = project.pytest(*flags, separately=True)
-    assert [case["verdict"] for case in ran.cases.values()] == ["regressed"] * 2
+    assert [(case["verdict"], case["ratio"]) for case in ran.cases.values()] == [("regressed", SLOW)] * 2
     assert "benchmark: 2 tests" in ran.text
     assert ran.report["format"] == 3
     assert "Updated 2 baselines" in project.ortperf("baselines", "accept", project.outside / "report.json").text

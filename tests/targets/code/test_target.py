@@ -7,11 +7,22 @@ import pytest
 
 from tests import code_projects as code
 from tests import graphs
-from tests.code_projects import REGRESSED, REPLAYED, SLOW, TEST, UNCHANGED, against_head, notes_of, sleeping
+from tests.code_projects import (
+    REGRESSED,
+    REPLAYED,
+    SAME_SPEED,
+    SLOW,
+    TENFOLD,
+    TEST,
+    UNCHANGED,
+    against_head,
+    notes_of,
+    sleeping,
+)
 
 
 def test_code_is_recorded_then_replayed_only_when_it_changes(project):
-    code.start(project).write("README.md", "first")
+    code.start_scripted(project).write("README.md", "first")
     assert code.record(project).outcome == (0, "new", "none")
     recorded = project.record(TEST)["recipe"]["code"]
     assert (recorded["commit"], recorded.get("files", {})) == (project.git("rev-parse", "HEAD~"), {})
@@ -26,21 +37,29 @@ def test_code_is_recorded_then_replayed_only_when_it_changes(project):
     project.forget_cache()
     before = project.snapshot(), project.git("ls-files", "--stage"), project.git("worktree", "list")
     ran = project.pytest()
-    assert ran.outcome == REGRESSED
+    assert ran.outcome_and_ratio == TENFOLD
     assert ran.case["changes"] == ["code in app.py"]
-    assert ran.case["ratio"] > 3
     assert (project.snapshot(), project.git("ls-files", "--stage"), project.git("worktree", "list")) == before
+
+
+@pytest.mark.parametrize(("ms", "outcome"), [(1.02, REPLAYED), (1.1, REGRESSED)], ids=["+2%", "+10%"])
+def test_the_default_tolerance_lies_between_two_and_ten_percent(project, ms, outcome):
+    code.start_scripted(project).commit()
+    project.write("app.py", sleeping(ms))
+    ran = against_head(project)
+    assert ran.outcome_and_ratio == (*outcome, ms), ran.text
+    assert ran.case["latency_ms"]["median"] == ms
 
 
 @pytest.mark.extended
 def test_a_smaller_input_hides_no_slowdown(project):
-    code.start(project)
+    code.start_scripted(project)
     project.write(TEST, code.benchmark_of(call="work, 10"))
     project.commit()
     project.write("app.py", sleeping(SLOW))
     project.write(TEST, code.benchmark_of(call="work, 1"))
     ran = against_head(project)
-    assert ran.outcome == REGRESSED
+    assert ran.outcome_and_ratio == TENFOLD
     medians = {check["against"]: check["answer"] for check in ran.case["checks"] if check["metric"] == "median"}
     assert medians == {"old_side": "passed", "old_side_same_work": "failed"}
 
@@ -53,9 +72,9 @@ def test_a_harmless_edit_passes_with_one_hash_seed_for_each_pair(project):
         with open({str(seeds)!r}, "a") as file:
             print(os.environ.get("PYTHONHASHSEED"), file=file)
         """
-    code.start(project, code=sleeping(1, noting)).commit()
+    code.start_scripted(project, code=sleeping(1, noting)).commit()
     project.write("app.py", sleeping(1, noting + "EDITED = True"))
-    assert against_head(project).outcome == REPLAYED
+    assert against_head(project).outcome_and_ratio == SAME_SPEED
     _collecting, _first_run, *paired = seeds.read_text().split()
     assert len(paired) >= 4
     assert paired[::2] == paired[1::2]
@@ -63,7 +82,7 @@ def test_a_harmless_edit_passes_with_one_hash_seed_for_each_pair(project):
 
 
 def test_each_way_to_call_benchmark_gives_its_result(project):
-    code.start(project).tests(
+    code.start_scripted(project).tests(
         """
         import app
 
@@ -86,7 +105,7 @@ def test_each_way_to_call_benchmark_gives_its_result(project):
     rows = {row["name"]: row for row in json.loads(saved.read_text())["benchmarks"]}
     assert rows.keys() == {"test_decorator", "test_pedantic"}
     assert (rows["test_pedantic"]["group"], rows["test_pedantic"]["extra_info"]["items"]) == ("lists", 3)
-    assert rows["test_decorator"]["stats"]["min"] > 0.001
+    assert rows["test_decorator"]["stats"]["min"] == 0.001
 
 
 def test_an_unmarked_test_stays_pytest_benchmarks_own(project):
@@ -106,7 +125,7 @@ def test_an_unmarked_test_stays_pytest_benchmarks_own(project):
 
 
 def test_a_failure_has_its_traceback_and_output_and_records_nothing(project):
-    code.start(project).tests(
+    code.start_scripted(project).tests(
         """
         import app, logging
 
@@ -165,14 +184,14 @@ def test_a_module_that_is_loaded_by_its_absolute_path_is_the_old_one(project):
         spec.loader.exec_module(inner)
         work = inner.work
         """
-    code.start(project, code=loading).write("inner.py", sleeping())
+    code.start_scripted(project, code=loading).write("inner.py", sleeping())
     project.commit()
     project.write("inner.py", sleeping(SLOW))
-    assert against_head(project).outcome == REGRESSED
+    assert against_head(project).outcome_and_ratio == TENFOLD
 
 
 def test_a_call_that_is_free_after_the_first_gets_a_note(project):
-    code.start(project, code=sleeping(20, "import functools\nwork = functools.cache(work)"))
+    code.start_scripted(project, code=sleeping(20, "import functools\nwork = functools.cache(work)"))
     assert "If they come from a cache" in notes_of(project.pytest(code.QUICKLY))
 
 
@@ -195,12 +214,12 @@ def test_markers_that_would_do_nothing_are_refused(project, markers, arguments, 
 def test_flags_that_would_do_nothing_are_refused(project):
     project.tests("def test_it(): pass")
     assert project.pytest("--ort-code").refused("no collected test uses `benchmark`")
-    code.start(project).model()
+    code.start_scripted(project).model()
     assert project.pytest("--ort-against=model.onnx").refused("Give git:REF")
 
 
 def test_the_files_axes_for_models_leave_code_its_own_choices(project):
-    code.start(project, settings='eps = ["cpu"]\nthreads = [1, 2]\ncode = true').tests(
+    code.start_scripted(project, settings='eps = ["cpu"]\nthreads = [1, 2]\ncode = true').tests(
         """
         @pytest.mark.parametrize("size", [1])
         def test_own(benchmark, size): pass
