@@ -18,7 +18,10 @@ _LEAST_TIMEOUT_S = 30.0
 
 
 def take_over(item: pytest.Item, gate: Callable[[], object]) -> None:
-    """Its fixtures aren't built here: they may be slow, or hold what the sides need."""
+    """Make the item call `gate` in place of its test.
+
+    Its fixtures aren't built here: they may be slow, or hold what the sides need.
+    """
 
     def runtest() -> None:
         __tracebackhide__ = True
@@ -42,13 +45,22 @@ def test_of(item: pytest.Item) -> CodeTest:
 
 def within_its_timeout(item: pytest.Item) -> Case:
     """Its case. A limit of pytest-timeout's shortens the one for each step, so that a test that hangs still ends."""
-    case, marker = item.stash[IDENTITY].case, item.get_closest_marker("timeout")
+    case = item.stash[IDENTITY].case
     if not item.config.pluginmanager.has_plugin("timeout"):
         return case
-    marked = (*marker.args, marker.kwargs.get("timeout"))[0] if marker else None
-    seconds = float((getattr(item.config, "_env_timeout", None) if marked is None else marked) or math.inf)
-    timeout = min(case.rules.timeout, max(seconds, _LEAST_TIMEOUT_S))
+    timeout = min(case.rules.timeout, max(_limit_of_pytest_timeout(item), _LEAST_TIMEOUT_S))
     return replace(case, rules=replace(case.rules, timeout=timeout))
+
+
+def _limit_of_pytest_timeout(item: pytest.Item) -> float:
+    """In seconds: the marker's, or else the run's. Zero means no limit."""
+    seconds = None
+    marker = item.get_closest_marker("timeout")
+    if marker:
+        seconds = marker.args[0] if marker.args else marker.kwargs.get("timeout")
+    if seconds is None:
+        seconds = getattr(item.config, "_env_timeout", None)
+    return float(seconds or math.inf)
 
 
 def show_output(item: pytest.Item, ending: Ending) -> None:
@@ -57,18 +69,21 @@ def show_output(item: pytest.Item, ending: Ending) -> None:
     sys.stderr.write(ending.stderr)
     item.user_properties[:] = ending.properties
     for title, text in ending.logs:
-        _, key, when = title.split(" ", 2) if title.count(" ") >= 2 else ("", title, "call")
-        item.add_report_section(when, key, text)
+        if title.count(" ") >= 2:  # as in "Captured log call"
+            _, key, when = title.split(" ", 2)
+            item.add_report_section(when, key, text)
+        else:
+            item.add_report_section("call", title, text)
 
 
 def show_failure(item: pytest.Item, report: pytest.TestReport, ending: Ending) -> None:
     """Give the report the side's own traceback, or its reason for skipping."""
     if ending.report is None:
         return
-    theirs = item.config.hook.pytest_report_from_serializable(config=item.config, data=dict(ending.report))
-    report.outcome = theirs.outcome
-    report.longrepr = tuple(theirs.longrepr) if isinstance(theirs.longrepr, list) else theirs.longrepr
-    if hasattr(theirs, "wasxfail"):
-        report.wasxfail = theirs.wasxfail
+    sides_report = item.config.hook.pytest_report_from_serializable(config=item.config, data=dict(ending.report))
+    report.outcome = sides_report.outcome
+    report.longrepr = tuple(sides_report.longrepr) if isinstance(sides_report.longrepr, list) else sides_report.longrepr
+    if hasattr(sides_report, "wasxfail"):
+        report.wasxfail = sides_report.wasxfail
     elif hasattr(report, "wasxfail"):
         del report.wasxfail

@@ -41,6 +41,7 @@ class SentResult(Document, frozen=True):
 
     case: CaseResult
     write: bool = False
+    """Whether the controller is to write its record."""
     remedy: Remedy | None = None
     former_id: str | None = None
     """The id of the record that judged it, if that is another."""
@@ -51,6 +52,7 @@ class SentResult(Document, frozen=True):
     was_skipped_by_its_test: bool = False
     """By a marker, a fixture or its own statements, before it was measured."""
     samples_ns: list[int] = []
+    """This and the rest are for pytest-benchmark's table and files."""
     name: str = ""
     group: str | None = None
     parameters: dict[str, Any] = {}
@@ -63,20 +65,34 @@ class SentResult(Document, frozen=True):
         return self.case.failed and not self.is_the_tests_fault
 
 
-RESULT = pytest.StashKey[SentResult]()
+_RESULT = pytest.StashKey[SentResult]()
+"""What the gate made of the case, until the test's teardown."""
 _TEST_FAULT = pytest.StashKey[Fault]()
+"""The first phase of the test that failed or skipped by itself."""
 _FAILURE = pytest.StashKey[SentResult]()
 """A failure that was judged. It outlasts the test, since a plugin may run a failed test again."""
 _ABSENCE = pytest.StashKey[Absent]()
+"""What this machine lacks for the case, if that skipped the test before its setup."""
 _ENDING: "pytest.StashKey[Ending]" = pytest.StashKey()
-"""How the test of a code case ended on today's side."""
+"""How the test of a code case ended on the new version's side."""
 
 
 class _NoBenchmark(Exception):
-    pass
+    """A test that was taken for a benchmark turned out to be none."""
 
 
 class Execution:
+    """Takes each item that has a case through pytest's three phases.
+
+    1. Setup: a case that this machine can't run is skipped, before any fixture is built. A test whose code is gated
+       is taken over, since it runs only in its sides.
+    2. Call: `gate` measures and judges the case, and fails or skips the test by the outcome. It is called by a
+       `ModelItem`, by the `ortperf` fixture, or in place of a test that was taken over.
+    3. Teardown: the result is combined with how the test itself ended, and put on pytest's report for `Results`.
+
+    What is known of an item between the phases is in its stash, under the keys above.
+    """
+
     def __init__(self, state: PluginState) -> None:
         self._state = state
         state.jobs = functools.cache(self._jobs)
@@ -95,17 +111,19 @@ class Execution:
         from pytest_ortperf.plugin import code_items
 
         identity = item.stash[IDENTITY]
+        is_code = identity.case.is_code
         return Job(
             id=identity.id,
             owner=identity.owner,
-            case=code_items.within_its_timeout(item) if identity.case.is_code else identity.case,
+            case=code_items.within_its_timeout(item) if is_code else identity.case,
             cases_in_run=max(1, len(self._state.items)),
-            test_digest="" if identity.case.is_code else digest_of_test(item),
-            test=code_items.test_of(item) if identity.case.is_code else None,
+            test_digest="" if is_code else digest_of_test(item),
+            test=code_items.test_of(item) if is_code else None,
             invocation=None if isinstance(item, ModelItem) else arguments.invocation_of(item.config),
         )
 
     def admit(self, item: pytest.Item) -> None:
+        """Raises `Absent` if the item's case is to be skipped, and another OrtperfError if it is to fail."""
         from pytest_ortperf.gate.opening import admit
 
         identity = item.stash[IDENTITY]
@@ -114,24 +132,18 @@ class Execution:
         finally:
             self._state.progress.show("")
 
-    def _commands(self, item: pytest.Item) -> "SuggestedCommands":
-        from pytest_ortperf.report.messages import SuggestedCommands
-
-        config, settings = self._state.config, self._state.settings
-        base = self._state.project.baselines.base
-        # On the author's machine, nothing else would say which base the job found.
-        flags = [f"--ort-base={base.ref}"] if base and not settings.base else []
-        return SuggestedCommands(rerun(item, settings, flags), accept_report(config, settings))
-
     def gate(self, item: pytest.Item, **job_fields: Any) -> tuple[CaseResult, dict[str, Any] | None]:
         """Measure and judge the item's case, and end the test if it doesn't pass. Also returns the outputs."""
         from pytest_ortperf.report import cases
 
         __tracebackhide__ = True
-        state, job, outputs = self._state, dataclasses.replace(self.job(item), **job_fields), None
+        state = self._state
+        job = dataclasses.replace(self.job(item), **job_fields)
         if _FAILURE in item.stash:
             # Measuring until the noise gives a pass would undo the verdict's error rate.
             _conclude(item, item.stash[_FAILURE])
+
+        outputs = None
         try:
             self.admit(item)
             sent, outputs = self._measure(item, job)
@@ -153,7 +165,9 @@ class Execution:
 
         is_marked = any(mark.name.startswith("ort_") for mark in item.own_markers)
         asks_for_it = "benchmark" in inspect.signature(item.function).parameters
-        return not (is_marked or asks_for_it or ComparedWith(self._state.project, self.job(item)).baseline.record)
+        if is_marked or asks_for_it:
+            return False
+        return not ComparedWith(self._state.project, self.job(item)).baseline.record
 
     def _measure(self, item: pytest.Item, job: "Job") -> tuple[SentResult, dict[str, Any] | None]:
         from pytest_ortperf.gate.unchanged import is_left_out_unopened
@@ -164,25 +178,40 @@ class Execution:
         from pytest_ortperf.gate.cases import run_case
         from pytest_ortperf.report.cases import result_of
 
-        found, base = run_case(self._state.project, job, lambda: self._suite), self._state.project.baselines.base
-        if found is None:
+        conclusion = run_case(self._state.project, job, lambda: self._suite)
+        base = self._state.project.baselines.base
+        if conclusion is None:
             return SentResult(unchanged(job, rerun(item, self._state.settings))), None
-        samples = [time for run in found.evidence.runs for time in run.times_for(Metric.MEDIAN)]
+
+        samples = [time for run in conclusion.evidence.runs for time in run.times_for(Metric.MEDIAN)]
+        stride = (len(samples) - 1) // _SAMPLES_KEPT + 1
         sent = SentResult(
-            result_of(job, self._commands(item), found, base.ref if base else None),
-            write=found.write,
-            remedy=found.outcome.remedy,
-            former_id=found.former_id,
-            samples_ns=samples[:: (len(samples) - 1) // _SAMPLES_KEPT + 1],
+            result_of(job, self._commands(item), conclusion, base.ref if base else None),
+            write=conclusion.write,
+            remedy=conclusion.outcome.remedy,
+            former_id=conclusion.former_id,
+            samples_ns=samples[::stride],
         )
-        return sent, found.outputs
+        return sent, conclusion.outputs
+
+    def _commands(self, item: pytest.Item) -> "SuggestedCommands":
+        from pytest_ortperf.report.messages import SuggestedCommands
+
+        settings = self._state.settings
+        base = self._state.project.baselines.base
+        # On the author's machine, nothing else would say which base the job found.
+        flags = [f"--ort-base={base.ref}"] if base and not settings.base else []
+        return SuggestedCommands(rerun(item, settings, flags), accept_report(self._state.config, settings))
 
     def _gate_code(self, item: pytest.Item) -> None:
         from pytest_ortperf.plugin import code_items
 
+        def keep_ending(ending: "Ending") -> None:
+            item.stash[_ENDING] = ending
+
         __tracebackhide__ = True
         try:
-            self.gate(item, on_test_passed=functools.partial(item.stash.__setitem__, _ENDING))
+            self.gate(item, on_test_passed=keep_ending)
         except _NoBenchmark:
             item.stash[NO_BENCHMARK] = True
         finally:
@@ -213,19 +242,21 @@ class Execution:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """pytest-timeout's limit is for one run of a test. A gated one runs many times, together with others."""
-        return True if IDENTITY in item.stash and item.stash[IDENTITY].case.is_code else None
+        return True if _is_code(item) else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         """Skip before fixtures are built for a case that can't run."""
-        of_an_earlier_run: list[pytest.StashKey[Any]] = [RESULT, _ENDING, _TEST_FAULT, _ABSENCE]
+        of_an_earlier_run: list[pytest.StashKey[Any]] = [_RESULT, _ENDING, _TEST_FAULT, _ABSENCE]
         for key in of_an_earlier_run:
             if key in item.stash:
                 del item.stash[key]
-        if IDENTITY in item.stash and item.stash[IDENTITY].case.is_code:
+
+        if _is_code(item):
             from pytest_ortperf.plugin import code_items
 
             code_items.take_over(item, functools.partial(self._gate_code, item))
+
         if IDENTITY in item.stash and not item.get_closest_marker("skip"):
             try:
                 self.admit(item)
@@ -239,63 +270,61 @@ class Execution:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         yield
-        if is_gated(item) and RESULT not in item.stash:
+        if is_gated(item) and _RESULT not in item.stash:
             self.fail(item, OrtperfError("The test never called ortperf(), so nothing was measured. Call it once."))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        if is_gated(item):
-            if call.when == "call" and _ENDING in item.stash:
-                from pytest_ortperf.plugin import code_items
+        if not is_gated(item):
+            return report
 
-                code_items.show_failure(item, report, item.stash[_ENDING])
-            sent = item.stash.get(RESULT, None)
-            is_the_gates = sent is not None and sent.case.failed and call.when == "call"
-            is_judged = sent is not None and sent.case.verdict not in (Verdict.ERROR, Verdict.SKIPPED)
-            is_expected = is_judged and hasattr(report, "wasxfail")
-            if sent and is_the_gates and is_judged and not report.failed:
-                # A test is marked xfail, or catches exceptions, for faults of its own. That excuses no verdict.
-                report.outcome, report.longrepr = "failed", inert(sent.case.message)
-                vars(report).pop("wasxfail", None)
-            if not (report.passed or is_the_gates or is_expected) and _TEST_FAULT not in item.stash:
-                item.stash[_TEST_FAULT] = fault_of(report, call)
-            if call.when == "teardown" and (sent := self._final_result(item)):
+        if call.when == "call" and _ENDING in item.stash:
+            from pytest_ortperf.plugin import code_items
+
+            code_items.show_failure(item, report, item.stash[_ENDING])
+        _note_the_phase(item, report, call)
+        if call.when == "teardown":
+            sent = self._final_result(item)
+            if sent:
                 _attach(item, report, sent)
         return report
 
     def _final_result(self, item: pytest.Item) -> SentResult | None:
-        sent, fault = item.stash.get(RESULT, None), item.stash.get(_TEST_FAULT, None)
-        if sent and sent.case.verdict is Verdict.ERROR and _ENDING in item.stash:
-            sent = replace(sent, is_the_tests_fault=True)
-        if sent and _ENDING in item.stash and item.stash[_ENDING].outcome == "skipped":
-            sent = replace(sent, was_skipped_by_its_test=True)
-        if fault is None:
-            return sent  # which is None under --setup-only
+        """The gate's result, combined with how the test itself ended. None under --setup-only."""
+        sent = item.stash.get(_RESULT, None)
+        fault = item.stash.get(_TEST_FAULT, None)
         if sent is None:
-            error = Absent(fault.cause) if fault.is_skip else OrtperfError(f"The test failed: {fault.cause}")
-            sent = self._not_measured(item, item.stash.get(_ABSENCE, error))
-            is_skipped = fault.is_skip and _ABSENCE not in item.stash
-            return replace(sent, is_the_tests_fault=True, was_skipped_by_its_test=is_skipped)
-        if sent.case.record is None:
+            return None if fault is None else self._ended_before_the_gate(item, fault)
+
+        if _ENDING in item.stash:
+            if sent.case.verdict is Verdict.ERROR:
+                sent = replace(sent, is_the_tests_fault=True)
+            if item.stash[_ENDING].outcome == "skipped":
+                sent = replace(sent, was_skipped_by_its_test=True)
+        if fault is None or sent.case.record is None:
             return sent
-        # A record is written, now or by `ortperf baselines accept`, only if its whole test passed.
-        message = f"The test itself {'skipped' if fault.is_skip else 'failed'} ({fault.cause}), so nothing is recorded."
-        if sent.case.verdict is not Verdict.NEW:
-            message += f"\n{sent.case.message}"
-        case = replace(
-            sent.case, failed=not fault.is_skip, accepted=False, report_only=False, record=None, message=message
-        )
-        return replace(sent, case=case, write=False, remedy=None, is_the_tests_fault=True)
+        return _without_its_record(sent, fault)
+
+    def _ended_before_the_gate(self, item: pytest.Item, fault: Fault) -> SentResult:
+        error = Absent(fault.cause) if fault.is_skip else OrtperfError(f"The test failed: {fault.cause}")
+        sent = self._not_measured(item, item.stash.get(_ABSENCE, error))
+        is_skipped = fault.is_skip and _ABSENCE not in item.stash
+        return replace(sent, is_the_tests_fault=True, was_skipped_by_its_test=is_skipped)
 
     def pytest_sessionfinish(self) -> None:
         if self._state.is_xdist_worker:
-            self._state.config.workeroutput.setdefault("ortperf", {})["notices"] = self._state.notices  # type: ignore[attr-defined]
+            output = self._state.config.workeroutput  # type: ignore[attr-defined]
+            output.setdefault("ortperf", {})["notices"] = self._state.notices
+
+
+def _is_code(item: pytest.Item) -> bool:
+    return IDENTITY in item.stash and item.stash[IDENTITY].case.is_code
 
 
 def _as_the_tests_own(item: pytest.Item, error: OrtperfError) -> OrtperfError:
     """For code, the error as it reads for a test that fails or skips by itself."""
-    if not item.stash[IDENTITY].case.is_code:
+    if not _is_code(item):
         return error
     from pytest_ortperf.targets.code.process import TestEnded
 
@@ -303,14 +332,15 @@ def _as_the_tests_own(item: pytest.Item, error: OrtperfError) -> OrtperfError:
         return error
     if error.ending:
         item.stash[_ENDING] = error.ending
-    if error.ending and error.ending.outcome == "skipped":
-        return Absent(str(error))
+        if error.ending.outcome == "skipped":
+            return Absent(str(error))
     return OrtperfError(f"The test failed: {error}")
 
 
 def _conclude(item: pytest.Item, sent: SentResult) -> None:
+    """Keep the result, and skip or fail the test if it calls for that."""
     __tracebackhide__ = True
-    item.stash[RESULT] = sent
+    item.stash[_RESULT] = sent
     if sent.case.verdict is Verdict.SKIPPED or sent.case.is_left_out:
         pytest.skip(inert(sent.case.message))
     if sent.case.failed and sent.case.verdict not in (Verdict.ERROR, Verdict.INCONCLUSIVE):
@@ -319,9 +349,45 @@ def _conclude(item: pytest.Item, sent: SentResult) -> None:
         pytest.fail(inert(sent.case.message), pytrace=False)
 
 
+def _note_the_phase(item: pytest.Item, report: Any, call: pytest.CallInfo[None]) -> None:
+    """Make the phase's report agree with the verdict, and keep any fault that is the test's own."""
+    sent = item.stash.get(_RESULT, None)
+    is_failed_by_the_gate = sent is not None and sent.case.failed and call.when == "call"
+    is_judged = sent is not None and sent.case.verdict not in (Verdict.ERROR, Verdict.SKIPPED)
+    is_expected = is_judged and hasattr(report, "wasxfail")
+
+    if sent and is_failed_by_the_gate and is_judged and not report.failed:
+        # A test is marked xfail, or catches exceptions, for faults of its own. That excuses no verdict.
+        report.outcome = "failed"
+        report.longrepr = inert(sent.case.message)
+        vars(report).pop("wasxfail", None)
+
+    is_the_tests_fault = not (report.passed or is_failed_by_the_gate or is_expected)
+    if is_the_tests_fault and _TEST_FAULT not in item.stash:
+        item.stash[_TEST_FAULT] = fault_of(report, call)
+
+
+def _without_its_record(sent: SentResult, fault: Fault) -> SentResult:
+    """A record is written, now or by `ortperf baselines accept`, only if its whole test passed."""
+    message = f"The test itself {'skipped' if fault.is_skip else 'failed'} ({fault.cause}), so nothing is recorded."
+    if sent.case.verdict is not Verdict.NEW:
+        message += f"\n{sent.case.message}"
+    case = replace(sent.case, failed=not fault.is_skip, accepted=False, report_only=False, record=None, message=message)
+    return replace(sent, case=case, write=False, remedy=None, is_the_tests_fault=True)
+
+
 def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:
     """pytest-xdist carries a report's attributes to the controller, if they are plain data."""
-    case = sent.case
+    report.user_properties += _junit_properties(sent.case)
+    report.ortperf = to_json(_for_pytest_benchmark(item, sent))
+    # pytest keeps its items until the run ends.
+    if _ENDING in item.stash:
+        del item.stash[_ENDING]
+    if _RESULT in item.stash:
+        del item.stash[_RESULT]
+
+
+def _junit_properties(case: CaseResult) -> list[tuple[str, object]]:
     properties = {
         "id": case.id,
         "verdict": case.verdict.value,
@@ -333,39 +399,52 @@ def _attach(item: pytest.Item, report: Any, sent: SentResult) -> None:
         "ratio_high": case.ratio_high,
         **{f"{name}_ms": value for name, value in (to_json(case.latency_ms) or {}).items()},
     }
-    report.user_properties += [(f"ortperf_{name}", value) for name, value in properties.items() if value is not None]
-    marker = item.get_closest_marker("benchmark")
-    group = marker.kwargs.get("group") if marker else None
-    sent = replace(sent, name=item.name, group=group and str(group))
-    if ending := item.stash.get(_ENDING, None):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        plain = {name: one if type(one) in (bool, int, float, str) else repr(one) for name, one in given.items()}
-        plain.pop(CASE_FIXTURE, None)
-        sent = replace(sent, group=ending.group, extra_info=ending.extra_info, parameters=plain)
-        del item.stash[_ENDING]
-    report.ortperf = to_json(sent)
-    if RESULT in item.stash:
-        del item.stash[RESULT]
+    return [(f"ortperf_{name}", value) for name, value in properties.items() if value is not None]
+
+
+def _for_pytest_benchmark(item: pytest.Item, sent: SentResult) -> SentResult:
+    """With the name, group and parameters under which pytest-benchmark lists the case."""
+    ending = item.stash.get(_ENDING, None)
+    if ending is None:
+        marker = item.get_closest_marker("benchmark")
+        group = marker.kwargs.get("group") if marker else None
+        if group:
+            group = str(group)
+        return replace(sent, name=item.name, group=group)
+
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters = {
+        name: value if type(value) in (bool, int, float, str) else repr(value)
+        for name, value in given.items()
+        if name != CASE_FIXTURE
+    }
+    return replace(sent, name=item.name, group=ending.group, extra_info=ending.extra_info, parameters=parameters)
+
+
+# The commands that a case's message suggests.
 
 
 def rerun(item: pytest.Item, settings: Settings, more_flags: Sequence[str] = ()) -> str:
-    """Runs this item's case, and no other."""
+    """The command that runs this item's case, and no other."""
     flags = [_portable(flag, settings) for flag in arguments.typed_flags(item.config, _NOT_IN_A_RERUN)]
     flags += more_flags
     only_this = f"--ort-case={item.stash[IDENTITY].id}"
     if isinstance(item, ModelItem):
         return shell_command(["pytest", *(flag for flag in flags if flag != "--ort-code"), only_this])
+
+    file = _typed_path(item.path, settings)
     name = item.nodeid.partition("::")[2]
     if steady(name, item) != name:  # pytest's own id would match nothing in another run
-        return shell_command(["pytest", _typed_path(item.path, settings), *flags, only_this])
-    test = f"{_typed_path(item.path, settings)}::{name}"
-    # A model that a flag names has cases of its own, besides the tests that take it.
-    return shell_command(["pytest", test, *flags, *([only_this] if settings.flag_axes.models else [])])
+        return shell_command(["pytest", file, *flags, only_this])
+    if settings.flag_axes.models:  # a model that a flag names has cases of its own, besides the tests that take it
+        flags.append(only_this)
+    return shell_command(["pytest", f"{file}::{name}", *flags])
 
 
 def accept_report(config: pytest.Config, settings: Settings) -> str | None:
-    """Records what this very run measured. None if the run writes no JSON report."""
-    if (report := settings.reports.get("json")) is None:
+    """The command that records what this very run measured. None if the run writes no JSON report."""
+    report = settings.reports.get("json")
+    if report is None:
         return None
     given = arguments.given_flags(config)
     places = [_portable(f"--{name}={given[name]}", settings) for name in ("baselines", "store") if name in given]
@@ -375,12 +454,12 @@ def accept_report(config: pytest.Config, settings: Settings) -> str | None:
 def _portable(flag: str, settings: Settings) -> str:
     """With a path inside the working folder made relative, so that the command works in another clone."""
     name, _, value = flag.partition("=")
-    is_a_path = name.removeprefix("--").removeprefix("ort-") in _TAKING_PATHS and Path(value).is_absolute()
-    return (
-        f"{name}={_typed_path(Path(value), settings)}"
-        if is_a_path and Path(value).is_relative_to(settings.working_folder)
-        else flag
-    )
+    if name.removeprefix("--").removeprefix("ort-") not in _TAKING_PATHS:
+        return flag
+    path = Path(value)
+    if path.is_absolute() and path.is_relative_to(settings.working_folder):
+        return f"{name}={_typed_path(path, settings)}"
+    return flag
 
 
 def _typed_path(path: Path, settings: Settings) -> str:

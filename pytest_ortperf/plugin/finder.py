@@ -15,7 +15,7 @@ from pytest_ortperf.plugin.side_options import SideOptions
 from pytest_ortperf.targets.code.collecting import LISTING_FILE, FoundTest, Listing, Scope
 
 _MAY_BE_GATED = re.compile(rb"\b(benchmark|ortperf)\b")
-_NOT_OF_THE_PRODUCT = ("doc", "docs", "example", "examples", "samples", "third_party", "vendor")
+_FOLDERS_NOT_SEARCHED = ("doc", "docs", "example", "examples", "samples", "third_party", "vendor")
 
 
 class _Reached(BaseException):
@@ -26,22 +26,27 @@ class _Stop:
     """Stands in for `ortperf` and for `benchmark`."""
 
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise _Reached(keywords.get("inputs", arguments[1] if len(arguments) > 1 else None))
+        by_position = arguments[1] if len(arguments) > 1 else None
+        raise _Reached(keywords.get("inputs", by_position))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _Reached(None)
 
 
 class _Finder:
+    """Notes each gated test that pytest collects, and then runs those in `tries` until they would be measured."""
+
     __name__ = FINDER_PLUGIN
 
     def __init__(self, scope: Scope, tries: Collection[str]) -> None:
-        self._scope, self._tries = scope, tries
+        self._scope = scope
+        self._tries = tries
         self._to_try: list[pytest.Item] = []
         self.tests: list[FoundTest] = []
         self.reached: dict[str, object] = {}
         """By node id, the inputs of each test that was tried and got as far as being measured."""
-        self.skips_benchmarks, self.testpaths = False, list[str]()
+        self.skips_benchmarks = False
+        self.testpaths: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -56,7 +61,8 @@ class _Finder:
             if any(word.startswith("-k") for word in config.invocation_params.args):
                 option.keyword = ""
             if not option.pyargs:  # another version may lack a test or a file that the command names
-                config.args = list(filter(os.path.exists, (word.partition("::")[0] for word in config.args)))
+                paths = [word.partition("::")[0] for word in config.args]
+                config.args = [path for path in paths if os.path.exists(path)]
         return (yield)
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -65,7 +71,7 @@ class _Finder:
             return None
         if collection_path.suffix == ".py" and collection_path.is_file():
             return None if _MAY_BE_GATED.search(collection_path.read_bytes()) else True
-        return collection_path.name in _NOT_OF_THE_PRODUCT or None
+        return True if collection_path.name in _FOLDERS_NOT_SEARCHED else None
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         from pytest_ortperf.plugin.code_items import test_of
@@ -74,7 +80,7 @@ class _Finder:
 
         for item in filter(is_gated, session.items):
             identity = item.stash[IDENTITY]
-            found = FoundTest(
+            test = FoundTest(
                 node_id=item.nodeid,
                 id=identity.id,
                 owner=identity.owner,
@@ -83,8 +89,8 @@ class _Finder:
                 body=body_digest(item.function, item.originalname) if isinstance(item, pytest.Function) else "",
                 markers=frozenset(mark.name for mark in item.iter_markers()),
             )
-            self.tests.append(found)
-            if found.id in self._tries:
+            self.tests.append(test)
+            if test.id in self._tries:
                 self._to_try.append(item)
 
     @pytest.hookimpl(tryfirst=True)
@@ -92,8 +98,10 @@ class _Finder:
         from pytest_ortperf.plugin.execution import Execution
 
         plugins = session.config.pluginmanager
-        for plugin in [one for one in plugins.get_plugins() if isinstance(one, Execution)]:
-            plugins.unregister(plugin)
+        for plugin in list(plugins.get_plugins()):
+            if isinstance(plugin, Execution):
+                plugins.unregister(plugin)
+
         for item, following in zip(self._to_try, [*self._to_try[1:], None], strict=False):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         return True
@@ -115,17 +123,16 @@ class _Finder:
 
 def find(arguments: Sequence[str], folder: Path, scope: Scope, tries: Collection[str] = ()) -> None:
     """Saves the listing in `folder`. The tests whose ids are in `tries` are run until they would be measured."""
-    finder, options = _Finder(scope, tries), SideOptions(str(folder))
+    finder = _Finder(scope, tries)
+    options = SideOptions(str(folder))
     status = pytest.main(list(arguments), [finder, options])
+
+    reached = [test for test in finder.tests if test.node_id in finder.reached]
     listing = Listing(
         tests=finder.tests,
         is_whole=status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED),
-        reached=[one.id for one in finder.tests if one.node_id in finder.reached],
-        inputs={
-            test.id: finder.reached[test.node_id]
-            for test in finder.tests
-            if test.node_id in finder.reached and not test.case.is_code
-        },
+        reached=[test.id for test in reached],
+        inputs={test.id: finder.reached[test.node_id] for test in reached if not test.case.is_code},
         skips_benchmarks=finder.skips_benchmarks,
         has_coverage=options.had_coverage,
         testpaths=finder.testpaths,

@@ -37,6 +37,8 @@ Result = make_dataclass(
 
 @dataclass(frozen=True, kw_only=True)
 class CaseValues:
+    """What `ort_case` gives."""
+
     id: str
     model: Path | None
     provider: str
@@ -48,8 +50,15 @@ class CaseValues:
 
 
 class Fixtures:
+    """What stands behind the fixtures of one test.
+
+    `gate`, `values`, `inputs` and `session` give `ortperf`, `ort_case`, `ort_inputs` and `ort_session`.
+    """
+
     def __init__(self, state: PluginState, execution: Execution, item: pytest.Item) -> None:
-        self._state, self._execution, self._item = state, execution, item
+        self._state = state
+        self._execution = execution
+        self._item = item
         self._identity = item.stash[IDENTITY]
         self._case = self._identity.case
         self._called = False
@@ -59,6 +68,7 @@ class Fixtures:
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
+        """Turns an error of ours into a failure that shows only its message."""
         try:
             yield
         except OrtperfError as error:
@@ -73,21 +83,23 @@ class Fixtures:
             if self._called:
                 pytest.fail(
                     "ortperf() is called once in a test, since a test has one baseline. Use parametrize, or two tests.",
-                    False,
+                    pytrace=False,
                 )
             self._called = True
             if callable(model):
                 pytest.fail(
                     "ortperf() times a model, and got a function. To gate your own code, mark the test with "
                     "@pytest.mark.ort_code, and call benchmark(function) with pytest-benchmark's fixture.",
-                    False,
+                    pytrace=False,
                 )
+
             with contextlib.ExitStack() as stack:
+                problem = None
                 try:
-                    case, problem = self._case if model is None else self._with_model(model, stack), None
+                    case = self._case if model is None else self._with_model(model, stack)
                 except OrtperfError as error:
                     problem = error
-                if problem:
+                if problem:  # outside the `except`, so that pytest doesn't print the error twice
                     self._execution.fail(self._item, problem)
                 result, outputs = self._execution.gate(self._item, case=case, inputs=inputs, keep_outputs=True)
             return Result(**to_json(result), outputs=outputs)
@@ -113,10 +125,11 @@ class Fixtures:
             raise OrtperfError(
                 f"ortperf(model=...) takes one model, and {model} holds {len(refs)}. Use the ort_model marker."
             )
-        own = self._case.model
-        if own and own != refs[0] and self._case.model_in_id:
+
+        expected = self._case.model
+        if expected and expected != refs[0] and self._case.model_in_id:
             raise OrtperfError(
-                f"This case's id names {own.name}, and the test passed another model. "
+                f"This case's id names {expected.name}, and the test passed another model. "
                 "Mark the test with an empty ort_model() to say that it brings its own."
             )
         return replace(self._case, model=refs[0])
@@ -153,32 +166,35 @@ class Fixtures:
 
     @contextlib.contextmanager
     def _variables(self) -> Iterator[None]:
+        """Sets the case's variables in this process."""
+        variables = {"ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"), **self._case.env}
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in {
-                "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"),
-                **self._case.env,
-            }.items():
-                patch.delenv(name, raising=False) if value is None else patch.setenv(name, value)
+            for name, value in variables.items():
+                if value is None:
+                    patch.delenv(name, raising=False)
+                else:
+                    patch.setenv(name, value)
             yield
 
     def session(self) -> Iterator[Any]:
-        case = self._case
         with self._variables():
             with self._failing():
-                runtime = self._state.machine.builds.get(case.runtime)
-                if runtime.python != sys.executable:
-                    raise OrtperfError(
-                        f"ort_session lives in pytest's own process, which can't be the runtime {case.runtime}. "
-                        "Use ortperf and its result's outputs, or run pytest in that environment."
-                    )
-                with self._target() as target:
-                    spec = session_spec(runtime, case.provider, case.options, thread_count(case.threads))
-                from pytest_ortperf.worker import sessions
-
-                try:
-                    session = sessions.create(spec, str(target.model.path))
-                except Exception as error:  # onnxruntime's exceptions share no narrower base
-                    raise OrtperfError(
-                        f"{runtime.label} can't load the model on {case.provider.name}: {error}"
-                    ) from None
+                session = self._create_session()
             yield session
+
+    def _create_session(self) -> Any:
+        case = self._case
+        runtime = self._state.machine.builds.get(case.runtime)
+        if runtime.python != sys.executable:
+            raise OrtperfError(
+                f"ort_session lives in pytest's own process, which can't be the runtime {case.runtime}. "
+                "Use ortperf and its result's outputs, or run pytest in that environment."
+            )
+        with self._target() as target:
+            spec = session_spec(runtime, case.provider, case.options, thread_count(case.threads))
+        from pytest_ortperf.worker import sessions
+
+        try:
+            return sessions.create(spec, str(target.model.path))
+        except Exception as error:  # onnxruntime's exceptions share no narrower base
+            raise OrtperfError(f"{runtime.label} can't load the model on {case.provider.name}: {error}") from None

@@ -1,4 +1,14 @@
-"""The entry point. Every pytest run loads this, so the rest is imported only when a run needs it."""
+"""The entry point: the hooks and fixtures that every pytest run has.
+
+They only watch for a sign that the run uses the gate: a flag, settings, a marker or a fixture. At the first one,
+`_active` imports the rest of the plugin and registers its three parts:
+
+1. `Collection` gives tests their cases, and adds an item for each case of a model that has no test.
+2. `Execution` runs each case, and puts its result on pytest's report.
+3. `Results` gathers those, and writes the baselines, the reports and the summary.
+
+Every pytest run loads this module, so all else is imported only when a run needs it.
+"""
 
 import os
 import sys
@@ -24,7 +34,7 @@ if TYPE_CHECKING:
 
 
 class _Parts(NamedTuple):
-    """They are made when a run first needs the plugin."""
+    """The plugin's parts, which are made when a run first needs them."""
 
     state: "PluginState"
     collection: "Collection"
@@ -37,11 +47,55 @@ _PARTS = pytest.StashKey[_Parts]()
 _LEFT_TO_CODSPEED = pytest.StashKey[bool]()
 
 
+def _active(config: pytest.Config) -> _Parts:
+    """The plugin's parts. The first call makes and registers them."""
+    if _PARTS in config.stash:
+        return config.stash[_PARTS]
+
+    launcher = _launcher_for(config)
+    from pytest_ortperf.plugin.collection import Collection
+    from pytest_ortperf.plugin.execution import Execution
+    from pytest_ortperf.plugin.results import Results
+    from pytest_ortperf.plugin.state import PluginState
+
+    state = PluginState(config, launcher)
+    execution = Execution(state)
+    writes_files = not (state.is_xdist_worker or arguments.is_started_by_the_gate(config))
+    results = Results(state) if writes_files else None
+    collection = Collection(state, execution.gate)
+    config.stash[_PARTS] = _Parts(state, collection, execution, results)
+
+    config.pluginmanager.register(collection)
+    config.pluginmanager.register(execution)
+    if results:
+        config.pluginmanager.register(results)
+    return config.stash[_PARTS]
+
+
+def _launcher_for(config: pytest.Config) -> "Launcher":
+    """If the flags say that a case is coming, a worker imports onnxruntime while we import the rest of ourselves."""
+    from pytest_ortperf.system.workers import Launcher
+
+    launcher = Launcher(_root_of(config))
+    config.add_cleanup(launcher.close)
+    flags = arguments.given_flags(config)
+    has_a_case = "model" in flags or "changed" in flags or "--ort-code" in arguments.typed_flags(config)
+    if has_a_case and arguments.measures_here(config):
+        launcher.warm()
+    return launcher
+
+
+def _root_of(config: pytest.Config) -> Path:
+    """The project's root, which need not be pytest's rootdir."""
+    return project.find_root(config.invocation_params.dir)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ortperf", "ONNX model latency gate (pytest-ortperf)")
     for name, (metavar, repeatable, text) in FLAGS.items():
         kind: dict[str, Any] = {"action": "store_true"} if metavar is None else {"metavar": metavar}
-        kind |= {"action": "append"} if repeatable else {}
+        if repeatable:
+            kind["action"] = "append"
         group.addoption(f"--ort-{name}", default=None, help=text.replace("%", "%%"), **kind)
 
 
@@ -65,35 +119,25 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 def _may_gate(config: pytest.Config) -> bool:
     """As far as can be told before any of the user's code is imported."""
-    if arguments.is_a_side(config) or arguments.only_lists_cases(config):
+    if arguments.is_started_by_the_gate(config):
         return False
     has_flags = any(name.startswith("ort_") and value for name, value in vars(config.known_args_namespace).items())
-    root = project.find_root(config.invocation_params.dir)
+    root = _root_of(config)
     return has_flags or project.may_have_settings(root) or project.has_baselines(root)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    config = session.config
-    if arguments.START in config.stash:
-        arguments.start_of(config)  # a worker of pytest-xdist has heard from its controller by now
-    try:
-        return (yield)
-    finally:
-        if arguments.START in config.stash:
-            config.stash[arguments.START].end_collection()
 
 
 def _is_from_an_unrelated_conftest(error: Exception, config: pytest.Config) -> bool:
     """pytest imports the conftest of every folder named test*, before anything can be left out."""
     from pytest_ortperf.plugin.collection import Relevance
 
-    path, here = getattr(error, "path", None), config.invocation_params.dir
+    path = getattr(error, "path", None)
     if not (isinstance(path, Path) and path.name == "conftest.py" and arguments.asks_only_for_models(config)):
         return False
-    return not (
-        here.is_relative_to(path.parent) or Relevance(project.find_root(here)).may_use_our_fixtures(path.parent)
-    )
+
+    here = config.invocation_params.dir
+    if here.is_relative_to(path.parent):
+        return False
+    return not Relevance(project.find_root(here)).may_use_our_fixtures(path.parent)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -110,12 +154,11 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", name + text)
     if arguments.is_a_side(config):
         return
-    is_wanted = arguments.given_flags(config) or project.may_have_settings(
-        project.find_root(config.invocation_params.dir)
-    )
+
+    is_wanted = arguments.given_flags(config) or project.may_have_settings(_root_of(config))
     if is_wanted and not config.option.help:
         _active(config)
-    elif getattr(config.option, "dist", "no") != "no":
+    elif arguments.is_distributed(config):
         config.pluginmanager.register(_Listener(config))
 
 
@@ -127,78 +170,58 @@ def pytest_configure_node(node: Any) -> None:
         node.workerinput["ortperf_start"] = node.config.stash[arguments.START].to_send()
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if _LEFT_TO_CODSPEED in config.stash:
-        terminalreporter.write_line("ortperf: CodSpeed measures the benchmarks in this run, so no code was gated.")
-    theirs = config.rootpath
-    if (
-        not arguments.is_a_side(config)
-        and theirs != project.find_root(config.invocation_params.dir)
-        and project.may_have_settings(theirs)
-    ):
-        terminalreporter.write_line(
-            f"ortperf: [tool.ortperf] in {theirs} was not read, and its models were not gated. Run pytest from there.",
-            yellow=True,
-        )
-
-
 class _Listener:
-    """The xdist controller collects nothing, so only what its workers send shows that we are in use."""
+    """The xdist controller collects nothing, so only what its workers send shows that we are in use.
+
+    A hook that starts the plugin passes its call on, since `Results` is registered too late to get it.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "ortperf") and (results := _active(self._config).results):
+        if not hasattr(report, "ortperf"):
+            return
+        results = _active(self._config).results
+        if results:
             results.pytest_runtest_logreport(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if "ortperf" in getattr(node, "workeroutput", {}) and (results := _active(self._config).results):
+        if "ortperf" not in getattr(node, "workeroutput", {}):
+            return
+        results = _active(self._config).results
+        if results:
             results.pytest_testnodedown(node)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        has_baselines = project.has_baselines(project.find_root(self._config.invocation_params.dir))
-        if has_baselines and arguments.is_remote(node) and (results := _active(self._config).results):
+        needs_the_baselines = project.has_baselines(_root_of(self._config)) and arguments.is_remote(node)
+        if not needs_the_baselines:
+            return
+        results = _active(self._config).results
+        if results:
             results.pytest_configure_node(node)
 
 
-def _launcher_for(config: pytest.Config) -> "Launcher":
-    """If the flags say that a case is coming, a worker imports onnxruntime while we import the rest of ourselves."""
-    from pytest_ortperf.system.workers import Launcher
-
-    launcher = Launcher(project.find_root(config.invocation_params.dir))
-    config.add_cleanup(launcher.close)
-    flags = arguments.given_flags(config)
-    has_a_case = "model" in flags or "changed" in flags or "--ort-code" in arguments.typed_flags(config)
-    if has_a_case and arguments.measures_here(config):
-        launcher.warm()
-    return launcher
-
-
-def _active(config: pytest.Config) -> _Parts:
-    if _PARTS not in config.stash:
-        launcher = _launcher_for(config)
-        from pytest_ortperf.plugin.collection import Collection
-        from pytest_ortperf.plugin.execution import Execution
-        from pytest_ortperf.plugin.results import Results
-        from pytest_ortperf.plugin.state import PluginState
-
-        execution = Execution(state := PluginState(config, launcher))
-        is_ours = arguments.is_a_side(config) or arguments.only_lists_cases(config)
-        results = None if state.is_xdist_worker or is_ours else Results(state)
-        parts = config.stash[_PARTS] = _Parts(state, Collection(state, execution.gate), execution, results)
-        for part in filter(None, (parts.collection, execution, results)):
-            config.pluginmanager.register(part)
-    return config.stash[_PARTS]
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    if arguments.START in config.stash:
+        arguments.start_of(config)  # a worker of pytest-xdist has heard from its controller by now
+    try:
+        return (yield)
+    finally:
+        if arguments.START in config.stash:
+            config.stash[arguments.START].end_collection()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     yield  # pytest's own parameters come first in an id
-    config, definition = metafunc.config, metafunc.definition
+    config = metafunc.config
+    definition = metafunc.definition
     is_code = _gates_code(definition, metafunc.fixturenames)
     if is_code or CASE_FIXTURE in metafunc.fixturenames:
         _active(config).collection.parametrize(metafunc, is_code)
@@ -213,9 +236,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, No
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
     made = yield
-    for item in made if isinstance(made, list) else ():
-        if hasattr(item, "callspec"):
-            item.stash[arguments.SIBLINGS] = made
+    if isinstance(made, list):
+        for item in made:
+            if hasattr(item, "callspec"):
+                item.stash[arguments.SIBLINGS] = made
     return made
 
 
@@ -236,11 +260,27 @@ def _gates_code(node: pytest.Item, fixtures: Sequence[str]) -> bool:
     return is_wanted
 
 
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if _LEFT_TO_CODSPEED in config.stash:
+        terminalreporter.write_line("ortperf: CodSpeed measures the benchmarks in this run, so no code was gated.")
+    if arguments.is_a_side(config):
+        return
+
+    rootdir = config.rootpath
+    if rootdir != _root_of(config) and project.may_have_settings(rootdir):
+        terminalreporter.write_line(
+            f"ortperf: [tool.ortperf] in {rootdir} was not read, and its models were not gated. Run pytest from there.",
+            yellow=True,
+        )
+
+
 @pytest.fixture(name=CASE_FIXTURE)
 def case_fixture(request: pytest.FixtureRequest) -> Any:
     """Internal: ties a test to its case."""
     if not hasattr(request, "param"):
-        pytest.fail("The ortperf fixtures must be arguments of a pytest test function, to be parametrized.", False)
+        pytest.fail(
+            "The ortperf fixtures must be arguments of a pytest test function, to be parametrized.", pytrace=False
+        )
     from pytest_ortperf.plugin.fixtures import Fixtures
 
     parts = _active(request.config)

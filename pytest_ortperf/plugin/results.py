@@ -23,11 +23,20 @@ from pytest_ortperf.plugin.execution import SentResult
 from pytest_ortperf.plugin.state import PluginState, as_usage_error
 from pytest_ortperf.report import document, figures, markdown, terminal
 from pytest_ortperf.report.document import write_report
+from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import ci
 
 
 class Results:
+    """Gathers the results of a run, and writes all its files. Without pytest-xdist, the one process is the controller.
+
+    1. Each worker is sent what it needs to judge as the controller would.
+    2. As each test ends, its result is taken off pytest's report and added to pytest-benchmark's table.
+    3. When the session ends, the baselines are written, and then the reports.
+    4. The summary is printed last, after pytest-benchmark's table.
+    """
+
     def __init__(self, state: PluginState) -> None:
         self._state = state
         self._results: dict[tuple[str, str | None], SentResult] = {}
@@ -37,14 +46,21 @@ class Results:
         self._faults: list[str] = []
         """What fails the run, though no test failed."""
         self._written: list[str] = []
+        """The ids of the records that this run has changed."""
         self._failed_tests: dict[str, str] = {}
         """By node id, the verdict of each test that the gate failed."""
         self._report: Report | None = None
+        """Made when the session ends, unless the run has nothing to do with us."""
         self._has_remote_workers = False
 
     @property
     def _received(self) -> list[SentResult]:
         return list(self._results.values())
+
+    @property
+    def _former_ids(self) -> dict[str, str]:
+        """For each case that was judged by the record of another id, that id."""
+        return {sent.case.id: sent.former_id for sent in self._received if sent.former_id}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -58,24 +74,29 @@ class Results:
     def pytest_testnodedown(self, node: Any) -> None:
         output = getattr(node, "workeroutput", {}).get("ortperf", {})
         self._state.notices += output.get("notices", [])
-        self._refusals += [output["error"]] if "error" in output else []
+        if "error" in output:
+            self._refusals.append(output["error"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        if reporter := self._state.config.pluginmanager.get_plugin("terminalreporter"):
-            start_line_of_a_hub_model(reporter, nodeid)
+        reporter = self._state.config.pluginmanager.get_plugin("terminalreporter")
+        if reporter:
+            _start_line_of_a_hub_model(reporter, nodeid)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
-        if (raw := report.__dict__.pop("ortperf", None)) is None:
+        raw = report.__dict__.pop("ortperf", None)
+        if raw is None:
             return
         sent = from_json(raw, SentResult)
         if getattr(self._state.config.option, "dist", None) == "each":
             sent = replace(sent, case=replace(sent.case, worker=report.node.gateway.id))
+
         key = (sent.case.id, sent.case.worker)
         if key in self._results:
-            remove_case(self._state.config, report.nodeid)
-        if notice := add_case(self._state.config, report.nodeid, sent):
+            _remove_benchmark(self._state.config, report.nodeid)
+        notice = _add_benchmark(self._state.config, report.nodeid, sent)
+        if notice:
             self._state.notices.append(notice)
         if sent.is_failed_by_the_gate:
             self._failed_tests[report.nodeid] = sent.case.verdict.value
@@ -86,7 +107,7 @@ class Results:
         is_run = not config.option.collectonly and session.exitstatus != pytest.ExitCode.USAGE_ERROR
         if self._refusals:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif is_run and (self._received or self._state.notices or arguments.typed_flags(config) or self._weakened):
+        elif is_run and self._has_something_to_report():
             self._check_required_providers()
             self._write_baselines()
             self._report = self._make_report()
@@ -94,21 +115,26 @@ class Results:
         if self._faults and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    def _has_something_to_report(self) -> bool:
+        return bool(self._results or self._state.notices or self._has_typed_flags() or self._weakened)
+
+    def _has_typed_flags(self) -> bool:
+        return bool(arguments.typed_flags(self._state.config))
+
     @functools.cached_property
     def _weakened(self) -> list[Weakening]:
         """The branch may have removed every case. So a run with none is asked too, unless it was for other tests."""
-        config, settings = self._state.config, self._state.settings
+        config = self._state.config
         is_narrowed = config.args_source is config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
-        is_for_other_tests = is_narrowed and not (self._results or arguments.typed_flags(config))
-        if is_for_other_tests or not (settings.base or ci.pull_request()):
+        is_for_other_tests = is_narrowed and not (self._results or self._has_typed_flags())
+        if is_for_other_tests or not (self._state.settings.base or ci.pull_request()):
             return []
         from pytest_ortperf.gate.weakening import Seen, find_weakenings
 
-        sent = self._received
         seen = Seen(
-            ids={one.case.id for one in sent},
-            skipped={one.case.id for one in sent if one.was_skipped_by_its_test},
-            former_ids={one.case.id: one.former_id for one in sent if one.former_id},
+            ids={sent.case.id for sent in self._received},
+            skipped={sent.case.id for sent in self._received if sent.was_skipped_by_its_test},
+            former_ids=self._former_ids,
         )
         return find_weakenings(self._state.project, arguments.given_flags(config), seen)
 
@@ -124,50 +150,64 @@ class Results:
 
     def _write_baselines(self) -> None:
         by_file: dict[str, list[tuple[str, Record]]] = {}
-        for case in (sent.case for sent in self._received if sent.write):
-            assert case.baseline and case.record
-            by_file.setdefault(case.baseline, []).append((case.id, case.record))
+        for sent in self._received:
+            if sent.write:
+                assert sent.case.baseline and sent.case.record
+                by_file.setdefault(sent.case.baseline, []).append((sent.case.id, sent.case.record))
+        if not by_file:
+            return
+
+        project = self._state.project
         for name, results in by_file.items():
-            project = self._state.project
             try:
-                for _, record in results if self._has_remote_workers else ():
-                    self._state.notices += [note.text for note in project.keep_recorded(record.recipe)]
+                if self._has_remote_workers:
+                    for _, record in results:
+                        self._state.notices += [note.text for note in project.keep_recorded(record.recipe)]
                 self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")
-        if by_file:
-            self._state.notices += [note.text for note in self._state.project.baselines.kept_from_git(by_file)]
+        self._state.notices += [note.text for note in project.baselines.kept_from_git(by_file)]
 
     def _make_report(self) -> Report:
-        project, settings, notices = self._state.project, self._state.settings, self._state.notices
+        project = self._state.project
+        notices = self._state.notices
         cases = [sent.case for sent in self._received]
-        if not (cases or arguments.typed_flags(self._state.config)):
+        if not (cases or self._has_typed_flags()):
             return document.make([], notices, [], None, None, self._weakened)
-        former_ids = {sent.case.id: sent.former_id for sent in self._received if sent.former_id}
-        ran = {case.id for case in cases if case.latency_ms or case.is_left_out} | set(former_ids.values())
-        in_use = {former for case_id, former in former_ids.items() if case_id not in self._written}
-        stored: set[str] = set()
-        if obstacle := project.repository.obstacle:
+
+        obstacle = project.repository.obstacle
+        if obstacle:
             notices.append(f"Old versions and renames can't be looked up in this repository: {obstacle}.")
-        for source in {project.baselines.own, project.baselines.judging} if not settings.against else ():
-            files, faults = source.readable()
-            notices += faults
-            stored.update(*files.values())
-            if (
-                source is project.baselines.own
-                and not obstacle
-                and (unused := unused_records(files, settings.root, project.repository).keys() - in_use)
-            ):
-                notices.append(
-                    f"The model or test of {counted(len(unused), 'baseline')} is gone; see `ortperf baselines prune`."
-                )
-        commit = project.repository.commit("HEAD") if settings.reports else None
+        stored = set() if self._state.settings.against else self._review_baselines(can_use_git=not obstacle)
+        ran = {case.id for case in cases if case.latency_ms or case.is_left_out} | set(self._former_ids.values())
+        commit = project.repository.commit("HEAD") if self._state.settings.reports else None
         return document.make(
             cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base, self._weakened
         )
 
+    def _review_baselines(self, can_use_git: bool) -> set[str]:
+        """Adds notices on damaged files and unused records. Returns every id that has a record."""
+        baselines = self._state.project.baselines
+        stored: set[str] = set()
+        for source in {baselines.own, baselines.judging}:
+            files, faults = source.readable()
+            self._state.notices += faults
+            stored.update(*files.values())
+            if source is baselines.own and can_use_git:
+                self._note_unused_records(files)
+        return stored
+
+    def _note_unused_records(self, files: Mapping[str, BaselineFile]) -> None:
+        state = self._state
+        still_judging = {former for case_id, former in self._former_ids.items() if case_id not in self._written}
+        unused = unused_records(files, state.settings.root, state.project.repository).keys() - still_judging
+        if unused:
+            state.notices.append(
+                f"The model or test of {counted(len(unused), 'baseline')} is gone; see `ortperf baselines prune`."
+            )
+
     def _write_reports(self, report: Report) -> None:
-        if not (report.cases or arguments.typed_flags(self._state.config)):
+        if not (report.cases or self._has_typed_flags()):
             return  # a run of other tests must not replace the last gate's reports
         for kind, path in self._state.settings.reports.items():
             try:
@@ -182,50 +222,65 @@ class Results:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
-        shorten_failures(terminalreporter, self._failed_tests)
+        _shorten_failures(terminalreporter, self._failed_tests)
         yield  # after pytest-benchmark's table
         if self._refusals:
             terminalreporter.write_line(inert(f"ERROR: {self._refusals[0]}"), red=True)
-        if (report := self._report) is None:
-            return
+        if self._report is not None:
+            self._print_summary(terminalreporter, self._report)
+
+    def _print_summary(self, terminalreporter: Any, report: Report) -> None:
         terminalreporter.section("ortperf")
         is_verbose = self._state.config.get_verbosity() > 0
         for text, colour in terminal.summary(report, is_verbose, self._messages_printed(terminalreporter)):
-            terminalreporter.write_line(text, **({colour: True} if colour else {}))
+            markup = {colour: True} if colour else {}
+            terminalreporter.write_line(text, **markup)
+
         if os.environ.get("GITHUB_ACTIONS") == "true":
-            inside = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
-            for line in markdown.annotations(report, f"{inside}/" if inside not in (None, ".") else ""):
+            root = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
+            root_in_workspace = "" if root in (None, ".") else f"{root}/"
+            for line in markdown.annotations(report, root_in_workspace):
                 terminalreporter.write_line(line)
+
         for fault in self._faults:
             terminalreporter.write_line(inert(f"ERROR: {fault}"), red=True)
         terminalreporter.write_line(inert(self._closing_line(report)), bold=True)
 
     def _messages_printed(self, terminalreporter: Any) -> set[str]:
         """The ids of the cases whose messages pytest has printed as failures."""
-        if not prints_failures(terminalreporter):
+        if not _prints_failures(terminalreporter):
             return set()
         return {sent.case.id for sent in self._received if sent.is_failed_by_the_gate}
 
     def _closing_line(self, report: Report) -> str:
-        config, settings = self._state.config, self._state.settings
+        settings = self._state.settings
         line = figures.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
         if self._written:
             folder = os.path.relpath(settings.baselines, settings.working_folder)
             line += f" Updated {counted(len(self._written), 'baseline')} in {folder}{os.sep}."
         line += f" {figures.coverage(report.cases)}."
-        # One case's message has its command already.
+        advice = self._how_to_accept_all()
+        return f"{line} {advice}" if advice else line
+
+    def _how_to_accept_all(self) -> str | None:
+        config = self._state.config
         remedies = [sent.remedy for sent in self._received if sent.remedy in (Remedy.UPDATE, Remedy.ACCEPT_THIS_RUN)]
-        if len(remedies) < 2:
-            return line
-        if self._state.project.in_ci and (command := execution.accept_report(config, settings)):
-            return f"{line} To accept all, with this job's report: {command}"
+        if len(remedies) < 2:  # one case's message has its command already
+            return None
+        if self._state.project.in_ci:
+            command = execution.accept_report(config, self._state.settings)
+            if command:
+                return f"To accept all, with this job's report: {command}"
         if Remedy.ACCEPT_THIS_RUN in remedies:  # which an update on another machine can't do
-            return line
+            return None
         words = ["pytest", *arguments.joined(config.invocation_params.args), "--ort-update"]
-        return f"{line} To accept all: {shell_command(words)}"
+        return f"To accept all: {shell_command(words)}"
 
 
-def start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
+# Corrections to what pytest's terminal reporter prints.
+
+
+def _start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
     """pytest takes an id for a path, and would print hf://owner as hf:/owner."""
     if "://" not in nodeid or "::" in nodeid or reporter.showlongtestinfo or not reporter.showfspath:
         return
@@ -233,19 +288,20 @@ def start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
     reporter.currentfspath = reporter.config.rootpath / nodeid
 
 
-def prints_failures(reporter: Any) -> bool:
+def _prints_failures(reporter: Any) -> bool:
     return reporter.config.option.tbstyle not in ("no", "line") and not reporter.no_summary
 
 
-def shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
+def _shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
     """In CI, pytest's list of failed tests would repeat each whole message. `verdicts` is by node id.
 
     This is for the summary alone. JUnit and other plugins have had the reports by then.
     """
+    where = "above" if _prints_failures(reporter) else "below"
     for report in reporter.stats.get("failed", ()):
         crash = getattr(report.longrepr, "reprcrash", None)
         if crash and report.when == "call" and report.nodeid in verdicts:
-            crash.message = f"{verdicts[report.nodeid]} (details {'above' if prints_failures(reporter) else 'below'})"
+            crash.message = f"{verdicts[report.nodeid]} (details {where})"
 
 
 # Our cases in pytest-benchmark's table and files.
@@ -253,53 +309,51 @@ def shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
 # It has no public way to take samples from outside, so its private session is used, here and nowhere else.
 
 
-def add_case(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None:
+def _add_benchmark(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None:
     """Returns a notice if pytest-benchmark's internals aren't as we know them."""
     session = getattr(config, "_benchmarksession", None)
     is_off = config.getoption("benchmark_disable", False) and not config.getoption("benchmark_enable", False)
     if session is None or is_off or not sent.samples_ns:
         return None
-    case = sent.case
+
+    options = {
+        "disable_gc": sent.case.sessions is None,
+        "timer": "perf_counter",
+        "min_rounds": 1,
+        "max_time": 0,
+        "min_time": 0,
+        "warmup": True,
+    }
     try:
         from pytest_benchmark.stats import Metadata
 
-        fixture = SimpleNamespace(
-            name=sent.name,
-            fullname=nodeid,
-            group=sent.group,
-            param=sent.name.partition("[")[2].removesuffix("]"),
-            params={
-                "model": case.model,
-                "provider": case.provider,
-                "threads": case.threads,
-                **case.axes,
-                **sent.parameters,
-            },
-            extra_info={
-                key: to_json(getattr(case, key)) for key in ("id", "verdict", "method", "ratio", "provider", "runtime")
-            }
-            | sent.extra_info,
-            cprofile_stats=None,
-            has_error=False,
-        )
-        options = {
-            "disable_gc": case.sessions is None,
-            "timer": "perf_counter",
-            "min_rounds": 1,
-            "max_time": 0,
-            "min_time": 0,
-            "warmup": True,
-        }
-        entry = Metadata(fixture, iterations=1, options=options)
+        entry = Metadata(_as_a_benchmark_fixture(nodeid, sent), iterations=1, options=options)
         for sample in sent.samples_ns:
             entry.update(sample / 1e9)
-        entry.as_dict()
+        entry.as_dict()  # so that it fails here, and not in pytest-benchmark's summary
         session.benchmarks.append(entry)
     except (ImportError, AttributeError, TypeError) as error:
         return f"This version of pytest-benchmark can't list our cases ({error}). The gate is not affected."
     return None
 
 
-def remove_case(config: pytest.Config, nodeid: str) -> None:
+def _as_a_benchmark_fixture(nodeid: str, sent: SentResult) -> SimpleNamespace:
+    """The attributes that pytest-benchmark reads from its fixture."""
+    case = sent.case
+    parameters = {"model": case.model, "provider": case.provider, "threads": case.threads, **case.axes}
+    ours = {key: to_json(getattr(case, key)) for key in ("id", "verdict", "method", "ratio", "provider", "runtime")}
+    return SimpleNamespace(
+        name=sent.name,
+        fullname=nodeid,
+        group=sent.group,
+        param=sent.name.partition("[")[2].removesuffix("]"),
+        params=parameters | sent.parameters,
+        extra_info=ours | sent.extra_info,
+        cprofile_stats=None,
+        has_error=False,
+    )
+
+
+def _remove_benchmark(config: pytest.Config, nodeid: str) -> None:
     listed = getattr(getattr(config, "_benchmarksession", None), "benchmarks", [])
     listed[:] = [entry for entry in listed if getattr(entry, "fullname", None) != nodeid]

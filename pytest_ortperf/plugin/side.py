@@ -1,6 +1,6 @@
 """A side of a code case: a pytest run of the tests that it is asked for, which take their turns inside `benchmark`.
 
-This is the main module of that process.
+This is the main module of that process. Every measured test pays for what it imports, so that is kept small.
 """
 
 import atexit
@@ -15,7 +15,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Generator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import pytest
@@ -36,14 +36,29 @@ _IGNORED_MARKERS = ("timeout", "flaky", "forked")
 
 
 class SidePlugin:
+    """Makes pytest run the tests that the gate asks for, one at a time.
+
+    1. pytest collects only the files in the orders, with their conftests.
+    2. In place of pytest's own loop, the side waits for the gate to name a test.
+    3. It tears down the fixtures that this test doesn't share with the last, and runs it. Inside `benchmark`, `Turns`
+       makes the calls that the gate asks for.
+    4. It writes how the test ended to a file, tells the gate, and goes back to step 2 until it is told to quit.
+    """
+
     __name__ = SIDE_PLUGIN
 
     def __init__(self, orders: Orders, turns: Turns, output: Output, watching: watcher.Watcher) -> None:
-        self._orders, self._turns, self._output, self._watching = orders, turns, output, watching
+        self._orders = orders
+        self._turns = turns
+        self._output = output
+        self._watching = watching
         self._files = list(filter(os.path.isfile, orders.test_files)) or orders.test_files
+        """Those that this version has. With none at all, pytest would collect the whole project."""
         self._ending = Ending()
+        """How the current test has gone so far."""
         self._teardown_file = Path(orders.folder, TEARDOWN_FILE)
         self._teardown_error = ""
+        """The first error of a fixture that outlasts its test."""
         self._uncollected: dict[str, Ending] = {}
         """By file, why a module has no tests."""
         self._items: dict[tuple[str, str], dict[str, pytest.Item]] = defaultdict(dict)
@@ -67,7 +82,10 @@ class SidePlugin:
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         """pytest drops a conftest from `sys.modules` when it meets another of that name."""
-        if isinstance(plugin, type(sys)) and (file := getattr(plugin, "__file__", None)):
+        if not isinstance(plugin, ModuleType):
+            return
+        file = getattr(plugin, "__file__", None)
+        if file:
             self._watching.log.write_once(ModuleFound(plugin.__name__, file))
 
     def pytest_exception_interact(self, node: Any, call: pytest.CallInfo[Any], report: Any) -> None:
@@ -91,14 +109,18 @@ class SidePlugin:
         yield
         for item in items:
             name = one_line(steady(item.nodeid.partition("::")[2], item))
-            self._items[os.path.realpath(item.path), name.partition("[")[0]].setdefault(name, item)
+            self._tests_of_function(item.path, name).setdefault(name, item)
+
+    def _tests_of_function(self, file: str | Path, test_name: str) -> dict[str, pytest.Item]:
+        return self._items[os.path.realpath(file), test_name.partition("[")[0]]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         while request := self._turns.await_a_test():
             self._ending = Ending()
-            tests = self._items[os.path.realpath(request.file), request.name.partition("[")[0]]
-            if item := find(tests, request.name, request.parameters and Parameters(*request.parameters)):
+            parameters = Parameters(*request.parameters) if request.parameters else None
+            item = find(self._tests_of_function(request.file, request.name), request.name, parameters)
+            if item:
                 # pytest tears down what the next test doesn't share. Which test that is was not known until now.
                 self._tear_down_for(session, item)
                 self._teardown_file.unlink(missing_ok=True)
@@ -122,6 +144,12 @@ class SidePlugin:
         if item is None:
             self._teardown_file.write_text(self._teardown_error, "utf-8")
 
+    def _why_uncollected(self, file: str) -> Ending:
+        for path, ending in self._uncollected.items():
+            if Path(file).is_relative_to(path):
+                return ending
+        return Ending(outcome="failed", cause="there is no such test", is_missing=True)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         __tracebackhide__ = True
@@ -129,10 +157,6 @@ class SidePlugin:
             return (yield)
         with self._watching.building(_as_logged(fixturedef.argname)):
             return (yield)
-
-    def _why_uncollected(self, file: str) -> Ending:
-        found = (ending for path, ending in self._uncollected.items() if Path(file).is_relative_to(path))
-        return next(found, Ending(outcome="failed", cause="there is no such test", is_missing=True))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
@@ -150,7 +174,8 @@ class SidePlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        self._ending.logs, self._ending.properties = list(report.sections), list(item.user_properties)
+        self._ending.logs = list(report.sections)
+        self._ending.properties = list(item.user_properties)
         if not report.passed and self._ending.outcome == "passed":
             self._end(report.outcome, fault_of(report, call).cause)
             self._ending.report = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
@@ -168,8 +193,10 @@ class SidePlugin:
         self._end("failed", excinfo.exconly())
 
     def _end(self, outcome: str, cause: str) -> None:
+        """The first thing that goes wrong decides how the test ended."""
         if self._ending.outcome == "passed":
-            self._ending.outcome, self._ending.cause = outcome, first_line(cause)
+            self._ending.outcome = outcome
+            self._ending.cause = first_line(cause)
 
     def after_pytest(self) -> None:
         """pytest may have ended before there was a test to report on, or in the middle of one."""
@@ -196,19 +223,43 @@ def _cause_of(error: BaseException) -> str:
     return first_line(f"{type(error).__name__}: {error}")
 
 
+def main(orders_file: str) -> NoReturn:
+    fields = json.loads(Path(orders_file).read_bytes())
+    fields["invocation"] = Invocation(**fields["invocation"])
+    orders = Orders(**fields)
+    host.die_with(orders.parent)
+
+    pipes = host.take_pipes()
+    output = Output(Path(orders.folder))
+    watching = watcher.current
+    if watching is None:
+        sys.exit("Python didn't run our sitecustomize module. Check that nothing makes it ignore PYTHONPATH.")
+    watching.use_paths(orders.invocation.import_paths)
+    signal.signal(getattr(signal, "SIGBREAK", signal.SIGINT), _stop_the_test)
+
+    arguments = _arguments(orders, watching.has_other_packages)
+    turns = Turns(pipes, orders, output, watching)
+    if orders.tries is not None:
+        from pytest_ortperf.plugin import finder
+        from pytest_ortperf.targets.code.collecting import Scope
+
+        watching.begin()
+        finder.find(arguments, Path(orders.folder), Scope.WHOLE_COMMAND, orders.tries)
+        turns.await_a_test()
+    else:
+        side = SidePlugin(orders, turns, output, watching)
+        pytest.main(arguments, [side, SideOptions(orders.folder, **_NO_SELECTION)])
+        side.after_pytest()
+
+    Path(orders.folder, TEARDOWN_FILE).touch()  # what runs at exit may remove things too
+    watching.watch(False)
+    _exit_quickly()
+
+
 def _stop_the_test(number: int, frame: FrameType | None) -> NoReturn:
     """As a failure and not an interruption, so that the traceback shows where it hung, and its teardown runs."""
     __tracebackhide__ = True
     pytest.fail("The test was stopped here, since it took longer than its time limit.")
-
-
-def _plugins_of_replaced_packages() -> set[str]:
-    """pytest looks at every installed release, and would ask an old one for a plugin that only today's has."""
-    from importlib import metadata
-
-    in_use = {entry.name for entry in metadata.entry_points(group="pytest11")}
-    installed = {entry.name for one in metadata.distributions() for entry in one.entry_points.select(group="pytest11")}
-    return installed - in_use
 
 
 def _arguments(orders: Orders, has_old_packages: bool) -> list[str]:
@@ -226,33 +277,19 @@ def _arguments(orders: Orders, has_old_packages: bool) -> list[str]:
     return [*invocation.arguments[:end], *ours]
 
 
-def main(path: str) -> NoReturn:
-    fields = json.loads(Path(path).read_bytes())
-    orders = Orders(**fields | {"invocation": Invocation(**fields["invocation"])})
-    host.die_with(orders.parent)
-    pipes, output, watching = host.take_pipes(), Output(Path(orders.folder)), watcher.current
-    if watching is None:
-        sys.exit("Python didn't run our sitecustomize module. Check that nothing makes it ignore PYTHONPATH.")
-    watching.use_paths(orders.invocation.import_paths)
-    signal.signal(getattr(signal, "SIGBREAK", signal.SIGINT), _stop_the_test)
-    arguments = _arguments(orders, watching.has_other_packages)
-    turns = Turns(pipes, orders, output, watching)
-    if orders.tries is not None:
-        from pytest_ortperf.plugin.finder import find
-        from pytest_ortperf.targets.code.collecting import Scope
+def _plugins_of_replaced_packages() -> set[str]:
+    """pytest looks at every installed release, and would ask an old one for a plugin that only the new one has."""
+    from importlib import metadata
 
-        watching.begin()
-        find(arguments, Path(orders.folder), Scope.WHOLE_COMMAND, orders.tries)
-        turns.await_a_test()
-    else:
-        pytest.main(
-            arguments,
-            [side := SidePlugin(orders, turns, output, watching), SideOptions(orders.folder, **_NO_SELECTION)],
-        )
-        side.after_pytest()
-    Path(orders.folder, TEARDOWN_FILE).touch()  # what runs at exit may remove things too
-    watching.watch(False)
-    # An ordinary exit would spend a tenth of a second on freeing memory, and wait for threads that never end.
+    in_use = {entry.name for entry in metadata.entry_points(group="pytest11")}
+    installed = {
+        entry.name for release in metadata.distributions() for entry in release.entry_points.select(group="pytest11")
+    }
+    return installed - in_use
+
+
+def _exit_quickly() -> NoReturn:
+    """An ordinary exit would spend a tenth of a second on freeing memory, and wait for threads that never end."""
     with contextlib.suppress(Exception):
         # As in an ordinary exit, these tell the workers of executors to end, before `atexit` waits for them.
         for shut_down in reversed(threading._threading_atexits):  # type: ignore[attr-defined]

@@ -16,17 +16,8 @@ _SWITCHED_OFF = (
     "json_report",
 )
 _UNSET = (
-    *(
-        "splits",
-        "group",
-        "log_cli_level",
-        "xmlpath",
-        "htmlpath",
-        "report_log",
-        "allure_report_dir",
-        "debug",
-        "pastebin",
-    ),
+    *("splits", "group", "log_cli_level", "xmlpath", "htmlpath", "report_log", "allure_report_dir"),
+    *("debug", "pastebin"),
     *("benchmark_save", "benchmark_autosave", "benchmark_json", "benchmark_compare_fail", "benchmark_cprofile"),
 )
 _OVERRIDDEN: dict[str, Any] = {
@@ -47,6 +38,8 @@ _UNWANTED_PLUGINS = ("lfplugin", "nfplugin")
 
 
 class SideOptions:
+    """A plugin that overrides those options, in a side or a finder."""
+
     def __init__(self, folder: str, **more: object) -> None:
         """`folder` is for this process's own files. `more` are further options to override."""
         self._values = {**_OVERRIDDEN, "basetemp": os.path.join(folder, "tmp"), **more}
@@ -71,5 +64,6 @@ class SideOptions:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         for name in _UNWANTED_PLUGINS:
-            if plugin := session.config.pluginmanager.get_plugin(name):
+            plugin = session.config.pluginmanager.get_plugin(name)
+            if plugin:
                 session.config.pluginmanager.unregister(plugin)

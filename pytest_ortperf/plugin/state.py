@@ -35,6 +35,11 @@ def as_usage_error() -> Iterator[None]:
 
 
 class PluginState:
+    """The run's settings, machine and project.
+
+    Making it reads the settings, and refuses bad ones. The project and the matrix are made when first used.
+    """
+
     def __init__(self, config: pytest.Config, launcher: Launcher) -> None:
         self.config = config
         self.is_xdist_worker = hasattr(config, "workerinput")
@@ -43,10 +48,13 @@ class PluginState:
             if not arguments.is_a_side(config):
                 settings.check_reports(self.outputs)
                 settings.check_not_read(self.outputs, self.settings.input_paths)
+
         self.notices = list(self.settings.notices)
+        """Remarks on the run as a whole, for its summary and reports."""
         self.items: list[pytest.Item] = []
         """Those of this run that have a case."""
         self.jobs: Callable[[], Sequence[Job]] = list
+        """Gives the jobs of those items. `Execution` sets it."""
         self.progress = Progress()
         self.machine = Machine(self.settings.root, self.settings.offline, self.progress.show, self._warn, launcher)
         config.add_cleanup(self.machine.close)
@@ -57,7 +65,9 @@ class PluginState:
         """Our reports, and pytest's own JUnit file beside them."""
         ours = [(f"--ort-{kind}", path) for kind, path in self.settings.reports.items()]
         junit = getattr(self.config.option, "xmlpath", None)
-        return [*ours, ("--junitxml", absolute(junit, self.settings.working_folder))] if ours and junit else ours
+        if ours and junit:
+            return [*ours, ("--junitxml", absolute(junit, self.settings.working_folder))]
+        return ours
 
     def _warn(self, text: str) -> None:
         self.progress.show("")
@@ -71,9 +81,8 @@ class PluginState:
 
         sent = getattr(self.config, "workerinput", {}).get("ortperf")
         start = arguments.start_of(self.config)
-        project = Project(
-            self.settings, self.machine, from_json(sent, SentProject) if sent else None, start, self._lineup()
-        )
+        from_the_controller = from_json(sent, SentProject) if sent else None
+        project = Project(self.settings, self.machine, from_the_controller, start, self._lineup())
         self.config.add_cleanup(project.close)
         return project
 
@@ -82,11 +91,15 @@ class PluginState:
         from pytest_ortperf.gate.jobs import Lineup
 
         invocation = functools.partial(arguments.invocation_of, self.config)
-        given, own = getattr(self.config, "workerinput", {}), Path(self.config.option.basetemp or "")
-        if not own.name.startswith("popen-") or given.get("ortperf_repeats"):
+        worker_input = getattr(self.config, "workerinput", {})
+        basetemp = Path(self.config.option.basetemp or "")
+        is_a_local_worker = basetemp.name.startswith("popen-")
+        if not is_a_local_worker or worker_input.get("ortperf_repeats"):
             return Lineup(lambda: self.jobs(), invocation)
-        (folder := own.with_name(f"ortperf-{given['testrunuid']}")).mkdir(exist_ok=True)
-        return Lineup(lambda: self.jobs(), invocation, given["workercount"], folder)
+
+        shared_folder = basetemp.with_name(f"ortperf-{worker_input['testrunuid']}")
+        shared_folder.mkdir(exist_ok=True)
+        return Lineup(lambda: self.jobs(), invocation, worker_input["workercount"], shared_folder)
 
     @functools.cached_property
     def matrix(self) -> Matrix:
