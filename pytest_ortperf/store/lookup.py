@@ -1,4 +1,8 @@
-"""Finding the record that judges a case: in the work tree, at the base of a branch, or under a former id."""
+"""Which record judges which case.
+
+`BaselineLookup` finds a case's record in the work tree or at the base of a branch. `Renames` follows a model or a test
+that was moved, so that moving it doesn't escape the gate. `unused_records` finds those that judge no case any more.
+"""
 
 import functools
 import itertools
@@ -26,137 +30,7 @@ from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.baselines import BaselineFolder, Baselines
 from pytest_ortperf.system.git import GitError, Repository, literal
 
-# Following a model or a test that was moved, so that moving it doesn't escape the gate.
-
-
 _MOST_RENAMES = 10
-
-
-class Former(NamedTuple):
-    """The id that a case once had, and its record."""
-
-    id: str
-    record: Record
-
-
-def _model_name(record: Record) -> str | None:
-    if (model := record.recipe.model) is None:
-        return None
-    return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.path
-
-
-class Renames:
-    def __init__(self, root: Path, judged_by: Baselines, repository: Repository, base_commit: str | None) -> None:
-        self._root = root
-        self._judged_by = judged_by
-        self._repository = repository
-        self._base_commit = base_commit
-        self._former_names: dict[str, list[str]] = {}
-        self._orphans: list[str] | None = None
-
-    def former(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
-        if owner.startswith(HUB_PREFIX):
-            return None
-        former = self._in_another_file(owner, case_id, case, digest)
-        if former is None and case.is_code:
-            former = self._under_another_test(owner, case_id, None, digest)
-        elif former is None and owner.endswith(".py") and case.model:
-            former = self._with_another_model_part(owner, case_id, case, digest)
-            former = former or self._under_another_test(owner, case_id, case.model.name, digest)
-        return former
-
-    def _in_another_file(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
-        rest = case_id.removeprefix(owner)
-        own = self._judged_by.read(baselines.file_name(owner))
-        for stored_id in own:  # the baseline was moved along with it
-            if stored_id.endswith(rest) and not stored_id.startswith(owner) and (record := own.get(stored_id)):
-                return Former(stored_id, record)
-        found: dict[str, Former] = {}
-        for orphan in self._orphaned():
-            record = self._judged_by.read(baselines.file_name(orphan)).get(orphan + rest)
-            # A model outside the project has no path here to lose.
-            if record and (orphan.endswith(".py") or record.recipe.model_path):
-                found[orphan] = Former(orphan + rest, record)
-        return self._moved_to(owner, found, case, digest)
-
-    def _with_another_model_part(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
-        """A test's id names its model only while it has several, and then changes when that model moves."""
-        assert case.model is not None
-        start, end = case_id.removesuffix(f"{case.label}]"), f"{case.configuration}]"
-        stored = self._judged_by.read(baselines.file_name(owner))
-        found: dict[str, Former] = {}
-        for stored_id in stored:
-            record = stored.get(stored_id) if stored_id.startswith(start) and stored_id.endswith(end) else None
-            if record and (name := _model_name(record)) and stored_id[len(start) : -len(end)] in ("", f"{name}-"):
-                found[name] = Former(stored_id, record)
-        gone = {name: former for name, former in found.items() if self._is_gone(name)}
-        return found.get(case.model.name) or self._moved_to(case.model.name, gone, case, digest)
-
-    def _under_another_test(self, owner: str, case_id: str, model: str | None, digest: str) -> Former | None:
-        """The one record, of the same model or statements and configuration, whose test is no longer in the module."""
-        if not (self._root / owner).is_file():
-            return None
-        source = (self._root / owner).read_text(errors="replace")
-        stored, label = self._judged_by.read(baselines.file_name(owner)), case_id[len(owner) :].partition("[")[2]
-        found = [
-            Former(stored_id, record)
-            for stored_id in stored
-            if stored_id.removeprefix(owner).partition("[")[2] == label
-            and is_test_gone(stored_id.removeprefix(owner), source)
-            and (record := stored.get(stored_id))
-            and ((model and _model_name(record) == model) or record.recipe.digest == digest)
-        ]
-        return found[0] if len(found) == 1 else None
-
-    def _moved_to(self, path: str, gone: dict[str, Former], case: Case, digest: str) -> Former | None:
-        """The one file among `gone` that has become `path`. An equal file name alone shows nothing."""
-
-        def is_renamed_in_git(old: str) -> bool:
-            return not path.startswith(HUB_PREFIX) and old in self._names_in_git(path)
-
-        def is_the_same_model(old: str) -> bool:
-            return not old.endswith(".py") and gone[old].record.recipe.digest == digest
-
-        def is_the_same_test(old: str) -> bool:
-            record = gone[old].record
-            same_model = record.recipe.digest == digest or (case.model and _model_name(record) == case.model.name)
-            return bool(old.endswith(".py") and posixpath.basename(old) == posixpath.basename(path) and same_model)
-
-        for is_it in (is_renamed_in_git, is_the_same_model, is_the_same_test):
-            if len(matches := list(filter(is_it, gone))) == 1:
-                return gone[matches[0]]
-        return None
-
-    def gone_namesake(self, owner: str) -> str | None:
-        """A file of the same name that has a baseline and is gone. One that git ignores may just not be built."""
-        namesakes = (old for old in self._orphaned() if posixpath.basename(old) == posixpath.basename(owner))
-        return next((old for old in namesakes if old != owner and not self._repository.ignores(old)), None)
-
-    def _is_gone(self, name: str) -> bool:
-        return not name.startswith(HUB_PREFIX) and not os.path.lexists(self._root / name)
-
-    def _orphaned(self) -> list[str]:
-        if self._orphans is None:
-            owners = [name.removesuffix(".json") for name in self._judged_by.names() if not name.startswith("hf/")]
-            missing = {baselines.file_name(owner) for owner in owners if self._is_gone(owner)}
-            readable = self._judged_by.readable()[0] if missing else {}
-            self._orphans = [name.removesuffix(".json") for name in readable if name in missing]
-        return self._orphans
-
-    def _names_in_git(self, path: str) -> list[str]:
-        if path not in self._former_names:
-            commits = filter(None, ["HEAD", self._base_commit])
-            names = [name for commit in commits if (name := self._repository.renamed_from(commit, path))]
-            renames = ("--follow", "--relative", "--diff-filter=R", "--name-status", "--format=")
-            log = self._repository.text("log", f"-{_MOST_RENAMES}", *renames, "--", literal(next(iter(names), path)))
-            names += [line.split("\t")[1] for line in (log or "").splitlines() if line.count("\t") == 2]
-            self._former_names[path] = names
-        return self._former_names[path]
-
-
-# Finding the record that judges a case: in the work tree, at the base of a branch, or under a former id.
-
-
 # git is asked about each, and one pattern usually matches them all.
 _FILES_CHECKED_IN_GIT = 20
 
@@ -192,8 +66,23 @@ class SentBaselines(Document, frozen=True):
 
 
 class BaselineLookup:
+    """Finds the records of a run's cases.
+
+    There are two sets of baselines. `own` are the work tree's, and `folder` writes them. `judging` are the base's if
+    the run has a base, so that a branch can't pass by editing its own; without one, the two are the same. A remote
+    worker of pytest-xdist is sent both. Nothing is read, and git isn't asked, until it is needed.
+
+    `find` takes the first of these that there is:
+
+    1. The record in `judging` under the case's id.
+    2. The record in `judging` under a former id, with a note that says so.
+    3. No record. If a file of the same name had a baseline and is gone, a note points to it.
+    """
+
     def __init__(self, settings: Settings, repository: Repository, sent: SentBaselines | None = None) -> None:
-        self._settings, self._repository, self._sent = settings, repository, sent
+        self._settings = settings
+        self._repository = repository
+        self._sent = sent
         self.folder = BaselineFolder(settings.baselines, settings.root)
         self.at_commit = functools.cache(functools.partial(baselines.at_commit, repository, blobs={}))
         """The baselines in a folder of a commit. All who ask for the same ones share what was read."""
@@ -218,27 +107,33 @@ class BaselineLookup:
             return self.own
         if self._sent and self._sent.at_base is not None:
             return baselines.as_sent(self.base.ref, self._sent.at_base)
-        if (folder := relative_name(self._settings.baselines, self._settings.root)) is None:
+        folder = self._folder_in_the_project()
+        if folder is None:
             raise UsageError(
                 f"The baselines in {self._settings.baselines} are outside the project, so {self.base.ref} has none. "
                 "Use --ort-base=none."
             )
         return self.at_commit(self.base.commit, folder)
 
+    def _folder_in_the_project(self) -> str | None:
+        """The baselines' folder, from the project's root. None if it is outside."""
+        return relative_name(self._settings.baselines, self._settings.root)
+
     def to_send(self, with_files: bool) -> SentBaselines:
         def texts(source: Baselines) -> dict[str, str]:
-            return {name: text for name in source.names() if (text := source.text(name)) is not None}
+            by_name = {name: source.text(name) for name in source.names()}
+            return {name: text for name, text in by_name.items() if text is not None}
 
         if not with_files:
             return SentBaselines(self.base)
         return SentBaselines(self.base, texts(self.own), texts(self.judging) if self.base else None)
 
     @functools.cached_property
-    def _renames(self) -> Renames:
+    def _renames(self) -> "Renames":
         return Renames(self._settings.root, self.judging, self._repository, self.base.commit if self.base else None)
 
     def find(self, owner: str, case_id: str, case: Case, digest: str) -> Baseline:
-        """`digest` is that of today's model or test function, by which one that has moved is recognised."""
+        """`digest` is that of the new version's model or test function. It recognises one that has moved."""
         if self._settings.against:
             return Baseline()
 
@@ -246,16 +141,21 @@ class BaselineLookup:
             """A test that gated a model may now gate code, under the same id."""
             return record if record and (record.recipe.code is not None) == case.is_code else None
 
-        name, has_base = baselines.file_name(owner), self.base is not None
+        name = baselines.file_name(owner)
+        has_base = self.base is not None
         own = of_this_kind(self.own.read(name).get(case_id))
-        if record := of_this_kind(self.judging.read(name).get(case_id)):
+        record = of_this_kind(self.judging.read(name).get(case_id))
+        if record:
             return Baseline(record, own, has_base)
-        if (former := self._renames.former(owner, case_id, case, digest)) and of_this_kind(former.record):
+
+        former = self._renames.former(owner, case_id, case, digest)
+        if former and of_this_kind(former.record):
             note = Note(
                 f"Judged by the baseline of {former.id}, its former id.",
                 update_advice="--ort-update records the new one.",
             )
             return Baseline(former.record, own, has_base, former.id, note)
+
         namesake = self._renames.gone_namesake(owner)
         if namesake:
             note = Note(
@@ -270,35 +170,47 @@ class BaselineLookup:
 
         Raises GitError if a shallow or partial clone can't show it.
         """
-        repository, folder = self._repository, relative_name(self._settings.baselines, self._settings.root)
+        repository = self._repository
+        folder = self._folder_in_the_project()
+        if folder is None:
+            return None
+        head = repository.commit("HEAD")
+        if not head:
+            return None
         name = baselines.file_name(owner)
 
         def has_it(commit: str) -> bool:
             try:
-                theirs = self.at_commit(commit, folder).read(name).get(case_id)
+                stored = self.at_commit(commit, folder).read(name).get(case_id)
             except baselines.NotFetched as error:
                 raise GitError(f"this partial clone lacks the baselines at {commit[:9]}") from error
             except UsageError:  # it was committed in a conflict
                 return False
-            return bool(theirs and theirs.lineage == record.lineage and theirs.recipe.tested == record.recipe.tested)
+            return bool(stored and stored.lineage == record.lineage and stored.recipe.tested == record.recipe.tested)
 
-        if folder is None or not (head := repository.commit("HEAD")):
+        starts = [head, self.base.commit] if self.base else [head]
+        commit = next(filter(has_it, starts), None)
+        if not commit:
             return None
-        commit = next(filter(has_it, [head, *([self.base.commit] if self.base else [])]), None)
-        for _ in repository.deepening() if commit else ():
-            while commit:
-                last, *parents = repository.lines(
-                    "log", "-1", "--format=%H %P", commit, "--", literal(f"{folder}/{name}")
-                )[0].split()
-                if not parents and repository.parents(last):
+
+        # Go back through the commits that changed the file, until none of one's parents has the record.
+        for _ in repository.deepening():
+            while True:
+                log = repository.lines("log", "-1", "--format=%H %P", commit, "--", literal(f"{folder}/{name}"))
+                last_change, *parents = log[0].split()
+                if not parents and repository.parents(last_change):
                     break  # the clone ends here
-                if (commit := next(filter(has_it, parents), None)) is None:
-                    return last
+                parent = next(filter(has_it, parents), None)
+                if parent is None:
+                    return last_change
+                commit = parent
         return None
 
     def check_readable(self, cases: Iterable[tuple[str, str]]) -> None:
-        """`cases` are owners and ids."""
-        for owner, case_id in () if self._settings.against else cases:
+        """Raises a UsageError for a damaged file or record. `cases` are owners and ids."""
+        if self._settings.against:
+            return
+        for owner, case_id in cases:
             for source in (self.own, self.judging):
                 source.read(baselines.file_name(owner)).get(case_id)
 
@@ -317,7 +229,8 @@ class BaselineLookup:
 
     def kept_from_git(self, names: Iterable[str]) -> Iterator[Note]:
         """A pattern like `*.onnx*`, meant for models, matches their baselines too."""
-        repository, folder = self._repository, relative_name(self._settings.baselines, self._settings.root)
+        repository = self._repository
+        folder = self._folder_in_the_project()
         if folder is None or not repository.exists() or repository.ignores(""):
             return
         paths = [f"{folder}/{name}" for name in itertools.islice(names, _FILES_CHECKED_IN_GIT)]
@@ -340,57 +253,242 @@ class BaselineLookup:
         return {rest.partition("-")[0].removesuffix("]") for rest in rests}
 
 
+# Following a model or a test that was moved.
+
+
+class Former(NamedTuple):
+    """The id that a case once had, and its record."""
+
+    id: str
+    record: Record
+
+
+class Renames:
+    """Finds the record that a case had under another id. It looks, in this order, for one that is:
+
+    1. of a file that has moved, whether or not its baseline file moved along;
+    2. of the same test of a model, whose id named the model otherwise;
+    3. of a test in the same module that has been renamed.
+    """
+
+    def __init__(self, root: Path, judged_by: Baselines, repository: Repository, base_commit: str | None) -> None:
+        self._root = root
+        self._judged_by = judged_by
+        self._repository = repository
+        self._base_commit = base_commit
+        self._former_names: dict[str, list[str]] = {}
+        """By path, what git says that the file was called."""
+
+    def former(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
+        if owner.startswith(HUB_PREFIX):
+            return None
+        former = self._in_another_file(owner, case_id, case, digest)
+        if former:
+            return former
+        if case.is_code:
+            return self._under_another_test(owner, case_id, None, digest)
+        if owner.endswith(".py") and case.model:
+            former = self._with_another_model_part(owner, case_id, case, digest)
+            return former or self._under_another_test(owner, case_id, case.model.name, digest)
+        return None
+
+    def _in_another_file(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
+        rest = case_id.removeprefix(owner)
+        stored = self._judged_by.read(baselines.file_name(owner))
+        for stored_id in stored:
+            was_moved_along = stored_id.endswith(rest) and not stored_id.startswith(owner)
+            record = stored.get(stored_id) if was_moved_along else None
+            if record:
+                return Former(stored_id, record)
+
+        gone: dict[str, Former] = {}
+        for orphan in self._orphans:
+            record = self._judged_by.read(baselines.file_name(orphan)).get(orphan + rest)
+            # A model outside the project has no path here to lose.
+            if record and (orphan.endswith(".py") or record.recipe.model_path):
+                gone[orphan] = Former(orphan + rest, record)
+        return self._moved_to(owner, gone, case, digest)
+
+    def _with_another_model_part(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
+        """A test's id names its model only while it has several, and then changes when that model moves."""
+        assert case.model is not None
+        start = case_id.removesuffix(f"{case.label}]")
+        end = f"{case.configuration}]"
+        stored = self._judged_by.read(baselines.file_name(owner))
+        by_model: dict[str, Former] = {}
+        for stored_id in stored:
+            if not (stored_id.startswith(start) and stored_id.endswith(end)):
+                continue
+            record = stored.get(stored_id)
+            name = _model_name(record) if record else None
+            model_part = stored_id[len(start) : -len(end)]
+            if record and name and model_part in ("", f"{name}-"):
+                by_model[name] = Former(stored_id, record)
+
+        gone = {name: former for name, former in by_model.items() if self._is_gone(name)}
+        return by_model.get(case.model.name) or self._moved_to(case.model.name, gone, case, digest)
+
+    def _under_another_test(self, owner: str, case_id: str, model: str | None, digest: str) -> Former | None:
+        """The one record, of the same model or statements and configuration, whose test is no longer in the module."""
+        if not (self._root / owner).is_file():
+            return None
+        source = (self._root / owner).read_text(errors="replace")
+        stored = self._judged_by.read(baselines.file_name(owner))
+        label = case_id[len(owner) :].partition("[")[2]
+
+        candidates = []
+        for stored_id in stored:
+            test_id = stored_id.removeprefix(owner)
+            if test_id.partition("[")[2] != label or not is_test_gone(test_id, source):
+                continue
+            record = stored.get(stored_id)
+            if record and _is_of_the_same_work(record, model, digest):
+                candidates.append(Former(stored_id, record))
+        return candidates[0] if len(candidates) == 1 else None
+
+    def _moved_to(self, path: str, gone: dict[str, Former], case: Case, digest: str) -> Former | None:
+        """The one file among `gone` that has become `path`. An equal file name alone shows nothing."""
+
+        def is_renamed_in_git(old: str) -> bool:
+            return not path.startswith(HUB_PREFIX) and old in self._names_in_git(path)
+
+        def is_the_same_model(old: str) -> bool:
+            return not old.endswith(".py") and gone[old].record.recipe.digest == digest
+
+        def is_the_same_test(old: str) -> bool:
+            if not old.endswith(".py") or posixpath.basename(old) != posixpath.basename(path):
+                return False
+            return _is_of_the_same_work(gone[old].record, case.model.name if case.model else None, digest)
+
+        for is_a_match in (is_renamed_in_git, is_the_same_model, is_the_same_test):
+            matches = [old for old in gone if is_a_match(old)]
+            if len(matches) == 1:
+                return gone[matches[0]]
+        return None
+
+    def gone_namesake(self, owner: str) -> str | None:
+        """A file of the same name that has a baseline and is gone. One that git ignores may just not be built."""
+        for orphan in self._orphans:
+            is_a_namesake = orphan != owner and posixpath.basename(orphan) == posixpath.basename(owner)
+            if is_a_namesake and not self._repository.ignores(orphan):
+                return orphan
+        return None
+
+    def _is_gone(self, name: str) -> bool:
+        return not name.startswith(HUB_PREFIX) and not os.path.lexists(self._root / name)
+
+    @functools.cached_property
+    def _orphans(self) -> list[str]:
+        """The models and test modules that are gone, and still have a baseline file that reads."""
+        owners = [name.removesuffix(".json") for name in self._judged_by.names() if not name.startswith("hf/")]
+        missing = {baselines.file_name(owner) for owner in owners if self._is_gone(owner)}
+        if not missing:
+            return []
+        readable, _ = self._judged_by.readable()
+        return [name.removesuffix(".json") for name in readable if name in missing]
+
+    def _names_in_git(self, path: str) -> list[str]:
+        if path in self._former_names:
+            return self._former_names[path]
+
+        names = []
+        for commit in ("HEAD", self._base_commit):
+            name = self._repository.renamed_from(commit, path) if commit else None
+            if name:
+                names.append(name)
+
+        committed_name = names[0] if names else path
+        renames = ("--follow", "--relative", "--diff-filter=R", "--name-status", "--format=")
+        log = self._repository.text("log", f"-{_MOST_RENAMES}", *renames, "--", literal(committed_name))
+        names += [line.split("\t")[1] for line in (log or "").splitlines() if line.count("\t") == 2]
+        self._former_names[path] = names
+        return names
+
+
+def _is_of_the_same_work(record: Record, model: str | None, digest: str) -> bool:
+    """Whether it has this digest, or a model of this name."""
+    if record.recipe.digest == digest:
+        return True
+    return bool(model) and _model_name(record) == model
+
+
+def _model_name(record: Record) -> str | None:
+    model = record.recipe.model
+    if model is None:
+        return None
+    return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.path
+
+
 # Records whose model or test is gone. When in doubt, a record is in use.
 
 
-def unused_records(texts: Mapping[str, BaselineFile], root: Path, repository: Repository) -> dict[str, str]:
+def unused_records(files: Mapping[str, BaselineFile], root: Path, repository: Repository) -> dict[str, str]:
     """Each such id, with the name of its baseline file."""
-    unused: dict[str, dict[str, str]] = {}
-    for name, text in texts.items():
+    by_owner: dict[str, dict[str, str]] = {}
+    for name, file in files.items():
         owner = name.removesuffix(".json")
-        if os.path.isfile(root / owner):
-            source = (root / owner).read_text(errors="replace") if owner.endswith(".py") else None
-            own = [case_id for case_id in text if case_id.startswith(owner)]
-            gone = [case_id for case_id in own if source is not None and is_test_gone(case_id[len(owner) :], source)]
-            # Ids from before a move still judge the file until it has its own.
-            gone += [case_id for case_id in text if own and not case_id.startswith(owner)]
-        else:
-            gone = list(text) if owner.endswith(".py") or _was_in_the_project(text) else []
-        if gone:
-            unused[owner] = dict.fromkeys(gone, name)
+        ids = _ids_that_look_unused(file, owner, root)
+        if ids:
+            by_owner[owner] = dict.fromkeys(ids, name)
+
     # A model that git ignores is built, and may just not be built yet.
-    missing = [owner for owner in unused if not os.path.isfile(root / owner)]
+    missing = [owner for owner in by_owner if not os.path.isfile(root / owner)]
     in_use = repository.ignored_among(missing)
-    in_use |= _judging_a_successor([owner for owner in missing if owner not in in_use], texts, repository)
-    return {case_id: name for owner, ids in unused.items() if owner not in in_use for case_id, name in ids.items()}
+    in_use |= _judging_a_successor([owner for owner in missing if owner not in in_use], files, repository)
+
+    unused: dict[str, str] = {}
+    for owner, names_by_id in by_owner.items():
+        if owner not in in_use:
+            unused |= names_by_id
+    return unused
 
 
-def _judging_a_successor(missing: list[str], texts: Mapping[str, BaselineFile], repository: Repository) -> set[str]:
-    """A file that moved is judged by its old records until it has its own. One of the same name may be that file."""
-    if not missing:
-        return set()
-    listed = repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
-    unrecorded = {posixpath.basename(path) for path in listed.split("\0") if baselines.file_name(path) not in texts}
-    renames = functools.cache(repository.renames)
+def _ids_that_look_unused(file: BaselineFile, owner: str, root: Path) -> list[str]:
+    is_a_module = owner.endswith(".py")
+    if not os.path.isfile(root / owner):
+        return list(file) if is_a_module or _was_in_the_project(file) else []
 
-    def has_successor(gone: str) -> bool:
-        removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
-        renamed = (renames(f"{removal}^", removal) if removal else renames("HEAD")).get(gone)
-        return renamed is not None and baselines.file_name(renamed) not in texts
+    current_ids = [case_id for case_id in file if case_id.startswith(owner)]
+    unused = []
+    if is_a_module:
+        source = (root / owner).read_text(errors="replace")
+        unused += [case_id for case_id in current_ids if is_test_gone(case_id.removeprefix(owner), source)]
+    # Ids from before a move still judge the file until it has its own.
+    if current_ids:
+        unused += [case_id for case_id in file if not case_id.startswith(owner)]
+    return unused
 
-    return {gone for gone in missing if posixpath.basename(gone) in unrecorded or has_successor(gone)}
 
-
-def _was_in_the_project(text: BaselineFile) -> bool:
+def _was_in_the_project(file: BaselineFile) -> bool:
+    """Of a model, going by its first record."""
     try:
-        record = text.get(next(iter(text), ""))
+        record = file.get(next(iter(file), ""))
     except UsageError:
         return False
     return record is not None and record.recipe.model_path is not None
 
 
+def _judging_a_successor(missing: list[str], files: Mapping[str, BaselineFile], repository: Repository) -> set[str]:
+    """A file that moved is judged by its old records until it has its own. One of the same name may be that file."""
+    if not missing:
+        return set()
+    paths = (repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split("\0")
+    unrecorded = {posixpath.basename(path) for path in paths if baselines.file_name(path) not in files}
+    renames = functools.cache(repository.renames)
+
+    def has_successor(gone: str) -> bool:
+        removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
+        new_names = renames(f"{removal}^", removal) if removal else renames("HEAD")
+        successor = new_names.get(gone)
+        return successor is not None and baselines.file_name(successor) not in files
+
+    return {gone for gone in missing if posixpath.basename(gone) in unrecorded or has_successor(gone)}
+
+
 def is_test_gone(test_id: str, source: str) -> bool:
-    *classes, function = test_id.partition("[")[0].split("::")[1:] or [""]
+    """Going by its module's text alone. `test_id` is what follows the module in an id, as in `::TestA::test_b[1]`."""
+    names = test_id.partition("[")[0].split("::")[1:]
+    *classes, function = names or [""]
     if any(name not in source for name in classes):
         return True
     may_inherit = "import *" in source or any(re.search(rf"class {re.escape(name)}\(", source) for name in classes)
