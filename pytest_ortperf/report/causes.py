@@ -1,4 +1,8 @@
-"""An explanation of either kind, in words and for the report."""
+"""Why a case got slower, in words and for the JSON report.
+
+An explanation is of a model or of a user's code. Its cause goes into the first line of the case's message, and the
+rest of it into the labelled rows below. An explanation of code may hold one of a model.
+"""
 
 import math
 from collections import Counter
@@ -34,6 +38,13 @@ from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
 from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
 
+_IN_THE_FIRST_LINE = 2
+"""How many of the findings about code. The rest get rows of their own."""
+_OPERATORS_LISTED = 4
+_NODES_LISTED = 3
+_SHAPES_LISTED = 3
+_PARTS_LISTED = 5
+
 
 def describe_cause(cause: Cause) -> str:
     return _describe_code_cause(cause) if isinstance(cause, CodeCause) else _describe_model_cause(cause)
@@ -50,9 +61,13 @@ def explanation_rows(explanation: Explanation) -> list[tuple[str, str]]:
 def explanation_result(explanation: Explanation) -> ExplanationResult:
     if not isinstance(explanation, CodeExplanation):
         return _model_result(explanation)
-    result = ExplanationResult(operators=[], nodes=[], graph=[], profiles={})
+
+    if explanation.model:
+        of_the_model = _model_result(explanation.model)
+    else:
+        of_the_model = ExplanationResult(operators=[], nodes=[], graph=[], profiles={})
     return replace(
-        _model_result(explanation.model) if explanation.model else result,
+        of_the_model,
         cause=describe_cause(explanation.cause) if explanation.cause else None,
         parts=explanation.parts,
         sessions=explanation.sessions,
@@ -78,7 +93,7 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
             return f"precision went from {old} to {new} in {counted(count, op + ' node')}"
         case causes.FusionsLost(lost, gained):
             verb = "node is" if lost.total() == 1 else "nodes are"
-            return f"{_listed(lost)} {verb} no longer fused; the graph gained {_listed(gained)}"
+            return f"{_with_counts(lost)} {verb} no longer fused; the graph gained {_with_counts(gained)}"
         case causes.LayoutLost(count):
             return (
                 f"{counted(count, 'convolution')} lost the NCHWc layout, which onnxruntime applies only above the "
@@ -88,7 +103,7 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
             body = f", whose body runs {trips:,.0f} times a call" if trips > 1 else ""
             return f"{counted(old_count, old_op + ' node')} replaced by {counted(new_count, new_op + ' node')}{body}"
         case causes.OverheadAdded(counts):
-            return f"added {_listed(counts)}"
+            return f"added {_with_counts(counts)}"
         case causes.NodeReshaped():
             return _reshaped(cause)
         case causes.NodesAdded(op, old_count, new_count):
@@ -105,12 +120,13 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
             return finding + (f"; what changed is {describe_suspects(suspects)}" if suspects else "")
 
 
-def _listed(counts: Counter[str], most: int = 4) -> str:
-    return ", ".join(f"{count} {op}" for op, count in counts.most_common(most))
+def _with_counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {op}" for op, count in counts.most_common(_OPERATORS_LISTED))
 
 
 def _reshaped(node: causes.NodeReshaped) -> str:
-    (old_type, old_shape), (new_type, new_shape) = node.old, node.new
+    old_type, old_shape = node.old
+    new_type, new_shape = node.new
     if old_shape == new_shape:
         change = f"changed type: its {node.end} went from {old_type} to {new_type}"
     else:
@@ -122,16 +138,17 @@ def _reshaped(node: causes.NodeReshaped) -> str:
 
 
 def describe_suspects(changes: Sequence[Change]) -> str:
-    def one(change: Change) -> str:
-        match change:
-            case RuntimeChanged(old, new):
-                return f"{new} (was {old})"
-            case OptionChanged(name, old, new):
-                return f"{name}={new or 'unset'} (was {old or 'unset'})"
-            case _:
-                return describe_change(change)
+    return " and ".join(map(_suspect, changes))
 
-    return " and ".join(map(one, changes))
+
+def _suspect(change: Change) -> str:
+    match change:
+        case RuntimeChanged(old, new):
+            return f"{new} (was {old})"
+        case OptionChanged(name, old, new):
+            return f"{name}={new or 'unset'} (was {old or 'unset'})"
+        case _:
+            return describe_change(change)
 
 
 def _model_result(explanation: ModelExplanation) -> ExplanationResult:
@@ -146,23 +163,23 @@ def _model_result(explanation: ModelExplanation) -> ExplanationResult:
 
 
 def _model_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
-    """The labelled lines that follow the cause."""
-    shares = (explanation.shares or {}).items()
-    operators = ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:4])
+    """A row with nothing to say is empty, and is left out of the message."""
+    shares = [f"the {name} {format_change(ratio)}" for name, ratio in (explanation.shares or {}).items()]
+    operators = ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:_OPERATORS_LISTED])
+    graph = [_describe_model_cause(change) for change in explanation.graph if change != explanation.cause]
+    traces = " ".join(map(str, explanation.profiles.values()))
     return [
-        ("shares", ", ".join(f"the {name} {format_change(ratio)}" for name, ratio in shares)),
-        ("where", operators and f"{operators} (profiled, so they don't add up to the latency)"),
-        ("nodes", ", ".join(map(_node, explanation.nodes[:3]))),
-        (
-            "graph",
-            "; ".join(_describe_model_cause(change) for change in explanation.graph if change != explanation.cause),
-        ),
-        ("traces", operators and " ".join(map(str, explanation.profiles.values()))),
+        ("shares", ", ".join(shares)),
+        ("where", f"{operators} (profiled, so they don't add up to the latency)" if operators else ""),
+        ("nodes", ", ".join(map(_node, explanation.nodes[:_NODES_LISTED]))),
+        ("graph", "; ".join(graph)),
+        ("traces", traces if operators else ""),
     ]
 
 
 def _node(row: NodeTimes) -> str:
-    return f"{row.op} {row.name!r}{f' in {row.inside}' if row.inside else ''} {_delta(row)}"
+    inside = f" in {row.inside}" if row.inside else ""
+    return f"{row.op} {row.name!r}{inside} {_delta(row)}"
 
 
 def _delta(row: OperatorTimes | NodeTimes) -> str:
@@ -173,21 +190,17 @@ def _delta(row: OperatorTimes | NodeTimes) -> str:
 # The cause of a slowdown in a user's code, in words.
 
 
-_IN_THE_FIRST_LINE = 2
-_IN_A_CHILD = " in a child process"
-_SHAPES_LISTED = 3
-_PARTS_LISTED = 5
-
-
 def _describe_code_cause(cause: causes.CodeCause) -> str:
     if isinstance(cause, causes.NotReproduced):
         return f"no cause was found: while they were traced, calls showed only {format_change(cause.ratio)}"
     if not cause.findings:
         return "no cause was found: it is spread over many parts of the code"
-    first = cause.findings[:_IN_THE_FIRST_LINE]
+
+    findings = cause.findings[:_IN_THE_FIRST_LINE]
     # An upgrade that they all came with is named once.
-    shared = first[0].packages if all(one.packages == first[0].packages for one in first) else ()
-    text = _with(shared) + ", and ".join(_finding(one, names_packages=not shared) for one in first)
+    packages = findings[0].packages
+    shared = packages if all(finding.packages == packages for finding in findings) else ()
+    text = _with(shared) + ", and ".join(_finding(finding, names_packages=not shared) for finding in findings)
     return text if cause.adds_up else f"the evidence doesn't add up to a cause: {text}"
 
 
@@ -197,7 +210,8 @@ def _with(packages: Sequence[PackageChanged]) -> str:
 
 def _finding(finding: causes.Finding, names_packages: bool = True) -> str:
     opening = _with(finding.packages) if names_packages else ""
-    return opening + _reason(finding.reason) + (f" ({finding.share:.0%} of the slowdown)" if finding.share else "")
+    share = f" ({finding.share:.0%} of the slowdown)" if finding.share else ""
+    return opening + _reason(finding.reason) + share
 
 
 def _reason(reason: causes.Reason) -> str:
@@ -211,14 +225,7 @@ def _reason(reason: causes.Reason) -> str:
         case causes.BuildSlower(model):
             return f"building the session of {model} inside the timed call takes longer"
         case causes.RunsMoreOften(model, old, new):
-            was, now = (sum(one.count for one in runs) for runs in (old, new))
-            shapes = _shapes_of(old, new)
-            fed = (
-                f", fed {shapes[1]} in place of {shapes[0]}"
-                if len(new) == len(old) == 1 and len(set(shapes)) > 1
-                else ""
-            )
-            return f"{model} runs more often ({was:.4g} run{'s' * (was != 1)} -> {now:.4g}){fed}"
+            return _runs_more_often(model, old, new)
         case causes.OtherModelsRun(models, replaced):
             return f"a call now runs {listed(models)}" + (f" in place of {listed(replaced)}" if replaced else "")
         case causes.FedOtherwise(model, old, new):
@@ -237,9 +244,7 @@ def _reason(reason: causes.Reason) -> str:
         case causes.SeveralDifferences(several):
             return "one or more of these: " + "; ".join(map(_reason, several))
         case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child):
-            text = (
-                f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}{_IN_A_CHILD * is_in_a_child}"
-            )
+            text = f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}{_process(is_in_a_child)}"
             return text + _mostly(inner) + _unseen(opaque)
         case causes.ProcessesStarted(where):
             return f"processes are now started inside the timed call, by {_titled(where)}"
@@ -260,17 +265,30 @@ def _reason(reason: causes.Reason) -> str:
                 f"and in those {_reason(inner_reason)}"
             )
         case causes.AllocatesMore(where, added_bytes, in_each_call, is_in_a_child):
-            amount = (
-                f"keeps {format_bytes(added_bytes)} from each call"
-                if in_each_call
-                else f"allocates {format_bytes(added_bytes)} more"
-            )
-            return f"{_titled(where)} {amount}{_IN_A_CHILD * is_in_a_child}"
+            size = format_bytes(added_bytes)
+            amount = f"keeps {size} from each call" if in_each_call else f"allocates {size} more"
+            return f"{_titled(where)} {amount}{_process(is_in_a_child)}"
         case causes.RunsSlower(model, ratio, suspects):
             ending = f"with {describe_suspects(suspects)}" if suspects else "for no reason that was seen"
             return f"the runs of {model} take longer ({format_change(ratio)}) {ending}"
         case causes.PythonSlower(opaque):
             return "the time outside the models grew, in no one function" + _unseen(opaque)
+
+
+def _runs_more_often(model: str, old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> str:
+    old_count = sum(runs.count for runs in old)
+    new_count = sum(runs.count for runs in new)
+    noun = "run" if old_count == 1 else "runs"
+    text = f"{model} runs more often ({old_count:.4g} {noun} -> {new_count:.4g})"
+
+    was_fed, is_fed = _shapes_of(old, new)
+    if len(new) == len(old) == 1 and was_fed != is_fed:
+        text += f", fed {is_fed} in place of {was_fed}"
+    return text
+
+
+def _process(is_in_a_child: bool) -> str:
+    return " in a child process" if is_in_a_child else ""
 
 
 def _function(function: causes.Function) -> str:
@@ -287,8 +305,10 @@ def _function(function: causes.Function) -> str:
 
 
 def _titled(function: causes.Function, is_new: bool = False) -> str:
-    is_a_function = not function.is_a_line and function.name not in ("<module>", GARBAGE_COLLECTION)
-    return f"the {'new ' * is_new}function " * is_a_function + _function(function)
+    if function.is_a_line or function.name in ("<module>", GARBAGE_COLLECTION):
+        return _function(function)
+    title = "the new function" if is_new else "the function"
+    return f"{title} {_function(function)}"
 
 
 def _mostly(inner: causes.Function | None) -> str:
@@ -300,46 +320,56 @@ def _unseen(opaque: Sequence[str]) -> str:
 
 
 def _shapes_of(old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> tuple[str, str]:
-    """What each side feeds, as far as it differs: the types only if they do, and an input's name only if needed."""
+    """What each side feeds, as far as it differs: the types only if they do, and an input's name only if needed.
 
-    def of(runs: Sequence[TracedRuns], name: str) -> dict[str, float]:
-        counts: dict[str, float] = {}
-        for one in runs:
-            counts[one.inputs.get(name, "nothing")] = counts.get(one.inputs.get(name, "nothing"), 0) + one.count
-        return counts
+    Of several inputs that differ, it tells of the one that grew most.
+    """
 
-    def shares(counts: dict[str, float]) -> dict[str, float]:
-        return {text: round(count / sum(counts.values()), 2) for text, count in counts.items()}
+    def growth(name: str) -> float:
+        return max(map(element_count, _fed_as(name, new))) - max(map(element_count, _fed_as(name, old)))
 
-    names = list(dict.fromkeys(name for one in (*new, *old) for name in one.inputs)) or [""]
-    differing = [name for name in names if shares(of(old, name)) != shares(of(new, name))] or names
-    name = max(differing, key=lambda one: max(map(element_count, of(new, one))) - max(map(element_count, of(old, one))))
-    sides = of(old, name), of(new, name)
-    has_one_type = len({text.partition("[")[0] for side in sides for text in side}) == 1
+    names = list(dict.fromkeys(name for runs in (*new, *old) for name in runs.inputs)) or [""]
+    differing = [name for name in names if _shares(_fed_as(name, old)) != _shares(_fed_as(name, new))] or names
+    name = max(differing, key=growth)
 
-    def shown(text: str) -> str:
-        return text.partition("[")[2].rstrip("]") or "a scalar" if has_one_type else text
+    old_counts = _fed_as(name, old)
+    new_counts = _fed_as(name, new)
+    has_one_type = len({tensor.partition("[")[0] for tensor in (*old_counts, *new_counts)}) == 1
+    naming = f" as {name}" if len(differing) < len(names) else ""
+    return _mix(old_counts, has_one_type), _mix(new_counts, has_one_type) + naming
 
-    def mix(counts: dict[str, float]) -> str:
-        if len(counts) == 1:
-            return shown(next(iter(counts)))
-        if len(counts) <= _SHAPES_LISTED:
-            return "a mix of " + " and ".join(f"{shown(text)} ({_times(count)})" for text, count in counts.items())
-        smallest, *_, largest = sorted(counts, key=element_count)
-        return f"a mix of {len(counts)} shapes from {shown(smallest)} to {shown(largest)}"
 
-    return mix(sides[0]), mix(sides[1]) + (f" as {name}" if len(differing) < len(names) else "")
+def _fed_as(name: str, traced: Sequence[TracedRuns]) -> dict[str, float]:
+    """How many runs fed each type and shape to that input."""
+    counts: dict[str, float] = {}
+    for runs in traced:
+        tensor = runs.inputs.get(name, "nothing")
+        counts[tensor] = counts.get(tensor, 0) + runs.count
+    return counts
+
+
+def _shares(counts: dict[str, float]) -> dict[str, float]:
+    total = sum(counts.values())
+    return {tensor: round(count / total, 2) for tensor, count in counts.items()}
+
+
+def _mix(counts: dict[str, float], has_one_type: bool) -> str:
+    def shown(tensor: str) -> str:
+        if not has_one_type:
+            return tensor
+        shape = tensor.partition("[")[2].rstrip("]")
+        return shape or "a scalar"
+
+    if len(counts) == 1:
+        return shown(next(iter(counts)))
+    if len(counts) <= _SHAPES_LISTED:
+        return "a mix of " + " and ".join(f"{shown(tensor)} ({_times(count)})" for tensor, count in counts.items())
+    smallest, *_, largest = sorted(counts, key=element_count)
+    return f"a mix of {len(counts)} shapes from {shown(smallest)} to {shown(largest)}"
 
 
 def _times(count: float) -> str:
     return "once" if count == 1 else f"{count:.3g} times"
-
-
-def _times_of(part: causes.PartTimes, has_old: bool) -> str:
-    if has_old and part.old_ms and part.new_ms:
-        return Metric.MEDIAN.show_both(part.old_ms, part.new_ms)
-    shown = (part.old_ms, part.new_ms) if has_old else (part.new_ms,)
-    return " -> ".join(format_ms(ms) if ms else "none" for ms in shown)
 
 
 def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
@@ -349,12 +379,20 @@ def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
     split = ", ".join(f"{labels[part.part].format(part.model)} {_times_of(part, has_old)}" for part in parts)
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, causes.Findings) else ()
     return [
-        *(("also", _finding(one)) for one in rest),
-        *(("tried", _tried(one)) for one in explanation.tried),
-        ("a call", split and f"{split} (traced, so they don't add up to the latency)"),
+        *(("also", _finding(finding)) for finding in rest),
+        *(("tried", _tried(tried)) for tried in explanation.tried),
+        ("a call", f"{split} (traced, so they don't add up to the latency)" if split else ""),
     ]
 
 
+def _times_of(part: causes.PartTimes, has_old: bool) -> str:
+    if has_old and part.old_ms and part.new_ms:
+        return Metric.MEDIAN.show_both(part.old_ms, part.new_ms)
+    shown = (part.old_ms, part.new_ms) if has_old else (part.new_ms,)
+    return " -> ".join(format_ms(ms) if ms else "none" for ms in shown)
+
+
 def _tried(tried: causes.SettingTried) -> str:
-    found = f"by itself, that gives {format_change(tried.ratio)}" if tried.ratio else "that couldn't be tried by itself"
-    return f"{_reason(tried.setting)}; {found}"
+    if tried.ratio:
+        return f"{_reason(tried.setting)}; by itself, that gives {format_change(tried.ratio)}"
+    return f"{_reason(tried.setting)}; that couldn't be tried by itself"

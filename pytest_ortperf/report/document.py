@@ -1,4 +1,4 @@
-"""The JSON report, from which every other report is made."""
+"""The JSON report, from which every other report is made: making, reading and joining it, and writing any of them."""
 
 import datetime
 import importlib
@@ -16,6 +16,8 @@ from pytest_ortperf.system.files import write_atomically
 
 FORMAT = 3
 """The newest that is read. A report has it only if it holds a record of code, which format 1 lacks."""
+# Each has a `render(report)`, and is imported only when its kind of report is asked for.
+_MODULES = {"json": "document", "markdown": "markdown", "html": "html", "csv": "table"}
 
 
 def make(
@@ -61,9 +63,12 @@ def joined(reports: Sequence[Report]) -> Report:
     """The reports of several shards as one."""
     cases = [case for report in reports for case in report.cases]
     ran = {case.id for case in cases if case.latency_ms or case.is_left_out}
-    weakened = {
-        (one.what, one.where, one.after): one for report in reports for one in report.weakened if one.what not in ran
-    }
+    weakened = {}
+    for report in reports:
+        for weakening in report.weakened:
+            if weakening.what not in ran:  # a case that one shard missed may have run in another
+                weakened[weakening.what, weakening.where, weakening.after] = weakening
+
     return replace(
         reports[-1],
         weakened=list(weakened.values()),
@@ -74,15 +79,10 @@ def joined(reports: Sequence[Report]) -> Report:
     )
 
 
-# Writing a report of any kind.
-
-
-_MODULES = {"json": "document", "markdown": "markdown", "html": "html", "csv": "table"}
+def write_report(kind: str, report: Report, path: Path) -> None:
+    module = importlib.import_module(f"{__package__}.{_MODULES[kind]}")
+    write_text(path, module.render(report))
 
 
 def write_text(path: Path, text: str) -> None:
     write_atomically(path, text.encode(errors="backslashreplace"))
-
-
-def write_report(kind: str, report: Report, path: Path) -> None:
-    write_text(path, importlib.import_module(f"{__package__}.{_MODULES[kind]}").render(report))

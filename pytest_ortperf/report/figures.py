@@ -1,4 +1,9 @@
-"""A case's figures as text: the old and the new one, the change, and the limit. Every format shows these."""
+"""What every format of the report says alike.
+
+A reading is the old and the new figure behind one check. Each case has a main one, which a table shows as a `Row`: the
+figures, the change and the limit. After those come the order of the cases, the short texts about a case or a run, and
+what a case showed under load.
+"""
 
 import math
 import statistics
@@ -6,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ortperf.domain.checks import Against, TimesCompared
+from pytest_ortperf.domain.checks import Against, Ratio, TimesCompared
 from pytest_ortperf.domain.evidence import (
     UNDER_A_RATE,
     UNDER_CALLERS,
@@ -26,6 +31,7 @@ DERIVED_KEY = "marks an old figure that is derived from the new one and the meas
 INTERVAL_KEY = "is the range that holds the true change, with 95% confidence"
 
 _FEEDS_LISTED = 8
+_MISSING_CASES_LISTED = 3
 _BY_NAME = {metric.value: metric for metric in Metric}
 # These are in a case's row when they decide it, and tell little otherwise.
 _ONLY_IF_DECIDING = (Metric.MEDIAN, Metric.MEAN, Metric.FEED, Metric.PLACEMENT, Metric.OUTPUTS)
@@ -54,8 +60,17 @@ class Row(NamedTuple):
     limit: str = ""
 
     def __str__(self) -> str:
-        text = " ".join(filter(None, [self.label, ", ".join(filter(None, [self.figures, self.change]))]))
+        text = join_present(" ", self.label, join_present(", ", self.figures, self.change))
         return f"{text} ({self.limit})" if self.limit else text
+
+
+def join_present(separator: str, *parts: str | None) -> str:
+    return separator.join(part for part in parts if part)
+
+
+def rounded_ratio(ratio: Ratio) -> Ratio:
+    low, high = (rounded(bound) if bound else bound for bound in (ratio.low, ratio.high))
+    return Ratio(rounded(ratio.value), low, high)
 
 
 def label_of(metric: str) -> str:
@@ -67,47 +82,56 @@ def row_of(reading: Reading, like: float | None = None) -> Row:
     """`like` picks the unit of latencies, so that a table can keep to one."""
     if reading.track:
         both = " -> ".join(show_figures(reading.before or 0, reading.after or 0))
-        return Row(
-            reading.metric, both, format_change(reading.ratio) if reading.ratio else "", f"limit {reading.track}"
-        )
+        change = format_change(reading.ratio) if reading.ratio else ""
+        return Row(reading.metric, both, change, f"limit {reading.track}")
+
     metric = _BY_NAME.get(reading.metric)
     if metric is None:
         return Row("a metric that this release doesn't know")
     if metric is Metric.PLACEMENT:
         return Row("placement", f"{reading.after or 0:,.0f} moved to the CPU")
 
-    like = like if metric in LATENCIES else None
+    label = f"latency with {reading.feed}" if reading.feed else f"{label_of(metric)} {reading.load or ''}".strip()
+    figures = _figures_text(metric, reading, like if metric in LATENCIES else None)
+    change = format_change(reading.ratio, reading.low, reading.high) if reading.ratio else ""
+    return Row(label, figures, change, _limit_text(metric, reading))
+
+
+def _figures_text(metric: Metric, reading: Reading, like: float | None) -> str:
     if reading.after is None:
-        figures = ""
-    elif reading.before:
-        figures = DERIVED * reading.derived + metric.show_both(reading.before, reading.after, like)
+        return ""
+    if reading.before:
+        mark = DERIVED if reading.derived else ""
+        text = mark + metric.show_both(reading.before, reading.after, like)
+    elif like:
+        text = format_ms(reading.after, like)
     else:
-        figures = format_ms(reading.after, like) if like else _shown(metric, reading.after)
-    if metric is Metric.OUTPUTS and figures:
-        figures = f"differ by {figures}"
-    limits = []
-    if reading.limit is not None and reading.against == Against.BUDGET:
-        limits.append(f"budget {'at least ' * metric.more_is_better}{metric.show(reading.limit)}")
-    elif reading.limit is not None:
-        limits.append(f"limit {format_fraction(reading.limit)}")
+        text = _shown(metric, reading.after)
+    return f"differ by {text}" if metric is Metric.OUTPUTS else text
+
+
+def _limit_text(metric: Metric, reading: Reading) -> str:
+    remarks = []
+    if reading.limit is not None:
+        if reading.against == Against.BUDGET:
+            remarks.append(f"budget {budget_text(metric, reading.limit)}")
+        else:
+            remarks.append(f"limit {format_fraction(reading.limit)}")
     if reading.runs > 1:
-        limits.append(f"best of {reading.runs} runs")
-    return Row(
-        f"latency with {reading.feed}" if reading.feed else f"{label_of(metric)} {reading.load or ''}".strip(),
-        figures,
-        format_change(reading.ratio, reading.low, reading.high) if reading.ratio else "",
-        ", ".join(limits),
-    )
+        remarks.append(f"best of {reading.runs} runs")
+    return ", ".join(remarks)
+
+
+def budget_text(metric: Metric, budget: float) -> str:
+    return f"at least {metric.show(budget)}" if metric.more_is_better else metric.show(budget)
 
 
 def _shown(metric: Metric, figure: float) -> str:
     if metric is Metric.MEMORY_GROWTH and figure <= 1:  # stored figures are positive, so no growth is kept as one byte
         return "none"
-    return (
-        "more than can be measured"
-        if metric is Metric.OUTPUTS and figure >= LARGEST_DIFFERENCE
-        else metric.show(figure)
-    )
+    if metric is Metric.OUTPUTS and figure >= LARGEST_DIFFERENCE:
+        return "more than can be measured"
+    return metric.show(figure)
 
 
 def _readings(case: CaseResult) -> list[Reading]:
@@ -116,21 +140,25 @@ def _readings(case: CaseResult) -> list[Reading]:
 
 def _from_comparisons(case: CaseResult) -> Iterator[Reading]:
     """For a report that was written before there were readings."""
-    gated = {name: one for name, one in case.comparisons.items() if one.verdict and name in _BY_NAME}
-    deciding = [name for name, one in gated.items() if one.verdict is case.verdict]
-    for name, one in gated.items():
-        after = one.times.new_ms if one.times else figure_of(case, _BY_NAME[name])
+    gated = {
+        name: comparison for name, comparison in case.comparisons.items() if comparison.verdict and name in _BY_NAME
+    }
+    with_the_verdict = [name for name, comparison in gated.items() if comparison.verdict is case.verdict]
+    deciding = Metric.MEDIAN if Metric.MEDIAN in with_the_verdict else next(iter(with_the_verdict), None)
+
+    for name, comparison in gated.items():
+        after = comparison.times.new_ms if comparison.times else figure_of(case, _BY_NAME[name])
         yield Reading(
             metric=name,
             against=Against.STORED_TIMES if case.method is Method.STORED else Against.OLD_SIDE,
-            limit=one.tolerance,
-            decides=name == (Metric.MEDIAN if Metric.MEDIAN in deciding else next(iter(deciding), None)),
-            before=after and after / one.ratio,
+            limit=comparison.tolerance,
+            decides=name == deciding,
+            before=after / comparison.ratio if after else after,
             after=after,
             derived=True,
-            ratio=one.ratio,
-            low=one.low,
-            high=one.high,
+            ratio=comparison.ratio,
+            low=comparison.low,
+            high=comparison.high,
         )
 
 
@@ -141,20 +169,24 @@ def figure_of(case: CaseResult, metric: Metric) -> float | None:
 def main_reading(case: CaseResult) -> Reading | None:
     """The one that decided the case; or else its latency, if that was measured."""
     readings = _readings(case)
-    if deciding := next((one for one in readings if one.decides), None):
-        return deciding
+    for reading in readings:
+        if reading.decides:
+            return reading
     if case.verdict is Verdict.OVER_BUDGET or case.latency_ms is None:
         return None  # an older report doesn't have the figure that broke the budget
-    of_the_latency = (one for one in readings if one.metric == Metric.MEDIAN)
-    return next(of_the_latency, Reading(metric=Metric.MEDIAN, against="", after=case.latency_ms.median))
+    for reading in readings:
+        if reading.metric == Metric.MEDIAN:
+            return reading
+    return Reading(metric=Metric.MEDIAN, against="", after=case.latency_ms.median)
 
 
 def main_row(case: CaseResult, like: float | None = None) -> Row:
     """Its `limit` also says how the case was compared."""
-    if (reading := main_reading(case)) is None:
+    reading = main_reading(case)
+    if reading is None:
         return Row()
     row = row_of(reading, like)
-    return row._replace(limit=", ".join(filter(None, [row.limit, _method_text(case, reading)])))
+    return row._replace(limit=join_present(", ", row.limit, _method_text(case, reading)))
 
 
 def _method_text(case: CaseResult, reading: Reading) -> str:
@@ -179,55 +211,67 @@ def ruled_out(reading: Reading) -> str:
 
 
 def stored_times_text(times: TimesCompared) -> str:
+    text = f"{times.of}, against stored times"
+    if times.machine == 1:
+        return text
     pace = f"{times.machine:.2f} times faster" if times.machine > 1 else f"{1 / times.machine:.2f} times slower"
-    then = f": it was {format_ms(times.old_ms)} when the machine was {pace}" if times.machine != 1 else ""
-    return f"{times.of}, against stored times{then}"
+    return f"{text}: it was {format_ms(times.old_ms)} when the machine was {pace}"
 
 
 def _other_readings(case: CaseResult) -> list[Reading]:
-    main, readings = main_reading(case), _readings(case)
+    """Those that are worth showing beside the main one."""
+    main = main_reading(case)
+    readings = _readings(case)
     # With two comparisons, the case's own is the one that its main reading or its latency comes from.
-    own = next((one.against for one in (main, *readings) if one and one.ratio), None)
-    unlisted = [one for one in _ONLY_IF_DECIDING if not (one is Metric.MEDIAN and main and main.track)]
-    return [
-        one
-        for one in readings
-        if one != main
-        and (one.against == Against.BUDGET or (one.against == own and (one.track or one.metric not in unlisted)))
-    ]
+    compared_against = next((reading.against for reading in (main, *readings) if reading and reading.ratio), None)
+    unlisted = list(_ONLY_IF_DECIDING)
+    if main and main.track:
+        unlisted.remove(Metric.MEDIAN)
+
+    def is_listed(reading: Reading) -> bool:
+        if reading.against == Against.BUDGET:
+            return True
+        return reading.against == compared_against and (bool(reading.track) or reading.metric not in unlisted)
+
+    return [reading for reading in readings if reading != main and is_listed(reading)]
 
 
 def other_figures(case: CaseResult) -> str:
     """What else has a limit or was measured apart from the usual calls. Empty for most cases."""
-    texts = [str(row_of(one)) for one in _other_readings(case)]
-    has_a_reading = {one.metric for one in _readings(case)}
+    texts = [str(row_of(reading)) for reading in _other_readings(case)]
+
+    has_a_reading = {reading.metric for reading in _readings(case)}
     for metric in (*DECODING, Metric.MEMORY_GROWTH):
-        if metric not in has_a_reading and (figure := figure_of(case, metric)) is not None:
+        figure = figure_of(case, metric)
+        if metric not in has_a_reading and figure is not None:
             texts.append(f"{metric} {_shown(metric, figure)}")
     texts += [f"{name} {show_figures(value)[0]}" for name, value in case.tracked.items() if name not in has_a_reading]
-    in_the_row = main.feed if (main := main_reading(case)) else None
-    texts += [f"{one.feed}: {format_change(one.ratio)}" for one in case.feeds[:_FEEDS_LISTED] if one.feed != in_the_row]
+
+    main = main_reading(case)
+    feed_in_the_row = main.feed if main else None
+    for result in case.feeds[:_FEEDS_LISTED]:
+        if result.feed != feed_in_the_row:
+            texts.append(f"{result.feed}: {format_change(result.ratio)}")
     if len(case.feeds) > _FEEDS_LISTED:
         texts.append(f"{len(case.feeds) - _FEEDS_LISTED:,} more in the JSON report")
     return "; ".join(texts)
 
 
 def all_figures(case: CaseResult) -> list[tuple[str, str]]:
-    """Everything that was measured of the new version, each with a title."""
-    titled = (
-        (_TITLES.get(metric, metric.replace("_", " ").capitalize()), metric)
-        for metric in (*LATENCIES, *(one for one in Metric if one not in LATENCIES))
-    )
-    return [
-        (title + _load_of(case, metric), _shown(metric, figure))
-        for title, metric in titled
-        if (figure := figure_of(case, metric)) is not None
-    ]
+    """Everything that was measured of the new version, each with a title. Latencies come first."""
+    other_metrics = [metric for metric in Metric if metric not in LATENCIES]
+    titled = []
+    for metric in (*LATENCIES, *other_metrics):
+        figure = figure_of(case, metric)
+        if figure is not None:
+            name = _TITLES.get(metric, metric.replace("_", " ").capitalize())
+            titled.append((name + _load_in_a_title(case, metric), _shown(metric, figure)))
+    return titled
 
 
-def _load_of(case: CaseResult, metric: Metric) -> str:
+def _load_in_a_title(case: CaseResult, metric: Metric) -> str:
     if case.load and metric in (UNDER_A_RATE if case.load.per_s else UNDER_CALLERS):
-        return f" {described(case.load.per_s, case.load.callers)}"
+        return f" {_describe_load(case.load.per_s, case.load.callers)}"
     return ""
 
 
@@ -239,11 +283,14 @@ class Marks(NamedTuple):
 
 
 def marks_in(cases: Iterable[CaseResult]) -> Marks:
-    shown = [one for case in cases for one in (main_reading(case), *_other_readings(case)) if one]
-    return Marks(any(one.derived and one.before for one in shown), any(one.low != one.high for one in shown))
+    shown = [reading for case in cases for reading in (main_reading(case), *_other_readings(case)) if reading]
+    return Marks(
+        derived=any(reading.derived and reading.before for reading in shown),
+        interval=any(reading.low != reading.high for reading in shown),
+    )
 
 
-# The order of cases, and the short texts about them, that every format shares.
+# The order of cases, and the short texts about them.
 
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -272,7 +319,8 @@ def title(case: CaseResult) -> str:
 
 
 def verdict_text(case: CaseResult) -> str:
-    return f"{case.verdict}, {qualifier}" if (qualifier := _qualifier(case)) else case.verdict.value
+    qualifier = _qualifier(case)
+    return f"{case.verdict}, {qualifier}" if qualifier else case.verdict.value
 
 
 def _qualifier(case: CaseResult) -> str:
@@ -281,7 +329,11 @@ def _qualifier(case: CaseResult) -> str:
     # A new case fails in CI by itself, and then it has a record to accept.
     if case.failed and (would_pass or (case.verdict is Verdict.NEW and case.record is None)):
         return "but the test failed"
-    return "accepted" if case.accepted else "report only" if case.report_only else ""
+    if case.accepted:
+        return "accepted"
+    if case.report_only:
+        return "report only"
+    return ""
 
 
 def shared_message(case: CaseResult) -> str:
@@ -297,10 +349,11 @@ def left_out_text(cases: Sequence[CaseResult]) -> str:
 
 
 def tally(cases: Sequence[CaseResult]) -> str:
-    counts = Counter(
-        f"{case.verdict} ({qualifier})" if (qualifier := _qualifier(case)) else case.verdict
-        for case in worst_first(cases)
-    )
+    counts: Counter[str] = Counter()
+    for case in worst_first(cases):
+        qualifier = _qualifier(case)
+        label = f"{case.verdict} ({qualifier})" if qualifier else case.verdict.value
+        counts[label] += 1
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
 
 
@@ -317,69 +370,88 @@ def run_notes(report: Report) -> list[str]:
         for note in case.notes:
             holders.setdefault(note, []).append(case)
     notes = list(report.notices)
-    for note, cases in holders.items():
-        models = {case.model for case in cases}
-        subject = cases[0].id if len(cases) == 1 else cases[0].model if len(models) == 1 else None
-        notes.append(f"{subject or f'{len(cases)} cases'}: {note}")
-    if missing := report.not_run:
-        listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
-        notes.append(f"{counted(len(missing), 'case')} with a baseline didn't run: {listed}")
+    notes += [f"{_name_for(cases)}: {note}" for note, cases in holders.items()]
+
+    if report.not_run:
+        listed = ", ".join(report.not_run[:_MISSING_CASES_LISTED])
+        more = ", ..." if len(report.not_run) > _MISSING_CASES_LISTED else ""
+        notes.append(f"{counted(len(report.not_run), 'case')} with a baseline didn't run: {listed}{more}")
     if report.cases and not any(case.latency_ms or case.is_left_out for case in report.cases):
         notes.append("Nothing was measured.")
     return notes
 
 
+def _name_for(cases: Sequence[CaseResult]) -> str:
+    """The one case's id, the model that they all share, or else their number."""
+    name = None
+    if len(cases) == 1:
+        name = cases[0].id
+    elif len({case.model for case in cases}) == 1:
+        name = cases[0].model
+    return name or f"{len(cases)} cases"
+
+
 # What a case showed under load, in words and for the JSON report.
 
 
-def described(per_s: float | None, callers: int | None) -> str:
+def _describe_load(per_s: float | None, callers: int | None) -> str:
     return f"at {format_rate(per_s)}" if per_s else f"with {counted(callers or 1, 'caller')}"
 
 
-def _described(loads: Sequence[Traffic]) -> str:
-    return described(statistics.median(one.per_s or 0 for one in loads), loads[0].callers)
+def _describe_loads(loads: Sequence[Traffic]) -> str:
+    return _describe_load(_typical_rate(loads), loads[0].callers)
+
+
+def _typical_rate(loads: Sequence[Traffic]) -> float:
+    return statistics.median(load.per_s or 0 for load in loads)
 
 
 def load_of(metric: Metric, loads: Sequence[Traffic]) -> str | None:
     """Which calls a metric is of. None where that goes without saying."""
     if loads and metric in loads[0].metrics:
-        return _described(loads)
+        return _describe_loads(loads)
     return "with one caller" if metric in TAILS else None
 
 
 def falling_behind(loads: Sequence[Traffic]) -> str | None:
-    if (served := served_when_behind(loads)) is None:
+    served = served_when_behind(loads)
+    if served is None:
         return None
-    return f"it can't keep up {_described(loads)}, and served {format_rate(served)}"
+    return f"it can't keep up {_describe_loads(loads)}, and served {format_rate(served)}"
 
 
-def alone(evidence: Evidence) -> list[Traffic]:
+def loads_alone(evidence: Evidence) -> list[Traffic]:
+    """What the new version showed under load when it ran by itself."""
     return [run.traffic for run in evidence.runs if run.traffic]
 
 
+def traffic_result(evidence: Evidence, pairs: Sequence[BothLoaded], curve: Sequence[BothLoaded]) -> LoadResult | None:
+    """`pairs` are a replay's at the case's own load, and `curve` has one for each other rate. None without a load."""
+    new_loads = [pair.new for pair in pairs] if pairs else loads_alone(evidence)
+    if not new_loads:
+        return None
+    if new_loads[0].callers:
+        served_per_s = statistics.median(load.served_per_s for load in new_loads)
+        return LoadResult(callers=new_loads[0].callers, served_per_s=rounded(served_per_s))
+
+    curves = {}
+    if pairs:
+        curves["old"] = _curve([pair.old for pair in pairs], [pair.old for pair in curve])
+    curves["new"] = _curve(new_loads, [pair.new for pair in curve])
+    per_s = _point(new_loads).per_s
+    return LoadResult(per_s=per_s, served_per_s=rounded(served_when_behind(new_loads) or per_s), curve=curves)
+
+
+def _curve(at_its_rate: Sequence[Traffic], at_other_rates: Sequence[Traffic]) -> list[LoadPoint]:
+    points = [_point(at_its_rate), *(_point([load]) for load in at_other_rates)]
+    return sorted(points, key=lambda point: point.per_s)
+
+
 def _point(loads: Sequence[Traffic]) -> LoadPoint:
-    times = sorted(time / 1e6 for one in loads for time in one.times_ns)
+    times = sorted(time / 1e6 for load in loads for time in load.times_ns)
     return LoadPoint(
-        per_s=rounded(statistics.median(one.per_s or 0 for one in loads)),
+        per_s=rounded(_typical_rate(loads)),
         median_ms=rounded(quantile(times, 0.5)),
         p90_ms=rounded(quantile(times, 0.9)),
         kept_up=served_when_behind(loads) is None,
     )
-
-
-def traffic_result(evidence: Evidence, pairs: Sequence[BothLoaded], curve: Sequence[BothLoaded]) -> LoadResult | None:
-    sides = (
-        dict(zip(("old", "new"), zip(*pairs, strict=True), strict=True)) if pairs else {"new": tuple(alone(evidence))}
-    )
-    if not (new := sides["new"]):
-        return None
-    if new[0].callers:
-        return LoadResult(
-            callers=new[0].callers, served_per_s=rounded(statistics.median(one.served_per_s for one in new))
-        )
-    points = {
-        name: sorted([_point(own), *(_point([getattr(both, name)]) for both in curve)], key=lambda one: one.per_s)
-        for name, own in sides.items()
-    }
-    usual = _point(new)
-    return LoadResult(per_s=usual.per_s, served_per_s=rounded(served_when_behind(new) or usual.per_s), curve=points)

@@ -17,8 +17,75 @@ _COMMAND_ROW = re.compile(r"(rerun|accept|or): +((?:pytest|ortperf) .*)")
 _NOT_DRAWN = ("record", "metrics", "checks", "readings")
 
 
+def render(report: Report) -> str:
+    facts = [report.created]
+    if report.commit:
+        facts.append(f"commit {report.commit[:9]}")
+    if report.base:
+        facts.append(f"judged against {report.base.ref}")
+    facts.append(figures.coverage(report.cases))
+
+    marks = figures.marks_in(report.cases)
+    key = []
+    if marks.derived:
+        key.append(f"{DERIVED} {figures.DERIVED_KEY}.")
+    if marks.interval:
+        key.append(f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit.")
+
+    data = {
+        "tally": figures.tally(report.cases),
+        "facts": [fact for fact in facts if fact],
+        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
+        "notes": figures.run_notes(report),
+        "key": key,
+        "cases": [_case_data(case) for case in figures.worst_first(report.cases)],
+    }
+    return _page(data, "code.js", "run.js")
+
+
+def _case_data(case: CaseResult) -> dict[str, object]:
+    row = figures.main_row(case)
+    lines = figures.shared_message(case).splitlines()
+    fields = {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN}
+    return fields | {
+        "title": figures.title(case),
+        "message": "\n".join(line for line in lines if not _COMMAND_ROW.match(line)),
+        "commands": _commands(case, lines),
+        "verdict_text": figures.verdict_text(case),
+        "reading": to_json(figures.main_reading(case)),
+        "figures_text": f"{row.label} {row.figures}".strip(),
+        "change_text": row.change,
+        "limit_text": row.limit,
+        "others_text": figures.other_figures(case),
+        "all_figures": figures.all_figures(case),
+    }
+
+
+def _commands(case: CaseResult, message_lines: list[str]) -> list[tuple[str, str]]:
+    """Each with its title: those in the message, or else the one that runs the case."""
+    commands = []
+    for line in message_lines:
+        match = _COMMAND_ROW.match(line)
+        if match:
+            label, command = match.groups()
+            commands.append((_COMMANDS[label], command))
+    if not commands and case.command:
+        commands.append((_COMMANDS["rerun"], case.command))
+    return commands
+
+
+def render_history(series: list[object]) -> str:
+    return _page(series, "history.js")
+
+
+def render_tuning(model: str, objective: str, entries: list[object], conclusion: list[str], advice: str) -> str:
+    """`advice` is a sentence, and then after an empty line what is to be pasted."""
+    data = {"model": model, "objective": objective, "entries": entries, "conclusion": conclusion}
+    return _page(data | {"advice": advice.split("\n\n", 1)}, "tuning.js")
+
+
 def _page(data: object, *scripts: str) -> str:
-    def own(name: str) -> str:
+    def asset(name: str) -> str:
         return resources.files(__package__).joinpath("page", name).read_text(encoding="utf-8")
 
     plotly = resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8")
@@ -30,56 +97,13 @@ def _page(data: object, *scripts: str) -> str:
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>ortperf</title>
-<style>{own("page.css")}</style>
+<style>{asset("page.css")}</style>
 </head>
 <body>
 <noscript>This report needs JavaScript.</noscript>
 <script type="application/json" id="data">{embedded}</script>
 <script>{plotly}</script>
-<script>{"".join(map(own, ("page.js", *scripts)))}</script>
+<script>{"".join(map(asset, ("page.js", *scripts)))}</script>
 </body>
 </html>
 """
-
-
-def _case_data(case: CaseResult) -> dict[str, object]:
-    row, lines = figures.main_row(case), figures.shared_message(case).splitlines()
-    return {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN} | {
-        "title": figures.title(case),
-        "message": "\n".join(line for line in lines if not _COMMAND_ROW.match(line)),
-        "commands": [(_COMMANDS[row[1]], row[2]) for row in map(_COMMAND_ROW.match, lines) if row]
-        or [(_COMMANDS["rerun"], case.command)] * bool(case.command),
-        "verdict_text": figures.verdict_text(case),
-        "reading": to_json(figures.main_reading(case)),
-        "figures_text": f"{row.label} {row.figures}".strip(),
-        "change_text": row.change,
-        "limit_text": row.limit,
-        "others_text": figures.other_figures(case),
-        "all_figures": figures.all_figures(case),
-    }
-
-
-def render(report: Report) -> str:
-    cases = list(map(_case_data, figures.worst_first(report.cases)))
-    marks = figures.marks_in(report.cases)
-    facts = [report.created, report.commit and f"commit {report.commit[:9]}"]
-    facts += [f"judged against {report.base.ref}" if report.base else None, figures.coverage(report.cases)]
-    data = {
-        "tally": figures.tally(report.cases),
-        "facts": list(filter(None, facts)),
-        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
-        "notes": figures.run_notes(report),
-        "key": [f"{DERIVED} {figures.DERIVED_KEY}."] * marks.derived
-        + [f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit."] * marks.interval,
-    }
-    return _page(data | {"cases": cases}, "code.js", "run.js")
-
-
-def render_history(series: list[object]) -> str:
-    return _page(series, "history.js")
-
-
-def render_tuning(model: str, objective: str, entries: list[object], conclusion: list[str], advice: str) -> str:
-    """`advice` is a sentence, and then after an empty line what is to be pasted."""
-    data = {"model": model, "objective": objective, "entries": entries, "conclusion": conclusion}
-    return _page(data | {"advice": advice.split("\n\n", 1)}, "tuning.js")

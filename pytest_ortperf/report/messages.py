@@ -1,4 +1,8 @@
-"""The message of a case. Its first line says what happened and why."""
+"""The message of a case, and the readings that it rests on.
+
+A message opens with a headline, which says what happened and why. Labelled rows follow: what changed, where the time
+went, and the commands to run the case again or to accept it. A reading is the old and the new figure behind one check.
+"""
 
 import math
 import statistics
@@ -32,6 +36,7 @@ from pytest_ortperf.report import figures
 from pytest_ortperf.report.causes import describe_cause, explanation_rows
 
 _NOTHING_COMPARED = "Nothing was compared"
+_NO_BASELINE = "There is no baseline for this case, and CI records none."
 _GET_A_REPORT = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
 # A derived figure lies within this share of the least memory that counts.
 _NEAR = 0.1
@@ -49,60 +54,70 @@ class SuggestedCommands(NamedTuple):
     """Records what this very run measured. None if the run writes no JSON report."""
 
 
-def message(found: Conclusion, commands: SuggestedCommands, base_ref: str | None) -> str:
-    outcome, explanation = found.outcome, found.explanation
-    rows = [
-        ("changed", _what_changed(found)),
-        *_commit_rows(found),
-        *(explanation_rows(explanation) if explanation else []),
-    ]
+def message(conclusion: Conclusion, commands: SuggestedCommands, base_ref: str | None) -> str:
+    outcome = conclusion.outcome
+    explanation = conclusion.explanation
+    rows = [("changed", _what_changed(conclusion)), *_commit_rows(conclusion)]
+    if explanation:
+        rows += explanation_rows(explanation)
     if outcome.would_fail or outcome.accepted or explanation:
         rows.append(("rerun", commands.rerun))
-    if outcome.accepted and not found.policy.update:
+    if outcome.accepted and not conclusion.policy.update:
         rows.append(("accepted", f"this branch updated its baseline; the comparison is with {base_ref}"))
+
     match outcome.remedy:
         case Remedy.UPDATE:
-            rows += _accepting(
-                commands.accept_report if found.policy.in_ci else None, commands.rerun, found.policy.in_ci
-            )
+            update = f"{commands.rerun} --ort-update"
+            if conclusion.policy.in_ci:
+                rows += _accepting_in_ci(commands.accept_report, update)
+            else:
+                rows.append(("accept", update))
         case Remedy.ACCEPT_THIS_RUN:
-            rows += [("update", _beyond_the_update(found.judgement.answers)), *_accepting(commands.accept_report)]
+            rows.append(("update", _beyond_the_update(conclusion.judgement.answers)))
+            rows += _accepting_in_ci(commands.accept_report, update=None)
         case Remedy.DROP_THE_BASE:
             rows.append(("accept", "to judge by the branch's own baseline instead, pass --ort-base=none"))
-    return "\n".join([headline(found), *labelled(rows)])
-
-
-def _commit_rows(found: Conclusion) -> list[tuple[str, str]]:
-    rows = []
-    for one in found.commits:
-        name = one.label if one.count == 1 else f"{one.count} commits, up to {one.label}"
-        rows.append(("from", f"{name}: {format_change(one.ratio)} ({one.share:.0%} of the slowdown)"))
-    if (merged := [one for one in found.commits if one.branch]) and not found.policy.in_ci:
-        share, branch = min(1.0, sum(one.share for one in merged)), str(merged[0].branch)
-        command = shell_command([f"--ort-base={branch}"])
-        rows.append(
-            ("note", f"{share:.0%} of it was already on {branch}. To judge only your own change, add {command}")
-        )
-    return rows
-
-
-def _accepting(accept_report: str | None, rerun: str | None = None, in_ci: bool = True) -> list[tuple[str, str]]:
-    """Each command has a line to itself, so that it can be pasted."""
-    ways = list(filter(None, [accept_report, rerun and f"{rerun} --ort-update"])) or [_GET_A_REPORT]
-    then = "commit the baseline" + ". The report is a file of this job: download it first." * bool(accept_report)
-    return [*zip(("accept", "or"), ways, strict=False), ("then", then * in_ci)]
+    return "\n".join([headline(conclusion), *labelled(rows)])
 
 
 def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
+    """A line for each row that has a text."""
     return [f"{label + ':':8} {text}" for label, text in rows if text]
 
 
-def _what_changed(found: Conclusion) -> str:
-    if found.plan.changes or found.judgement.verdict is not Verdict.REGRESSED or found.plan.method is not Method.STORED:
-        return describe_changes(found.plan.changes)
-    return (
-        "; ".join(found.context_changes) or "nothing that is recorded; look at the driver, the system or its libraries"
-    )
+def _what_changed(conclusion: Conclusion) -> str:
+    plan = conclusion.plan
+    is_slower_than_stored = conclusion.judgement.verdict is Verdict.REGRESSED and plan.method is Method.STORED
+    if plan.changes or not is_slower_than_stored:
+        return describe_changes(plan.changes)
+    around_it = "; ".join(conclusion.context_changes)
+    return around_it or "nothing that is recorded; look at the driver, the system or its libraries"
+
+
+def _commit_rows(conclusion: Conclusion) -> list[tuple[str, str]]:
+    rows = []
+    for commit in conclusion.commits:
+        name = commit.label if commit.count == 1 else f"{commit.count} commits, up to {commit.label}"
+        rows.append(("from", f"{name}: {format_change(commit.ratio)} ({commit.share:.0%} of the slowdown)"))
+
+    merged = [commit for commit in conclusion.commits if commit.branch]
+    if merged and not conclusion.policy.in_ci:
+        share = min(1.0, sum(commit.share for commit in merged))
+        branch = merged[0].branch
+        flag = shell_command([f"--ort-base={branch}"])
+        rows.append(("note", f"{share:.0%} of it was already on {branch}. To judge only your own change, add {flag}"))
+    return rows
+
+
+def _accepting_in_ci(accept_report: str | None, update: str | None) -> list[tuple[str, str]]:
+    """Each command has a line to itself, so that it can be pasted."""
+    if not accept_report:
+        return [("accept", update or _GET_A_REPORT), ("then", "commit the baseline")]
+    rows = [("accept", accept_report)]
+    if update:
+        rows.append(("or", update))
+    rows.append(("then", "commit the baseline. The report is a file of this job: download it first."))
+    return rows
 
 
 def _beyond_the_update(answers: Sequence[Answer]) -> str:
@@ -115,53 +130,73 @@ def _beyond_the_update(answers: Sequence[Answer]) -> str:
     )
 
 
-def headline(found: Conclusion) -> str:
+# The headline.
+
+
+def headline(conclusion: Conclusion) -> str:
     """A sentence for each thing that went wrong, the worst first. If nothing did, one for the latency."""
-    plan, judgement = found.plan, found.judgement
+    plan = conclusion.plan
+    verdict = conclusion.judgement.verdict
     by_verdict: dict[Verdict | None, list[Answer]] = {}
-    for answer in judgement.answers:
+    for answer in conclusion.judgement.answers:
         by_verdict.setdefault(verdict_of(answer, plan), []).append(answer)
+
     sentences = [
         *(why_not_made(answer.check, checks.NotMeasurable()).text for answer in by_verdict.get(Verdict.ERROR, [])),
-        *(_broken_limit(answer, found) for answer in by_verdict.get(Verdict.OVER_BUDGET, [])),
-        *_regressions(found, by_verdict.get(Verdict.REGRESSED, [])),
-        *(_not_compared(found, answer) for answer in by_verdict.get(Verdict.INCOMPARABLE, [])),
+        *(_broken_limit(answer, conclusion) for answer in by_verdict.get(Verdict.OVER_BUDGET, [])),
+        *_regressions(conclusion, by_verdict.get(Verdict.REGRESSED, [])),
+        *(_not_compared(conclusion, answer) for answer in by_verdict.get(Verdict.INCOMPARABLE, [])),
     ]
     if sentences:
         return " ".join(dict.fromkeys(sentences))
-    no_baseline = "There is no baseline for this case, and CI records none."
-    if judgement.verdict is Verdict.INCONCLUSIVE:
-        lacks_one = Verdict.NEW in by_verdict and found.policy.in_ci and found.outcome.would_fail
-        return f"{no_baseline} " * lacks_one + _undecided(found)
-    if judgement.verdict is Verdict.NEW:
-        return no_baseline if found.outcome.would_fail else "Recorded: there was no baseline."
+
+    if verdict is Verdict.INCONCLUSIVE:
+        lacks_a_baseline = Verdict.NEW in by_verdict and conclusion.policy.in_ci and conclusion.outcome.would_fail
+        undecided = _undecided(conclusion)
+        return f"{_NO_BASELINE} {undecided}" if lacks_a_baseline else undecided
+    if verdict is Verdict.NEW:
+        return _NO_BASELINE if conclusion.outcome.would_fail else "Recorded: there was no baseline."
     if plan.why_not_compared == checks.NothingChanged(since_the_base=True):
         return f"{_NOTHING_COMPARED}: this branch changes nothing that the case uses."
-    if judgement.verdict is Verdict.UNCHANGED:
+    if verdict is Verdict.UNCHANGED:
         why = _why_no_times(plan.why_not_compared == checks.NothingChanged(inputs_differ=True))
         return f"{_NOTHING_COMPARED}: nothing recorded has changed, and {why}."
-    opening = "Improved" if judgement.verdict is Verdict.IMPROVED else "Within the limit"
-    return f"{opening}: {_figure(behind_the_verdict(found)[0], found)}."
+    opening = "Improved" if verdict is Verdict.IMPROVED else "Within the limit"
+    return f"{opening}: {_figure(behind_the_verdict(conclusion)[0], conclusion)}."
 
 
-def _figure(answer: Answer, found: Conclusion) -> str:
-    reading = reading_of(answer, found)
+def _figure(answer: Answer, conclusion: Conclusion) -> str:
+    reading = reading_of(answer, conclusion)
     row = figures.row_of(reading)
     remarks = [row.limit]
     if answer.check.against is Against.STORED_TIMES and answer.check.metric is not Metric.SIZE:
         remarks.append(figures.stored_times_text(answer.times) if answer.times else "against stored times")
-    if answer.check.metric in MEMORIES and any(
-        abs(figure / LEAST_MEMORY - 1) < _NEAR for figure in (reading.before, reading.after) if figure
-    ):
+    if answer.check.metric in MEMORIES and _shows_the_least_memory(reading):
         remarks.append(f"less than {LEAST_MEMORY / 1e6:g} MB counts as that much")
     return str(row._replace(limit=", ".join(remarks)))
 
 
-def _figures(answers: Sequence[Answer], found: Conclusion) -> str:
+def _shows_the_least_memory(reading: Reading) -> bool:
+    return any(abs(figure / LEAST_MEMORY - 1) < _NEAR for figure in (reading.before, reading.after) if figure)
+
+
+def _figures(answers: Sequence[Answer], conclusion: Conclusion) -> str:
     """The mean says nothing new beside the median, or beside the feed that slowed."""
     has_median = any(answer.check.metric in (Metric.MEDIAN, Metric.FEED) for answer in answers)
     shown = (answer for answer in answers if not (has_median and answer.check.metric is Metric.MEAN))
-    return "; ".join(_figure(answer, found) for answer in shown if isinstance(answer.found, Ratio))
+    return "; ".join(_figure(answer, conclusion) for answer in shown if isinstance(answer.found, Ratio))
+
+
+def _broken_limit(answer: Answer, conclusion: Conclusion) -> str:
+    check = answer.check
+    match answer.found:
+        case OutputDifference() as difference:
+            whose = "the CPU's" if check.against is Against.CPU else "the old version's"
+            return describe_outputs(difference, whose, check.limit)
+        case MovedNodes() as nodes:
+            return f"{describe_cause(nodes)}."
+        case _:
+            return _over_budget(answer, conclusion)
 
 
 def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> str:
@@ -171,65 +206,74 @@ def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> 
     return f"The output {name!r} differs from {whose} by {format_fraction(rounded(amount))} (limit {limit * 100:g}%)."
 
 
-def _broken_limit(answer: Answer, found: Conclusion) -> str:
-    check = answer.check
-    match answer.found:
-        case OutputDifference() as difference:
-            whose = "the CPU's" if check.against is Against.CPU else "the old version's"
-            return describe_outputs(difference, whose, check.limit)
-        case MovedNodes() as nodes:
-            return f"{describe_cause(nodes)}."
-        case _:
-            reading, show = reading_of(answer, found), check.metric.show
-            assert reading.after is not None
-            if check.metric in found.plan.under_load and (
-                behind := figures.falling_behind(loads_behind(answer, found))
-            ):
-                return f"Over budget: {behind}, so its {check.metric} has no bound. The budget is {show(check.limit)}."
-            what = f"{check.metric} {reading.load or ''}".strip()
-            best = f" in the best of {reading.runs} runs" if reading.runs > 1 else ""
-            budget = "at least " * check.metric.more_is_better + show(check.limit)
-            return f"Over budget: {what} is {show(reading.after)}{best}, and its budget is {budget}."
+def _over_budget(answer: Answer, conclusion: Conclusion) -> str:
+    metric = answer.check.metric
+    limit = answer.check.limit
+    reading = reading_of(answer, conclusion)
+    assert reading.after is not None
+    if metric in conclusion.plan.under_load:
+        behind = figures.falling_behind(loads_behind(answer, conclusion))
+        if behind:
+            return f"Over budget: {behind}, so its {metric} has no bound. The budget is {metric.show(limit)}."
+
+    what = f"{metric} {reading.load or ''}".strip()
+    best = f" in the best of {reading.runs} runs" if reading.runs > 1 else ""
+    budget = figures.budget_text(metric, limit)
+    return f"Over budget: {what} is {metric.show(reading.after)}{best}, and its budget is {budget}."
 
 
-def _regressions(found: Conclusion, failed: Sequence[Answer]) -> list[str]:
-    sentences = [_broken_limit(one, found) for one in failed if not isinstance(one.found, Ratio | TrackedChange)]
-    if own_figures := "; ".join(dict.fromkeys(_figure(one, found) for one in failed if one.check.track)):
-        sentences.append(f"Regressed: {_gain_in_speed(found)}{own_figures}.")
-    workload = next((change for change in found.plan.changes if isinstance(change, WorkloadChanged)), None)
+def _regressions(conclusion: Conclusion, failed: Sequence[Answer]) -> list[str]:
+    """A sentence for outputs and placement, one for all tracked figures, and one for each comparison that failed."""
+    sentences = [
+        _broken_limit(answer, conclusion) for answer in failed if not isinstance(answer.found, Ratio | TrackedChange)
+    ]
+
+    tracked = dict.fromkeys(_figure(answer, conclusion) for answer in failed if answer.check.track)
+    if tracked:
+        sentences.append(f"Regressed: {_gain_in_speed(conclusion)}{'; '.join(tracked)}.")
+
     for against in (Against.OLD_SIDE, Against.SAME_WORK, Against.STORED_TIMES):
         answers = [answer for answer in failed if answer.check.against is against and isinstance(answer.found, Ratio)]
-        if not answers:
-            continue
-        metrics, measured = {answer.check.metric for answer in answers}, _figures(answers, found)
-        unexplained = (Metric.SIZE,) if isinstance(found.explanation, CodeExplanation) else NOT_IN_A_PROFILE
-        cause = found.explanation.cause if found.explanation and metrics.difference(unexplained) else None
-        if metrics == {Metric.MEAN} and not (isinstance(cause, Findings) and cause.adds_up):
-            measured += ", so some calls are much slower than the typical one"
-        if against is Against.OLD_SIDE and workload and metrics != {Metric.SIZE}:
-            cause = workload
-        opening = "Regressed"
-        if against is Against.SAME_WORK:
-            opening += f" with both versions on today's {_work_that_changed(found.plan.changes)}"
-        behind = figures.falling_behind(loads_behind(answers[0], found))
-        sentences.append(
-            f"{opening}: {'; '.join(filter(None, [describe_cause(cause) if cause else '', behind, measured]))}."
-        )
+        if answers:
+            sentences.append(_regression(conclusion, against, answers))
     return sentences
 
 
-def _gain_in_speed(found: Conclusion) -> str:
+def _regression(conclusion: Conclusion, against: Against, answers: Sequence[Answer]) -> str:
+    metrics = {answer.check.metric for answer in answers}
+    explanation = conclusion.explanation
+    unexplained = (Metric.SIZE,) if isinstance(explanation, CodeExplanation) else NOT_IN_A_PROFILE
+    cause = explanation.cause if explanation and metrics.difference(unexplained) else None
+
+    measured = _figures(answers, conclusion)
+    if metrics == {Metric.MEAN} and not (isinstance(cause, Findings) and cause.adds_up):
+        measured += ", so some calls are much slower than the typical one"
+
+    workload = next((change for change in conclusion.plan.changes if isinstance(change, WorkloadChanged)), None)
+    if against is Against.OLD_SIDE and workload and metrics != {Metric.SIZE}:
+        cause = workload
+
+    opening = "Regressed"
+    if against is Against.SAME_WORK:
+        opening += f" with both versions on today's {_work_that_changed(conclusion.plan.changes)}"
+    why = describe_cause(cause) if cause else None
+    behind = figures.falling_behind(loads_behind(answers[0], conclusion))
+    return f"{opening}: {figures.join_present('; ', why, behind, measured)}."
+
+
+def _gain_in_speed(conclusion: Conclusion) -> str:
     """What a worse figure was traded for, to open a sentence. Empty unless it is surely faster."""
-    ratio = next(
-        (one.found for one in found.judgement.answers if one.is_improvement and one.check.metric is Metric.MEDIAN), None
-    )
+    gains = [
+        answer.found
+        for answer in conclusion.judgement.answers
+        if answer.is_improvement and answer.check.metric is Metric.MEDIAN
+    ]
+    ratio = gains[0] if gains else None
     if not isinstance(ratio, Ratio):
         return ""
-    return (
-        f"{1 / ratio.value:.1f} times faster, "
-        if 1 / ratio.value >= _SAID_IN_TIMES
-        else f"{1 - ratio.value:.0%} faster, "
-    )
+    if 1 / ratio.value >= _SAID_IN_TIMES:
+        return f"{1 / ratio.value:.1f} times faster, "
+    return f"{1 - ratio.value:.0%} faster, "
 
 
 def _work_that_changed(changes: Sequence[Change]) -> str:
@@ -242,73 +286,86 @@ def _work_that_changed(changes: Sequence[Change]) -> str:
 
 
 def _why_no_times(inputs_differ: bool) -> str:
-    return (
-        "the inputs differ from those that were timed"
-        if inputs_differ
-        else "no times are stored for this kind of machine"
-    )
+    if inputs_differ:
+        return "the inputs differ from those that were timed"
+    return "no times are stored for this kind of machine"
 
 
-def _not_compared(found: Conclusion, answer: Answer) -> str:
+def _not_compared(conclusion: Conclusion, answer: Answer) -> str:
     match answer.reason:
-        case checks.NoOldSide(obstacle) if found.plan.method is Method.REPLAY:
-            remedy = "" if found.is_updating else _remedy(found, obstacle)
+        case checks.NoOldSide(obstacle) if conclusion.plan.method is Method.REPLAY:
+            remedy = "" if conclusion.is_updating else _remedy(conclusion, obstacle)
             return f"The two versions weren't compared on the same work: {obstacle}. {remedy}".rstrip()
         case checks.NoOldSide(obstacle):
-            return f"{_NOTHING_COMPARED}: {obstacle}. {_remedy(found, obstacle)}".rstrip()
+            return f"{_NOTHING_COMPARED}: {obstacle}. {_remedy(conclusion, obstacle)}".rstrip()
         case checks.NoStoredTimes(inputs_differ):
             text = f"{_NOTHING_COMPARED}: stored times were asked for, and {_why_no_times(inputs_differ)}."
-            return text + unless_updating("Record some with --ort-update.", found.is_updating)
+            return text + unless_updating("Record some with --ort-update.", conclusion.is_updating)
         case reason:
-            return why_not_made(answer.check, reason or checks.NotMeasurable()).shown(found.is_updating)
+            return why_not_made(answer.check, reason or checks.NotMeasurable()).shown(conclusion.is_updating)
 
 
-def _remedy(found: Conclusion, obstacle: errors.Unobtainable) -> str:
-    if isinstance(obstacle, errors.OldSideStopped) and not found.is_updating:
+def _remedy(conclusion: Conclusion, obstacle: errors.Unobtainable) -> str:
+    """What to do about an old version that can't be run. Empty if nothing need be done."""
+    is_accepted = conclusion.is_updating or conclusion.outcome.accepted
+    if isinstance(obstacle, errors.OldSideStopped) and not conclusion.is_updating:
         return "Run it again. If it needs more time, raise --ort-timeout."
-    if isinstance(obstacle, errors.NotRebuilt) and not (found.is_updating or found.outcome.accepted):
-        remedy = 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
-        if isinstance(obstacle, errors.DataNotRebuilt):
-            remedy += " If this change leaves the file as it was, accept it with --ort-update."
-        elif isinstance(obstacle, errors.NoWayToBuild):
-            remedy += " If the project doesn't make it, record a baseline with --ort-update, and commit that."
-        return remedy
-    if (
-        isinstance(obstacle, errors.NotKeptApart)
-        and obstacle.remedy
-        and not (found.is_updating or found.outcome.accepted)
-    ):
-        return obstacle.remedy + (" Or accept this change with --ort-update." if found.policy.uses_baselines else "")
-    if not found.policy.uses_baselines:
+    if isinstance(obstacle, errors.NotRebuilt) and not is_accepted:
+        return _how_to_rebuild(obstacle)
+    if isinstance(obstacle, errors.NotKeptApart) and obstacle.remedy and not is_accepted:
+        or_accept = " Or accept this change with --ort-update." if conclusion.policy.uses_baselines else ""
+        return obstacle.remedy + or_accept
+
+    if not conclusion.policy.uses_baselines:
         return "Compare with a version that runs here and does the same work."
-    if found.is_updating:
+    if conclusion.is_updating:
         return "The baseline starts again from the new version."
     if obstacle.is_lasting:
-        return "" if found.outcome.accepted else "If that is intended, start a new baseline with --ort-update."
-    if isinstance(obstacle, errors.ModelUnreachable):
-        old, remedy = "model", "Fix that, and run again"
-    elif isinstance(obstacle, errors.ModelNotInTheStore):
-        old, remedy = "model", "Record each model with this store set, so that it is uploaded"
-    elif isinstance(obstacle, errors.ModelNotFound):
-        old, remedy = "model", "Keep old models in git or in an --ort-store"
-    elif isinstance(obstacle, errors.CodeNotFound):
-        old, remedy = "code", "Commit the code together with its baseline"
-    elif isinstance(obstacle, errors.PackageNotFound):
-        old, remedy = "package", "Make the old version's wheel available on your package index"
-    else:
-        old, remedy = "runtime", "Make the old runtime available (`ortperf runtimes sync` with a network)"
-    if found.outcome.remedy is Remedy.DROP_THE_BASE:
-        return f"{remedy}. If the old {old} can't be found, the check fails even after an update."
-    has_times = found.plan.stored and found.plan.stored.reference and found.plan.is_on_the_same_work(Against.OLD_SIDE)
-    return remedy + (
-        "; or use the coarser --ort-method=stored." if has_times else "; or start a new baseline with --ort-update."
-    )
+        return "" if conclusion.outcome.accepted else "If that is intended, start a new baseline with --ort-update."
+
+    missing, remedy = _how_to_obtain(obstacle)
+    if conclusion.outcome.remedy is Remedy.DROP_THE_BASE:
+        return f"{remedy}. If the old {missing} can't be found, the check fails even after an update."
+    plan = conclusion.plan
+    if plan.stored and plan.stored.reference and plan.is_on_the_same_work(Against.OLD_SIDE):
+        return f"{remedy}; or use the coarser --ort-method=stored."
+    return f"{remedy}; or start a new baseline with --ort-update."
 
 
-def _undecided(found: Conclusion) -> str:
-    answers = behind_the_verdict(found)
-    first, machine = answers[0], "runner" if found.policy.in_ci else "machine"
-    metric, limit = first.check.metric, first.check.limit
+def _how_to_rebuild(obstacle: errors.NotRebuilt) -> str:
+    remedy = 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
+    if isinstance(obstacle, errors.DataNotRebuilt):
+        remedy += " If this change leaves the file as it was, accept it with --ort-update."
+    elif isinstance(obstacle, errors.NoWayToBuild):
+        remedy += " If the project doesn't make it, record a baseline with --ort-update, and commit that."
+    return remedy
+
+
+def _how_to_obtain(obstacle: errors.Unobtainable) -> tuple[str, str]:
+    """Which part of the old version is missing, and what would bring it."""
+    match obstacle:
+        case errors.ModelUnreachable():
+            return "model", "Fix that, and run again"
+        case errors.ModelNotInTheStore():
+            return "model", "Record each model with this store set, so that it is uploaded"
+        case errors.ModelNotFound():
+            return "model", "Keep old models in git or in an --ort-store"
+        case errors.CodeNotFound():
+            return "code", "Commit the code together with its baseline"
+        case errors.PackageNotFound():
+            return "package", "Make the old version's wheel available on your package index"
+        case _:
+            return "runtime", "Make the old runtime available (`ortperf runtimes sync` with a network)"
+
+
+def _undecided(conclusion: Conclusion) -> str:
+    """Why the case is inconclusive, and what would decide it."""
+    answers = behind_the_verdict(conclusion)
+    first = answers[0]
+    metric = first.check.metric
+    limit = first.check.limit
+    machine = "runner" if conclusion.policy.in_ci else "machine"
+
     match first.reason, first.found:
         case checks.GeneratorBehind(per_s), _:
             return (
@@ -332,7 +389,7 @@ def _undecided(found: Conclusion) -> str:
             )
         case _, TrackedChange():
             return (
-                f"Not judged: time ran out with {_figure(first, found)}. It differs from one process to the next. "
+                f"Not judged: time ran out with {_figure(first, conclusion)}. It differs from one process to the next. "
                 "Seed it, widen its limit, or raise --ort-max-time."
             )
         case _, float(figure):
@@ -342,37 +399,39 @@ def _undecided(found: Conclusion) -> str:
             )
         case checks.MachineSlower(slowdown), _:
             pace = f"{slowdown:.1f} times" if slowdown >= _SAID_IN_TIMES else f"{slowdown - 1:.0%}"
-            return f"Not judged: this {machine} is {pace} slower than usual. {_what_is_at_stake(found)}"
+            return f"Not judged: this {machine} is {pace} slower than usual. {_what_is_at_stake(conclusion)}"
         case checks.CoresMayDiffer(), _:
             return (
-                f"Not judged: it is slower than its stored times, with {_figures(answers, found)}. With several "
+                f"Not judged: it is slower than its stored times, with {_figures(answers, conclusion)}. With several "
                 f"threads, the cores that this {machine} was given could explain that. Gate one thread too."
             )
         case checks.MachineFaster(hidden), _:
             return (
                 f"Not judged: this {machine} is faster than usual, and the case hasn't gained as much. "
                 f"That could hide a slowdown of {format_change(hidden)}."
-            ) + unless_updating("Record new times with --ort-update on a quiet machine.", found.is_updating)
+            ) + unless_updating("Record new times with --ort-update on a quiet machine.", conclusion.is_updating)
         case checks.NearTheLimit(), Ratio():
-            ruled_out = figures.ruled_out(reading_of(first, found))
-            return f"Stopped early, with {ruled_out}: {_figures(answers, found)}. To go on, add --ort-strict."
-        case _, Ratio(value, low, high) if found.plan.method is Method.REPLAY:
-            smallest = (
-                (1 - limit) * value / (high or value) if metric.more_is_better else (1 + limit) * value / (low or value)
-            )
+            ruled_out = figures.ruled_out(reading_of(first, conclusion))
+            return f"Stopped early, with {ruled_out}: {_figures(answers, conclusion)}. To go on, add --ort-strict."
+        case _, Ratio(value, low, high) if conclusion.plan.method is Method.REPLAY:
+            # The ratio at which an interval of this width would lie wholly beyond the limit.
+            if metric.more_is_better:
+                smallest = (1 - limit) * value / (high or value)
+            else:
+                smallest = (1 + limit) * value / (low or value)
             return (
-                f"Not judged: time ran out with {_figures(answers, found)}. It showed "
-                f"{figures.ruled_out(reading_of(first, found))}. In this much noise, only a change beyond "
+                f"Not judged: time ran out with {_figures(answers, conclusion)}. It showed "
+                f"{figures.ruled_out(reading_of(first, conclusion))}. In this much noise, only a change beyond "
                 f"{format_change(smallest)} could have failed. Raise --ort-max-time, or use a quieter {machine}."
             )
         case _:
             return f"Not judged: it seems slower, but stored times need {WATCH_S:g} s to be sure. Raise --ort-max-time."
 
 
-def _what_is_at_stake(found: Conclusion) -> str:
-    if found.plan.changes:
+def _what_is_at_stake(conclusion: Conclusion) -> str:
+    if conclusion.plan.changes:
         return "That could explain the whole change. Run it again later."
-    if found.sessions is None:
+    if conclusion.sessions is None:
         return "The model and onnxruntime haven't changed."
     return "The code, its models and its packages haven't changed."
 
@@ -380,20 +439,20 @@ def _what_is_at_stake(found: Conclusion) -> str:
 # The old and the new figure behind each check, and which check decided the case.
 
 
-def readings_of(found: Conclusion) -> list[Reading]:
-    deciding = next(iter(behind_the_verdict(found)), None)
+def readings_of(conclusion: Conclusion) -> list[Reading]:
+    deciding = next(iter(behind_the_verdict(conclusion)), None)
     return [
-        replace(reading_of(answer, found), decides=answer is deciding)
-        for answer in found.judgement.answers
+        replace(reading_of(answer, conclusion), decides=answer is deciding)
+        for answer in conclusion.judgement.answers
         if answer.found is not None or (answer is deciding and answer.state is State.UNDECIDED)
     ]
 
 
-def behind_the_verdict(found: Conclusion) -> list[Answer]:
+def behind_the_verdict(conclusion: Conclusion) -> list[Answer]:
     """The answers that give the case its verdict. The one that tells a reader most comes first."""
-    judgement = found.judgement
+    judgement = conclusion.judgement
     return sorted(
-        (answer for answer in judgement.answers if verdict_of(answer, found.plan) is judgement.verdict),
+        (answer for answer in judgement.answers if verdict_of(answer, conclusion.plan) is judgement.verdict),
         key=lambda answer: (
             answer.is_accepted,
             answer.check.against is not judgement.reported,
@@ -402,65 +461,86 @@ def behind_the_verdict(found: Conclusion) -> list[Answer]:
     )
 
 
-def reading_of(answer: Answer, found: Conclusion) -> Reading:
+def reading_of(answer: Answer, conclusion: Conclusion) -> Reading:
     check = answer.check
     reading = Reading(metric=check.metric.value, against=check.against.value, limit=check.limit)
     if check.against is not Against.STORED_TIMES:
-        reading = replace(reading, load=figures.load_of(check.metric, loads_behind(answer, found)))
+        reading = replace(reading, load=figures.load_of(check.metric, loads_behind(answer, conclusion)))
     match answer.found:
         case Ratio() as ratio:
-            return _compared(reading, answer, ratio, found)
+            return _compared(reading, answer, ratio, conclusion)
         case OutputDifference(_, amount):
             return replace(reading, after=rounded(min(amount, LARGEST_DIFFERENCE)))
         case TrackedChange(old, new):
-            ratio_of_both = rounded(new / old) if old > 0 and 1e-9 < new / old < 1e9 else None
-            return replace(
-                reading, metric=check.name, track=str(check.track), before=old, after=new, ratio=ratio_of_both
-            )
+            has_a_ratio = old > 0 and 1e-9 < new / old < 1e9
+            change = rounded(new / old) if has_a_ratio else None
+            return replace(reading, metric=check.name, track=str(check.track), before=old, after=new, ratio=change)
         case MovedNodes() as nodes:
             return replace(reading, after=nodes.amount)
         case float(figure):
-            runs = 1 if check.metric is Metric.SIZE else len(found.evidence.runs)
+            runs = 1 if check.metric is Metric.SIZE else len(conclusion.evidence.runs)
             return replace(reading, after=check.metric.rounded(figure), runs=runs)
     return reading
 
 
-def loads_behind(answer: Answer, found: Conclusion) -> list[Traffic]:
-    """What today's side showed under load, in the processes that an answer rests on."""
-    replay = found.evidence.replays.get(answer.check.against)
-    return [new for _, new in replay.loads] if replay else figures.alone(found.evidence)
+def loads_behind(answer: Answer, conclusion: Conclusion) -> list[Traffic]:
+    """What the new version showed under load, in the processes that an answer rests on."""
+    replay = conclusion.evidence.replays.get(answer.check.against)
+    return [new for _, new in replay.loads] if replay else figures.loads_alone(conclusion.evidence)
 
 
-def _compared(reading: Reading, answer: Answer, ratio: Ratio, found: Conclusion) -> Reading:
+def _compared(reading: Reading, answer: Answer, ratio: Ratio, conclusion: Conclusion) -> Reading:
     """A replay measures a ratio more exactly than either figure, so its old figure is worked out from the ratio."""
-    metric, against, plan = answer.check.metric, answer.check.against, found.plan
+    metric = answer.check.metric
+    against = answer.check.against
+    plan = conclusion.plan
     before: float | None = None
     after: float | None
     if metric is Metric.SIZE:
-        before, after = old_size(plan, found.evidence), plan.size_bytes
+        before = old_size(plan, conclusion.evidence)
+        after = plan.size_bytes
     elif metric is Metric.FEED:
-        worst = found.judgement.feeds[against][0]
-        after, reading = worst.new_ms, replace(reading, feed=worst.label)
-    elif times := answer.times:
-        before, after = times.old_ms if times.machine == 1 else None, times.new_ms
+        worst = conclusion.judgement.feeds[against][0]
+        after = worst.new_ms
+        reading = replace(reading, feed=worst.label)
+    elif answer.times:
+        if answer.times.machine == 1:  # or else the stored time would disagree with the ratio
+            before = answer.times.old_ms
+        after = answer.times.new_ms
     elif against is Against.STORED_TIMES and plan.stored:
-        before, after = stored_figure(metric, plan.stored), best_of(found.evidence.runs, metric)
-        reading = replace(reading, runs=len(found.evidence.runs))
-    elif metric in plan.under_load and metric in LATENCIES and (loads := loads_behind(answer, found)):
-        # The old figure is derived, so the new one must be of the same processes.
-        after = statistics.median(figure_of(metric, one.times_ns) for one in loads) / 1e6
+        before = stored_figure(metric, plan.stored)
+        after = best_of(conclusion.evidence.runs, metric)
+        reading = replace(reading, runs=len(conclusion.evidence.runs))
     else:
-        after = (metric is Metric.MEMORY and found.figures.get(Metric.DEVICE_MEMORY)) or found.figures.get(metric)
-    if metric is Metric.MEMORY_GROWTH or (metric in MEMORIES and against is not Against.STORED_TIMES):
-        before, after = (figure and max(figure, LEAST_MEMORY) for figure in (before, after))
-    reading = replace(
-        reading,
-        ratio=rounded(ratio.value),
-        low=ratio.low and rounded(ratio.low),
-        high=ratio.high and rounded(ratio.high),
-    )
+        after = _new_figure_of_a_replay(answer, conclusion)
+
+    if _is_judged_with_least_memory(metric, against):
+        before, after = (max(figure, LEAST_MEMORY) if figure else figure for figure in (before, after))
+
+    shown = figures.rounded_ratio(ratio)
+    reading = replace(reading, ratio=shown.value, low=shown.low, high=shown.high)
     if not after:
         return reading
     if before:
         return replace(reading, before=before, after=metric.rounded(after))
     return replace(reading, before=rounded(after / ratio.value), after=metric.rounded(after), derived=True)
+
+
+def _new_figure_of_a_replay(answer: Answer, conclusion: Conclusion) -> float | None:
+    metric = answer.check.metric
+    if metric in conclusion.plan.under_load and metric in LATENCIES:
+        loads = loads_behind(answer, conclusion)
+        if loads:  # the old figure is derived, so the new one must be of the same processes
+            return statistics.median(figure_of(metric, load.times_ns) for load in loads) / 1e6
+
+    # On a GPU that reports it, the memory that is judged is the device's.
+    if metric is Metric.MEMORY and conclusion.figures.get(Metric.DEVICE_MEMORY):
+        return conclusion.figures[Metric.DEVICE_MEMORY]
+    return conclusion.figures.get(metric)
+
+
+def _is_judged_with_least_memory(metric: Metric, against: Against) -> bool:
+    """Whether the ratio counted a smaller figure as LEAST_MEMORY. The figures that are shown must agree with it."""
+    if against is Against.STORED_TIMES:
+        return metric is Metric.MEMORY_GROWTH
+    return metric in MEMORIES

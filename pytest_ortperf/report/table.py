@@ -3,22 +3,11 @@
 import csv
 import io
 
-from pytest_ortperf.domain.results import Report
+from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert, inert_line
 from pytest_ortperf.report import figures, weakening
 
-_FIELDS = (
-    "id",
-    "verdict",
-    "accepted",
-    "failed",
-    "method",
-    "model",
-    "provider",
-    "threads",
-    "runtime",
-    "worker",
-)
+_FIELDS = ("id", "verdict", "accepted", "failed", "method", "model", "provider", "threads", "runtime", "worker")
 _RATIOS = ("ratio", "ratio_low", "ratio_high")
 _LATENCIES = ("median", "mean", "p90", "p95", "p99", "min")
 _METRICS = (
@@ -30,6 +19,34 @@ _LATER_METRICS = ("first_token_ms", "tokens_per_s", "memory_growth_bytes")
 _DECIDING = ("deciding_metric", "before", "after", "derived")
 
 
+def render(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    latencies = [f"{name}_ms" for name in _LATENCIES]
+    later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING]
+    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
+
+    weakened = "; ".join(weakening.lines(report))
+    for index, case in enumerate(figures.worst_first(report.cases)):
+        # It is said of the whole run, so only the first row has it.
+        writer.writerow(_row(case, weakened if index == 0 else ""))
+    return text.getvalue()
+
+
+def _row(case: CaseResult, weakened: str) -> list[object]:
+    first = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
+    first += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
+    first += [case.metrics.get(name) for name in _METRICS]
+
+    later: list[object] = [*map(case.metrics.get, _LATER_METRICS), case.report_only, weakened]
+    reading = figures.main_reading(case)
+    if reading:
+        later += [reading.metric, reading.before, reading.after, reading.derived]
+    else:
+        later += [None] * len(_DECIDING)
+    return [*map(as_text, first), as_text(case.message, keep_lines=True), *map(as_text, later)]
+
+
 def as_text(value: object, keep_lines: bool = False) -> object:
     """A spreadsheet runs a cell that starts like a formula."""
     if isinstance(value, bool):
@@ -38,21 +55,3 @@ def as_text(value: object, keep_lines: bool = False) -> object:
         return value
     text = inert(value) if keep_lines else inert_line(value)
     return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def render(report: Report) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    latencies = [f"{name}_ms" for name in _LATENCIES]
-    later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING]
-    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
-    weakened = "; ".join(weakening.lines(report))
-    for index, case in enumerate(figures.worst_first(report.cases)):
-        row = [getattr(case, name) for name in (*_FIELDS, *_RATIOS)]
-        row += [getattr(case.latency_ms, name, None) for name in _LATENCIES]
-        row += [case.metrics.get(name) for name in _METRICS]
-        later = [*map(case.metrics.get, _LATER_METRICS), case.report_only, "" if index else weakened]
-        reading = figures.main_reading(case)
-        later += [reading.metric, reading.before, reading.after, reading.derived] if reading else [None] * 4
-        writer.writerow([*map(as_text, row), as_text(case.message, keep_lines=True), *map(as_text, later)])
-    return text.getvalue()

@@ -1,4 +1,4 @@
-"""The summary at the end of a run, as lines with a colour each."""
+"""What a terminal shows: the summary at the end of a run, plain tables, and one line of progress."""
 
 import contextlib
 import os
@@ -12,17 +12,12 @@ from pytest_ortperf.domain.verdicts import Verdict
 from pytest_ortperf.report import figures, weakening
 
 Line = tuple[str, str | None]
+"""A text and its colour."""
+
+
 _MOST_QUIET_ROWS = 40
 _MOST_NOTES = 20
 _MOST_MODELS = 8
-
-
-def _colour(case: CaseResult) -> str | None:
-    if case.failed:
-        return "red"
-    if case.accepted or case.report_only or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
-        return "yellow"
-    return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 
 
 def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()) -> list[Line]:
@@ -31,20 +26,22 @@ def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()
     quiet = [case for case in cases if not figures.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
-    lines: list[Line] = [(f"{weakening.heading(report)}:", "yellow")] if report.weakened else []
-    lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
     shown = [case for case in cases if id(case) not in hidden_ids]
+
+    lines: list[Line] = []
+    if report.weakened:
+        lines.append((f"{weakening.heading(report)}:", "yellow"))
+        lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
     lines += _rows(shown, printed)
+
+    footer = []
     if hidden:
-        lines.append((f"... and {figures.tally(hidden)}; -v lists them", None))
-    if left_out := figures.left_out_text(report.cases):
-        lines.append((left_out, None))
-    lines += [(text, None) for text in _key(shown)]
-    notes = figures.run_notes(report)
-    if len(notes) > _MOST_NOTES and not verbose:
-        notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
-    lines += [(f"note: {note}", None) for note in notes]
-    lines += [(text, None) for text in _fastest(cases)]
+        footer.append(f"... and {figures.tally(hidden)}; -v lists them")
+    left_out = figures.left_out_text(report.cases)
+    if left_out:
+        footer.append(left_out)
+    footer += [*_key(shown), *_notes(report, verbose), *_fastest(cases)]
+    lines += [(text, None) for text in footer]
     return [(inert_line(text), colour) for text, colour in lines]
 
 
@@ -58,24 +55,44 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
         for case, row in zip(cases, rows, strict=True)
     ]
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
-    said: dict[str, str] = {}
+
+    first_to_say: dict[str, str] = {}
     for case, row, (name, measured, change) in zip(cases, rows, cells, strict=True):
-        limit = f" ({row.limit})" if row.limit else ""
-        reason = f": {case.message}" if case.verdict is Verdict.SKIPPED else ""
-        columns = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
-        yield (
-            "  ".join([*filter(None, columns), figures.verdict_text(case) + limit + reason.split("\n")[0]]),
-            _colour(case),
-        )
-        if others := figures.other_figures(case):
+        padded = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
+        columns = [column for column in padded if column]
+        yield "  ".join([*columns, _outcome(case, row)]), _colour(case)
+
+        others = figures.other_figures(case)
+        if others:
             yield f"  {others}", None
-        if not figures.needs_attention(case) or (case.failed and case.id in printed):
+
+        was_printed = case.failed and case.id in printed
+        if was_printed or not figures.needs_attention(case):
             continue
-        if case.message in said:
-            yield f"  as for {said[case.message]}", None
+        if case.message in first_to_say:
+            yield f"  as for {first_to_say[case.message]}", None
         else:
-            said[case.message] = name
-            yield from ((f"  {line}", None) for line in case.message.splitlines())
+            first_to_say[case.message] = name
+            for line in case.message.splitlines():
+                yield f"  {line}", None
+
+
+def _outcome(case: CaseResult, row: figures.Row) -> str:
+    text = figures.verdict_text(case)
+    if row.limit:
+        text += f" ({row.limit})"
+    if case.verdict is Verdict.SKIPPED:
+        first_line = case.message.partition("\n")[0]
+        text += f": {first_line}"
+    return text
+
+
+def _colour(case: CaseResult) -> str | None:
+    if case.failed:
+        return "red"
+    if case.accepted or case.report_only or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
+        return "yellow"
+    return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 
 
 def _labelled_figures(row: figures.Row) -> str:
@@ -85,8 +102,20 @@ def _labelled_figures(row: figures.Row) -> str:
 
 def _key(cases: Sequence[CaseResult]) -> list[str]:
     marks = figures.marks_in(cases)
-    lines = [f"{DERIVED} {figures.DERIVED_KEY}."] * marks.derived
-    return lines + [f"[ ] {figures.INTERVAL_KEY}."] * marks.interval
+    lines = []
+    if marks.derived:
+        lines.append(f"{DERIVED} {figures.DERIVED_KEY}.")
+    if marks.interval:
+        lines.append(f"[ ] {figures.INTERVAL_KEY}.")
+    return lines
+
+
+def _notes(report: Report, verbose: bool) -> list[str]:
+    notes = figures.run_notes(report)
+    if len(notes) > _MOST_NOTES and not verbose:
+        # The last two may be about the run as a whole.
+        notes = [*notes[: _MOST_NOTES - 2], *notes[-2:], f"{len(notes) - _MOST_NOTES} more; -v lists them"]
+    return [f"note: {note}" for note in notes]
 
 
 def _fastest(cases: Sequence[CaseResult]) -> list[str]:
@@ -98,9 +127,13 @@ def _fastest(cases: Sequence[CaseResult]) -> list[str]:
             by_work.setdefault(work, []).append((case.latency_ms.median, figures.title(case)))
     best = [(model, min(timed)[1]) for (model, _), timed in by_work.items() if len(timed) > 1]
     lines = [f"fastest: {title}" for _, title in best[:_MOST_MODELS]]
-    # A model's name is a path from the project's root, which may not be the folder that the reader is in.
-    if len(models := {model for model, _ in best}) == 1 and ("://" in (model := models.pop()) or os.path.exists(model)):
-        lines[-1] += f". To search further: {shell_command(['ortperf', 'tune', model])}"
+
+    models = {model for model, _ in best}
+    if len(models) == 1:
+        model = models.pop()
+        # A model's name is a path from the project's root, which may not be the folder that the reader is in.
+        if "://" in model or os.path.exists(model):
+            lines[-1] += f". To search further: {shell_command(['ortperf', 'tune', model])}"
     return lines
 
 
@@ -108,21 +141,26 @@ def table_text(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> s
     """`right` are the columns of figures."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
+    lines = []
+    for row in cells:
+        padded = [
             cell.rjust(widths[index]) if index in right else cell.ljust(widths[index]) for index, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    )
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 # One line of progress on a terminal, for the plugin and the command alike.
 
 
 # The text goes after the cursor, which is then put back, so that other output is not disturbed.
-_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
-_NO_WRAPPING, _WRAPPING = "\x1b[?7l", "\x1b[?7h"
-_CLEAR_TO_THE_END, _FAINT, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"
+_SAVE_CURSOR = "\x1b7"
+_RESTORE_CURSOR = "\x1b8"
+_NO_WRAPPING = "\x1b[?7l"
+_WRAPPING = "\x1b[?7h"
+_CLEAR_TO_THE_END = "\x1b[K"
+_FAINT = "\x1b[2m"
+_PLAIN = "\x1b[0m"
 
 
 class Progress:

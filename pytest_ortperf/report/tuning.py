@@ -10,9 +10,13 @@ from pytest_ortperf.report.terminal import table_text
 from pytest_ortperf.tune.results import Entry
 from pytest_ortperf.tune.search import Tuning
 
+_TIES_LISTED = 4
+
 
 def table(entries: Sequence[Entry], objective: str) -> str:
-    columns = ["avg", "p90", "p95", *([] if objective == "median" else [objective])]
+    columns = ["avg", "p90", "p95"]
+    if objective != "median":
+        columns.append(objective)
     header = ["configuration", *(f"{name} {'/s' if name == 'throughput' else 'ms'}" for name in columns), ""]
     rows = [
         [entry.configuration, *(f"{getattr(entry, name):.4g}" for name in columns), _marks(entry)]
@@ -35,40 +39,53 @@ def _marks(entry: Entry) -> str:
 
 def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
     """`defaults` says what the search started from."""
-    ranking, pick, gain = tuning.ranking, tuning.pick, tuning.gain
-    lines = ["Interrupted: this is the best so far."] if tuning.interrupted else []
-    lines += ["The time budget ended the search early."] if tuning.out_of_time else []
+    ranking = tuning.ranking
+    pick = tuning.pick
+    lines = []
+    if tuning.interrupted:
+        lines.append("Interrupted: this is the best so far.")
+    if tuning.out_of_time:
+        lines.append("The time budget ended the search early.")
     if pick is None:
         return [*lines, "No configuration ran."]
-    sign, cost = -1 if objective == "throughput" else 1, ranking.cost_ms(pick)
-    figure = f"{1000 / cost:,.1f} calls/s" if objective == "throughput" else f"{objective} {format_ms(cost)}"
+
+    cost_ms = ranking.cost_ms(pick)
+    figure = f"{1000 / cost_ms:,.1f} calls/s" if objective == "throughput" else f"{objective} {format_ms(cost_ms)}"
     lines.append(f"Best: {pick.name}, {figure}.")
-    if ranking.overshoot(pick) > 1:
-        lines.append(
-            f"No configuration met the latency limit; this one is closest, at {ranking.overshoot(pick):.2f} times it."
-        )
-    callers = f", with {counted(pick.callers, 'caller')} for each" if objective == "throughput" else ""
+    overshoot = ranking.overshoot(pick)
+    if overshoot > 1:
+        lines.append(f"No configuration met the latency limit; this one is closest, at {overshoot:.2f} times it.")
 
-    def change(gain: Interval) -> str:
-        bounds = sorted(math.exp(sign * bound) for bound in gain[1:])
-        return f"in fresh processes: {objective} {format_change(math.exp(sign * gain.estimate), *bounds)}{callers}"
-
+    gain = tuning.gain
     if gain and tuning.beats_defaults:
-        lines.append(f"Against {defaults}, {change(gain)}.")
+        lines.append(f"Against {defaults}, {_change(gain, objective, pick.callers)}.")
     elif pick == tuning.defaults:
         lines.append(f"Nothing beats {defaults}.")
     elif gain and gain.high >= 0:
-        lines.append(f"It wasn't shown to be faster than {defaults}. Against them, {change(gain)}.")
+        change = _change(gain, objective, pick.callers)
+        lines.append(f"It wasn't shown to be faster than {defaults}. Against them, {change}.")
     else:
         lines.append(f"Its gain over {defaults} is not confirmed.")
+
     if tuning.unconfirmed and tuning.unconfirmed not in ranking.failures:
         lines.append(f"{tuning.unconfirmed.name} led the search, but fresh processes didn't confirm that it is better.")
     if tuning.current == pick:
         lines.append("The project's settings have it already.")
     elif tuning.current and tuning.gain_over_current:
-        lines.append(f"Against the project's settings, {tuning.current.name}, {change(tuning.gain_over_current)}.")
+        change = _change(tuning.gain_over_current, objective, pick.callers)
+        lines.append(f"Against the project's settings, {tuning.current.name}, {change}.")
     if tuning.ties:
-        lines.append(
-            f"It ties with {', '.join(one.name for one in tuning.ties[:4])}{', ...' * (len(tuning.ties) > 4)}."
-        )
+        names = ", ".join(tie.name for tie in tuning.ties[:_TIES_LISTED])
+        more = ", ..." if len(tuning.ties) > _TIES_LISTED else ""
+        lines.append(f"It ties with {names}{more}.")
     return lines
+
+
+def _change(gain: Interval, objective: str, callers: int) -> str:
+    """`gain` is the logarithm of a ratio of times, so it is turned round for throughput."""
+    sign = -1 if objective == "throughput" else 1
+    low, high = sorted(math.exp(sign * bound) for bound in (gain.low, gain.high))
+    text = f"in fresh processes: {objective} {format_change(math.exp(sign * gain.estimate), low, high)}"
+    if objective == "throughput":
+        text += f", with {counted(callers, 'caller')} for each"
+    return text

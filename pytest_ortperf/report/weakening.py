@@ -6,27 +6,26 @@ _MOST_REMOVED_CASES = 10
 
 
 def heading(report: Report) -> str:
-    return "This branch weakens the gate" if _any_found(report) else "This branch may weaken the gate"
-
-
-def _any_found(report: Report) -> bool:
-    return any(one.kind != "not_checked" for one in report.weakened)
-
-
-def describe(one: Weakening) -> str:
-    match one.kind:
-        case "removed":
-            return f"{one.what} is no longer gated"
-        case "not_checked":
-            return f"{one.where}: couldn't compare {one.what}"
-        case _:
-            return f"{one.where}: {one.what} {one.before or 'none'} -> {one.after or 'none'}"
+    is_certain = any(weakening.kind != "not_checked" for weakening in report.weakened)
+    return "This branch weakens the gate" if is_certain else "This branch may weaken the gate"
 
 
 def lines(report: Report, every: bool = False) -> list[str]:
-    removed = [one for one in report.weakened if one.kind == "removed"]
+    """Removed cases come last, and only the first few unless `every` is set."""
+    removed = [weakening for weakening in report.weakened if weakening.kind == "removed"]
+    others = [weakening for weakening in report.weakened if weakening.kind != "removed"]
     shown = removed if every else removed[:_MOST_REMOVED_CASES]
-    found = [describe(one) for one in (*(one for one in report.weakened if one.kind != "removed"), *shown)]
+    texts = [describe(weakening) for weakening in (*others, *shown)]
     if len(shown) < len(removed):
-        found.append(f"{len(removed) - len(shown):,} more cases are no longer gated; the JSON report lists them")
-    return found
+        texts.append(f"{len(removed) - len(shown):,} more cases are no longer gated; the JSON report lists them")
+    return texts
+
+
+def describe(weakening: Weakening) -> str:
+    match weakening.kind:
+        case "removed":
+            return f"{weakening.what} is no longer gated"
+        case "not_checked":
+            return f"{weakening.where}: couldn't compare {weakening.what}"
+        case _:
+            return f"{weakening.where}: {weakening.what} {weakening.before or 'none'} -> {weakening.after or 'none'}"
