@@ -1,6 +1,6 @@
 """A host that runs several CI containers: other gates with their own lock folders, test runs and installs.
 
-On two cores, this keeps the load average at about five.
+On two cores, this keeps the load average at about five. In a tiny run, each kind of job runs once, and is small.
 """
 
 import compileall
@@ -11,21 +11,25 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import commands
 import numpy as np
 import planted
+import script
 
 JOBS = ("gate", "gate", "tests", "tests", "install")
 LONGEST_S = 4 * 3600
+WARM_UP_S = script.size(3, tiny=0)
+FAMILIES = script.size(planted.FAMILIES, tiny=["tiny"])
+TEST_COUNT = script.size(120, tiny=1)
+PACKAGE = Path(np.__file__).parent / script.size(".", tiny="rec")
 TESTS = """
 import json, subprocess, sys, time
 import numpy as np, pytest
 
-@pytest.mark.parametrize("index", range(120))
+@pytest.mark.parametrize("index", range({count}))
 def test_something(index, tmp_path):
     values = np.random.default_rng(index).random((300 + 5 * index, 300))
     (tmp_path / "values.json").write_text(json.dumps(np.sort(values @ values.T)[:40].tolist()))
@@ -37,43 +41,57 @@ def test_something(index, tmp_path):
 
 @contextlib.contextmanager
 def running(jobs=JOBS):
-    with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            subprocess.Popen([sys.executable, __file__, job, f"{folder}/{index}"], process_group=0)
-            for index, job in enumerate(jobs)
-        ]
-        try:
-            time.sleep(3 * bool(jobs))
-            yield
-        finally:
-            for process in processes:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+    if not jobs:
+        yield
+        return
+    with script.temporary_folder() as folder, contextlib.ExitStack() as stack:
+        processes = []
+        for index, job in enumerate(script.size(jobs, tiny=set(jobs))):
+            processes.append(subprocess.Popen([sys.executable, __file__, job, folder / str(index)], process_group=0))
+            stack.callback(end, processes[-1])
+        time.sleep(WARM_UP_S)
+        yield
+        for process in processes:
+            status = process.wait(commands.TIMEOUT_S) if script.IS_TINY else process.poll()
+            if status:
+                raise SystemExit("A job of the crowd failed, so these trials ran with less load than they should.")
+
+
+def end(process):
+    """With all that it has started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def gate(folder):
-    for index, family in enumerate(planted.FAMILIES):
+    for index, family in enumerate(FAMILIES):
         planted.write(folder / f"models/{index}.onnx", family, planted.BASE, random.randrange(2**32))
-    commands.pytest(folder, "--ort-model=models", "--ort-threads=1,2", "--ort-update", "--ort-max-time=3")
+    threads = script.size("1,2", tiny="1")
+    commands.pytest(folder, "--ort-model=models", f"--ort-threads={threads}", "--ort-update", "--ort-max-time=3")
 
 
 def tests(folder):
-    (folder / "test_something.py").write_text(TESTS)
-    commands.pytest(folder, "-p", "no:ortperf")
+    (folder / "test_something.py").write_text(TESTS.format(count=TEST_COUNT))
+    commands.pytest(folder, *commands.PLAIN)
 
 
 def install(folder):
-    archive = shutil.make_archive(folder / "wheel", "zip", Path(np.__file__).parent)
+    archive = shutil.make_archive(folder / "wheel", "zip", PACKAGE)
     shutil.unpack_archive(archive, folder / "site")
     compileall.compile_dir(folder / "site", force=True, quiet=2)
     shutil.rmtree(folder / "site")
 
 
-def work(job, folder):
-    os.environ |= {"TMPDIR": str(commands.new_project(folder))}
-    parent, end = os.getppid(), time.monotonic() + LONGEST_S
-    while os.getppid() == parent and time.monotonic() < end:
-        {"gate": gate, "tests": tests, "install": install}[job](folder)
+def work(name, folder):
+    job = {"gate": gate, "tests": tests, "install": install}[name]
+    os.environ["TMPDIR"] = str(commands.new_project(folder))
+    parent = os.getppid()
+    deadline = time.monotonic() + LONGEST_S
+    while os.getppid() == parent and time.monotonic() < deadline:
+        job(folder)
+        if script.IS_TINY:
+            return
         time.sleep(random.uniform(0, 2))
 
 

@@ -5,18 +5,20 @@
 A model has a flag, and eight feeds of 1 to 128 rows. Each trial has new weights.
 """
 
-import json
-import sys
-import tempfile
-from collections import Counter
-from pathlib import Path
-
+import commands
 import numpy as np
-from commands import pytest
-from onnx import numpy_helper, parser
+import script
+from onnx import numpy_helper
+from onnx.parser import parse_model
 
-ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
-LAYERS, WIDTH = 20, 128
+ROWS = script.size((1, 2, 4, 8, 16, 32, 64, 128), tiny=(1, 2))
+LAYERS = 20
+WIDTH = 128
+CHANGES = {
+    "same cost": {},
+    "one row, 26 layers for 20": {"small_layers": 26},
+    "else branch, 26 layers for 20": {"else_layers": 26},
+}
 
 
 def model(seed, small_layers=LAYERS, else_layers=LAYERS):
@@ -26,7 +28,7 @@ def model(seed, small_layers=LAYERS, else_layers=LAYERS):
         nodes = "".join(f"{name}{at + 1} = MatMul({f'{name}{at}' if at else 'x'}, w) " for at in range(count))
         return f"{name} () => (float[?, {WIDTH}] {name}{count}) {{ {nodes} }}"
 
-    made = parser.parse_model(
+    made = parse_model(
         f"""<ir_version: 8, opset_import: ["": 17]> g (float[N, {WIDTH}] x, bool go) => (float[N, {WIDTH}] y) {{
             size = Size(x)
             is_small = Equal(size, row)
@@ -43,28 +45,31 @@ def model(seed, small_layers=LAYERS, else_layers=LAYERS):
     return made.SerializeToString()
 
 
-def main(trials):
-    changes = {
-        "same cost": {},
-        "one row, 26 layers for 20": {"small_layers": 26},
-        "else branch, 26 layers for 20": {"else_layers": 26},
-    }
-    for title, change in changes.items():
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            for part in ("models", "feeds"):
-                (folder / part).mkdir()
-            (folder / "pyproject.toml").write_text('[tool.ortperf]\nmodels = "models"\ninputs = "feeds"\nthreads = 1')
-            for rows in ROWS:
-                np.savez(folder / f"feeds/{rows:03}.npz", x=np.ones((rows, WIDTH), np.float32))
-            for step, (layers, flags) in enumerate((({}, ["--ort-max-time=0.01"]), (change, ["--ort-json=r.json"]))):
-                for trial in range(trials):
-                    (folder / f"models/{trial}.onnx").write_bytes(model([trial, step], **layers))
-                pytest(folder, *flags)
-            print(
-                title, dict(Counter(case["verdict"] for case in json.loads((folder / "r.json").read_text())["cases"]))
-            )
+def try_change(folder, change, trials):
+    for part in ("models", "feeds"):
+        (folder / part).mkdir()
+    (folder / "pyproject.toml").write_text('[tool.ortperf]\nmodels = "models"\ninputs = "feeds"\nthreads = 1')
+    for rows in ROWS:
+        np.savez(folder / f"feeds/{rows:03}.npz", x=np.ones((rows, WIDTH), np.float32))
+
+    def write_models(version, layers):
+        for trial in range(trials):
+            (folder / f"models/{trial}.onnx").write_bytes(model([trial, version], **layers))
+
+    write_models(0, {})
+    commands.gate(folder, "--ort-max-time=0.01")
+    write_models(1, change)
+    cases, _ = commands.gate(folder)
+    return commands.tally(cases)
+
+
+def main(arguments):
+    for title in script.size(CHANGES, tiny=["same cost"]):
+        with script.temporary_folder() as folder:
+            print(title, try_change(folder, CHANGES[title], arguments.trials))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 60)
+    parser = script.Parser(__doc__)
+    parser.add_argument("trials", nargs="?", type=int, default=60)
+    parser.run(main, tiny=["1"])

@@ -5,38 +5,32 @@
 tests/generated_projects.py says what they are made of. No clock decides their verdicts, so several run at once.
 """
 
-import argparse
 import collections
 import concurrent.futures
 import os
-import sys
-import tempfile
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import script
+
 from tests.generated_projects import Choices, GeneratedProject
 
 
 def gate(seed):
     choices = Choices.drawn(seed)
-    with tempfile.TemporaryDirectory() as folder:
+    with script.temporary_folder() as folder:
         return choices, GeneratedProject(choices, folder).pull_request()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=int, default=500)
-    parser.add_argument("--first", type=int, default=0)
-    arguments = parser.parse_args()
+def main(arguments):
     seeds = range(arguments.first, arguments.first + arguments.count)
-    counts, faults = collections.Counter(), 0
+    counts = collections.Counter()
+    faults = 0
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for seed, (choices, outcome) in zip(seeds, pool.map(gate, seeds), strict=True):
             counts[choices.change, outcome.verdict] += 1
-            fault = outcome.fault(choices)
-            faults += fault is not None
             print(f"{seed}: {outcome.verdict}: {choices}", flush=True)
+            fault = outcome.fault(choices)
             if fault:
+                faults += 1
                 print(f"FAULT: {fault}\n{outcome.output}", flush=True)
     for (change, verdict), count in sorted(counts.items()):
         print(f"{change}, {verdict}: {count}")
@@ -45,4 +39,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = script.Parser(__doc__)
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--first", type=int, default=0)
+    parser.run(main, tiny=["--count 1"])

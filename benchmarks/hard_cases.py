@@ -3,21 +3,18 @@
 python benchmarks/hard_cases.py [NAME ...] [--repeats 5]
 """
 
-import argparse
 import collections
 import contextlib
-import json
-import shutil
 import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 
 import commands
 import crowd
+import minilm
 import planted
+import script
 
+BUSY_LOOPS = script.size(6, tiny=1)
+LOOP = script.size("while :; do :; done", tiny="while :; do sleep 0.1; done")
 TEST = "import app\n\ndef test_it(benchmark):\n    benchmark(app.work)\n"
 SESSIONS = """
 import numpy as np, onnxruntime as ort
@@ -52,7 +49,7 @@ def work():
 
 @contextlib.contextmanager
 def busy_loops():
-    loops = [subprocess.Popen(["timeout", "3600", "sh", "-c", "while :; do :; done"]) for _ in range(6)]
+    loops = [subprocess.Popen(["timeout", "3600", "sh", "-c", LOOP]) for _ in range(BUSY_LOOPS)]
     try:
         yield
     finally:
@@ -69,12 +66,13 @@ def code_project(folder, source):
 
 
 def outcome(folder, *flags):
-    _, seconds = commands.pytest(folder, "--ort-json=report.json", *flags)
-    (case,) = commands.measured_cases(folder)
+    (case,), seconds = commands.gate(folder, *flags)
     return case["verdict"], f"{case['ratio']:.2f} in {seconds:.0f} s"
 
 
 def edited(template, old, new, load):
+    """The case in which `new` takes the place of `old` in the template, while `load` runs."""
+
     def run(folder, repeats):
         code_project(folder, template.format(old))
         (folder / "app.py").write_text(template.format(new))
@@ -86,16 +84,14 @@ def edited(template, old, new, load):
 
 def unchanged_child(folder, repeats):
     code_project(folder, CHILD)
-    commands.pytest(folder, "--ort-code")
+    commands.gate(folder, "--ort-code")
     with crowd.running():
         return [outcome(folder, "--ort-code") for _ in range(repeats)]
 
 
 def float_for_int8(folder, repeats):
-    from huggingface_hub import hf_hub_download
-
-    for name in ("model.onnx", "model_quantized.onnx"):
-        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"), folder)
+    minilm.write(minilm.FLOAT, folder / "model.onnx")
+    minilm.write(minilm.INT8, folder / "model_quantized.onnx")
     flags = ["--ort-model=model.onnx", "--ort-against=model_quantized.onnx", "--ort-threads=1", "--ort-max-time=1"]
     return [outcome(folder, *flags) for _ in range(repeats)]
 
@@ -104,19 +100,14 @@ def tuner(folder, repeats):
     """No option gains anything on this model. Fewer threads may, on a crowded machine."""
     planted.write(folder / "model.onnx", "convolution", planted.BASE, 0)
     (folder / "pyproject.toml").write_text("[tool.ortperf]\nthreads = [2]\n")
-    command = [sys.executable, "-m", "pytest_ortperf.cli", "tune", "model.onnx", "--threads=2", "--max-time=20"]
-    found = []
+    outcomes = []
     with crowd.running():
         for _ in range(repeats):
-            began = time.monotonic()
-            subprocess.run(
-                command, cwd=folder, env=commands.environment(folder), check=True, capture_output=True, timeout=900
-            )
-            entries = json.loads((folder / "ortperf-result/latencies.json").read_text())
-            pick = next(one["configuration"] for one in entries if one.get("recommended"))
-            said = (folder / "ortperf-result/latencies.txt").read_text().rpartition("\n\n")[2].replace("\n", " ")
-            found.append((pick, f"{said}({time.monotonic() - began:.0f} s)"))
-    return found
+            tuned = commands.tune(folder, "model.onnx", "--threads=2", "--max-time=20")
+            last_paragraph = (folder / "ortperf-result/latencies.txt").read_text().rpartition("\n\n")[2]
+            said = last_paragraph.replace("\n", " ")
+            outcomes.append((tuned.pick, f"{said}({tuned.seconds:.0f} s)"))
+    return outcomes
 
 
 CASES = {
@@ -130,13 +121,17 @@ CASES = {
     "tuner": tuner,
 }
 
+
+def main(arguments):
+    for name in arguments.names:
+        with script.temporary_folder() as folder:
+            outcomes = CASES[name](commands.new_project(folder), arguments.repeats)
+        verdicts = collections.Counter(verdict for verdict, _ in outcomes)
+        print(f"{name}: {dict(verdicts)}: {'; '.join(figures for _, figures in outcomes)}", flush=True)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser = script.Parser(__doc__)
+    parser.add_names("names", CASES)
     parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    for name in arguments.names or CASES:
-        with tempfile.TemporaryDirectory() as temporary:
-            results = CASES[name](commands.new_project(Path(temporary)), arguments.repeats)
-        verdicts = collections.Counter(verdict for verdict, _ in results)
-        print(f"{name}: {dict(verdicts)}: {'; '.join(figures for _, figures in results)}", flush=True)
+    parser.run(main, tiny=["blas-harmless int8 tuner --repeats 1"])

@@ -6,27 +6,28 @@ python benchmarks/itself.py [TRIALS]
 import math
 import shutil
 import statistics
-import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import commands
 import onnx
 import planted
+import script
 
 from pytest_ortperf.domain.metrics import GATEABLE
 from pytest_ortperf.domain.statistics import Score, moderated_interval
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import decoders
 
 # The limits are wide, so that each trial takes the fewest pairs. Those are where a bias shows most.
 EVERY_METRIC = [
     f"--ort-tolerance={metric}=90%" for metric in GATEABLE if metric not in ("first_token", "tokens", "feed")
 ]
+# What is gated changes the steps that a side takes, so both ways are tried.
+WAYS = script.size({"by default": [], "all gated": EVERY_METRIC}, tiny={"by default": []})
 # With some thirty ratios, one of them would leave a narrower interval by chance.
 CONFIDENCE = 0.999
+# A few trials give an interval so wide that its end would overflow.
+LARGEST_LOG = 20
 
 
 def write_models(folder):
@@ -35,30 +36,41 @@ def write_models(folder):
     onnx.save(decoders.plain(), folder / "decoder.onnx")
 
 
-def main(trials):
+def measure(project, trials):
+    """The log of each trial's ratio, by way, model and metric."""
+    write_models(project)
+    for name in script.size(("product", "layers", "decoder"), tiny=["layers"]):
+        for index in range(trials):
+            shutil.copy(project / f"{name}.onnx", project / f"models/{name}-{index}.onnx")
+    commands.gate_models(project, [1], "--ort-method=replay")
+
     logs = defaultdict(list)
-    with tempfile.TemporaryDirectory() as temporary:
-        project = commands.new_project(Path(temporary))
-        write_models(project)
-        for source in project.glob("*.onnx"):
-            for index in range(trials):
-                shutil.copy(source, project / f"models/{source.stem}-{index}.onnx")
-        commands.ours(project, [1], "--ort-method=replay")
-        # What is gated changes the steps that a side takes, so both ways are tried.
-        for label, flags in (("by default", []), ("all gated", EVERY_METRIC)):
-            for case in commands.ours(project, [1], "--ort-method=replay", *flags)[0]:
-                for metric, compared in case["comparisons"].items():
-                    logs[label, Path(case["model"]).stem.split("-")[0], metric].append(math.log(compared["ratio"]))
-    biased = 0
+    for way, flags in WAYS.items():
+        cases, _ = commands.gate_models(project, [1], "--ort-method=replay", *flags)
+        for case in cases:
+            name = Path(case["model"]).stem.split("-")[0]
+            for metric, compared in case["comparisons"].items():
+                logs[way, name, metric].append(math.log(compared["ratio"]))
+    return logs
+
+
+def main(arguments):
+    with script.temporary_folder() as folder:
+        logs = measure(commands.new_project(folder), arguments.trials)
+    status = 0
     for key, values in sorted(logs.items()):
-        students = moderated_interval([Score(value, 1) for value in values], (1 - CONFIDENCE) / 2, prior_freedom=0)
-        ratio, low, high = map(math.exp, students)
-        biased += not low <= 1 <= high
+        interval = moderated_interval([Score(value, 1) for value in values], (1 - CONFIDENCE) / 2, prior_freedom=0)
+        ratio, low, high = (math.exp(min(log, LARGEST_LOG)) for log in interval)
         below = statistics.fmean(value < 0 for value in values)
-        mark = "" if low <= 1 <= high else "  BIASED"
+        is_biased = not low <= 1 <= high
+        mark = "  BIASED" if is_biased else ""
         print(f"{', '.join(key)}: {ratio:.3f} ({low:.3f} to {high:.3f}); {below:.0%} of trials below 1{mark}")
-    return bool(biased)
+        if is_biased and not script.IS_TINY:
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 30))
+    parser = script.Parser(__doc__)
+    parser.add_argument("trials", nargs="?", type=int, default=30, help="at least 2")
+    parser.run(main, tiny=["2"])

@@ -5,17 +5,14 @@
 Each model is a copy of one, with a baseline of its own. Each commit changes five of those baselines.
 """
 
-import argparse
 import json
 import shutil
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import commands
 import planted
+import script
 
 GATE = "pytest --ort-model=models --ort-threads=1"
 COMMANDS = (
@@ -38,18 +35,19 @@ CHANGED_IN_A_COMMIT = 5
 def new_project(folder, models, commits):
     commands.new_project(folder)
     first = planted.write(folder / "models/0.onnx", "loop", 40, 0)
-    commands.ours(folder, [1])
+    commands.gate_models(folder, [1])
     planted.write(first, "loop", 60, 1)
-    commands.ours(folder, [1], "--ort-update")
+    commands.gate_models(folder, [1], "--ort-update")
     report = json.loads((folder / "report.json").read_text())
-    case, baseline = json.dumps(report["cases"][0]), (folder / "baselines/models/0.onnx.json").read_text()
+    case = json.dumps(report["cases"][0])
+    baseline = (folder / "baselines/models/0.onnx.json").read_text()
     for number in range(1, models):
         shutil.copy(first, folder / f"models/{number}.onnx")
         (folder / f"baselines/models/{number}.onnx.json").write_text(renamed(baseline, number))
     report["cases"] = [json.loads(renamed(case, number)) for number in range(models)]
     (folder / "large.json").write_text(json.dumps(report))
     commands.commit(folder)
-    subprocess.run(["git", "tag", "first"], cwd=folder, check=True, timeout=60)
+    commands.git(folder, "tag", "first")
     for commit in range(commits):
         for number in range(commit * CHANGED_IN_A_COMMIT, (commit + 1) * CHANGED_IN_A_COMMIT):
             make_slower(folder / f"baselines/models/{number % models}.onnx.json")
@@ -69,29 +67,22 @@ def make_slower(path):
 
 def seconds_of(command, folder):
     program, *arguments = command.split()
-    began = time.perf_counter()
-    done = subprocess.run(
-        [Path(sys.executable).with_name(program), *arguments],
-        cwd=folder,
-        env=commands.environment(folder),
-        capture_output=True,
-        text=True,
-        timeout=commands.TIMEOUT_S,
-    )
-    if done.returncode:
-        raise SystemExit(f"{command}:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - began
+    _, seconds = commands.run(folder, Path(sys.executable).with_name(program), *arguments)
+    return seconds
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", type=int, nargs="+", default=[10, 500])
-    parser.add_argument("--commits", type=int, default=300, help="of the largest project; the others have fewer")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        folders = [Path(temporary, str(models)) for models in arguments.models]
+def main(arguments):
+    with script.temporary_folder() as place:
+        folders = [place / str(models) for models in arguments.models]
         for folder, models in zip(folders, arguments.models, strict=True):
             new_project(folder, models, max(1, arguments.commits * models // max(arguments.models)))
         for command in COMMANDS:
             cells = " | ".join(f"{seconds_of(command, folder):.2f} s" for folder in folders)
             print(f"| `{command}` | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = script.Parser(__doc__)
+    parser.add_argument("--models", type=int, nargs="+", default=[10, 500])
+    parser.add_argument("--commits", type=int, default=300, help="of the largest project; the others have fewer")
+    parser.run(main, tiny=["--models 2 --commits 1"])

@@ -2,17 +2,17 @@
 
     python benchmarks/packages.py [PACKAGE ...]
 
-Each package gets an environment of its own, so this needs a package index.
+Each package gets an environment of its own, so this needs a package index. A tiny run upgrades a stand-in, from two
+wheels that it writes.
 """
 
-import json
-import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import os
 
 import commands
+import minilm
+import script
+
+from tests.generated_projects import write_wheel
 
 PICTURE = """
 from PIL import Image, ImageDraw
@@ -87,38 +87,47 @@ def test_it(benchmark):
     ),
 }
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-TOKENIZER = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 FROM_THE_HUB = {
-    "fastembed": ("Xenova/all-MiniLM-L6-v2", ("onnx/model.onnx", *TOKENIZER)),
+    "fastembed": (minilm.REPOSITORY, (minilm.FLOAT, *minilm.TOKENIZER_FILES)),
     "piper-tts": ("rhasspy/piper-voices", (VOICE, f"{VOICE}.json")),
 }
+STAND_IN = "stand_in"
+STAND_IN_TEST = "import stand_in\n\ndef test_it(benchmark):\n    benchmark(stand_in.work)\n"
 
 
-def run(*command, folder):
-    subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=commands.TIMEOUT_S)
+def stand_in_upgrade(folder):
+    """In the form of the others. uv is pointed at its wheels, here and where the gate installs the old one."""
+    for count, release in enumerate(("1.0", "2.0"), 1000):
+        write_wheel(folder / "wheels", STAND_IN, release, {"stand_in.py": f"def work(): return sum(range({count}))"})
+    os.environ.update(UV_FIND_LINKS=str(folder / "wheels"), UV_OFFLINE="1")
+    return "1.0", "2.0", [], STAND_IN_TEST
 
 
 def upgrade(package, folder):
-    from huggingface_hub import hf_hub_download
-
-    first, second, others, test = UPGRADES[package]
-    project, python = commands.new_project(folder / "project"), folder / "venv/bin/python"
+    first, second, others, test = stand_in_upgrade(folder) if package == STAND_IN else UPGRADES[package]
+    project = commands.new_project(folder / "project")
     (project / "test_it.py").write_text(test)
     (project / ".gitignore").write_text("models/\n.cache/\n__pycache__/\n")
+    commands.git(project, "init")
     repository, names = FROM_THE_HUB.get(package, (None, ()))
     for name in names:
-        shutil.copy(hf_hub_download(repository, name), project / "models")
-    uv, ours = (sys.executable, "-m", "uv"), f"{Path(__file__).resolve().parents[1]}[cpu]"
-    run(*uv, "venv", "venv", folder=folder)
-    run("git", "init", folder=project)
+        minilm.download(repository, name, project / "models")
+
+    python = commands.new_environment(folder, "[cpu]")
     for release in (first, second):
-        run(*uv, "pip", "install", f"--python={python}", ours, f"{package}=={release}", *others, folder=folder)
+        commands.install(folder, python, f"{package}=={release}", *others)
         commands.pytest(project, "--ort-code", "--ort-json=report.json", python=python)
-    (case,) = json.loads((project / "report.json").read_text())["cases"]
-    print(f"{package} {first} to {second}: {case['verdict']}. {case['message'].splitlines()[0]}", flush=True)
+    (case,) = commands.reported_cases(project)
+    print(f"{package} {first} to {second}: {case['verdict']}. {commands.first_line(case)}", flush=True)
+
+
+def main(arguments):
+    for package in arguments.packages:
+        with script.temporary_folder() as folder:
+            upgrade(package, folder)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or UPGRADES:
-        with tempfile.TemporaryDirectory() as temporary:
-            upgrade(name, Path(temporary))
+    parser = script.Parser(__doc__)
+    parser.add_names("packages", script.size(UPGRADES, tiny=[STAND_IN]))
+    parser.run(main, tiny=[STAND_IN])

@@ -76,13 +76,3 @@ def write(folder, pipeline, index, parts, seed, edit):
     (folder / f"{name}.py").write_text(f"PARTS, SEED = {parts}, {seed}\n{unused}{SOURCES[pipeline]}")
     (folder / f"test_{name}.py").write_text(TEST.format(name=name))
     shutil.rmtree(folder / "__pycache__", ignore_errors=True)
-
-
-def add_minilm(folder):
-    """In a folder that git ignores, as a downloaded model usually is."""
-    from huggingface_hub import hf_hub_download
-
-    (folder / "minilm").mkdir()
-    for name in ("onnx/model.onnx", "tokenizer.json"):
-        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / "minilm")
-    (folder / ".gitignore").write_text("minilm/\n")

@@ -1,11 +1,14 @@
 """Models whose cost is known by construction: equal layers in series, so 44 cost 10% more than 40."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 FAMILIES = ("matrix", "convolution", "loop", "memory")
 BASE = 40
+SQUEEZENET = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"
 
 
 class _Builder:
@@ -13,7 +16,8 @@ class _Builder:
 
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
-        self.nodes, self.weights = [], []
+        self.nodes = []
+        self.weights = []
 
     def name(self):
         return "n" + self.random.bytes(int(self.random.integers(4, 16))).hex()
@@ -33,7 +37,8 @@ class _Builder:
         return self.node("Tanh", self.node("MatMul", value, self.weight(width, width, fan_in=width)))
 
     def loop(self, value, shape, trips):
-        outer, self.nodes = self.nodes, []
+        outer = self.nodes
+        self.nodes = []
         carried, condition = self.name(), self.name()
         outputs = [_flag(self.node("Identity", condition)), _floats(self.dense(carried, shape[-1]), shape)]
         inputs = [helper.make_tensor_value_info(self.name(), TensorProto.INT64, []), _flag(condition)]
@@ -59,21 +64,24 @@ def build(family, layers, seed):
 
     `wide` has enough work for a GPU.
     """
-    builder, value = _Builder(seed), "x"
+    builder = _Builder(seed)
+    value = "x"
     if family == "convolution":
         shape = [1, 32, 28, 28]
         for _ in range(layers):
             value = builder.node("Conv", value, builder.weight(32, 32, 3, 3, fan_in=288), pads=[1] * 4)
             value = builder.node("Tanh", value)
     elif family in ("loop", "stalling"):
-        shape, trips = [192, 128], builder.constant(np.int64(layers))
+        shape = [192, 128]
+        trips = builder.constant(np.int64(layers))
         if family == "stalling":
             rare = builder.node("Less", builder.node("RandomUniform", shape=[1]), builder.constant(np.float32(0.1)))
             trips = builder.node("Where", rare, builder.constant(np.int64(6 * layers)), trips)
         value = builder.loop(value, shape, trips)
     elif family == "branches":
         # Each product is too small to be worth splitting between threads, but the branches can run at once.
-        shape, ends = [24, 64], []
+        shape = [24, 64]
+        ends = []
         for _ in range(8):
             ends.append("x")
             for _ in range(layers):
@@ -95,14 +103,14 @@ def write(path, family, layers, seed):
 def write_product(path, rows, width):
     """One matrix product, whose load and first call are short enough to show any step that only one side takes."""
     builder = _Builder(0)
-    onnx.save(
-        builder.model([rows, width], builder.node("MatMul", "x", builder.weight(width, width, fan_in=width))), path
-    )
+    product = builder.node("MatMul", "x", builder.weight(width, width, fan_in=width))
+    onnx.save(builder.model([rows, width], product), path)
 
 
 def resave(source, path, seed):
     """The same model with other bytes: every node renamed, and a note added."""
-    model, builder = onnx.load(source), _Builder(seed)
+    model = onnx.load(source)
+    builder = _Builder(seed)
     for node in model.graph.node:
         node.name = builder.name()
     model.doc_string = builder.name()

@@ -6,20 +6,22 @@ Each model is tuned twice: freely, and with IO binding forced. Then best.py's ow
 turns in fresh processes, on inputs that are other arrays in every call.
 """
 
-import json
-import os
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import commands
 import planted
 import psutil
+import script
 
-ROUNDS = 15
+ROUNDS = script.size(15, tiny=2)
+ORDERS = script.size([("best", "defaults"), ("defaults", "best")] * 3, tiny=[("best", "defaults")])
+FAMILIES = script.size(("tiny", "branches"), tiny=["tiny"])
+FORCED = ["--option=io_binding=true"]
+TUNINGS = script.size(([], FORCED), tiny=[FORCED])
 # A promise is broken if the measured ratio is this much above the worse end of the reported interval.
 SLACK = 1.05
 TIMING = """
@@ -30,7 +32,7 @@ if sys.argv[1] == "best":
     session, run = best.create_session(), best.run
 else:
     session, run = ort.InferenceSession(best.MODEL), lambda session, feed: session.run(None, feed)
-saved = dict(zip((one.name for one in session.get_inputs()), np.load("ortperf-result/inputs.npz").values()))
+saved = dict(zip((value.name for value in session.get_inputs()), np.load("ortperf-result/inputs.npz").values()))
 feeds = itertools.cycle([{name: array.copy() for name, array in saved.items()} for _ in range(8)])
 for _ in sys.stdin:
     times, end = [], time.perf_counter() + 0.02
@@ -61,26 +63,31 @@ def one_pair(project, order):
 
 
 def is_kept(project, model, flags):
-    command = [sys.executable, "-m", "pytest_ortperf.cli", "tune", str(model), "-s", "1", *flags]
-    text = subprocess.check_output(command, cwd=project, text=True, timeout=commands.TIMEOUT_S)
-    entries = json.loads((project / "ortperf-result/latencies.json").read_text())
-    pick = next(entry["configuration"] for entry in entries if entry.get("recommended"))
-    promised = re.search(r"(\S+)% \[\S+, (\S+)\]", text)
-    orders = [("best", "defaults"), ("defaults", "best")] * 3
-    ratio = statistics.median(one_pair(project, order) for order in orders)
-    kept = not promised or ratio <= (1 + float(promised[2]) / 100) * SLACK
-    reported = promised[0] if promised else "no gain"
-    print(
-        f"{model.name}, {pick}: reported {reported}; measured {ratio - 1:+.1%}{'' if kept else '  BROKEN'}", flush=True
-    )
+    tuned = commands.tune(project, model, "-s", "1", *flags)
+    ratio = statistics.median(one_pair(project, order) for order in ORDERS)
+    promised = re.search(r"\S+% \[\S+, (\S+)\]", tuned.output)
+    if promised:
+        reported = promised[0]
+        kept = ratio <= (1 + float(promised[1]) / 100) * SLACK
+    else:
+        reported = "no gain"
+        kept = True
+    mark = "" if kept else "  BROKEN"
+    print(f"{model.name}, {tuned.pick}: reported {reported}; measured {ratio - 1:+.1%}{mark}", flush=True)
     return kept
 
 
+def main(arguments):
+    with script.temporary_folder() as folder:
+        commands.new_project(folder)
+        models = [path.resolve() for path in arguments.models]
+        if not models:
+            models = [planted.write(folder / f"{family}.onnx", family, 8, 0) for family in FAMILIES]
+        kept = [is_kept(folder, model, flags) for model in models for flags in TUNINGS]
+    return 0 if all(kept) or script.IS_TINY else 1
+
+
 if __name__ == "__main__":
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = commands.new_project(Path(temporary))
-        models = [Path(path).resolve() for path in sys.argv[1:]]
-        models = models or [planted.write(folder / f"{name}.onnx", name, 8, 0) for name in ("tiny", "branches")]
-        kept = [is_kept(folder, model, flags) for model in models for flags in ([], ["--option=io_binding=true"])]
-    sys.exit(not all(kept))
+    parser = script.Parser(__doc__)
+    parser.add_argument("models", nargs="*", type=Path)
+    parser.run(main, tiny=[""])

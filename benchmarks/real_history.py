@@ -5,23 +5,21 @@
 
 The project gets four benchmark tests and a baseline. Each commit is then a branch, with the packages of its lock file.
 A branch that fails accepts its slowdown, as its author would. Every branch is squashed onto main.
+A tiny run makes a stand-in for the clone, with two commits.
 """
 
-import argparse
-import collections
-import json
 import shutil
-import subprocess
-import sys
-import tempfile
 import tomllib
 from pathlib import Path
 
 import commands
+import minilm
+import script
 from packaging.markers import Marker
 
-BEFORE_THE_FIRST, COUNT = "533b54c", 30
-MODEL_FILES = ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+BEFORE_THE_FIRST = script.size("533b54c", tiny="HEAD~")
+COUNT = 30
+PULL_REQUEST = ("--ort-changed", "--ort-base=HEAD~")
 TESTS = """
 import pytest
 from fastembed import TextEmbedding
@@ -46,84 +44,130 @@ def test_listing(benchmark):
 def test_cleaning(benchmark):
     benchmark(remove_non_alphanumeric, TEXT * 100)
 """
-OURS = ("baselines", "minilm", "bench", ".git", ".cache")
+NOT_FROM_THE_CLONE = ("baselines", "minilm", "bench", ".git", ".cache")
+
+STAND_IN_FILES = {
+    "pyproject.toml": """
+[project]
+name = "stand-in"
+version = "1.0"
+
+[build-system]
+requires = ["uv_build>=0.8,<1"]
+build-backend = "uv_build"
+""",
+    "poetry.lock": """
+[[package]]
+name = "colorama"
+version = "0.4.6"
+groups = ["main"]
+markers = { main = "sys_platform == 'win32'" }
+""",
+}
+STAND_IN_TESTS = """
+import pytest, stand_in
+
+@pytest.mark.ort_code
+def test_work(benchmark):
+    benchmark(stand_in.work)
+"""
 
 
-def run(*command, folder):
-    done = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=commands.TIMEOUT_S)
-    return done.stdout
+def make_stand_in(clone):
+    (clone / "src/stand_in").mkdir(parents=True)
+    for name, text in STAND_IN_FILES.items():
+        (clone / name).write_text(text)
+    for count in (100, 101):
+        (clone / "src/stand_in/__init__.py").write_text(f"def work():\n    return sum(range({count}))\n")
+        commands.commit(clone)
 
 
 def check_out(clone, commit, project, python):
+    """Make the project's files those of the commit, install it with its packages, and commit that."""
     for path in project.iterdir():
-        if path.name not in OURS:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    run("git", "archive", f"--output={project.parent / 'tree.tar'}", commit, folder=clone)
+        if path.name in NOT_FROM_THE_CLONE:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    commands.git(clone, "archive", f"--output={project.parent / 'tree.tar'}", commit)
     shutil.unpack_archive(project.parent / "tree.tar", project)
     with (project / ".gitignore").open("a") as file:
         file.write("\nminilm/\n")
-    install = ("uv", "pip", "install", "-q", "--compile-bytecode", "--python", python)
-    if not (project / "poetry.lock").exists():
-        run(*install, "-e", ".", folder=project)
-        return
-    pins = []
-    for package in tomllib.loads((project / "poetry.lock").read_text())["package"]:
-        marker = package.get("markers", {})
-        marker = marker.get("main") if isinstance(marker, dict) else marker
+
+    lock_file = project / "poetry.lock"
+    locked = ["--no-deps", *pins_in(lock_file)] if lock_file.exists() else []
+    commands.install(project, python, "--compile-bytecode", "-e", ".", *locked)
+    commands.commit(project)
+
+
+def pins_in(lock_file):
+    for package in tomllib.loads(lock_file.read_text())["package"]:
+        marker = package.get("markers")
+        if isinstance(marker, dict):
+            marker = marker.get("main")
         if "main" in package["groups"] and (not marker or Marker(marker).evaluate()):
-            pins.append(f"{package['name']}=={package['version']}")
-    run(*install, "--no-deps", "-e", ".", *pins, folder=project)
+            yield f"{package['name']}=={package['version']}"
 
 
 def gate(project, python, *flags):
+    """Any verdict is a result here, even `error`."""
     done, seconds = commands.pytest(project, "bench", "--ort-json=report.json", *flags, python=python)
-    return done.returncode, json.loads((project / "report.json").read_text())["cases"], seconds
+    return done.returncode, commands.reported_cases(project), seconds
 
 
-def main():
-    from huggingface_hub import hf_hub_download
+def accept(project, python):
+    gate(project, python, *PULL_REQUEST, "--ort-update")
+    status, _, _ = gate(project, python, *PULL_REQUEST)
+    changed = commands.git(project, "diff", "--shortstat", "--", "baselines").strip()
+    print(f"    after an update it exits {status}: {changed}", flush=True)
+    commands.commit(project)
 
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("clone", type=Path)
-    clone = parser.parse_args().clone
-    log = run("git", "log", "--reverse", "--first-parent", "--format=%h %s", f"{BEFORE_THE_FIRST}..HEAD", folder=clone)
-    with tempfile.TemporaryDirectory() as name:
-        project, python = Path(name, "project"), Path(name, "venv/bin/python")
+
+def gate_each_commit(clone, project, python):
+    log = commands.git(clone, "log", "--reverse", "--first-parent", "--format=%h %s", f"{BEFORE_THE_FIRST}..HEAD")
+    lines = log.splitlines()[:COUNT]
+    all_cases = []
+    total_s = 0
+    for line in lines:
+        check_out(clone, line.split()[0], project, python)
+        status, cases, seconds = gate(project, python, *PULL_REQUEST)
+        all_cases += cases
+        total_s += seconds
+        print(f"{line[:60]:60} {seconds:4.0f} s {commands.tally(cases)}", flush=True)
+        if status:
+            print(*(f"    {commands.first_line(case)}" for case in cases if case["failed"]), sep="\n")
+            accept(project, python)
+    print(f"{len(lines)} pull requests: {total_s / 60:.1f} minutes, {commands.tally(all_cases)}")
+
+
+def main(arguments):
+    clone = arguments.clone.resolve()
+    if script.IS_TINY:
+        make_stand_in(clone)
+    with script.temporary_folder() as folder:
+        project = folder / "project"
         (project / "minilm").mkdir(parents=True)
+        for name in (minilm.FLOAT, *minilm.TOKENIZER_FILES):
+            minilm.write(name, project / "minilm" / Path(name).name)
         (project / "bench").mkdir()
-        (project / "bench/test_speed.py").write_text(TESTS)
-        for file in MODEL_FILES:
-            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), project / "minilm")
-        run("uv", "venv", "-q", "--python", sys.executable, "venv", folder=name)
-        run("uv", "pip", "install", "-q", "--python", python, Path(__file__).resolve().parents[1], folder=name)
+        (project / "bench/test_speed.py").write_text(script.size(TESTS, tiny=STAND_IN_TESTS))
+        python = commands.new_environment(folder)
+
         check_out(clone, BEFORE_THE_FIRST, project, python)
-        commands.commit(project)
-        print(f"a plain run: {commands.pytest(project, 'bench', '-p', 'no:ortperf', python=python)[1]:.0f} s")
+        print(f"a plain run: {commands.plain_seconds(project, 'bench', python=python):.0f} s")
         gate(project, python)
         commands.commit(project)
-        verdicts, total_s = collections.Counter(), 0
-        for line in log.splitlines()[:COUNT]:
-            check_out(clone, line.split()[0], project, python)
-            commands.commit(project)
-            status, cases, seconds = gate(project, python, "--ort-changed", "--ort-base=HEAD~")
-            own, total_s = collections.Counter(case["verdict"] for case in cases), total_s + seconds
-            verdicts += own
-            print(f"{line[:60]:60} {seconds:4.0f} s {dict(own)}", flush=True)
-            if status:
-                print(*(f"    {case['message'].splitlines()[0]}" for case in cases if case["failed"]), sep="\n")
-                gate(project, python, "--ort-changed", "--ort-base=HEAD~", "--ort-update")
-                status, _, _ = gate(project, python, "--ort-changed", "--ort-base=HEAD~")
-                changed = run("git", "diff", "--shortstat", "--", "baselines", folder=project).strip()
-                print(f"    after an update it exits {status}: {changed}", flush=True)
-                commands.commit(project)
-        print(f"{COUNT} pull requests: {total_s / 60:.1f} minutes, {dict(verdicts)}")
-        status, cases, seconds = gate(project, python, "--ort-drift=10%")
-        print(
-            f"main, against its baseline: exit {status} in {seconds:.0f} s",
-            *(one["message"] for one in cases),
-            sep="\n",
-        )
+        gate_each_commit(clone, project, python)
+
+        status, cases, seconds = gate(project, python, script.size("--ort-drift=10%", tiny="--ort-drift=900%"))
+        print(f"main, against its baseline: exit {status} in {seconds:.0f} s")
+        for case in cases:
+            print(case["message"])
 
 
 if __name__ == "__main__":
-    main()
+    parser = script.Parser(__doc__)
+    parser.add_argument("clone", type=Path)
+    parser.run(main, tiny=["clone"])

@@ -3,17 +3,15 @@
     python benchmarks/real_projects.py [--rounds 3] [PROJECT ...]
 
 Each project is its installed package, copied into a new repository. It needs `faster-whisper` and `rapidocr`.
+A tiny run takes `markdown_it`, which the tests need anyway.
 """
 
-import argparse
-import collections
 import importlib.util
 import shutil
 import statistics
-import tempfile
-from pathlib import Path
 
 import commands
+import script
 
 TESTS = {
     "faster_whisper": """
@@ -52,13 +50,22 @@ def test_line(benchmark, engine):
     assert benchmark(engine, picture((320, 48), "the nearest station"), use_det=False).txts
 """,
 }
+TINY_TESTS = {
+    "markdown_it": """
+from markdown_it import MarkdownIt
+
+def test_line(benchmark):
+    assert benchmark(MarkdownIt().render, "Where is the *nearest* station?")
+""",
+}
+PROJECTS = script.size(TESTS, tiny=TINY_TESTS)
 
 
 def new_project(package, folder):
     (installed,) = importlib.util.find_spec(package).submodule_search_locations
     shutil.copytree(installed, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "pyproject.toml").write_text("[tool.ortperf]\ncode = true\n")
-    (folder / "test_speed.py").write_text(TESTS[package])
+    (folder / "test_speed.py").write_text(PROJECTS[package])
     commands.commit(folder)
     with (folder / package / "__init__.py").open("a") as file:
         file.write("\nEDITED = True\n")
@@ -66,22 +73,26 @@ def new_project(package, folder):
 
 def measure(package, folder, rounds):
     new_project(package, folder)
-    commands.pytest(folder, "-p", "no:ortperf", "--benchmark-disable")  # which compiles it
-    ratios, verdicts = [], collections.Counter()
+    commands.plain_seconds(folder, "--benchmark-disable")  # which compiles it
+    ratios = []
+    all_cases = []
     for _ in range(rounds):
-        _, plain_s = commands.pytest(folder, "-p", "no:ortperf")
-        _, seconds = commands.pytest(folder, "--ort-changed", "--ort-base=HEAD", "--ort-json=report.json")
+        plain_s = commands.plain_seconds(folder)
+        cases, seconds = commands.gate(folder, "--ort-changed", "--ort-base=HEAD")
         ratios.append(seconds / plain_s)
-        verdicts.update(case["verdict"] for case in commands.measured_cases(folder))
-    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-    print(f"{package}: {statistics.median(ratios):.1f}x ({spread}) of {plain_s:.1f} s, {dict(verdicts)}", flush=True)
+        all_cases += cases
+    figures = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) of {plain_s:.1f} s"
+    print(f"{package}: {figures}, {commands.tally(all_cases)}", flush=True)
+
+
+def main(arguments):
+    for package in arguments.projects:
+        with script.temporary_folder() as folder:
+            measure(package, folder, arguments.rounds)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("projects", nargs="*", default=list(TESTS))
+    parser = script.Parser(__doc__)
+    parser.add_names("projects", PROJECTS)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    for name in arguments.projects:
-        with tempfile.TemporaryDirectory() as temporary:
-            measure(name, Path(temporary), arguments.rounds)
+    parser.run(main, tiny=["--rounds 1"])

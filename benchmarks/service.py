@@ -8,18 +8,14 @@ The second drives the same app with MLPerf LoadGen's server scenario, in turn wi
 `mlcommons-loadgen`. Both need `fastapi`, `httpx`, `asgi-lifespan` and `pytest-asyncio`.
 """
 
-import argparse
-import collections
-import json
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import commands
-import pipelines
+import minilm
+import script
 
 APP = """
 import asyncio, contextlib, threading, time
@@ -95,13 +91,15 @@ async def connected():
 async def ask(client, design):
     return (await client.get(f"/{design}", params={"text": "Where is the nearest station, please?"})).json()
 """
-TEST = """
+RATE = script.size("70%", tiny="500/s")
+P90_TOLERANCE = script.size("20%", tiny="100000%")
+TEST = f"""
 import pytest
 from client import ask, connected
 
 @pytest.mark.asyncio
 @pytest.mark.ort_code
-@pytest.mark.ort_gate(tolerance={"p90": "20%"})
+@pytest.mark.ort_gate(tolerance={{"p90": "{P90_TOLERANCE}"}})
 @pytest.mark.parametrize("design", ["inline", "pool", "batched", "steady"])
 async def test_it(benchmark, design):
     async with connected() as client:
@@ -149,85 +147,93 @@ FAULTS = {
     "a pool of one worker": ("pool", ("Executor(4)", "Executor(1)")),
     "a window five times as long": ("batched", ("WINDOW_S = 0.002", "WINDOW_S = 0.01")),
 }
+TRIALS = {f"harmless, {design}": (design, HARMLESS) for design in DESIGNS} | FAULTS
+PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
 
 
 def new_project(folder):
-    pipelines.add_minilm(folder)
+    minilm.add_to(folder)
     for name, text in {"app.py": APP, "client.py": CLIENT, "test_it.py": TEST}.items():
         (folder / name).write_text(text)
     (folder / "pyproject.toml").touch()
     commands.commit(folder)
-    return folder
 
 
 def gate(folder, design, *flags):
-    _, seconds = commands.pytest(folder, "test_it.py", "-k", design, "--ort-json=report.json", *flags)
-    (case,) = commands.measured_cases(folder)
+    (case,), seconds = commands.gate(folder, "test_it.py", "-k", design, *flags)
     return case, seconds
 
 
-def verdicts(folder, path, rounds):
-    trials = {f"harmless, {design}": (design, HARMLESS) for design in DESIGNS} | FAULTS
-    planned = [(number, name) for number in range(rounds) for name in trials]
-    for number, name in planned[len(commands.read_results(path)) :]:
-        design, edit = trials[name]
-        (folder / "app.py").write_text(APP.replace(*edit))
-        flags = ["--ort-against=git:HEAD", "--ort-option=rate=70%", f"--ort-seed={100 * number}"]
+def verdicts(folder, arguments):
+    names = script.size(TRIALS, tiny=["harmless, inline"])
+    planned = [(number, name) for number in range(arguments.rounds) for name in names]
+    done = len(commands.read_results(arguments.results))
+    for number, name in planned[done:]:
+        design, (old, new) = TRIALS[name]
+        assert old in APP
+        (folder / "app.py").write_text(APP.replace(old, new))
+        flags = ["--ort-against=git:HEAD", f"--ort-option=rate={RATE}", f"--ort-seed={100 * number}"]
         case, seconds = gate(folder, design, *flags)
         result = {"name": name, "verdict": case["verdict"], "seconds": seconds, "pairs": case["metrics"]["pairs"]}
-        with path.open("a") as file:
-            file.write(json.dumps(result | {"line": case["message"].splitlines()[0]}) + "\n")
-    for name in trials:
-        own = [result for result in commands.read_results(path) if result["name"] == name]
-        seconds = [result["seconds"] for result in own]
-        counts = dict(collections.Counter(result["verdict"] for result in own))
-        print(f"{name}: {counts}; {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s")
+        commands.append_results(arguments.results, [result | {"line": commands.first_line(case)}])
+
+    for name in names:
+        results = [result for result in commands.read_results(arguments.results) if result["name"] == name]
+        seconds = [result["seconds"] for result in results]
+        print(f"{name}: {commands.tally(results)}; {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s")
 
 
-def percentiles(folder, rounds, designs):
+def percentiles_of_the_gate(folder, design, per_s, seed):
+    commands.git(folder, "clean", "-fdq", "baselines")
+    # A budget on p99 makes the gate take 500 calls, as LoadGen does here.
+    flags = [f"--ort-option=rate={per_s}/s", f"--ort-seed={seed}", "--ort-budget=p99=60s", "--ort-method=replay"]
+    case, _ = gate(folder, design, *flags)
+    return case["latency_ms"]
+
+
+def percentiles_of_loadgen(folder, design, per_s, seed):
+    commands.run(folder, sys.executable, "peer.py", design, str(per_s), str(seed))
+    summary = (folder / "mlperf_log_summary.txt").read_text()
+    ns = dict(re.findall(r"(\d+)\.00 percentile latency \(ns\)\s*: (\d+)", summary))
+    return {name: int(ns[str(share)]) / 1e6 for name, share in PERCENTILES.items()}
+
+
+def percentiles(folder, arguments):
     """`steady` sleeps in place of the model, so that the machine's drift between two runs hardly changes it."""
     (folder / "peer.py").write_text(LOADGEN)
-    for design in designs:
-        per_s = round(gate(folder, design, "--ort-option=rate=70%")[0]["load"]["per_s"])
-        ours, theirs = [], []
-        for seed in range(rounds):
-            # A budget on p99 makes the gate take 500 calls, as LoadGen does here.
-            flags = [
-                f"--ort-option=rate={per_s}/s",
-                f"--ort-seed={seed}",
-                "--ort-budget=p99=60s",
-                "--ort-method=replay",
-            ]
-            subprocess.run(["git", "clean", "-fdq", "baselines"], cwd=folder, check=True, timeout=60)
-            ours.append(gate(folder, design, *flags)[0]["latency_ms"])
-            command = [sys.executable, "peer.py", design, str(per_s), str(seed)]
-            subprocess.run(
-                command, cwd=folder, env=commands.environment(folder), check=True, capture_output=True, timeout=600
-            )
-            summary = (folder / "mlperf_log_summary.txt").read_text()
-            theirs.append(
-                {
-                    int(share): int(ns) / 1e6
-                    for share, ns in re.findall(r"(\d+)\.00 percentile latency \(ns\)\s*: (\d+)", summary)
-                }
-            )
-        for name, share in (("median", 50), ("p90", 90), ("p99", 99)):
-            own, other = statistics.median(one[name] for one in ours), statistics.median(one[share] for one in theirs)
-            print(
-                f"{design} at {per_s}/s, {name}: {own:.1f} ms, LoadGen {other:.1f} ms, {own / other - 1:+.0%}",
-                flush=True,
-            )
+    for design in arguments.designs:
+        case, _ = gate(folder, design, f"--ort-option=rate={RATE}")
+        per_s = round(case["load"]["per_s"])
+        ours = []
+        theirs = []
+        for seed in range(arguments.rounds):
+            ours.append(percentiles_of_the_gate(folder, design, per_s, seed))
+            theirs.append(percentiles_of_loadgen(folder, design, per_s, seed))
+        for name in PERCENTILES:
+            our_ms = statistics.median(run[name] for run in ours)
+            their_ms = statistics.median(run[name] for run in theirs)
+            figures = f"{our_ms:.1f} ms, LoadGen {their_ms:.1f} ms, {our_ms / their_ms - 1:+.0%}"
+            print(f"{design} at {per_s}/s, {name}: {figures}", flush=True)
+
+
+def main(arguments):
+    with script.temporary_folder() as folder:
+        new_project(folder)
+        arguments.run(folder, arguments)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["verdicts", "percentiles"])
-    parser.add_argument("results", nargs="?", type=Path)
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--designs", nargs="+", default=["steady", *DESIGNS], help="for the percentiles")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        if arguments.what == "verdicts":
-            verdicts(new_project(Path(temporary)), arguments.results, arguments.rounds or 20)
-        else:
-            percentiles(new_project(Path(temporary)), arguments.rounds or 9, arguments.designs)
+    parser = script.Parser(__doc__)
+    parts = parser.add_subparsers(required=True)
+
+    part = parts.add_parser("verdicts")
+    part.add_argument("results", type=Path)
+    part.add_argument("--rounds", type=int, default=20)
+    part.set_defaults(run=verdicts)
+
+    part = parts.add_parser("percentiles")
+    part.add_argument("--rounds", type=int, default=9)
+    part.add_argument("--designs", nargs="+", default=["steady", *DESIGNS])
+    part.set_defaults(run=percentiles)
+
+    parser.run(main, tiny=["verdicts results.jsonl --rounds 1", "percentiles --rounds 1 --designs inline"])

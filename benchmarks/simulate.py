@@ -8,15 +8,17 @@ A bias that favours one side can't show here; suites.py looks for that.
 A simulated suite draws whole rounds of its shared processes, so that its tests share their bias as they did.
 """
 
-import argparse
 import collections
 import gzip
 import json
 import math
 import random
+import shlex
 import statistics
 from pathlib import Path
 from typing import NamedTuple
+
+import script
 
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.config.rules import Rules
@@ -61,20 +63,18 @@ def read(path):
         first, second = (line["new"], line["old"]) if line["new_began"] else (line["old"], line["new"])
         return scores_of(sample(second), sample(first), True, Steadiness[line["kind"]], TAILS)
 
-    found = collections.defaultdict(list)
+    grouped = collections.defaultdict(list)
     for line in map(json.loads, gzip.decompress(path.read_bytes()).splitlines()):
-        found[line["name"], line["load"], line["kind"], line["is_shared"]].append(line)
-    return [
-        Series(
-            *key,
-            max(line["start_s"] for line in lines[1:])
-            if key[3]
-            else statistics.median(line["start_s"] for line in lines),
-            statistics.median(line["seconds"] - line["start_s"] for line in lines),
-            [scores(line) for line in lines],
-        )
-        for key, lines in found.items()
-    ]
+        grouped[line["name"], line["load"], line["kind"], line["is_shared"]].append(line)
+
+    everything = []
+    for (name, load, kind, is_shared), lines in grouped.items():
+        starts = [line["start_s"] for line in lines]
+        # Only the first test of a round waits for the shared processes to start.
+        start_s = max(starts[1:], default=starts[0]) if is_shared else statistics.median(starts)
+        seconds = statistics.median(line["seconds"] - line["start_s"] for line in lines)
+        everything.append(Series(name, load, kind, is_shared, start_s, seconds, [scores(line) for line in lines]))
+    return everything
 
 
 def drawn(series, change, generator, quantities=LATENCY):
@@ -83,12 +83,16 @@ def drawn(series, change, generator, quantities=LATENCY):
     while True:
         for pair in generator.sample(series.pairs, len(series.pairs)):
             sign = -sign
-            yield {one: Score(change + sign * pair[one].value, pair[one].deviation) for one in quantities}
+            yield {
+                quantity: Score(change + sign * pair[quantity].value, pair[quantity].deviation)
+                for quantity in quantities
+            }
 
 
 def decided(series, quantity, change, generator, checks):
     """With no time limit, which gives every look its chance of a wrong answer."""
-    pairs, scores = drawn(series, change, generator, [quantity]), []
+    pairs = drawn(series, change, generator, [quantity])
+    scores = []
     while (decision := rule.decide(scores, LIMIT, checks)).pairs_to_go:
         scores += [next(pairs)[quantity] for _ in range(decision.pairs_to_go)]
     return decision.state
@@ -101,7 +105,8 @@ def plan_of(cases, seconds=30.0):
 
 def replayed(series, ratio, generator, plan, replay=None):
     """The verdict of one case in processes of its own. `replay` has what shared ones have shown."""
-    replay, pairs = replay or Replay(), drawn(series, math.log(ratio), generator)
+    replay = replay or Replay()
+    pairs = drawn(series, math.log(ratio), generator)
     pair_s = series.start_s + series.seconds
     while replay.pairs < MOST_PAIRS and next_pair(plan, replay, Against.OLD_SIDE) is not None:
         for quantity, score in next(pairs).items():
@@ -115,25 +120,30 @@ def replayed(series, ratio, generator, plan, replay=None):
 
 def whole_suite(tests, ratios, generator):
     """Each test's verdict, and the seconds that all the pairs took. Its own processes are other recorded rounds."""
-    plan, start_s = plan_of(len(tests)), max(series.start_s for series in tests)
+    plan = plan_of(len(tests))
+    start_s = max(series.start_s for series in tests)
     screenings = [Screening(plan, Against.OLD_SIDE, None, None, None, False) for _ in tests]
-    rounds, sign, count = [], generator.choice((-1, 1)), max(len(series.pairs) for series in tests)
+    sign = generator.choice((-1, 1))
+    count = max(len(series.pairs) for series in tests)
+    rounds = []
     while waiting := [index for index, screening in enumerate(screenings) if screening.focus is not None]:
         rounds = rounds or generator.sample(range(count), count)
-        number, sign = rounds.pop(), -sign
+        number = rounds.pop()
+        sign = -sign
         for index in waiting:
-            replay, own = screenings[index].replay, tests[index].pairs  # some left the recording early
+            replay = screenings[index].replay
+            recorded = tests[index].pairs  # some left the recording early
             for quantity in LATENCY:
-                value, deviation = own[number % len(own)][quantity]
+                value, deviation = recorded[number % len(recorded)][quantity]
                 score = Score(math.log(ratios[index]) + sign * value, deviation)
                 replay.shared_scores.setdefault(quantity, []).append(score)
             replay.pairs += 1
             screenings[index].count_a_round(tests[index].seconds + start_s / len(waiting))
-    found = [
+    outcomes = [
         replayed(series._replace(start_s=start_s), ratio, generator, plan, screening.replay)
         for series, ratio, screening in zip(tests, ratios, screenings, strict=True)
     ]
-    return [verdict for verdict, _ in found], sum(replay.seconds for _, replay in found)
+    return [verdict for verdict, _ in outcomes], sum(replay.seconds for _, replay in outcomes)
 
 
 def show_suites(everything, trials, generator):
@@ -146,9 +156,11 @@ def show_suites(everything, trials, generator):
 
         def with_one_at(ratio, tests=tests):
             slower = generator.randrange(len(tests))
-            return whole_suite(tests, [ratio if at == slower else 1 for at in range(len(tests))], generator)[0][slower]
+            verdicts, _ = whole_suite(tests, [ratio if at == slower else 1 for at in range(len(tests))], generator)
+            return verdicts[slower]
 
-        slower, at_the_limit = ([with_one_at(ratio) for _ in range(trials)] for ratio in (1.1, 1.05))
+        slower = [with_one_at(1.1) for _ in range(trials)]
+        at_the_limit = [with_one_at(1.05) for _ in range(trials)]
         failing = sum("regressed" in verdicts for verdicts, _ in harmless)
         ok = statistics.fmean(verdicts.count("ok") / len(tests) for verdicts, _ in harmless)
         seconds = sorted(seconds for _, seconds in harmless)
@@ -162,29 +174,31 @@ def show_suites(everything, trials, generator):
 
 def failing_runs(some, runs, generator):
     def fails(series):
-        return any(decided(series, one, 0, generator, CASES * len(LATENCY)) is State.FAILED for one in LATENCY)
+        states = (decided(series, quantity, 0, generator, CASES * len(LATENCY)) for quantity in LATENCY)
+        return any(state is State.FAILED for state in states)
 
     return sum(any(map(fails, generator.choices(some, k=CASES))) for _ in range(runs))
 
 
 def show_series(everything, trials, generator):
+    def share(outcomes, wanted):
+        return f"{statistics.fmean(verdict == wanted for verdict, _ in outcomes):.1%}"
+
+    def pairs(outcomes):
+        return f"{statistics.fmean(replay.pairs for _, replay in outcomes):.1f}"
+
     print(
         "| load | series | deviation: seen; expected | same cost: ok; improved; pairs | +10% fails; pairs | 2x passes |"
     )
-    for series in (one for one in everything if one.load in LOADS and not one.is_shared):
+    for series in everything:
+        if series.load not in LOADS or series.is_shared:
+            continue
         medians = [pair[LATENCY[0]] for pair in series.pairs]
-        seen, expected = (math.sqrt(statistics.fmean(one[part] ** 2 for one in medians)) for part in (0, 1))
-        same, slower = (
-            [replayed(series, ratio, generator, plan_of(CASES)) for _ in range(trials)] for ratio in (1, 1.1)
-        )
+        seen = math.sqrt(statistics.fmean(score.value**2 for score in medians))
+        expected = math.sqrt(statistics.fmean(score.deviation**2 for score in medians))
+        same = [replayed(series, 1, generator, plan_of(CASES)) for _ in range(trials)]
+        slower = [replayed(series, 1.1, generator, plan_of(CASES)) for _ in range(trials)]
         twice = [replayed(series, 2, generator, plan_of(CASES, seconds=0)) for _ in range(trials)]
-
-        def share(found, verdict):
-            return f"{statistics.fmean(one == verdict for one, _ in found):.1%}"
-
-        def pairs(found):
-            return f"{statistics.fmean(replay.pairs for _, replay in found):.1f}"
-
         print(
             f"| {series.load} | {series.name} | {seen:.1%}; {expected:.1%} | {share(same, 'ok')}; "
             f"{share(same, 'improved')}; {pairs(same)} | {share(slower, 'regressed')}; {pairs(slower)} | "
@@ -196,35 +210,37 @@ def show_levels(everything, trials, generator):
     """Alone in its run, where failing is easiest."""
     groups = collections.defaultdict(list)
     for series in everything:
+        if series.is_shared:
+            continue
+        # The series of every metric has a load of its own name, and was recorded idle.
+        load = series.load if series.load in LOADS else "idle"
         for quantity in series.pairs[0]:
-            if series.is_shared:
-                continue
             if quantity in LATENCY and series.load in LOADS:
-                groups[f"{quantity.metric}, {series.kind.lower()}, {series.load}"].append((series, quantity))
+                groups[f"{quantity.metric}, {series.kind.lower()}, {load}"].append((series, quantity))
             elif quantity not in LATENCY and all(quantity in pair for pair in series.pairs):
-                groups[f"{quantity.metric}, {series.load if series.load in LOADS else 'idle'}"].append(
-                    (series, quantity)
-                )
+                groups[f"{quantity.metric}, {load}"].append((series, quantity))
+
     print("| a true change at the tolerance | fails | passes |")
     for name, members in sorted(groups.items()):
         states = [decided(*generator.choice(members), LIMIT, generator, 1) for _ in range(trials)]
         print(f"| {name} | {states.count(State.FAILED) / trials:.1%} | {states.count(State.PASSED) / trials:.1%} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("noise", type=Path)
-    parser.add_argument("--runs", type=int, default=2000, help="of a hundred harmless cases, for each load")
-    parser.add_argument("--trials", type=int, default=200, help="for each other figure")
-    arguments, generator = parser.parse_args(), random.Random(0)
+def main(arguments):
+    generator = random.Random(0)
     everything = read(arguments.noise)
     show_series(everything, arguments.trials, generator)
     show_suites(everything, 5 * arguments.trials, generator)
     show_levels(everything, 5 * arguments.trials, generator)
     for load in LOADS:
-        failing = failing_runs([one for one in everything if one.load == load], arguments.runs, generator)
+        failing = failing_runs([series for series in everything if series.load == load], arguments.runs, generator)
         print(f"{load}: {failing} of {arguments.runs} runs of {CASES} harmless cases had a failure", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = script.Parser(__doc__)
+    parser.add_argument("noise", type=Path)
+    parser.add_argument("--runs", type=int, default=2000, help="of a hundred harmless cases, for each load")
+    parser.add_argument("--trials", type=int, default=200, help="for each other figure")
+    recorded = shlex.quote(str(script.ROOT / "benchmarks/noise.json.gz"))
+    parser.run(main, tiny=[f"{recorded} --runs 1 --trials 1"])

@@ -8,19 +8,17 @@ The tests share one module and one session fixture: MiniLM, its tokenizer, and a
 command. Verdicts are appended as they come, so a run that was stopped goes on where it was.
 """
 
-import argparse
 import collections
 import contextlib
-import json
+import itertools
 import shutil
 import statistics
-import subprocess
-import tempfile
 from pathlib import Path
 
 import commands
+import minilm
 import neighbour
-import pipelines
+import script
 
 SERVICE = '''
 """A small search service."""
@@ -77,8 +75,11 @@ from service import Service
 def service():
     return Service()
 """
+# The method that each test calls, and the length of its text.
 TWELVE = [("tokenize", 1), ("tokenize", 4), ("tokenize", 16), ("rank", 2), ("rank", 8)]
 TWELVE += [*(("embed", size) for size in (1, 2, 3, 4)), *(("search", size) for size in (1, 2, 3))]
+TESTS = script.size(TWELVE, tiny=[("search", 1), ("rank", 2)])
+TIMED_TESTS = script.size(TWELVE, tiny=[("rank", 2)])
 
 EDITS = {
     "a comment and a docstring": ('"""A small search service."""', '"""Finds titles."""\n# By their words.'),
@@ -88,16 +89,16 @@ EDITS = {
     "+10% in two": ("spend(began, 1)", "spend(began, 1.1)"),
 }
 PULL_REQUEST = ("--ort-changed", "--ort-base=HEAD")
+WITH_THE_NEIGHBOUR = script.size((False, True), tiny=(False,))
 
 
 @contextlib.contextmanager
-def project(times=1):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+def project(calls=TESTS):
+    with script.temporary_folder() as folder:
         (folder / "pyproject.toml").write_text("[tool.ortperf]\ncode = true\n")
-        tests = [TEST.format(kind=kind, index=index, size=size) for index, (kind, size) in enumerate(TWELVE * times)]
+        tests = [TEST.format(kind=kind, index=index, size=size) for index, (kind, size) in enumerate(calls)]
         (folder / "test_service.py").write_text(HEAD + "".join(tests))
-        pipelines.add_minilm(folder)
+        minilm.add_to(folder)
         edit(folder)
         commands.commit(folder)
         yield folder
@@ -113,102 +114,93 @@ def edit(folder, *replacements):
         compiled.unlink()
 
 
-def ours(folder, *flags):
-    """The cases, and the seconds that the command took."""
-    _, seconds = commands.pytest(folder, "--ort-json=report.json", *flags)
-    return commands.measured_cases(folder), seconds
-
-
-def plain(folder):
-    return commands.pytest(folder, "-p", "no:ortperf")[1]
-
-
-def tally(cases):
-    return dict(collections.Counter(case["verdict"] for case in cases))
-
-
 def changed_lines(folder):
-    command = ["git", "diff", "--numstat", "--", "baselines"]
-    rows = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=60).stdout
+    rows = commands.git(folder, "diff", "--numstat", "--", "baselines")
     return sum(int(count) for row in rows.splitlines() for count in row.split()[:2])
 
 
 def speed(arguments):
-    found = collections.defaultdict(list)
-    with project() as folder:
+    runs = collections.defaultdict(list)
+    with project(TIMED_TESTS) as folder:
         for _ in range(arguments.rounds):
             edit(folder)
             shutil.rmtree(folder / "baselines", ignore_errors=True)
-            before = plain(folder)
-            runs = {"recording": ours(folder)}
+            before_s = commands.plain_seconds(folder)
+            gated = {"recording": commands.gate(folder)}
             commands.commit(folder)
-            for row, change in EDITS.items():
-                edit(folder, change)
-                runs[row] = ours(folder, *PULL_REQUEST)
+            for row in script.size(EDITS, tiny=["a comment and a docstring"]):
+                edit(folder, EDITS[row])
+                gated[row] = commands.gate(folder, *PULL_REQUEST)
             edit(folder)
-            seconds = (before + plain(folder)) / 2
-            for row, (cases, own) in runs.items():
-                found[row].append((own / seconds, own))
-                print(f"  {row}: {own:.1f} s of {seconds:.1f}, {tally(cases)}", flush=True)
+            plain_s = (before_s + commands.plain_seconds(folder)) / 2
+            for row, (cases, seconds) in gated.items():
+                runs[row].append((seconds, plain_s))
+                print(f"  {row}: {seconds:.1f} s of {plain_s:.1f}, {commands.tally(cases)}", flush=True)
         edit(folder, EDITS["twice as slow in two"])
-        cases, _ = ours(folder, "--ort-update")
-        print(f"accepting {tally(cases)} changes {changed_lines(folder)} lines")
-    for row, own in found.items():
-        ratios, seconds = zip(*own, strict=True)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{row}: {statistics.median(ratios):.2f}x ({spread}), {statistics.median(seconds):.1f} s")
+        cases, _ = commands.gate(folder, "--ort-update")
+        print(f"accepting {commands.tally(cases)} changes {changed_lines(folder)} lines")
+    for row in runs:
+        commands.show_ratios(row, runs[row])
 
 
 def growth(arguments):
-    for times in (1, 10, 1):
-        with project(times) as folder:
-            _, recording = ours(folder)
+    for times in script.size((1, 10, 1), tiny=[1]):
+        with project(TIMED_TESTS * times) as folder:
+            _, recording = commands.gate(folder)
             commands.commit(folder)
             size = sum(path.stat().st_size for path in folder.glob("baselines/*.json"))
             edit(folder, EDITS["a comment and a docstring"])
-            _, skipping = ours(folder, *PULL_REQUEST)
+            _, skipping = commands.gate(folder, *PULL_REQUEST)
             edit(folder, EDITS["a harmless edit that all run"])
-            cases, harmless = ours(folder, *PULL_REQUEST)
+            cases, harmless = commands.gate(folder, *PULL_REQUEST)
             times_taken = f"recording {recording:.1f} s, a comment {skipping:.1f} s, a harmless edit {harmless:.1f} s"
-            print(f"{len(cases)} tests: {size:,} bytes, {times_taken}, {tally(cases)}", flush=True)
+            print(f"{len(cases)} tests: {size:,} bytes, {times_taken}, {commands.tally(cases)}", flush=True)
 
 
 def verdicts(arguments):
     """Every test is measured. Ten are no slower, and two are 10% slower."""
-    done = collections.Counter(row["neighbour"] for row in commands.read_results(arguments.results))
+    done = collections.Counter(run["neighbour"] for run in commands.read_results(arguments.results))
     with project() as folder:
-        ours(folder)
+        commands.gate(folder)
         commands.commit(folder)
         edit(folder, EDITS["a harmless edit that all run"], EDITS["+10% in two"])
-        for busy in (False, True):
+        for busy in WITH_THE_NEIGHBOUR:
             for _ in range(arguments.runs - done[busy]):
                 with neighbour.running(busy):
-                    cases, seconds = ours(folder, *PULL_REQUEST)
-                kept = [{"id": one["id"], "verdict": one["verdict"], "pairs": one["metrics"]["pairs"]} for one in cases]
-                with arguments.results.open("a") as file:
-                    print(json.dumps({"neighbour": busy, "seconds": seconds, "cases": kept}), file=file)
-    for busy, is_slower in ((busy, is_slower) for busy in (False, True) for is_slower in (False, True)):
-        runs = [one for one in commands.read_results(arguments.results) if one["neighbour"] == busy]
-        cases = [case for one in runs for case in one["cases"] if ("rank" in case["id"]) == is_slower]
-        seconds, pairs = (
-            statistics.median(one["seconds"] for one in runs),
-            statistics.fmean(one["pairs"] for one in cases),
-        )
-        print(f"neighbour {busy}, +10% {is_slower}: {tally(cases)}, {pairs:.1f} pairs; {seconds:.0f} s a run")
+                    cases, seconds = commands.gate(folder, *PULL_REQUEST)
+                kept = [
+                    {"id": case["id"], "verdict": case["verdict"], "pairs": case["metrics"]["pairs"]} for case in cases
+                ]
+                commands.append_results(arguments.results, [{"neighbour": busy, "seconds": seconds, "cases": kept}])
+    show_verdicts(commands.read_results(arguments.results))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    kinds = parser.add_subparsers(required=True)
-    made = {run: kinds.add_parser(run.__name__) for run in (speed, growth, verdicts)}
-    for run, own in made.items():
-        own.set_defaults(run=run)
-    made[speed].add_argument("--rounds", type=int, default=3)
-    made[verdicts].add_argument("results", type=Path)
-    made[verdicts].add_argument("--runs", type=int, default=10, help="idle, and again with the neighbour")
-    arguments = parser.parse_args()
-    arguments.run(arguments)
+def show_verdicts(results):
+    for busy, is_slower in itertools.product(WITH_THE_NEIGHBOUR, (False, True)):
+        runs = [run for run in results if run["neighbour"] == busy]
+        cases = [case for run in runs for case in run["cases"] if ("rank" in case["id"]) == is_slower]
+        seconds = statistics.median(run["seconds"] for run in runs)
+        pairs = statistics.fmean(case["pairs"] for case in cases)
+        print(f"neighbour {busy}, +10% {is_slower}: {commands.tally(cases)}, {pairs:.1f} pairs; {seconds:.0f} s a run")
 
 
 if __name__ == "__main__":
-    main()
+    parser = script.Parser(__doc__)
+    parts = parser.add_subparsers(required=True)
+
+    part = parts.add_parser("speed")
+    part.add_argument("--rounds", type=int, default=3)
+    part.set_defaults(run=speed)
+
+    part = parts.add_parser("growth")
+    part.set_defaults(run=growth)
+
+    part = parts.add_parser("verdicts")
+    part.add_argument("results", type=Path)
+    part.add_argument("--runs", type=int, default=10, help="idle, and again with the neighbour")
+    part.set_defaults(run=verdicts)
+
+    parser.run(
+        lambda arguments: arguments.run(arguments),
+        tiny=["speed --rounds 1", "growth", "verdicts results.jsonl --runs 1"],
+    )
