@@ -1,6 +1,7 @@
 """What a worker can be asked, and what it answers. Each message travels as one line of JSON.
 
-The worker may run under an interpreter that has only numpy and onnxruntime, so these are plain dataclasses.
+The worker may run under an interpreter that has only numpy and onnxruntime, so these are plain dataclasses. A request
+names the type of its reply, which usually stands just above it. Any request may be answered with a `Failure` instead.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 R = TypeVar("R")
 REQUESTS: dict[str, type] = {}
+"""Every subclass of `Request`, by its name."""
 
 
 class Request(Generic[R]):
@@ -47,7 +49,12 @@ class Failure:
     is_os_error: bool = False
 
 
+# Finding out what an interpreter can do.
+
+
 class SessionSpec(TypedDict):
+    """How to build a session, and how to call it."""
+
     attributes: dict[str, int | bool | str | list[str]]
     """Of `SessionOptions`. A member of an enum is the name of its type and its own."""
     entries: dict[str, str]
@@ -137,6 +144,9 @@ class ReadSignature(Request[Signature]):
     model: str
 
 
+# Loading a model, or setting up a user's test, and ending that.
+
+
 @dataclass
 class Loaded:
     load_ns: int
@@ -212,6 +222,9 @@ class Quit(Request[Done]):
     """Tear down all that is left, and exit. There is no reply."""
 
 
+# Explaining a slowdown of a user's code.
+
+
 @dataclass
 class CallSpans:
     spans: list[tuple[int, int]]
@@ -244,6 +257,9 @@ class SampleStacks(Request[Done]):
     """Begin or end sampling the thread that makes the calls."""
 
     is_on: bool
+
+
+# Timing calls, one at a time.
 
 
 @dataclass
@@ -313,8 +329,12 @@ class Turn:
         if not any(self.waits_ns):
             return self
         times = [time - wait for time, wait in zip(self.times_ns, self.waits_ns)]
-        firsts = [first * after // before for first, after, before in zip(self.first_items_ns, times, self.times_ns)]
-        return replace(self, times_ns=times, waits_ns=[], first_items_ns=firsts)
+        # The time to a stream's first item shrinks by the same share as its call.
+        first_items = [
+            first_item * shortened // measured
+            for first_item, shortened, measured in zip(self.first_items_ns, times, self.times_ns)
+        ]
+        return replace(self, times_ns=times, waits_ns=[], first_items_ns=first_items)
 
 
 @dataclass
@@ -327,6 +347,9 @@ class TimeCalls(Request[Turn]):
     stop_ns: int | None = None
     idle_ns: int = 0
     """A pause before each call."""
+
+
+# Many calls at once.
 
 
 @dataclass
@@ -380,6 +403,9 @@ class Arrive(Request[Arrived]):
     cores: list[int]
 
 
+# What a worker can tell after its calls.
+
+
 @dataclass
 class PeakMemory:
     bytes: int | None
@@ -398,6 +424,9 @@ class ProfileFile:
 @dataclass
 class EndProfile(Request[ProfileFile]):
     pass
+
+
+# How busy the machine is.
 
 
 @dataclass
@@ -424,6 +453,9 @@ class ProbeCores(Request[Taken]):
     """Keep these cores busy for a moment, to see how much of them other processes, a quota or the hypervisor take."""
 
     cores: list[int]
+
+
+# Forking workers.
 
 
 @dataclass

@@ -1,7 +1,10 @@
-"""Two fixed workloads that tell a busy machine from a slow model: one is bound by compute, and one by memory.
+"""Fixed work that tells about the machine, whatever the user's model is.
 
+`measure` times two references that tell a busy machine from a slow model: one is bound by compute, and one by memory.
 Baselines store their times, so what they compute must never change. They run on numpy, since a reference that ran
 on onnxruntime would slow down together with a bad build of it.
+
+`probe` sees how much of some cores other processes take. `matmul_chain` is a small model to try a provider with.
 """
 
 from __future__ import annotations
@@ -27,62 +30,31 @@ _INTERRUPTED_NS = 1_000_000
 
 def measure(request: TimeReferences) -> ReferenceResults:
     """On all the cores at once, as the model runs: two virtual cores can be fast alone and slow together."""
-    cores, window_ns = request.cores, request.window_ns
+    cores = request.cores
     memory_width = int((request.working_bytes / len(cores) / 4) ** 0.5)
     return ReferenceResults(
-        _on_numpy(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, window_ns, 0),
-        _on_numpy(cores, 1, memory_width, window_ns, _CALLS_TO_SETTLE),
+        compute_ns=_product_ns(cores, _COMPUTE_WIDTH, _COMPUTE_WIDTH, request.window_ns, least_calls=0),
+        memory_ns=_product_ns(cores, 1, memory_width, request.window_ns, least_calls=_CALLS_TO_SETTLE),
     )
 
 
-def probe(request: ProbeCores) -> Taken:
-    """It runs when the measured process has ended, so it can't take that process's own threads for others."""
-
-    def share_taken(together: threading.Barrier) -> float:
-        matrix = _aligned(2 * _COMPUTE_WIDTH, 2 * _COMPUTE_WIDTH)
-        together.wait()
-        moments = [clocks.now_ns()]
-        while moments[-1] - moments[0] < _PROBE_NS:
-            np.matmul(matrix, matrix)
-            moments.append(clocks.now_ns())
-        calls = np.diff(moments)
-        delays = calls - calls.min()
-        return float(delays[delays > _INTERRUPTED_NS].sum() / calls.sum())
-
-    return Taken(_most_on(request.cores, share_taken))
-
-
-def _most_on(cores: list[int], work: Callable[[threading.Barrier], float]) -> float:
-    """The largest result of `work` on a thread for each core. The barrier lets them start at the same time."""
-    together = threading.Barrier(len(cores))
-
-    def on(core: int) -> float:
-        host.confine([core])
-        return work(together)
-
-    with ThreadPoolExecutor(len(cores)) as pool:
-        return max(pool.map(on, cores))
-
-
-def _aligned(rows: int, width: int) -> np.ndarray:
-    """A matrix of ones that starts on a cache line. Its speed would otherwise depend on where it happened to land."""
-    buffer = np.ones(rows * width + 16, np.float32)
-    start = -buffer.ctypes.data % 64 // 4
-    return buffer[start : start + rows * width].reshape(rows, width)
-
-
-def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_calls: int) -> float:
+def _product_ns(cores: list[int], rows: int, width: int, window_ns: int, least_calls: int) -> float:
     """The time of one matrix product on the slowest core, while every core computes one."""
 
     def work(together: threading.Barrier) -> float:
-        left, weights, result = _aligned(rows, width), _aligned(width, width), _aligned(rows, width)
+        left = _aligned(rows, width)
+        weights = _aligned(width, width)
+        result = _aligned(rows, width)
         start = clocks.now_ns()
         np.matmul(left, weights, out=result)
+        first_ns = max(1, clocks.now_ns() - start)
+
         # One call does a stack of products that all use the same memory. Separate calls would each wait for
         # Python's lock, which the other cores' threads want too.
-        count = max(1, min(64, window_ns // max(1, clocks.now_ns() - start)))
+        count = max(1, min(64, window_ns // first_ns))
         stack = np.broadcast_to(left, (count, rows, width))
         results = np.lib.stride_tricks.as_strided(result, stack.shape, (0, *result.strides))
+
         together.wait()
         call = functools.partial(np.matmul, stack, weights, out=results)
         return _best_ns(call, window_ns, least_calls // count) / count
@@ -91,15 +63,17 @@ def _on_numpy(cores: list[int], rows: int, width: int, window_ns: int, least_cal
 
 
 def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> float:
-    """A window as long as the model's call is interrupted as often as that call is.
+    """The mean time of a call in the best of several windows.
 
-    Waits for a core are left out, as they are of the model's calls.
+    A window as long as the model's call is interrupted as often as that call is. Waits for a core are left out, as
+    they are of the model's calls.
     """
     call()
     times: list[float] = []
     with host.CallWaits() as waits:
         while len(times) < _WINDOWS or least_calls > 0:
-            start, calls = clocks.now_ns(), 0
+            start = clocks.now_ns()
+            calls = 0
             while True:
                 call()
                 calls += 1
@@ -112,23 +86,44 @@ def _best_ns(call: Callable[[], object], window_ns: int, least_calls: int) -> fl
     return min(times)
 
 
-# Small ONNX models encoded by hand, since a worker has no onnx package.
+def probe(request: ProbeCores) -> Taken:
+    """It runs when the measured process has ended, so it can't take that process's own threads for others."""
+
+    def share_taken(together: threading.Barrier) -> float:
+        matrix = _aligned(2 * _COMPUTE_WIDTH, 2 * _COMPUTE_WIDTH)
+        together.wait()
+        moments = [clocks.now_ns()]
+        while moments[-1] - moments[0] < _PROBE_NS:
+            np.matmul(matrix, matrix)
+            moments.append(clocks.now_ns())
+
+        calls_ns = np.diff(moments)
+        delays_ns = calls_ns - calls_ns.min()
+        return float(delays_ns[delays_ns > _INTERRUPTED_NS].sum() / calls_ns.sum())
+
+    return Taken(_most_on(request.cores, share_taken))
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7) if number > 0x7F else bytes([number])
+def _most_on(cores: list[int], work: Callable[[threading.Barrier], float]) -> float:
+    """The largest result of `work` on a thread for each core. The barrier lets them start at the same time."""
+    together = threading.Barrier(len(cores))
+
+    def work_on(core: int) -> float:
+        host.confine([core])
+        return work(together)
+
+    with ThreadPoolExecutor(len(cores)) as pool:
+        return max(pool.map(work_on, cores))
 
 
-def _field(number: int, value: int | str | bytes) -> bytes:
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    data = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
+def _aligned(rows: int, width: int) -> np.ndarray:
+    """A matrix of ones that starts on a cache line. Its speed would otherwise depend on where it happened to land."""
+    buffer = np.ones(rows * width + 16, np.float32)
+    start = -buffer.ctypes.data % 64 // 4
+    return buffer[start : start + rows * width].reshape(rows, width)
 
 
-def _float_tensor(name: str, shape: tuple[int, ...]) -> bytes:
-    dims = b"".join(_field(1, _field(1, size)) for size in shape)
-    return _field(1, name) + _field(2, _field(1, _field(1, 1) + _field(2, dims)))
+# A small model, encoded here since a worker has no onnx package. The numbers of the fields are those of onnx.proto.
 
 
 def matmul_chain(rows: int, width: int, layers: int = 1) -> bytes:
@@ -145,4 +140,27 @@ def matmul_chain(rows: int, width: int, layers: int = 1) -> bytes:
         + _field(11, _float_tensor("w", (width, width)))
         + _field(12, _float_tensor(names[-1], (rows, width)))
     )
-    return _field(1, 8) + _field(7, graph) + _field(8, _field(2, 13))
+    ir_version = _field(1, 8)
+    opset = _field(8, _field(2, 13))
+    return ir_version + _field(7, graph) + opset
+
+
+def _float_tensor(name: str, shape: tuple[int, ...]) -> bytes:
+    dims = b"".join(_field(1, _field(1, size)) for size in shape)
+    tensor_type = _field(1, 1) + _field(2, dims)
+    return _field(1, name) + _field(2, _field(1, tensor_type))
+
+
+def _field(number: int, value: int | str | bytes) -> bytes:
+    """One field of a protobuf message."""
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    data = value.encode() if isinstance(value, str) else value
+    return _varint(number << 3 | 2) + _varint(len(data)) + data
+
+
+def _varint(number: int) -> bytes:
+    """Seven bits to a byte, the lowest first. The top bit says that more follow."""
+    if number <= 0x7F:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

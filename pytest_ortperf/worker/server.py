@@ -1,4 +1,8 @@
-"""The worker's main loop. It also serves as the parent that other workers are forked from."""
+"""The main loop of a model's worker: it reads a request, has commands.py answer it, and writes the reply.
+
+A worker that was given a fork socket is a parent. It loads no model, and forks a fresh worker for each `Fork`
+request, which saves each of those the import of numpy and onnxruntime.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +25,16 @@ def main(parent: int, arguments: list[str]) -> None:
     try:
         from . import commands
     except Exception as error:
+        # The failure is the reply to the first request.
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         os.read(requests, 1 << 16)
         os.write(replies, messages.encoded(messages.Failure(f"{type(error).__name__}: {error}", missing)))
         return
+
     # A collection would touch, and so copy, every page shared with the parent.
     gc.disable()
-    _serve(commands.Commands, requests, replies, int(arguments[0]) if arguments else None)
+    fork_socket = int(arguments[0]) if arguments else None
+    _serve(commands.Commands, requests, replies, fork_socket)
 
 
 def _serve(make_commands: MakeCommands, requests: int, replies: int, fork_socket: int | None) -> None:
@@ -45,17 +52,21 @@ def _serve(make_commands: MakeCommands, requests: int, replies: int, fork_socket
                 if isinstance(request, messages.Fork) and fork_socket is not None:
                     reply = messages.Forked(_fork(make_commands, fork_socket, [requests, replies]))
                 elif isinstance(request, messages.Reap):
-                    reply = messages.Exited(os.waitstatus_to_exitcode(os.waitpid(request.pid, 0)[1]))
+                    _, status = os.waitpid(request.pid, 0)
+                    reply = messages.Exited(os.waitstatus_to_exitcode(status))
                 else:
                     reply = commands.handle(request)
             except Exception as error:  # onnxruntime's exceptions share no narrower base
-                reply = messages.Failure(str(error).strip() or type(error).__name__, None, isinstance(error, OSError))
+                text = str(error).strip() or type(error).__name__
+                reply = messages.Failure(text, is_os_error=isinstance(error, OSError))
             send(reply)
 
 
 def _fork(make_commands: MakeCommands, fork_socket: int, inherited: list[int]) -> int:
+    """Returns the child's pid. The child serves the pipes that came over the socket, and never returns."""
     with socket.socket(fileno=os.dup(fork_socket)) as channel:
         requests, replies, errors = socket.recv_fds(channel, 1, 3)[1]
+
     parent = os.getpid()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about OpenBLAS's threads, which survive a fork
@@ -64,6 +75,7 @@ def _fork(make_commands: MakeCommands, fork_socket: int, inherited: list[int]) -
         for descriptor in (requests, replies, errors):
             os.close(descriptor)
         return pid
+
     try:
         host.die_with(parent)
         os.dup2(errors, 1)

@@ -29,17 +29,25 @@ _NOT_FINITE = {
 
 def is_finite(value: Any) -> bool:
     if isinstance(value, Packed):
-        width, mask, pattern = _NOT_FINITE.get(value.onnx_type, ("u1", 0, 1))
-        return not (value.data.view(width) & mask == pattern).any()
-    if isinstance(value, (list, dict)):
-        return all(map(is_finite, value.values() if isinstance(value, dict) else value))
-    return np.asarray(value).dtype.kind != "f" or bool(np.isfinite(value).all())
+        if value.onnx_type not in _NOT_FINITE:
+            return True
+        width, mask, pattern = _NOT_FINITE[value.onnx_type]
+        masked = value.data.view(width) & mask
+        return not (masked == pattern).any()
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, list):
+        return all(map(is_finite, value))
+    if np.asarray(value).dtype.kind != "f":
+        return True
+    return bool(np.isfinite(value).all())
 
 
 def save(path: str, feeds: list[dict[str, Any]]) -> None:
     arrays: list[Any] = []
 
     def describe(value: Any) -> Any:
+        """The value's entry in the line of JSON. A numeric tensor is also added to `arrays`."""
         if value is None:
             return None
         if isinstance(value, Packed):
@@ -64,6 +72,7 @@ def load(path: str) -> list[dict[str, Any]]:
     with open(path, "rb") as file:
 
         def restore(entry: Any) -> Any:
+            """The tensors follow in the order of their entries, so each is read as its entry is met."""
             if entry is None:
                 return None
             if "packed" in entry:
@@ -78,4 +87,5 @@ def load(path: str) -> list[dict[str, Any]]:
             file.readinto(array.view(np.uint8).data)
             return array.reshape(entry["shape"])
 
-        return [{name: restore(entry) for name, entry in feed} for feed in json.loads(file.readline())]
+        header = json.loads(file.readline())
+        return [{name: restore(entry) for name, entry in feed} for feed in header]

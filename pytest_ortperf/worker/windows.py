@@ -10,11 +10,14 @@ from ctypes import wintypes
 assert sys.platform == "win32"
 
 # From tlhelp32.h and winnt.h.
-_SNAPSHOT_THREADS, _SET_AND_QUERY = 0x4, 0x60
+_SNAPSHOT_THREADS = 0x4
+_SET_AND_QUERY = 0x60
 # A thread's mask names cores of one processor group.
 _CORES_IN_A_GROUP = 64
+
 _kernel = ctypes.WinDLL("kernel32")
-_kernel.CreateToolhelp32Snapshot.restype = _kernel.OpenThread.restype = wintypes.HANDLE
+_kernel.CreateToolhelp32Snapshot.restype = wintypes.HANDLE
+_kernel.OpenThread.restype = wintypes.HANDLE
 _kernel.GetCurrentProcess.restype = wintypes.HANDLE
 
 
@@ -36,14 +39,16 @@ class _MemoryCounters(ctypes.Structure):
 
 
 def thread_ids() -> list[int]:
-    snapshot, found = wintypes.HANDLE(_kernel.CreateToolhelp32Snapshot(_SNAPSHOT_THREADS, 0)), []
+    snapshot = wintypes.HANDLE(_kernel.CreateToolhelp32Snapshot(_SNAPSHOT_THREADS, 0))
     thread = _ThreadEntry(size=ctypes.sizeof(_ThreadEntry))
-    has_one = _kernel.Thread32First(snapshot, ctypes.byref(thread))
-    while has_one:
-        found += [thread.id] if thread.process == os.getpid() else []
-        has_one = _kernel.Thread32Next(snapshot, ctypes.byref(thread))
+    ids = []
+    has_a_thread = _kernel.Thread32First(snapshot, ctypes.byref(thread))
+    while has_a_thread:
+        if thread.process == os.getpid():
+            ids.append(thread.id)
+        has_a_thread = _kernel.Thread32Next(snapshot, ctypes.byref(thread))
     _kernel.CloseHandle(snapshot)
-    return found
+    return ids
 
 
 def confine(cores: list[int], thread: int) -> None:
@@ -54,5 +59,8 @@ def confine(cores: list[int], thread: int) -> None:
 
 
 def peak_memory() -> int | None:
-    memory, process = _MemoryCounters(size=ctypes.sizeof(_MemoryCounters)), wintypes.HANDLE(_kernel.GetCurrentProcess())
-    return int(memory.peak) if _kernel.K32GetProcessMemoryInfo(process, ctypes.byref(memory), memory.size) else None
+    memory = _MemoryCounters(size=ctypes.sizeof(_MemoryCounters))
+    process = wintypes.HANDLE(_kernel.GetCurrentProcess())
+    if not _kernel.K32GetProcessMemoryInfo(process, ctypes.byref(memory), memory.size):
+        return None
+    return int(memory.peak)

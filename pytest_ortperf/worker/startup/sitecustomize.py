@@ -15,10 +15,14 @@ def _run(spec: ModuleSpec) -> None:
 def _start() -> None:
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
-    if hidden_by_ours := PathFinder.find_spec("sitecustomize"):
+
+    hidden_by_ours = PathFinder.find_spec("sitecustomize")
+    if hidden_by_ours:
         _run(hidden_by_ours)
+
     # By path, since a child may be another interpreter, or the project may be an old pytest-ortperf itself.
-    package = PathFinder.find_spec("pytest_ortperf", [os.path.abspath(os.path.join(folder, "..", "..", ".."))])
+    above_the_package = os.path.abspath(os.path.join(folder, "..", "..", ".."))
+    package = PathFinder.find_spec("pytest_ortperf", [above_the_package])
     if package and sys.version_info >= (3, 9):
         _run(package)
         from pytest_ortperf.worker.watch import watcher
