@@ -15,7 +15,8 @@ import sys
 import threading
 from pathlib import Path
 
-from .clocks import now_ns, sleep
+from . import clocks
+from .clocks import now_ns
 
 if sys.platform == "win32":
     from . import windows
@@ -69,7 +70,7 @@ def _exit_after(parent: int) -> None:
         _winapi.WaitForSingleObject(_winapi.OpenProcess(_SYNCHRONIZE, False, parent), _winapi.INFINITE)
     else:
         while os.getppid() == parent:
-            sleep(1)
+            clocks.sleep(1)
     os._exit(1)
 
 

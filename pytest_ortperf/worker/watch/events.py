@@ -16,6 +16,12 @@ SIDE_MODULE = "pytest_ortperf.plugin.side"
 """What a side's own process runs."""
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 MODEL_SUFFIXES = (".onnx", ".ort")
+# As they are before they are watched, or replaced by a test.
+_open = os.open
+_dumps = json.dumps
+
+
+# The settings.
 
 
 class GuardSettings(TypedDict):
@@ -81,10 +87,14 @@ class WatchSettings(TypedDict):
 
 def watching_variables(settings_file: str, python_path: str | None) -> dict[str, str]:
     """With these, a Python process and its children are watched. `python_path` is the user's own."""
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP_FOLDER, python_path])),
-        SETTINGS_VARIABLE: settings_file,
-    }
+    paths = [STARTUP_FOLDER, python_path] if python_path else [STARTUP_FOLDER]
+    return {"PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: settings_file}
+
+
+def short_name(model_file: str) -> str:
+    """Names a model outside the project, without saying where a machine keeps such files."""
+    folder, name = os.path.split(model_file)
+    return name_among_packages(model_file) or f"{os.path.basename(folder)}/{name}"
 
 
 def plain_settings(log: str, folder: str) -> WatchSettings:
@@ -116,6 +126,8 @@ def plain_settings(log: str, folder: str) -> WatchSettings:
     )
 
 
+# The events.
+#
 # An event's `during` is the file of the module that was being imported, or the shared fixture that was being built.
 # It is empty for what a test does itself. Its `opener` is the nearest of the project's files on the stack, or empty.
 
@@ -239,20 +251,40 @@ class OverrideFailed(NamedTuple):
 
 
 EVENTS = (
-    *(StageBegan, ModuleFound, ModuleNotFound, Imported, Reached, Armed, BenchmarkCalled, ChildStarted, Connected),
-    *(Touched, WroteOutside, SessionBuilt, SessionRan, FeedSaved, OverrideFailed),
+    StageBegan,
+    ModuleFound,
+    ModuleNotFound,
+    Imported,
+    Reached,
+    Armed,
+    BenchmarkCalled,
+    ChildStarted,
+    Connected,
+    Touched,
+    WroteOutside,
+    SessionBuilt,
+    SessionRan,
+    FeedSaved,
+    OverrideFailed,
 )
-# As they are before they are watched, or replaced by a test.
-_open = os.open
-_dumps = json.dumps
+
+
+# The log.
 
 
 class Log:
+    """Appends events to the file that a test's processes share.
+
+    State:
+        is_on: false while calls are timed. Events are then dropped, unless they are held or written with `write_now`.
+        _written: by kind, the events that `write_once` has had.
+        _held: the events whose writing is put off. By process, since a forked child must go on writing.
+    """
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._written: dict[type, set[object]] = {}
         self._held: dict[int, list[tuple[object, ...]]] = {}
-        """By process, since a forked child must go on writing."""
         self.is_on = True
 
     def write(self, event: tuple[object, ...]) -> None:
@@ -261,9 +293,22 @@ class Log:
         elif self.is_on:
             self._append([event])
 
+    def write_once(self, event: tuple[object, ...]) -> None:
+        if not self.is_on:
+            return
+        written = self._written.setdefault(type(event), set())
+        if event not in written:
+            written.add(event)
+            self.write(event)
+
     def write_now(self, event: tuple[object, ...]) -> None:
         """Even while calls are timed."""
         self._append([event])
+
+    def next_test(self) -> None:
+        """Each test's own use of the project is logged, even if an earlier one made the same."""
+        for kind in (Touched, Imported, ModuleNotFound, Reached, ChildStarted, Connected):
+            self._written.pop(kind, None)
 
     @property
     def is_holding(self) -> bool:
@@ -280,7 +325,8 @@ class Log:
 
     def flush_and_hold(self) -> None:
         """From now on, events are written only when this is called again."""
-        held, self._held[os.getpid()] = self._held.get(os.getpid(), []), []
+        held = self._held.get(os.getpid(), [])
+        self._held[os.getpid()] = []
         self._append(held)
 
     def _append(self, events: list[tuple[object, ...]]) -> None:
@@ -292,19 +338,3 @@ class Log:
                 os.write(descriptor, "".join(lines).encode())
             finally:
                 os.close(descriptor)
-
-    def write_once(self, event: tuple[object, ...]) -> None:
-        if self.is_on and event not in (written := self._written.setdefault(type(event), set())):
-            written.add(event)
-            self.write(event)
-
-    def next_test(self) -> None:
-        """Each test's own use of the project is logged, even if an earlier one made the same."""
-        for kind in (Touched, Imported, ModuleNotFound, Reached, ChildStarted, Connected):
-            self._written.pop(kind, None)
-
-
-def short_name(model_file: str) -> str:
-    """Names a model outside the project, without saying where a machine keeps such files."""
-    folder, name = os.path.split(model_file)
-    return name_among_packages(model_file) or f"{os.path.basename(folder)}/{name}"

@@ -1,5 +1,9 @@
 """Standing in for Python's functions that take paths, so that each use of a file can be seen, moved or refused.
 
+`FileFunctions` replaces `open`, `os.stat` and their like with stand-ins. A stand-in works out how its call uses each
+path, and tells an `Observer` before and after it calls Python's own function. `Recorder` is the observer that logs
+the uses, and those in guard.py move or refuse them.
+
 An audit hook could only watch, and could never be taken off for timing.
 """
 
@@ -17,6 +21,7 @@ from typing import Any, Callable, NamedTuple
 from .events import HELD, MAPPED, MODEL_SUFFIXES, Log, Touched
 from .paths import STANDARD_LIBRARY, Trees, is_inside, name_among_packages
 
+# The ways in which a file can be used. One of these is called a `how`.
 READ = "read"
 APPEND = "append"
 UPDATE = "update"
@@ -35,6 +40,11 @@ MISSING = "missing"
 """Any of the others, where there was no such file."""
 CHANGES_CONTENT = (APPEND, UPDATE, WRITE)
 CHANGES = (*CHANGES_CONTENT, CREATE, REMOVE, REMOVE_FOLDER)
+# The hows of a call that changes nothing.
+_ONLY_READING = ((READ,), (LIST,), (STAT,), (STAT_A_LINK,))
+
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
+_open = os.open  # as it is before it is watched
 
 
 class Use(NamedTuple):
@@ -56,6 +66,9 @@ class Observer:
 
     def after(self, use: Use) -> None:
         """No error here reaches the user's code."""
+
+
+# How each function uses its paths. These take the function's own arguments, and give a how for each of the first ones.
 
 
 def _by_mode(file: Any = None, mode: str = "r", *others: Any, **keywords: Any) -> Sequence[str]:
@@ -85,7 +98,7 @@ def _always(*hows: str) -> Callable[..., Sequence[str]]:
     return lambda *arguments, **keywords: hows
 
 
-# For each function, how it uses each of its first arguments.
+# By module and name. An empty how is for an argument that is only text, as a link's target is.
 _FUNCTIONS: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "builtins": {"open": _by_mode},
     "io": {"open": _by_mode, "open_code": _always(READ)},
@@ -115,12 +128,69 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Sequence[str]]]] = {
     "sqlite3.dbapi2": {"connect": _of_a_database},
 }
 ONLY_LOOKING = ("stat", "lstat", "access")
+# The keywords by which a first path may be given, and a second.
 _PATH_KEYWORDS = (("file", "path", "src", "database"), ("dst",))
+# With one of these, a path is relative to an open folder, so we can't tell which file it is.
 _FOLDER_KEYWORDS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 
+# The stand-ins.
+
+
+class FileFunctions:
+    """Puts the stand-ins in place, and takes them off again.
+
+    State:
+        observer: who is told of each use. With None, a stand-in that some code still holds only passes its call on.
+        busy_threads: those that are inside the observer, whose own uses of files don't count.
+        _left_alone: the names of the functions that stay Python's own even while there is an observer.
+        _waiting: the modules that haven't been imported yet, and so have no stand-ins.
+    """
+
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+        self.busy_threads: set[int] = set()
+        self._left_alone: Collection[str] = ()
+        self._waiting = dict(_FUNCTIONS)
+        self._stand_ins: list[_StandIn] = []
+        self.wrap_once_imported()
+
+    def wrap_once_imported(self) -> None:
+        """Make the stand-ins of each module that has been imported since this was last called."""
+        for module_name, functions in list(self._waiting.items()):
+            module = sys.modules.get(module_name)
+            if module is None or not all(hasattr(module, name) for name in functions):
+                continue
+            if self._waiting.pop(module_name, None) is None:  # another thread came first
+                continue
+            for name, hows in functions.items():
+                self._add(_StandIn(module, name, hows, self))
+            self.observe(self.observer, self._left_alone)
+
+    def _add(self, stand_in: _StandIn) -> None:
+        self._stand_ins.append(stand_in)
+        # Python's own modules look in these sets to learn what a function can do.
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_effective_ids, os.supports_follow_symlinks):
+            if stand_in.plain in able:
+                able.add(stand_in)
+
+    def observe(self, observer: Observer | None, left_alone: Collection[str] = ("lstat",)) -> None:
+        """With None, Python's own functions are back. So are those named in `left_alone`."""
+        self.observer = observer
+        self._left_alone = left_alone
+        for stand_in in self._stand_ins:
+            is_wanted = observer is not None and stand_in.name not in left_alone
+            was_replaced = getattr(stand_in.module, stand_in.name, None) not in (stand_in.plain, stand_in)
+            if not was_replaced:
+                setattr(stand_in.module, stand_in.name, stand_in if is_wanted else stand_in.plain)
+
+
 class _StandIn:
-    """For a built-in function. Unlike a Python function, it doesn't become a method when a class holds it."""
+    """Takes the place of one function, which it keeps as `plain`.
+
+    It is an object, since a Python function would become a method when a class holds it, and a built-in one doesn't.
+    Under a guard it stays in place while calls are timed, so whatever it does adds to their times.
+    """
 
     def __init__(self, module: Any, name: str, hows: Callable[..., Sequence[str]], functions: FileFunctions) -> None:
         self.module = module
@@ -138,27 +208,30 @@ class _StandIn:
 
     def __call__(self, /, *given: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        observer, busy = self._functions.observer, self._functions.busy_threads
+        observer = self._functions.observer
+        busy = self._functions.busy_threads
         thread = threading.get_ident()
         if observer is None or thread in busy:
             return self.plain(*given, **keywords)
+
         is_a_path = bool(given) and isinstance(given[0], (str, os.PathLike))
-        if (
-            is_a_path
-            and observer.ignores_reading(str(given[0]))
-            and self._hows(*given, **keywords) in ((READ,), (LIST,), (STAT,), (STAT_A_LINK,))
-        ):
-            return self.plain(*given, **keywords)
+        if is_a_path and observer.ignores_reading(str(given[0])):
+            if self._hows(*given, **keywords) in _ONLY_READING:
+                return self.plain(*given, **keywords)
+
         arguments = list(given)
         busy.add(thread)
         try:
             uses = self._before(observer, arguments, keywords)
         finally:
             busy.discard(thread)
+
         try:
             result = self.plain(*arguments, **keywords)
         except FileNotFoundError:
-            self._after(observer, [Use(use.path, MISSING) for use in uses[:1] if use.how != STAT_A_LINK])
+            # Of two paths, the first is the one that had to be there.
+            if uses and uses[0].how != STAT_A_LINK:
+                self._after(observer, [Use(uses[0].path, MISSING)])
             raise
         self._after(observer, uses)
         return result
@@ -180,16 +253,22 @@ class _StandIn:
 
     def _uses(self, arguments: list[Any], keywords: dict[str, Any]) -> list[tuple[Any, Any, Use]]:
         """Each with the list or the dict that holds its argument, and its place there."""
-        found: list[tuple[Any, Any, Use]] = []
+        uses: list[tuple[Any, Any, Use]] = []
+        holder: Any
+        key: int | str
         try:
             for index, how in enumerate(self._hows(*arguments, **keywords)):
-                holder: Any = arguments if index < len(arguments) else keywords
-                key = index if holder is arguments else next(filter(keywords.__contains__, _PATH_KEYWORDS[index]))
+                if index < len(arguments):
+                    holder = arguments
+                    key = index
+                else:
+                    holder = keywords
+                    key = next(name for name in _PATH_KEYWORDS[index] if name in keywords)
                 if how:
-                    found.append((holder, key, Use(_path_in(holder[key]), how)))
+                    uses.append((holder, key, Use(_path_in(holder[key]), how)))
         except Exception:  # a descriptor, or a call that the function itself will refuse
             return []
-        return found
+        return uses
 
     def _after(self, observer: Observer, uses: list[Use]) -> None:
         thread = threading.get_ident()
@@ -216,59 +295,18 @@ def _path_in(argument: Any) -> str:
 
 
 def _written_like(argument: Any, path: str) -> Any:
+    """The path in the form of the argument that it replaces."""
     if isinstance(argument, bytes):
         return os.fsencode(path)
     if isinstance(argument, str) and argument.startswith("file:"):
         from urllib.request import pathname2url
 
-        return f"file:{pathname2url(path)}?{argument.partition('?')[2]}"
+        query = argument.partition("?")[2]
+        return f"file:{pathname2url(path)}?{query}"
     return path
 
 
-class FileFunctions:
-    """It puts the stand-ins in place, and takes them off again."""
-
-    def __init__(self) -> None:
-        self.observer: Observer | None = None
-        self.busy_threads: set[int] = set()
-        """Those that are inside the observer, whose own uses of files don't count."""
-        self._left_alone: Collection[str] = ()
-        self._waiting = dict(_FUNCTIONS)
-        self._stand_ins: list[_StandIn] = []
-        self.wrap_once_imported()
-
-    def wrap_once_imported(self) -> None:
-        for module_name, functions in list(self._waiting.items()):
-            module = sys.modules.get(module_name)
-            is_imported = module is not None and all(hasattr(module, name) for name in functions)
-            if is_imported and self._waiting.pop(module_name, {}):
-                for name, hows in functions.items():
-                    self._add(_StandIn(module, name, hows, self))
-                self.observe(self.observer, self._left_alone)
-
-    def _add(self, stand_in: _StandIn) -> None:
-        self._stand_ins.append(stand_in)
-        # Python's own modules look in these sets to learn what a function can do.
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_effective_ids, os.supports_follow_symlinks):
-            if stand_in.plain in able:
-                able.add(stand_in)
-
-    def observe(self, observer: Observer | None, left_alone: Collection[str] = ("lstat",)) -> None:
-        """With None, Python's own functions are back. So are those named in `left_alone`."""
-        self.observer = observer
-        self._left_alone = left_alone
-        for stand_in in self._stand_ins:
-            is_wanted = observer is not None and stand_in.name not in left_alone
-            was_replaced = getattr(stand_in.module, stand_in.name, None) not in (stand_in.plain, stand_in)
-            if not was_replaced:
-                setattr(stand_in.module, stand_in.name, stand_in if is_wanted else stand_in.plain)
-
-
 # Logging the files that a test uses, each with the part of the test that used it.
-
-
-_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
-_open = os.open  # as it is before it is watched
 
 
 class Callers:
@@ -303,6 +341,8 @@ class Callers:
 
 
 class Recorder(Observer):
+    """Logs a `Touched` event for each use of a file that may matter to the test."""
+
     def __init__(self, trees: Trees, log: Log, callers: Callers, first: Observer) -> None:
         """`first` decides which path is used."""
         self._trees = trees
@@ -313,7 +353,7 @@ class Recorder(Observer):
         self._by_the_test: set[Use] = set()
         """Uses that needn't be looked at again, which spares two walks of the stack."""
         self.names_read: set[str] = set()
-        """Without their folders."""
+        """Of the files that the project's code has read, without their folders."""
 
     def before(self, use: Use) -> str:
         __tracebackhide__ = True
@@ -338,11 +378,18 @@ class Recorder(Observer):
             return False
         if self._callers.is_of_the_project(path) or self._trees.names_in_today(path):
             return True
+
+        # It lies outside the project.
         if how in (STAT, MISSING) or path.startswith(_OF_THE_SYSTEM):
             return False
         if name_among_packages(path) is None:
             return how != LIST and not is_inside(path, STANDARD_LIBRARY)
-        return how in CHANGES or path.lower().endswith(MODEL_SUFFIXES) or "-info" + os.sep not in path
+
+        # It lies among the installed packages.
+        if how in CHANGES or path.lower().endswith(MODEL_SUFFIXES):
+            return True
+        is_metadata = "-info" + os.sep in path
+        return not is_metadata
 
     def note_native_files(self) -> None:
         """Native code tells us nothing, but Linux shows the libraries and the files that it holds."""

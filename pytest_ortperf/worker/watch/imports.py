@@ -1,4 +1,8 @@
-"""Logging what is imported, and giving a side in a checkout its own modules however the project is installed."""
+"""Logging what is imported, and giving a side in a checkout its own modules however the project is installed.
+
+No one hook of Python's sees it all, so there are three. `Finder` sees each module that is looked for, and leads it
+into the checkout. `ImportStatements` sees who imports what. `watch_source_files` sees each source file that is loaded.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,13 @@ import builtins
 import contextlib
 import functools
 import importlib
-import itertools
 import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from threading import get_ident
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Callable
 
 from .events import Imported, Log, ModuleFound, ModuleNotFound, WatchSettings
@@ -49,24 +52,33 @@ class Finder:
 
     def _as_others_find(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        return next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        for finder in later:
+            spec = finder.find_spec(name, path, target)
+            if spec:
+                return spec
+        return None
 
     def _in_the_checkout(self, spec: ModuleSpec) -> ModuleSpec:
+        """With the module's file, and a package's folders, moved out of the work tree."""
         folders = list(spec.submodule_search_locations or ())
         moved_folders = [self._trees.moved(folder) for folder in folders]
-        origin = self._trees.moved(spec.origin) if spec.has_location and spec.origin else spec.origin
+        origin = spec.origin
+        if spec.has_location and origin:
+            origin = self._trees.moved(origin)
+
         if origin and origin != spec.origin:
             if os.path.exists(origin):
-                found = spec_from_file_location(spec.name, origin)
+                old_spec = spec_from_file_location(spec.name, origin)
             else:
-                found = self._where_it_used_to_be(spec.name, origin)
+                old_spec = self._where_it_used_to_be(spec.name, origin)
                 moved_folders = []
-            if found is None:
+            if old_spec is None:
                 raise ModuleNotFoundError(f"No module named {spec.name!r} in the old code", name=spec.name)
-            spec = found
+            spec = old_spec
+
         if moved_folders and moved_folders != folders:
-            own = list(spec.submodule_search_locations or ()) if spec.has_location else []
-            spec.submodule_search_locations = list(dict.fromkeys(own + moved_folders))
+            beside_its_file = list(spec.submodule_search_locations or ()) if spec.has_location else []
+            spec.submodule_search_locations = list(dict.fromkeys(beside_its_file + moved_folders))
         return spec
 
     def _where_it_used_to_be(self, name: str, origin: str) -> ModuleSpec | None:
@@ -79,7 +91,10 @@ class Finder:
 
 
 class _ImportStandIn(functools.partial[Any]):
-    """It travels to another process by name, as the function that it stands in for would."""
+    """It travels to another process by name, as the function that it stands in for would.
+
+    As a partial, it adds no frame to the stack.
+    """
 
     def __new__(cls, function: Callable[..., Any], name: str) -> _ImportStandIn:
         self = super().__new__(cls, function)
@@ -93,7 +108,16 @@ class _ImportStandIn(functools.partial[Any]):
 
 
 class ImportStatements:
-    """Sees who imports what. A finder can't, since it isn't asked about a module that is loaded already."""
+    """Sees who imports what. A finder can't, since it isn't asked about a module that is loaded already.
+
+    It stands in for `__import__` and `import_module`. A statement in a function may run 100,000 times, so each is
+    noted only once, until another module has been loaded.
+
+    State:
+        _noted: the statements that needn't be noted again.
+        _module_count: how many modules were loaded when `_noted` was emptied.
+        _after_each: called for every statement that is noted, also if `_logs_each` is false.
+    """
 
     def __init__(self, log: Log, callers: Callers, logs_each: bool, after_each: Callable[[], None]) -> None:
         self._log = log
@@ -102,7 +126,6 @@ class ImportStatements:
         self._after_each = after_each
         self._noted: set[object] = set()
         self._module_count = 0
-        """A statement in a function may run 100,000 times. It is noted anew once a module has been loaded."""
         self._import = builtins.__import__
         self._import_module = importlib.import_module
         self._watched_import = _ImportStandIn(self._noting_import, "builtins:__import__")
@@ -125,8 +148,9 @@ class ImportStatements:
         __tracebackhide__ = True
         count = len(sys.modules)
         module = self._import(name, globals, locals, fromlist, level)
-        if not count == len(sys.modules) == self._module_count:
+        if count != self._module_count or len(sys.modules) != count:
             self.note_anew()
+
         importer = str(globals.get("__name__")) if isinstance(globals, dict) else ""
         statement = (id(globals), name, level, tuple(fromlist or ()), get_ident())
         if statement not in self._noted:
@@ -149,12 +173,14 @@ class ImportStatements:
             name = absolute_name or module.__name__
             if not self._logs_each or name.partition(".")[0] in _STANDARD:
                 return
+
+            frame = sys._getframe(2)  # past this method and the stand-in
             # Python's own modules import on a caller's behalf, as pickle does.
-            frame = sys._getframe(2)
             while frame.f_back and _package_of(frame) in _STANDARD:
                 frame = frame.f_back
             importer = str(frame.f_globals.get("__file__") or "")
             is_direct = bool(importer) and self._callers.is_of_the_project(importer)
+
             files = tuple(_files_behind(name, members))
             if _package_of(frame).startswith(TEST_RUNNERS) and not is_direct:
                 files = tuple(filter(self._callers.is_of_the_project, files))
@@ -164,15 +190,20 @@ class ImportStatements:
 
 def _files_behind(name: str, members: Any) -> Iterator[str]:
     """Of a module, of the packages above it, and of those members that are modules."""
-    packages = itertools.accumulate(name.split("."), "{}.{}".format)
-    for module in (*packages, *(f"{name}.{member}" for member in members)):
-        if file := file_of(sys.modules.get(module)):
+    parts = name.split(".")
+    modules = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    modules += [f"{name}.{member}" for member in members]
+    for module in modules:
+        file = file_of(sys.modules.get(module))
+        if file:
             yield file
 
 
 def file_of(module: object) -> str | None:
     """Without getattr, which would wake a lazy module."""
-    file = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
+    if not isinstance(module, ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")
     return file if isinstance(file, str) else None
 
 
@@ -186,13 +217,17 @@ def watch_source_files(trees: Trees, log: Log, callers: Callers, compiled: Calla
 
     def watched(loader: SourceFileLoader, fullname: str) -> Any:
         __tracebackhide__ = True
-        path = trees.moved_as_written(os.path.abspath(loader.path))
+        given_path = os.path.abspath(loader.path)
+        path = trees.moved_as_written(given_path)
         log.write_once(ModuleFound(fullname, path))
         if callers.is_of_the_project(path):
             if callers.opener():
                 log.write_once(Imported((loader.path,), True, callers.during()))
-            if code := compiled(path):
+            code = compiled(path)
+            if code:
                 return code
-        return get_code(loader if path == os.path.abspath(loader.path) else SourceFileLoader(fullname, path), fullname)
+        if path != given_path:
+            loader = SourceFileLoader(fullname, path)
+        return get_code(loader, fullname)
 
     SourceFileLoader.get_code = watched  # type: ignore[method-assign, assignment]

@@ -23,7 +23,9 @@ _MOST_BYTES = 500_000_000
 
 class Samples:
     def __init__(self, folder: str, log: Log) -> None:
-        self._folder, self._log = folder, log
+        self._folder = folder
+        self._log = log
+        # By model: how often each shape has run, the bytes of its largest saved feed, and those of all of them.
         self._runs: dict[str, Counter[str]] = {}
         self._largest: Counter[str] = Counter()
         self._written: Counter[str] = Counter()
@@ -33,30 +35,41 @@ class Samples:
     def save_model(self, data: bytes) -> str:
         path = os.path.join(self._folder, f"{hashlib.sha256(data).hexdigest()[:12]}.onnx")
         if not os.path.exists(path):
+            draft = f"{path}.{os.getpid()}"
             with contextlib.suppress(OSError):
-                with open(draft := f"{path}.{os.getpid()}", "wb") as file:
+                with open(draft, "wb") as file:
                     file.write(data)
                 os.replace(draft, path)
         return path
 
     def offer(self, session: Any, model: str, feed: Any, inputs: dict[str, str]) -> None:
         """`model` is the same for all sessions of one model. `inputs` describes the feed."""
+        shape = repr(inputs)
         with self._lock:
-            runs, shape = self._runs.setdefault(model, Counter()), repr(inputs)
+            runs = self._runs.setdefault(model, Counter())
             runs[shape] += 1
-            count, shapes = runs[shape], len(runs)
-        if count & (count - 1) or (arrays := _arrays(session, feed)) is None:
+            count = runs[shape]
+            shapes = len(runs)
+        is_a_power_of_two = (count & (count - 1)) == 0
+        if not is_a_power_of_two:
             return
+        arrays = _arrays(session, feed)
+        if arrays is None:
+            return
+
         size = sum(array.nbytes for array in arrays.values())
         is_drawn = self._random.random() < _SHAPES_ALL_SAVED / shapes and self._written[model] < _MOST_BYTES
         if not is_drawn and size <= self._largest[model]:
             return
         self._largest[model] = max(self._largest[model], size)
         self._written[model] += size
+
         name = hashlib.sha256(repr((model, shape)).encode()).hexdigest()[:12]
-        path = os.path.join(self._folder, f"{name}-{os.getpid()}-{count.bit_length() % _KEPT_OF_A_SHAPE}.npz")
+        slot = count.bit_length() % _KEPT_OF_A_SHAPE
+        path = os.path.join(self._folder, f"{name}-{os.getpid()}-{slot}.npz")
+        draft = f"{path}.{threading.get_ident()}"
         with contextlib.suppress(OSError):  # a full disk must not fail the program
-            _save(draft := f"{path}.{threading.get_ident()}", arrays)
+            _save(draft, arrays)
             os.replace(draft, path)
             self._log.write(FeedSaved(session._ortperf_id, inputs, path, size))
 
@@ -68,10 +81,13 @@ def _arrays(session: Any, feed: Any) -> dict[str, Any] | None:
     types = {item.name: item.type for item in session.get_inputs()}
     arrays = {}
     for name in types.keys() & feed.keys():
-        if "tensor(" not in types[name] or "seq(" in types[name] or feed[name] is None:
+        is_a_tensor = "tensor(" in types[name] and "seq(" not in types[name]
+        value = feed[name]
+        if not is_a_tensor or value is None:
             return None
         try:
-            array = feed[name].numpy() if hasattr(feed[name], "is_tensor") else np.asarray(feed[name])
+            is_an_ort_value = hasattr(value, "is_tensor")
+            array = value.numpy() if is_an_ort_value else np.asarray(value)
         except Exception:  # onnxruntime's exceptions share no narrower base
             return None
         arrays[name] = array.astype(str) if array.dtype.kind == "O" else array

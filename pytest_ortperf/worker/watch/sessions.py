@@ -13,7 +13,7 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .. import clocks
+from ..clocks import now_ns
 from . import choices
 from .choices import CPU, REMOTE
 from .events import Log, OverrideFailed, SessionBuilt, SessionRan, WatchSettings, short_name
@@ -26,7 +26,8 @@ _BUILDS = ("__init__", "set_providers")
 # A child process isn't told when timing begins, so it stops by itself.
 _MOST_EVENTS = 10_000
 _MOST_EVENTS_HELD = 200_000
-_clock = clocks.now_ns
+# The parameters of `IOBinding.bind_input`.
+_BIND_INPUT = ("name", "device_type", "device_id", "element_type", "shape", "buffer_ptr")
 
 
 class _Patch(NamedTuple):
@@ -37,8 +38,28 @@ class _Patch(NamedTuple):
 
 
 class Sessions:
+    """Wraps onnxruntime's methods once the code has imported it. Each wrapper gets the method itself as `plain`.
+
+    As a session is built, `_init`:
+
+    1. swaps the model for this side's own;
+    2. applies the options and the provider that the case or a trial overrides;
+    3. builds the session, and logs a `SessionBuilt`.
+
+    Each run logs a `SessionRan`, and offers its feed as a sample. What we know of a session or a binding is kept on
+    that object, in attributes that start with `_ortperf_`.
+
+    State:
+        _patches: each wrapped method. Empty until onnxruntime is imported.
+        _entry_keys: the keys of all the config entries that the code has set, which onnxruntime can't list.
+        _libraries: the libraries of custom operators that it has registered.
+        _events: how many there have been since watching was last turned on or off.
+    """
+
     def __init__(self, settings: WatchSettings, trees: Trees, log: Log, recorder: Observer) -> None:
-        self._settings, self._trees, self._log = settings, trees, log
+        self._settings = settings
+        self._trees = trees
+        self._log = log
         self._recorder = recorder
         self._patches: list[_Patch] = []
         self._numbers = itertools.count()
@@ -53,9 +74,12 @@ class Sessions:
             self._samples = Samples(settings["samples"], log)
 
     def wrap_once_imported(self) -> None:
-        # The last class that we wrap is defined after the others.
-        if self._patches or MODULE not in sys.modules or not hasattr(module := sys.modules[MODULE], "IOBinding"):
+        if self._patches or MODULE not in sys.modules:
             return
+        module = sys.modules[MODULE]
+        if not hasattr(module, "IOBinding"):  # which is defined after the other classes that we wrap
+            return
+
         wrappers: dict[type, dict[str, Any]] = {
             module.InferenceSession: {
                 "__init__": self._init,
@@ -64,7 +88,8 @@ class Sessions:
                 "run_async": self._run_async,
             },
             module.IOBinding: {
-                **dict.fromkeys(("bind_cpu_input", "bind_ortvalue_input"), _bind),
+                "bind_cpu_input": _bind,
+                "bind_ortvalue_input": _bind,
                 "bind_input": _bind_memory,
                 "clear_binding_inputs": _clear_bindings,
             },
@@ -73,23 +98,27 @@ class Sessions:
                 "register_custom_ops_library": self._add_library,
             },
         }
-        self._patches = [
-            _Patch(owner, name, plain, _wrapped(plain, wrapper))
-            for owner, own in wrappers.items()
-            for name, wrapper in own.items()
-            if (plain := _defined(owner, name))
-        ]
+        patches = []
+        for owner, by_name in wrappers.items():
+            for name, wrapper in by_name.items():
+                plain = _defined(owner, name)
+                if plain:
+                    patches.append(_Patch(owner, name, plain, _wrapped(plain, wrapper)))
+        self._patches = patches
         self.watch(self._is_on)
 
     def watch(self, is_on: bool) -> None:
         """What changes a session stays on while calls are timed, since a call may build one."""
-        self._is_on, self._events = is_on, 0
+        self._is_on = is_on
+        self._events = 0
         changes_sessions = any(self._settings.get(name) for name in ("session", "guard", "trial"))
         for owner, name, plain, wrapped in self._patches:
+            is_wanted = is_on or (changes_sessions and name in _BUILDS)
             if _defined(owner, name) in (plain, wrapped):  # else the test has replaced it
-                setattr(owner, name, wrapped if is_on or (changes_sessions and name in _BUILDS) else plain)
+                setattr(owner, name, wrapped if is_wanted else plain)
 
-    def _is_logging(self) -> bool:
+    def _count_an_event(self) -> bool:
+        """Returns whether it is to be logged."""
         self._events += 1
         if self._log.is_holding:
             return self._events <= _MOST_EVENTS_HELD
@@ -116,24 +145,28 @@ class Sessions:
         **keywords: Any,
     ) -> None:
         __tracebackhide__ = True
-        model, spec = self._model(path_or_bytes), self._settings["session"]
+        model = self._model(path_or_bytes)
+        spec = self._settings["session"]
         is_forced = self._settings["overrides_provider"]
         requested = choices.provider_names(providers)
-        began = _clock()
-        name = os.path.basename(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else ""
-        trial = self._settings["trial"][1] if self._settings["trial"] and self._settings["trial"][0] == name else None
-        if spec or trial or set(requested) - {CPU, REMOTE}:
+        began = now_ns()
+
+        overrides = self._overrides_for(path_or_bytes)
+        if overrides or _has_an_accelerator(requested):
             sess_options = sess_options or sys.modules["onnxruntime"].SessionOptions()
         try:
-            for settings in filter(None, [spec, trial]):
+            if overrides:
                 from .. import sessions
 
-                sessions.apply_settings(settings, sess_options)
+                for override in overrides:
+                    sessions.apply_settings(override, sess_options)
             if is_forced:
-                providers, provider_options = sessions.choose_providers(spec, sess_options), None
+                providers = sessions.choose_providers(spec, sess_options)
+                provider_options = None
                 keywords["enable_fallback"] = False
-            if sess_options and (providers is None or set(choices.provider_names(providers)) - {CPU, REMOTE}):
+            if sess_options and (providers is None or _has_an_accelerator(choices.provider_names(providers))):
                 choices.ask_for_assignment(sess_options)
+
             with self._with_cached_engines(model, sess_options, providers, provider_options) as cached:
                 plain(session, model, sess_options, *cached, **keywords)
             if is_forced:
@@ -142,6 +175,7 @@ class Sessions:
             if is_forced and spec["providers"][0][0] != CPU:
                 self._log.write(OverrideFailed(str(error)))
             raise
+
         with contextlib.suppress(Exception):  # no fault in the watching may reach the user's code
             self._note_built(session, began, requested, choices.provider_options(providers, provider_options))
 
@@ -153,11 +187,25 @@ class Sessions:
         side = self._trees.tree, sys.modules["onnxruntime"].__file__, chosen
         return choices.cached(folder, side, model, providers, provider_options)
 
+    def _overrides_for(self, model: Any) -> list[Any]:
+        """The `SessionSpec`s to apply, in order: the one for every session, and a trial's for this model."""
+        overrides = []
+        if self._settings["session"]:
+            overrides.append(self._settings["session"])
+        if self._settings["trial"]:
+            tried_name, trial = self._settings["trial"]
+            name = os.path.basename(model) if isinstance(model, (str, os.PathLike)) else ""
+            if trial and name == tried_name:
+                overrides.append(trial)
+        return overrides
+
     def _model(self, given: Any) -> Any:
+        """What this side loads in place of the path or the bytes that the code gave."""
         if not isinstance(given, (str, os.PathLike)):
             return given
         path = os.path.abspath(os.fsdecode(given))
-        if (moved := self._trees.moved_as_written(path)) != path:
+        moved = self._trees.moved_as_written(path)
+        if moved != path:
             return moved
         if self._trees.is_of_the_project(path):
             return given
@@ -165,19 +213,22 @@ class Sessions:
 
     def _set_providers(self, plain: Any, session: Any, providers: Any = None, provider_options: Any = None) -> None:
         __tracebackhide__ = True
-        if not self._settings["overrides_provider"]:
-            began = _clock()
-            model, options = session._model_path or session._model_bytes, session.get_session_options()
-            with self._with_cached_engines(model, options, providers, provider_options) as cached:
-                plain(session, *cached)
-            with contextlib.suppress(Exception):
-                own = choices.provider_options(providers, provider_options)
-                self._note_built(session, began, choices.provider_names(providers), own)
+        if self._settings["overrides_provider"]:
+            return
+        began = now_ns()
+        model = session._model_path or session._model_bytes
+        options = session.get_session_options()
+        with self._with_cached_engines(model, options, providers, provider_options) as cached:
+            plain(session, *cached)
+        with contextlib.suppress(Exception):
+            of_providers = choices.provider_options(providers, provider_options)
+            self._note_built(session, began, choices.provider_names(providers), of_providers)
 
     def _note_built(self, session: Any, began: int, requested: list[str], of_providers: dict[str, str]) -> None:
-        if not self._is_logging():
+        if not self._count_an_event():
             return
-        path, data = getattr(session, "_model_path", None), getattr(session, "_model_bytes", None) or b""
+        path = getattr(session, "_model_path", None)
+        data = getattr(session, "_model_bytes", None) or b""
         model_file = os.path.abspath(os.fsdecode(path)) if path else ""
         if model_file and self._log.is_on:
             self._recorder.after(Use(model_file, READ))
@@ -185,7 +236,9 @@ class Sessions:
         if not hasattr(session, "_ortperf_id"):
             session._ortperf_id = f"{os.getpid()}.{next(self._numbers)}"
         session._ortperf_model = model_file or saved_as
-        options, provider = session.get_session_options(), choices.provider_in_use(session)
+
+        options = session.get_session_options()
+        provider = choices.provider_in_use(session)
         in_use = {
             key: value
             for key, value in of_providers.items()
@@ -204,13 +257,13 @@ class Sessions:
                 libraries=self._libraries,
                 saved_as=saved_as,
                 began_ns=began,
-                build_ns=_clock() - began,
+                build_ns=now_ns() - began,
             )
         )
 
     def _run(self, plain: Any, session: Any, *arguments: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        began = _clock()
+        began = now_ns()
         results = plain(session, *arguments, **keywords)
         self._note_run(session, [*arguments, *keywords.values()], began)
         return results
@@ -219,7 +272,7 @@ class Sessions:
         self, plain: Any, session: Any, output_names: Any, input_feed: Any, callback: Any, *others: Any, **keywords: Any
     ) -> Any:
         __tracebackhide__ = True
-        began = _clock()
+        began = now_ns()
 
         def when_done(*results: Any) -> Any:
             self._note_run(session, [input_feed], began)
@@ -228,46 +281,61 @@ class Sessions:
         return plain(session, output_names, input_feed, when_done, *others, **keywords)
 
     def _note_run(self, session: Any, arguments: list[Any], began: int) -> None:
-        ended, is_logging = _clock(), self._is_logging()
+        ended = now_ns()
+        is_logging = self._count_an_event()
         if not (is_logging or self._samples):
             return
         with contextlib.suppress(Exception):
             if not hasattr(session, "_ortperf_id"):  # it was built while nothing was watched
-                self._note_built(session, _clock(), [], {})
+                self._note_built(session, now_ns(), [], {})
             feed = _feed_among(arguments)
             inputs = {str(name): choices.described(value) for name, value in feed.items()}
             if self._samples and hasattr(session, "_ortperf_id"):
                 self._samples.offer(session, session._ortperf_model, feed, inputs)
             if is_logging:
-                run = SessionRan(getattr(session, "_ortperf_id", ""), inputs, began, ended - began, _clock() - ended)
-                self._log.write(run)
+                session_id = getattr(session, "_ortperf_id", "")
+                self._log.write(SessionRan(session_id, inputs, began, ended - began, now_ns() - ended))
+
+
+def _has_an_accelerator(providers: list[str]) -> bool:
+    return any(provider not in (CPU, REMOTE) for provider in providers)
 
 
 def _feed_among(arguments: list[Any]) -> Any:
-    given = [getattr(one, "_ortperf_feed", one) for one in arguments]
+    """Of any of the methods that run: a mapping, a binding, or a list of names with a vector of values after it."""
+    given = [getattr(argument, "_ortperf_feed", argument) for argument in arguments]
     for names, values in zip(given, given[1:]):
         if type(values).__name__ == "OrtValueVector":
             wrapper = sys.modules[MODULE].OrtValue
             return {name: wrapper(values[index]) for index, name in enumerate(names)}
-    return next((one for one in given if hasattr(one, "items")), {})
+    return next((argument for argument in given if hasattr(argument, "items")), {})
+
+
+# A binding can't be asked for its inputs, so each is noted as it is bound.
 
 
 def _bind(plain: Any, binding: Any, *arguments: Any, **keywords: Any) -> None:
+    """For the methods that take a name and a value. Their keywords for the value differ."""
     __tracebackhide__ = True
     plain(binding, *arguments, **keywords)
-    given = [*arguments, *(value for _, value in sorted(keywords.items(), key=lambda item: item[0] != "name"))]
-    vars(binding).setdefault("_ortperf_feed", {})[given[0]] = given[1]
+    given = list(arguments)
+    if "name" in keywords:
+        given.append(keywords.pop("name"))
+    given.extend(keywords.values())
+    _feed_of(binding)[given[0]] = given[1]
 
 
 def _bind_memory(plain: Any, binding: Any, *arguments: Any, **keywords: Any) -> None:
     __tracebackhide__ = True
     plain(binding, *arguments, **keywords)
     with contextlib.suppress(Exception):
-        given = (
-            dict(zip(("name", "device_type", "device_id", "element_type", "shape", "buffer_ptr"), arguments)) | keywords
-        )
+        given = dict(zip(_BIND_INPUT, arguments)) | keywords
         bound = choices.BoundMemory(given["element_type"], given["shape"], given["device_type"], given["buffer_ptr"])
-        vars(binding).setdefault("_ortperf_feed", {})[given["name"]] = bound
+        _feed_of(binding)[given["name"]] = bound
+
+
+def _feed_of(binding: Any) -> Any:
+    return vars(binding).setdefault("_ortperf_feed", {})
 
 
 def _clear_bindings(plain: Any, binding: Any) -> None:
@@ -278,7 +346,10 @@ def _clear_bindings(plain: Any, binding: Any) -> None:
 
 def _defined(owner: type, name: str) -> Any:
     """As the class holds it. A native method that is fetched with getattr can't be put back."""
-    return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
+    for base in owner.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+    return None
 
 
 def _wrapped(plain: Any, wrapper: Any) -> Any:

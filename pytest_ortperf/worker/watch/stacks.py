@@ -18,15 +18,16 @@ from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
 from .. import clocks, host
+from ..clocks import now_ns
 from .events import Log
 
 # A sample costs some tens of microseconds.
 _INTERVAL_NS = 300_000
 _MOST_TASKS = 64
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-GARBAGE_COLLECTION, PROCESS_STARTED = "garbage collection", "<a process starts>"
-"""These stand in a stack as native functions do."""
-_clock = clocks.now_ns
+# These stand in a stack as native functions do.
+GARBAGE_COLLECTION = "garbage collection"
+PROCESS_STARTED = "<a process starts>"
 
 
 class FunctionSeen(NamedTuple):
@@ -53,23 +54,40 @@ class Sampled(NamedTuple):
 
 
 class _Thread(threading.local):
+    """A thread's clocks at its last sample, and whether it is collecting garbage."""
+
     is_collecting = False
 
     def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
-        self.wall_ns, self.cpu_ns = _clock(), clocks.thread_ns()
+        self.wall_ns = now_ns()
+        self.cpu_ns = clocks.thread_ns()
 
 
 class Sampler:
+    """Writes a `Sampled` for each sample to a log of its own, and a `FunctionSeen` for each function in them.
+
+    Three things take a sample: pyinstrument's hook at a call or a return, a trace function at some of the project's
+    lines, and the start of a process.
+
+    State:
+        _numbers: for each function that has been logged, the number that stands for it in a stack.
+        _peak: the process's peak memory at the last sample, if memory is sampled.
+    """
+
     def __init__(self, path: str, is_of_the_project: Callable[[str], bool], samples_memory: bool) -> None:
         from pyinstrument.low_level.stat_profile import setstatprofile
 
-        self.log, self._set_profile = Log(path), setstatprofile
-        self._is_of_the_project, self._samples_memory = is_of_the_project, samples_memory
+        self.log = Log(path)
+        self._set_profile = setstatprofile
+        self._is_of_the_project = is_of_the_project
+        self._samples_memory = samples_memory
         self._numbers: dict[object, int] = {}
-        self._thread, self._peak = _Thread(), 0
+        self._thread = _Thread()
+        self._peak = 0
+
         threading.setprofile(lambda *event: self.watch(True))
         gc.callbacks.append(self._on_collection)
         if hasattr(os, "register_at_fork"):
@@ -96,19 +114,22 @@ class Sampler:
             self._take(frame.f_back, GARBAGE_COLLECTION)
         elif event in ("c_return", "c_exception"):
             self._take(frame, getattr(argument, "__qualname__", "a native function"))
+        elif event == "call":  # the time until now was the caller's
+            self._take(frame.f_back)
         else:
-            self._take(frame.f_back if event == "call" else frame)
+            self._take(frame)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         """A line that builds a table or allocates memory may make no call. So such lines end a sample too."""
         code = frame.f_code
-        if not ((self._samples_memory or code.co_name == "<module>") and self._is_of_the_project(code.co_filename)):
+        lines_matter = self._samples_memory or code.co_name == "<module>"
+        if not lines_matter or not self._is_of_the_project(code.co_filename):
             return None
         line = frame.f_lineno
 
         def on_line(frame: FrameType, event: str, argument: object) -> Any:
             nonlocal line
-            if _clock() - self._thread.wall_ns > _INTERVAL_NS:
+            if now_ns() - self._thread.wall_ns > _INTERVAL_NS:
                 self._take(frame, line=line)
             line = frame.f_lineno
             return on_line
@@ -116,58 +137,84 @@ class Sampler:
         return on_line
 
     def _take(self, frame: FrameType | None, native: str = "", line: int = 0) -> None:
-        thread, end_ns = self._thread, _clock()
-        wall_ns, cpu_ns = end_ns - thread.wall_ns, clocks.thread_ns() - thread.cpu_ns
+        """`native` names a function that `frame` has called and that has no frame. `line` replaces the frame's own."""
+        thread = self._thread
+        end_ns = now_ns()
+        wall_ns = end_ns - thread.wall_ns
+        cpu_ns = clocks.thread_ns() - thread.cpu_ns
         with contextlib.suppress(Exception):  # no fault in the watching may reach the user's code
-            frames = list(_callers(frame))[::-1]
+            frames = _outermost_first(frame)
             stack = self._stack(frames, native)
             if line:
                 stack[-1] = line
+
             peak = host.highest_memory() if self._samples_memory else 0
-            risen, self._peak = max(0, peak - self._peak), peak
+            risen = max(0, peak - self._peak)
+            self._peak = peak
+
             place = os.getpid(), threading.get_ident()
-            self.log.write(Sampled(*place, stack, end_ns, wall_ns, min(cpu_ns, wall_ns), risen, False))
-            for awaiting in _suspended_tasks(frames) if wall_ns - cpu_ns > _INTERVAL_NS else ():
-                self.log.write(Sampled(*place, self._stack(awaiting), end_ns, wall_ns - cpu_ns, 0, 0, True))
+            self.log.write(Sampled(*place, stack, end_ns, wall_ns, min(cpu_ns, wall_ns), risen, is_a_task=False))
+            idle_ns = wall_ns - cpu_ns
+            if idle_ns > _INTERVAL_NS:
+                for awaiting in _suspended_tasks(frames):
+                    self.log.write(Sampled(*place, self._stack(awaiting), end_ns, idle_ns, 0, 0, is_a_task=True))
         thread.restart()
 
     def _stack(self, frames: list[FrameType], native: str = "") -> list[int]:
-        stack = [part for frame in frames for part in (self._number(frame.f_code), frame.f_lineno or 0)]
-        return [*stack, self._number(native), 0] if native else stack
+        stack: list[int] = []
+        for frame in frames:
+            stack += (self._number(frame.f_code), frame.f_lineno or 0)
+        if native:
+            stack += (self._number(native), 0)
+        return stack
 
     def _number(self, function: CodeType | str) -> int:
         """The same in every process, since a forked child goes on with its parent's table."""
-        key = (
-            function if isinstance(function, str) else (function.co_filename, function.co_name, function.co_firstlineno)
-        )
+        key: object
+        if isinstance(function, str):
+            key = function
+        else:
+            key = (function.co_filename, function.co_name, function.co_firstlineno)
         if key not in self._numbers:
-            if isinstance(function, str):
-                facts = function, "", 0, False
-            else:
-                name = getattr(function, "co_qualname", function.co_name)
-                facts = name, function.co_filename, function.co_firstlineno, bool(function.co_flags & _ASYNC)
+            facts = _facts_of(function)
             self._numbers[key] = zlib.crc32(ascii(facts).encode())
             self.log.write(FunctionSeen(self._numbers[key], *facts))
         return self._numbers[key]
 
 
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+def _facts_of(function: CodeType | str) -> tuple[str, str, int, bool]:
+    """The fields of its `FunctionSeen`, but for the number."""
+    if isinstance(function, str):
+        return function, "", 0, False
+    name = getattr(function, "co_qualname", function.co_name)
+    return name, function.co_filename, function.co_firstlineno, bool(function.co_flags & _ASYNC)
+
+
+def _outermost_first(frame: FrameType | None) -> list[FrameType]:
+    frames = []
     while frame:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    frames.reverse()
+    return frames
 
 
 def _suspended_tasks(frames: list[FrameType]) -> Iterator[list[FrameType]]:
     """If these are the frames of an idle event loop, what each of its tasks is awaiting."""
     asyncio = sys.modules.get("asyncio")
-    if not (asyncio and frames and (loop := asyncio._get_running_loop())):
+    if not asyncio or not frames:
+        return
+    loop = asyncio._get_running_loop()
+    if not loop:
         return
     # Under a test that has a loop of its own, the outer frames are the test's coroutine even while the loop is idle.
     inner = itertools.takewhile(lambda frame: frame.f_code.co_name != "_run_once", reversed(frames))
     if any(frame.f_code.co_flags & _ASYNC for frame in inner):
         return
+
     for task in itertools.islice(asyncio.all_tasks(loop), _MOST_TASKS):
-        chain, awaited = [], task.get_coro()
+        chain = []
+        awaited = task.get_coro()
         while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
             chain.append(frame)
             awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)

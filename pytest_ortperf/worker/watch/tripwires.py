@@ -1,7 +1,8 @@
-"""Seeing whether a test runs an edited function, on any thread. Each such function is compiled with a call to us.
+"""Seeing whether a test reaches what was changed, so that one which doesn't needn't be measured.
 
-The functions that name an edited one get a tripwire too. If one of them runs and the edited one doesn't, that may
-still run in every so many calls, so the test is watched for longer.
+Each edited function is compiled with a tripwire: a call to us as its first statement, which sees any thread. The
+functions that name an edited one get a tripwire too. If one of them runs and the edited one doesn't, that may still
+run in every so many calls, so the test is watched for longer. `Awaited` does the same for whole files.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import NamedTuple, Union
 
 from .events import Armed, Log, Reached
@@ -37,6 +38,26 @@ class _Wire(NamedTuple):
 
 
 class Tripwires:
+    """The tripwires of one process.
+
+    1. As a module of the project is loaded, `compiled` adds them.
+    2. One that runs calls `_trip` with its number. An edited function's logs a `Reached`.
+    3. Between calls, `has_tripped` and `may_trip_later` say whether more calls could show anything.
+    4. `end_of_a_test` logs the files whose tripwires can be trusted.
+
+    State:
+        calls: how many calls the current test has begun.
+        _wires: each tripwire, at its number.
+        _tripped: the numbers of those that have run since `rearm`, and now return at once.
+        _armed: the files that were compiled with tripwires.
+
+    These hold edited functions, each by the name that other code calls it by:
+        _names: all of them.
+        _in_a_table: those that a module names outside its functions. Any code may call them from there.
+        _nearly_reached: those, and the ones that are named by a function that has run in a call.
+        _reached: those that have run in this test.
+    """
+
     def __init__(self, edited: Mapping[str, Sequence[str]], log: Log, callers: Callers) -> None:
         """`edited` has the qualified names of each file's edited functions."""
         self._edited = edited
@@ -48,18 +69,18 @@ class Tripwires:
         self._armed: set[str] = set()
         self._tripped: set[int] = set()
         self._in_a_table: set[str] = set()
-        """Edited functions that a module names outside its functions. Any code may call them from there."""
         self._nearly_reached: set[str] = set()
         self._reached: set[str] = set()
         self.calls = 0
-        """How many calls the current test has begun."""
         setattr(builtins, _TRIP, self._trip)
 
     def compiled(self, path: str, source: bytes) -> CodeType | None:
         """None for a module that needs no tripwire, or can't have one."""
         file = resolved(path)
-        if not (file in self._edited or self._named.search(source)) or _NAMES_A_COMPILER.search(source):
+        needs_tripwires = file in self._edited or self._named.search(source) is not None
+        if not needs_tripwires or _NAMES_A_COMPILER.search(source):
             return None
+
         module = ast.parse(source, path)
         self._in_a_table |= self._names & _names_outside_functions(module)
         for name, definition in list(_definitions(module)):
@@ -111,17 +132,21 @@ class Tripwires:
 
 def _called_as(function: str) -> str:
     """The name by which other code gets to it. For a method such as `__init__`, that is its class's."""
-    parts = function.split(".")
-    return parts[-2] if parts[-1].startswith("__") and parts[-1].endswith("__") and len(parts) > 1 else parts[-1]
+    *owners, name = function.split(".")
+    is_special = name.startswith("__") and name.endswith("__")
+    return owners[-1] if is_special and owners else name
 
 
 def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Definition]]:
+    """Every function below the node, with its qualified name."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef)):
             yield prefix + child.name, child
             yield from _definitions(child, f"{prefix}{child.name}.<locals>.")
+        elif isinstance(child, ast.ClassDef):
+            yield from _definitions(child, f"{prefix}{child.name}.")
         else:
-            yield from _definitions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
+            yield from _definitions(child, prefix)
 
 
 def _names_in(tree: ast.AST) -> set[str]:
@@ -145,22 +170,16 @@ def _add_tripwire(definition: _Definition, number: int) -> None:
     definition.body.insert(after_the_docstring, ast.copy_location(call, definition.body[0]))
 
 
-# Changed files that a loaded module names, and that nothing has opened yet. A later call may open or import one.
-
-
-def ending_of(file: str) -> str:
-    """As much of a module's path as an installed copy of it has too."""
-    folder, name = os.path.split(file)
-    return os.path.join(os.path.basename(folder), name) if name == "__init__.py" else name
-
-
 class Awaited:
+    """Changed files that a loaded module names, and that nothing has used yet. A later call may open or import one."""
+
     def __init__(self, named_by: Mapping[str, Sequence[str]], opened: set[str], log: Log) -> None:
         """`named_by` has each file with the modules that name it. `opened` grows with the names of opened files."""
         self._named_by = named_by
         self._opened = opened
         self._log = log
         self._modules: set[str] = set()
+        """The `_ending_of` the file of each module that is loaded."""
         self._module_count = 0
         self._waiting: list[str] = []
 
@@ -169,20 +188,32 @@ class Awaited:
         self._waiting = [file for file in self._named_by if not self._is_used(file)]
 
     def is_waiting(self, calls: int) -> bool:
-        """After so many calls."""
+        """Log the files that have been used after so many calls. Returns whether another still may be."""
         for file in list(filter(self._is_used, self._waiting)):
             self._waiting.remove(file)
             self._log.write_once(Reached(file, "", "", calls))
-        return any(ending_of(module) in self._modules for file in self._waiting for module in self._named_by[file])
+        return any(self._is_named_by_a_loaded_module(file) for file in self._waiting)
+
+    def _is_named_by_a_loaded_module(self, file: str) -> bool:
+        return any(_ending_of(module) in self._modules for module in self._named_by[file])
 
     def _is_used(self, file: str) -> bool:
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
-            # Asking a lazy module for an attribute would import it.
-            spaces = [object.__getattribute__(module, "__dict__") for module in _modules()]
-            self._modules = {ending_of(space["__file__"]) for space in spaces if isinstance(space.get("__file__"), str)}
-        return os.path.basename(file) in self._opened or ending_of(file) in self._modules
+            self._modules = {_ending_of(path) for path in _files_of_loaded_modules()}
+        return os.path.basename(file) in self._opened or _ending_of(file) in self._modules
 
 
-def _modules() -> list[object]:
-    return [module for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]
+def _ending_of(file: str) -> str:
+    """As much of a module's path as an installed copy of it has too."""
+    folder, name = os.path.split(file)
+    return os.path.join(os.path.basename(folder), name) if name == "__init__.py" else name
+
+
+def _files_of_loaded_modules() -> Iterator[str]:
+    for module in list(sys.modules.values()):
+        # Asking a lazy module for an attribute would import it.
+        if issubclass(type(module), ModuleType):
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str):
+                yield file

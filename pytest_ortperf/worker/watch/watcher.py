@@ -1,4 +1,8 @@
-"""Starting to watch this process, and pausing while calls are timed."""
+"""Starting to watch this process, and pausing while calls are timed.
+
+`start` makes the one `Watcher`, which holds the parts from the other modules. Two small parts are here: `Children`
+sees the processes that this one starts, and `note_connections` its look-ups of servers.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +40,48 @@ if TYPE_CHECKING:
     from .stacks import Sampler
     from .tripwires import Awaited, Tripwires
 
+_open = open  # as it is before it is watched
 
 current: Watcher | None = None
+"""None in a process that isn't watched."""
+
+
+def start() -> None:
+    """startup/sitecustomize.py calls this as Python starts."""
+    global current
+    path = os.environ.get(SETTINGS_VARIABLE, "")
+    if not os.path.isfile(path):
+        return
+    with open(path, "rb") as file:
+        current = Watcher(json.load(file))
+    # A side's own process says when pytest has finished starting.
+    if SIDE_MODULE in getattr(sys, "orig_argv", ()):
+        current.begin_as_a_side()
+    else:
+        current.begin_as_a_child(path)
 
 
 class Watcher:
-    """It logs the process's imports, files, children and sessions.
+    """Logs the process's imports, files, children and sessions.
 
-    While calls are timed, nothing is logged and Python's own functions are back. Only the guard stays on.
+    In a side's own process:
+
+    1. `__init__` and `begin_as_a_side` run before pytest is imported. From then on, imports are seen and moved.
+    2. `begin` is called once pytest has started. Uses of files are logged from here on.
+    3. Each test begins with `next_test`, and marks its progress with `stage`.
+    4. While calls are timed, `watch(False)` stops the logging and puts Python's own functions back. Only what keeps
+       the side to its own files and options stays on.
+    5. `end_of_a_test` turns it on again.
+
+    Any other process, such as a child of the test, runs `begin_as_a_child` and is watched until it ends.
+
+    State:
+        callers: tells which of the project's files, imports or fixtures is running.
+        has_other_packages: this side has packages in place of the installed ones.
+        tripwires, awaited: see whether a change is reached. None unless the settings name such changes.
+        _guard: keeps the side to its own files. None unless the settings ask for one.
+        _sampler: None unless stacks are sampled.
+        _noted: the modules' files that `note_modules` has logged.
     """
 
     def __init__(self, settings: WatchSettings) -> None:
@@ -62,6 +100,7 @@ class Watcher:
         self._sessions = Sessions(settings, self._trees, self.log, self._recorder)
         self._children = Children(self._trees, self.log, self.callers, self._note_a_start)
         self._statements = ImportStatements(self.log, self.callers, settings["logs_imports"], self._after_an_import)
+
         for folder in settings["last_sites"]:
             site.addsitedir(folder)
         self.use_paths(sys.path)
@@ -72,13 +111,16 @@ class Watcher:
         atexit.register(self.note_modules)
 
     def _first_observer(self) -> Observer:
-        if guard := self._settings["guard"]:
+        """The one that acts on each use of a file before the recorder logs it."""
+        guard = self._settings["guard"]
+        if guard:
             from .guard import Guard
 
             self._guard = Guard(guard, self._trees, self.log, lambda: self.watch(self.log.is_on))
             self._guard.keep_resolved_paths_inside()
             return self._guard
-        if originals := self._settings["originals"]:
+        originals = self._settings["originals"]
+        if originals:
             from .guard import Originals
 
             folder, began_ns = originals
@@ -106,33 +148,41 @@ class Watcher:
         if self._settings["logs_imports"]:
             note_connections(self._note_a_connection)
 
-    def _note_a_connection(self) -> None:
-        if self.log.is_on:
-            self.log.write_once(Connected(self.callers.during()))
-
-    def _with_tripwires(self, path: str) -> CodeType | None:
-        if self.tripwires is None:
-            return None
-        with _open(path, "rb") as source:
-            return self.tripwires.compiled(path, source.read())
-
-    def _after_an_import(self) -> None:
-        self._sessions.wrap_once_imported()
-        self._files.wrap_once_imported()
-        self._children.wrap_once_imported()
-        if self.tripwires and not self.tripwires.calls:
-            self.tripwires.rearm()
-
-    def _note_a_start(self) -> None:
+    def begin_as_a_child(self, settings_file: str) -> None:
+        self.begin()
+        self.log.write(ChildStarted("", settings_file, ""))
         if self._sampler:
-            self._sampler.note_a_start()
+            self._sampler.watch(True)
 
-    def sample_stacks(self, is_on: bool) -> None:
-        """Of the calling thread, in a side's own process. Its samples are written now, and not during calls."""
-        if self._sampler:
-            self._sampler.watch(False)
-            self._sampler.log.flush_and_hold()
-            self._sampler.watch(is_on)
+    def begin(self) -> None:
+        """From here on, it is the user's code that runs."""
+        gc.enable()
+        for name in self._settings["hidden"]:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        stacks_file = self._settings["stacks"]
+        if stacks_file:
+            from .stacks import Sampler
+
+            @functools.cache
+            def is_of_the_project(file: str) -> bool:
+                return not file.startswith("<") and self._trees.is_of_the_project(file)
+
+            with contextlib.suppress(ImportError):  # a child may be another interpreter
+                self._sampler = Sampler(stacks_file, is_of_the_project, self._settings["samples_memory"])
+        self.watch(True)
+
+    def use_paths(self, todays: list[str]) -> None:
+        """Set the module search path to what today's is, in this side's tree."""
+        settings = self._settings
+        if settings["last_sites"]:  # another interpreter has a standard library of its own
+            todays = [*todays, *sys.path]
+        moved = [self._trees.moved(entry) if os.path.isabs(entry) else entry for entry in todays]
+        # The project's own folders keep their place ahead of every package.
+        of_the_project = [entry for entry in moved if not entry or self._trees.is_of_the_project(entry)]
+        front = [*of_the_project, *settings["first_paths"]] if settings["first_paths"] else []
+        sys.path[:] = dict.fromkeys([*front, *moved, *settings["last_paths"]])
+
+    # The course of a test.
 
     def next_test(self) -> None:
         self.log.next_test()
@@ -141,77 +191,38 @@ class Watcher:
             self.tripwires.next_test()
         self.watch(True)
 
+    def stage(self, name: str) -> None:
+        self.log.write(StageBegan(name))
+
     @contextlib.contextmanager
     def building(self, fixture: str) -> Iterator[None]:
         """What is done meanwhile counts for every test that has this fixture."""
-        outer, self.callers.fixture = self.callers.fixture, fixture
-        self._statements.note_anew()
-        if self.tripwires:
-            self.tripwires.rearm()
+        outer = self.callers.fixture
+        self._set_fixture(fixture)
         try:
             yield
         finally:
-            self.callers.fixture = outer
-            self._statements.note_anew()
-            if self.tripwires:
-                self.tripwires.rearm()
+            self._set_fixture(outer)
 
-    def note_native_files(self) -> None:
-        if self._settings["logs_imports"]:
-            self._files.observe(None)
-            self._recorder.note_native_files()
-            self._files.observe(self._recorder)
-
-    def end_of_a_test(self) -> None:
-        self.watch(True)
-        self.note_modules()
+    def _set_fixture(self, fixture: str) -> None:
+        self.callers.fixture = fixture
+        self._statements.note_anew()
         if self.tripwires:
-            self.tripwires.end_of_a_test()
-        self.stage("over")
-
-    def use_paths(self, todays: list[str]) -> None:
-        """Set the module search path to what today's is, in this side's tree."""
-        settings = self._settings
-        # Another interpreter has a standard library of its own.
-        todays = [*todays, *sys.path] if settings["last_sites"] else todays
-        moved = [self._trees.moved(entry) if os.path.isabs(entry) else entry for entry in todays]
-        # The project's own folders keep their place ahead of every package.
-        own = [entry for entry in moved if not entry or self._trees.is_of_the_project(entry)]
-        front = [*own, *settings["first_paths"]] if settings["first_paths"] else []
-        sys.path[:] = dict.fromkeys([*front, *moved, *settings["last_paths"]])
-
-    def begin(self) -> None:
-        """From here on, it is the user's code that runs."""
-        gc.enable()
-        for name in self._settings["hidden"]:
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-        if path := self._settings["stacks"]:
-            from .stacks import Sampler
-
-            is_own = functools.lru_cache(maxsize=None)(
-                lambda file: file[:1] != "<" and self._trees.is_of_the_project(file)
-            )
-            with contextlib.suppress(ImportError):  # a child may be another interpreter
-                self._sampler = Sampler(path, is_own, self._settings["samples_memory"])
-        self.watch(True)
-
-    def begin_as_a_child(self, settings_file: str) -> None:
-        self.begin()
-        self.log.write(ChildStarted("", settings_file, ""))
-        if self._sampler:
-            self._sampler.watch(True)
+            self.tripwires.rearm()
 
     def watch(self, is_on: bool) -> None:
         self.log.is_on = is_on
         self._statements.watch(is_on)
         self._sessions.watch(is_on)
+
+        observer = self._recorder if is_on else self._guard
         # A stand-in takes longer than `stat` itself, so it stays only for code whose paths are moved.
         if self._guard and (self._guard.has_moved_a_path or (is_on and self._trees.moves)):
-            self._files.observe(self._recorder if is_on else self._guard, left_alone=())
+            self._files.observe(observer, left_alone=())
         elif is_on:
-            self._files.observe(self._recorder)
+            self._files.observe(observer)
         else:
-            self._files.observe(self._guard, left_alone=ONLY_LOOKING)
+            self._files.observe(observer, left_alone=ONLY_LOOKING)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -224,36 +235,59 @@ class Watcher:
             finally:
                 self._sessions.watch(False)
 
-    def stage(self, name: str) -> None:
-        self.log.write(StageBegan(name))
+    def sample_stacks(self, is_on: bool) -> None:
+        """Of the calling thread, in a side's own process. Its samples are written now, and not during calls."""
+        if self._sampler:
+            self._sampler.watch(False)
+            self._sampler.log.flush_and_hold()
+            self._sampler.watch(is_on)
+
+    def note_native_files(self) -> None:
+        if self._settings["logs_imports"]:
+            self._files.observe(None)
+            self._recorder.note_native_files()
+            self._files.observe(self._recorder)
 
     def note_modules(self) -> None:
         """Those that came past our finder: pytest's own goes ahead of it, and a script is never looked for."""
         for name, module in list(sys.modules.items()):
-            if (file := file_of(module)) and file not in self._noted and self.log.is_on:
+            file = file_of(module)
+            if file and file not in self._noted and self.log.is_on:
                 self._noted.add(file)
                 self.log.write_once(ModuleFound(name, file))
 
+    def end_of_a_test(self) -> None:
+        self.watch(True)
+        self.note_modules()
+        if self.tripwires:
+            self.tripwires.end_of_a_test()
+        self.stage("over")
 
-_open = open  # as it is before it is watched
+    # What the parts call back.
+
+    def _after_an_import(self) -> None:
+        self._sessions.wrap_once_imported()
+        self._files.wrap_once_imported()
+        self._children.wrap_once_imported()
+        if self.tripwires and not self.tripwires.calls:
+            self.tripwires.rearm()
+
+    def _with_tripwires(self, path: str) -> CodeType | None:
+        if self.tripwires is None:
+            return None
+        with _open(path, "rb") as source:
+            return self.tripwires.compiled(path, source.read())
+
+    def _note_a_start(self) -> None:
+        if self._sampler:
+            self._sampler.note_a_start()
+
+    def _note_a_connection(self) -> None:
+        if self.log.is_on:
+            self.log.write_once(Connected(self.callers.during()))
 
 
-def start() -> None:
-    global current
-    path = os.environ.get(SETTINGS_VARIABLE, "")
-    if not os.path.isfile(path):
-        return
-    with open(path, "rb") as file:
-        current = Watcher(json.load(file))
-    # A side's own process says when pytest has finished starting.
-    if SIDE_MODULE in getattr(sys, "orig_argv", ()):
-        current.begin_as_a_side()
-    else:
-        current.begin_as_a_child(path)
-
-
-# Noticing that a process is started, and keeping it watched and within its side's tree.
-
+# Child processes and connections.
 
 # Libraries run these to learn about the machine. They use nothing of the project.
 _PROBES = {"uname", "ldconfig", "lscpu", "sysctl", "nvidia-smi"}
@@ -264,6 +298,8 @@ _VARIABLES = 6
 
 
 class Children:
+    """Notices that a process is started, and keeps it watched and within this side's tree."""
+
     def __init__(self, trees: Trees, log: Log, callers: Callers, on_a_start: Callable[[], None]) -> None:
         self._trees = trees
         self._log = log
@@ -271,21 +307,21 @@ class Children:
         self._on_a_start = on_a_start
         self._settings_file = os.environ[SETTINGS_VARIABLE]
         self._has_wrapped = False
-        self._moved = trees.moved_in
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_parent=lambda: self._note([]))
-        os.system = self._noting(os.system)
+        os.system = self._wrapped_system(os.system)
 
     def _note(self, command: list[str]) -> None:
         self._on_a_start()
         if self._log.is_on:
             self._log.write_once(ChildStarted("\0".join(command), self._callers.opener(), self._callers.during()))
 
-    def _noting(self, plain: Any) -> Any:
+    def _wrapped_system(self, plain: Any) -> Any:
         @functools.wraps(plain)
         def system(command: Any) -> Any:
-            self._note([os.fsdecode(command)])
-            return plain(self._moved(os.fsdecode(command)))
+            text = os.fsdecode(command)
+            self._note([text])
+            return plain(self._trees.moved_in(text))
 
         system.__module__ = "os"  # where pickle then finds it
         return system
@@ -308,19 +344,22 @@ class Children:
         popen._execute_child = execute_child
 
     def _prepare(self, arguments: list[Any]) -> None:
+        """Change the arguments of `_execute_child` in place."""
         is_one_text = isinstance(arguments[_COMMAND], (str, bytes, os.PathLike))
-        command = list(map(os.fsdecode, [arguments[_COMMAND]] if is_one_text else arguments[_COMMAND]))
-        moved = list(map(self._moved, command))
+        words = [arguments[_COMMAND]] if is_one_text else arguments[_COMMAND]
+        command = [os.fsdecode(word) for word in words]
+        moved = [self._trees.moved_in(word) for word in command]
         arguments[_COMMAND] = moved[0] if is_one_text else moved
         if os.path.basename(command[0]) in _PROBES:
             return
+
         self._note(command)
         if arguments[_WORKING_FOLDER] is not None:
-            arguments[_WORKING_FOLDER] = self._moved(os.fsdecode(arguments[_WORKING_FOLDER]))
-        arguments[_VARIABLES] = self._watched(arguments[_VARIABLES])
+            arguments[_WORKING_FOLDER] = self._trees.moved_in(os.fsdecode(arguments[_WORKING_FOLDER]))
+        arguments[_VARIABLES] = self._with_watching(arguments[_VARIABLES])
 
-    def _watched(self, given: Any) -> Any:
-        """Any program may be written in Python, or start one that is."""
+    def _with_watching(self, given: Any) -> Any:
+        """The child's variables, with ours among them. Any program may be written in Python, or start one that is."""
         variables = os.environ if given is None else given
         paths = os.fsdecode(variables.get("PYTHONPATH", ""))
         if STARTUP_FOLDER in paths and SETTINGS_VARIABLE in variables:
