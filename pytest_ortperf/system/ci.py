@@ -10,8 +10,19 @@ from typing import Any, NamedTuple
 
 # Most services also set CI. Azure Pipelines, TeamCity, CodeBuild, Bamboo and older Jenkins don't.
 _SET_BY_A_SERVICE = (
-    *("GITHUB_ACTIONS", "GITLAB_CI", "TF_BUILD", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID", "CODEBUILD_BUILD_ARN"),
-    *("JENKINS_URL", "HUDSON_URL", "BUILDKITE", "CIRCLECI", "TRAVIS", "BITBUCKET_BUILD_NUMBER", "bamboo_buildKey"),
+    "GITHUB_ACTIONS",
+    "GITLAB_CI",
+    "TF_BUILD",
+    "TEAMCITY_VERSION",
+    "CODEBUILD_BUILD_ID",
+    "CODEBUILD_BUILD_ARN",
+    "JENKINS_URL",
+    "HUDSON_URL",
+    "BUILDKITE",
+    "CIRCLECI",
+    "TRAVIS",
+    "BITBUCKET_BUILD_NUMBER",
+    "bamboo_buildKey",
 )
 # The variable that names a pull request's target branch, and one that must be set beside it, if any.
 _TARGET_BRANCHES = {
@@ -45,14 +56,23 @@ def variables() -> Mapping[str, str]:
     """The job's variables. tox hides most of them from its commands, so they are read from tox's own process."""
     if "TOX_ENV_NAME" not in os.environ:
         return os.environ
+    hidden = _variables_outside_tox()
+    original_ci = os.environ.get("__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI")
+    if original_ci:
+        hidden["CI"] = original_ci
+    return {**hidden, **os.environ}
+
+
+def _variables_outside_tox() -> dict[str, str]:
+    """Those of the nearest ancestor that tox didn't start. Empty if they can't be read."""
     import psutil
 
-    hidden = {"CI": os.environ.get("__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI", "")}
     with contextlib.suppress(psutil.Error):
-        inherited = (process.environ() for process in psutil.Process().parents()[:_MOST_ANCESTORS])
-        outside: dict[str, str] = next((found for found in inherited if "TOX_ENV_NAME" not in found), {})
-        hidden = outside | {name: value for name, value in hidden.items() if value}
-    return {**hidden, **os.environ}
+        for ancestor in psutil.Process().parents()[:_MOST_ANCESTORS]:
+            inherited: dict[str, str] = ancestor.environ()
+            if "TOX_ENV_NAME" not in inherited:
+                return dict(inherited)
+    return {}
 
 
 def _is_on(value: str | None) -> bool:
@@ -87,41 +107,57 @@ def github_event(known: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _on_github(known: Mapping[str, str]) -> PullRequest | None:
-    name = known.get("GITHUB_EVENT_NAME")
-    if name == "merge_group":
-        # A queue's branch is named after its target, and after the commit that it was built on.
-        named = re.search(r"gh-readonly-queue/(.+)/pr-\d+-([0-9a-f]+)$", known.get("GITHUB_REF", ""))
-        target, commit = named.groups() if named else ("", None)
-        group = github_event(known).get("merge_group", {})
-        target, commit = _branch(group.get("base_ref", target)), group.get("base_sha", commit)
-        return PullRequest(target or str(commit)[:9], commit, is_merge_base=True) if commit else None
-    if not (target := known.get("GITHUB_BASE_REF", "")):
+    event_name = known.get("GITHUB_EVENT_NAME")
+    if event_name == "merge_group":
+        return _in_a_merge_queue(known)
+    target = known.get("GITHUB_BASE_REF")
+    if not target:
         return None
     request = github_event(known).get("pull_request", {})
-    base, head = (request.get(end, {}).get("sha") for end in ("base", "head"))
-    return PullRequest(target, base, head, may_lack_the_head=name == "pull_request_target")
+    return PullRequest(
+        target,
+        base_commit=request.get("base", {}).get("sha"),
+        head_commit=request.get("head", {}).get("sha"),
+        may_lack_the_head=event_name == "pull_request_target",
+    )
+
+
+def _in_a_merge_queue(known: Mapping[str, str]) -> PullRequest | None:
+    # A queue's branch is named after its target, and after the commit that it was built on.
+    named = re.search(r"gh-readonly-queue/(.+)/pr-\d+-([0-9a-f]+)$", known.get("GITHUB_REF", ""))
+    named_target, named_commit = named.groups() if named else ("", None)
+
+    group = github_event(known).get("merge_group", {})
+    target = _branch(group.get("base_ref", named_target))
+    commit = group.get("base_sha", named_commit)
+    if not commit:
+        return None
+    return PullRequest(target or str(commit)[:9], commit, is_merge_base=True)
 
 
 def _on_gitlab(known: Mapping[str, str]) -> PullRequest | None:
     target = known.get("CI_MERGE_REQUEST_TARGET_BRANCH_NAME")
-    # The first is set only where the pipeline runs on the merged result.
-    tip, fork = known.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA"), known.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
-    commit = tip or fork or None
-    if not (target or commit):
-        return None
-    return PullRequest(target or str(commit)[:9], commit, is_merge_base=bool(fork) and commit == fork)
+    tip = known.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA")  # set only where the pipeline runs on the merged result
+    merge_base = known.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
+    commit = tip or merge_base
+    if commit:
+        return PullRequest(target or commit[:9], commit, is_merge_base=commit == merge_base)
+    return PullRequest(target) if target else None
 
 
 def _on_teamcity(known: Mapping[str, str]) -> PullRequest | None:
     """TeamCity keeps the target in a file of parameters, which another such file names."""
 
     def parameter(file: str, name: str) -> str:
-        found = re.search(rf"(?m)^{re.escape(name)}=(.*)$", Path(file).read_text("utf-8", "replace"))
-        return re.sub(r"\\(.)", r"\1", found[1]) if found else ""
+        line = re.search(rf"(?m)^{re.escape(name)}=(.*)$", Path(file).read_text("utf-8", "replace"))
+        if not line:
+            return ""
+        return re.sub(r"\\(.)", r"\1", line[1])  # a backslash escapes the next character
 
     with contextlib.suppress(KeyError, OSError):
         file = parameter(known["TEAMCITY_BUILD_PROPERTIES_FILE"], "teamcity.configuration.properties.file")
-        if target := parameter(file, "teamcity.pullRequest.target.branch"):
+        target = parameter(file, "teamcity.pullRequest.target.branch")
+        if target:
             return PullRequest(_branch(target))
     return None
 

@@ -27,7 +27,8 @@ _FICLONE = 0x40049409
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("ORTPERF_CACHE"):
+    chosen = os.environ.get("ORTPERF_CACHE")
+    if chosen:
         return Path(chosen).expanduser().absolute()
     from platformdirs import user_cache_path
 
@@ -47,6 +48,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             with FileLock(mark.with_name(_LOCK), blocking=False):
                 mark.unlink()
             remove(mark.parent)
+
     folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent)))
     try:
         with FileLock(folder / _LOCK, thread_local=False):
@@ -80,7 +82,8 @@ def machine_lock(name: str) -> "BaseFileLock":
 @contextlib.contextmanager
 def locked(path: Path, timeout_s: float = 120) -> Iterator[None]:
     """Keep other runs off `path`, without leaving a lock file beside it."""
-    lock = machine_lock("path-" + hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:3])
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
+    lock = machine_lock(f"path-{digest[:3]}")
     try:
         lock.acquire(timeout=timeout_s)
     except TimeoutError:
@@ -92,7 +95,8 @@ def locked(path: Path, timeout_s: float = 120) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    path = Path(os.path.realpath(path)) if path.is_symlink() and path.is_file() else path
+    if path.is_symlink() and path.is_file():
+        path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{path.name}.tmp")
     try:
         if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
@@ -119,8 +123,9 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def check_space(failure: str, folder: Path | None = None) -> None:
     """Raises DiskFull if a failure's text says that a disk is full, or if the folder's disk is."""
-    is_said = "No space left on device" in failure or "Disk quota exceeded" in failure
-    if is_said or (folder and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES):
+    if "No space left on device" in failure or "Disk quota exceeded" in failure:
+        raise DiskFull
+    if folder and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         raise DiskFull
 
 
@@ -156,8 +161,10 @@ def remove(path: Path) -> None:
 
 def stays_inside(location: str) -> bool:
     """Whether a relative path keeps below the folder that it starts from, on any system."""
-    windows = PureWindowsPath(location)
-    return bool(PurePosixPath(location).parts) and not (windows.anchor or ".." in windows.parts or "\0" in location)
+    if not PurePosixPath(location).parts or "\0" in location:
+        return False
+    on_windows = PureWindowsPath(location)  # which splits at both kinds of slash
+    return not on_windows.anchor and ".." not in on_windows.parts
 
 
 def sha256_of(path: Path) -> str:

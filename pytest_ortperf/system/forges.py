@@ -45,12 +45,17 @@ def _retried(action: Callable[[], T]) -> T:
 
 
 class Forge(ABC):
+    """GitHub or GitLab, as this job reaches it. A subclass gives the paths and the fields in which they differ."""
+
     token_variable: str
     git_user: str
 
     def __init__(self, api: str, web: str, token: str, request: str | None, branch: str) -> None:
         """`api` and `web` are the project's addresses. `request` is the number of this job's pull request."""
-        self._api, self._token, self.request, self.branch = api, token, request, branch
+        self._api = api
+        self._token = token
+        self.request = request
+        self.branch = branch
         self.git_url = f"{web}.git"
 
     def keep_comment(self, marker: str, text: str) -> None:
@@ -63,19 +68,20 @@ class Forge(ABC):
 
     def _keep_comment(self, marker: str, text: str) -> None:
         body = {"body": f"{marker}\n{text}"}
-        earlier = next((one for one in self._listed(self._comments()) if str(one["body"]).startswith(marker)), None)
-        if earlier:
-            self._call(*self._comment(earlier["id"]), body)
-        else:
-            self._call("POST", self._comments(), body)
+        for comment in self._listed(self._comments_path()):
+            if str(comment["body"]).startswith(marker):
+                method, path = self._how_to_edit(comment["id"])
+                self._call(method, path, body)
+                return
+        self._call("POST", self._comments_path(), body)
 
     @abstractmethod
-    def _comments(self) -> str:
+    def _comments_path(self) -> str:
         """The path of this pull request's comments."""
 
     @abstractmethod
-    def _comment(self, number: int) -> tuple[str, str]:
-        """The method and the path that edit one."""
+    def _how_to_edit(self, number: int) -> tuple[str, str]:
+        """The method and the path that edit a comment."""
 
     @abstractmethod
     def _open_request(self, source: str, title: str, text: str) -> str: ...
@@ -99,9 +105,10 @@ class Forge(ABC):
 
     def _listed(self, path: str, **query: str) -> Iterator[dict[str, Any]]:
         for page in range(1, _MOST_PAGES + 1):
-            found = self._call("GET", f"{path}?{urllib.parse.urlencode({**query, 'per_page': _PAGE, 'page': page})}")
-            yield from found
-            if len(found) < _PAGE:
+            encoded = urllib.parse.urlencode({**query, "per_page": _PAGE, "page": page})
+            entries = self._call("GET", f"{path}?{encoded}")
+            yield from entries
+            if len(entries) < _PAGE:
                 return
 
     def _call(self, method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
@@ -113,9 +120,10 @@ class Forge(ABC):
                 return json.load(response)
         except urllib.error.HTTPError as error:
             said = last_lines(error.read(1000).decode(errors="replace").replace("\n", " "), 1, 300)
-            message, after = f"the API answered {error.code} {said}", error.headers.get("Retry-After", "")
-            if error.code >= 500 or error.code == 429 or after:  # GitHub's limit on the rate also answers 403
-                raise _TemporaryError(message, int(after) if after.isdecimal() else 0) from None
+            message = f"the API answered {error.code} {said}"
+            retry_after = error.headers.get("Retry-After", "")
+            if error.code >= 500 or error.code == 429 or retry_after:  # GitHub's limit on the rate also answers 403
+                raise _TemporaryError(message, int(retry_after) if retry_after.isdecimal() else 0) from None
             raise ForgeError(message) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = last_lines(str(error).replace(self._token, "***"), 1)
@@ -126,17 +134,18 @@ class GitHub(Forge):
     token_variable = "GITHUB_TOKEN"
     git_user = "x-access-token"
 
-    def _comments(self) -> str:
+    def _comments_path(self) -> str:
         return f"/issues/{self.request}/comments"
 
-    def _comment(self, number: int) -> tuple[str, str]:
+    def _how_to_edit(self, number: int) -> tuple[str, str]:
         return "PATCH", f"/issues/comments/{number}"
 
     def _open_request(self, source: str, title: str, text: str) -> str:
         owner = self._api.split("/")[-2]
-        found = next(self._listed("/pulls", state="open", head=f"{owner}:{source}", base=self.branch), None)
-        wanted = {"title": title, "body": text, "head": source, "base": self.branch}
-        return str((found or self._call("POST", "/pulls", wanted))["html_url"])
+        request = next(self._listed("/pulls", state="open", head=f"{owner}:{source}", base=self.branch), None)
+        if not request:
+            request = self._call("POST", "/pulls", {"title": title, "body": text, "head": source, "base": self.branch})
+        return str(request["html_url"])
 
 
 class GitLab(Forge):
@@ -144,46 +153,60 @@ class GitLab(Forge):
     token_variable = "ORTPERF_GITLAB_TOKEN"
     git_user = "oauth2"
 
-    def _comments(self) -> str:
+    def _comments_path(self) -> str:
         return f"/merge_requests/{self.request}/notes"
 
-    def _comment(self, number: int) -> tuple[str, str]:
-        return "PUT", f"{self._comments()}/{number}"
+    def _how_to_edit(self, number: int) -> tuple[str, str]:
+        return "PUT", f"{self._comments_path()}/{number}"
 
     def _open_request(self, source: str, title: str, text: str) -> str:
         branches = {"source_branch": source, "target_branch": self.branch}
-        found = next(self._listed("/merge_requests", state="opened", **branches), None)
-        wanted = {"title": title, "description": text, "remove_source_branch": True, **branches}
-        return str((found or self._call("POST", "/merge_requests", wanted))["web_url"])
+        request = next(self._listed("/merge_requests", state="opened", **branches), None)
+        if not request:
+            wanted = {"title": title, "description": text, "remove_source_branch": True, **branches}
+            request = self._call("POST", "/merge_requests", wanted)
+        return str(request["web_url"])
 
 
 def this_jobs_forge() -> Forge | None:
     known = ci.variables()
-    if project := known.get("GITHUB_REPOSITORY"):
-        number = ci.github_event(known).get("pull_request", {}).get("number")
-        return GitHub(
-            f"{known.get('GITHUB_API_URL', 'https://api.github.com')}/repos/{project}",
-            f"{known.get('GITHUB_SERVER_URL', 'https://github.com')}/{project}",
-            known.get(GitHub.token_variable, "").strip(),
-            str(number) if number else None,
-            known.get("GITHUB_REF_NAME", ""),
-        )
-    if api := known.get("CI_API_V4_URL"):
-        # A fork's pipeline runs in the fork, and its merge request lives in the original.
-        project = known.get("CI_MERGE_REQUEST_PROJECT_ID") or known.get("CI_PROJECT_ID")
-        return GitLab(
-            f"{api}/projects/{project}",
-            known.get("CI_PROJECT_URL", ""),
-            known.get(GitLab.token_variable, "").strip(),
-            known.get("CI_MERGE_REQUEST_IID") or _open_request_of_the_branch(known),
-            known.get("CI_COMMIT_BRANCH", ""),
-        )
+    if known.get("GITHUB_REPOSITORY"):
+        return _github_from(known)
+    if known.get("CI_API_V4_URL"):
+        return _gitlab_from(known)
     return None
+
+
+def _github_from(known: Mapping[str, str]) -> GitHub:
+    project = known["GITHUB_REPOSITORY"]
+    number = ci.github_event(known).get("pull_request", {}).get("number")
+    return GitHub(
+        api=f"{known.get('GITHUB_API_URL', 'https://api.github.com')}/repos/{project}",
+        web=f"{known.get('GITHUB_SERVER_URL', 'https://github.com')}/{project}",
+        token=known.get(GitHub.token_variable, "").strip(),
+        request=str(number) if number else None,
+        branch=known.get("GITHUB_REF_NAME", ""),
+    )
+
+
+def _gitlab_from(known: Mapping[str, str]) -> GitLab:
+    # A fork's pipeline runs in the fork, and its merge request lives in the original.
+    project = known.get("CI_MERGE_REQUEST_PROJECT_ID") or known.get("CI_PROJECT_ID")
+    return GitLab(
+        api=f"{known['CI_API_V4_URL']}/projects/{project}",
+        web=known.get("CI_PROJECT_URL", ""),
+        token=known.get(GitLab.token_variable, "").strip(),
+        request=known.get("CI_MERGE_REQUEST_IID") or _open_request_of_the_branch(known),
+        branch=known.get("CI_COMMIT_BRANCH", ""),
+    )
 
 
 def _open_request_of_the_branch(known: Mapping[str, str]) -> str | None:
     """A branch pipeline lists its merge requests as `group/project!7`."""
     if known.get("CI_COMMIT_BRANCH") == known.get("CI_DEFAULT_BRANCH"):
         return None
-    listed = (one.rpartition("!") for one in known.get("CI_OPEN_MERGE_REQUESTS", "").split(","))
-    return next((number for project, _, number in listed if project == known.get("CI_PROJECT_PATH")), None)
+    for request in known.get("CI_OPEN_MERGE_REQUESTS", "").split(","):
+        project, _, number = request.rpartition("!")
+        if project == known.get("CI_PROJECT_PATH"):
+            return number
+    return None

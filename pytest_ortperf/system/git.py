@@ -36,19 +36,61 @@ class TooShallow(GitError):
         super().__init__(f"{fetching}this clone is shallow: set {ci.how_to_get_history()}")
 
 
+class Commit(NamedTuple):
+    id: str
+    when: str
+    subject: str
+
+
+class FileVersion(NamedTuple):
+    commit: Commit
+    path: str
+    blob: str
+
+
+class Submodule(NamedTuple):
+    folder: str
+    repository: "Repository"
+    path: str
+    """Of the file that was asked about, inside the submodule."""
+
+
+class _Entry(NamedTuple):
+    """What a commit has at a path."""
+
+    mode: str
+    type: str
+    id: str
+
+
 class Repository:
-    """Paths are relative to `root`, which may lie below the top of the work tree."""
+    """Asks git about one repository. Paths are relative to `root`, which may lie below the top of the work tree.
+
+    Every question goes through `run`, which raises GitError if git fails. `text` gives None then, and is for the
+    questions to which a failure means no. A clone may be shallow or partial: `deepening` and `fetch_commit` get what
+    it lacks, unless the run is `offline`.
+    """
 
     def __init__(self, root: Path, offline: bool = False) -> None:
         self.root = root
         self.offline = offline
         self._too_shallow: TooShallow | None = None
+        """Why no more history can be fetched, once that has failed."""
 
-    def _inherited_variables(self) -> dict[str, str]:
-        """In a hook, git's variables hold only at the top of the work tree. A `.git` is found from anywhere."""
-        if not self._has_a_git_folder:
-            return dict(os.environ)
-        return {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
+    # Running git.
+
+    def _variables(self) -> dict[str, str]:
+        variables = dict(os.environ)
+        if self._has_a_git_folder:
+            # In a hook, git's variables hold only at the top of the work tree. A `.git` is found from anywhere.
+            for name in LOCATING_VARIABLES:
+                variables.pop(name, None)
+        variables["GIT_TERMINAL_PROMPT"] = "0"
+        variables["GIT_OPTIONAL_LOCKS"] = "0"
+        if self.offline:
+            # A partial clone fetches a missing file as soon as any command reads it.
+            variables["GIT_ALLOW_PROTOCOL"] = "none"
+        return variables
 
     @functools.cached_property
     def _has_a_git_folder(self) -> bool:
@@ -66,14 +108,7 @@ class Repository:
             done = subprocess.run(
                 ["git", "-c", "core.quotepath=off", "-c", "log.showSignature=false", *arguments],
                 cwd=self.root,
-                env={
-                    **self._inherited_variables(),
-                    "GIT_TERMINAL_PROMPT": "0",
-                    "GIT_OPTIONAL_LOCKS": "0",
-                    # A partial clone fetches a missing file as soon as any command reads it.
-                    **({"GIT_ALLOW_PROTOCOL": "none"} if self.offline else {}),
-                    **(variables or {}),
-                },
+                env={**self._variables(), **(variables or {})},
                 input=stdin,
                 stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -83,6 +118,7 @@ class Repository:
             raise GitError("git isn't installed, or isn't on PATH: install it") from None
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             raise GitError(f"git couldn't be run: {error}") from None
+
         if done.returncode:
             said = " ".join(last_lines(os.fsdecode(done.stderr), 4).split("\n"))
             files.check_space(said)
@@ -95,6 +131,11 @@ class Repository:
             return os.fsdecode(self.run(*arguments)).strip("\n")
         except GitError:
             return None
+
+    def lines(self, *arguments: str, separator: str = "\n") -> list[str]:
+        return [line for line in os.fsdecode(self.run(*arguments)).split(separator) if line]
+
+    # The repository, its commits and its branches.
 
     def exists(self) -> bool:
         """Whether there is a repository that git will read. If not, `obstacle` tells the two causes apart."""
@@ -118,6 +159,11 @@ class Repository:
     def is_shallow(self) -> bool:
         return self.text("rev-parse", "--is-shallow-repository") == "true"
 
+    @functools.cached_property
+    def is_partial(self) -> bool:
+        """Whether it was cloned with a filter, so that it may know of files that it hasn't fetched."""
+        return self.text("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$") is not None
+
     def commit(self, ref: str) -> str | None:
         return self.text("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
@@ -125,60 +171,105 @@ class Repository:
         """A commit counts as its own ancestor."""
         return self.text("merge-base", "--is-ancestor", older, newer) is not None
 
+    def parents(self, commit: str = "HEAD") -> list[str]:
+        """A shallow clone knows them even if it lacks them."""
+        header, _, _ = (self.text("cat-file", "commit", commit) or "").partition("\n\n")
+        return [line.split()[1] for line in header.splitlines() if line.startswith("parent ")]
+
+    def remote(self) -> str | None:
+        remotes = (self.text("remote") or "").split()
+        if "origin" in remotes:
+            return "origin"
+        return remotes[0] if remotes else None
+
+    def main_branch(self) -> str | None:
+        remote = self.remote()
+        default = self.text("symbolic-ref", "--quiet", "--short", f"refs/remotes/{remote}/HEAD")
+        if default:
+            return default.removeprefix(f"{remote}/")
+        for name in ("main", "master"):
+            if self.commit(name) or self.commit(f"{remote}/{name}"):
+                return name
+        return None
+
+    # Files in the work tree.
+
     def ignores(self, path: str) -> bool:
-        if inner := self.submodule_with(path):
+        inner = self.submodule_with(path)
+        if inner:
             return self.ignores(inner.folder) or inner.repository.ignores(inner.path)
         return self.text("check-ignore", "--quiet", "--", f"./{path}") is not None
 
     def ignored_among(self, paths: Sequence[str]) -> set[str]:
-        nested = {path for path in paths if self.submodule_with(path)}  # for which git refuses the whole question
-        try:
-            own = os.fsencode("\0".join(path for path in paths if path not in nested))
-            listed = self.run("check-ignore", "-z", "--stdin", stdin=own) if own else b""
-        except GitError:  # which is also how it says "none"
-            listed = b""
-        return {*filter(None, os.fsdecode(listed).split("\0")), *filter(self.ignores, nested)}
+        # If one path lies in a submodule, git refuses the whole question.
+        in_submodules = {path for path in paths if self.submodule_with(path)}
+        question = "\0".join(path for path in paths if path not in in_submodules)
+        answer = b""
+        if question:
+            with contextlib.suppress(GitError):  # which is also how it says "none"
+                answer = self.run("check-ignore", "-z", "--stdin", stdin=os.fsencode(question))
+        ignored = {path for path in os.fsdecode(answer).split("\0") if path}
+        return ignored | {path for path in in_submodules if self.ignores(path)}
 
     def tracks(self, path: str) -> bool:
-        if inner := self.submodule_with(path):
+        inner = self.submodule_with(path)
+        if inner:
             return self.tracks(inner.folder) and inner.repository.tracks(inner.path)
         return self.text("ls-files", "--error-unmatch", "--", literal(path)) is not None
 
     def keeps_in_lfs(self, path: str) -> bool:
         return (self.text("check-attr", "filter", "--", f"./{path}") or "").endswith(": lfs")
 
-    @functools.cached_property
-    def is_partial(self) -> bool:
-        """Whether it was cloned with a filter, so that it may know of files that it hasn't fetched."""
-        return self.text("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$") is not None
-
-    def _entry(self, commit: str, path: str) -> list[str]:
-        """The mode, type and id of what a commit has at a path. Empty if it has nothing there."""
-        listed = self.run("ls-tree", "-z", "--end-of-options", commit, "--", literal(path))
-        return os.fsdecode(listed).partition("\t")[0].split()
-
-    def read(self, commit: str, path: str) -> bytes | None:
-        """None if the commit has no such file. Raises GitError if git can't tell, or can't get the file."""
-        entry = self._entry(commit, path)
-        return self.run("cat-file", "blob", entry[2]) if entry[1:2] == ["blob"] else None
-
-    def is_link(self, commit: str, path: str) -> bool:
-        return self._entry(commit, path)[:1] == [_LINK_MODE]
+    def submodule_with(self, path: str) -> Submodule | None:
+        """The outermost checked-out submodule that holds a path."""
+        for folder in reversed(PurePosixPath(path).parents[:-1]):
+            if os.path.lexists(self.root / folder / ".git"):
+                inside = PurePosixPath(path).relative_to(folder)
+                return Submodule(str(folder), Repository(self.root / folder, self.offline), str(inside))
+        return None
 
     def read_staged(self, stage: int, path: str) -> bytes | None:
         """One version of a file that has a conflict."""
         blob = self.text("rev-parse", "--verify", "--quiet", f":{stage}:./{path}")
         return self.run("cat-file", "blob", blob) if blob else None
 
+    # Files in commits.
+
+    def _entry(self, commit: str, path: str) -> _Entry:
+        """Its fields are empty if the commit has nothing there."""
+        listed = self.run("ls-tree", "-z", "--end-of-options", commit, "--", literal(path))
+        fields = os.fsdecode(listed).partition("\t")[0].split()
+        return _Entry(*fields) if fields else _Entry("", "", "")
+
+    def read(self, commit: str, path: str) -> bytes | None:
+        """None if the commit has no such file. Raises GitError if git can't tell, or can't get the file."""
+        entry = self._entry(commit, path)
+        return self.run("cat-file", "blob", entry.id) if entry.type == "blob" else None
+
+    def is_link(self, commit: str, path: str) -> bool:
+        return self._entry(commit, path).mode == _LINK_MODE
+
+    def pinned(self, commit: str, folder: str) -> str | None:
+        """The commit of the submodule that `commit` has at that folder."""
+        entry = self._entry(commit, folder)
+        return entry.id if entry.mode == SUBMODULE_MODE else None
+
     def blob_ids(self, commit: str, folder: str) -> dict[str, str]:
         """Of each file below a folder, by its path."""
-        entries = self.lines("ls-tree", "-r", "-z", "--end-of-options", commit, "--", literal(folder), separator="\0")
-        rows = (entry.split("\t", 1) for entry in entries)
-        return {path: details.split()[2] for details, path in rows if details.split()[1] == "blob"}
+        ids = {}
+        for line in self.lines(
+            "ls-tree", "-r", "-z", "--end-of-options", commit, "--", literal(folder), separator="\0"
+        ):
+            fields, path = line.split("\t", 1)
+            entry = _Entry(*fields.split())
+            if entry.type == "blob":
+                ids[path] = entry.id
+        return ids
 
     def blobs(self, ids: Sequence[str]) -> list[bytes]:
         """With one process of git, since each takes some milliseconds to start."""
-        answer = io.BytesIO(self.run("cat-file", "--batch", stdin="".join(f"{blob}\n" for blob in ids).encode()))
+        question = "".join(f"{blob}\n" for blob in ids)
+        answer = io.BytesIO(self.run("cat-file", "--batch", stdin=question.encode()))
         contents = []
         for blob in ids:
             size = answer.readline().split()[-1]
@@ -188,80 +279,63 @@ class Repository:
             answer.readline()
         return contents
 
-    def versions_below(self, folder: str) -> list["FileVersion"]:
+    def objects(self, names: Sequence[str]) -> list[tuple[str, int] | None]:
+        """The id and size of each `COMMIT:./PATH`; None where there is no such file."""
+        question = "".join(f"{name}\n" for name in names)
+        answer = self.run("cat-file", "--batch-check", stdin=os.fsencode(question))
+        blobs: list[tuple[str, int] | None] = []
+        for line in answer.splitlines():
+            match line.split():
+                case [blob_id, b"blob", size]:
+                    blobs.append((blob_id.decode(), int(size)))
+                case _:
+                    blobs.append(None)
+
+        if self.is_partial:  # where a file that can't be fetched looks like one that isn't there
+            for name, blob in zip(names, blobs, strict=False):
+                commit, _, path = name.partition(":./")
+                if blob is None and self._entry(commit, path).type == "blob":
+                    raise GitError(f"this partial clone lacks {path}, and git can't fetch it")
+        return blobs
+
+    def versions_below(self, folder: str) -> list[FileVersion]:
         """Each file that a commit added or changed, along the first parents of HEAD. The oldest comes first."""
-        log = self.run(
-            *("log", "--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m"),
-            *("--raw", "--no-abbrev", "-z", "--format=%H %cI %s", "--", literal(folder)),
-        )
-        versions, fields = [], iter(os.fsdecode(log).split("\0"))
+        which = ("--first-parent", "--reverse", "--relative", "--no-renames", "--diff-filter=AM", "-m")
+        form = ("--raw", "--no-abbrev", "-z", "--format=%H %cI %s")
+        log = self.run("log", *which, *form, "--", literal(folder))
+
+        versions = []
         commit = Commit("", "", "")
+        fields = iter(os.fsdecode(log).split("\0"))
         for field in fields:
             if field.lstrip("\n").startswith(":"):  # a file's modes and ids, which its path follows
-                versions.append(FileVersion(commit, next(fields), field.split()[3]))
+                versions.append(FileVersion(commit, path=next(fields), blob=field.split()[3]))
             elif field:
                 commit = Commit(*field.split(" ", 2))
         return versions
 
-    def lines(self, *arguments: str, separator: str = "\n") -> list[str]:
-        return [line for line in os.fsdecode(self.run(*arguments)).split(separator) if line]
-
-    def objects(self, names: Sequence[str]) -> list[tuple[str, int] | None]:
-        """The id and size of each `COMMIT:./PATH`; None where there is no such file."""
-        answer = self.run("cat-file", "--batch-check", stdin=os.fsencode("".join(f"{name}\n" for name in names)))
-        rows = [line.split() for line in answer.splitlines()]
-        found = [(row[0].decode(), int(row[2])) if len(row) == 3 and row[1] == b"blob" else None for row in rows]
-        for name, blob in zip(names, found, strict=False) if self.is_partial else ():
-            if blob is None and self._entry(*name.split(":./", 1))[1:2] == ["blob"]:
-                raise GitError(f"this partial clone lacks {name.partition(':./')[2]}, and git can't fetch it")
-        return found
-
-    def submodule_with(self, path: str) -> "Submodule | None":
-        """The outermost checked-out submodule that holds a path."""
-        for folder in reversed(PurePosixPath(path).parents[:-1]):
-            if os.path.lexists(self.root / folder / ".git"):
-                inside = PurePosixPath(path).relative_to(folder)
-                return Submodule(str(folder), Repository(self.root / folder, self.offline), str(inside))
-        return None
-
-    def pinned(self, commit: str, folder: str) -> str | None:
-        """The commit of the submodule that `commit` has at that folder."""
-        entry = self._entry(commit, folder)
-        return entry[2] if entry[:1] == [SUBMODULE_MODE] else None
-
-    def fetch_commit(self, commit: str) -> None:
-        """Unless it is here already."""
-        if self.commit(commit):
-            return
-        if self.offline or not (remote := self.remote()):
-            cause = "the run is offline" if self.offline else "it has no remote"
-            raise GitError(f"the repository {self.root.name} lacks its commit {commit[:9]}, and {cause}")
-        with self.fetching():
-            self.run("fetch", "--quiet", "--no-tags", *["--depth=1"] * self.is_shallow(), remote, commit)
-
     def renames(self, *commits: str) -> dict[str, str]:
         """Each renamed file's name at the first commit, and at the second or now, by git's own detection."""
         changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=R", *commits, "--")
-        words = (changes or "").split("\0")
+        words = (changes or "").split("\0")  # three for each file: a status, the old name and the new
         return dict(zip(words[1::3], words[2::3], strict=False))
 
     def renamed_from(self, commit: str, path: str) -> str | None:
         return next((old for old, new in self.renames(commit).items() if new == path), None)
 
-    def parents(self, commit: str = "HEAD") -> list[str]:
-        """A shallow clone knows them even if it lacks them."""
-        header = (self.text("cat-file", "commit", commit) or "").split("\n\n")[0].splitlines()
-        return [line.split()[1] for line in header if line.startswith("parent ")]
+    # Fetching.
 
-    def remote(self) -> str | None:
-        remotes = (self.text("remote") or "").split()
-        return "origin" if "origin" in remotes else next(iter(remotes), None)
-
-    def main_branch(self) -> str | None:
-        remote = self.remote()
-        if named := self.text("symbolic-ref", "--quiet", "--short", f"refs/remotes/{remote}/HEAD"):
-            return named.removeprefix(f"{remote}/")
-        return next((name for name in ("main", "master") if self.commit(name) or self.commit(f"{remote}/{name}")), None)
+    def fetch_commit(self, commit: str) -> None:
+        """Unless it is here already."""
+        if self.commit(commit):
+            return
+        remote = None if self.offline else self.remote()
+        if not remote:
+            cause = "the run is offline" if self.offline else "it has no remote"
+            raise GitError(f"the repository {self.root.name} lacks its commit {commit[:9]}, and {cause}")
+        with self.fetching():
+            depth = ["--depth=1"] if self.is_shallow() else []
+            self.run("fetch", "--quiet", "--no-tags", *depth, remote, commit)
 
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         """Two fetches at once spoil each other's FETCH_HEAD and shallow file."""
@@ -275,8 +349,11 @@ class Repository:
         yield
         steps = iter(_DEEPENINGS)
         while self.is_shallow():
-            if self._too_shallow or (commits := next(steps, None)) is None:
-                raise self._too_shallow or TooShallow()
+            if self._too_shallow:
+                raise self._too_shallow
+            commits = next(steps, None)
+            if commits is None:
+                raise TooShallow()
             try:
                 self._deepen(commits, tips)
             except GitError as error:
@@ -285,8 +362,12 @@ class Repository:
                 yield
 
     def _deepen(self, commits: int, tips: Sequence[str]) -> None:
-        if self.offline or not (remote := self.remote()):
-            raise GitError("the run is offline" if self.offline else "there is no remote")
+        if self.offline:
+            raise GitError("the run is offline")
+        remote = self.remote()
+        if not remote:
+            raise GitError("there is no remote")
+
         fetch = ("fetch", "--quiet", "--no-tags", f"--deepen={commits}", remote)
         with self.fetching():
             # By commit, since a pull request's checkout is on no branch.
@@ -295,25 +376,6 @@ class Repository:
                 self.run(*fetch)
                 if tips:
                     self.run(*fetch, *tips)
-
-
-class Commit(NamedTuple):
-    id: str
-    when: str
-    subject: str
-
-
-class FileVersion(NamedTuple):
-    commit: Commit
-    path: str
-    blob: str
-
-
-class Submodule(NamedTuple):
-    folder: str
-    repository: Repository
-    path: str
-    """Of the file that was asked about, inside the submodule."""
 
 
 def literal(path: str) -> str:

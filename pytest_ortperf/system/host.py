@@ -1,10 +1,12 @@
-"""What differs by operating system. Each call has a fallback for macOS and Windows."""
+"""What differs by operating system, in the gate's own process: facts about the machine, and control of other processes.
+
+Each call has a fallback for macOS and Windows. worker/host.py is the counterpart inside a worker.
+"""
 
 import contextlib
 import functools
 import os
 import platform
-import re
 import select
 import signal
 import subprocess
@@ -15,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortperf.worker import clocks
-from pytest_ortperf.worker.host import cgroup_folders, read
+from pytest_ortperf.worker.host import cgroup_folders, peak_resident_bytes, read
 
 if sys.platform == "win32":
     from pytest_ortperf.system import windows
@@ -27,20 +29,27 @@ _STOP_POLLS = 2000
 _FIRST_CRASH_STATUS = 0xC0000000
 
 
+# The machine: its cores, memory and devices.
+
+
 def allowed_cores() -> list[int]:
     if sys.platform == "win32":
         import psutil
 
         return sorted(psutil.Process().cpu_affinity())
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
+    """How many cores' worth of time the control groups allow. None if they set no limit."""
     quotas = []
     for folder in cgroup_folders("cpu", root):
-        words = (
-            read(folder / "cpu.max") or read(folder / "cpu.cfs_quota_us") + read(folder / "cpu.cfs_period_us")
-        ).split()
+        quota_and_period = read(folder / "cpu.max")
+        if not quota_and_period:  # the first version of control groups has a file for each
+            quota_and_period = read(folder / "cpu.cfs_quota_us") + read(folder / "cpu.cfs_period_us")
+        words = quota_and_period.split()
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
@@ -53,7 +62,8 @@ def _own_quota() -> float | None:
 
 
 def usable_cores() -> int:
-    quota, allowed = _own_quota(), len(allowed_cores())
+    quota = _own_quota()
+    allowed = len(allowed_cores())
     return allowed if quota is None else max(1, min(allowed, int(quota)))
 
 
@@ -71,8 +81,9 @@ def private_bytes(pid: int, at_the_peak: bool = False) -> int:
         held = psutil.Process(pid).memory_full_info()
     except psutil.Error:
         return 0
-    peak = re.search(r"VmHWM:\s+(\d+)", read(f"/proc/{pid}/status")) if at_the_peak else None
-    return int(held.uss + (max(0, int(peak[1]) * 1024 - held.rss) if peak else 0))
+    peak = peak_resident_bytes(pid) if at_the_peak else None
+    freed_since = max(0, peak - held.rss) if peak else 0
+    return int(held.uss + freed_since)
 
 
 @functools.cache
@@ -94,9 +105,14 @@ def total_memory() -> int:
 @functools.cache
 def processor() -> tuple[str, frozenset[str]]:
     """The CPU's model and feature flags."""
-    first = read("/proc/cpuinfo").split("\n\n")[0] if sys.platform == "linux" else ""
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+    facts = {}
+    if sys.platform == "linux":
+        first_core = read("/proc/cpuinfo").split("\n\n")[0]
+        for line in first_core.splitlines():
+            key, _, value = line.partition(":")
+            facts[key.strip()] = value.strip()
     flags = frozenset((facts.get("flags") or facts.get("Features") or "").split())
+
     if "model name" in facts and "cpu family" in facts:
         # Hypervisors give several generations one name.
         return f"{facts['model name']} ({facts['cpu family']}/{facts.get('model')})", flags
@@ -113,6 +129,9 @@ def has_device_file(vendor: str) -> bool:
     """Whether the vendor's kernel driver shows a device, for when its management library is missing."""
     paths = {"nvidia": ["/dev/nvidiactl", "/dev/dxg", "C:/Windows/System32/nvcuda.dll"], "amd": ["/dev/kfd"]}
     return any(os.path.exists(path) for path in paths[vendor])
+
+
+# Starting, suspending and ending other processes.
 
 
 def interpreter_of(environment: Path) -> Path:
@@ -137,8 +156,9 @@ def hold_family(pid: int) -> Callable[[], None]:
 
 
 def group_of(pid: int) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.getpgid(pid) if hasattr(os, "getpgid") else None
+    if hasattr(os, "getpgid"):
+        with contextlib.suppress(OSError):
+            return os.getpgid(pid)
     return None
 
 
@@ -148,20 +168,24 @@ def readable(descriptors: Sequence[int], timeout_s: float) -> list[int]:
         import _winapi
         import msvcrt
 
-        def ready(descriptor: int) -> bool:
+        def is_ready(descriptor: int) -> bool:
             try:
                 return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
             except OSError:
                 return True
 
         deadline = clocks.now_s() + timeout_s
-        while not (found := [item for item in descriptors if ready(item)]) and clocks.now_s() < deadline:
+        while True:
+            ready = [descriptor for descriptor in descriptors if is_ready(descriptor)]
+            if ready or clocks.now_s() >= deadline:
+                return ready
             clocks.sleep(0.001)
-        return found
+
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(min(max(timeout_s, 0), 3600) * 1000)]
+    timeout_ms = min(max(timeout_s, 0), 3600) * 1000
+    return [descriptor for descriptor, _ in poll.poll(timeout_ms)]
 
 
 def suspend(pid: int) -> None:
@@ -182,7 +206,12 @@ def _has_stopped(pid: int) -> bool:
         clocks.sleep(0.001)
         return True
     tasks = f"/proc/{pid}/task"
-    return all(read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1] in "TtZX" for task in os.listdir(tasks))
+    for task in os.listdir(tasks):
+        # The state's letter follows the name, which is in brackets. These say stopped, or ended.
+        state = read(f"{tasks}/{task}/stat").rpartition(") ")[2][:1]
+        if state not in ("T", "t", "Z", "X", ""):
+            return False
+    return True
 
 
 def resume(pid: int) -> None:
@@ -216,14 +245,16 @@ def kill_group(pid: int) -> None:
 
 def was_killed(code: int | None) -> bool:
     """Whether something else ended the process. A crash is its own doing."""
-    return code is not None and code < 0 and -code not in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+    if code is None or code >= 0:
+        return False
+    return -code not in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
 def describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"
     if code >= _FIRST_CRASH_STATUS:
-        return f"crashed with status {code:#X}".replace("0X", "0x")
+        return f"crashed with status 0x{code:X}"
     if code >= 0:
         return f"exited with status {code}"
     name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"
@@ -246,8 +277,13 @@ def interrupted_by_termination() -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
+    numbers = [signal.SIGTERM]
+    if hasattr(signal, "SIGHUP"):
+        numbers.append(signal.SIGHUP)
+    may_set_handlers = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restoring:
-        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
-            if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
-                restoring.callback(signal.signal, number, signal.signal(number, interrupt_this_process))
+        for number in numbers:
+            if may_set_handlers and signal.getsignal(number) == signal.SIG_DFL:
+                previous = signal.signal(number, interrupt_this_process)
+                restoring.callback(signal.signal, number, previous)
         yield

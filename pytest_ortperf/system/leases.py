@@ -1,8 +1,11 @@
-"""Machine-wide leases on cores and devices, so that no two timings share hardware."""
+"""Machine-wide leases on cores and devices, so that no two timings share hardware.
+
+A lease is a set of file locks, one for each core or device, which every run on the machine respects. `pools` decides
+which cores are fit to be timed on together, and `Leases` takes their locks.
+"""
 
 import contextlib
 import functools
-import itertools
 import math
 import os
 import random
@@ -17,11 +20,11 @@ from pytest_ortperf.system import files, host
 from pytest_ortperf.worker import clocks
 from pytest_ortperf.worker.host import read
 
-# Cores of one kind differ a little in their top speed, and other kinds by more than this.
-_SAME_KIND = 0.85
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+# Cores of one kind differ a little in their top speed, and other kinds by more than this.
+_SAME_KIND = 0.85
 _LONGEST_WAIT_S = 3600.0
 _POLL_S = 0.004
 # Another case usually holds its cores for a second or two, which is no news.
@@ -40,8 +43,10 @@ class Core(NamedTuple):
 
 def _numbers(listed: str) -> list[int]:
     """From a list such as 0-3,8."""
-    ranges = re.findall(r"(\d+)(?:-(\d+))?", listed)
-    return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
+    numbers: list[int] = []
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", listed):
+        numbers.extend(range(int(first), int(last or first) + 1))
+    return numbers
 
 
 def read_cores(numbers: Sequence[int], root: Path = Path("/")) -> dict[int, Core]:
@@ -56,7 +61,9 @@ def read_cores(numbers: Sequence[int], root: Path = Path("/")) -> dict[int, Core
     cores = {}
     for number in numbers:
         folder = devices / f"system/cpu/cpu{number}"
-        capacity = int(read(folder / "cpu_capacity") or 1) * (0.5 if number in efficient else 1)
+        capacity: float = int(read(folder / "cpu_capacity") or 1)
+        if number in efficient:
+            capacity *= 0.5
         siblings = _numbers(read(folder / "topology/thread_siblings_list"))
         cores[number] = Core(min(siblings, default=number), nodes.get(number, 0), capacity)
     return cores
@@ -69,10 +76,15 @@ def cores_of(numbers: tuple[int, ...]) -> dict[int, Core]:
     import psutil
 
     # Windows numbers a core's hardware threads side by side, and puts the cores that have two first.
-    doubled = (os.cpu_count() or 1) - (psutil.cpu_count(logical=False) or os.cpu_count() or 1)
-    return {
-        number: Core(number - number % 2) if number < 2 * doubled else Core(number, capacity=0.5) for number in numbers
-    }
+    threads = os.cpu_count() or 1
+    cores_with_two = threads - (psutil.cpu_count(logical=False) or threads)
+    cores = {}
+    for number in numbers:
+        if number < 2 * cores_with_two:
+            cores[number] = Core(number - number % 2)
+        else:
+            cores[number] = Core(number, capacity=0.5)
+    return cores
 
 
 def pools(cores: Mapping[int, Core], count: int) -> list[list[int]]:
@@ -81,21 +93,41 @@ def pools(cores: Mapping[int, Core], count: int) -> list[list[int]]:
     They are whole cores of the fastest kind, on one node. Where there are too few such, the rest follow by merit.
     """
     fastest = max(core.capacity for core in cores.values())
-    first_threads = {core.physical: number for number, core in sorted(cores.items(), reverse=True)}.values()
+    first_thread_of: dict[int, int] = {}
+    for number in sorted(cores):
+        first_thread_of.setdefault(cores[number].physical, number)
 
     def demerits(number: int) -> tuple[bool, bool]:
-        return number not in first_threads, cores[number].capacity < fastest * _SAME_KIND
+        core = cores[number]
+        is_a_second_thread = number != first_thread_of[core.physical]
+        is_slower = core.capacity < fastest * _SAME_KIND
+        return is_a_second_thread, is_slower
 
     by_node: dict[int, list[int]] = {}
     for number in sorted(cores):
         if not any(demerits(number)):
             by_node.setdefault(cores[number].node, []).append(number)
-    if enough := [pool for pool in by_node.values() if len(pool) >= count]:
-        return sorted(enough, key=len, reverse=True)
-    return [sorted(cores, key=lambda number: (*demerits(number), cores[number].node, number))[:count]]
+    large_enough = [pool for pool in by_node.values() if len(pool) >= count]
+    if large_enough:
+        return sorted(large_enough, key=len, reverse=True)
+
+    by_merit = sorted(cores, key=lambda number: (*demerits(number), cores[number].node, number))
+    return [by_merit[:count]]
 
 
 class Leases:
+    """One run's leases. To `hold` one, it waits for each of these in turn:
+
+    1. The device's lock, if there is a device.
+    2. The lock named `queue`. One run at a time gathers cores, so wide cases don't starve and none deadlock.
+    3. The locks of enough cores from one pool, all at once. Then the queue is free for the next run.
+
+    State:
+        waited_s: how long all of its leases have taken to get.
+        _granted: how many leases it has had, without those that went back to earlier cores.
+        _offset: a random number that says where in a pool this run starts, under a quota.
+    """
+
     def __init__(self, warn: Callable[[str], None] = lambda text: None) -> None:
         self._warn = warn
         self._warned_at = -math.inf
@@ -112,18 +144,18 @@ class Leases:
         choices = [self._in_order(pool, count) for pool in pools(cores_of(tuple(allowed)), count)]
         if prefer:
             choices.insert(0, list(prefer))
-        self._granted += not prefer
+        else:
+            self._granted += 1
+
         began = clocks.now_s()
         with contextlib.ExitStack() as held:
-            while device and not self._take(f"device-{device}", held):
-                self._wait(began)
+            if device:
+                while not self._take(f"device-{device}", held):
+                    self._wait(began)
             with contextlib.ExitStack() as queue:
-                # One run at a time gathers cores: wide cases don't starve, and none deadlock.
                 while not self._take("queue", queue):
                     self._wait(began)
-                while not (
-                    taken := next(filter(None, (self._take_cores(pool, count, held) for pool in choices)), None)
-                ):
+                while not (taken := self._take_from_any(choices, count, held)):
                     self._wait(began)
             self.waited_s += clocks.now_s() - began
             yield taken
@@ -138,14 +170,18 @@ class Leases:
         shift = self._granted % span
         return [*cores[shift:span], *cores[:shift], *cores[span:]]
 
-    def _take_cores(self, pool: list[int], count: int, held: contextlib.ExitStack) -> list[int] | None:
-        """All or none."""
-        with contextlib.ExitStack() as attempt:
-            taken = list(itertools.islice((core for core in pool if self._take(f"core-{core}", attempt)), count))
-            if len(taken) < count:
-                return None
-            held.push(attempt.pop_all())
-            return taken
+    def _take_from_any(self, choices: list[list[int]], count: int, held: contextlib.ExitStack) -> list[int] | None:
+        """`count` cores of the first pool that has so many free. Otherwise it keeps none."""
+        for pool in choices:
+            with contextlib.ExitStack() as attempt:
+                taken = []
+                for core in pool:
+                    if self._take(f"core-{core}", attempt):
+                        taken.append(core)
+                    if len(taken) == count:
+                        held.push(attempt.pop_all())
+                        return taken
+        return None
 
     def _take(self, name: str, held: contextlib.ExitStack) -> bool:
         try:
@@ -163,12 +199,13 @@ class Leases:
 
     def _wait(self, began: float) -> None:
         now = clocks.now_s()
-        if now - began > _LONGEST_WAIT_S:
+        waited_s = now - began
+        if waited_s > _LONGEST_WAIT_S:
             raise OrtperfError("Another run has held this machine's cores for an hour. End it, or resume it.")
-        if now - began > _QUIET_WAIT_S and now - self._warned_at > _WARN_EVERY_S:
+        if waited_s > _QUIET_WAIT_S and now - self._warned_at > _WARN_EVERY_S:
             self._warned_at = now
             self._warn(
-                f"Waiting for cores or a GPU that another ortperf run on this machine is using ({now - began:.0f} s "
+                f"Waiting for cores or a GPU that another ortperf run on this machine is using ({waited_s:.0f} s "
                 "so far, an hour at most)."
             )
         clocks.sleep(_POLL_S)

@@ -5,32 +5,44 @@ import os
 import time
 from collections.abc import Callable, Mapping
 
+from pytest_ortperf.system import NOT_INHERITED
 from pytest_ortperf.worker.watch.files import ONLY_LOOKING, READ, UPDATE, FileFunctions, Use
 from pytest_ortperf.worker.watch.guard import Originals
 from pytest_ortperf.worker.watch.watcher import note_connections
 
-# These belong to one process, or to one worker of pytest-xdist.
-_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
+# pytest-xdist's variables belong to one of its workers.
+_LEFT_OUT = (*NOT_INHERITED, "PYTEST_XDIST")
 
 
 class Start:
+    """What pytest began with, and what its collection did.
+
+    Collecting imports today's code, which may change files. So from `watch_collection` to `end_collection`, each file
+    is copied before it is changed, and the old version is given those originals.
+
+    State:
+        variables: those that pytest was started with, as far as a test's process inherits them.
+        began_ns: by the calendar. Files that were written since are the doing of today's code.
+        collected_ns: when the collection ended.
+        read_by_collection: the files that Python read while pytest collected. None if that wasn't watched.
+        has_connected: whether the collection looked a server up.
+        originals: the folder that keeps files as they were. None until it is needed.
+    """
+
     def __init__(self, variables: Mapping[str, str] | None = None, began_ns: int | None = None) -> None:
         """Without arguments, it is now."""
         given = os.environ if variables is None else variables
-        self.variables = {name: value for name, value in given.items() if not name.startswith(_NOT_INHERITED)}
+        self.variables = {name: value for name, value in given.items() if not name.startswith(_LEFT_OUT)}
         self.began_ns = began_ns or time.time_ns()
-        """By the calendar. Files that were written since are the doing of today's code."""
         self.collected_ns = self.began_ns
         self.read_by_collection: set[str] | None = None
-        """The files that Python read while pytest collected. None if that wasn't watched."""
         self.has_connected = False
-        """Whether the collection looked a server up."""
         self.originals: str | None = None
-        """The folder that keeps files as they were. None until it is needed."""
         self._watching = contextlib.ExitStack()
         self._closing = contextlib.ExitStack()
 
     def to_send(self) -> tuple[dict[str, str], int, str]:
+        """The arguments for `join` in another process."""
         return self.variables, self.began_ns, self.folder_of_originals()
 
     def join(self, variables: dict[str, str], began_ns: int, originals: str) -> None:
@@ -39,7 +51,9 @@ class Start:
             import shutil
 
             shutil.copytree(self.originals, originals, dirs_exist_ok=True)
-        self.variables, self.began_ns, self.originals = variables, began_ns, originals
+        self.variables = variables
+        self.began_ns = began_ns
+        self.originals = originals
 
     def folder_of_originals(self) -> str:
         from pytest_ortperf.system import files
@@ -50,14 +64,17 @@ class Start:
         return self.originals
 
     def watch_collection(self) -> None:
-        """pytest's own process imports today's code, which may change files as it is imported."""
         with contextlib.suppress(ImportError):
             import sqlite3  # noqa: F401 (so that it is watched too)
         self.read_by_collection = set()
         functions = FileFunctions()
         functions.observe(_Collecting(self, self.read_by_collection), left_alone=ONLY_LOOKING)
         self._watching.callback(functions.observe, None)
-        self._watching.callback(note_connections(lambda: setattr(self, "has_connected", True)))
+        stop_noting = note_connections(self._note_a_connection)
+        self._watching.callback(stop_noting)
+
+    def _note_a_connection(self) -> None:
+        self.has_connected = True
 
     def end_collection(self) -> None:
         self.collected_ns = time.time_ns()
@@ -72,6 +89,8 @@ class Start:
 
 
 class _Collecting(Originals):
+    """Besides keeping the originals, it notes which files are read."""
+
     def __init__(self, start: Start, read: set[str]) -> None:
         super().__init__(start.folder_of_originals, start.began_ns)
         self._read = read

@@ -11,9 +11,13 @@ import psutil
 assert sys.platform == "win32"
 
 # From winnt.h.
-_EXTENDED_LIMITS, _KILL_ON_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x0101
+_EXTENDED_LIMITS = 9
+_KILL_ON_CLOSE = 0x2000
+_SET_QUOTA_AND_TERMINATE = 0x0101
+
 _kernel = ctypes.WinDLL("kernel32")
-_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+_kernel.CreateJobObjectW.restype = wintypes.HANDLE
+_kernel.OpenProcess.restype = wintypes.HANDLE
 # Windows counts suspensions, and takes as many resumptions.
 _suspended: dict[int, psutil.Process] = {}
 
@@ -43,13 +47,16 @@ class JobObject:
 
 def suspend(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
-        if not (pid in _suspended and _suspended[pid].is_running()):
-            (process := psutil.Process(pid)).suspend()
+        is_suspended = pid in _suspended and _suspended[pid].is_running()  # else the pid is a new process's
+        if not is_suspended:
+            process = psutil.Process(pid)
+            process.suspend()
             _suspended[pid] = process
 
 
 def resume(pid: int) -> None:
-    if process := _suspended.pop(pid, None):
+    process = _suspended.pop(pid, None)
+    if process:
         with contextlib.suppress(psutil.Error):
             process.resume()
 

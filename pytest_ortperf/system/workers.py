@@ -1,4 +1,8 @@
-"""Starting worker processes, talking to them and ending them."""
+"""Starting worker processes, talking to them and ending them.
+
+`Launcher` gives a fresh `Worker` for each use. On Linux it forks them from a parent that has imported numpy and
+onnxruntime already, and elsewhere it starts each one anew. The other end of the pipes is worker/server.py.
+"""
 
 import contextlib
 import json
@@ -15,7 +19,7 @@ import msgspec
 
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.domain.text import last_lines
-from pytest_ortperf.system import host
+from pytest_ortperf.system import NOT_INHERITED, host
 from pytest_ortperf.worker import clocks, messages
 from pytest_ortperf.worker.messages import Request
 
@@ -25,15 +29,14 @@ _STDERR_KEPT = 16 << 10
 _PARENTS_KEPT = 4
 _LAST_REQUEST_S = 5.0
 START_TIMEOUT_S = 120.0
-# The last two start coverage.py in every Python process, which slows the calls that we time.
-_NOT_INHERITED = ("PYTEST_CURRENT_TEST", "PYTHONINSPECT", "COV_CORE_", "COVERAGE_PROCESS_")
 
 
 def inherited_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    return {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
 
 
 def worker_environment(python: str, variables: Mapping[str, str | None]) -> dict[str, str]:
+    """All the variables of a model's worker. One that is None in `variables` is left unset."""
     dropped = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
     inherited = {name: value for name, value in inherited_variables().items() if name not in dropped}
     # numpy's own BLAS threads would spin beside the model's.
@@ -57,8 +60,28 @@ def _reply_type(request: Request[R]) -> type[R]:
 
 
 class Worker:
+    """Our end of one worker process.
+
+    1. `send` writes a request as a line of JSON.
+    2. `receive` reads until the reply comes. Each heartbeat before it starts the time limit anew. The worker's stderr
+       is read meanwhile too, so that it never blocks on that.
+    3. A `Failure` is raised as a `Refusal`, and the worker lives on. If it has ended or takes too long, it is closed,
+       and a `WorkerError` gives the end of its stderr.
+    4. `close` kills it, after its `last_request` if it has one.
+
+    State:
+        working_pid: the process that does the work, and is suspended. On Windows, that may be a child of `pid`.
+        last_request: what it gets a moment for, before it is killed.
+        longest_wait_s: shortens every time limit.
+        time_left_s: no reply is waited for for longer.
+        _reap: waits for the process to end, and gives its exit code.
+        _open: the pipes that may still give data.
+        _received: what has been read of the replies, and not yet returned.
+    """
+
     def __init__(self, pid: int, pipes: tuple[int, int, int], reap: Callable[[], int | None]) -> None:
-        self.pid = self.working_pid = pid
+        self.pid = pid
+        self.working_pid = pid
         self._end_family = host.hold_family(pid)
         self._requests, self._replies, self._errors = pipes
         self._reap = reap
@@ -68,17 +91,29 @@ class Worker:
         self._exit_code: int | None = None
         self.closed = False
         self.last_request: Request[Any] | None = None
-        """What it gets a moment for, before it is killed."""
         self.longest_wait_s = math.inf
-        """Shortens every time limit."""
         self.time_left_s: Callable[[], float] = lambda: math.inf
-        """No reply is waited for for longer."""
+
+    def ask(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
+        self.send(request)
+        return self.receive(request, timeout_s, doing)
 
     def send(self, request: Request[Any]) -> None:
         data = messages.encoded(request)
         with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
             while data and not self.closed:
-                data = data[os.write(self._requests, data) :]
+                written = os.write(self._requests, data)
+                data = data[written:]
+
+    def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
+        """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
+        timeout_s = min(timeout_s, self.longest_wait_s)
+        while True:
+            message = self.poll(request, min(timeout_s, self.time_left_s()))
+            if message is None:
+                raise self.timed_out(timeout_s, doing)
+            if not isinstance(message, messages.Alive):
+                return message
 
     def poll(self, request: Request[R], wait_s: float) -> R | messages.Alive | None:
         """The next message about a request that was sent, if it comes in time."""
@@ -89,20 +124,15 @@ class Worker:
             self._read(deadline - clocks.now_s())
             if clocks.now_s() >= deadline and b"\n" not in self._received:
                 return None
+
         line, _, self._received = self._received.partition(b"\n")
         name, fields = json.loads(line)
         if name == messages.Failure.__name__:
             self._read(0)
             raise Refusal(msgspec.convert(fields, messages.Failure), self.stderr)
-        return messages.Alive() if name == messages.Alive.__name__ else msgspec.convert(fields, _reply_type(request))
-
-    def receive(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
-        """The reply. A worker sends heartbeats between calls, so the limit is for each of them."""
-        timeout_s = min(timeout_s, self.longest_wait_s)
-        while (message := self.poll(request, min(timeout_s, self.time_left_s()))) is not None:
-            if not isinstance(message, messages.Alive):
-                return message
-        raise self.timed_out(timeout_s, doing)
+        if name == messages.Alive.__name__:
+            return messages.Alive()
+        return msgspec.convert(fields, _reply_type(request))
 
     def _ended_early(self) -> WorkerError:
         self.close()
@@ -121,10 +151,6 @@ class Worker:
         error.was_stopped = True
         return error
 
-    def ask(self, request: Request[R], timeout_s: float, doing: str = "one call") -> R:
-        self.send(request)
-        return self.receive(request, timeout_s, doing)
-
     @property
     def others(self) -> list[int]:
         """The processes that it has started, and that still run."""
@@ -137,25 +163,27 @@ class Worker:
         host.resume(self.working_pid)
 
     def close(self) -> None:
-        if not self.closed and (request := self.last_request):
+        request = self.last_request
+        if request and not self.closed:
             self.last_request = None
             self.resume()
             with contextlib.suppress(WorkerError):
                 self.ask(request, _LAST_REQUEST_S)
-        if self.closed:
+        if self.closed:  # that request may have closed it too
             return
+
         self.closed = True
         # A worker that is already ending keeps its own exit status.
         host.kill(self.pid)
         self._close_pipes(self._reap())
 
     def _close_pipes(self, exit_code: int | None) -> None:
-        self.closed, self._exit_code = True, exit_code
+        self.closed = True
+        self._exit_code = exit_code
         self._end_family()
-        for _ in range(4):
+        for _ in range(4):  # for what is left of its stderr
             self._read(0)
-        for descriptor in (self._requests, self._replies, self._errors):
-            os.close(descriptor)
+        _close_all((self._requests, self._replies, self._errors))
         self._open.clear()
 
     @property
@@ -178,8 +206,15 @@ class Worker:
 
 def _pipes() -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     """Our ends and the worker's, for requests, replies and stderr."""
-    requests, replies, errors = os.pipe(), os.pipe(), os.pipe()
-    return (requests[1], replies[0], errors[0]), (requests[0], replies[1], errors[1])
+    their_requests, our_requests = os.pipe()
+    our_replies, their_replies = os.pipe()
+    our_errors, their_errors = os.pipe()
+    return (our_requests, our_replies, our_errors), (their_requests, their_replies, their_errors)
+
+
+def _close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def start_process(
@@ -199,12 +234,10 @@ def start_process(
             **host.own_group(),
         )
     except (OSError, ValueError) as error:
-        for descriptor in ours:
-            os.close(descriptor)
+        _close_all(ours)
         raise WorkerError(f"Can't start {command[0]}: {error}. Check that it is a Python interpreter.") from None
     finally:
-        for descriptor in theirs:
-            os.close(descriptor)
+        _close_all(theirs)
     return process, ours
 
 
@@ -231,12 +264,10 @@ class _Parent:
                 socket.send_fds(self._fork_socket, [b"."], theirs)
             pid = self._ask(messages.Fork()).pid
         except BaseException:
-            for descriptor in ours:
-                os.close(descriptor)
+            _close_all(ours)
             raise
         finally:
-            for descriptor in theirs:
-                os.close(descriptor)
+            _close_all(theirs)
         self.children += 1
         return Worker(pid, ours, lambda: self._reap(pid))
 
@@ -270,6 +301,7 @@ class Launcher:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._parents: dict[tuple[str, frozenset[tuple[str, str]]], _Parent] = {}
+        """The one that was used last comes last."""
 
     def start(self, python: str, environment: Mapping[str, str], forkable: bool = True) -> Worker:
         if not (forkable and host.CAN_FORK):
@@ -291,11 +323,17 @@ class Launcher:
         parent = self._parents.pop(key, None)
         if parent is None or parent.closed:
             parent = _Parent(python, environment, self._folder)
-        for idle in [other for other, kept in self._parents.items() if not kept.children][:-_PARENTS_KEPT]:
-            self._parents.pop(idle).close()
+        self._close_surplus_parents()
         self._parents[key] = parent
         return parent
 
+    def _close_surplus_parents(self) -> None:
+        """Of those without children, all but the few that were used last."""
+        idle = [key for key, parent in self._parents.items() if not parent.children]
+        for key in idle[:-_PARENTS_KEPT]:
+            self._parents.pop(key).close()
+
     def close(self) -> None:
         while self._parents:
-            self._parents.popitem()[1].close()
+            _, parent = self._parents.popitem()
+            parent.close()

@@ -110,11 +110,15 @@ def test_a_stale_base_does_not_blame_the_branch_for_what_main_did(repo, how):
     repo.git("branch", "feature")
     repo.root = clone
     repo.enter(clone)
-    repo.git("fetch", "origin", *["feature"] * (how != "flag"))
-    repo.git("switch", "feature")
-    if how != "flag":
+    if how == "flag":
+        repo.git("fetch", "origin")
+        repo.git("switch", "feature")
+        ran = repo.gate("--ort-base=main")
+    else:
+        repo.git("fetch", "origin", "feature")
+        repo.git("switch", "feature")
         repo.setenv(CHANGE_TARGET="main")
-    ran = repo.gate(*["--ort-base=main"] * (how == "flag"))
+        ran = repo.gate()
     assert (ran.case["verdict"], ran.report["base"]["commit"]) == ("unchanged", moved_on)
 
 
@@ -239,7 +243,8 @@ def add_commits(project, count, path, content):
     for index in range(count):
         data = content(index)
         stream += b"commit refs/heads/main\ncommitter t <t@example.invalid> %d +0000\ndata 0\n" % (2e9 + index)
-        stream += b"from refs/heads/main^0\n" * (index == 0)
+        if index == 0:
+            stream += b"from refs/heads/main^0\n"
         stream += b"M 100644 inline %b\ndata %d\n%b\n" % (path.encode(), len(data), data)
     subprocess.run(["git", "fast-import", "--quiet"], input=stream, cwd=project.root, check=True, timeout=60)
     project.git("reset", "--hard")
@@ -258,16 +263,30 @@ def test_external_data_is_found_however_far_back(project, script, monkeypatch, c
     project.write("weights.data", weights[4:] + bytes(4))
     project.commit()
     project.forget_cache()
-    commands, run = [], Repository.run
-    monkeypatch.setattr(Repository, "run", lambda *words, **how: commands.append(words) or run(*words, **how))
+    commands = []
+    run = Repository.run
+
+    def counting_run(*words, **how):
+        commands.append(words)
+        return run(*words, **how)
+
+    monkeypatch.setattr(Repository, "run", counting_run)
     assert project.gate().case["method"] == "replay"
     assert len(commands) < 100
 
 
 def test_a_cache_that_is_emptied_during_a_run_is_filled_again(repo, script):
     repo.model(2.0)
-    emptied = []
-    script.factor = lambda load, call: 1 if emptied else emptied.append(repo.forget_cache()) or 1
+    is_emptied = False
+
+    def empty_the_cache_once(load, call):
+        nonlocal is_emptied
+        if not is_emptied:
+            repo.forget_cache()
+            is_emptied = True
+        return 1
+
+    script.factor = empty_the_cache_once
     assert repo.gate().outcome == REGRESSED
 
 

@@ -19,7 +19,8 @@ SIGNALS = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
 
 def wait_until(condition):
     for _ in range(3000):
-        if result := condition():
+        result = condition()
+        if result:
             return result
         time.sleep(0.01)
     raise AssertionError("it never happened")
@@ -43,11 +44,9 @@ def test_a_signal_while_a_side_is_suspended_leaves_no_process(project, number):
 
     def stopped_family():
         family = psutil.Process(run.pid).children(recursive=True)
-        return (
-            family
-            if len(family) >= 3 and any(is_running(one) and one.status() == "stopped" for one in family)
-            else None
-        )
+        if len(family) >= 3 and any(is_running(process) and process.status() == "stopped" for process in family):
+            return family
+        return None
 
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -82,13 +81,14 @@ def test_a_signal_leaves_no_server_of_a_fixture_suspended(project, number):
     code.start(project).tests(SERVED)
     project.commit()
     project.write("app.py", code.sleeping(more="# edited"))
-    (temporary := project.outside / "tmp").mkdir()
+    temporary = project.outside / "tmp"
+    temporary.mkdir()
     project.setenv(TMPDIR=temporary)
 
     def suspended_server():
         family = psutil.Process(run.pid).children(recursive=True)
-        servers = [one for one in family if is_running(one) and "time.sleep(200)" in " ".join(one.cmdline())]
-        return family if any(one.status() == "stopped" for one in servers) else None
+        servers = [child for child in family if is_running(child) and "time.sleep(200)" in " ".join(child.cmdline())]
+        return family if any(server.status() == "stopped" for server in servers) else None
 
     with subprocess.Popen(
         [sys.executable, "-m", "pytest", "--ort-against=git:HEAD"],
@@ -169,7 +169,13 @@ def test_a_damaged_cache_entry_is_replaced(changed):
 
 def test_a_model_that_changes_during_the_run_is_not_recorded(changed, script):
     before = changed.baseline_path().read_bytes()
-    script.factor = lambda load, call: 1 if call else changed.model(2.0, note=str(load["index"])) and 1
+
+    def rewrite_the_model(load, call):
+        if not call:
+            changed.model(2.0, note=str(load["index"]))
+        return 1
+
+    script.factor = rewrite_the_model
     ran = changed.gate("--ort-update")
     assert ran.outcome == (1, "error", "none") and "changed while it was being measured" in ran.case["message"]
     assert changed.baseline_path().read_bytes() == before

@@ -19,7 +19,7 @@ from pytest_ortperf.targets.model.archive import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.versions.version import Cache
-from pytest_ortperf.worker import values
+from pytest_ortperf.worker import messages, values
 from tests import code_projects as code
 from tests import graphs
 
@@ -94,14 +94,15 @@ def test_memory_is_measured_in_bytes(project):
 def test_an_idle_side_does_no_work_however_often_it_is_paused(project):
     values.save("feeds", [{"x": np.ones((64, 96), np.float32)}])
     with contextlib.closing(Machine(project.root, offline=True)) as machine:
-        model, feeds = project.write("m.onnx", graphs.layers(1)), project.root / "feeds"
-        subject = ModelSubject(runtime=machine.builds.get(), model=model, feeds=feeds, threads=2)
+        model = project.write("m.onnx", graphs.layers(1))
+        subject = ModelSubject(runtime=machine.builds.get(), model=model, feeds=project.root / "feeds", threads=2)
         with Side(machine.launcher, subject, host.allowed_cores()[:2]) as side:
             side.start()
             assert side.threads == 2 or sys.platform == "darwin"
             side.pause()
             side.pause()
-            side.worker.send(request := turns.TimeCalls(1))
+            request = messages.TimeCalls(1)
+            side.worker.send(request)
             assert side.worker.poll(request, 0.5) is None
             side.resume()
             assert side.worker.receive(request, 30).times_ns
@@ -109,10 +110,8 @@ def test_an_idle_side_does_no_work_however_often_it_is_paused(project):
 
 def test_a_model_in_onnxruntimes_own_format_is_cached(project):
     project.write("model.ort", b"\x1c\0\0\0ORTM" + bytes(100))
-    cache, model = (
-        ModelCache(ModelReader(), Cache(1e9, lambda: project.outside)),
-        ModelReader().files(project.root / "model.ort"),
-    )
+    cache = ModelCache(ModelReader(), Cache(1e9, lambda: project.outside))
+    model = ModelReader().files(project.root / "model.ort")
     cache.keep(model)
     assert cache.get(model.digest).path.suffix == ".ort"
 
@@ -141,7 +140,8 @@ def test_closing_a_job_ends_a_process_and_its_children():
     source = "import subprocess, sys; input(); print(subprocess.Popen([sys.executable]).pid, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         end = host.hold_family(parent.pid)
-        parent.stdin.write(b"\n"), parent.stdin.flush()
+        parent.stdin.write(b"\n")
+        parent.stdin.flush()
         child = int(parent.stdout.readline())
         end()
         assert has_ended(parent.pid) and has_ended(child)

@@ -6,15 +6,17 @@ from pytest_ortperf.system import host, leases
 from pytest_ortperf.system.leases import Leases
 
 
-def layout(siblings, nodes=(), **others):
+def layout(siblings, nodes=(), capacity=(), atom=None):
     files = {
         f"system/cpu/cpu{number}/topology/thread_siblings_list": ",".join(map(str, group))
         for group in siblings
         for number in group
     }
     files |= {f"system/node/node{index}/cpulist": listed for index, listed in enumerate(nodes)}
-    files |= {f"system/cpu/cpu{number}/cpu_capacity": str(one) for number, one in enumerate(others.get("capacity", ()))}
-    return files | ({"cpu_atom/cpus": others["atom"]} if "atom" in others else {})
+    files |= {f"system/cpu/cpu{number}/cpu_capacity": str(speed) for number, speed in enumerate(capacity)}
+    if atom:
+        files["cpu_atom/cpus"] = atom
+    return files
 
 
 def alone(numbers):

@@ -29,17 +29,11 @@ def test_a_real_regression_fails_and_its_reverse_improves(project, monkeypatch, 
     project.write("fast.onnx", graphs.layers(2))
     project.write("slow.onnx", graphs.layers(24))
     flags = ["--ort-threads=max" if system != "linux" else "--ort-threads=1"]
-    assert project.pytest("--ort-model=slow.onnx", "--ort-against=fast.onnx", *flags).outcome == (
-        1,
-        "regressed",
-        "replay",
-    )
+    ran = project.pytest("--ort-model=slow.onnx", "--ort-against=fast.onnx", *flags)
+    assert ran.outcome == (1, "regressed", "replay")
     if system == "linux":
-        assert project.pytest("--ort-model=fast.onnx", "--ort-against=slow.onnx", *flags).outcome == (
-            0,
-            "improved",
-            "replay",
-        )
+        ran = project.pytest("--ort-model=fast.onnx", "--ort-against=slow.onnx", *flags)
+        assert ran.outcome == (0, "improved", "replay")
 
 
 SLOW_BUILD = """
@@ -151,7 +145,7 @@ def test_leases_never_share_a_core_or_a_device(project, monkeypatch):
         leases = Leases()
         for _ in range(10):
             with leases.hold(count, device) as cores:
-                mine = [*cores, *filter(None, [device])]
+                mine = [*cores, device] if device else cores
                 clashes.extend(set(mine) & set(held))
                 held.extend(mine)
                 widest.append(len(held) - len(mine))
@@ -162,9 +156,10 @@ def test_leases_never_share_a_core_or_a_device(project, monkeypatch):
     threads = [
         threading.Thread(target=work, args=wish) for wish in ((1, None), (1, "gpu"), (1, "gpu"), (2, None), (4, None))
     ]
-    for action in (threading.Thread.start, lambda thread: thread.join(60)):
-        for thread in threads:
-            action(thread)
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
     assert len(widest) == 50 and not clashes
     assert max(widest) > 0, "cases that fit side by side run so"
 
@@ -177,5 +172,6 @@ def test_progress_shows_on_a_terminal(project):
     with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}):
         while b" passed" not in shown and select.select([ours], [], [], 60)[0]:
             shown += os.read(ours, 1 << 16)
-    os.close(ours), os.close(theirs)
+    os.close(ours)
+    os.close(theirs)
     assert b"measuring, run 2" in shown

@@ -22,13 +22,15 @@ from pytest_ortperf.worker.traffic import gaps_ns
 
 def benchmark(target, *requests, longest_s=60, **details):
     """The replies to a first call and to the requests, and what the test gets back."""
-    runner, replies = Runner(), []
+    runner = Runner()
+    replies = []
     calls = Calls(Benchmarked(target, (), {}, **details), runner, lambda: None, longest_s)
 
     async def take_turns():
         replies.append(await calls.first(messages.FirstCalls()))
         for request in requests:
-            replies.append(await (calls.time if isinstance(request, messages.TimeCalls) else calls.serve)(request))
+            answer = calls.time if isinstance(request, messages.TimeCalls) else calls.serve
+            replies.append(await answer(request))
         return await calls.for_the_test()
 
     return replies, runner.run(take_turns())
@@ -88,8 +90,8 @@ def test_the_work_is_done_in_every_call_and_the_test_gets_the_same_kind_of_thing
     done = []
     target, use = promising(done)[kind]
     counts = []
-    teardown = lambda: counts.append(len(done))  # noqa: E731
-    _, got = benchmark(target, *[messages.TimeCalls(3)] * (not once), teardown=teardown, is_called_once=once)
+    requests = [] if once else [messages.TimeCalls(3)]
+    _, got = benchmark(target, *requests, teardown=lambda: counts.append(len(done)), is_called_once=once)
     assert counts[:4] == ([1] if once else [1, 2, 3, 4])
     assert use(got) == 7
 
@@ -97,7 +99,12 @@ def test_the_work_is_done_in_every_call_and_the_test_gets_the_same_kind_of_thing
 def test_a_pool_s_result_is_waited_for():
     with ThreadPool(1) as pool:
         results = []
-        benchmark(lambda: results.append(pool.apply_async(time.sleep, [0.02])) or results[-1])
+
+        def submit():
+            results.append(pool.apply_async(time.sleep, [0.02]))
+            return results[-1]
+
+        benchmark(submit)
         assert results[0].ready()
 
 
@@ -143,13 +150,17 @@ def test_in_an_async_test_calls_run_on_its_own_loop_beside_its_tasks(awaits):
 
         async def call():
             loops.add(asyncio.get_running_loop())
-            queue.put_nowait(answer := asyncio.get_running_loop().create_future())
+            answer = asyncio.get_running_loop().create_future()
+            queue.put_nowait(answer)
             return await answer
 
         serving = asyncio.create_task(server())
         replies, got = benchmark(call, messages.TimeCalls(3))
         assert len(replies) == 2 and inspect.iscoroutine(got)
-        assert await got == 7 if awaits else got.close() is None
+        if awaits:
+            assert await got == 7
+        else:
+            got.close()
         assert loops == {asyncio.get_running_loop()} and await call() == 7
         serving.cancel()
 
@@ -158,12 +169,17 @@ def test_in_an_async_test_calls_run_on_its_own_loop_beside_its_tasks(awaits):
 
 def test_work_that_is_queued_on_a_gpu_is_waited_for_and_its_device_is_named(monkeypatch):
     queued, waited = [], []
+
+    def synchronize(number=0):
+        if number == 1 and queued:
+            waited.append(queued.pop())
+
     cuda = types.SimpleNamespace(
         is_initialized=lambda: True,
         current_device=lambda: 0,
         device_count=lambda: 2,
         memory_reserved=lambda number: number,
-        synchronize=lambda number=0: number == 1 and queued and waited.append(queued.pop()),
+        synchronize=synchronize,
     )
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
     (first, _), _ = benchmark(lambda: queued.append("kernel"), messages.TimeCalls(3))
