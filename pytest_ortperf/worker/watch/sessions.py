@@ -180,10 +180,12 @@ class Sessions:
             self._note_built(session, began, requested, choices.provider_options(providers, provider_options))
 
     def _with_cached_engines(self, model: Any, options: Any, providers: Any, provider_options: Any) -> Any:
-        if not (folder := self._settings["engines"]) or choices.TENSORRT not in choices.provider_names(providers):
+        """A context that gives the providers and their options, with a cache of engines if TensorRT is among them."""
+        folder = self._settings["engines"]
+        if not folder or choices.TENSORRT not in choices.provider_names(providers):
             return contextlib.nullcontext((providers, provider_options))
         # Each version has its own engine, since TensorRT fits one to the shapes that it has been fed.
-        chosen = options and choices.session_options(options, self._entry_keys)
+        chosen = choices.session_options(options, self._entry_keys) if options else None
         side = self._trees.tree, sys.modules["onnxruntime"].__file__, chosen
         return choices.cached(folder, side, model, providers, provider_options)
 
