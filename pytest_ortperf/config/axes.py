@@ -1,5 +1,10 @@
-"""The axes that one source (the file, the flags or a marker) sets."""
+"""The axes that one source sets: the file, the flags or a marker.
 
+Each `parse_` function takes a value as the user wrote it, and `what`, the flag or key to name in an error. `base` is
+the folder that a relative path starts from. `Axes.over` then lays one source over another.
+"""
+
+import functools
 import os
 import re
 import shutil
@@ -14,7 +19,7 @@ from pytest_ortperf.config.providers import Provider, parse_provider
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 
-# How a build of onnxruntime is asked for.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,45 +39,6 @@ class RuntimeSpec:
 CURRENT = RuntimeSpec()
 
 
-def parse_runtime(value: object, what: str, base: Path, named: Mapping[str, RuntimeSpec]) -> RuntimeSpec:
-    if isinstance(value, list) and value:
-        return RuntimeSpec(install=tuple(_installable(str(item), what, base) for item in value))
-    text = str(value).strip()
-    if text in named:
-        return named[text]
-    if re.fullmatch(r"\d+\.\d+(\.\d+)?", text):
-        text = f"onnxruntime=={text}" + (".*" if text.count(".") == 1 else "")
-    path = absolute(text, base)
-    if text.endswith(".whl") or (re.match(r"(?i)(onnxruntime|ort)[^/\\]*$", text) and not os.path.isdir(path)):
-        return RuntimeSpec(install=(_installable(text, what, base),))
-    for python in (path, path / "bin/python", path / "Scripts/python.exe", shutil.which(text)):
-        if python and os.path.isfile(python):
-            return RuntimeSpec(python=Path(python))
-    raise UsageError(
-        f"{what}: {text!r} is no requirement, wheel, interpreter or named runtime."
-        f"{did_you_mean(text, named)} Write it like onnxruntime==1.21.0 or .venv-old/bin/python."
-    )
-
-
-def _installable(text: str, what: str, base: Path) -> str:
-    if text.endswith(".whl") and "://" not in text:
-        if not absolute(text, base).is_file():
-            raise UsageError(f"{what}: there is no wheel at {absolute(text, base)}. Check the path.")
-        return str(absolute(text, base))
-    from packaging.requirements import InvalidRequirement, Requirement
-
-    try:
-        return str(Requirement(text))
-    except InvalidRequirement:
-        raise UsageError(f"{what}: {text!r} is not a requirement. Write it like onnxruntime==1.21.0.") from None
-
-
-# The axes that one source (the file, the flags or a marker) sets.
-
-
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class Choice(Generic[T]):
     values: tuple[T, ...]
@@ -81,6 +47,7 @@ class Choice(Generic[T]):
 
 
 Table = Mapping[str, Choice[str | None]]
+"""Variables, options or dimensions, by name. A value of None leaves that one unset."""
 
 
 class ProviderChoice(NamedTuple):
@@ -90,6 +57,8 @@ class ProviderChoice(NamedTuple):
 
 @dataclass(frozen=True)
 class Axes:
+    """None, or an empty table, means that this source says nothing about that axis."""
+
     models: Choice[str] | None = None
     eps: tuple[ProviderChoice, ...] | None = None
     threads: tuple[str, ...] | None = None
@@ -99,6 +68,7 @@ class Axes:
     dims: Table = field(default_factory=dict)
 
     def over(self, farther: "Axes") -> "Axes":
+        """These win. A table is merged name by name, and any other axis is replaced whole."""
         return Axes(
             models=self.models or farther.models,
             eps=self.eps or farther.eps,
@@ -110,40 +80,61 @@ class Axes:
         )
 
 
-def is_list(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
+def parse_runtime(value: object, what: str, base: Path, named: Mapping[str, RuntimeSpec]) -> RuntimeSpec:
+    """A name from `named`, a version, a requirement, a wheel, a list of things to install, or an interpreter."""
+    if isinstance(value, list) and value:
+        return RuntimeSpec(install=tuple(_installable(str(item), what, base) for item in value))
+    text = str(value).strip()
+    if text in named:
+        return named[text]
+
+    if re.fullmatch(r"\d+\.\d+", text):
+        text = f"onnxruntime=={text}.*"
+    elif re.fullmatch(r"\d+\.\d+\.\d+", text):
+        text = f"onnxruntime=={text}"
+    path = absolute(text, base)
+    looks_like_a_requirement = re.match(r"(?i)(onnxruntime|ort)[^/\\]*$", text)
+    if text.endswith(".whl") or (looks_like_a_requirement and not os.path.isdir(path)):
+        return RuntimeSpec(install=(_installable(text, what, base),))
+
+    for python in (path, path / "bin/python", path / "Scripts/python.exe", shutil.which(text)):
+        if python and os.path.isfile(python):
+            return RuntimeSpec(python=Path(python))
+    raise UsageError(
+        f"{what}: {text!r} is no requirement, wheel, interpreter or named runtime."
+        f"{did_you_mean(text, named)} Write it like onnxruntime==1.21.0 or .venv-old/bin/python."
+    )
 
 
-def as_list(value: Any) -> list[Any]:
-    return list(value) if is_list(value) else [value]
+def _installable(text: str, what: str, base: Path) -> str:
+    if text.endswith(".whl") and "://" not in text:
+        wheel = absolute(text, base)
+        if not wheel.is_file():
+            raise UsageError(f"{what}: there is no wheel at {wheel}. Check the path.")
+        return str(wheel)
+    from packaging.requirements import InvalidRequirement, Requirement
 
-
-def split_commas(text: str) -> list[str]:
-    return [part.strip().replace("\\,", ",") for part in re.split(r"(?<!\\),", text)]
-
-
-def _words(value: object, what: str) -> list[Any]:
-    words = [
-        word
-        for item in as_list(value)
-        for word in (item.replace(",", " ").split() if isinstance(item, str) else [item])
-    ]
-    if not words:
-        raise UsageError(f"{what} is empty. Give it at least one value, or leave it out.")
-    return words
+    try:
+        return str(Requirement(text))
+    except InvalidRequirement:
+        raise UsageError(f"{what}: {text!r} is not a requirement. Write it like onnxruntime==1.21.0.") from None
 
 
 def parse_threads(value: object, what: str) -> tuple[str, ...]:
-    def one(word: object) -> str:
-        text = str(word).lower()
-        if text in ("max", "default"):
-            return text
-        if not re.fullmatch(r"[0-9]{1,6}", text) or int(text) == 0:
-            hint = " Did you mean 'default'?" if text == "0" else did_you_mean(text, ("max", "default"))
-            raise UsageError(f"{what}: {text!r} is not a thread count.{hint} Use 1 or more, max or default.")
-        return str(units.parse_count(text, what))
+    items = as_list(value)
+    if not items:
+        raise _empty(what)
+    return tuple(_thread_count(word, what) for item in items for word in _words(item, what))
 
-    return tuple(one(word) for item in as_list(value) or [[]] for word in _words(item, what))
+
+def _thread_count(word: object, what: str) -> str:
+    text = str(word).lower()
+    if text in ("max", "default"):
+        return text
+    if not re.fullmatch(r"[0-9]{1,6}", text) or int(text) == 0:
+        hint = " Did you mean 'default'?" if text == "0" else did_you_mean(text, ("max", "default"))
+        raise UsageError(f"{what}: {text!r} is not a thread count.{hint} Use 1 or more, max or default.")
+    return str(units.parse_count(text, what))
 
 
 def parse_eps(value: Any, what: str, base: Path, notices: list[str]) -> tuple[ProviderChoice, ...]:
@@ -161,44 +152,40 @@ def parse_eps(value: Any, what: str, base: Path, notices: list[str]) -> tuple[Pr
 
 def _flattened(value: Any) -> Iterator[Any]:
     for item in as_list(value):
-        yield from _flattened(item) if is_list(item) else [item]
+        if is_list(item):
+            yield from _flattened(item)
+        else:
+            yield item
 
 
-def assignments(value: Any, what: str, example: str) -> list[tuple[str, Any]]:
-    """A table, or `NAME=a,b` strings, as pairs. TOML nests dotted keys, so they are joined again."""
-    if isinstance(value, Mapping):
-        return [
-            (f"{key}.{inner}" if inner else str(key), leaf)
-            for key, item in value.items()
-            for inner, leaf in (assignments(item, what, example) if isinstance(item, Mapping) else [("", item)])
-        ]
-    merged: dict[str, list[str]] = {}
-    for text in as_list(value):
-        name, equals, values = str(text).partition("=")
-        if not equals or not name.strip():
-            raise UsageError(f"{what}: {str(text)!r} needs a name and a value, as in {example}.")
-        merged.setdefault(name.strip(), []).extend(split_commas(values))
-    return list(merged.items())
+def _words(value: object, what: str) -> list[Any]:
+    """The items of a list, with each text split at commas and spaces."""
+    words: list[Any] = []
+    for item in as_list(value):
+        if isinstance(item, str):
+            words += item.replace(",", " ").split()
+        else:
+            words.append(item)
+    if not words:
+        raise _empty(what)
+    return words
 
 
-def _choice(name: str, value: Any, what: str, parse: Callable[[Any], str]) -> Choice[str | None]:
-    items = as_list(value)
-    if not items:
-        raise UsageError(f"{what}: the list for {name} is empty. Give it at least one value.")
-    if any(is_list(item) or isinstance(item, Mapping | set) for item in items):
-        raise UsageError(f"{what}: {name} takes one value, or a flat list of them.")
-    return Choice(tuple(None if item is None or item == "" else parse(item) for item in items), is_list(value))
+def _empty(what: str) -> UsageError:
+    return UsageError(f"{what} is empty. Give it at least one value, or leave it out.")
 
 
 def parse_env(value: Any, what: str) -> Table:
-    def one(item: object) -> str:
-        return str(int(item)) if isinstance(item, bool) else str(item)
-
-    table = {name: _choice(name, item, what, one) for name, item in assignments(value, what, "NAME=a,b")}
+    table = {name: _choice(name, item, what, _variable_text) for name, item in assignments(value, what, "NAME=a,b")}
     for name, choice in table.items():
-        if not re.fullmatch(r"[^=\s\0]+", name) or any("\0" in (item or "") for item in choice.values):
+        has_a_null = any(text and "\0" in text for text in choice.values)
+        if has_a_null or not re.fullmatch(r"[^=\s\0]+", name):
             raise UsageError(f"{what}: {name!r} can't be set in an environment. Check its name and values.")
     return table
+
+
+def _variable_text(value: object) -> str:
+    return str(int(value)) if isinstance(value, bool) else str(value)
 
 
 def parse_options(value: Any, what: str, base: Path) -> Table:
@@ -207,9 +194,10 @@ def parse_options(value: Any, what: str, base: Path) -> Table:
         key = options.parse_key(name, what)
         if key == options.CUSTOM_OPS:
             # Several libraries are loaded together: this list is no axis.
-            table[key] = Choice(("\n".join(str(absolute(path, base)) for path in as_list(item)),), False)
+            libraries = "\n".join(str(absolute(path, base)) for path in as_list(item))
+            table[key] = Choice((libraries,), is_axis=False)
         else:
-            table[key] = _choice(key, item, what, lambda one, key=key: options.parse_value(key, one, what))  # type: ignore[misc]
+            table[key] = _choice(key, item, what, functools.partial(options.parse_value, key, what=what))
     return table
 
 
@@ -219,3 +207,50 @@ def parse_dims(value: Any, what: str) -> Table:
         sizes = [str(units.parse_count(size, f"{what} {name}", least=0)) for size in as_list(item)]
         table[name] = _choice(name, sizes if is_list(item) else sizes[0], what, str)
     return table
+
+
+def _choice(name: str, value: Any, what: str, parse: Callable[[Any], str]) -> Choice[str | None]:
+    """A list makes an axis, and a single value a fixed setting."""
+    items = as_list(value)
+    if not items:
+        raise UsageError(f"{what}: the list for {name} is empty. Give it at least one value.")
+    if any(is_list(item) or isinstance(item, Mapping | set) for item in items):
+        raise UsageError(f"{what}: {name} takes one value, or a flat list of them.")
+    values = tuple(None if item is None or item == "" else parse(item) for item in items)
+    return Choice(values, is_axis=is_list(value))
+
+
+def assignments(value: Any, what: str, example: str) -> list[tuple[str, Any]]:
+    """A table, or `NAME=a,b` strings, as pairs of a name and its value."""
+    if isinstance(value, Mapping):
+        return list(_dotted_items(value))
+    merged: dict[str, list[str]] = {}
+    for text in as_list(value):
+        name, equals, values = str(text).partition("=")
+        if not equals or not name.strip():
+            raise UsageError(f"{what}: {str(text)!r} needs a name and a value, as in {example}.")
+        merged.setdefault(name.strip(), []).extend(split_commas(values))
+    return list(merged.items())
+
+
+def _dotted_items(table: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """TOML reads a dotted key as nested tables, so its parts are joined again."""
+    for key, item in table.items():
+        if isinstance(item, Mapping):
+            for inner_key, leaf in _dotted_items(item):
+                yield (f"{key}.{inner_key}" if inner_key else str(key)), leaf
+        else:
+            yield str(key), item
+
+
+def split_commas(text: str) -> list[str]:
+    """A comma after a backslash belongs to its value."""
+    return [part.strip().replace("\\,", ",") for part in re.split(r"(?<!\\),", text)]
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if is_list(value) else [value]

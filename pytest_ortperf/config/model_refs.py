@@ -39,7 +39,8 @@ def parse_hub(text: str) -> HubAddress:
     match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?/([^@\\]+)(?:@([\w./-]+))?", text)
     if not match or ".." in text.split("/"):
         raise UsageError(f"{text} doesn't name a file on the hub. Write hf://org/repo/file.onnx[@revision].")
-    return HubAddress(match[1], match[3], match[4] or match[2])
+    repo, revision_of_repo, file, revision_of_file = match.groups()
+    return HubAddress(repo, file, revision_of_file or revision_of_repo)
 
 
 def file_ref(path: Path, root: Path) -> ModelRef:
@@ -48,6 +49,7 @@ def file_ref(path: Path, root: Path) -> ModelRef:
 
 
 def names_many(text: str, base: Path) -> bool:
+    """Whether it is a folder or a glob."""
     path = absolute(text, base)
     return os.path.isdir(path) or (not os.path.lexists(path) and any(char in text for char in "*?["))
 
@@ -62,29 +64,34 @@ def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
     path = absolute(text, base)
     if not names_many(text, base):
         return [file_ref(path, root)]
+
     top = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    if path.is_dir():
-        found = files_under(path)
-    else:
-        # The folders that exist are names, even if they hold brackets.
-        pattern = path.relative_to(top).as_posix()
-        matches = [top / match for match in glob.glob(pattern, root_dir=top, recursive=True)]
-        found = [model for match in matches for model in (files_under(match) if match.is_dir() else [match])]
-    found = sorted({model for model in found if model.suffix.lower() in MODEL_SUFFIXES})
-    if not found:
+    files = files_under(path) if path.is_dir() else _files_matching(path, top)
+    models = sorted({file for file in files if file.suffix.lower() in MODEL_SUFFIXES})
+    if not models:
         raise UsageError(f"No .onnx or .ort file matches {text}. Check the path, which starts from {base}.")
-    refs = [file_ref(model, root) for model in found]
+
+    refs = [file_ref(model, root) for model in models]
     uses = Counter(ref.name for ref in refs)
     # Outside the project, a zoo of model.onnx files is told apart by its folders.
     return [
         ref if uses[ref.name] == 1 else ModelRef(model.relative_to(top).as_posix(), model)
-        for ref, model in zip(refs, found, strict=True)
+        for ref, model in zip(refs, models, strict=True)
     ]
+
+
+def _files_matching(pattern: Path, top: Path) -> list[Path]:
+    """`top` is the part of the pattern that exists. Its folders are plain names, even if they hold brackets."""
+    files: list[Path] = []
+    for name in glob.glob(pattern.relative_to(top).as_posix(), root_dir=top, recursive=True):
+        match = top / name
+        files += files_under(match) if match.is_dir() else [match]
+    return files
 
 
 def files_under(top: Path) -> list[Path]:
     """Links to folders are followed, unless they lead to one that is searched anyway."""
-    found: list[Path] = []
+    files: list[Path] = []
     searched = [Path(os.path.realpath(top))]
 
     def is_wanted(folder: Path) -> bool:
@@ -93,18 +100,19 @@ def files_under(top: Path) -> list[Path]:
         if folder.is_symlink():
             target = Path(os.path.realpath(folder))
             # A link to a folder above would be an endless loop.
-            if any(target.is_relative_to(other) or other.is_relative_to(target) for other in searched):
+            if any(target.is_relative_to(earlier) or earlier.is_relative_to(target) for earlier in searched):
                 return False
             searched.append(target)
         return not os.path.exists(folder / "pyvenv.cfg")
 
     for folder, subfolders, names in os.walk(top, followlinks=True):
         subfolders[:] = [name for name in sorted(subfolders) if is_wanted(Path(folder, name))]
-        found += [Path(folder, name) for name in names if not name.startswith("._")]
-    return found
+        files += [Path(folder, name) for name in names if not name.startswith("._")]
+    return files
 
 
 def distinct(refs: list[ModelRef]) -> list[ModelRef]:
+    """Each model once. Two different ones can't share a name."""
     by_name: dict[str, ModelRef] = {}
     for ref in refs:
         first = by_name.setdefault(ref.name, ref)

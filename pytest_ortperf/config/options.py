@@ -1,4 +1,8 @@
-"""Session and provider options: their names, their values, and what they mean to onnxruntime."""
+"""Session and provider options: their names, their values, and what they mean to onnxruntime.
+
+An option is kept as two texts, a key and a value. `parse_key` and `parse_value` give each one spelling, and the other
+functions expect that spelling.
+"""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +36,10 @@ _SPELLINGS = {
         "3": "all",
         "99": "all",
     },
-    "execution_mode": {**{name: name for name in _MODES}, **{v.lower(): name for name, v in _MODES.items()}},
+    "execution_mode": {
+        **{name: name for name in _MODES},
+        **{constant.lower(): name for name, constant in _MODES.items()},
+    },
 }
 _SWITCHES = ("spinning", "flush_denormals", "mem_arena", "mem_pattern", "io_binding")
 _NAMES = (*_SPELLINGS, "inter_threads", *_SWITCHES, CUSTOM_OPS, "idle", "rate", *TEXT_SIZES)
@@ -56,12 +63,15 @@ _PLAIN_VALUE = re.compile(r"[\w:;,+ -]{0,200}|\d+\.\d+|\d+(\.\d+)?(%|/s)", re.AS
 
 
 def parse_key(text: str, what: str) -> str:
+    """A session entry as it is, a provider's option under the provider's short name, or one of our own names."""
     key = text.strip()
     if key.startswith(_ENTRY_PREFIXES):
         return key
-    prefix, dot, rest = key.partition(".")
-    if dot and rest and (provider := providers.lookup(prefix)):
+    prefix, _, rest = key.partition(".")
+    provider = providers.lookup(prefix) if rest else None
+    if provider:
         return f"{provider.name}.{rest}"
+
     name = key.lower().replace("-", "_")
     name = _OTHER_NAMES.get(name, name)
     if name in _NAMES:
@@ -92,7 +102,8 @@ def parse_value(key: str, value: object, what: str) -> str:
     if key == "rate":
         return _rate(value, what)
     if key in TEXT_SIZES:
-        if (count := units.parse_count(value, what)) > TEXT_SIZES[key]:
+        count = units.parse_count(value, what)
+        if count > TEXT_SIZES[key]:
             raise UsageError(f"{what}: {count:,} is more than the limit of {TEXT_SIZES[key]:,}. Lower it.")
         return str(count)
     if key == "inter_threads":
@@ -101,14 +112,17 @@ def parse_value(key: str, value: object, what: str) -> str:
         return str(units.parse_count(value, what, least=0))
     if _TENSORRT_SWITCH.fullmatch(key):
         return str(units.parse_switch(value, what))  # TensorRT throws on "1"
-    if str(value).lower() in ("true", "false") and not key.startswith("openvino."):
-        return "1" if str(value).lower() == "true" else "0"
-    return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+    lowered = str(value).lower()
+    if lowered in ("true", "false") and not key.startswith("openvino."):
+        return "1" if lowered == "true" else "0"
+    return lowered if isinstance(value, bool) else str(value).strip()
 
 
 def _pause(value: object, what: str) -> str:
     """In whole milliseconds where that is exact, and else in microseconds."""
-    ms = 0.0 if re.fullmatch(r"0(\.0*)? ?(us|ms|s)?", str(value).strip()) else units.parse_ms(value, what)
+    is_zero = re.fullmatch(r"0(\.0*)? ?(us|ms|s)?", str(value).strip())
+    ms = 0.0 if is_zero else units.parse_ms(value, what)
     if ms > _LONGEST_IDLE_MS:
         raise UsageError(f"{what}: {value} is more than the limit of {_LONGEST_IDLE_MS // 1000}s. Shorten it.")
     microseconds = round(ms * 1000)
@@ -116,8 +130,10 @@ def _pause(value: object, what: str) -> str:
 
 
 def _rate(value: object, what: str) -> str:
+    """Calls per second, or a share of what a version can serve."""
     if str(value).strip().endswith("%"):
-        if not 0 < (share := units.parse_fraction(value, what)) < 1:
+        share = units.parse_fraction(value, what)
+        if not 0 < share < 1:
             raise UsageError(f"{what}: {value} of what a version can serve is no rate to compare at. Use 1% to 99%.")
         return f"{share * 100:g}%"
     try:
@@ -132,11 +148,14 @@ def _rate(value: object, what: str) -> str:
 
 
 def rate_of(options: Mapping[str, str]) -> Rate | None:
-    if (text := options.get("rate")) is None:
+    text = options.get("rate")
+    if text is None:
         return None
     if idle_ns(options):
         raise UsageError("The options idle and rate both say when calls are made. Keep one of them.")
-    return Rate(share=float(text[:-1]) / 100) if text.endswith("%") else Rate(per_s=float(text.removesuffix("/s")))
+    if text.endswith("%"):
+        return Rate(share=float(text.removesuffix("%")) / 100)
+    return Rate(per_s=float(text.removesuffix("/s")))
 
 
 def idle_ns(options: Mapping[str, str]) -> int:
@@ -145,12 +164,17 @@ def idle_ns(options: Mapping[str, str]) -> int:
 
 
 def provider_of(key: str) -> str | None:
-    return key.partition(".")[0] if "." in key and not key.startswith(_ENTRY_PREFIXES) else None
+    """The short name of the provider whose option this is. None for an option of the session."""
+    if "." not in key or key.startswith(_ENTRY_PREFIXES):
+        return None
+    return key.partition(".")[0]
 
 
 def is_portable(key: str, value: str) -> bool:
     """Whether a baseline may carry this option. None may name a file, a library or a device."""
-    return key != CUSTOM_OPS and not _NAMES_A_PLACE.search(key.lower()) and _PLAIN_VALUE.fullmatch(value) is not None
+    if key == CUSTOM_OPS or _NAMES_A_PLACE.search(key.lower()):
+        return False
+    return _PLAIN_VALUE.fullmatch(value) is not None
 
 
 class SessionSettings(NamedTuple):

@@ -1,4 +1,8 @@
-"""The project root. It never depends on pytest's rootdir, which a path among the flags can move."""
+"""The project's root, and what a quick look at it shows: whether it has settings, and where its baselines are.
+
+The root never depends on pytest's rootdir, which a path among the flags can move. Every pytest run imports this
+module, so it imports next to nothing.
+"""
 
 import os
 import re
@@ -19,23 +23,23 @@ def _text_of(path: Path) -> str:
     return path.read_bytes().decode("utf-8-sig") if os.path.isfile(path) else ""
 
 
-def _tables(root: Path) -> list[str]:
-    """The dotted names of the tables in pyproject.toml that are named like us."""
+def _tables_named_like_us(root: Path) -> list[str]:
+    """The dotted names of such tables in pyproject.toml."""
     text = _text_of(root / "pyproject.toml")
     if not re.search("ort.?perf", text, re.IGNORECASE):
         return []
     import tomllib
 
     top = tomllib.loads(text)
-    tools = top["tool"] if isinstance(top.get("tool"), dict) else {}
-    pytests = tools["pytest"] if isinstance(tools.get("pytest"), dict) else {}
-    holders = {"": top, "tool.": tools, "tool.pytest.": pytests}
-    return [prefix + key for prefix, table in holders.items() for key in table if re.fullmatch(_OUR_NAME, key)]
+    tool_table = top["tool"] if isinstance(top.get("tool"), dict) else {}
+    pytest_table = tool_table["pytest"] if isinstance(tool_table.get("pytest"), dict) else {}
+    by_prefix = {"": top, "tool.": tool_table, "tool.pytest.": pytest_table}
+    return [prefix + key for prefix, table in by_prefix.items() for key in table if re.fullmatch(_OUR_NAME, key)]
 
 
 def misplaced_settings(root: Path) -> list[str]:
     """Each place that seems to hold our settings, and that we don't read."""
-    places = [f"[{name}] of pyproject.toml" for name in _tables(root) if name != "tool.ortperf"]
+    places = [f"[{name}] of pyproject.toml" for name in _tables_named_like_us(root) if name != "tool.ortperf"]
     for name in _OTHER_FILES:
         if os.path.isfile(root / name):
             sections = re.findall(r"(?m)^\s*\[(.*)\]", (root / name).read_text("utf-8-sig", "replace"))
@@ -46,7 +50,7 @@ def misplaced_settings(root: Path) -> list[str]:
 def may_have_settings(root: Path) -> bool:
     """A quick look, for runs that may have nothing to do with us."""
     try:
-        return bool(_tables(root) or misplaced_settings(root))
+        return bool(_tables_named_like_us(root) or misplaced_settings(root))
     except (OSError, ValueError, RecursionError):
         return True  # a file that can't be read may hold them, and loading it will say what is wrong
 
@@ -57,8 +61,13 @@ def has_baselines(root: Path) -> bool:
 
 def default_baselines(root: Path) -> Path:
     """The folder that is there. If neither is, one that setuptools won't take for a package of the project."""
-    usual, safe = root / "baselines", root / "ortperf-baselines"
-    return safe if safe.is_dir() or (not usual.exists() and _is_built_from_every_folder(root)) else usual
+    usual = root / "baselines"
+    safe = root / "ortperf-baselines"
+    if safe.is_dir():
+        return safe
+    if usual.exists():
+        return usual
+    return safe if _is_built_from_every_folder(root) else usual
 
 
 def _is_built_from_every_folder(root: Path) -> bool:
@@ -69,14 +78,16 @@ def _is_built_from_every_folder(root: Path) -> bool:
         pyproject = tomllib.loads(_text_of(root / "pyproject.toml"))
         scripts = _text_of(root / "setup.py") + _text_of(root / "setup.cfg")
         backend = pyproject.get("build-system", {}).get("build-backend", "setuptools")
-        own = pyproject.get("tool", {}).get("setuptools", {})
+        setuptools_table = pyproject.get("tool", {}).get("setuptools", {})
     except (OSError, ValueError, AttributeError):
         return True  # the safe folder does no harm
-    is_built = bool({"project", "build-system"} & pyproject.keys() or re.search(r"setup\(|\[metadata\]", scripts))
-    are_named = {"packages", "py-modules", "package-dir"} & set(own) or re.search(
-        r"\b(packages|py_modules)\s*=", scripts
-    )
-    return is_built and "setuptools" in str(backend) and not (are_named or (root / "src").is_dir())
+
+    is_built = {"project", "build-system"} & pyproject.keys() or re.search(r"setup\(|\[metadata\]", scripts)
+    named_in_pyproject = {"packages", "py-modules", "package-dir"} & set(setuptools_table)
+    named_in_scripts = re.search(r"\b(packages|py_modules)\s*=", scripts)
+    if not is_built or "setuptools" not in str(backend):
+        return False
+    return not (named_in_pyproject or named_in_scripts or (root / "src").is_dir())
 
 
 def absolute(text: object, base: Path) -> Path:

@@ -77,8 +77,10 @@ _SUCCESSORS = {
 
 
 def lookup(text: str) -> Provider | None:
+    """A known provider by any of its names, or an unknown one by its full name."""
     name = text.strip()
-    if known := _BY_NAME.get(name.lower().replace("-", "_")):
+    known = _BY_NAME.get(name.lower().replace("-", "_"))
+    if known:
         return known
     if re.fullmatch(rf"\w+{_SUFFIX}", name, re.ASCII):
         return Provider(name.removesuffix(_SUFFIX).lower(), name)
@@ -87,13 +89,15 @@ def lookup(text: str) -> Provider | None:
 
 def parse_provider(value: object, what: str, notices: list[str]) -> Provider:
     text = str(value).strip()
-    if successor := _SUCCESSORS.get(text.lower()):
+    successor = _SUCCESSORS.get(text.lower())
+    if successor:
         notices.append(f"The provider {text} no longer exists; its successor, {successor}, is used.")
         text = successor
     provider = lookup(text)
     names = [known.name for known in KNOWN]
     if provider and provider not in KNOWN and _looks_misspelled(provider.name):
-        provider, text = None, text.removesuffix(_SUFFIX)
+        provider = None
+        text = text.removesuffix(_SUFFIX)
     if provider is None:
         raise UsageError(
             f"{what}: unknown provider {str(value)!r}.{did_you_mean(text, names)} "

@@ -1,4 +1,7 @@
-"""How one case is fed, measured and judged: what the file, the flags and `ort_gate` can all set."""
+"""How one case is fed, measured and judged: what the file, the flags and `ort_gate` can all set.
+
+`PARSERS` reads each setting as the user wrote it. `Rules.updated` lays what one source sets over the rules so far.
+"""
 
 import os
 import re
@@ -28,7 +31,10 @@ class OfTheMedian(float):
 
 
 def in_effect(tolerance: float) -> float:
-    return units.rounded(tolerance + _MARGIN_FOR_STALLS) if isinstance(tolerance, OfTheMedian) else tolerance
+    """The limit that a check applies for this tolerance."""
+    if isinstance(tolerance, OfTheMedian):
+        return units.rounded(tolerance + _MARGIN_FOR_STALLS)
+    return tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,13 +71,17 @@ class Rules:
         """For a run with no base. Other metrics are noisier than the latency, so they keep a wider limit."""
         if self.drift is None:
             return self
-        limits = self.tolerances
-        for metric in limits.keys() - {Metric.OUTPUTS, Metric.SIZE}:
-            is_the_latency = metric is Metric.MEDIAN or (
-                metric is Metric.MEAN and limits[metric] == self.tolerances[Metric.MEDIAN]
-            )
-            drift = OfTheMedian(self.drift) if isinstance(limits[metric], OfTheMedian) else self.drift
-            limits[metric] = drift if is_the_latency else max(limits[metric], drift)
+        tolerances = self.tolerances
+        limits = dict(tolerances)
+        for metric, tolerance in tolerances.items():
+            if metric in (Metric.OUTPUTS, Metric.SIZE):
+                continue
+            drift = OfTheMedian(self.drift) if isinstance(tolerance, OfTheMedian) else self.drift
+            follows_the_median = metric is Metric.MEAN and tolerance == tolerances[Metric.MEDIAN]
+            if metric is Metric.MEDIAN or follows_the_median:
+                limits[metric] = drift
+            else:
+                limits[metric] = max(tolerance, drift)
         return replace(self, tolerance=limits)
 
     @property
@@ -80,7 +90,9 @@ class Rules:
         limits: list[object] = [self.tolerance, self.budget, self.stored_tolerance, self.placement, self.callers]
         limits += self.track.items()
         is_the_mean_named = not isinstance(self.tolerances[Metric.MEAN], OfTheMedian)
-        return [*limits, "mean"] if is_the_mean_named else limits
+        if is_the_mean_named:
+            limits.append("mean")
+        return limits
 
     def tolerance_like_latency(self, metric: Metric) -> float:
         """A rate can't fall by 100%. So beyond the default, its tolerance is what allows as much more time."""
@@ -92,9 +104,13 @@ class Rules:
     @property
     def watched(self) -> frozenset[Metric]:
         """Every metric that must be measured."""
-        return frozenset({*self.tolerances, *self.budget, *([Metric.THROUGHPUT] if self.callers else [])})
+        metrics = {*self.tolerances, *self.budget}
+        if self.callers:
+            metrics.add(Metric.THROUGHPUT)
+        return frozenset(metrics)
 
     def updated(self, parsed: Mapping[str, Any]) -> "Rules":
+        """`parsed` has results of `PARSERS`. A table is merged key by key, and anything else is replaced."""
         tables = {key: {**getattr(self, key), **value} for key, value in parsed.items() if isinstance(value, dict)}
         return replace(self, **{**parsed, **tables})
 
@@ -114,6 +130,7 @@ def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
 
 def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed = {}
+    # A bare value comes first, so that a named median or mean wins over it.
     for name, limit in sorted(_limit_pairs(value), key=lambda pair: bool(pair[0])):
         metric = parse_metric(name, what) if name else Metric.MEDIAN
         parsed[metric] = units.parse_fraction(limit, what)
@@ -139,7 +156,8 @@ def _tracked(value: Any, what: str, base: Path) -> dict[str, TrackLimit]:
         raise UsageError(f'{what} takes a table of names and limits, and got {value!r}. Write {{"recall": "-1%"}}.')
     parsed = {}
     for name, limit in value.items():
-        if (text := str(limit).strip().replace("\u2212", "-"))[:1] not in ("+", "-"):
+        text = str(limit).strip().replace("\u2212", "-")
+        if not text.startswith(("+", "-")):
             raise UsageError(
                 f"{what} {name}: {text!r} needs a sign, which says what is worse. Write -1% if it may fall by so "
                 "much, or +1% if it may rise."
@@ -151,7 +169,8 @@ def _tracked(value: Any, what: str, base: Path) -> dict[str, TrackLimit]:
 def _shapes(value: Any, what: str, base: Path) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for name, sizes in assignments(value, what, "input=1x3x224x224"):
-        words = re.sub("[xX\u00d7*,()\\[\\]]", " ", " ".join(map(str, as_list(sizes)))).split()
+        text = " ".join(map(str, as_list(sizes)))
+        words = re.sub("[xX\u00d7*,()\\[\\]]", " ", text).split()
         shapes[name] = tuple(units.parse_count(word, f"{what} {name}", least=0) for word in words)
     return shapes
 
@@ -171,6 +190,7 @@ def _inputs(value: Any, what: str, base: Path) -> tuple[Path, ...]:
 
 
 def _plain(parse: Callable[[object, str], object]) -> Callable[[Any, str, Path], object]:
+    """For a value that is no path, and so needs no folder to start from."""
     return lambda value, what, base: parse(value, what)
 
 

@@ -1,4 +1,8 @@
-"""The settings of a run, from `[tool.ortperf]` and the flags."""
+"""The settings of a run, from `[tool.ortperf]` and the flags.
+
+Both have the same keys, so `_Source` reads either. The module also writes settings as TOML, and checks the files that
+the settings name for writing.
+"""
 
 import contextlib
 import copy
@@ -49,6 +53,19 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """All that pyproject.toml and the flags say, parsed and checked.
+
+    Where two sources set the same thing, the later of these wins:
+
+    1. `[tool.ortperf]`
+    2. a model's own entry in `[[tool.ortperf.models]]`, which `for_model` applies
+    3. the flags
+    4. a test's markers, which the matrix applies
+
+    Most fields hold the result of 1 and 3. The axes are kept apart, as `file_axes` and `flag_axes`: the matrix must
+    know which values were typed as flags, since those also select among a marker's values.
+    """
+
     root: Path
     working_folder: Path
     baselines: Path
@@ -56,12 +73,14 @@ class Settings:
     flag_axes: Axes = field(default_factory=Axes)
     rules: Rules = field(default_factory=Rules)
     flag_rules: Mapping[str, Any] = field(default_factory=dict)
+    """The flags' part of `rules`, to be laid over a model's own entry again."""
     flags: Mapping[str, Any] = field(default_factory=dict)
     """As they were given."""
     model_settings: tuple[ModelSettings, ...] = ()
     model_names: frozenset[str] = frozenset()
     """In the settings for one model, the dimensions and inputs that its own entry names."""
     runtimes: Mapping[str, RuntimeSpec] = field(default_factory=dict)
+    """Those of `[tool.ortperf.runtimes]`, by name."""
     require_eps: tuple[Provider, ...] = ()
     code: bool = False
     changed: bool = False
@@ -77,7 +96,9 @@ class Settings:
     """The shell command that builds what git ignores."""
     cache_limit: float = 10e9
     reports: Mapping[str, Path] = field(default_factory=dict)
+    """The file to write, for each of `REPORTS` that is wanted."""
     notices: tuple[str, ...] = ()
+    """Remarks on the settings, to be shown to the user."""
 
     @property
     def flag_shapes(self) -> frozenset[str]:
@@ -85,26 +106,36 @@ class Settings:
 
     @property
     def input_paths(self) -> list[Path]:
-        return [*self.rules.inputs, *(path for own in self.model_settings for path in own.rules.get("inputs", ()))]
+        paths = list(self.rules.inputs)
+        for entry in self.model_settings:
+            paths += entry.rules.get("inputs", ())
+        return paths
+
+    @property
+    def tied_runtimes(self) -> dict[str, RuntimeSpec]:
+        """The named runtime that a provider always runs on, by the provider's short name."""
+        return {name: runtime for runtime in self.runtimes.values() for name in runtime.eps}
 
     @functools.cached_property
-    def _by_model(self) -> dict[ModelRef, list[ModelSettings]]:
-        found: dict[ModelRef, list[ModelSettings]] = {}
-        for own in self.model_settings:
+    def _entries_by_model(self) -> dict[ModelRef, list[ModelSettings]]:
+        entries: dict[ModelRef, list[ModelSettings]] = {}
+        for entry in self.model_settings:
             with contextlib.suppress(UsageError):  # which is reported if the file's models are gated
-                for model in model_refs.expand(own.path, self.root, self.root):
-                    found.setdefault(model, []).append(own)
-        return found
+                for model in model_refs.expand(entry.path, self.root, self.root):
+                    entries.setdefault(model, []).append(entry)
+        return entries
 
     def for_model(self, model: ModelRef | None) -> "Settings":
         """A model's own entries win over the rest of the file, and the flags over both."""
+        if model is None:
+            return self
         settings = self
-        for own in self._by_model.get(model, ()) if model else ():
+        for entry in self._entries_by_model.get(model, ()):
             settings = replace(
                 settings,
-                file_axes=own.axes.over(settings.file_axes),
-                rules=settings.rules.updated(own.rules).updated(self.flag_rules),
-                model_names=settings.model_names | {*own.axes.dims, *own.rules.get("shape", ())},
+                file_axes=entry.axes.over(settings.file_axes),
+                rules=settings.rules.updated(entry.rules).updated(self.flag_rules),
+                model_names=settings.model_names | {*entry.axes.dims, *entry.rules.get("shape", ())},
             )
         return settings
 
@@ -118,6 +149,17 @@ def load_settings(working_folder: Path, flags: Mapping[str, Any], prefix: str = 
     return replace(settings, notices=(*notices, *settings.notices))
 
 
+def _check_for_misplaced_settings(root: Path, is_gating: bool) -> list[str]:
+    """Returns notices. If nothing else asks for a gate, the run would pass with no case, so it is refused."""
+    messages = [
+        f"The settings in {place} are not read. Move them to [tool.ortperf] in pyproject.toml."
+        for place in misplaced_settings(root)
+    ]
+    if messages and not is_gating:
+        raise UsageError(messages[0])
+    return messages
+
+
 def settings_from(
     table: Mapping[str, Any], flags: Mapping[str, Any], root: Path, working_folder: Path, prefix: str = "--ort-"
 ) -> Settings:
@@ -127,13 +169,16 @@ def settings_from(
     named = _named_runtimes(table.pop("runtimes", {}), root, notices)
     settings = Settings(root=root, working_folder=working_folder, baselines=default_baselines(root), runtimes=named)
     model_settings = _take_model_settings(table, root, notices)
-    from_file = _Source(table, lambda key: f"[tool.ortperf] {key}", root, notices)
-    from_flags = _Source(flags, lambda key: prefix + key, working_folder, notices)
+
+    from_file = _Source(table, "[tool.ortperf] ", root, notices)
+    from_flags = _Source(flags, prefix, working_folder, notices)
     runtimes = flags.get("runtime") or []
     if len(runtimes) == 1 and runtimes[0] not in named:
         # Ids never hold a version, so only a named runtime can be an axis.
         from_flags.values["runtime"] = runtimes[0]
-    settings = from_flags.applied_to(from_file.applied_to(settings))
+    settings = from_file.applied_to(settings)
+    settings = from_flags.applied_to(settings)
+
     if settings.against and settings.update:
         raise UsageError(f"{prefix}against compares two models and writes no baseline. Drop {prefix}update.")
     if settings.against and settings.rules.method is Method.STORED:
@@ -153,16 +198,19 @@ def settings_from(
 
 
 class _Source:
-    def __init__(
-        self, values: Mapping[str, Any], describe: Callable[[str], str], base: Path, notices: list[str]
-    ) -> None:
+    """The values of the file, of one model's entry in it, or of the flags, as the user wrote them."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str, base: Path, notices: list[str]) -> None:
+        """An error names a key after `prefix`. Relative paths start from `base`."""
         self.values = dict(values)
-        self._describe = describe
+        self._prefix = prefix
         self._base = base
         self._notices = notices
 
     def _get(self, key: str, parse: Callable[[Any, str], Any], default: Any = None) -> Any:
-        return parse(self.values[key], self._describe(key)) if key in self.values else default
+        if key not in self.values:
+            return default
+        return parse(self.values[key], self._prefix + key)
 
     def _path(self, value: Any, what: str) -> Path:
         return absolute(_text(value, what), self._base)
@@ -171,6 +219,7 @@ class _Source:
         return axes.parse_eps(value, what, self._base, self._notices)
 
     def _place(self, value: Any, what: str) -> str:
+        """A URL, a git ref or a path."""
         text = _text(value, what)
         return text if "://" in text or text.startswith("git:") else str(absolute(text, self._base))
 
@@ -196,13 +245,15 @@ class _Source:
         )
 
     def rules(self) -> dict[str, Any]:
-        return {
-            name: parse(self.values[key], self._describe(key), self._base)
-            for name, parse in rules.PARSERS.items()
-            if (key := name.replace("_", "-")) in self.values
-        }
+        parsed = {}
+        for name, parse in rules.PARSERS.items():
+            key = name.replace("_", "-")
+            if key in self.values:
+                parsed[name] = parse(self.values[key], self._prefix + key, self._base)
+        return parsed
 
     def applied_to(self, settings: Settings) -> Settings:
+        """With all that this source sets, except its axes."""
         required = self._get("require-eps", self._eps)
         reports = {kind: self._get(kind, self._path) for kind in REPORTS if kind in self.values}
         return replace(
@@ -230,9 +281,11 @@ def _text(value: Any, what: str) -> str:
     return value.strip()
 
 
+# Reading pyproject.toml
+
+
 def read_pyproject(root: Path) -> dict[str, Any]:
-    path = root / "pyproject.toml"
-    return read_toml(path)
+    return read_toml(root / "pyproject.toml")
 
 
 def read_toml(path: Path | None) -> dict[str, Any]:
@@ -243,17 +296,6 @@ def read_toml(path: Path | None) -> dict[str, Any]:
         return tomllib.loads(decode(read_bytes(path), path, "utf-8-sig"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-
-
-def _check_for_misplaced_settings(root: Path, is_gating: bool) -> list[str]:
-    """Notices about them. If nothing else asks for a gate, the run would pass with no case, so it is refused."""
-    messages = [
-        f"The settings in {place} are not read. Move them to [tool.ortperf] in pyproject.toml."
-        for place in misplaced_settings(root)
-    ]
-    if messages and not is_gating:
-        raise UsageError(messages[0])
-    return messages
 
 
 def our_table(pyproject: Mapping[str, Any], root: Path) -> dict[str, Any]:
@@ -282,14 +324,18 @@ def _with_known_keys(table: Mapping[str, Any], known: Sequence[str], place: str)
 
 def _take_model_settings(table: dict[str, Any], root: Path, notices: list[str]) -> tuple[ModelSettings, ...]:
     """Reads the entries of `models` that are tables, and leaves only their paths there."""
-    entries, found = table.get("model"), []
-    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+    entries = table.get("model")
+    if not isinstance(entries, list):
+        return ()
+    model_settings = []
+    for index, entry in enumerate(entries):
         if isinstance(entry, dict):
             values = _with_known_keys(entry, _MODEL_KEYS, "[[tool.ortperf.models]]")
-            path = table["model"][index] = _text(values.pop("path", None), "[[tool.ortperf.models]] path")
-            source = _Source(values, functools.partial("[[tool.ortperf.models]] {}: {}".format, path), root, notices)
-            found.append(ModelSettings(path, source.axes({}), source.rules()))
-    return tuple(found)
+            path = _text(values.pop("path", None), "[[tool.ortperf.models]] path")
+            entries[index] = path
+            source = _Source(values, f"[[tool.ortperf.models]] {path}: ", root, notices)
+            model_settings.append(ModelSettings(path, source.axes({}), source.rules()))
+    return tuple(model_settings)
 
 
 def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, RuntimeSpec]:
@@ -301,23 +347,33 @@ def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, Run
         fields = dict(entry) if isinstance(entry, dict) else {"install": entry}
         eps = axes.parse_eps(fields.pop("eps"), what, root, notices) if "eps" in fields else ()
         if list(fields) not in (["install"], ["python"]):
-            odd = next((key for key in fields if key not in ("install", "python")), "")
+            unknown_key = next((key for key in fields if key not in ("install", "python")), "")
             raise UsageError(
                 f"{what} takes either install or python, and optionally eps; it has {', '.join(fields) or 'neither'}."
-                + did_you_mean(odd, ("install", "python", "eps"))
+                + did_you_mean(unknown_key, ("install", "python", "eps"))
             )
+        [install_or_python] = fields.values()
+
         tied = tuple(choice.provider.name for choice in eps)
-        for other in named.values():
-            if shared := set(tied) & set(other.eps):
-                raise UsageError(f"{what}: {min(shared)} is already tied to {other.name}. Keep it in one.")
-        named[name] = replace(parse_runtime(fields.popitem()[1], what, root, {}), name=name, eps=tied)
+        for earlier in named.values():
+            shared = set(tied) & set(earlier.eps)
+            if shared:
+                raise UsageError(f"{what}: {min(shared)} is already tied to {earlier.name}. Keep it in one.")
+        named[name] = replace(parse_runtime(install_or_python, what, root, {}), name=name, eps=tied)
     return named
 
 
-# Settings as TOML, for a user to paste or for us to add to pyproject.toml.
+# Writing settings as TOML, for a user to paste or for us to add to pyproject.toml
 
 
-def _value(value: Any) -> Any:
+def lines_of(heading: str, settings: Mapping[str, Any]) -> str:
+    """Empty settings are left out."""
+    import tomlkit
+
+    return f"{heading}\n" + tomlkit.dumps({key: _inlined(value) for key, value in settings.items() if value})
+
+
+def _inlined(value: Any) -> Any:
     """A table stays on its key's line, so that the lines can be moved under any heading."""
     if not isinstance(value, Mapping):
         return value
@@ -328,14 +384,7 @@ def _value(value: Any) -> Any:
     return table
 
 
-def lines_of(heading: str, settings: Mapping[str, Any]) -> str:
-    """Empty settings are left out."""
-    import tomlkit
-
-    return f"{heading}\n" + tomlkit.dumps({key: _value(value) for key, value in settings.items() if value})
-
-
-# Refusing, before anything is measured, to write a result over something that isn't one.
+# Refusing, before anything is measured, to write a result over something that isn't one
 
 
 _NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
@@ -355,31 +404,33 @@ def check_reports(reports: Iterable[Output]) -> None:
             continue  # a device or a pipe, which takes one report after another
         if path.is_file() and (path.suffix.lower() in _NEVER_REPORTS or _is_a_baseline(path)):
             raise UsageError(f"{what} would overwrite {path}, which is no report. Give another name.")
-        if other := next((name for name, taken in earlier if _is_the_same(path, taken)), None):
-            raise UsageError(f"{other} and {what} would both write {path}. Give each a name of its own.")
+        for earlier_what, earlier_path in earlier:
+            if _is_the_same(path, earlier_path):
+                raise UsageError(f"{earlier_what} and {what} would both write {path}. Give each a name of its own.")
         earlier.append((what, path))
 
 
 def check_not_read(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
     """`inputs` are the files and the folders of files that the run reads."""
-    read = list(dict.fromkeys(inputs))
+    sources = list(dict.fromkeys(inputs))
     for what, path in outputs:
-        for one in read:
-            if _is_the_same(path, one):
+        for source in sources:
+            if _is_the_same(path, source):
                 raise UsageError(f"{what} would overwrite {path}, which this run reads. Give another name.")
-            if path.suffix.lower() in _READ_FROM_A_FOLDER and _is_the_same(path.parent, one):
-                raise UsageError(f"{what} would write {path.name} among the inputs in {one}. Give another folder.")
+            if path.suffix.lower() in _READ_FROM_A_FOLDER and _is_the_same(path.parent, source):
+                raise UsageError(f"{what} would write {path.name} among the inputs in {source}. Give another folder.")
 
 
-def _is_the_same(one: Path, other: Path) -> bool:
-    if one.exists() and other.exists():
-        return one.samefile(other)
-    return os.path.normcase(os.path.realpath(one)) == os.path.normcase(os.path.realpath(other))
+def _is_the_same(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))
 
 
 def _is_a_baseline(path: Path) -> bool:
     """A baseline's cases are a mapping, and a report's a list."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         start = file.read(4096)
-        return re.search(r'"cases"\s*:\s*{', start.decode(json.detect_encoding(start), "replace")) is not None
+        text = start.decode(json.detect_encoding(start), "replace")
+        return re.search(r'"cases"\s*:\s*{', text) is not None
     return False

@@ -100,7 +100,7 @@ def test_records_that_pass_the_check_can_be_used():
     assert 20 < len(usable) < 300
     for changed in usable:
         assert from_json(to_json(merged(changed, whole)), Record).recipe.model == whole.recipe.model
-        points = history.chain([history.Snapshot("", "", "", one) for one in (whole, changed, whole)])
+        points = history.chain([history.Snapshot("", "", "", record) for record in (whole, changed, whole)])
         assert series_text("case", points).startswith("case: ")
         assert bool(list(diff_lines("case", whole, changed))) == (changed != whole)
 
