@@ -1,7 +1,6 @@
-"""Heats on real workers."""
+"""The search's heats, run on real workers."""
 
 import contextlib
-import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -46,7 +45,8 @@ _HEAT_PACE = Pace(4_000_000, 2, 8)
 # A candidate's time in a first, short measurement.
 _GLANCE_NS = 20_000_000
 # The same at a rate, and its time in a later heat. A queue needs some tens of arrivals to show.
-_GLANCE_UNDER_LOAD_S, _UNDER_LOAD_S = 0.3, 1.0
+_GLANCE_UNDER_LOAD_S = 0.3
+_UNDER_LOAD_S = 1.0
 # A probe of the cores takes 40 ms.
 _PROBE_EVERY_S = 1.0
 
@@ -55,30 +55,57 @@ _PROBE_EVERY_S = 1.0
 class Goal:
     objective: str = "median"
     calls: int | None = None
+    """Fixes how much of each candidate is measured. So does `duration_s`."""
     duration_s: float | None = None
     outputs_limit: float = 0.01
+    """How far a candidate's outputs may be from the defaults'."""
 
 
 class WorkerMeasurer(Generic[S]):
+    """Measures the candidates of a heat, each in a fresh process.
+
+    1. Start a side for each candidate, and pause it. The first time that a candidate starts, hold its outputs against
+       the defaults'.
+    2. Time the sides as the goal asks: by throughput, at a rate, for a fixed time or number of calls, or else in turns.
+    3. Probe the cores, to learn whether other work was using them.
+
+    If a side fails, its candidate is out and the heat starts again without it. If the sides can't be alive together,
+    or the device can't hold them all, each runs in a heat of its own.
+
+    Attributes:
+        most_at_once: how many candidates a heat may have.
+        checks_outputs: false for outputs that are random, or can't be compared.
+        fell_behind: those that couldn't keep up with the rate when they were last measured.
+        schedule: when calls arrive, if they do so at a rate.
+        one_at_a_time: two of the subject's processes can't be alive together.
+        _base: the subject with the defaults. What a candidate doesn't set is as there.
+        _expected: its outputs.
+        _checked: the candidates that have started once.
+        _heats: how many heats have begun.
+        _taken: the share of the cores that other work took, in each probe.
+    """
+
     def __init__(self, machine: Machine, base: S, model_bytes: int, goal: Goal) -> None:
-        """`base` is the reference: what a candidate doesn't set is as there."""
-        self._machine, self._base, self._goal = machine, base, goal
-        self.most_at_once = max(2, min(_MOST_AT_ONCE, host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)))
+        self._machine = machine
+        self._base = base
+        self._goal = goal
         self._checked: set[Candidate] = set()
         self._heats = 0
         self._taken: list[float] = []
         self._probed_at = -math.inf
+        self.fell_behind: dict[Candidate, Traffic] = {}
+
+        fit_in_memory = host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)
+        self.most_at_once = max(2, min(_MOST_AT_ONCE, fit_in_memory))
+
         self._expected = self._outputs_of(base)
         again = self._outputs_of(base.reseeded())
-        self.checks_outputs = bool(self._expected) and (
-            outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
-        )
-        """False for outputs that are random, or can't be compared."""
-        self.fell_behind: dict[Candidate, Traffic] = {}
-        """Those that couldn't keep up with the rate when they were last measured."""
+        self.checks_outputs = False
+        if self._expected:
+            self.checks_outputs = outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
+
         self.schedule = self._schedule(base.rate) if base.rate else None
         self.one_at_a_time = base.timing.ends_before_it_counts and self._clashes()
-        """Two of its processes can't be alive together."""
 
     def _schedule(self, rate: Rate) -> Schedule:
         """A share is of what the defaults can serve, so that every candidate gets the same rate."""
@@ -89,6 +116,7 @@ class WorkerMeasurer(Generic[S]):
             return schedule
 
     def _clashes(self) -> bool:
+        """Try two of its processes together."""
         pairs = Pairs(self._machine, replace(self._base), self._base, Needs())
         pairs.replay_times(1)
         return pairs.one_at_a_time
@@ -97,7 +125,8 @@ class WorkerMeasurer(Generic[S]):
         return self._machine.now()
 
     def subject(self, candidate: Candidate) -> S:
-        runtime, provider = self._machine.builds.get(candidate.runtime), candidate.provider
+        runtime = self._machine.builds.get(candidate.runtime)
+        provider = candidate.provider
         subject = self._base.tuned(runtime, provider, candidate.threads, candidate.settings("option"))
         env = {**subject.env, **candidate.settings("env")}
         return replace(subject, env=env, gpu=gpu_for(self._machine.gpus, provider, subject.options, env))
@@ -108,16 +137,19 @@ class WorkerMeasurer(Generic[S]):
         return outputs.read_outputs(file.path) if file.path.exists() else []
 
     def _output_file(self) -> OutputFile:
-        (path := self._machine.scratch / "outputs").unlink(missing_ok=True)
+        path = self._machine.scratch / "outputs"
+        path.unlink(missing_ok=True)
         return OutputFile(path)
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
         if self.one_at_a_time and len(candidates) > 1:
             return {candidate: self.heat([candidate], effort)[candidate] for candidate in candidates}
+
         # Each heat starts with another candidate, since the order of loading has a bias.
         self._heats += 1
         shift = self._heats % max(1, len(candidates))
         subjects = {candidate: self.subject(candidate) for candidate in (*candidates[shift:], *candidates[:shift])}
+
         results: dict[Candidate, Observation | OrtperfError] = {}
         for candidate, subject in subjects.items():
             if subject.provider != self._base.provider and candidate not in self._checked:
@@ -125,6 +157,7 @@ class WorkerMeasurer(Generic[S]):
                     subject.inspect(self._machine)
                 except OrtperfError as error:
                     results[candidate] = error
+
         while running := {candidate: subject for candidate, subject in subjects.items() if candidate not in results}:
             try:
                 self._run(running, effort, results)
@@ -133,7 +166,8 @@ class WorkerMeasurer(Generic[S]):
                     for candidate in running:
                         results |= self.heat([candidate], effort)
                 else:
-                    results[next(one for one, subject in running.items() if subject is error.subject)] = error
+                    failed = next(candidate for candidate, subject in running.items() if subject is error.subject)
+                    results[failed] = error
         return results
 
     def _run(
@@ -142,13 +176,18 @@ class WorkerMeasurer(Generic[S]):
         effort: Effort,
         results: dict[Candidate, Observation | OrtperfError],
     ) -> None:
+        """Adds to `results` as it goes, so that a disqualification is kept if a later side fails."""
         callers = max(candidate.callers for candidate in subjects)
         with lease(self._machine.leases, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
+            seed = new_seed()
+            opened = {
+                candidate: stack.enter_context(Side(self._machine.launcher, subject, cores, seed))
+                for candidate, subject in subjects.items()
+            }
             sides: dict[Candidate, Side] = {}
-            seed, launcher = new_seed(), self._machine.launcher
-            started = {one: stack.enter_context(Side(launcher, subjects[one], cores, seed)) for one in subjects}
-            for candidate, side in started.items():
-                if fault := self._start(candidate, side):
+            for candidate, side in opened.items():
+                fault = self._start(candidate, side)
+                if fault:
                     results[candidate] = fault
                     side.worker.close()
                 else:
@@ -171,6 +210,7 @@ class WorkerMeasurer(Generic[S]):
         return usually_taken(self._taken)
 
     def _start(self, candidate: Candidate, side: Side) -> OrtperfError | None:
+        """Returns why it is disqualified, if it is."""
         file = self._output_file() if candidate not in self._checked else None
         side.start(file)
         self._checked.add(candidate)
@@ -184,90 +224,97 @@ class WorkerMeasurer(Generic[S]):
         return None
 
     def _observe(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:
-        goal = self._goal
-        if goal.objective == "throughput":
-            return self._serve(sides, 2 if effort == "glance" else 4)
+        if self._goal.objective == "throughput":
+            return self._serve(sides, rounds=2 if effort == "glance" else 4)
         if self.schedule:
             return self._under_load(sides, self.schedule._replace(seed=self._heats), effort)
         if effort == "fixed":
-            times = [self._fixed(side) for side in sides.values()]
-            typical = [statistics.fmean(own) for own in times]
-            deviations = [with_bias(Score(0, 0), Steadiness.WITHOUT_TURNS).deviation] * len(sides)
-        else:
-            samples = self._warm_samples(list(sides.values()), effort)
-            turns = [sample.turns for sample in samples]
-            kind = least_steady(sides.values())
-            deviations = [
-                with_bias(typical_call(samples[index - 1], sample, new_began=index == 0), kind).deviation
-                for index, sample in enumerate(samples)
-            ]
-            times = [[time for turn in own for time in turn] for own in turns]
-            average = statistics.fmean if self._base.feed_count > 1 else middle_mean
-            typical = without_drift([[average(turn) for turn in own] for own in turns])
-        observed = {}
-        for candidate, own, usual, deviation in zip(sides, times, typical, deviations, strict=True):
-            ordered = sorted(time / 1e6 for time in own)
-            tail = quantile(ordered, 0.99)
-            cost = tail if goal.objective == "p99" else usual / 1e6
-            deviation = deviation_of(Metric(goal.objective), deviation)
-            observed[candidate] = Observation(cost, _thinned(ordered), tail, deviation)
-        return observed
+            return self._fixed(sides)
+        return self._in_turns(sides, effort)
 
-    def _under_load(
-        self, sides: Mapping[Candidate, Side], schedule: Schedule, effort: Effort
-    ) -> dict[Candidate, Observation]:
-        goal, is_glance = self._goal, effort == "glance"
-        metric, seconds = (
-            Metric(goal.objective),
-            goal.duration_s or (_GLANCE_UNDER_LOAD_S if is_glance else _UNDER_LOAD_S),
-        )
-        calls = goal.calls or (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE).get(metric, 0)
-        loads, observed = traffic.at_a_rate(list(sides.values()), schedule, calls, seconds), {}
-        for index, (candidate, own) in enumerate(zip(sides, loads, strict=True)):
-            if not own.was_offered_in_time:
-                raise OrtperfError(
-                    f"The generator of load fell behind at {format_rate(schedule.per_s)}. Lower the rate, or use a "
-                    "quieter machine."
-                )
-            self.fell_behind.pop(candidate, None)
-            self.fell_behind |= {} if own.kept_up else {candidate: own}
-            ordered = sorted(time / 1e6 for time in own.times_ns)
-            deviation = traffic.deviation(BothLoaded(loads[index - 1], own), metric)
-            cost_ms = figure_of(metric, own.times_ns) / 1e6
-            observed[candidate] = Observation(cost_ms, _thinned(ordered), quantile(ordered, 0.99), deviation)
+    def _in_turns(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:
+        samples = self._warm_samples(list(sides.values()), effort)
+        steadiness = least_steady(sides.values())
+        average = statistics.fmean if self._base.feed_count > 1 else middle_mean
+        typical_ns = without_drift([[average(turn) for turn in sample.turns] for sample in samples])
+
+        observed = {}
+        for index, (candidate, sample) in enumerate(zip(sides, samples, strict=True)):
+            # Its noise is read beside the side whose turns came just before its own.
+            score = typical_call(samples[index - 1], sample, new_began=index == 0)
+            times_ns = [time for turn in sample.turns for time in turn]
+            observed[candidate] = self._observation(times_ns, typical_ns[index], with_bias(score, steadiness).deviation)
         return observed
 
     def _warm_samples(self, sides: Sequence[Side], effort: Effort) -> list[Sample]:
         """Each side's turns, less the first calls, which meet cold caches."""
-        is_glance, least_calls, pace = effort == "glance", 0, _HEAT_PACE
-        if self._goal.objective == "p99":
-            least_calls = (CALLS_TO_REPORT if is_glance else CALLS_TO_GATE)[Metric.P99]
-        if least_calls or any(side.subject.provider.is_accelerator for side in sides):
-            pace = LONG_TURNS
-        if is_glance:
+        least_calls = _calls_needed(Metric.P99, effort) if self._goal.objective == "p99" else 0
+        has_an_accelerator = any(side.subject.provider.is_accelerator for side in sides)
+        pace = LONG_TURNS if least_calls or has_an_accelerator else _HEAT_PACE
+        if effort == "glance":
             turn_ns = max(pace.turn_ns, pace.least_calls * min(side.call_ns for side in sides))
             pace = pace._replace(rounds=max(3, round(_GLANCE_NS / turn_ns)))
-        whole = self._base.feed_count > 1
-        return [
-            replace(sample, turns=[turn[0 if whole else (len(turn) + 1) // 3 :] for turn in sample.turns])
-            for sample in samples_of(sides, take_turns(sides, pace, least_calls), {})
-        ]
 
-    def _fixed(self, side: Side) -> list[int]:
-        side.resume()
-        if self._goal.calls:
-            return side.run(self._goal.calls).times_ns
-        return side.run(2**62, stop_ns=int((self._goal.duration_s or 1) * 1e9)).times_ns
+        samples = samples_of(sides, take_turns(sides, pace, least_calls), {})
+        if self._base.feed_count > 1:  # dropping calls would change the mix of feeds
+            return samples
+        return [replace(sample, turns=[_less_the_first_third(turn) for turn in sample.turns]) for sample in samples]
+
+    def _fixed(self, sides: Mapping[Candidate, Side]) -> dict[Candidate, Observation]:
+        deviation = with_bias(Score(0, 0), Steadiness.WITHOUT_TURNS).deviation
+        observed = {}
+        for candidate, side in sides.items():
+            side.resume()
+            if self._goal.calls:
+                times_ns = side.run(self._goal.calls).times_ns
+            else:
+                times_ns = side.run(2**62, stop_ns=int((self._goal.duration_s or 1) * 1e9)).times_ns
+            observed[candidate] = self._observation(times_ns, statistics.fmean(times_ns), deviation)
+        return observed
+
+    def _observation(self, times_ns: Sequence[float], typical_ns: float, deviation: float) -> Observation:
+        """`deviation` is that of the typical call."""
+        ordered = _ordered_ms(times_ns)
+        tail_ms = quantile(ordered, 0.99)
+        cost_ms = tail_ms if self._goal.objective == "p99" else typical_ns / 1e6
+        return Observation(cost_ms, _thinned(ordered), tail_ms, deviation_of(Metric(self._goal.objective), deviation))
+
+    def _under_load(
+        self, sides: Mapping[Candidate, Side], schedule: Schedule, effort: Effort
+    ) -> dict[Candidate, Observation]:
+        metric = Metric(self._goal.objective)
+        calls = self._goal.calls or _calls_needed(metric, effort)
+        seconds = self._goal.duration_s or (_GLANCE_UNDER_LOAD_S if effort == "glance" else _UNDER_LOAD_S)
+        loads = traffic.at_a_rate(list(sides.values()), schedule, calls, seconds)
+
+        observed = {}
+        for index, (candidate, load) in enumerate(zip(sides, loads, strict=True)):
+            if not load.was_offered_in_time:
+                raise OrtperfError(
+                    f"The generator of load fell behind at {format_rate(schedule.per_s)}. Lower the rate, or use a "
+                    "quieter machine."
+                )
+            if load.kept_up:
+                self.fell_behind.pop(candidate, None)
+            else:
+                self.fell_behind[candidate] = load
+            ordered = _ordered_ms(load.times_ns)
+            deviation = traffic.deviation(BothLoaded(loads[index - 1], load), metric)
+            cost_ms = figure_of(metric, load.times_ns) / 1e6
+            observed[candidate] = Observation(cost_ms, _thinned(ordered), quantile(ordered, 0.99), deviation)
+        return observed
 
     @staticmethod
     def _serve(sides: Mapping[Candidate, Side], rounds: int) -> dict[Candidate, Observation]:
         served: dict[Candidate, list[Served]] = {candidate: [] for candidate in sides}
-        for _, (candidate, side) in itertools.product(range(rounds), sides.items()):
-            with side.awake():
-                served[candidate].append(traffic.serve(side, candidate.callers))
+        for _ in range(rounds):
+            for candidate, side in sides.items():
+                with side.awake():
+                    served[candidate].append(traffic.serve(side, candidate.callers))
+
         observed = {}
         for candidate, turns in served.items():
-            ordered = sorted(time / 1e6 for turn in turns for time in turn.times_ns)
+            ordered = _ordered_ms([time for turn in turns for time in turn.times_ns])
             rate = statistics.fmean(turn.per_s for turn in turns)
             error = statistics.stdev(math.log(turn.per_s) for turn in turns) / math.sqrt(rounds)
             deviation = deviation_of(Metric.THROUGHPUT, error)
@@ -275,6 +322,22 @@ class WorkerMeasurer(Generic[S]):
         return observed
 
 
+def _calls_needed(metric: Metric, effort: Effort) -> int:
+    """A tail needs many calls. Other metrics need no certain number."""
+    by_metric = CALLS_TO_REPORT if effort == "glance" else CALLS_TO_GATE
+    return by_metric.get(metric, 0)
+
+
+def _less_the_first_third(turn: list[int]) -> list[int]:
+    cold_calls = (len(turn) + 1) // 3
+    return turn[cold_calls:]
+
+
+def _ordered_ms(times_ns: Sequence[float]) -> list[float]:
+    return sorted(time / 1e6 for time in times_ns)
+
+
 def _thinned(ordered: list[float]) -> list[float]:
+    """At most `_TIMES_KEPT` of them, at even steps."""
     step = math.ceil(len(ordered) / _TIMES_KEPT)
     return ordered[step // 2 :: step]

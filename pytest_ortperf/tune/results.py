@@ -1,4 +1,8 @@
-"""A finished search as a document, with a closer look at the best few."""
+"""What a finished search hands over.
+
+There is an `Entry` of latencies.json for each candidate. A candidate can also be written as things to run: a Python
+program, a command of the tuner, and the settings or markers that gate it.
+"""
 
 import ast
 import hashlib
@@ -11,6 +15,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
 from pytest_ortperf.config.settings import lines_of
@@ -28,8 +33,9 @@ from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.subject import ModelSubject, take_profiles
 from pytest_ortperf.tune.search import Tuning
 from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.worker.messages import SessionSpec
 
-# A configuration as things to run: Python, a tuner command, and settings for the gate.
+# A candidate as a Python program
 
 
 _RUN = """
@@ -63,39 +69,65 @@ def python_source(subject: Subject, model: Path, title: str, input_names: list[s
     lines.append('os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")')
     for name, value in subject.env.items():
         lines.append(f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}")
-    lines += ["", *(["import numpy as np"] if input_names is not None else []), "import onnxruntime as ort"]
-    lines += [
-        *([f"import {spec['plugin']} as plugin"] if spec["plugin"] else []),
-        "",
-        f"MODEL = {str(model)!r}",
-    ]
-    body = ["ort.preload_dlls()"] if spec["preload"] and subject.runtime.facts.libraries else []
-    if subject.provider == TENSORRT and subject.runtime.facts.libraries.keys() & TENSORRT_LIBRARIES:
-        body.append("import tensorrt_libs  # which loads them")
-    body.append("options = ort.SessionOptions()")
-    for name, item in spec["attributes"].items():
-        body.append(f"options.{name} = " + (f"ort.{'.'.join(item)}" if isinstance(item, list) else repr(item)))
-    body += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in spec["entries"].items()]
-    body += [f"options.register_custom_ops_library({path!r})" for path in spec["custom_ops"]]
+
+    lines.append("")
+    if input_names is not None:
+        lines.append("import numpy as np")
+    lines.append("import onnxruntime as ort")
+    if spec["plugin"]:
+        lines.append(f"import {spec['plugin']} as plugin")
+    lines += ["", f"MODEL = {str(model)!r}"]
     if spec["plugin"]:
         lines += ["", "ort.register_execution_provider_library(plugin.__name__, plugin.get_library_path())"]
+
+    lines += ["", "", "def create_session(model=MODEL):"]
+    lines += [f"    {line}" for line in _body_of_create_session(subject, spec)]
+    lines.append("")
+
+    binder = binder_for(spec)
+    if binder:
+        source = _source_of(binder)
+        lines.append(
+            _RUN_BOUND.format(source=source, binder=binder, device=spec["device"], device_id=spec["device_id"])
+        )
+    else:
+        lines.append(_RUN)
+    lines.append(_MAIN if input_names is None else _MAIN + _TRY_FEED.format(names=input_names))
+    return "\n".join(lines)
+
+
+def _body_of_create_session(subject: Subject, spec: SessionSpec) -> list[str]:
+    body = []
+    libraries = subject.runtime.facts.libraries
+    if spec["preload"] and libraries:
+        body.append("ort.preload_dlls()")
+    if subject.provider == TENSORRT and libraries.keys() & TENSORRT_LIBRARIES:
+        body.append("import tensorrt_libs  # which loads them")
+
+    body.append("options = ort.SessionOptions()")
+    for name, value in spec["attributes"].items():
+        if isinstance(value, list):  # a member of an enum
+            body.append(f"options.{name} = ort.{'.'.join(value)}")
+        else:
+            body.append(f"options.{name} = {value!r}")
+    body += [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in spec["entries"].items()]
+    body += [f"options.register_custom_ops_library({path!r})" for path in spec["custom_ops"]]
+
+    if spec["plugin"]:
         body += [
             "devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]",
             f"options.add_provider_for_devices([devices[{spec['device_id']}]], {spec['providers'][0][1]!r})",
             "session = ort.InferenceSession(model, options)",
         ]
     else:
-        providers = [(name, own) if own else name for name, own in spec["providers"]]
+        providers = [(name, options) if options else name for name, options in spec["providers"]]
         body.append(f"session = ort.InferenceSession(model, options, providers={providers!r})")
+
     if subject.provider.is_accelerator:
         complaint = f"{subject.provider.full_name} isn't in use. This was tuned on {subject.runtime.label}."
         body += [f"if session.get_providers()[0] == {CPU.full_name!r}:", f"    raise RuntimeError({complaint!r})"]
     body.append("return session")
-    lines += ["", "", "def create_session(model=MODEL):", *(f"    {line}" for line in body), ""]
-    binder = binder_for(spec)
-    lines.append(_RUN_BOUND.format(**{**spec, "binder": binder}, source=_source_of(binder)) if binder else _RUN)
-    lines.append(_MAIN + ("" if input_names is None else _TRY_FEED.format(names=input_names)))
-    return "\n".join(lines)
+    return body
 
 
 def _source_of(binder: str) -> str:
@@ -108,12 +140,17 @@ def _source_of(binder: str) -> str:
     return ast.unparse(function)
 
 
+# A candidate as flags, settings and markers
+
+
 def flags(candidate: Candidate, usual: Mapping[str, str]) -> list[str]:
     """The tuner's flags that leave only this candidate's axes. `usual` has the options that it leaves alone."""
     words = [f"--eps={candidate.provider.name}", f"--threads={candidate.threads or 'default'}"]
     for kind, settings in (("option", dict(usual) | candidate.settings("option")), ("env", candidate.settings("env"))):
         words += [f"--{kind}={key}=" + value.replace(",", "\\,") for key, value in settings.items()]
-    return words + ([f"--callers={candidate.callers}"] if candidate.callers > 1 else [])
+    if candidate.callers > 1:
+        words.append(f"--callers={candidate.callers}")
+    return words
 
 
 def gate_settings(
@@ -127,37 +164,49 @@ def gate_settings(
     latency_limit_ms: float | None,
 ) -> str:
     """The lines of pyproject.toml that gate this configuration."""
-    runtime = candidate.runtime
-    limit = latency_limit_ms and f"{latency_limit_ms:f}".rstrip("0").rstrip(".") + "ms"
+    options = {key: value.splitlines() if key == CUSTOM_OPS else value for key, value in subject.options.items()}
     settings = {
         "models": [model],
         "eps": [candidate.provider.name],
         "threads": [candidate.threads or "default"],
-        "runtime": (not runtime.eps and runtime.name)
-        if runtime.name
-        else (runtime.install or runtime.python) and str(runtime),
-        "callers": candidate.callers > 1 and candidate.callers,
+        "runtime": _runtime_setting(candidate.runtime),
+        "callers": candidate.callers if candidate.callers > 1 else None,
         "inputs": [path.as_posix() for path in inputs],
-        "option": {key: one.splitlines() if key == CUSTOM_OPS else one for key, one in subject.options.items()},
+        "option": options,
         "env": {name: value or "" for name, value in subject.env.items()},
         "dim": dims,
         "shape": shapes,
-        "tolerance": objective != "median" and {objective: "10%"},
-        "budget": limit and {"p99": limit},
     }
+    if objective != "median":
+        settings["tolerance"] = {objective: "10%"}
+    if latency_limit_ms:
+        number = f"{latency_limit_ms:f}".rstrip("0").rstrip(".")
+        settings["budget"] = {"p99": f"{number}ms"}
     return lines_of("[tool.ortperf]", settings).rstrip()
 
 
-def gate_markers(candidate: Candidate, subject: Subject, own: Provider) -> str:
-    """The markers that force this configuration on a test's code, which chooses the provider `own`."""
-    lines = [f"ort_eps({candidate.provider.name!r})"] if candidate.provider != own or own.is_accelerator else []
-    lines += [f"ort_threads({subject.threads})"] if subject.threads else []
-    lines += [f"ort_options({dict(subject.options)!r})"] if subject.options else []
-    lines += [f"ort_env(**{candidate.settings('env')!r})"] if candidate.settings("env") else []
-    return "\n".join(f"@pytest.mark.{line}" for line in lines)
+def _runtime_setting(runtime: RuntimeSpec) -> str | None:
+    """None where the gate finds it by itself: this environment, or a runtime that its provider is tied to."""
+    if runtime.name:
+        return None if runtime.eps else runtime.name
+    return str(runtime) if runtime.install or runtime.python else None
 
 
-# A finished search as a document, with a closer look at the best few.
+def gate_markers(candidate: Candidate, subject: Subject, own_provider: Provider) -> str:
+    """The markers that force this configuration on a test's code, which by itself chooses `own_provider`."""
+    markers = []
+    if candidate.provider != own_provider or own_provider.is_accelerator:
+        markers.append(f"ort_eps({candidate.provider.name!r})")
+    if subject.threads:
+        markers.append(f"ort_threads({subject.threads})")
+    if subject.options:
+        markers.append(f"ort_options({dict(subject.options)!r})")
+    if candidate.settings("env"):
+        markers.append(f"ort_env(**{candidate.settings('env')!r})")
+    return "\n".join(f"@pytest.mark.{marker}" for marker in markers)
+
+
+# The entries of latencies.json
 
 
 # File systems allow 255 bytes, and a prefix and a suffix are added.
@@ -208,13 +257,18 @@ def file_stem(name: str) -> str:
 
 def entries(tuning: Tuning, objective: str, command: Callable[[Candidate], str]) -> dict[Candidate, Entry]:
     """Best first. Times are corrected for the machine's drift from one heat to the next."""
-    ranking, found = tuning.ranking, {}
+    ranking = tuning.ranking
+    by_candidate = {}
     for candidate in ranking.ranked():
-        cost, seen = ranking.cost_ms(candidate), ranking.seen(candidate)
-        times = sorted(time * cost / one.cost_ms for one in seen for time in one.times_ms)
-        bounds = (cost * math.exp(sign * ranking.margin(candidate)) for sign in (-1, 1))
-        low, high = sorted(rounded(1000 / one if objective == "throughput" else one) for one in bounds)
-        found[candidate] = Entry(
+        cost = ranking.cost_ms(candidate)
+        observations = ranking.seen(candidate)
+        times = sorted(time * cost / seen.cost_ms for seen in observations for time in seen.times_ms)
+        margin = ranking.margin(candidate)
+        bounds = [cost * math.exp(-margin), cost * math.exp(margin)]
+        if objective == "throughput":
+            bounds = [1000 / bound for bound in bounds]
+        low, high = sorted(map(rounded, bounds))
+        by_candidate[candidate] = Entry(
             name=file_stem(candidate.name),
             command=command(candidate),
             avg=rounded(cost if objective == "median" else statistics.fmean(times)),
@@ -226,21 +280,21 @@ def entries(tuning: Tuning, objective: str, command: Callable[[Candidate], str])
             low=low,
             high=high,
             configuration=candidate.name,
-            processes=len(seen),
+            processes=len(observations),
             recommended=candidate == tuning.pick,
             tied=candidate in tuning.ties,
             defaults=candidate == tuning.defaults,
             within_limit=ranking.overshoot(candidate) == 1,
         )
     for candidate, cause in ranking.failures.items():
-        found[candidate] = Entry(
+        by_candidate[candidate] = Entry(
             name=file_stem(candidate.name),
             command=command(candidate),
             configuration=candidate.name,
             result="error",
             error=str(cause),
         )
-    return found
+    return by_candidate
 
 
 def code_snippet(subject: Subject, model: Path, candidate: Candidate) -> CodeSnippet:
@@ -259,5 +313,9 @@ def look_closer(machine: Machine, subject: ModelSubject, entry: Entry, profile_p
     entry.cpu_usage = rounded(min(1, figures.get(Metric.CPU, 100) / 100 / host.usable_cores()))
     entry.gpu_usage = rounded(figures.get(Metric.GPU, 0) / 100)
     entry.memory_util = rounded(figures.get(Metric.MEMORY, 0) / host.total_memory())
-    timed = sorted(((statistics.median(node.turns_us), node) for node in nodes), key=lambda pair: -pair[0])
-    return [[node.name, node.op, node.provider, round(node.runs, 2), round(time, 1)] for time, node in timed]
+
+    slowest_first = sorted(nodes, key=lambda node: -statistics.median(node.turns_us))
+    return [
+        [node.name, node.op, node.provider, round(node.runs, 2), round(statistics.median(node.turns_us), 1)]
+        for node in slowest_first
+    ]

@@ -58,7 +58,7 @@ def test_sixty_four_cores_are_searched_without_trying_every_count(best):
         machine = Machine(cost, seed)
         tuning = Search(Space(cores=64), machine, DEFAULTS).run()
         assert cost(tuning.pick) <= 1.03 * 2 * 0.9
-        assert len({one.threads for heat in machine.heats for one in heat}) <= 22
+        assert len({candidate.threads for heat in machine.heats for candidate in heat}) <= 22
         assert machine.now() < 250
         assert tuning.beats_defaults
 
@@ -70,9 +70,10 @@ def test_clear_losers_are_dropped_after_one_look():
 
 
 def test_among_equals_no_gain_is_claimed():
-    tunings = [Search(Space(cores=4), Machine(lambda one: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(40)]
+    tunings = [Search(Space(cores=4), Machine(lambda candidate: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(40)]
     assert not any(tuning.beats_defaults for tuning in tunings)
-    assert all(one.pick == DEFAULTS or one.pick.cost(4)[:2] < DEFAULTS.cost(4)[:2] for one in tunings)
+    of_the_defaults = DEFAULTS.footprint(4).hardware
+    assert all(tuning.pick == DEFAULTS or tuning.pick.footprint(4).hardware < of_the_defaults for tuning in tunings)
 
 
 def test_a_leader_that_was_only_lucky_is_not_recommended_over_the_projects_settings():
@@ -92,13 +93,18 @@ def test_a_leader_that_was_only_lucky_is_not_recommended_over_the_projects_setti
 
 
 def test_of_two_that_tie_the_cheaper_wins():
-    tuning = Search(Space(cores=8), Machine(lambda one: max(1, 2 / (one.threads or 8)), noise=0.002), DEFAULTS).run()
+    tuning = Search(
+        Space(cores=8), Machine(lambda candidate: max(1, 2 / (candidate.threads or 8)), noise=0.002), DEFAULTS
+    ).run()
     assert (tuning.pick, tuning.beats_defaults) == (Candidate(threads=2), False)
     assert tuning.ties
 
 
 def test_defaults_that_nothing_beats_are_the_pick():
-    assert Search(Space(cores=4), Machine(lambda one: 1 if one == DEFAULTS else 1.2), DEFAULTS).run().pick == DEFAULTS
+    assert (
+        Search(Space(cores=4), Machine(lambda candidate: 1 if candidate == DEFAULTS else 1.2), DEFAULTS).run().pick
+        == DEFAULTS
+    )
 
 
 def test_a_slow_providers_own_options_are_still_tried_and_a_crash_is_listed():
@@ -115,7 +121,7 @@ def test_a_slow_providers_own_options_are_still_tried_and_a_crash_is_listed():
 
 
 def test_throughput_keeps_within_the_latency_limit():
-    machine = Machine(lambda one: 10 / one.callers**0.5 / (one.threads or 1) ** 0.1)
+    machine = Machine(lambda candidate: 10 / candidate.callers**0.5 / (candidate.threads or 1) ** 0.1)
     tuning = Search(Space(cores=16, callers=[1, 2, 4, 8, 16]), machine, DEFAULTS, latency_limit_ms=25).run()
     assert tuning.pick.callers == 4
 
@@ -138,5 +144,9 @@ def test_a_time_budget_and_an_interruption_give_the_best_so_far():
 def test_what_cannot_apply_is_pruned():
     everything = list(Space(cores=2).everything())
     assert len(everything) == len(set(everything)) == 56
-    assert not any("spinning" in one.name for one in everything if one.threads == 1 and not one.inter_threads)
-    assert not any("io_binding" in one.name for one in Space(cores=2, can_bind=False).everything())
+    assert not any(
+        "spinning" in candidate.name
+        for candidate in everything
+        if candidate.threads == 1 and not candidate.inter_threads
+    )
+    assert not any("io_binding" in candidate.name for candidate in Space(cores=2, can_bind=False).everything())
