@@ -1,4 +1,8 @@
-"""Reading the words of the `ortperf` command, and running what they name."""
+"""Reading the words of the `ortperf` command, and running what they name.
+
+Each command is the module of its name in this package. Its `define` adds its arguments to a parser, and sets `run` to
+a function that takes them. That returns the exit status, or None for 0.
+"""
 
 import argparse
 import importlib
@@ -29,17 +33,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run(words: list[str]) -> int:
-    parser = _Parser(prog="ortperf", description="What pytest-ortperf does outside a test run.")
-    parser.add_argument("--version", action="version", version=f"pytest-ortperf {version('pytest-ortperf')}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, text in _COMMANDS.items():
-        subparser = commands.add_parser(
-            name, help=text, description=text[0].upper() + text[1:] + ".", allow_abbrev=False
-        )
-        if words[:1] == [name]:
-            importlib.import_module(f"{__package__}.{name}").define(subparser)
+    parser = _parser_for(words)
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
     try:
         arguments = parser.parse_args(words or ["--help"])
         return int(arguments.run(arguments) or 0)
@@ -48,3 +45,16 @@ def run(words: list[str]) -> int:
     except (OrtperfError, OSError) as error:
         print(inert(f"ortperf: {error}"), file=sys.stderr)
         return 4 if isinstance(error, UsageError) else 1
+
+
+def _parser_for(words: list[str]) -> argparse.ArgumentParser:
+    """Only the command that the words name is imported, which keeps start-up fast."""
+    parser = _Parser(prog="ortperf", description="What pytest-ortperf does outside a test run.")
+    parser.add_argument("--version", action="version", version=f"pytest-ortperf {version('pytest-ortperf')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, text in _COMMANDS.items():
+        sentence = text[0].upper() + text[1:] + "."
+        subparser = commands.add_parser(name, help=text, description=sentence, allow_abbrev=False)
+        if words and words[0] == name:
+            importlib.import_module(f"{__package__}.{name}").define(subparser)
+    return parser

@@ -1,4 +1,4 @@
-"""`ortperf comment`"""
+"""`ortperf comment`: keeping one comment on the pull request up to date with a report."""
 
 import argparse
 import re
@@ -23,7 +23,9 @@ def _run(arguments: argparse.Namespace) -> None:
     text = _NO_REPORT
     if all(path.exists() for path in arguments.reports):
         text = markdown.render(document.joined([document.read(path) for path in arguments.reports]))
-    forge, cause = this_jobs_forge(), "this is no job of a pull request on GitHub or GitLab"
+
+    forge = this_jobs_forge()
+    cause = "this is no job of a pull request on GitHub or GitLab"
     if forge and forge.request:
         try:
             name = re.sub(r"\W", "_", arguments.name)
@@ -32,6 +34,7 @@ def _run(arguments: argparse.Namespace) -> None:
             return
         except ForgeError as error:
             cause = str(error)
+
     if markdown.has_a_job_summary():
         markdown.add_to_the_job_summary(text)
         say(f"No comment was written, since {cause}. The report is in the job summary.")

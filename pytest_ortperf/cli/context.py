@@ -18,20 +18,30 @@ from pytest_ortperf.gate.project import Project
 from pytest_ortperf.report.terminal import Progress, table_text
 
 _STDERR = 2
+# It marks the gate's flags among a command's own arguments.
+_FLAG_PREFIX = "flag:"
 _progress = Progress()
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str, **other_help: str) -> None:
-    for name in (*names, *(key.replace("_", "-") for key in other_help)):
-        metavar, repeatable, text = FLAGS[name]
+    """Add flags of the gate. One that is given as a keyword gets that text as its help."""
+    help_texts = {keyword.replace("_", "-"): text for keyword, text in other_help.items()}
+    for name in (*names, *help_texts):
+        metavar, is_repeatable, usual_help = FLAGS[name]
+        text = help_texts.get(name, usual_help)
         kind: dict[str, Any] = {"action": "store_true"} if metavar is None else {"metavar": metavar}
-        kind |= {"action": "append"} if repeatable else {}
-        text = other_help.get(name.replace("-", "_"), text)
-        parser.add_argument(f"--{name}", dest=f"flag:{name}", default=None, help=text.replace("%", "%%"), **kind)
+        if is_repeatable:
+            kind["action"] = "append"
+        parser.add_argument(f"--{name}", dest=_FLAG_PREFIX + name, default=None, help=text.replace("%", "%%"), **kind)
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key[5:]: value for key, value in vars(arguments).items() if key.startswith("flag:") and value is not None}
+    """Those of the gate that were typed, by their names in `FLAGS`."""
+    return {
+        key.removeprefix(_FLAG_PREFIX): value
+        for key, value in vars(arguments).items()
+        if key.startswith(_FLAG_PREFIX) and value is not None
+    }
 
 
 @contextlib.contextmanager
@@ -49,10 +59,10 @@ def open_project(flags: dict[str, Any]) -> Iterator[Project]:
 
 
 def one_model(text: str, settings: Settings) -> ModelRef:
-    found = model_refs.expand(text, settings.working_folder, settings.root)
-    if len(found) > 1:
-        raise UsageError(f"{text} holds {len(found)} models, and this command takes one. Name it.")
-    return found[0]
+    models = model_refs.expand(text, settings.working_folder, settings.root)
+    if len(models) > 1:
+        raise UsageError(f"{text} holds {len(models)} models, and this command takes one. Name it.")
+    return models[0]
 
 
 def say(text: str = "") -> None:

@@ -1,4 +1,4 @@
-"""`ortperf doctor`"""
+"""`ortperf doctor`: describing this machine and its runtimes, and testing which slowdowns the gate catches here."""
 
 import argparse
 import os
@@ -44,33 +44,35 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     with open_project(given_flags(arguments)) as project:
         _describe_machine(project)
-        working, healthy = [], True
+        healthy = True
+        working = []
         for spec in configured(project):
             try:
-                working.append(project.machine.builds.get(spec))
+                runtime = project.machine.builds.get(spec)
             except UsageError as error:
                 say(f"\n{spec}: {error}")
                 healthy = False
             else:
-                say(
-                    f"\n{spec}: {working[-1].label}, Python {working[-1].facts.python}, numpy {working[-1].facts.numpy}"
-                )
-                healthy &= _describe_runtime(project, working[-1])
+                working.append(runtime)
+                say(f"\n{spec}: {runtime.label}, Python {runtime.facts.python}, numpy {runtime.facts.numpy}")
+                healthy &= _describe_runtime(project, runtime)
         if working and not arguments.quick:
             healthy &= _self_test(project.machine, working[0])
     return 0 if healthy else 1
 
 
 def _describe_machine(project: Project) -> None:
-    facts, quota = builds.machine_class(), host.cpu_quota()
-    limits = f"{os.cpu_count()} in all, {len(host.allowed_cores())} by affinity" + (
-        f", a quota of {quota:g}" if quota else ""
-    )
+    facts = builds.machine_class()
+    limits = f"{os.cpu_count()} in all, {len(host.allowed_cores())} by affinity"
+    quota = host.cpu_quota()
+    if quota:
+        limits += f", a quota of {quota:g}"
+
     gpus = project.machine.gpus
-    listed = [
-        f"{gpu.name} (driver {gpu.driver})" + " (hidden)" * (gpu not in gpus.visible(os.environ))
-        for gpu in gpus.installed
-    ]
+    listed = []
+    for gpu in gpus.installed:
+        hidden = "" if gpu in gpus.visible(os.environ) else " (hidden)"
+        listed.append(f"{gpu.name} (driver {gpu.driver}){hidden}")
     say_table(
         [
             ("cpu", f"{facts.cpu}, {facts.platform}"),
@@ -84,41 +86,56 @@ def _describe_machine(project: Project) -> None:
 
 
 def _describe_runtime(project: Project, runtime: Runtime) -> bool:
-    availability, healthy = project.machine.availability, True
-    if len(wheels := runtime.facts.wheels) > 1:
+    """Returns whether it is healthy."""
+    availability = project.machine.availability
+    healthy = True
+    wheels = runtime.facts.wheels
+    if len(wheels) > 1:
         say(
             f"  CLASH: {' and '.join(wheels)} share one folder and overwrite each other. Uninstall them all, "
             "then install one."
         )
         healthy = False
+
     env = {name: choice.values[0] for name, choice in project.settings.file_axes.env.items()}
     installed = availability.installed(runtime)
     for provider in installed:
         status = availability.status(runtime, provider, {}, env)
         say(f"  {provider.name}: {status.state}" + (f". {status.reason}" if status.reason else ""))
         healthy &= status.state != "broken"
+
     missing = [
-        one.name + (f" ({one.package})" if one.package else "") for one in providers.KNOWN if one not in installed
+        f"{provider.name} ({provider.package})" if provider.package else provider.name
+        for provider in providers.KNOWN
+        if provider not in installed
     ]
     say(f"  not in this build: {', '.join(missing)}")
     return healthy
 
 
 def _self_test(machine: Machine, runtime: Runtime) -> bool:
+    """Returns whether it caught a slowdown, and raised no false alarm."""
     say("\nself-test: planted slowdowns, one thread, each gated at half its size")
-    smallest, false_alarm = None, False
+    smallest_caught = None
+    had_a_false_alarm = False
     for percent, judgement in planted_slowdowns(machine, runtime):
-        median, caught = judgement.ratios[Against.OLD_SIDE][Metric.MEDIAN], judgement.verdict is Verdict.REGRESSED
-        outcome = ("caught" if caught else "missed") if percent else "FALSE ALARM" if caught else "passed, as it should"
+        has_regressed = judgement.verdict is Verdict.REGRESSED
+        if percent == 0:
+            outcome = "FALSE ALARM" if has_regressed else "passed, as it should"
+            had_a_false_alarm = has_regressed
+        elif has_regressed:
+            outcome = "caught"
+            smallest_caught = percent
+        else:
+            outcome = "missed"
+        median = judgement.ratios[Against.OLD_SIDE][Metric.MEDIAN]
         say(f"  +{percent}%".ljust(8) + f"read {format_change(*median)}: {outcome}")
-        smallest = percent if percent and caught else smallest
-        false_alarm |= caught and not percent
-    say(
-        f"The smallest slowdown caught here is {smallest}%."
-        if smallest
-        else "No slowdown was caught: this machine is too busy to gate on."
-    )
-    return smallest is not None and not false_alarm
+
+    if smallest_caught is None:
+        say("No slowdown was caught: this machine is too busy to gate on.")
+        return False
+    say(f"The smallest slowdown caught here is {smallest_caught}%.")
+    return not had_a_false_alarm
 
 
 def planted_slowdowns(machine: Machine, runtime: Runtime) -> Iterator[tuple[int, Judgement]]:

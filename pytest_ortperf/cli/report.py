@@ -1,4 +1,4 @@
-"""`ortperf report`"""
+"""`ortperf report`: joining JSON reports, and writing them in other formats or to the terminal."""
 
 import argparse
 from pathlib import Path
@@ -18,10 +18,11 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     report = document.joined([document.read(path) for path in arguments.reports])
-    wanted = {kind: path for kind in REPORTS if (path := getattr(arguments, kind))}
+    wanted = {kind: getattr(arguments, kind) for kind in REPORTS if getattr(arguments, kind)}
     check_reports((f"--{kind}", path) for kind, path in wanted.items())
     # A joined JSON report holds all that it was made from.
     check_not_read([(f"--{kind}", path) for kind, path in wanted.items() if kind != "json"], arguments.reports)
+
     for kind, path in wanted.items():
         write_report(kind, report, path)
     if not wanted:

@@ -1,4 +1,4 @@
-"""`ortperf runtimes`"""
+"""`ortperf runtimes`: installing, listing and removing the cached builds of onnxruntime."""
 
 import argparse
 import os
@@ -29,6 +29,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def configured(project: Project) -> list[RuntimeSpec]:
+    """The runtimes that the settings choose or name."""
     settings = project.settings
     chosen = settings.flag_axes.runtime or settings.file_axes.runtime
     return list(dict.fromkeys([*(chosen.values if chosen else [CURRENT]), *settings.runtimes.values()]))
@@ -36,32 +37,44 @@ def configured(project: Project) -> list[RuntimeSpec]:
 
 def _sync(arguments: argparse.Namespace) -> int:
     with open_project(given_flags(arguments)) as project:
-        settings, machine, faults = project.settings, project.machine, 0
+        settings = project.settings
+        machine = project.machine
         extra = [
             parse_runtime(text, "--runtime", settings.working_folder, settings.runtimes) for text in arguments.runtime
         ]
+        has_failed = False
         ready = []
         for spec in dict.fromkeys([*configured(project), *extra]):
             try:
-                ready.append(machine.builds.get(spec))
-                say(f"{spec}: {ready[-1].label}")
+                runtime = machine.builds.get(spec)
+                ready.append(runtime)
+                say(f"{spec}: {runtime.label}")
             except UsageError as error:
-                faults += spec != CURRENT or not (settings.runtimes or extra)
+                # This environment needs no onnxruntime of its own where other runtimes are named.
+                is_optional = spec == CURRENT and (settings.runtimes or extra)
+                if not is_optional:
+                    has_failed = True
                 say(f"{spec}: {error}")
-        wanted: dict[object, tuple[RuntimeRecord, Runtime]] = {}
-        for record in project.baselines.own.records().values():
-            for runtime in ready:
-                old = old_runtime(record, runtime.record(providers.CPU), builds.machine_class())
-                if old and not any(one.is_as_recorded(old) for one in ready):
-                    wanted.setdefault(old.identity, (old, runtime))
-        for old, today in wanted.values():
+
+        for old, today in _needed_by_the_baselines(project, ready):
             try:
                 machine.builds.recorded(old, today)
                 say(f"from the baselines: {old}")
             except OrtperfError as error:
-                faults += 1
+                has_failed = True
                 say(f"from the baselines: {error}")
-    return int(faults > 0)
+    return 1 if has_failed else 0
+
+
+def _needed_by_the_baselines(project: Project, ready: list[Runtime]) -> list[tuple[RuntimeRecord, Runtime]]:
+    """The old runtimes that a replay would install, each with today's that it would be compared with."""
+    needed: dict[object, tuple[RuntimeRecord, Runtime]] = {}
+    for record in project.baselines.own.records().values():
+        for today in ready:
+            old = old_runtime(record, today.record(providers.CPU), builds.machine_class())
+            if old and not any(runtime.is_as_recorded(old) for runtime in ready):
+                needed.setdefault(old.identity, (old, today))
+    return list(needed.values())
 
 
 def _list(arguments: argparse.Namespace) -> None:

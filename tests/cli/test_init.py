@@ -115,7 +115,8 @@ def test_a_second_run_updates_only_its_own_unedited_files(project):
     project.write("requirements.txt", "numpy")
     assert "+          pip install -r requirements.txt" in project.ortperf("init", "--yes").text
     assert "-r requirements.txt" in path.read_text() and "--ort-report-only" in path.read_text()
-    path.write_text(edited := path.read_text().replace("ubuntu-latest", "gpu"))
+    edited = path.read_text().replace("ubuntu-latest", "gpu")
+    path.write_text(edited)
     project.write("requirements-dev.txt", "numpy")
     assert "delete it and run init again" in project.ortperf("init", "--yes").text and path.read_text() == edited
 
@@ -140,7 +141,7 @@ def test_on_gitlab_the_gate_joins_the_pipeline_that_has_the_projects_tests(proje
     project.write("ci/unit.yml", "stages: [unit-tests]\nunit: {only: {refs: [merge_requests]}}")
     fit = workflows.fit(project.root)
     assert fit.stage == stage and bool(fit.advice) == ("team/ci" in text)
-    assert {"branch" if "CI_COMMIT_BRANCH" in one else "request" for one in fit.conditions} == pipelines
+    assert {"branch" if "CI_COMMIT_BRANCH" in condition else "request" for condition in fit.conditions} == pipelines
 
 
 def test_a_table_that_gates_nothing_is_told_what_to_add(project):

@@ -68,7 +68,9 @@ def test_an_upgrade_is_installed_and_caught(project, forge, wheel, tool):
     # The runner's own Python has pip, and nothing of ours.
     runner, ours = project.outside / "python/bin", str(Path(sys.executable).parent)
     subprocess.run([sys.executable, "-m", "uv", "venv", "-q", "--seed", runner.parent], check=True, timeout=120)
-    path = os.pathsep.join([str(runner), *(one for one in os.environ["PATH"].split(os.pathsep) if one != ours)])
+    path = os.pathsep.join(
+        [str(runner), *(folder for folder in os.environ["PATH"].split(os.pathsep) if folder != ours)]
+    )
     variables = {"PATH": path, "PIP_NO_COMPILE": "0", "PDM_CHECK_UPDATE": "false", "POETRY_KEYRING_ENABLED": "false"}
 
     def developer(script):

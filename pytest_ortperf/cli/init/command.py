@@ -1,4 +1,8 @@
-"""`ortperf init`: what it will do, and doing it. It adds to pyproject.toml, and changes no other file of the user's."""
+"""`ortperf init`: setting a project up.
+
+It surveys what could be gated, makes a plan and shows it. If the user agrees, it adds to pyproject.toml, records the
+baselines and writes the CI files. It changes no other file of the user's.
+"""
 
 import argparse
 import difflib
@@ -7,6 +11,7 @@ import posixpath
 import subprocess
 import sys
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -27,14 +32,12 @@ from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.targets.code.collecting import FoundTest, Listing, Scope, collect
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
-# What a project has that could be gated, and the pytest command that reaches it.
-
-
-_OURS = ("-m", "ortperf")
+_OUR_TESTS = ("-m", "ortperf")
+_REPORT_ONLY = "--ort-report-only"
 
 
 class Survey(NamedTuple):
-    """Paths are from the project's root."""
+    """What a project has that could be gated. Paths are from its root."""
 
     models: list[str]
     ignored_models: list[str]
@@ -47,44 +50,6 @@ class Survey(NamedTuple):
     """Whether any test has the marker ort_code."""
     arguments: list[str]
     """pytest's, here and in CI."""
-
-
-def survey(project: Project) -> Survey:
-    root, scratch, arguments = project.settings.root, project.machine.scratch, list(_OURS)
-
-    def tests_in(listing: Listing) -> list[FoundTest]:
-        ignored = project.repository.ignored_among(list({one.owner for one in listing.tests if one.body}))
-        return [one for one in listing.tests if one.body and one.owner not in ignored]
-
-    listing = collect(_OURS, scratch, cwd=root)
-    if not listing.is_whole:
-        raise UsageError(f"pytest can't collect this project's tests. Fix that first. It says:\n{listing.output}")
-    tests = tests_in(listing)
-    # Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`.
-    if listing.testpaths and not tests and (tests := tests_in(collect(_OURS, scratch, Scope.EVERYWHERE, root))):
-        places = sorted({posixpath.dirname(one.owner) or one.owner for one in tests})
-        arguments += ["-o", f"testpaths={shell_command([*listing.testpaths, *places])}"]
-    if listing.skips_benchmarks:
-        arguments += ["--benchmark-only", "--benchmark-enable"]
-    if listing.has_coverage:  # the gate's tests alone wouldn't reach the project's least coverage
-        arguments.append("--no-cov")
-    names = sorted(path.relative_to(root).as_posix() for path in files_under(root))
-    models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
-    ignored_models = project.repository.ignored_among(models)
-    return Survey(
-        models=[name for name in models if name not in ignored_models],
-        ignored_models=[name for name in models if name in ignored_models],
-        benchmarks=list(dict.fromkeys(one.id.partition("[")[0] for one in tests if one.test)),
-        model_tests=list(dict.fromkeys(one.id.partition("[")[0] for one in tests if not one.test)),
-        marks_code=any("ort_code" in one.markers for one in tests),
-        arguments=arguments,
-    )
-
-
-# `ortperf init`: what it will do, and doing it. It adds to pyproject.toml, and changes no other file of the user's.
-
-
-_REPORT_ONLY = "--ort-report-only"
 
 
 @dataclass
@@ -113,18 +78,22 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     with open_project({}) as project:
         project.repository.check_readable("ortperf init")
-        root, found = project.settings.root, survey(project)
-        plan = _plan_settings(project, found)
-        _plan_workflow(project, plan, arguments.ci and Service(arguments.ci), arguments.report_only)
-        _show(project, found, plan)
+        root = project.settings.root
+        survey = _survey(project)
+        plan = _plan_settings(project, survey)
+        service = Service(arguments.ci) if arguments.ci else None
+        _plan_workflow(project, plan, service, arguments.report_only)
+        _show(project, survey, plan)
         if not (arguments.yes or _is_confirmed()):
             say("Nothing was changed. To go ahead without being asked, pass --yes.")
             return 1
+
         if plan.table:
             _add_table(root / "pyproject.toml", plan.table)
         _record(project, plan.arguments)
         for path, text in plan.new_files.items():
             write_atomically(path, text.encode())
+
         paths = [root / "pyproject.toml", project.settings.baselines, *plan.new_files]
         adding = shell_command(["git", "add", *(os.path.relpath(path) for path in paths if path.exists())])
         say("\nThe gate is set up. What is left:")
@@ -132,63 +101,124 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _plan_settings(project: Project, found: Survey) -> _Plan:
+def _survey(project: Project) -> Survey:
+    tests, arguments = _find_tests(project)
     root = project.settings.root
-    plan = _Plan(found.arguments)
+    names = sorted(path.relative_to(root).as_posix() for path in files_under(root))
+    models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
+    ignored_models = project.repository.ignored_among(models)
+    return Survey(
+        models=[name for name in models if name not in ignored_models],
+        ignored_models=[name for name in models if name in ignored_models],
+        benchmarks=_ids_without_parameters(test for test in tests if test.test),
+        model_tests=_ids_without_parameters(test for test in tests if not test.test),
+        marks_code=any("ort_code" in test.markers for test in tests),
+        arguments=arguments,
+    )
+
+
+def _find_tests(project: Project) -> tuple[list[FoundTest], list[str]]:
+    """The tests that could be gated, and the arguments with which pytest reaches them."""
+    root = project.settings.root
+    scratch = project.machine.scratch
+
+    def tests_in(listing: Listing) -> list[FoundTest]:
+        tests = [test for test in listing.tests if test.body]
+        ignored = project.repository.ignored_among(list({test.owner for test in tests}))
+        return [test for test in tests if test.owner not in ignored]
+
+    listing = collect(_OUR_TESTS, scratch, cwd=root)
+    if not listing.is_whole:
+        raise UsageError(f"pytest can't collect this project's tests. Fix that first. It says:\n{listing.output}")
+    tests = tests_in(listing)
+
+    arguments = list(_OUR_TESTS)
+    # Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`.
+    if listing.testpaths and not tests:
+        tests = tests_in(collect(_OUR_TESTS, scratch, Scope.EVERYWHERE, root))
+        if tests:
+            places = sorted({posixpath.dirname(test.owner) or test.owner for test in tests})
+            arguments += ["-o", f"testpaths={shell_command([*listing.testpaths, *places])}"]
+    if listing.skips_benchmarks:
+        arguments += ["--benchmark-only", "--benchmark-enable"]
+    if listing.has_coverage:  # the gate's tests alone wouldn't reach the project's least coverage
+        arguments.append("--no-cov")
+    return tests, arguments
+
+
+def _ids_without_parameters(tests: Iterable[FoundTest]) -> list[str]:
+    return list(dict.fromkeys(test.id.partition("[")[0] for test in tests))
+
+
+def _plan_settings(project: Project, survey: Survey) -> _Plan:
+    root = project.settings.root
+    plan = _Plan(survey.arguments)
     if "ortperf" in read_pyproject(root).get("tool", {}):
         plan.kept_files.append(root / "pyproject.toml")
-        plan.to_do += _not_in_the_table(project.settings, found)
+        plan.to_do += _not_in_the_table(project.settings, survey)
         return plan
-    if not (found.models or found.benchmarks or found.model_tests):
-        ignored = (
-            f" git ignores {listed(found.ignored_models)}, so CI wouldn't have it." if found.ignored_models else ""
-        )
+
+    if not (survey.models or survey.benchmarks or survey.model_tests):
+        ignored = ""
+        if survey.ignored_models:
+            ignored = f" git ignores {listed(survey.ignored_models)}, so CI wouldn't have it."
         raise UsageError(
             f"{root} has no .onnx or .ort model, and no test that uses `benchmark`.{ignored} "
             'Add one, or name a model yourself: put models = ["PATH"] under [tool.ortperf] in pyproject.toml.'
         )
-    models = tomlkit.item(list(found.models)).multiline(True)
-    plan.table = lines_of("[tool.ortperf]", {"models": models, "code": bool(found.benchmarks)})
+    models = tomlkit.item(list(survey.models)).multiline(True)
+    plan.table = lines_of("[tool.ortperf]", {"models": models, "code": bool(survey.benchmarks)})
     return plan
 
 
-def _not_in_the_table(settings: Settings, found: Survey) -> list[str]:
+def _not_in_the_table(settings: Settings, survey: Survey) -> list[str]:
     """What to add to a table that the project already has."""
+    gates_models = settings.file_axes.models or survey.model_tests
+    gates_code = survey.benchmarks and (settings.code or survey.marks_code)
     steps = []
-    if found.models and not (settings.file_axes.models or found.model_tests):
-        steps.append(
-            f"To gate its models, add models = {tomlkit.item(list(found.models)).as_string()} to [tool.ortperf]."
-        )
-    if found.benchmarks and not (settings.code or found.marks_code):
+    if survey.models and not gates_models:
+        models = tomlkit.item(list(survey.models)).as_string()
+        steps.append(f"To gate its models, add models = {models} to [tool.ortperf].")
+    if survey.benchmarks and not gates_code:
         steps.append("To gate its benchmark tests, add code = true to [tool.ortperf].")
-    gates_code = found.benchmarks and (settings.code or found.marks_code)
-    if steps and not (settings.file_axes.models or found.model_tests or gates_code):
+    if steps and not (gates_models or gates_code):
         raise UsageError(" ".join(["This project's settings gate nothing, and init doesn't edit them.", *steps]))
     return steps
 
 
 def _plan_workflow(project: Project, plan: _Plan, service: Service | None, report_only: bool) -> None:
-    root, repository = project.settings.root, project.repository
+    repository = project.repository
+    root = project.settings.root
     top = Path(repository.text("rev-parse", "--show-toplevel") or root)
     service = service or workflows.service_of(repository, top)
+    if not report_only and service is not Service.NONE:
+        # A gate that only reports doesn't start to block merges because its files are updated.
+        report_only = _REPORT_ONLY in _text_of(top / workflows.MAIN_FILES[service])
+    arguments = [*plan.arguments, _REPORT_ONLY] if report_only else plan.arguments
+
     if service is Service.NONE:
-        command = shell_command(["pytest", *plan.arguments, *[_REPORT_ONLY] * report_only, "--ort-changed"])
+        command = shell_command(["pytest", *arguments, "--ort-changed"])
         plan.to_do.append(
             f"Have your CI run this on pull requests: {command}. For a workflow, pass --ci github or gitlab."
         )
         return
-    # A gate that only reports doesn't start to block merges because its files are updated.
-    report_only = report_only or _REPORT_ONLY in _text_of(top / workflows.MAIN_FILES[service])
-    root, top = root.resolve(), top.resolve()
+
+    root = root.resolve()
+    top = top.resolve()
     install = installation(root, top, project.machine.builds.get().record(CPU))
-    arguments = shell_command([*plan.arguments, *[_REPORT_ONLY] * report_only])
-    job = workflows.CiJob(relative_name(root, top) or ".", install, arguments, workflows.main_branch(repository))
+    folder = relative_name(root, top) or "."
+    job = workflows.CiJob(folder, install, shell_command(arguments), workflows.main_branch(repository))
     fit = workflows.fit(top) if service is Service.GITLAB else None
     for name, text in workflows.files_for(service, job, fit).items():
         _plan_file(plan, top, name, text)
-    if plan.new_files:
-        plan.to_do += filter(None, [install.advice, fit and fit.advice])
-    if report_only and plan.new_files:
+    if not plan.new_files:
+        return
+
+    if install.advice:
+        plan.to_do.append(install.advice)
+    if fit and fit.advice:
+        plan.to_do.append(fit.advice)
+    if report_only:
         plan.to_do.append(f"When you want it to block merges, take {_REPORT_ONLY} out of the workflow.")
 
 
@@ -197,31 +227,39 @@ def _text_of(path: Path) -> str:
 
 
 def _plan_file(plan: _Plan, top: Path, name: str, text: str) -> None:
-    path, there = top / name, _text_of(top / name)
-    is_of_another_project = bool(there) and workflows.folders_in(text) - workflows.folders_in(there)
+    """A file that is there is replaced only if init wrote it for this project, and nobody has edited it."""
+    path = top / name
+    existing = _text_of(path)
     if not os.path.lexists(path):
         plan.new_files[path] = text
-    elif there != text and workflows.is_unedited(there) and not is_of_another_project:
-        plan.new_files[path], plan.former_texts[path] = text, there
-    else:
-        plan.kept_files.append(path)
-        if name == workflows.MAIN_FILE:
-            plan.to_do += [f"Add `- local: {workflows.OUR_FILE}` under `include:` in {name}."] * (
-                workflows.OUR_FILE not in there
-            )
-        elif is_of_another_project:
-            plan.to_do.append(f"{name} doesn't run this project. Copy its jobs for this folder.")
-        elif there != text:
-            plan.to_do.append(f"{name} isn't as this release writes it. To get that, delete it and run init again.")
+        return
+
+    is_of_another_project = bool(existing) and not workflows.folders_in(text) <= workflows.folders_in(existing)
+    if existing != text and workflows.is_unedited(existing) and not is_of_another_project:
+        plan.new_files[path] = text
+        plan.former_texts[path] = existing
+        return
+
+    plan.kept_files.append(path)
+    if name == workflows.MAIN_FILE:
+        if workflows.OUR_FILE not in existing:
+            plan.to_do.append(f"Add `- local: {workflows.OUR_FILE}` under `include:` in {name}.")
+    elif is_of_another_project:
+        plan.to_do.append(f"{name} doesn't run this project. Copy its jobs for this folder.")
+    elif existing != text:
+        plan.to_do.append(f"{name} isn't as this release writes it. To get that, delete it and run init again.")
 
 
-def _show(project: Project, found: Survey, plan: _Plan) -> None:
-    kinds = {"model": found.models, "benchmark test": found.benchmarks, "model test": found.model_tests}
-    lines = [f"Found {counted(len(names), kind)}: {listed(names)}" for kind, names in kinds.items() if names]
-    if (root := project.settings.root) != project.settings.working_folder:
-        lines.insert(0, f"The project is {root}. To set up only this folder, give it a pyproject.toml.")
-    if found.ignored_models and plan.table:
-        lines.append(f"Left out, since git ignores it and CI wouldn't have it: {listed(found.ignored_models)}")
+def _show(project: Project, survey: Survey, plan: _Plan) -> None:
+    lines = []
+    root = project.settings.root
+    if root != project.settings.working_folder:
+        lines.append(f"The project is {root}. To set up only this folder, give it a pyproject.toml.")
+    kinds = {"model": survey.models, "benchmark test": survey.benchmarks, "model test": survey.model_tests}
+    lines += [f"Found {counted(len(names), kind)}: {listed(names)}" for kind, names in kinds.items() if names]
+    if survey.ignored_models and plan.table:
+        lines.append(f"Left out, since git ignores it and CI wouldn't have it: {listed(survey.ignored_models)}")
+
     lines.append("\nThis will:")
     if plan.table:
         lines += ["- add to pyproject.toml:", *(f"    {line}" for line in plan.table.splitlines())]
@@ -229,11 +267,16 @@ def _show(project: Project, found: Survey, plan: _Plan) -> None:
     lines.append(f"- record the baselines that {folder}/ lacks, with: {shell_command(['pytest', *plan.arguments])}")
     for path, text in plan.new_files.items():
         lines.append(f"- {'update' if path in plan.former_texts else 'write'} {os.path.relpath(path)}")
-        if former := plan.former_texts.get(path):
-            changes = difflib.unified_diff(former.splitlines(), text.splitlines(), n=0, lineterm="")
-            lines += [f"    {line}" for line in list(changes)[2:] if not line.startswith("@@")]
+        former = plan.former_texts.get(path)
+        if former:
+            lines += [f"    {line}" for line in _changed_lines(former, text)]
     lines += [f"- leave {os.path.relpath(path)} as it is" for path in plan.kept_files]
     say("\n".join(lines) + "\n")
+
+
+def _changed_lines(former: str, text: str) -> list[str]:
+    diff = list(difflib.unified_diff(former.splitlines(), text.splitlines(), n=0, lineterm=""))
+    return [line for line in diff[2:] if not line.startswith("@@")]  # the first two name the files
 
 
 def _is_confirmed() -> bool:
@@ -246,7 +289,12 @@ def _is_confirmed() -> bool:
 def _add_table(path: Path, table: str) -> None:
     old = read_bytes(path) if path.exists() else b""
     newline = b"\r\n" if b"\r\n" in old else b"\n"
-    gap = b"" if not old.strip() else newline if old.endswith(b"\n") else newline * 2
+    if not old.strip():
+        gap = b""
+    elif old.endswith(b"\n"):
+        gap = newline
+    else:
+        gap = newline * 2
     new = old + gap + table.encode().replace(b"\n", newline)
     try:
         tomllib.loads(new.decode("utf-8-sig"))
@@ -260,16 +308,7 @@ def _record(project: Project, arguments: list[str]) -> None:
     settings = project.settings
     if settings.update:
         raise UsageError("With update = true, a run would replace the baselines. Take it out of [tool.ortperf].")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        *arguments,
-        "--ort-changed",
-        _REPORT_ONLY,
-        "--ort-base=none",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", *arguments, "--ort-changed", _REPORT_ONLY, "--ort-base=none"]
     # The gate limits the time of every load and call.
     status = subprocess.run(command, cwd=settings.root, env={**os.environ, "CI": "false"}).returncode
     if status or not project.baselines.folder.names():

@@ -1,4 +1,8 @@
-"""The CI files for the forge that a repository's remote names."""
+"""The CI files that `ortperf init` writes for GitHub or GitLab.
+
+`files_for` fills the templates. It needs the commands that install the project, which `installation` works out from
+what the project has `Declared`. On GitLab it also needs the `fit` of our jobs into the project's own pipelines.
+"""
 
 import contextlib
 import hashlib
@@ -22,7 +26,7 @@ from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.domain.text import json_text, one_line, read_bytes, shell_command
 from pytest_ortperf.system.git import Repository
 
-# The packages that a project declares, and the extras and groups that the gate needs of them.
+# The packages that a project declares, and the extras and groups that the gate needs of them
 
 
 FOR_TESTS = ("test", "tests", "testing", "dev", "bench", "benchmark", "benchmarks")
@@ -31,65 +35,85 @@ Sets = dict[str, list[Requirement]]
 
 
 class Declared:
-    """It starts with the extras and groups that are named for tests. `provide` chooses more."""
+    """What a project requires, and which of its extras and groups CI will install.
+
+    At first those are the ones that are named for tests. `provide` chooses more.
+
+    Attributes:
+        installed: the project itself, if it is installed here.
+        always: the requirements that are installed whatever is chosen.
+        extras, groups: the names of those that are chosen.
+        _extras, _groups: all that the project has, with their requirements.
+    """
 
     def __init__(self, root: Path) -> None:
         self.pyproject = read_pyproject(root)
         self.installed = _installed_from(root)
-        """The project itself, if it is installed here."""
-        project, tool = (self.pyproject.get(key, {}) for key in ("project", "tool"))
+        project = self.pyproject.get("project", {})
+        tool = self.pyproject.get("tool", {})
         poetry = tool.get("poetry", {})
-        own = _of_poetry(poetry.get("dependencies", {}))
-        optional = {canonicalize_name(name) for names in poetry.get("extras", {}).values() for name in names}
+
         self.always = _parsed([*project.get("dependencies", ()), *tool.get("uv", {}).get("dev-dependencies", ())])
-        self.always += [one for one in own if canonicalize_name(one.name) not in optional]
+        optional = {canonicalize_name(name) for names in poetry.get("extras", {}).values() for name in names}
+        for requirement in _of_poetry(poetry.get("dependencies", {})):
+            if canonicalize_name(requirement.name) not in optional:
+                self.always.append(requirement)
         self.always += _of_poetry(poetry.get("dev-dependencies", {}))
+
         self._extras: Sets = _sets(project.get("optional-dependencies", {}) | poetry.get("extras", {}))
         if self.installed and not (self.always or self._extras):  # then setup.py or setup.cfg has them
             self.always = list(_required_by(self.installed, ""))
             names = self.installed.metadata.get_all("Provides-Extra", [])
             self._extras = {name: list(_required_by(self.installed, name)) for name in names}
+
         self._groups: Sets = _sets(self.pyproject.get("dependency-groups", {}))
         self._groups |= _sets(tool.get("pdm", {}).get("dev-dependencies", {}))
         for name, group in poetry.get("group", {}).items():
             self._groups.setdefault(name, []).extend(_of_poetry(group.get("dependencies", {})))
-        self.extras, self.groups = ([name for name in own if name in FOR_TESTS] for own in (self._extras, self._groups))
+
+        self.extras = [name for name in self._extras if name in FOR_TESTS]
+        self.groups = [name for name in self._groups if name in FOR_TESTS]
 
     def add_list(self, path: Path, within: tuple[Path, ...] = ()) -> None:
-        """A requirements file that is installed too."""
-        lines = [
-            re.sub(r"(^|\s)#.*|\s--hash.*|\\$", "", line) for line in json_text(read_bytes(path), path).splitlines()
-        ]
+        """A requirements file that is installed too. `within` guards against files that include each other."""
+        text = json_text(read_bytes(path), path)
+        lines = [re.sub(r"(^|\s)#.*|\s--hash.*|\\$", "", line) for line in text.splitlines()]
+        self.always += _parsed(lines)
         # A line that is only an address still has the package's name in it.
-        self.always += _parsed([*lines, *(name for line in lines for name in re.findall(r"pytest[-_]ortperf", line))])
-        for name in (name for line in lines for name in re.findall(r"^(?:-r|--requirement)[\s=]*(\S+)", line)):
-            if (inner := (path.parent / name).resolve()).is_file() and inner not in within:
-                self.add_list(inner, (*within, inner))
+        self.always += _parsed(re.findall(r"pytest[-_]ortperf", "\n".join(lines)))
+
+        for line in lines:
+            inclusion = re.match(r"(?:-r|--requirement)[\s=]*(\S+)", line)
+            if inclusion:
+                inner = (path.parent / inclusion[1]).resolve()
+                if inner.is_file() and inner not in within:
+                    self.add_list(inner, (*within, inner))
 
     def provide(self, package: str) -> bool:
         """Whether what is chosen brings the package. If need be, one more extra or group is chosen."""
         chosen = [*(self._extras[name] for name in self.extras), *(self._groups[name] for name in self.groups)]
-        if any(_brings(own, package) for own in (self.always, *chosen)):
+        if any(_brings(requirements, package) for requirements in (self.always, *chosen)):
             return True
+
+        holders = []
+        for sets, chosen_names in ((self._groups, self.groups), (self._extras, self.extras)):
+            for name, requirements in sets.items():
+                if _brings(requirements, package):
+                    holders.append((len(requirements), name, chosen_names))
+        if not holders:
+            return False
         # The smallest, since one named `all` may also hold a runtime that clashes with this one.
-        holders = [
-            (len(own), name, names)
-            for sets, names in ((self._groups, self.groups), (self._extras, self.extras))
-            for name, own in sets.items()
-            if _brings(own, package)
-        ]
-        if holders:
-            _, name, names = min(holders, key=lambda holder: holder[0])
-            names.append(name)
-        return bool(holders)
+        _, name, chosen_names = min(holders, key=lambda holder: holder[0])
+        chosen_names.append(name)
+        return True
 
 
 def _parsed(lines: Iterable[object]) -> list[Requirement]:
-    found = []
+    requirements = []
     for line in lines:
         with contextlib.suppress(InvalidRequirement):  # an option, a path, or a group that includes another
-            found.append(Requirement(str(line).strip()))
-    return found
+            requirements.append(Requirement(str(line).strip()))
+    return requirements
 
 
 def _sets(table: Mapping[str, Iterable[object]]) -> Sets:
@@ -97,29 +121,37 @@ def _sets(table: Mapping[str, Iterable[object]]) -> Sets:
 
 
 def _of_poetry(table: Mapping[str, Any]) -> list[Requirement]:
-    extras = {name: value.get("extras", ()) if isinstance(value, dict) else () for name, value in table.items()}
-    return _parsed(f"{name}[{','.join(own)}]" for name, own in extras.items() if name != "python")
+    lines = []
+    for name, value in table.items():
+        extras = value.get("extras", ()) if isinstance(value, dict) else ()
+        if name != "python":
+            lines.append(f"{name}[{','.join(extras)}]")
+    return _parsed(lines)
 
 
 def _installed_from(root: Path) -> metadata.Distribution | None:
-    for one in metadata.distributions():
-        if json.loads(one.read_text("direct_url.json") or "{}").get("url", "").rstrip("/") == root.resolve().as_uri():
-            return one
+    address = root.resolve().as_uri()
+    for distribution in metadata.distributions():
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if origin.get("url", "").rstrip("/") == address:
+            return distribution
     return None
 
 
 def _required_by(distribution: metadata.Distribution, extra: str) -> Iterator[Requirement]:
-    return (
-        one for one in _parsed(distribution.requires or ()) if not one.marker or one.marker.evaluate({"extra": extra})
-    )
+    for requirement in _parsed(distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+            yield requirement
 
 
 def _brings(requirements: Iterable[Requirement], package: str) -> bool:
     """By name, or through what the packages that are installed here require."""
-    waiting, seen = list(requirements), set[tuple[str, str]]()
+    waiting = list(requirements)
+    seen: set[tuple[str, str]] = set()
     while waiting:
         requirement = waiting.pop()
-        if (name := canonicalize_name(requirement.name)) == package:
+        name = canonicalize_name(requirement.name)
+        if name == package:
             return True
         for extra in ("", *requirement.extras):
             if (name, extra) not in seen:
@@ -129,10 +161,11 @@ def _brings(requirements: Iterable[Requirement], package: str) -> bool:
     return False
 
 
-# The commands that give a CI job the project's packages, and ours. They use the tool that the project uses.
+# The commands that give a CI job the project's packages and ours, with the tool that the project uses
 
 
-_US, _PYTEST = "pytest-ortperf", "pytest>=8.2"
+_US = "pytest-ortperf"
+_PYTEST = "pytest>=8.2"
 _REQUIREMENTS = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "requirements/{}.txt")
 _LISTS = ("requirements.txt", *(form.format(use) for use in FOR_TESTS for form in _REQUIREMENTS))
 _OF_CONDA = ("environment.yml", "environment.yaml")
@@ -159,43 +192,57 @@ class Installation(NamedTuple):
 def installation(root: Path, top: Path, runtime: RuntimeRecord) -> Installation:
     """`top` is that of the repository. A workspace of uv has one lock file for all its members."""
     declared = Declared(root)
-    folders = [folder for folder in (root, *root.parents) if folder == root or folder.is_relative_to(top)]
-    workspace = next((one for one in folders if "workspace" in read_pyproject(one).get("tool", {}).get("uv", {})), None)
+    workspace = _uv_workspace(root, top)
     tool = _tool_of(root, workspace, declared)
     lists = [name for name in _LISTS if tool is Tool.PIP and (root / name).is_file()]
     for name in lists:
         declared.add_list(root / name)
+    projects = [declared]
+    if tool is Tool.UV and workspace and workspace != root:
+        projects.append(Declared(workspace))
     in_conda = _names_in_conda(root) if tool is Tool.CONDA else set()
-    of_the_workspace = Declared(workspace) if workspace and workspace != root and tool is Tool.UV else None
 
-    def is_provided(package: str) -> bool:
+    def provide(package: str) -> bool:
         if tool is Tool.CONDA:
             return package in in_conda
-        return declared.provide(package) or bool(of_the_workspace and of_the_workspace.provide(package))
+        return any(project.provide(package) for project in projects)
 
-    has_us, has_a_runtime = is_provided(_US), is_provided(canonicalize_name(runtime.distribution))
-    more = [source] if not has_us and (source := _our_source()) else []
-    if not has_a_runtime:  # unpinned, a new release would arrive in whichever pull request ran next
-        more.append(f"{runtime.distribution}=={runtime.version}")
+    # These may choose another extra or group, so they come before the commands.
+    has_us = provide(_US)
+    has_a_runtime = provide(canonicalize_name(runtime.distribution))
+
     match tool:
         case Tool.UV:
-            commands = _with_uv(workspace or root, bool(workspace), [declared, *filter(None, [of_the_workspace])])
+            commands = _with_uv(workspace or root, bool(workspace), projects)
         case Tool.POETRY:
-            words = [*_each("--with", declared.groups), *_each("--extras", declared.extras)]
-            commands = _with(tool, ["install", *words, *["--no-root"] * (not declared.installed)], "run")
+            commands = _with_poetry(declared)
         case Tool.PDM:
-            # PDM refuses a group that wasn't locked.
-            locked = read_toml(root / "pdm.lock").get("metadata", {}).get("groups", ())
-            words = _each("--group", [name for name in (*declared.groups, *declared.extras) if name in locked])
-            commands = _with(tool, ["sync", *words, *["--no-self"] * (not declared.installed)], "run")
+            commands = _with_pdm(root, declared)
         case Tool.CONDA:
             commands = _with_conda(root, declared)
         case Tool.PIP:
             commands = _with_pip(root, lists, declared)
-    # The environment of a locking tool may have no pip of its own.
-    pip = "pip" if tool in (Tool.PIP, Tool.CONDA) else 'pip --python "$(command -v python)"'
-    commands += [f"{pip} {shell_command(['install', *more])}"] if more else []
-    return Installation(tool, commands, None if has_us else _how_to_add_us(tool))
+
+    missing = []
+    source = None if has_us else _our_source()
+    if source:
+        missing.append(source)
+    if not has_a_runtime:  # unpinned, a new release would arrive in whichever pull request ran next
+        missing.append(f"{runtime.distribution}=={runtime.version}")
+    if missing:
+        # The environment of a locking tool may have no pip of its own.
+        pip = "pip" if tool in (Tool.PIP, Tool.CONDA) else 'pip --python "$(command -v python)"'
+        commands.append(f"{pip} {shell_command(['install', *missing])}")
+    return Installation(tool, commands, None if has_us else _how_to_add_us(tool, source))
+
+
+def _uv_workspace(root: Path, top: Path) -> Path | None:
+    """The nearest folder of the repository that declares one."""
+    for folder in (root, *root.parents):
+        if folder == root or folder.is_relative_to(top):
+            if "workspace" in read_pyproject(folder).get("tool", {}).get("uv", {}):
+                return folder
+    return None
 
 
 def _tool_of(root: Path, workspace: Path | None, declared: Declared) -> Tool:
@@ -214,7 +261,8 @@ def _each(flag: str, values: list[str]) -> list[str]:
     return [word for value in dict.fromkeys(values) for word in (flag, value)]
 
 
-def _with(tool: Tool, arguments: list[str], run: str) -> list[str]:
+def _with_a_locking_tool(tool: Tool, arguments: list[str], run: str = "run") -> list[str]:
+    """Install the tool, have it install the project, and put the project's environment first on PATH."""
     package = "'pdm[locked]'" if tool is Tool.PDM else tool  # PDM doesn't start with the latest of its own requirements
     return [
         f"pip install {package}",
@@ -224,10 +272,31 @@ def _with(tool: Tool, arguments: list[str], run: str) -> list[str]:
 
 
 def _with_uv(locked_in: Path, is_a_workspace: bool, projects: list[Declared]) -> list[str]:
-    words = ["--locked"] * (locked_in / "uv.lock").is_file() + ["--all-packages"] * is_a_workspace
-    words += _each("--group", [name for one in projects for name in one.groups])
-    words += _each("--extra", [name for one in projects for name in one.extras])
-    return _with(Tool.UV, ["sync", *words], "run --no-sync")
+    arguments = ["sync"]
+    if (locked_in / "uv.lock").is_file():
+        arguments.append("--locked")
+    if is_a_workspace:
+        arguments.append("--all-packages")
+    arguments += _each("--group", [name for project in projects for name in project.groups])
+    arguments += _each("--extra", [name for project in projects for name in project.extras])
+    return _with_a_locking_tool(Tool.UV, arguments, run="run --no-sync")
+
+
+def _with_poetry(declared: Declared) -> list[str]:
+    arguments = ["install", *_each("--with", declared.groups), *_each("--extras", declared.extras)]
+    if not declared.installed:
+        arguments.append("--no-root")
+    return _with_a_locking_tool(Tool.POETRY, arguments)
+
+
+def _with_pdm(root: Path, declared: Declared) -> list[str]:
+    # PDM refuses a group that wasn't locked.
+    locked = read_toml(root / "pdm.lock").get("metadata", {}).get("groups", ())
+    groups = [name for name in (*declared.groups, *declared.extras) if name in locked]
+    arguments = ["sync", *_each("--group", groups)]
+    if not declared.installed:
+        arguments.append("--no-self")
+    return _with_a_locking_tool(Tool.PDM, arguments)
 
 
 def _conda_file(root: Path) -> Path:
@@ -235,18 +304,23 @@ def _conda_file(root: Path) -> Path:
 
 
 def _names_in_conda(root: Path) -> set[str]:
-    text = re.sub(r"(?m)(^|\s)#.*", "", json_text(read_bytes(path := _conda_file(root)), path))
+    """Which of this plugin and the runtimes its file names."""
+    path = _conda_file(root)
+    text = re.sub(r"(?m)(^|\s)#.*", "", json_text(read_bytes(path), path))
     names = set(re.findall(r"pytest-ortperf|onnxruntime[a-z-]*", text.lower().replace("_", "-")))
-    # conda-forge has one name for all its builds.
-    return names | ({"onnxruntime-gpu"} if "onnxruntime" in names else set())
+    if "onnxruntime" in names:  # conda-forge has one name for all its builds
+        names.add("onnxruntime-gpu")
+    return names
 
 
 def _with_conda(root: Path, declared: Declared) -> list[str]:
-    return [
+    commands = [
         f'conda env create --quiet --prefix "{_CONDA_FOLDER}" --file {_conda_file(root).name}',
         f'export PATH="{_CONDA_FOLDER}/bin:$PATH"',
-        *["pip install --no-deps -e ."] * bool(declared.installed),
     ]
+    if declared.installed:
+        commands.append("pip install --no-deps -e .")
+    return commands
 
 
 def _with_pip(root: Path, lists: list[str], declared: Declared) -> list[str]:
@@ -256,17 +330,21 @@ def _with_pip(root: Path, lists: list[str], declared: Declared) -> list[str]:
     if declared.installed or has_requirements or (is_a_package and not lists):
         words += ["-e", f".[{','.join(declared.extras)}]" if declared.extras else "."]
     words += _each("--group", declared.groups)
+    if not words:
+        return []
     commands = ["pip install 'pip>=25.1'"] if declared.groups else []  # which added --group
-    return [*commands, shell_command(["pip", "install", *words])] if words else []
+    return [*commands, shell_command(["pip", "install", *words])]
 
 
-def _how_to_add_us(tool: Tool) -> str | None:
+def _how_to_add_us(tool: Tool, source: str | None) -> str | None:
     """A project may support older Pythons and an older pytest than we do, and a locking tool then refuses us."""
-    source = _our_source()
-    requirement = source or f"{_US} @ git+URL"
-    why = (
-        "so that its packages are locked too" if source else "by its git URL, since CI can't reach this machine's disk"
-    )
+    if source:
+        requirement = source
+        why = "so that its packages are locked too"
+    else:
+        requirement = f"{_US} @ git+URL"
+        why = "by its git URL, since CI can't reach this machine's disk"
+
     if tool is Tool.POETRY:
         adding = ["poetry", "add", "--group", "dev"]
         commands = [[*adding, _PYTEST], [*adding, "--python", ">=3.11", requirement]]
@@ -280,21 +358,24 @@ def _how_to_add_us(tool: Tool) -> str | None:
 def _our_source() -> str | None:
     """The requirement that gives this very release again. None if it was installed from this machine's own disk."""
     ours = metadata.distribution(_US)
-    if (text := ours.read_text("direct_url.json")) is None:
+    text = ours.read_text("direct_url.json")
+    if text is None:
         return f"{_US}=={ours.version}"
     origin = json.loads(text)
     url = re.sub(r"(?<=://)(?!git@)[^/]*@", "", origin["url"])  # a workflow is committed, so it holds no credentials
     if url.startswith("file:"):
         return None
-    if control := origin.get("vcs_info"):
-        url = f"{control['vcs']}+{url}@{control['commit_id']}"
+    vcs_info = origin.get("vcs_info")
+    if vcs_info:
+        url = f"{vcs_info['vcs']}+{url}@{vcs_info['commit_id']}"
     return f"{_US} @ {url}"
 
 
-# Fitting our jobs into the GitLab pipelines that a project already has.
+# Fitting our jobs into the GitLab pipelines that a project already has
 
 
-MAIN_FILE, OUR_FILE = ".gitlab-ci.yml", ".gitlab/ortperf.yml"
+MAIN_FILE = ".gitlab-ci.yml"
+OUR_FILE = ".gitlab/ortperf.yml"
 _IN_A_MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
 _ON_A_BRANCH = "$CI_COMMIT_BRANCH && $CI_COMMIT_BRANCH != $CI_DEFAULT_BRANCH"
 _IN_AN_EXTERNAL_REQUEST = '$CI_PIPELINE_SOURCE == "external_pull_request_event"'
@@ -316,54 +397,86 @@ def fit(top: Path) -> Fit:
     if not (top / MAIN_FILE).is_file():
         return Fit("test", [_IN_A_MERGE_REQUEST])
     documents = list(_documents(top, top / MAIN_FILE, {top / OUR_FILE}))
-    others = [one for document in documents for one in _includes(document) if "local" not in one]
-    stages = next((as_list(one["stages"]) for one in documents if one.get("stages")), None)
-    names = [name for name in stages or () if isinstance(name, str)]
-    # `.post` is in every pipeline, whatever its stages are.
-    stage = next((name for name in names if re.search("test|check|verify", name)), names[-1] if names else ".post")
-    stage = "test" if "test" in names or not (stages or others) else stage
-    has_a_workflow = any(isinstance(one.get("workflow"), dict) and "rules" in one["workflow"] for one in documents)
-    if has_a_workflow or any("Workflows/" in str(one.get("template")) for one in others):
-        return Fit(stage, [_IN_A_MERGE_REQUEST, _IN_AN_EXTERNAL_REQUEST, _ON_A_BRANCH])  # it decides for all jobs
-    if any(_asks_for_a_merge_request_pipeline(job) for one in documents for job in one.values()):
+    unread = [include for document in documents for include in _includes(document) if "local" not in include]
+    stage = _stage(documents, has_unread_files=bool(unread))
+
+    workflows = [document.get("workflow") for document in documents]
+    has_workflow_rules = any(isinstance(workflow, dict) and "rules" in workflow for workflow in workflows)
+    has_a_workflow_template = any("Workflows/" in str(include.get("template")) for include in unread)
+    if has_workflow_rules or has_a_workflow_template:  # which decides for all jobs
+        return Fit(stage, [_IN_A_MERGE_REQUEST, _IN_AN_EXTERNAL_REQUEST, _ON_A_BRANCH])
+    if any(_asks_for_a_merge_request_pipeline(job) for document in documents for job in document.values()):
         return Fit(stage, [_IN_A_MERGE_REQUEST])
+    if not unread:
+        return Fit(stage, [_ON_A_BRANCH])
     advice = (
         f"{MAIN_FILE} includes files from elsewhere, which weren't read. If they run your jobs in merge request "
         f"pipelines, add `- if: {_IN_A_MERGE_REQUEST}` to the rules of the job ortperf."
     )
-    return Fit(stage, [_ON_A_BRANCH], advice if others else None)
+    return Fit(stage, [_ON_A_BRANCH], advice)
+
+
+def _stage(documents: list[dict[str, Any]], has_unread_files: bool) -> str:
+    """The project's stage for tests, or else its last."""
+    stages = next((as_list(document["stages"]) for document in documents if document.get("stages")), [])
+    names = [name for name in stages if isinstance(name, str)]
+    has_the_default_stages = not stages and not has_unread_files
+    if "test" in names or has_the_default_stages:
+        return "test"
+    for name in names:
+        if re.search("test|check|verify", name):
+            return name
+    # `.post` is in every pipeline, whatever its stages are.
+    return names[-1] if names else ".post"
 
 
 def _documents(top: Path, path: Path, seen: set[Path]) -> Iterator[dict[str, Any]]:
     """A file first, and then the local ones that it includes."""
     seen.add(path)
     try:  # this loader reads every value as text, and passes over GitLab's own tags
-        documents = [one for one in yaml.load_all(read_bytes(path), yaml.BaseLoader) if isinstance(one, dict)]
+        documents = list(yaml.load_all(read_bytes(path), yaml.BaseLoader))
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {one_line(str(error))}. Correct that line.") from None
     for document in documents:
+        if not isinstance(document, dict):
+            continue
         yield document
-        patterns = (str(one["local"]).lstrip("/") for one in _includes(document) if one.get("local"))
-        for inner in (inner for pattern in patterns for inner in top.glob(re.sub(r"\*\*(?!/)", "**/*", pattern))):
+        for inner in _local_files(top, document):
             if inner not in seen and inner.is_file():
                 yield from _documents(top, inner, seen)
 
 
+def _local_files(top: Path, document: dict[str, Any]) -> Iterator[Path]:
+    for include in _includes(document):
+        if include.get("local"):
+            pattern = str(include["local"]).lstrip("/")
+            # To GitLab, `**` matches parts of names too. To pathlib, it matches only whole folders.
+            yield from top.glob(re.sub(r"\*\*(?!/)", "**/*", pattern))
+
+
 def _includes(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for one in as_list(document.get("include") or []):
-        yield one if isinstance(one, dict) else {"remote" if "://" in one else "local": one}
+    """Each as a table, even where it is written as a plain address or path."""
+    for include in as_list(document.get("include") or []):
+        if isinstance(include, dict):
+            yield include
+        elif "://" in include:
+            yield {"remote": include}
+        else:
+            yield {"local": include}
 
 
 def _asks_for_a_merge_request_pipeline(job: object) -> bool:
     if not isinstance(job, dict):
         return False
-    for rule in (rule for rule in as_list(job.get("rules") or []) if isinstance(rule, dict)):
+    for rule in as_list(job.get("rules") or []):
+        if not isinstance(rule, dict):
+            continue
         if "if" not in rule or _MAY_HOLD_IN_A_MERGE_REQUEST.search(str(rule["if"])):
             return rule.get("when") != "never"
     return "merge_requests" in str(job.get("only"))
 
 
-# The CI files for the forge that a repository's remote names.
+# The files
 
 
 _STAMP = "# `ortperf init` wrote this file, and can update it until you edit it. ({})\n"
@@ -397,7 +510,7 @@ def service_of(repository: Repository, top: Path) -> Service:
     for service in (Service.GITHUB, Service.GITLAB):
         if service in host:
             return service
-    if (top / ".gitlab-ci.yml").exists():
+    if (top / MAIN_FILE).exists():
         return Service.GITLAB
     return Service.GITHUB if (top / ".github" / "workflows").is_dir() else Service.NONE
 
@@ -410,19 +523,26 @@ def files_for(service: Service, job: CiJob, fit: Fit | None) -> dict[str, str]:
     """The text of each, by its path from the top of the repository."""
     python = "{}.{}".format(*sys.version_info)
     if service is Service.GITHUB:
-
-        def text(value: str) -> str:  # GitHub would evaluate what follows, even inside quotes
-            return value.replace("${{", "${{ '${{' }}")
-
-        values = {
-            "PYTHON": python,
-            "FOLDER": text(job.folder),
-            "ARGUMENTS": text(job.arguments),
-            "BRANCH": re.sub(r"[+!]", r"\\\g<0>", job.branch),  # it is read as a pattern
-        }
-        workflow = _filled("github-workflow.yml", values, {"INSTALL": list(map(text, job.install.commands))})
-        return {MAIN_FILES[service]: workflow, ".github/actions/ortperf/action.yml": _filled("action.yml")}
+        return _files_for_github(job, python)
     assert fit is not None
+    return _files_for_gitlab(job, python, fit)
+
+
+def _files_for_github(job: CiJob, python: str) -> dict[str, str]:
+    def escaped(value: str) -> str:  # GitHub would evaluate what follows, even inside quotes
+        return value.replace("${{", "${{ '${{' }}")
+
+    values = {
+        "PYTHON": python,
+        "FOLDER": escaped(job.folder),
+        "ARGUMENTS": escaped(job.arguments),
+        "BRANCH": re.sub(r"[+!]", r"\\\g<0>", job.branch),  # it is read as a pattern
+    }
+    workflow = _filled("github-workflow.yml", values, {"INSTALL": list(map(escaped, job.install.commands))})
+    return {MAIN_FILES[Service.GITHUB]: workflow, ".github/actions/ortperf/action.yml": _filled("action.yml")}
+
+
+def _files_for_gitlab(job: CiJob, python: str, fit: Fit) -> dict[str, str]:
     values = {
         "IMAGE": "condaforge/miniforge3" if job.install.tool is Tool.CONDA else f"python:{python}",
         "FOLDER": job.folder.replace("$", "$$"),  # GitLab would expand a variable there
@@ -453,7 +573,7 @@ def _template(name: str) -> str:
 
 
 def _filled(name: str, values: Mapping[str, str] = {}, lines: Mapping[str, Sequence[str]] = {}) -> str:
-    """A line whose place is in `lines` is written once for each of them."""
+    """The template with each `@NAME@` replaced. If the name is in `lines`, its line is written once for each item."""
 
     def fill(place: re.Match[str]) -> str:
         # These places are inside double-quoted strings of YAML, which take JSON's escapes.
@@ -462,7 +582,8 @@ def _filled(name: str, values: Mapping[str, str] = {}, lines: Mapping[str, Seque
     text = ""
     for line in _template(name).splitlines(keepends=True):
         key = next((key for key in lines if f"@{key}@" in line), None)
-        text += (
-            "".join(line.replace(f"@{key}@", one) for one in lines[key]) if key else re.sub(r"@([A-Z]+)@", fill, line)
-        )
+        if key:
+            text += "".join(line.replace(f"@{key}@", item) for item in lines[key])
+        else:
+            text += re.sub(r"@([A-Z]+)@", fill, line)
     return _STAMP.format(_digest(text)) + text
