@@ -149,7 +149,7 @@ class _Bisection:
         self._feed: str | None = None
 
     def run(self, key: str) -> int:
-        """Returns the exit status. `key` names the files of the explanation."""
+        """Returns the exit status. `key` names the folder in which profiles are kept."""
         versions = self._lineup.versions
         first, last = versions[0], versions[-1]
         say(f"{len(versions)} versions, from {first.label} to {last.label}")
