@@ -113,21 +113,24 @@ class Collection:
 
     1. If the command names only models, files that can't use our fixtures are left out, and never imported.
     2. Each case of a model that is gated without a test becomes a `ModelItem`.
-    3. `parametrize` repeats a test of ours for each of its cases.
+    3. `parametrize` repeats a test of ours for each of its cases. A test whose markers are wrong, or don't go with the
+       flags, gets no cases and is noted as refused.
     4. When all is collected, each such item gets its `Identity`, and those that our flags leave out are deselected.
-    5. Once pytest and other plugins have made their selection, the first problem that was met ends the run as a usage
-       error. If there is none, the flags are checked against the cases that are left.
+    5. Once pytest and other plugins have made their selection, a refused test that is still in it ends the run as a
+       usage error. If there is none, the flags are checked against the cases that are left.
     """
 
     def __init__(self, state: PluginState, gate: Gate) -> None:
         self._state = state
         self._gate = gate
         self._config = state.config
-        self._problems: list[str] = []
-        """Reasons to refuse the run. Raised as they are met, they would show as errors of their modules."""
+        self._problem_with_models: str | None = None
+        """Why the models that need no test have no cases."""
+        self._refusals: dict[tuple[object, str], str] = {}
+        """Why a test function can't run, by its module or class and its name. It counts only if it is selected."""
         self._code_tests: set[pytest.Item] = set()
         self._has_cases = False
-        """Whether any was collected, selected or not."""
+        """Whether any was collected, selected or not. A refused test counts."""
         self._only_models = arguments.asks_only_for_models(self._config) and not arguments.is_a_side(self._config)
         self._relevance = Relevance(state.settings.root)
 
@@ -157,7 +160,7 @@ class Collection:
                 ours = [item for model in self._standalone_models() for item in self._model_items(collector, model)]
                 report.result[:0] = ours
             except OrtperfError as error:
-                self._problems.append(str(error))
+                self._problem_with_models = str(error)
         return report
 
     def _standalone_models(self) -> Sequence[ModelRef]:
@@ -209,13 +212,13 @@ class Collection:
         metafunc.parametrize(CASE_FIXTURE, parameters, indirect=True)
 
     def _cases_of(self, node: pytest.Function, fixtures: Names[str], is_code: bool) -> list[Case]:
-        """Empty if its markers are wrong. That is reported when all is collected."""
+        """Empty if the test is refused."""
         try:
             marked = self._read_markers(node)
             if not (is_code or arguments.is_a_side(self._config)):
                 _check_that_markers_apply(node, fixtures)
         except OrtperfError as error:
-            self._problems.append(f"{node.nodeid}: {error}")
+            self._refuse(node, f"{node.nodeid}: {error}")
             return []
 
         try:
@@ -224,7 +227,7 @@ class Collection:
             cases = self._state.matrix.for_test(marked, node.nodeid, _passes_a_model(node.function))
             return [replace(case, is_code=is_code) for case in cases]
         except OrtperfError as error:
-            self._problems.append(str(error))
+            self._refuse(node, str(error))
             return []
 
     def _read_markers(self, node: pytest.Function) -> Marked:
@@ -258,9 +261,19 @@ class Collection:
             remedy = "To gate its benchmark, add @pytest.mark.ort_code."
         else:
             remedy = "Give it the argument `ortperf`, and call it."
-        self._problems.append(
-            f"{definition.nodeid} has ort_ markers and none of their fixtures, so it would measure nothing. {remedy}"
+        self._refuse(
+            definition,
+            f"{definition.nodeid} has ort_ markers and none of their fixtures, so it would measure nothing. {remedy}",
         )
+
+    def _refuse(self, test: pytest.Function, reason: str) -> None:
+        """Not raised here: pytest collects every test of a module, before it selects any."""
+        self._refusals.setdefault((test.parent, test.originalname), reason)
+
+    def _refusal_of(self, item: pytest.Item) -> str | None:
+        if not isinstance(item, pytest.Function):
+            return None
+        return self._refusals.get((item.parent, item.originalname))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -274,9 +287,11 @@ class Collection:
 
         self._state.notices += self._limits_that_nothing_applies(items)
         ids = Counter(item.stash[IDENTITY].id for item in _with_cases(items))
-        self._has_cases = bool(ids)
-        self._check_ids(ids)
-        if not self._problems:
+        refused = [item for item in items if self._refusal_of(item)]
+        for item in refused:
+            item.add_marker("ortperf")  # so that `-m ortperf` doesn't pass over it
+        self._has_cases = bool(ids or refused)
+        if not self._problem_with_models:
             self._deselect_unwanted(items)
         disguised = self._disguise_as_benchmarks(items)
 
@@ -286,8 +301,8 @@ class Collection:
             item.fixturenames = [name for name in item.fixturenames if name != "benchmark"]
         self._state.items = _with_cases(items)
         try:
-            if self._problems:
-                raise UsageError(self._problems[0])
+            self._check_selection(items, ids, refused)
+            self._state.notices += self._missed_by_keywords(refused)
             # A module that failed to import may have held the missing cases.
             if not (session.testsfailed or arguments.only_lists_cases(self._config)):
                 self._check(self._state.items)
@@ -325,9 +340,10 @@ class Collection:
         if not cases:
             return None
         if len(cases) > 1:
-            self._problems.append(
-                f"{item.nodeid} can't be given several cases. Put its ort_ markers on a plain test function."
+            self._refuse(
+                item, f"{item.nodeid} can't be given several cases. Put its ort_ markers on a plain test function."
             )
+            return None
 
         case = cases[0]
         plain_brackets = item.name.removeprefix(item.originalname)
@@ -345,23 +361,13 @@ class Collection:
         for item in items:
             for node, mark in item.iter_markers_with_node("ort_gate"):
                 if _sets_limits(mark):
-                    applied[node.nodeid] = applied.get(node.nodeid, False) or is_gated(item)
+                    may_apply_them = is_gated(item) or self._refusal_of(item) is not None
+                    applied[node.nodeid] = applied.get(node.nodeid, False) or may_apply_them
         return [
             f"Nothing applies the limits in the ort_gate of {name}: none of its tests calls ortperf()."
             for name, is_applied in applied.items()
             if not is_applied
         ]
-
-    def _check_ids(self, ids: Counter[str]) -> None:
-        for case_id, uses in ids.items():
-            if uses > 1:
-                self._problems.append(f"Duplicate id {case_id}: two tests would share a baseline. Rename one.")
-        for case_id in self._state.settings.only_cases:
-            if case_id not in ids:
-                self._problems.append(
-                    f"--ort-case {case_id} matches no case.{did_you_mean(case_id, ids)} "
-                    "`pytest --collect-only -q` lists them."
-                )
 
     def _deselect_unwanted(self, items: list[pytest.Item]) -> None:
         unwanted = [item for item in items if not self._is_wanted(item)]
@@ -373,7 +379,12 @@ class Collection:
         """By our own flags."""
         only_cases = self._state.settings.only_cases
         if IDENTITY not in item.stash:
-            return not (self._only_models or only_cases)
+            if only_cases:
+                return False
+            may_take_the_model = self._refusal_of(item) is not None and CASE_FIXTURE in getattr(
+                item, "fixturenames", ()
+            )
+            return may_take_the_model or not self._only_models
 
         identity = item.stash[IDENTITY]
         if only_cases:
@@ -392,6 +403,37 @@ class Collection:
         for item in disguised:
             item.fixturenames = [*item.fixturenames, "benchmark"]
         return disguised
+
+    def _check_selection(self, selected: list[pytest.Item], ids: Counter[str], refused: list[pytest.Item]) -> None:
+        """`ids` and `refused` are of all that was collected."""
+        if self._problem_with_models:
+            raise UsageError(self._problem_with_models)
+        self._raise_any_refusal(selected)
+
+        for item in _with_cases(selected):
+            case_id = item.stash[IDENTITY].id
+            if ids[case_id] > 1:
+                raise UsageError(f"Duplicate id {case_id}: two tests would share a baseline. Rename one.")
+
+        for case_id in self._state.settings.only_cases:
+            if case_id not in ids:
+                self._raise_any_refusal(refused)  # the case may be one that a refused test didn't get
+                raise UsageError(
+                    f"--ort-case {case_id} matches no case.{did_you_mean(case_id, ids)} "
+                    "`pytest --collect-only -q` lists them."
+                )
+
+    def _raise_any_refusal(self, items: list[pytest.Item]) -> None:
+        for item in items:
+            refusal = self._refusal_of(item)
+            if refusal:
+                raise UsageError(refusal)
+
+    def _missed_by_keywords(self, refused: list[pytest.Item]) -> list[str]:
+        """A refused test has no case in its id, so `-k cuda` leaves it out even if it was meant."""
+        if not self._config.option.keyword:
+            return []
+        return [f"Not selected, and would be refused: {self._refusal_of(item)}" for item in refused]
 
     def _check(self, items: list[pytest.Item]) -> None:
         """Whatever can be refused before anything is measured. `items` are the selected ones that have a case."""

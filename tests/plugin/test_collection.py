@@ -157,6 +157,65 @@ def test_a_mere_mention_of_us_is_no_setting(project):
     assert ran.code == 0 and "= ortperf =" not in ran.text
 
 
+REFUSED_TESTS = {
+    "can't be forced on code": "@pytest.mark.ort_code\ndef test_refused(benchmark): ...",
+    "Did you mean 'cuda'?": "@pytest.mark.ort_eps('cuad')\ndef test_refused(ortperf): ...",
+    "none of their fixtures": "@pytest.mark.ort_threads(1)\ndef test_refused(): ...",
+}
+BINDING = ("--ort-option=io_binding=true", "--ort-threads=1")
+BOUND = "cpu-t1-io_binding:true"
+
+
+def beside_a_sound_test(project, source):
+    project.model()
+    project.tests(f"@pytest.mark.ort_model('model.onnx')\ndef test_sound(ortperf): ortperf()\n{source}")
+
+
+@pytest.mark.parametrize("message", REFUSED_TESTS)
+def test_only_a_test_that_is_selected_can_stop_the_run(project, message):
+    beside_a_sound_test(project, REFUSED_TESTS[message])
+    sound = f"test_it.py::test_sound[{BOUND}]"
+    for selection in (
+        "test_it.py::test_sound",
+        "-k=sound",
+        "-m=ort_model",
+        "--deselect=test_it.py::test_refused",
+        f"--ort-case={sound}",
+    ):
+        assert project.ids(selection, *BINDING) == [sound]
+    for selection in (
+        "test_it.py",
+        "test_it.py::test_refused",
+        "-k=refused",
+        "-m=ortperf",
+        f"--ort-case=test_it.py::test_refused[{BOUND}]",
+    ):
+        assert project.pytest(selection, *BINDING).refused(message)
+
+
+def test_a_duplicate_id_stops_only_a_run_that_selects_it(project):
+    beside_a_sound_test(project, "")
+    project.tests("def test_twice(ortperf): ...", name="test_twice.py")
+    files = ("test_it.py", "test_twice.py", "test_twice.py", "--keep-duplicates", "--ort-threads=1")
+    assert project.pytest(*files).refused("Duplicate id test_twice.py::test_twice")
+    assert project.ids(*files, "-k=sound") == ["test_it.py::test_sound[cpu-t1]"]
+
+
+def test_a_model_flag_selects_no_test_of_code(project):
+    beside_a_sound_test(project, REFUSED_TESTS["can't be forced on code"])
+    ids = project.ids("--ort-model=model.onnx", *BINDING)
+    assert ids == [f"model.onnx[{BOUND}]", f"test_it.py::test_sound[{BOUND}]"]
+    beside_a_sound_test(project, REFUSED_TESTS["Did you mean 'cuda'?"])
+    assert project.pytest("--ort-model=model.onnx", *BINDING).refused("cuad")
+
+
+def test_a_keyword_does_not_hide_a_refused_test_whose_case_it_may_name(project, script):
+    beside_a_sound_test(project, "@pytest.mark.ort_threads('many')\ndef test_refused(ortperf): ...")
+    ran = project.pytest("-k=cpu", "--ort-threads=1")
+    assert ran.outcome == (0, "new", "none")
+    assert "note: Not selected, and would be refused: test_it.py::test_refused" in ran.text
+
+
 def test_a_dimension_applies_to_the_models_that_have_it(project):
     project.model(name="a.onnx")
     project.model(name="b.onnx", shape="2, 4")
