@@ -1,4 +1,4 @@
-"""Building a version's own compiled parts: by the setting `build`, or through the project's build backend."""
+"""Making a version's own built parts: by the setting `build`, or through the project's build backend."""
 
 import contextlib
 import hashlib
@@ -42,6 +42,7 @@ _VARIABLES_OF_CACHES = (
     *("UV_CACHE_DIR", "PIP_CACHE_DIR", "CARGO_HOME", "RUSTUP_HOME", "GOCACHE", "GOMODCACHE", "CCACHE_DIR"),
     *("SCCACHE_DIR", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME"),
 )
+_VARIABLES_OF_COMPILERS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "RUSTFLAGS")
 # How ELF, Mach-O (thin and universal) and PE files start.
 _BINARY_STARTS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"MZ\x90\x00", b"MZx\x00")
 # What compilers leave on the way to a binary. For Rust, it can be gigabytes.
@@ -68,26 +69,16 @@ class Source(NamedTuple):
     """The installed copies of the project, each with the version's own."""
 
 
-def is_compiled(name: str) -> bool:
-    return name.lower().endswith(_COMPILED_SUFFIXES)
-
-
-def is_a_binary(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) in _BINARY_STARTS
-    return False
-
-
-def module_in(name: str) -> str | None:
-    """The module that a file of a wheel is, if it is a compiled one, for any version of Python."""
-    if not name.endswith(tuple(EXTENSION_SUFFIXES)) or ".libs/" in name:
-        return None
-    folder, last = posixpath.split(name)
-    return posixpath.join(folder, last.partition(".")[0]).replace("/", ".")
-
-
 class Builder:
-    """Each build is made once, and kept in the cache."""
+    """Builds a version once, and keeps what that made in the cache.
+
+    1. The build is looked up by the version, the Python, the compilers' flags and the processor.
+    2. If it isn't there, the version gets a fresh clone and an empty virtual environment.
+    3. The command or the backend runs there. Under Landlock it can write only there, and to the caches of tools.
+    4. What a command made or changed is kept, or the files of the backend's wheel.
+
+    A build that failed isn't tried again in the same run. Both ways raise NotRebuilt.
+    """
 
     def __init__(self, machine: Machine, cache: Cache, work_tree: WorkTree, history: History) -> None:
         self._machine = machine
@@ -97,19 +88,21 @@ class Builder:
         self._failures: dict[str, NotRebuilt] = {}
 
     def by_command(self, command: str, source: Source, python: Interpreter) -> Built:
-        """What it makes in the project."""
+        """The files that the command makes in the project."""
 
         def build(tree: Path) -> None:
-            with self._fresh_clone(source, tree, True, self._logs_of(command)) as (top, confinement):
+            logs = self._logs_of(command)
+            with self._fresh_clone(source, tree, is_watched=True, logs=logs) as (top, confinement):
                 before = {path: files.stamp(path) for path in _files_in(top)}
-                self._run(command, top / self._work_tree.root.relative_to(self._work_tree.top), python, confinement)
+                root = top / self._work_tree.root.relative_to(self._work_tree.top)
+                self._run(command, root, python, confinement)
             files.remove(top / ".git")
             for path in _files_in(top):
-                is_intermediate = path.name.endswith(_INTERMEDIATE_SUFFIXES) or _INTERMEDIATE_FOLDERS & {*path.parts}
-                if is_intermediate or before.get(path) == files.stamp(path):
+                if _is_intermediate(path) or before.get(path) == files.stamp(path):
                     path.unlink()
 
         built = self._cached([command, source.identity], python, build)
+        # Each name starts with the clone's own folder.
         return {name.partition("/")[2]: path for name, path in built.items()}
 
     def by_backend(self, folder: str, source: Source, python: Interpreter) -> Built:
@@ -118,7 +111,7 @@ class Builder:
         def build(tree: Path) -> None:
             work = tree.with_name("work")
             try:
-                with self._fresh_clone(source, work, False) as (top, confinement):
+                with self._fresh_clone(source, work, is_watched=False) as (top, confinement):
                     self._machine.builds.environments.build_wheel(top / folder, top / ".wheel", python, confinement)
                 for wheel in top.glob(".wheel/*.whl"):
                     with zipfile.ZipFile(wheel) as archive:
@@ -133,7 +126,7 @@ class Builder:
         return self._cached(["backend", folder, source.identity], python, build)
 
     def _logs_of(self, command: str) -> list[str]:
-        """The files outside the project that it appends to by name. Landlock can open only a file that is there."""
+        """The files outside the project that it appends to. They are made here: Landlock allows only what exists."""
         logs = [path for path in _APPENDED_TO.findall(command) if not self._work_tree.trees.names_in_today(path)]
         for path in logs:
             with contextlib.suppress(OSError):  # the command will say why
@@ -149,21 +142,31 @@ class Builder:
             checkout = Checkout(self._work_tree, self._history, source.commit, source.files, folder, Path(short))
             checkout.fill(is_a_fresh_clone=True)
             trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, source.moves)
-            given = self._work_tree.start.variables
-            # A command such as `pip install -e .` or `maturin develop` must not change the user's environment.
-            environment = Path(short, "environment")
-            venv.create(environment, symlinks=os.name != "nt")
-            variables = checkout.variables(
-                {name: value for name, value in given.items() if name != "CONDA_PREFIX"}, trees
-            )
-            variables |= dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), str(environment))
-            variables["PIP_TARGET"] = str(environment / "pip")
-            caches = [os.path.expanduser(f"~/{cache}") for cache in _CACHES_OF_TOOLS]
-            caches += [given[name] for name in _VARIABLES_OF_CACHES if name in given]
+            variables = self._variables(checkout, trees, environment=Path(short, "environment"))
+            caches = self._caches_of_tools()
             if is_watched:
                 variables |= self._watching(checkout, trees, Path(short), caches, variables.get("PYTHONPATH"))
             prefix = landlock.command_prefix([str(checkout.top), short, *caches, *logs])
             yield checkout.top, Confinement(prefix, variables)
+
+    def _variables(self, checkout: Checkout, trees: Trees, environment: Path) -> dict[str, str]:
+        """They lead installers to an empty virtual environment, which is made here.
+
+        A command such as `pip install -e .` or `maturin develop` must not change the user's environment.
+        """
+        venv.create(environment, symlinks=os.name != "nt")
+        given = {name: value for name, value in self._work_tree.start.variables.items() if name != "CONDA_PREFIX"}
+        variables = checkout.variables(given, trees)
+        variables["VIRTUAL_ENV"] = str(environment)
+        variables["UV_PROJECT_ENVIRONMENT"] = str(environment)
+        variables["PIP_TARGET"] = str(environment / "pip")
+        return variables
+
+    def _caches_of_tools(self) -> list[str]:
+        given = self._work_tree.start.variables
+        usual = [os.path.expanduser(f"~/{cache}") for cache in _CACHES_OF_TOOLS]
+        chosen = [given[name] for name in _VARIABLES_OF_CACHES if name in given]
+        return [*usual, *chosen]
 
     def _watching(
         self, checkout: Checkout, trees: Trees, folder: Path, caches: list[str], python_path: str | None
@@ -207,27 +210,57 @@ class Builder:
 
     def _cached(self, identity: list[object], python: Interpreter, build: Callable[[Path], None]) -> Built:
         """It is built where it stays, since a binary may hold the path of a library that it links to."""
-        flags = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "RUSTFLAGS")]
-        # A build may be tuned to the processor that made it, and a CI service may restore the cache on another.
-        parts = [_LAYOUT, identity, python.tag, sysconfig.get_platform(), flags, sorted(host.processor()[1])]
-        key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+        key = _key_of(identity, python)
         if key in self._failures:
             raise self._failures[key]
+
         entry = self._cache.place_for(f"builds/{key}")
+        tree = entry / "tree"
         with files.locked(entry, _TIMEOUT_S):
             if not (entry / _FINISHED).exists():
                 self._machine.progress("building")
                 files.remove(entry)
-                (entry / "tree").mkdir(parents=True)
+                tree.mkdir(parents=True)
                 try:
-                    build(entry / "tree")
+                    build(tree)
                 except BaseException as error:
                     files.remove(entry)
-                    self._failures |= {key: error} if isinstance(error, NotRebuilt) else {}
+                    if isinstance(error, NotRebuilt):
+                        self._failures[key] = error
                     raise
                 (entry / _FINISHED).touch()
-        return {path.relative_to(entry / "tree").as_posix(): path for path in _files_in(entry / "tree")}
+        return {path.relative_to(tree).as_posix(): path for path in _files_in(tree)}
+
+
+def _key_of(identity: list[object], python: Interpreter) -> str:
+    flags = [os.environ.get(name) for name in _VARIABLES_OF_COMPILERS]
+    # A build may be tuned to the processor that made it, and a CI service may restore the cache on another.
+    parts = [_LAYOUT, identity, python.tag, sysconfig.get_platform(), flags, sorted(host.processor()[1])]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def _is_intermediate(path: Path) -> bool:
+    return path.name.endswith(_INTERMEDIATE_SUFFIXES) or not _INTERMEDIATE_FOLDERS.isdisjoint(path.parts)
 
 
 def _files_in(folder: Path) -> Iterable[Path]:
     return [path for path in folder.rglob("*") if not path.is_dir()]
+
+
+def is_compiled(name: str) -> bool:
+    """Whether it is a source that a compiler reads, or a file that directs one."""
+    return name.lower().endswith(_COMPILED_SUFFIXES)
+
+
+def is_a_binary(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) in _BINARY_STARTS
+    return False
+
+
+def module_in(name: str) -> str | None:
+    """The module that a file of a wheel is, if it is a compiled one, for any version of Python."""
+    if not name.endswith(tuple(EXTENSION_SUFFIXES)) or ".libs/" in name:
+        return None
+    folder, last = posixpath.split(name)
+    return posixpath.join(folder, last.partition(".")[0]).replace("/", ".")

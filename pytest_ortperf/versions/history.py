@@ -14,20 +14,22 @@ from pytest_ortperf.system.git import POINTER_BYTES, SUBMODULE_MODE, GitError, R
 
 # git is asked about this many commits at once. A partial clone downloads all that it is asked about, so it gets one.
 _BATCH = 256
-_NO_FILE = "000000"
-
-
-def _settings(*settings: str) -> list[str]:
-    return [word for setting in settings for word in ("-c", setting)]
-
-
+_NO_FILE_MODE = "000000"
 # The user's settings for their own checkout must not narrow ours, and their hooks must not run for it.
-_PLAIN = _settings(
-    *("core.sparseCheckout=false", "index.sparse=false", "core.splitIndex=false", "core.fsmonitor=false"),
-    *(f"core.hooksPath={os.devnull}", "submodule.recurse=false"),
+_PLAIN_CHECKOUT = (
+    "core.sparseCheckout=false",
+    "index.sparse=false",
+    "core.splitIndex=false",
+    "core.fsmonitor=false",
+    f"core.hooksPath={os.devnull}",
+    "submodule.recurse=false",
     # Files in Git LFS stay pointers, since few of them are needed.
-    *("filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"),
+    "filter.lfs.smudge=",
+    "filter.lfs.process=",
+    "filter.lfs.required=false",
 )
+_LFS_FETCH = ("lfs.fetchexclude=", "lfs.fetchinclude=", "lfs.transfer.maxretries=2")
+_DIFF_FLAGS = ("--raw", "-z", "--no-abbrev", "--no-renames", "--no-relative", "--ignore-submodules=untracked")
 
 
 class FileNotInCommit(GitError):
@@ -45,83 +47,100 @@ class FileInHistory(NamedTuple):
         return sum(self.sizes) == total_bytes or min(self.sizes) < POINTER_BYTES
 
 
-def pointer_in(path: Path) -> str | None:
-    """The digest of the file that this one stands for, if it is a pointer of Git LFS."""
-    return lfs_digest(path.read_bytes()) if os.path.isfile(path) and path.stat().st_size < POINTER_BYTES else None
-
-
 class History:
+    """A repository's old files. Submodules, Git LFS, and shallow and partial clones are dealt with here.
+
+    There are two ways to get them. `differences` writes out all that a commit has otherwise than the work tree. For a
+    file that is known only by its digest, `search` offers commits, and `extract` writes the file out to be checked.
+    """
+
     def __init__(self, repository: Repository, base_commit: Callable[[], str | None] = lambda: None) -> None:
         """`repository` is at its top. `base_commit` gives the commit that the run is judged against."""
-        self.repository, self._base_commit = repository, base_commit
+        self.repository = repository
+        self._base_commit = base_commit
 
     def tips(self) -> list[str]:
-        """The commits that are likeliest to have the old files."""
-        return list(filter(None, (self._base_commit(), self.repository.commit("HEAD"))))
+        """The commits that are likeliest to have the old files: the base, and HEAD."""
+        commits = (self._base_commit(), self.repository.commit("HEAD"))
+        return [commit for commit in commits if commit]
 
     def search(self, names: Sequence[str], likely: Callable[[], list[str]] = list) -> Iterator[FileInHistory]:
         """One commit for each content that these files have had together.
 
         The tips come first, then the `likely` commits, and then all of history. Each is looked up only in its turn.
         """
-        repository, tips = self.repository, self.tips()
-        inner = repository.submodule_with(names[0])
-        changing = (
-            "rev-list",
-            "--all",
-            *tips,
-            "--full-history",
-            "--",
-            *map(literal, [inner.folder] if inner else names),
-        )
-        seen: set[object] = {None}
-        stages: list[Callable[[], list[str]]] = [lambda: tips, likely, lambda: repository.lines(*changing)]
-        for commits in stages:
-            for commit, content, sizes in self._contents(commits(), names):
-                if content not in seen:
+        tips = self.tips()
+        submodule = self.repository.submodule_with(names[0])
+        paths = [submodule.folder] if submodule else names
+
+        def stages() -> Iterator[list[str]]:
+            yield tips
+            yield likely()
+            yield self.repository.lines("rev-list", "--all", *tips, "--full-history", "--", *map(literal, paths))
+
+        seen: set[object] = set()
+        for commits in stages():
+            for commit, content, sizes in self._contents(commits, names):
+                if content is not None and content not in seen:
                     seen.add(content)
                     yield FileInHistory(commit, sizes)
 
     def _contents(self, commits: Sequence[str], names: Sequence[str]) -> Iterator[tuple[str, object, list[int]]]:
         """Each commit, with what identifies these files in it, or None if it lacks one; and with their sizes."""
         repository = self.repository
-        if inner := repository.submodule_with(names[0]):
-            yield from ((commit, repository.pinned(commit, inner.folder), [0]) for commit in commits)
+        submodule = repository.submodule_with(names[0])
+        if submodule:
+            for commit in commits:
+                yield commit, repository.pinned(commit, submodule.folder), [0]
             return
+
         step = 1 if repository.is_partial else _BATCH
         for start in range(0, len(commits), step):
             batch = commits[start : start + step]
-            blobs = iter(repository.objects([f"{commit}:./{name}" for commit in batch for name in names]))
+            answers = iter(repository.objects([f"{commit}:./{name}" for commit in batch for name in names]))
             for commit in batch:
-                own = tuple(next(blobs) for _ in names)
-                yield commit, None if None in own else own, [blob[1] for blob in own if blob]
+                blobs = tuple(next(answers) for _ in names)
+                content = None if None in blobs else blobs
+                yield commit, content, [blob[1] for blob in blobs if blob]
 
     def ever_added(self, *patterns: str) -> list[str]:
-        """The name of every file that matches, in any commit."""
+        """The name of every file that matches, in any commit. Names that git has to quote are left out."""
         log = ("log", "--all", *self.tips(), "--no-renames", "--diff-filter=A", "--name-only", "--format=")
-        return [name for name in dict.fromkeys(self.repository.lines(*log, "--", *patterns)) if name[0] != '"']
+        names = dict.fromkeys(self.repository.lines(*log, "--", *patterns))
+        return [name for name in names if not name.startswith('"')]
 
     def bringing(self, name: str, text: str | None = None) -> list[str]:
         """The commits that added the file, or that put a text into it or took it out. The latest is first."""
         which = f"-S{text}" if text else "--diff-filter=A"
         search = ("log", "--format=%H %P", "--no-renames", which, *self.tips()[:1], "--", literal(name))
-        rows = [line.split() for line in (self.repository.text(*search) or "").splitlines()]
-        # The oldest commit of a shallow clone only seems to bring everything.
-        return [row[0] for row in rows if len(row) > 1 or not self.repository.is_shallow()]
+        commits = []
+        for line in (self.repository.text(*search) or "").splitlines():
+            commit, *parents = line.split()
+            # The oldest commit of a shallow clone only seems to bring everything.
+            if parents or not self.repository.is_shallow():
+                commits.append(commit)
+        return commits
 
     def extract(self, commit: str, name: str, target: Path, digest: str = "") -> None:
         """Write one file. One in Git LFS stays a pointer unless its digest starts with `digest`."""
-        repository, name = self.repository, posixpath.normpath(name)
-        if (inner := repository.submodule_with(name)) and (pinned := repository.pinned(commit, inner.folder)):
-            inner.repository.fetch_commit(pinned)
-            History(inner.repository).extract(pinned, inner.path, target, digest)
+        repository = self.repository
+        name = posixpath.normpath(name)
+        submodule = repository.submodule_with(name)
+        pinned = repository.pinned(commit, submodule.folder) if submodule else None
+        if submodule and pinned:
+            submodule.repository.fetch_commit(pinned)
+            History(submodule.repository).extract(pinned, submodule.path, target, digest)
             return
-        if (found := repository.objects([f"{commit}:./{name}"])[0]) is None:
+
+        blob = repository.objects([f"{commit}:./{name}"])[0]
+        if blob is None:
             raise FileNotInCommit(f"{name} isn't in git at {commit[:9]}")
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
-            repository.run("cat-file", "blob", found[0], stdout=file)
-        if pointer := pointer_in(target):
+            repository.run("cat-file", "blob", blob[0], stdout=file)
+
+        pointer = pointer_in(target)
+        if pointer:
             if pointer.startswith(digest):
                 self.fetch_from_lfs(name, target)
         elif repository.is_link(commit, name):
@@ -132,19 +151,24 @@ class History:
 
     def fetch_from_lfs(self, name: str, path: Path) -> None:
         """Replace the pointer at `path` with the file that it stands for."""
-        inner = self.repository.submodule_with(name)
-        repository, name = (inner.repository, inner.path) if inner else (self.repository, name)
+        repository = self.repository
+        submodule = repository.submodule_with(name)
+        if submodule:
+            repository = submodule.repository
+            name = submodule.path
         if repository.text("lfs", "version") is None:
             raise GitError(f"{name} is in Git LFS, and git-lfs isn't installed: install it")
-        settings = _settings("lfs.fetchexclude=", "lfs.fetchinclude=", "lfs.transfer.maxretries=2")
-        settings += _settings("lfs.url=file:///offline") if repository.offline else []
+
+        settings = list(_LFS_FETCH)
+        if repository.offline:
+            settings.append("lfs.url=file:///offline")
+        smudge = (*_as_flags(settings), "lfs", "smudge", "--", f"./{name}")
         # Runners that skip LFS on checkout set this variable, which would leave us the pointer.
-        pointer, whole = path.read_bytes(), {"GIT_LFS_SKIP_SMUDGE": "0"}
+        variables = {"GIT_LFS_SKIP_SMUDGE": "0"}
+        pointer = path.read_bytes()
         try:
             with path.open("wb") as file:
-                repository.run(
-                    *settings, "lfs", "smudge", "--", f"./{name}", stdin=pointer, stdout=file, variables=whole
-                )
+                repository.run(*smudge, stdin=pointer, stdout=file, variables=variables)
         except GitError as error:
             path.write_bytes(pointer)
             cause = " offline" if repository.offline else f": {error}"
@@ -155,56 +179,85 @@ class History:
 
         Those that it has are written below `folder`, unless they are there already. Submodules count too.
         """
-        repository = self.repository
-        how = ("--raw", "-z", "--no-abbrev", "--no-renames", "--no-relative", "--ignore-submodules=untracked")
-        words = repository.lines("diff", *how, commit, "--", separator="\0")
-        found: dict[str, Path | None] = {}
-        missing = []
+        words = self.repository.lines("diff", *_DIFF_FLAGS, commit, "--", separator="\0")
+        old_files: dict[str, Path | None] = {}
+        unwritten = []
         for facts, name in zip(words[::2], words[1::2], strict=True):
-            mode, _, content = facts.removeprefix(":").split()[:3]
-            if mode != SUBMODULE_MODE:
-                found[name] = None if mode == _NO_FILE else folder / name
-                missing += [name] if found[name] and not os.path.lexists(folder / name) else []
-            elif os.path.lexists(repository.root / name / ".git"):
-                inner = Repository(repository.root / name, repository.offline)
-                inner.fetch_commit(content)
-                found |= {
-                    f"{name}/{one}": path for one, path in History(inner).differences(content, folder / name).items()
-                }
-        if missing:
+            old_mode, _, old_id = facts.removeprefix(":").split()[:3]
+            if old_mode == SUBMODULE_MODE:
+                old_files |= self._differences_in_a_submodule(name, old_id, folder)
+            elif old_mode == _NO_FILE_MODE:
+                old_files[name] = None
+            else:
+                old_files[name] = folder / name
+                if not os.path.lexists(folder / name):
+                    unwritten.append(name)
+
+        if unwritten:
             try:
-                self._write_out(commit, missing, folder)
+                self._write_out(commit, unwritten, folder)
             except OrtperfError:  # half a file must not be taken for a whole one by the next case
-                for name in missing:
+                for name in unwritten:
                     remove(folder / name)
                 raise
-        return found
+        return old_files
+
+    def _differences_in_a_submodule(self, name: str, commit: str, folder: Path) -> dict[str, Path | None]:
+        """Empty if it isn't checked out."""
+        root = self.repository.root / name
+        if not os.path.lexists(root / ".git"):
+            return {}
+        submodule = Repository(root, self.repository.offline)
+        submodule.fetch_commit(commit)
+        old_files = History(submodule).differences(commit, folder / name)
+        return {f"{name}/{inner_name}": path for inner_name, path in old_files.items()}
+
+    def _write_out(self, commit: str, names: Sequence[str], folder: Path) -> None:
+        """As a checkout would: with their modes, their links and the line ends of this system."""
+        flags = _as_flags(_PLAIN_CHECKOUT)
+        with tempfile.TemporaryDirectory() as temporary:
+            index = {"GIT_INDEX_FILE": os.path.join(temporary, "index")}
+            write = ("checkout-index", "-z", "--stdin", f"--prefix={folder.as_posix()}/")
+            try:
+                self.repository.run(*flags, "read-tree", commit, variables=index)
+                self.repository.run(*flags, *write, stdin=os.fsencode("\0".join(names)), variables=index)
+            except GitError:
+                check_space("", Path(temporary))  # git doesn't say why it couldn't write
+                raise
 
     def share_with(self, top: Path, commit: str) -> None:
         """Make that folder a repository at that commit. It borrows our objects, and has our tags and branches."""
         ours = self.repository
         asked = ("--show-object-format", "--git-path", "objects", "--git-path", "shallow")
         object_format, objects, shallow = ours.lines("rev-parse", *asked)
-        own = top / ".git"
-        (own / "objects" / "info").mkdir(parents=True)
-        (own / "refs").mkdir()
-        (own / "HEAD").write_text(f"{commit}\n")
-        extensions = "" if object_format == "sha1" else f"[extensions]\nobjectformat = {object_format}\n"
-        (own / "config").write_text(f"[core]\nrepositoryformatversion = {1 if extensions else 0}\n{extensions}")
-        (own / "objects" / "info" / "alternates").write_bytes(os.fsencode(ours.root / objects) + b"\n")
-        (own / "packed-refs").write_bytes(ours.run("for-each-ref", "--format=%(objectname) %(refname)"))
-        if (ours.root / shallow).is_file():
-            shutil.copy(ours.root / shallow, own / "shallow")
-        ours.run(*_PLAIN, "read-tree", commit, variables={"GIT_INDEX_FILE": str(own / "index")})
+        if object_format == "sha1":
+            config = "[core]\nrepositoryformatversion = 0\n"
+        else:
+            config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {object_format}\n"
 
-    def _write_out(self, commit: str, names: Sequence[str], folder: Path) -> None:
-        """As a checkout would: with their modes, their links and the line ends of this system."""
-        with tempfile.TemporaryDirectory() as temporary:
-            index = {"GIT_INDEX_FILE": os.path.join(temporary, "index")}
-            write = ("checkout-index", "-z", "--stdin", f"--prefix={folder.as_posix()}/")
-            try:
-                self.repository.run(*_PLAIN, "read-tree", commit, variables=index)
-                self.repository.run(*_PLAIN, *write, stdin=os.fsencode("\0".join(names)), variables=index)
-            except GitError:
-                check_space("", Path(temporary))  # git doesn't say why it couldn't write
-                raise
+        git_folder = top / ".git"
+        (git_folder / "objects" / "info").mkdir(parents=True)
+        (git_folder / "refs").mkdir()
+        (git_folder / "HEAD").write_text(f"{commit}\n")
+        (git_folder / "config").write_text(config)
+        (git_folder / "objects" / "info" / "alternates").write_bytes(os.fsencode(ours.root / objects) + b"\n")
+        (git_folder / "packed-refs").write_bytes(ours.run("for-each-ref", "--format=%(objectname) %(refname)"))
+        if (ours.root / shallow).is_file():
+            shutil.copy(ours.root / shallow, git_folder / "shallow")
+        index = {"GIT_INDEX_FILE": str(git_folder / "index")}
+        ours.run(*_as_flags(_PLAIN_CHECKOUT), "read-tree", commit, variables=index)
+
+
+def _as_flags(settings: Sequence[str]) -> list[str]:
+    """The flags that give git these settings for one command."""
+    flags = []
+    for setting in settings:
+        flags += ["-c", setting]
+    return flags
+
+
+def pointer_in(path: Path) -> str | None:
+    """The digest of the file that this one stands for, if it is a pointer of Git LFS."""
+    if not os.path.isfile(path) or path.stat().st_size >= POINTER_BYTES:
+        return None
+    return lfs_digest(path.read_bytes())

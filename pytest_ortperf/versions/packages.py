@@ -1,4 +1,8 @@
-"""The environment of a version: its interpreter, and the packages that it has otherwise than today's."""
+"""The packages and the Python of another version, where they aren't those that are installed.
+
+`Pins` reads what the version asks for from the files that differ. `allowed` checks what a baseline asks for. `install`
+then makes an environment with only those packages, which lies over today's.
+"""
 
 import contextlib
 import difflib
@@ -27,17 +31,19 @@ from pytest_ortperf.environments.virtualenvs import Environments, Interpreter, p
 from pytest_ortperf.system import host
 from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document
 
+# Installing a version's packages.
+
 _RUNTIME = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|silicon))?")
 _DEEPEST_REQUIREMENT = 4
-_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
-_OLDEST_PYTHON = 11
+_CANONICAL_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_OLDEST_MINOR_PYTHON = 11
 # A side imports these of our own requirements, some only when it is asked to, and each has compiled parts.
 _OURS = ("msgspec", "numpy", "psutil", "pyinstrument")
 
 
 @dataclass(frozen=True)
 class Environment:
-    """It lies over today's, which has pytest and all else that a test needs."""
+    """A version's interpreter and packages. It lies over today's, which has all else that a test needs."""
 
     python: Interpreter = field(default_factory=Interpreter.todays)
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -45,6 +51,7 @@ class Environment:
     folder: Path | None = None
     """Has just these packages, and under another interpreter those that today's can't lend it."""
     left_out: tuple[str, ...] = ()
+    """The packages that the version asks for and doesn't get."""
 
 
 def installed_version(name: str) -> str | None:
@@ -61,10 +68,14 @@ def is_a_runtime(name: str) -> bool:
 def allowed(
     versions: Mapping[str, str], direct: Collection[str], is_named: Callable[[str], bool]
 ) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Those to install, and those that may not be. `is_named` asks the old commit's requirements."""
-    wanted, left_out = {}, []
+    """Of a baseline's packages, those to install and those that may not be. Raises PackageNotAllowed.
+
+    `direct` are those that the project's own files import. `is_named` asks the old commit's requirements.
+    """
+    wanted = {}
+    left_out = []
     for name, version in versions.items():
-        if not (_NAME.fullmatch(name) and _is_a_version(version)):
+        if not (_CANONICAL_NAME.fullmatch(name) and _is_a_version(version)):
             raise PackageNotAllowed(f"the baseline names {name!r} {version!r}, which is no package and version")
         if installed_version(name) or is_named(name):
             wanted[name] = version
@@ -76,6 +87,13 @@ def allowed(
         else:
             left_out.append(name)
     return wanted, tuple(left_out)
+
+
+def _is_a_version(text: str) -> bool:
+    try:
+        return bool(versioning.Version(text)) and text == text.strip()
+    except versioning.InvalidVersion:
+        return False
 
 
 def install(
@@ -92,35 +110,47 @@ def install(
     wanted = {name: _requirement(name, version) for name, version in versions.items()}
     is_another_python = python != Interpreter.todays()
     if is_another_python:
-        if int(python.version.partition(".")[2]) < _OLDEST_PYTHON:
+        if int(python.version.partition(".")[2]) < _OLDEST_MINOR_PYTHON:
             raise PythonNotFound(f"the old code ran on Python {python.version}, and a gated test needs 3.11 or later")
         # The installed version may be too new for that Python. Those that the old code had are in `wanted` already.
-        wanted |= {name: f"{name}<={installed_version(name)}" for name in _compiled({*in_use, *_OURS} - wanted.keys())}
+        for name in _compiled({*in_use, *_OURS} - wanted.keys()):
+            wanted[name] = f"{name}<={installed_version(name)}"
     if not wanted:
         return Environment()
+
+    # Each round adds what the packages of the one before require.
     for _ in range(_DEEPEST_REQUIREMENT):
         try:
             environment = environments.provide(list(wanted.values()), exact=True, python=python)
         except RuntimeNotFound as error:
-            raise (PythonNotFound if is_another_python and error.is_lasting else PackageNotFound)(str(error)) from None
+            if is_another_python and error.is_lasting:
+                raise PythonNotFound(str(error)) from None
+            raise PackageNotFound(str(error)) from None
         provided = list(metadata.distributions(path=[str(packages_folder(environment))]))
-        unmet = (pair for one in provided for pair in _unmet(one, python))
-        if not (more := {name: text for name, text in unmet if name not in wanted and may_add(name)}):
+        more = {}
+        for distribution in provided:
+            for name, requirement in _unmet(distribution, python):
+                if name not in wanted and may_add(name):
+                    more[name] = requirement
+        if not more:
             break
         wanted |= more
-    got = {canonicalize_name(one.name): one.version for one in provided}
-    return Environment(
-        python._replace(path=str(host.interpreter_of(environment))) if is_another_python else python,
-        {name: version for name, version in got.items() if versions.get(name, version) != installed_version(name)},
-        packages_folder(environment),
-    )
+
+    if is_another_python:
+        python = python._replace(path=str(host.interpreter_of(environment)))
+    got = {canonicalize_name(distribution.name): distribution.version for distribution in provided}
+    differing: dict[str, str] = {
+        name: version for name, version in got.items() if versions.get(name, version) != installed_version(name)
+    }
+    return Environment(python, differing, packages_folder(environment))
 
 
 def _requirement(name: str, version: str) -> str:
     """In place of a version, there may be `@` and an address or a wheel's file."""
     if not version.startswith("@ "):
         return f"{name}=={version}"
-    return version[2:] if os.path.isfile(version[2:]) else f"{name} {version}"
+    address = version.removeprefix("@ ")
+    return address if os.path.isfile(address) else f"{name} @ {address}"
 
 
 def _compiled(names: Iterable[str]) -> Iterator[str]:
@@ -134,29 +164,20 @@ def _compiled(names: Iterable[str]) -> Iterator[str]:
 def _unmet(distribution: metadata.Distribution, python: Interpreter) -> Iterator[tuple[str, str]]:
     """The name of each requirement, and what to install for it. onnxruntime is chosen apart from these."""
     facts = {"extra": "", "python_version": python.version}
-    facts |= {} if python == Interpreter.todays() else {"python_full_version": f"{python.version}.0"}
+    if python != Interpreter.todays():
+        facts["python_full_version"] = f"{python.version}.0"
     for text in distribution.requires or ():
         with contextlib.suppress(ValueError):
             requirement = Requirement(text)
-            installed = installed_version(name := canonicalize_name(requirement.name))
+            name = canonicalize_name(requirement.name)
+            installed = installed_version(name)
             is_met = installed is not None and requirement.specifier.contains(installed, prereleases=True)
             applies = requirement.marker is None or requirement.marker.evaluate(facts)
             if applies and not (is_met or requirement.url or is_a_runtime(name)):
                 yield name, f"{name}{requirement.specifier}"
 
 
-def _is_a_version(text: str) -> bool:
-    try:
-        return bool(versioning.Version(text)) and text == text.strip()
-    except versioning.InvalidVersion:
-        return False
-
-
-# Which packages and which Python another version of the project asks for, where that isn't what is installed.
-#
-# Any file of the diff may hold a pin, wherever it lies and whatever it is called. A package has changed if the old text
-# asks for something that the installed one isn't, and today's text doesn't.
-
+# Reading which packages and which Python a version asks for.
 
 _VERSION = r"\d[\w.*+!]*"
 _CLAUSE = rf"(?:===|==|~=|!=|<=|>=|<|>)[ \t]*{_VERSION}"
@@ -171,13 +192,18 @@ _DECLARING = (
 )
 # They spell their pins as Python's files do, and their packages have namesakes on PyPI.
 _OF_OTHER_LANGUAGES = ("Cargo.", "Gemfile")
+# In a lock file, these keys mark a package that lies on the disk and has no release.
+_LOCAL_SOURCES = {"editable", "virtual", "directory", "path"}
 _ONLY_FOR_PYTHON = ("*.python-version", "*.tool-versions", "*runtime.txt", "*Dockerfile*")
 _RUNS_TESTS = re.compile(r"pytest|ortperf|\btox\b|\bnox\b|\b(make|just|run) test|^dependencies:", re.MULTILINE)
 _DOES_OTHER_WORK = re.compile(r"(?i)docs?\b|sphinx|pages|publish|release|deploy|lint|pre-commit")
+# A minor version of Python, soon after the word or at the start of a line.
 _PYTHON = re.compile(r"(?im)(?:python|^)[\w\"' \t=:@\[-]{0,14}?(?<![\d.])(3\.\d{1,2})(?!\d)")
 
 
 class Installed(NamedTuple):
+    """A package as today's environment has it."""
+
     name: str
     version: str
     url: str = ""
@@ -191,11 +217,20 @@ class Installed(NamedTuple):
     def of(cls, distribution: metadata.Distribution) -> "Installed":
         name = canonicalize_name(distribution.name)
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        if not (vcs := origin.get("vcs_info")):
+        vcs = origin.get("vcs_info")
+        if not vcs:
             return cls(name, distribution.version)
-        url = f"{vcs['vcs']}+{origin['url']}"
-        revision, subdirectory = vcs.get("requested_revision", ""), origin.get("subdirectory", "")
-        return cls(name, distribution.version, url, vcs["commit_id"], revision, subdirectory)
+        return cls(
+            name,
+            distribution.version,
+            url=f"{vcs['vcs']}+{origin['url']}",
+            commit=vcs["commit_id"],
+            revision=vcs.get("requested_revision", ""),
+            subdirectory=origin.get("subdirectory", ""),
+        )
+
+    def fits(self, allowed: SpecifierSet) -> bool:
+        return allowed.contains(self.version, prereleases=True)
 
 
 Resolve = Callable[[str], str]
@@ -203,6 +238,16 @@ Resolve = Callable[[str], str]
 
 
 class Pins:
+    """What the old version asks for, where that isn't what is installed.
+
+    Any file of the diff may hold a pin, wherever it lies and whatever it is called. A package has changed if the old
+    text asks for something that the installed one isn't, and today's text doesn't. Its old form is the first of these:
+
+    1. a wheel that git held, or another address, such as another commit of its repository (`old_address`);
+    2. the version that the old text pins, or else the newest in the old text's range (`old_release`);
+    3. the version that stood where a variable has the installed one today (`old_release` too).
+    """
+
     def __init__(self, diff: Diff, resolve: Resolve) -> None:
         self._diff = diff
         self._resolve = resolve
@@ -210,69 +255,81 @@ class Pins:
     @functools.cached_property
     def _changed(self) -> list[tuple["_Text", "_Text"]]:
         """The old and today's text of each file that may hold a pin."""
-        names = [name for name in sorted(self._diff.files) if name.endswith(".txt") or not is_a_document(name)]
-        names = [name for name in names if not posixpath.basename(name).startswith(_OF_OTHER_LANGUAGES)]
-        return [(_Text(name, old), _Text(name, new)) for name in names for old, new in [self._diff.texts(name)]]
+        changed = []
+        for name in sorted(self._diff.files):
+            is_prose = is_a_document(name) and not name.endswith(".txt")
+            if not (is_prose or _is_of_another_language(name)):
+                old, new = self._diff.texts(name)
+                changed.append((_Text(name, old), _Text(name, new)))
+        return changed
 
     def old_address(self, package: Installed) -> str | None:
-        """If the two versions have it from different places, such as two commits of a repository.
+        """None unless the two versions have it from different places, such as two commits of a repository.
 
         It is `@` and where the old version had it from, or else the old version's release. Raises PackageNotFound.
         """
-        if wheel := self._old_wheel(package):
+        wheel = self._old_wheel(package)
+        if wheel:
             return f"@ {wheel}"
-        found = (self._from_elsewhere(package, old, new) for old, new in self._changed if not is_a_document(old.name))
-        return next(filter(None, found), None)
-
-    def old_release(self, package: Installed, recorded: str | None) -> str | None:
-        """None if it is as installed. `recorded` is the version in the old baseline. Raises PackageNotFound."""
         for old, new in self._changed:
-            # Documents are built elsewhere, so their pins count only if the test is known to have had another version.
-            is_irrelevant = is_a_document(old.name) and recorded in (None, package.version)
-            if not is_irrelevant and (release := self._release(package, old, new)):
-                return release
-        return self._through_a_variable(package, recorded)
+            if is_a_document(old.name):
+                continue
+            address = self._from_elsewhere(package, old, new)
+            if address:
+                return address
+        return None
 
-    def _old_wheel(self, package: Installed) -> str | None:
-        """A project may keep a wheel in git."""
-        wheels = {
-            name: old
-            for name, old in self._diff.files.items()
-            if name.endswith(".whl") and canonicalize_name(posixpath.basename(name).partition("-")[0]) == package.name
-        }
+    def _old_wheel(self, package: Installed) -> Path | None:
+        """A project may keep a wheel in git. The old one counts only if today's is the one that is installed."""
+        wheels = {name: old for name, old in self._diff.files.items() if _is_a_wheel_of(package.name, name)}
         is_installed = any(f"-{package.version}-" in name and name not in self._diff.removed for name in wheels)
-        return next((str(old) for old in wheels.values() if old and is_installed), None)
+        if not is_installed:
+            return None
+        return next((old for old in wheels.values() if old), None)
 
     def _from_elsewhere(self, package: Installed, old: "_Text", new: "_Text") -> str | None:
         gone = sorted(old.addresses(package.name) - new.addresses(package.name))
         if not package.commit:
             return f"@ {gone[0]}" if gone else None
+
+        # It was installed from version control. This file counts if only its new text asks for that.
         lines = new.lines_naming(package)
         if not lines or old.lines_naming(package):
             return None
         if gone:
             return f"@ {gone[0]}"
-        if revision := _revision_in_place_of(package, lines, old.lines_not_in(new)):
-            return f"@ {package.url}@{revision}" + (
-                f"#subdirectory={package.subdirectory}" if package.subdirectory else ""
-            )
+        revision = _revision_in_place_of(package, lines, old.lines_not_in(new))
+        if revision:
+            fragment = f"#subdirectory={package.subdirectory}" if package.subdirectory else ""
+            return f"@ {package.url}@{revision}{fragment}"
         ranges = old.ranges(package.name)
         return self._newest(package.name, ranges) if ranges else None
 
+    def old_release(self, package: Installed, recorded: str | None) -> str | None:
+        """None if it is as installed. `recorded` is the version in the old baseline. Raises PackageNotFound."""
+        for old, new in self._changed:
+            # Documents are built elsewhere, so their pins count only if the test is known to have had another version.
+            if is_a_document(old.name) and recorded in (None, package.version):
+                continue
+            release = self._release(package, old, new)
+            if release:
+                return release
+        return self._through_a_variable(package, recorded)
+
     def _release(self, package: Installed, old: "_Text", new: "_Text") -> str | None:
-        was, now = old.ranges(package.name), new.ranges(package.name)
-
-        def allows(allowed: SpecifierSet) -> bool:
-            return allowed.contains(package.version, prereleases=True)
-
-        gone = [allowed for allowed in was if allowed not in now]
+        old_ranges = old.ranges(package.name)
+        new_ranges = new.ranges(package.name)
         # A lock file may have several versions, for other platforms. Then the installed one is the one that counts.
-        had_it = any(allows(allowed) for allowed in was if _exact(allowed))
-        if had_it or all(map(allows, gone)) or (now and not any(map(allows, now))):
+        if _pins_exactly(old_ranges, package):
             return None
-        if not now and (self._has_only_moved(package, old) or self._is_pinned_in_both(package)):
+        excluding = [allowed for allowed in old_ranges if allowed not in new_ranges and not package.fits(allowed)]
+        if not excluding:
             return None
-        return self._newest(package.name, [allowed for allowed in gone if not allows(allowed)])
+        if new_ranges and not any(map(package.fits, new_ranges)):  # this file isn't what the environment follows
+            return None
+        if not new_ranges and (self._has_only_moved(package, old) or self._is_pinned_in_both(package)):
+            return None
+        return self._newest(package.name, excluding)
 
     def _has_only_moved(self, package: Installed, old: "_Text") -> bool:
         """Whether another file has the same pins today."""
@@ -280,38 +337,47 @@ class Pins:
 
     def _is_pinned_in_both(self, package: Installed) -> bool:
         """Whether a file that hasn't changed asks for exactly the installed version."""
-        names = [name for name in self._diff.unchanged if _is_declaring(name) and not is_a_document(name)]
-        pins = (allowed for name in names for allowed in _Text(name, self._diff.texts(name)[1]).ranges(package.name))
-        return any(_exact(allowed) and allowed.contains(package.version, prereleases=True) for allowed in pins)
+        for name in self._diff.unchanged:
+            if _is_declaring(name) and not is_a_document(name):
+                _, text = self._diff.texts(name)
+                if _pins_exactly(_Text(name, text).ranges(package.name), package):
+                    return True
+        return False
 
     def _newest(self, name: str, ranges: list[SpecifierSet]) -> str:
-        exact = list(filter(None, map(_exact, ranges)))
-        return max(exact, key=parse) if exact else self._resolve(f"{name}{ranges[0]}")
+        exact = [version for version in map(_exact, ranges) if version]
+        if exact:
+            return max(exact, key=parse)
+        return self._resolve(f"{name}{ranges[0]}")
 
     def _through_a_variable(self, package: Installed, recorded: str | None) -> str | None:
         """As in `ARG ORT=1.20.0`, where another line has `onnxruntime==${ORT}`."""
+        name = _pattern_of(package.name)
         installed = re.compile(rf"(?<![\w.]){re.escape(package.version)}(?![\w.])")
-        with_a_variable = re.compile(rf"(?i){_pattern_of(package.name)}(\[[\w, -]*\])?==[\"']?\s*[$+{{%]")
+        pinned_by_a_variable = re.compile(rf"(?i){name}(\[[\w, -]*\])?==[\"']?\s*[$+{{%]")
         for old, new in self._changed:
             for line in filter(installed.search, new.lines_not_in(old)):
-                before, after = map(re.escape, installed.split(line, maxsplit=1))
-                places = (re.fullmatch(rf"{before}({_VERSION}){after}", gone) for gone in old.lines_not_in(new))
-                for version in (place[1] for place in places if place):
-                    is_named = re.search(rf"(?i)\b{_pattern_of(package.name)}[-_]?v(er|ersion)\b", line)
-                    if version == recorded or is_named or with_a_variable.search(new.text):
+                before, after = installed.split(line, maxsplit=1)
+                for version in _versions_between(before, after, old.lines_not_in(new)):
+                    is_named_for_it = re.search(rf"(?i)\b{name}[-_]?v(er|ersion)\b", line)
+                    if version == recorded or is_named_for_it or pinned_by_a_variable.search(new.text):
                         return version
         return None
 
     def is_newly_required(self, name: str) -> bool:
         was_named = any(old.names(name) for old, _ in self._changed)
-        return not was_named and any(new.names(name) for _, new in self._changed)
+        return not was_named and self._is_named_today(name)
 
     def no_longer_required(self) -> dict[str, list[SpecifierSet]]:
-        """Old code may have needed these, or have tried to import them."""
-        was: dict[str, list[SpecifierSet]] = {}
+        """Each such package, with its old ranges. Old code may have needed it, or have tried to import it."""
+        declared: dict[str, list[SpecifierSet]] = {}
         for old, _ in self._changed:
-            was |= {} if is_a_document(old.name) else old.declared
-        return {name: ranges for name, ranges in was.items() if not any(new.names(name) for _, new in self._changed)}
+            if not is_a_document(old.name):
+                declared |= old.declared
+        return {name: ranges for name, ranges in declared.items() if not self._is_named_today(name)}
+
+    def _is_named_today(self, name: str) -> bool:
+        return any(new.names(name) for _, new in self._changed)
 
     def newest_of(self, name: str, ranges: list[SpecifierSet]) -> str | None:
         """None if the package index has none that fits."""
@@ -330,13 +396,52 @@ class Pins:
             is_for_python = any(fnmatch.fnmatch(old.name, pattern) for pattern in _ONLY_FOR_PYTHON)
             if not (is_for_python or old.name.endswith((".yml", ".yaml"))):
                 continue
-            was, now = (set(_PYTHON.findall(text.text)) for text in (old, new))
-            may_run_them = configures_ci(new.name) and not _DOES_OTHER_WORK.search(f"{new.name} {new.text}")
-            sets_the_tests_up = is_for_python or may_run_them or _RUNS_TESTS.search(new.text)
-            candidates = was - now if sets_the_tests_up else (was - now) & recorded
-            if version in now - was and candidates:
+            old_pythons = set(_PYTHON.findall(old.text))
+            new_pythons = set(_PYTHON.findall(new.text))
+            candidates = old_pythons - new_pythons
+            if not (is_for_python or _may_run_tests(new)):
+                candidates &= recorded
+            if candidates and version in new_pythons - old_pythons:
                 return str(max(candidates, key=parse))
         return None
+
+
+def _is_a_wheel_of(package: str, file_name: str) -> bool:
+    distribution = posixpath.basename(file_name).partition("-")[0]
+    return file_name.endswith(".whl") and canonicalize_name(distribution) == package
+
+
+def _revision_in_place_of(package: Installed, lines: list[str], old_lines: list[str]) -> str | None:
+    """What the old text has where today's `lines` name the installed commit or tag."""
+    for line in lines:
+        for old_line in difflib.get_close_matches(_COMMIT.sub("", line), old_lines, n=1, cutoff=0.3):
+            commits = set(_COMMIT.findall(old_line)) - set(_COMMIT.findall(line))
+            if commits:
+                return str(max(commits, key=len))
+            before, _, after = line.rpartition(package.revision or line)
+            match = re.fullmatch(rf"{re.escape(before)}([\w./-]+){re.escape(after)}", old_line)
+            if match:
+                return match[1]
+    return None
+
+
+def _pins_exactly(ranges: list[SpecifierSet], package: Installed) -> bool:
+    return any(_exact(allowed) and package.fits(allowed) for allowed in ranges)
+
+
+def _versions_between(before: str, after: str, lines: list[str]) -> Iterator[str]:
+    """Of each line that is these two texts with a version between them."""
+    for line in lines:
+        match = re.fullmatch(rf"{re.escape(before)}({_VERSION}){re.escape(after)}", line)
+        if match:
+            yield match[1]
+
+
+def _may_run_tests(file: "_Text") -> bool:
+    """A workflow is taken to run them, unless it shows that it is for something else."""
+    if configures_ci(file.name) and not _DOES_OTHER_WORK.search(f"{file.name} {file.text}"):
+        return True
+    return _RUNS_TESTS.search(file.text) is not None
 
 
 def declares(file_name: str, text: Callable[[], str], package: str) -> bool:
@@ -345,12 +450,25 @@ def declares(file_name: str, text: Callable[[], str], package: str) -> bool:
 
 
 def _is_declaring(file_name: str) -> bool:
-    is_for_python = not posixpath.basename(file_name).startswith(_OF_OTHER_LANGUAGES)
-    return is_for_python and any(fnmatch.fnmatch(file_name, pattern) for pattern in _DECLARING)
+    if _is_of_another_language(file_name):
+        return False
+    return any(fnmatch.fnmatch(file_name, pattern) for pattern in _DECLARING)
+
+
+def _is_of_another_language(file_name: str) -> bool:
+    return posixpath.basename(file_name).startswith(_OF_OTHER_LANGUAGES)
 
 
 class _Text:
-    """One version of one file."""
+    """One version of one file, read for what it asks for.
+
+    A lock file is parsed. Any other is searched for a package's name with a version after it, whatever its format.
+
+    text: without comments.
+    _whole: with them.
+    _pinning: the part of `text` in which a pin may stand.
+    _folded: the same, spelled as canonical names are. It shows quickly that a package isn't named at all.
+    """
 
     def __init__(self, name: str, text: str) -> None:
         self.name = name
@@ -358,34 +476,40 @@ class _Text:
         self.text = _COMMENT.sub("", self._whole)
         if name.endswith(".py"):
             # Only a string can be a requirement, or a command that installs one.
-            strings = ("".join(groups) for groups in _QUOTED.findall(self.text))
-            self._pinning = "\n".join(
-                string for string in strings if "install " in string or _parsed_requirement(string)
-            )
+            pins = [string for string in _strings_in(self.text) if "install " in string or _parsed_requirement(string)]
+            self._pinning = "\n".join(pins)
         else:
             self._pinning = self.text
         self._folded = self._pinning.lower().replace("_", "-").replace(".", "-")
 
     @functools.cached_property
     def _locked(self) -> dict[str, list[SpecifierSet]] | None:
-        """None unless it is a lock file. uv, Poetry, PDM and pylock.toml all hold their packages alike."""
-        entries: list[Any] = []
+        """The versions of each package. None unless it is a lock file."""
         try:
-            if re.search(r"(?m)^\[\[packages?\]\]", self.text):
-                lock = tomllib.loads(self._whole)
-                entries = lock.get("package") or lock.get("packages") or []
-            elif self.name.endswith("Pipfile.lock") and self.text:
-                groups = [group for key, group in json.loads(self._whole).items() if key != "_meta"]
-                entries = [{"name": name, **entry} for group in groups for name, entry in group.items()]
+            entries = self._lock_entries()
         except ValueError as error:
             raise PackageNotFound(f"the requirements can't be read: {self.name} is damaged ({error})") from None
-        found: dict[str, list[SpecifierSet]] = {}
+        if not entries:
+            return None
+
+        locked: dict[str, list[SpecifierSet]] = {}
         for entry in entries:
-            is_local = {"editable", "virtual", "directory", "path"} & {*entry, *entry.get("source", {})}
-            allowed = _range(f"=={str(entry.get('version')).lstrip('=')}")
+            is_local = not _LOCAL_SOURCES.isdisjoint([*entry, *entry.get("source", {})])
+            version = str(entry.get("version")).lstrip("=")
+            allowed = _range(f"=={version}")
             if allowed is not None and not is_local:
-                found.setdefault(canonicalize_name(str(entry.get("name"))), []).append(allowed)
-        return found if entries else None
+                locked.setdefault(canonicalize_name(str(entry.get("name"))), []).append(allowed)
+        return locked
+
+    def _lock_entries(self) -> list[Any]:
+        """uv, Poetry, PDM and pylock.toml all hold their packages alike."""
+        if re.search(r"(?m)^\[\[packages?\]\]", self.text):
+            lock = tomllib.loads(self._whole)
+            return lock.get("package") or lock.get("packages") or []
+        if self.name.endswith("Pipfile.lock") and self.text:
+            groups = [group for key, group in json.loads(self._whole).items() if key != "_meta"]
+            return [{"name": name, **entry} for group in groups for name, entry in group.items()]
+        return []
 
     def ranges(self, package: str) -> list[SpecifierSet]:
         """Each range of versions that it asks for on this platform."""
@@ -393,28 +517,37 @@ class _Text:
             return []
         if self._locked is not None:
             return self._locked.get(package, [])
+        return [allowed for allowed in map(_range, self._written_ranges(package)) if allowed is not None]
+
+    def _written_ranges(self, package: str) -> Iterator[str]:
+        """Each as pip would spell it."""
         name = rf"(?i)(?<![\w.-]){_pattern_of(package)}"
-        written = [
-            match[1]
-            for match in re.finditer(rf"{name}(?:\[[\w, -]*\])?[ \t]*\(?({_CLAUSES})\)?([ \t]*;.*)?", self._pinning)
-            if _applies(match[2])
-        ]
-        # As conda, Poetry and the name of a wheel spell it.
-        written += [f"=={version}.*" for version in re.findall(rf"{name}=(\d[\d.]*\d)\b", self._pinning)]
-        poetrys = re.findall(rf"{name}\"? *= *(?:{{[^}}\n]*?version *= *)?[\"']([^\"'\n]+)[\"']", self._pinning)
-        written += map(_from_poetry, poetrys)
-        written += [f"=={version}" for version in re.findall(rf"{name}-(\d[\w.]*)-\S*\.(?:whl|conda)", self._pinning)]
-        return [allowed for allowed in map(_range, written) if allowed is not None]
+        # name[extra]>=1,<2 ; marker
+        for match in re.finditer(rf"{name}(?:\[[\w, -]*\])?[ \t]*\(?({_CLAUSES})\)?([ \t]*;.*)?", self._pinning):
+            if _applies(match[2]):
+                yield match[1]
+        # conda's name=1.2
+        for version in re.findall(rf"{name}=(\d[\d.]*\d)\b", self._pinning):
+            yield f"=={version}.*"
+        # Poetry's name = "^1.2", or name = { version = "^1.2" }
+        for written in re.findall(rf"{name}\"? *= *(?:{{[^}}\n]*?version *= *)?[\"']([^\"'\n]+)[\"']", self._pinning):
+            yield _from_poetry(written)
+        # name-1.2-py3-none-any.whl
+        for version in re.findall(rf"{name}-(\d[\w.]*)-\S*\.(?:whl|conda)", self._pinning):
+            yield f"=={version}"
 
     def addresses(self, package: str) -> set[str]:
+        """Each address that it has the package from, but for those of local files."""
         if package not in self._folded or self._locked is not None:
             return set()
-        name, address = _pattern_of(package), r"\w[\w+]*://[^\s\"',;]+"
+        name = _pattern_of(package)
+        address = r"\w[\w+]*://[^\s\"',;]+"
         named = re.findall(rf"(?i)(?<![\w.-]){name}(?:\[[\w, -]*\])? *@ *({address})", self._pinning)
         eggs = re.findall(rf"(?i)({address})#egg={name}(?![\w.-])", self._pinning)
         return {url for url in (*named, *eggs) if not url.startswith("file:")}
 
     def names(self, package: str) -> bool:
+        """Whether it has the package's name at all, with a version or without."""
         if self.name.endswith(".py") and not self.name.endswith(("setup.py", "noxfile.py")):
             return False
         named = rf"(?i)(?<![\w./-]){_pattern_of(package)}(?![\w./-])"
@@ -427,28 +560,37 @@ class _Text:
             return {}
         if self._locked is not None:
             return self._locked
-        found: dict[str, list[SpecifierSet]] = {}
-        for requirement in filter(None, map(_parsed_requirement, self._lists_of_requirements())):
-            if not requirement.url and (not requirement.marker or _applies(f";{requirement.marker}")):
-                found.setdefault(canonicalize_name(requirement.name), []).append(requirement.specifier)
-        return found
+        declared: dict[str, list[SpecifierSet]] = {}
+        for line in self._listed_requirements():
+            requirement = _parsed_requirement(line)
+            if requirement is None or requirement.url:
+                continue
+            if not requirement.marker or _applies(f";{requirement.marker}"):
+                declared.setdefault(canonicalize_name(requirement.name), []).append(requirement.specifier)
+        return declared
 
-    def _lists_of_requirements(self) -> Iterator[str]:
+    def _listed_requirements(self) -> Iterator[str]:
+        """Each item of its lists of requirements. Some may be no requirement, such as `-r base.txt`."""
         if self.name.endswith(".toml"):
             with contextlib.suppress(ValueError):
                 document = tomllib.loads(self._whole)
                 project = document.get("project", {})
-                groups = [*project.get("optional-dependencies", {}).values(), project.get("dependencies", [])]
-                for group in [*groups, *document.get("dependency-groups", {}).values()]:
+                groups = [
+                    *project.get("optional-dependencies", {}).values(),
+                    project.get("dependencies", []),
+                    *document.get("dependency-groups", {}).values(),
+                ]
+                for group in groups:
                     yield from (line for line in group if isinstance(line, str))
         elif self.name.endswith(".py"):
             for listed in re.findall(r"(?is)require\w*\s*=\s*\[(.*?)\]\s*[,)\n]", self.text):
-                yield from ("".join(groups) for groups in _QUOTED.findall(listed))
+                yield from _strings_in(listed)
         elif self.name.endswith(".cfg"):
             for listed in re.findall(r"(?m)^install_requires *=(.*(?:\n[ \t]+.*)*)", self.text):
                 yield from listed.splitlines()
         elif not self.name.endswith(".lock") or "requirements" in self.name:
-            yield from (line.partition(" --")[0].rstrip("\\ ") for line in self.text.splitlines())
+            for line in self.text.splitlines():
+                yield line.partition(" --")[0].rstrip("\\ ")  # without its hashes
 
     @functools.cached_property
     def _lines(self) -> list[str]:
@@ -461,7 +603,7 @@ class _Text:
     def lines_naming(self, package: Installed) -> list[str]:
         """Those that name its commit, or else its repository with the tag or the branch that it was installed from."""
         if package.commit[:7] in self._whole:
-            return [line for line in self._lines if any(map(package.commit.startswith, _COMMIT.findall(line)))]
+            return [line for line in self._lines if _names_commit(line, package.commit)]
         repository = posixpath.basename(package.url).removesuffix(".git")
         if not package.revision or repository not in self._whole:
             return []
@@ -469,20 +611,16 @@ class _Text:
         return [line for line in self._lines if repository in line and revision.search(line)]
 
 
-def _revision_in_place_of(package: Installed, lines: list[str], gone: list[str]) -> str | None:
-    """What the old text has where today's `lines` name the installed commit or tag."""
-    for line in lines:
-        for old_line in difflib.get_close_matches(_COMMIT.sub("", line), gone, n=1, cutoff=0.3):
-            commits = set(_COMMIT.findall(old_line)) - set(_COMMIT.findall(line))
-            if commits:
-                return str(max(commits, key=len))
-            before, _, after = map(re.escape, line.rpartition(package.revision or line))
-            if place := re.fullmatch(rf"{before}([\w./-]+){after}", old_line):
-                return place[1]
-    return None
+def _names_commit(line: str, commit: str) -> bool:
+    return any(commit.startswith(written) for written in _COMMIT.findall(line))
+
+
+def _strings_in(source: str) -> list[str]:
+    return [in_double_quotes or in_single_quotes for in_double_quotes, in_single_quotes in _QUOTED.findall(source)]
 
 
 def _pattern_of(package: str) -> str:
+    """It matches each spelling of a canonical name, if case is ignored."""
     return re.escape(package).replace(r"\-", "[-_.]")
 
 
@@ -499,12 +637,16 @@ def _range(text: str) -> SpecifierSet | None:
 
 
 def _exact(allowed: SpecifierSet) -> str | None:
+    """The one version that it allows, if it is a pin."""
     versions = (clause.version for clause in allowed if clause.operator in ("==", "==="))
     return next((version for version in versions if "*" not in version), None)
 
 
 def _applies(marker: str | None) -> bool:
-    """`marker` is the rest of a line, from its semicolon on. It may end in a string's quote, or in a hash."""
+    """Whether a requirement holds on this platform. One for an extra does, and so does one that can't be read.
+
+    `marker` is the rest of a line, from its semicolon on. It may end in a string's quote, or in a hash.
+    """
     text = (marker or "").strip(" \t;").partition(" --")[0].replace('\\"', '"').rstrip("\\ ,]")
     for candidate in (text, text[:-1]):
         with contextlib.suppress(ValueError):
@@ -513,6 +655,7 @@ def _applies(marker: str | None) -> bool:
 
 
 def _from_poetry(written: str) -> str:
+    """`^1.2` is `>=1.2,<2`, `^0.3` is `>=0.3,<0.4`, `~1.2.3` is `>=1.2.3,==1.2.*`, and a bare version is a pin."""
     caret = re.fullmatch(r"\^((0\.)*)(\d+)[\w.]*", written)
     if caret:
         return f">={written[1:]},<{caret[1]}{int(caret[3]) + 1}"

@@ -1,4 +1,7 @@
-"""A version of the project, and finding one: at a commit, or as a baseline recorded it."""
+"""A version of the project, and finding its files: at a commit, or as a baseline recorded it.
+
+A baseline has only the digests of files that weren't committed. This machine's cache keeps the files themselves.
+"""
 
 import contextlib
 import functools
@@ -37,7 +40,18 @@ class Version:
 
 
 class Versions:
-    """All the cases of a run share one. It asks git nothing until an old version is needed."""
+    """Finds old versions. All the cases of a run share one, and it asks git nothing until an old version is needed.
+
+    A baseline names a commit, and the digest of each file that differed from that commit. `as_recorded` makes a
+    version of them:
+
+    1. It takes the recorded commit. If a rebase or a squash has replaced that, it takes the one that brought the
+       record into its baseline.
+    2. It looks for each recorded file by its digest: in the work tree, then the cache, then all of git's history.
+    3. If a file is nowhere, the version is the commit that brought the record.
+
+    base_commit: gives the commit that the run is judged against, if there is one.
+    """
 
     def __init__(
         self, settings: Settings, machine: Machine, base_commit: Callable[[], str | None], start: Start
@@ -47,10 +61,10 @@ class Versions:
         self.base_commit = base_commit
         self._start = start
         self.cache = Cache(settings.cache_limit, lambda: machine.scratch)
-        self._in_history: set[str] = set()
-        self._at = functools.cache(lambda commit: self.files_of(Version(commit=commit)))
+        self._ancestors_of_head: set[str] = set()
+        self._files_at = functools.cache(lambda commit: self.files_of(Version(commit=commit)))
         """The files of a commit, as they were when that was first asked."""
-        self._found: dict[str, Path] = {}
+        self._extracted: dict[str, Path] = {}
         """Files from git, by digest."""
 
     @functools.cached_property
@@ -64,22 +78,24 @@ class Versions:
 
     def between(self, first: str, last: str, names: Iterable[str] = ()) -> list[Version]:
         """The commits from one to the other, along first parents. With `names`, only those that changed one."""
-        log, repository = ("log", "--format=%H %h %s"), self.history.repository
+        repository = self.history.repository
+        log = ("log", "--format=%H %h %s")
         later = repository.lines(*log, "--first-parent", "--reverse", f"{first}..{last}", "--", *map(literal, names))
-        rows = (line.partition(" ") for line in (*repository.lines(*log, "-1", first), *later))
-        return [Version(label, commit) for commit, _, label in rows]
+        versions = []
+        for line in [*repository.lines(*log, "-1", first), *later]:
+            commit, _, label = line.partition(" ")
+            versions.append(Version(label, commit))
+        return versions
 
     def files_of(self, version: Version) -> dict[str, Path | None]:
-        """Untracked files aren't among them. Raises CodeNotFound."""
+        """How it may differ from the work tree. Untracked files aren't among them. Raises CodeNotFound."""
         if version.commit is None:
             return dict(version.recorded)
         try:
-            return {**self.history.differences(version.commit, self._folder_of(version.commit)), **version.recorded}
+            folder = self._machine.scratch / "commits" / version.commit
+            return {**self.history.differences(version.commit, folder), **version.recorded}
         except GitError as error:
             raise CodeNotFound(f"the commit {version.commit[:9]} can't be checked out: {error}") from None
-
-    def _folder_of(self, commit: str) -> Path:
-        return self._machine.scratch / "commits" / commit
 
     def as_recorded(self, code: CodeRecord, brought_by: Callable[[], str | None]) -> Version:
         """`brought_by` finds the commit that put the record into its baseline. Raises CodeNotFound."""
@@ -90,21 +106,27 @@ class Versions:
             if code.also_read is None:
                 raise CodeNotFound(f"the recorded code couldn't be fetched: {error}") from None
             commit = work_tree.repository.commit("HEAD")  # format 2 lists every file that matters
-        in_commit = self._at(commit)
-        # Without a commit, the version has only the files that were recorded.
-        unrecorded = work_tree.names if code.files and not commit else ()
-        recorded: dict[str, Path | None] = {name: None for name in unrecorded if not is_a_secret(name)}
-        for written, digest in ((code.also_read or {}) | code.files).items():
-            if (name := work_tree.from_top(written)) is None:
+        in_commit = self._files_at(commit)
+
+        recorded: dict[str, Path | None] = {}
+        if code.files and not commit:
+            # Without a commit, the version has only the files that were recorded.
+            recorded = {name: None for name in work_tree.names if not is_a_secret(name)}
+
+        digests = (code.also_read or {}) | code.files
+        for written, digest in digests.items():
+            name = work_tree.from_top(written)
+            if name is None:
                 raise CodeNotFound(f"the baseline names {written}, which is outside the repository")
             try:
                 if digest is None:
                     recorded[name] = self._as_next_committed(name, commit)
                 elif not commit or work_tree.digest_in(in_commit, name) != digest:
-                    recorded[name] = self._file(name, digest)
+                    recorded[name] = self._file_with(name, digest)
             except CodeNotFound:
                 # It was edited again before it was committed, as a formatter does, or merged with another's edit.
-                if work_tree.is_in_git and (later := brought_by()):
+                later = brought_by() if work_tree.is_in_git else None
+                if later:
                     return Version("the baseline", later)
                 if written in code.files:
                     raise
@@ -117,54 +139,74 @@ class Versions:
         repository = self.history.repository
         if not self.work_tree.is_in_git:
             raise repository.obstacle or GitError("the project isn't in git")
-        with contextlib.suppress(TooShallow):
-            for _ in repository.deepening() if code.commit else ():
-                if self._is_in_history(code.commit):
-                    return code.commit
-        return brought_by() or (code.commit and (repository.commit(code.commit) or repository.commit("HEAD")))
+        if code.commit and self._is_in_history(code.commit):
+            return code.commit
+        later = brought_by()
+        if later:
+            return later
+        if not code.commit:
+            return None
+        return repository.commit(code.commit) or repository.commit("HEAD")
 
-    def _is_in_history(self, commit: str | None) -> bool:
-        if commit and commit not in self._in_history and self.history.repository.is_ancestor(commit, "HEAD"):
-            self._in_history.add(commit)
-        return commit in self._in_history
+    def _is_in_history(self, commit: str) -> bool:
+        """Whether HEAD descends from it. A shallow clone is deepened to find out."""
+        repository = self.history.repository
+        with contextlib.suppress(TooShallow):
+            for _ in repository.deepening():
+                if commit in self._ancestors_of_head or repository.is_ancestor(commit, "HEAD"):
+                    self._ancestors_of_head.add(commit)
+                    return True
+        return False
 
     def _as_next_committed(self, name: str, commit: str | None) -> Path | None:
-        """As it is in the work tree, until a commit after that one changes it."""
-        log = ("log", "--reverse", "--format=%H", f"{commit}..HEAD" if commit else "HEAD", "--", literal(name))
-        first = (self.history.repository.text(*log) or "").partition("\n")[0] if self.work_tree.is_in_git else ""
-        todays = self.work_tree.top / name
-        return self._at(first or None).get(name, todays if os.path.lexists(todays) else None)
+        """The file as the first commit after that one changed it. Until there is such a commit, it is today's."""
+        next_commit = None
+        if self.work_tree.is_in_git:
+            since = f"{commit}..HEAD" if commit else "HEAD"
+            commits = self.history.repository.text("log", "--reverse", "--format=%H", since, "--", literal(name))
+            if commits:
+                next_commit = commits.partition("\n")[0]
 
-    def _file(self, name: str, digest: str) -> Path:
-        """From the work tree, the cache or git. Raises CodeNotFound."""
+        committed = self._files_at(next_commit)
+        if name in committed:
+            return committed[name]
+        todays = self.work_tree.top / name
+        return todays if os.path.lexists(todays) else None
+
+    def _file_with(self, name: str, digest: str) -> Path:
+        """The form of a file that has this digest: from the work tree, the cache or git. Raises CodeNotFound."""
         if self.work_tree.digest(name) == digest:
             return self.work_tree.top / name
-        if (cached := self.cache.get(f"code/{digest}")) and digest_of(cached) == digest:
+        cached = self.cache.get(f"code/{digest}")
+        if cached and digest_of(cached) == digest:
             return cached
-        repository, what = self.history.repository, f"the recorded version of {self.work_tree.from_root(name)}"
-        if repository.obstacle:
-            raise CodeNotFound(f"{what} couldn't be fetched: {repository.obstacle}")
+
+        obstacle = self.history.repository.obstacle
+        what = f"the recorded version of {self.work_tree.from_root(name)}"
+        if obstacle:
+            raise CodeNotFound(f"{what} couldn't be fetched: {obstacle}")
         if not self.work_tree.is_in_git:
             raise CodeNotFound(f"{what} isn't in the cache, and the project isn't in git")
-        try:
-            for _ in () if digest in self._found else repository.deepening():
-                if any(self._has(commit, name, digest) for commit, _ in self.history.search([name])):
-                    break
-        except GitError as error:
-            raise CodeNotFound(f"{what} couldn't be fetched: {error}") from None
-        if digest not in self._found:
-            raise CodeNotFound(f"{what} isn't in the cache or git history")
-        return self._found[digest]
+        if digest not in self._extracted:
+            try:
+                extracted = self._extract_from_history(name, digest)
+            except GitError as error:
+                raise CodeNotFound(f"{what} couldn't be fetched: {error}") from None
+            if extracted is None:
+                raise CodeNotFound(f"{what} isn't in the cache or git history")
+            self._extracted[digest] = extracted
+        return self._extracted[digest]
 
-    def _has(self, commit: str, name: str, digest: str) -> bool:
-        path = Path(tempfile.mkdtemp(dir=self._machine.scratch), "file")
-        with contextlib.suppress(FileNotInCommit):
-            self.history.extract(commit, name, path, digest)
-        if digest_of(path) == digest:
-            self._found[digest] = path
-        else:
-            files.remove(path.parent)
-        return digest in self._found
+    def _extract_from_history(self, name: str, digest: str) -> Path | None:
+        for _ in self.history.repository.deepening():
+            for commit, _ in self.history.search([name]):
+                path = Path(tempfile.mkdtemp(dir=self._machine.scratch), "file")
+                with contextlib.suppress(FileNotInCommit):
+                    self.history.extract(commit, name, path, digest)
+                if digest_of(path) == digest:
+                    return path
+                files.remove(path.parent)
+        return None
 
     def keep(self, digests: Mapping[str, str]) -> None:
         """Save these files of the work tree, for a replay on this machine. Raises OSError."""
@@ -178,29 +220,36 @@ def _copy(source: Path, entry: str, target: Path) -> str:
     return entry
 
 
-# This machine's cache of old models, files and builds. They share one limit: what was used longest ago goes first.
-
+# This machine's cache.
 
 _KINDS = ("models", "code", "builds")
+# An entry that was touched so recently may be in another run's hands. It goes only if the cache is this far too full.
 _IN_USE_S = 120
+_FAR_TOO_FULL = 1.25
 
 Fill = Callable[[Path], str | None]
 """Writes a file or a folder at the given path, and returns its name in the cache. None discards it."""
 
 
 class Cache:
-    """An entry is a file or a folder with a name such as `models/DIGEST`."""
+    """Old models, files and builds. They share one limit, and what was used longest ago goes first.
+
+    An entry is a file or a folder with a name such as `models/DIGEST`. Entries are removed only by `release`, and only
+    if this run has added one.
+    """
 
     def __init__(self, limit_bytes: float, spare_folder: Callable[[], Path]) -> None:
         """`spare_folder` gives a place for what this run needs, where the cache is read-only or full."""
-        self._limit_bytes, self._spare_folder = limit_bytes, spare_folder
+        self._limit_bytes = limit_bytes
+        self._spare_folder = spare_folder
         self.folder = files.cache_folder()
         self._used: set[Path] = set()
         self._has_grown = False
 
     def get(self, name: str) -> Path | None:
-        """It is spared by this run until `release`."""
-        if not os.path.exists(entry := self.folder / name):
+        """The next `release` spares the entry."""
+        entry = self.folder / name
+        if not os.path.exists(entry):
             return None
         self._used.add(entry)
         with contextlib.suppress(OSError):  # the cache is read-only
@@ -209,7 +258,8 @@ class Cache:
 
     def keep(self, fill: Fill) -> Path | None:
         """Raises OSError if the cache can't take it."""
-        if entry := _add(self.folder, fill):
+        entry = _add(self.folder, fill)
+        if entry:
             self._used.add(entry)
             self._has_grown = True
         return entry
@@ -225,25 +275,32 @@ class Cache:
         """Where to make an entry that can't be moved once it is made."""
         with contextlib.suppress(OSError):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        if (entry := self.get(name)) and os.access(entry, os.W_OK):
+        entry = self.get(name)
+        if entry and os.access(entry, os.W_OK):
             self._has_grown = True
             return entry
         return self._spare_folder() / name
 
     def release(self) -> None:
         """The entries handed out so far are no longer needed by this run. Those past the limit are removed."""
-        used, has_grown = self._used, self._has_grown
-        self._used, self._has_grown = set(), False
-        with contextlib.suppress(OSError):  # another run is removing entries too
-            paths = [path for kind in _KINDS for path in (self.folder / kind).glob("[!.]*")] if has_grown else []
-            sizes = {path: files.size_of(path) for path in paths}
-            total = sum(sizes.values())
-            for used_at, path in sorted((path.stat().st_mtime, path) for path in paths):
-                # An entry touched a moment ago may be in another run's hands; it goes only under pressure.
-                is_spared = path in used or (time.time() - used_at < _IN_USE_S and total <= 1.25 * self._limit_bytes)
-                if total > self._limit_bytes and not is_spared:
-                    files.remove(path)
-                    total -= sizes[path]
+        used = self._used
+        has_grown = self._has_grown
+        self._used = set()
+        self._has_grown = False
+        if has_grown:
+            with contextlib.suppress(OSError):  # another run is removing entries too
+                self._trim(spared=used)
+
+    def _trim(self, spared: set[Path]) -> None:
+        entries = [entry for kind in _KINDS for entry in (self.folder / kind).glob("[!.]*")]
+        sizes = {entry: files.size_of(entry) for entry in entries}
+        total = sum(sizes.values())
+        for used_at, entry in sorted((entry.stat().st_mtime, entry) for entry in entries):
+            may_be_in_use = time.time() - used_at < _IN_USE_S
+            limit = _FAR_TOO_FULL * self._limit_bytes if may_be_in_use else self._limit_bytes
+            if total > limit and entry not in spared:
+                files.remove(entry)
+                total -= sizes[entry]
 
 
 def _add(home: Path, fill: Fill) -> Path | None:
@@ -251,7 +308,9 @@ def _add(home: Path, fill: Fill) -> Path | None:
     home.mkdir(parents=True, exist_ok=True)
     files.remove_abandoned(home, ".draft-*")
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=home) as folder:
-        if (name := fill(draft := Path(folder, "entry"))) is None:
+        draft = Path(folder, "entry")
+        name = fill(draft)
+        if name is None:
             return None
         (home / name).parent.mkdir(exist_ok=True)
         if not os.path.exists(home / name):

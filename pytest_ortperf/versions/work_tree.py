@@ -1,6 +1,6 @@
 """The user's files as they are today. Nothing here changes them.
 
-In this package, a file's name is its path from the top of the repository, with forward slashes.
+git says which files are the project's. Without git, all those below the project's root are.
 """
 
 import codecs
@@ -26,44 +26,20 @@ from pytest_ortperf.worker.watch.paths import Trees, is_inside, name_below, writ
 # As git does, a file counts as binary if its start has a zero byte.
 _SNIFFED_BYTES = 8000
 _LARGEST_TEXT = 64 << 20
+_DIGEST_LENGTH = 16
 _NEVER_SOURCE = ("__pycache__", "node_modules", "site-packages")
+_STATUS_FLAGS = (
+    "--porcelain",
+    "-z",
+    "--no-renames",
+    "--ignore-submodules",
+    "--untracked-files=all",
+    "--ignored=matching",
+)
 
 
 Files = Mapping[str, Path | None]
 """How a version differs from the work tree: each name, with a file that has its bytes. None if it has no such file."""
-
-
-def is_text(path: Path) -> bool:
-    if not os.path.isfile(path) or path.stat().st_size > _LARGEST_TEXT:
-        return False
-    with path.open("rb") as file:
-        start = file.read(_SNIFFED_BYTES)
-    return b"\0" not in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
-def digest_of(path: Path) -> str | None:
-    """None if there is no such file. Line ends don't count, since a checkout on Windows changes them."""
-    if not os.path.isfile(path):
-        return None
-    with path.open("rb") as file:
-        if b"\0" in file.read(_SNIFFED_BYTES) or path.stat().st_size > _LARGEST_TEXT:
-            return files.sha256_of(path)[:16]
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-
-
-def folders_above(name: str) -> Iterator[str]:
-    """The nearest first. The last is the top, whose name is empty."""
-    while name:
-        yield (name := posixpath.dirname(name))
-
-
-def is_a_secret(name: str) -> bool:
-    """For a project without git, where nothing else says which files are the user's own."""
-    return posixpath.basename(name).startswith(".env")
-
-
-def is_an_environment(folder: str | Path) -> bool:
-    return any(os.path.lexists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 @dataclass(frozen=True)
@@ -85,35 +61,44 @@ class Status:
 
 
 class WorkTree:
+    """The project's files: their names, their digests, and which of them git has.
+
+    root: the project's root, from which records and messages name a file.
+    top: the top of the repository, or without git the root. The whole repository counts, since a project may import
+        from another folder of it.
+    trees: tells which absolute paths are the project's, and gives their names.
+    start: the variables and the time at which pytest started.
+    """
+
     def __init__(self, root: Path, baselines: Path, scratch: Path, offline: bool, start: Start) -> None:
         self.root = Path(os.path.realpath(root))
         self.baselines = Path(os.path.realpath(baselines))
         self.start = start
-        here = Repository(self.root)
-        top = here.text("rev-parse", "--show-toplevel")
-        # A folder that a repository ignores only happens to lie in it.
-        self.is_in_git = bool(top) and (Path(top or "") == self.root or not here.ignores(""))
-        self.top = Path(os.path.realpath(top)) if top and self.is_in_git else self.root
-        """The whole repository counts, since a project may import from another folder of it."""
+        top = _top_of_the_repository(self.root)
+        self.is_in_git = top is not None
+        self.top = top or self.root
         self.repository = Repository(self.top, offline)
         self.trees = Trees(str(self.top), str(self.top), self._folders_of_no_project(scratch))
         self._digests: dict[tuple[Path, int, int, int], str | None] = {}
 
     def _folders_of_no_project(self, scratch: Path) -> list[str]:
         """Ours and Python's. A subproject may be a virtual environment itself, and git then tracks files in it."""
-        ours = [os.path.realpath(folder) for folder in (scratch, files.cache_folder(), pytest_ortperf.__path__[0])]
+        ours = (scratch, files.cache_folder(), pytest_ortperf.__path__[0])
+        folders = [os.path.realpath(folder) for folder in ours]
         pythons = [sys.prefix, sysconfig.get_path("scripts"), sysconfig.get_path("stdlib"), site.getuserbase()]
         for folder in map(os.path.realpath, pythons):
             name = name_below(folder, str(self.top))
-            if not (name and self.is_in_git and self.repository.tracks(name)):
-                ours.append(folder)
-        return [folder for folder in ours if not is_inside(str(self.root), folder)]
+            is_tracked = name and self.is_in_git and self.repository.tracks(name)
+            if not is_tracked:
+                folders.append(folder)
+        return [folder for folder in folders if not is_inside(str(self.root), folder)]
 
     def names_of(self, paths: Iterable[str]) -> set[str]:
         """Of those absolute paths that lie in the project."""
         return {name for path in paths for name in self.trees.names_in_today(path)}
 
     def is_no_part(self, name: str) -> bool:
+        """Whether it lies in one of our folders or Python's, such as a virtual environment inside the project."""
         return any(is_inside(str(self.top / name), folder) for folder in self.trees.not_project)
 
     def from_root(self, name: str) -> str:
@@ -147,7 +132,12 @@ class WorkTree:
         if name not in version:
             return self.digest(name)
         path = version[name]
-        return None if path is None else (pointer_in(path) or "")[:16] or self.digest_at(path)
+        if path is None:
+            return None
+        lfs_digest = pointer_in(path)
+        if lfs_digest:
+            return lfs_digest[:_DIGEST_LENGTH]
+        return self.digest_at(path)
 
     def was_written(self, path: str | Path) -> bool:
         """Since pytest started."""
@@ -170,19 +160,17 @@ class WorkTree:
         """Asked anew each time, since tests write files."""
         if not self.is_in_git:
             return Status()
-        how = (
-            "--porcelain",
-            "-z",
-            "--no-renames",
-            "--ignore-submodules",
-            "--untracked-files=all",
-            "--ignored=matching",
-        )
-        found: dict[str, set[str]] = {"!!": set(), "??": set(), "": set()}
+        ignored, untracked, edited = set(), set(), set()
         for folder in self._repositories:
-            for entry in Repository(self.top / folder).lines("status", *how, separator="\0"):
-                found.get(entry[:2], found[""]).add(posixpath.join(folder, entry[3:].removesuffix("/")))
-        return Status(*map(frozenset, found.values()))
+            for entry in Repository(self.top / folder).lines("status", *_STATUS_FLAGS, separator="\0"):
+                name = posixpath.join(folder, entry[3:].removesuffix("/"))
+                if entry.startswith("!!"):
+                    ignored.add(name)
+                elif entry.startswith("??"):
+                    untracked.add(name)
+                else:
+                    edited.add(name)
+        return Status(frozenset(ignored), frozenset(untracked), frozenset(edited))
 
     @functools.cached_property
     def tracked(self) -> list[str]:
@@ -191,24 +179,25 @@ class WorkTree:
             return self._listed("--cached")
         return [name for name in self.names if not (is_a_secret(name) or self.is_no_part(name))]
 
-    def _listed(self, *which: str) -> list[str]:
-        return [
-            f"{folder}/{name}" if folder else name
-            for folder in self._repositories
-            for name in Repository(self.top / folder).lines("ls-files", "-z", *which, separator="\0")
-            if name not in self._repositories
-        ]
-
     @functools.cached_property
     def names(self) -> list[str]:
         """Of the files that git has, or would add."""
         if self.is_in_git:
             return [*self.tracked, *self._listed("--others", "--exclude-standard")]
-        found = []
-        for folder, inner, names in os.walk(self.root):
-            inner[:] = [name for name in inner if not name.startswith(".") and name not in _NEVER_SOURCE]
-            found += [Path(folder, name).relative_to(self.top).as_posix() for name in names]
-        return found
+        names = []
+        for folder, subfolders, file_names in os.walk(self.root):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".") and name not in _NEVER_SOURCE]
+            names += [Path(folder, name).relative_to(self.top).as_posix() for name in file_names]
+        return names
+
+    def _listed(self, *flags: str) -> list[str]:
+        """What `git ls-files` lists, with each submodule's files in place of the submodule."""
+        names = []
+        for folder in self._repositories:
+            for name in Repository(self.top / folder).lines("ls-files", "-z", *flags, separator="\0"):
+                if name not in self._repositories:
+                    names.append(f"{folder}/{name}" if folder else name)
+        return names
 
     @functools.cached_property
     def _repositories(self) -> list[str]:
@@ -217,3 +206,49 @@ class WorkTree:
             return [""]
         listed = self.repository.text("submodule", "--quiet", "foreach", "--recursive", 'echo "$displaypath"')
         return ["", *(listed or "").splitlines()]
+
+
+def _top_of_the_repository(root: Path) -> Path | None:
+    """None if the project isn't in git. A folder that a repository ignores only happens to lie in it."""
+    repository = Repository(root)
+    top = repository.text("rev-parse", "--show-toplevel")
+    if not top:
+        return None
+    if Path(top) != root and repository.ignores(""):
+        return None
+    return Path(os.path.realpath(top))
+
+
+def is_text(path: Path) -> bool:
+    if not os.path.isfile(path) or path.stat().st_size > _LARGEST_TEXT:
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+    return b"\0" not in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def digest_of(path: Path) -> str | None:
+    """None if there is no such file. Line ends don't count, since a checkout on Windows changes them."""
+    if not os.path.isfile(path):
+        return None
+    with path.open("rb") as file:
+        is_binary = b"\0" in file.read(_SNIFFED_BYTES)
+    if is_binary or path.stat().st_size > _LARGEST_TEXT:
+        return files.sha256_of(path)[:_DIGEST_LENGTH]
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:_DIGEST_LENGTH]
+
+
+def folders_above(name: str) -> Iterator[str]:
+    """The nearest first. The last is the top, whose name is empty."""
+    while name:
+        name = posixpath.dirname(name)
+        yield name
+
+
+def is_a_secret(name: str) -> bool:
+    """For a project without git, where nothing else says which files are the user's own."""
+    return posixpath.basename(name).startswith(".env")
+
+
+def is_an_environment(folder: str | Path) -> bool:
+    return any(os.path.lexists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))

@@ -1,4 +1,8 @@
-"""From two profiles to the function that gained most, and to the tree that a flame graph shows."""
+"""From two sides' samples to the function, lock or thread that gained the time.
+
+`culprit` compares two profiles. `Profiles` chooses which samples go into them, and looks for the causes that no single
+function shows. `tree` makes the rows of the flame graph.
+"""
 
 import ast
 import contextlib
@@ -31,6 +35,7 @@ Key = tuple[str, str, str]
 """A function's name and file. For one line of it, also that line's text. Its number isn't used, since lines move."""
 Ranking = Callable[[Frame], int]
 """The higher, the likelier to be the cause."""
+_IN_A_LIBRARY, _IN_THE_PROJECT, _IN_WHAT_CHANGED, _EDITED = range(4)
 # A function is named only if it has gained at least this share of what the whole profile has.
 _LEAST_SHARE = 0.5
 # The tree leaves out what takes less than this share of a call on both sides.
@@ -43,18 +48,28 @@ def top_module(file: str) -> str:
     return file.partition("/")[0].removesuffix(".py")
 
 
+def modules_of(*functions: Function | None) -> frozenset[str]:
+    return frozenset(top_module(function.file) for function in functions if function)
+
+
 def ranking(old_root: Path, edited: Collection[str], upgraded: Collection[str]) -> Ranking:
-    """What changed is likelier to be the cause than what didn't, and the user's own code than a library."""
+    """What changed is likelier to be the cause than what didn't, and the user's own code than a library.
+
+    `edited` are the project's files that differ, and `upgraded` the top-level modules of the packages that do.
+    """
 
     @functools.cache
-    def changed_in(file: str, path: str) -> Collection[str]:
-        was = (old_root / file).read_bytes() if (old_root / file).is_file() else b""
-        return edit_between(was, Path(path).read_bytes()).functions
+    def edited_functions(file: str, path: str) -> Collection[str]:
+        old_path = old_root / file
+        old_source = old_path.read_bytes() if old_path.is_file() else b""
+        return edit_between(old_source, Path(path).read_bytes()).functions
 
     def rank_of(frame: Frame) -> int:
-        if frame.path and frame.file in edited:
-            return 3 if frame.name in changed_in(frame.file, frame.path) else 2
-        return 1 if frame.path else 2 * (top_module(frame.file) in upgraded)
+        if not frame.path:
+            return _IN_WHAT_CHANGED if top_module(frame.file) in upgraded else _IN_A_LIBRARY
+        if frame.file not in edited:
+            return _IN_THE_PROJECT
+        return _EDITED if frame.name in edited_functions(frame.file, frame.path) else _IN_WHAT_CHANGED
 
     return rank_of
 
@@ -63,7 +78,8 @@ def function_of(frame: Frame, is_a_line: bool = False) -> Function:
     """Of the source, only an import is quoted. Other lines may hold what a report must not."""
     if frame.path and (is_a_line or frame.name == _MODULE):
         statement = _IMPORT.match(frame.source)
-        return Function(_shown(frame), frame.file, frame.line, True, statement[0] if statement else None)
+        quoted = statement[0] if statement else None
+        return Function(_shown(frame), frame.file, frame.line, is_a_line=True, statement=quoted)
     return Function(_shown(frame), frame.file, frame.first_line)
 
 
@@ -72,7 +88,8 @@ def _shown(frame: Frame) -> str:
 
 
 def _key(frame: Frame, by_line: bool = False) -> Key:
-    return frame.name, frame.file, frame.source if frame.path and (by_line or frame.name == _MODULE) else ""
+    is_a_line = frame.path and (by_line or frame.name == _MODULE)
+    return frame.name, frame.file, frame.source if is_a_line else ""
 
 
 @dataclass(frozen=True)
@@ -80,6 +97,7 @@ class CostlierFunction:
     function: Function
     is_new: bool
     inner: Function | None
+    """The innermost function below it that has most of the gain too."""
     old: float
     new: float
     """What it takes on each side, with all that it calls."""
@@ -94,86 +112,112 @@ def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False)
     if gained <= 0:
         return None
     key = functools.cache(functools.partial(_key, by_line=by_line))
-    was, now = _with_callees(old, key), _with_callees(new, key)
+    old_totals = _with_callees(old, key)
+    new_totals = _with_callees(new, key)
     # A function that only replaces another, as after a rename, has gained only the difference.
-    replaced = sum(amount for stack, amount in old.items() if any(key(frame) not in now for frame in stack))
-    shares = {one: (amount - was.get(one, replaced)) / gained for one, amount in now.items()}
-    named = {one for one, share in shares.items() if share >= _LEAST_SHARE}
-    if not named:
+    replaced = sum(amount for stack, amount in old.items() if any(key(frame) not in new_totals for frame in stack))
+    shares = {function: (total - old_totals.get(function, replaced)) / gained for function, total in new_totals.items()}
+    suspects = {function for function, share in shares.items() if share >= _LEAST_SHARE}
+    if not suspects:
         return None
 
-    def chain_of(stack: Stack) -> list[Frame]:
-        return list({key(frame): frame for frame in stack if key(frame) in named}.values())
+    def suspects_in(stack: Stack) -> list[Frame]:
+        """Outermost first. A function that recurses is there once."""
+        return list({key(frame): frame for frame in stack if key(frame) in suspects}.values())
 
-    stack = max(new, key=lambda one: (max(map(rank_of, chain_of(one)), default=-1), len(chain_of(one)), new[one]))
-    chain = chain_of(stack)
-    # A comprehension or a lambda has a frame of its own, but a reader looks for the function or the line around it.
-    has_a_name = [frame for frame in chain if not _shown(frame).startswith("<") or key(frame)[2]]
-    frame = max(reversed(has_a_name or chain), key=rank_of)
-    below = [one for one in reversed(chain[chain.index(frame) + 1 :]) if one in has_a_name]
-    inner = max(below, key=lambda one: bool(one.path), default=None)
-    found = function_of(frame, by_line)
+    def promise_of(stack: Stack) -> tuple[int, int, float]:
+        chain = suspects_in(stack)
+        return max(map(rank_of, chain), default=-1), len(chain), new[stack]
+
+    def has_a_name(frame: Frame) -> bool:
+        """A comprehension or a lambda has a frame, but a reader looks for the function or the line around it."""
+        _, _, line = key(frame)
+        return bool(line) or not _shown(frame).startswith("<")
+
+    stack = max(new, key=promise_of)
+    chain = suspects_in(stack)
+    named = [frame for frame in chain if has_a_name(frame)]
+    blamed = max(reversed(named or chain), key=rank_of)
+    function = function_of(blamed, by_line)
+
+    below = [frame for frame in chain[chain.index(blamed) + 1 :] if has_a_name(frame)]
+    inner = max(reversed(below), key=lambda frame: bool(frame.path), default=None)
+    if inner and function.statement and not inner.path:  # what a library does as it is imported says nothing
+        inner = None
+
     return CostlierFunction(
-        found,
-        is_new=key(frame) not in was,
-        inner=function_of(inner) if inner and not (found.statement and not inner.path) else None,
-        old=was.get(key(frame), 0.0),
-        new=now[key(frame)],
-        share=min(1.0, shares[key(frame)]),
+        function,
+        is_new=key(blamed) not in old_totals,
+        inner=function_of(inner) if inner else None,
+        old=old_totals.get(key(blamed), 0.0),
+        new=new_totals[key(blamed)],
+        share=min(1.0, shares[key(blamed)]),
         stack=stack,
     )
 
 
 def _with_callees(profile: Profile, key: Callable[[Frame], Key]) -> Mapping[Key, float]:
+    """What each function takes, with all that it calls."""
     totals: dict[Key, float] = {}
     for stack, amount in profile.items():
-        for one in set(map(key, stack)):
-            totals[one] = totals.get(one, 0.0) + amount
+        for function in set(map(key, stack)):
+            totals[function] = totals.get(function, 0.0) + amount
     return totals
 
 
 def tree(old: Profile, new: Profile) -> list[FunctionTimes]:
-    totals: dict[tuple[Key, ...], list[float]] = {(): [0.0, 0.0]}
+    """Each function is followed by those that it calls, the costliest today first."""
+    # A node is the keys on the way to it. The root, which stands for the whole call, has none.
+    root: tuple[Key, ...] = ()
+    old_and_new_ms = {root: [0.0, 0.0]}
     callees: dict[tuple[Key, ...], list[tuple[Key, ...]]] = {}
-    shown: dict[tuple[Key, ...], Function] = {(): Function("one call", "", 0)}
+    shown = {root: Function("one call", "", 0)}
     key = functools.cache(_key)
-    for index, side in enumerate((old, new)):
-        for stack, ms in side.items():
+    for side, profile in enumerate((old, new)):
+        for stack, ms in profile.items():
             keys = tuple(map(key, stack))
-            totals[()][index] += ms
+            old_and_new_ms[root][side] += ms
             for depth, frame in enumerate(stack, 1):
-                if (start := keys[:depth]) not in totals:
-                    callees.setdefault(start[:-1], []).append(start)
-                    shown[start] = function_of(frame)
-                totals.setdefault(start, [0.0, 0.0])[index] += ms
-    least = [total * _LEAST_DRAWN for total in totals[()]]
+                node = keys[:depth]
+                if node not in shown:
+                    shown[node] = function_of(frame)
+                    callees.setdefault(node[:-1], []).append(node)
+                    old_and_new_ms[node] = [0.0, 0.0]
+                old_and_new_ms[node][side] += ms
+    least_old_ms, least_new_ms = (ms * _LEAST_DRAWN for ms in old_and_new_ms[root])
 
-    def rows(start: tuple[Key, ...]) -> Iterator[FunctionTimes]:
-        name, file, line, _, statement = shown[start]
-        yield FunctionTimes(len(start), statement or name, file, line, *map(rounded, totals[start]))
-        for callee in sorted(callees.get(start, ()), key=lambda one: -totals[one][1]):
-            if any(ms > limit for ms, limit in zip(totals[callee], least, strict=True)):
+    def rows(node: tuple[Key, ...]) -> Iterator[FunctionTimes]:
+        function = shown[node]
+        name = function.statement or function.name
+        yield FunctionTimes(len(node), name, function.file, function.line, *map(rounded, old_and_new_ms[node]))
+        for callee in sorted(callees.get(node, ()), key=lambda callee: -old_and_new_ms[callee][1]):
+            old_ms, new_ms = old_and_new_ms[callee]
+            if old_ms > least_old_ms or new_ms > least_new_ms:
                 yield from rows(callee)
 
-    return list(rows(()))
+    return list(rows(root))
 
 
 # Causes that two sides' sampled calls show, in whichever thread or process they lie.
-
 
 # Work that has grown by this share of the slowdown is its cause. Only otherwise are sleeping and waiting looked at.
 _ENOUGH = 0.5
 # A wait that has gained less can't be named: it needs half of a profile that has half of the slowdown.
 _LONG_WAIT = 0.25
 # The event loop counts as blocked once it is held this much longer in a call, in milliseconds and as a share.
-_LEAST_BLOCKED_MS, _LEAST_BLOCKED_SHARE = 0.5, 0.25
+_LEAST_BLOCKED_MS = 0.5
+_LEAST_BLOCKED_SHARE = 0.25
 # A thread takes part in the work if it does this share of what the busiest one does.
 _TAKES_PART = 0.2
-_STARTS = {(PROCESS_STARTED, ""), ("BaseProcess.start", "multiprocessing/process.py")}
-_LOCKS = ("acquire", "__enter__", "__aenter__")
+# A lock is named only if the wait for it has grown by this share of all the time in the project's code.
+_LEAST_AT_A_LOCK = 0.2
+_STARTS_A_PROCESS = {(PROCESS_STARTED, ""), ("BaseProcess.start", "multiprocessing/process.py")}
+_TAKES_A_LOCK = ("acquire", "__enter__", "__aenter__")
 
 
 class Lead(NamedTuple):
+    """A possible cause. It becomes a finding if it accounts for enough of the time."""
+
     reason: causes.Reason
     ms: float
     """Of the time that a call has gained."""
@@ -183,18 +227,32 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True)
 class Profiles:
+    """The same calls on both sides, as they were sampled. Each method looks for one kind of cause.
+
+    own_process: the new side's. A sample of any other is a child's.
+    opaque: the packages that carry an onnxruntime of their own, whose runs can't be traced.
+    """
+
     old: SampledCalls
     new: SampledCalls
     rank_of: Ranking
     own_process: int
-    """The new side's."""
     opaque: tuple[str, ...] = ()
 
     def _both(self, doings: list[Doing], where: Callable[[StackSample], bool]) -> tuple[Profile, Profile]:
         return self.old.profile(doings, where), self.new.profile(doings, where)
 
     def slower_function(self, gained_ms: float, with_sessions: bool = False) -> Lead | None:
-        """A wait is named only when no work and no sleep accounts for the time, since those are what it waits for."""
+        """The culprit in the first of these profiles that shows enough of the gained time:
+
+        1. work, in any thread or process;
+        2. work and sleep;
+        3. if a wait for other threads has grown, all the time of those that don't wait for others;
+        4. all the time, waits included.
+
+        A wait comes last, since work and sleep are what it waits for. If no profile shows enough, it is the first
+        culprit that any has. Time in a model's sessions counts only `with_sessions`.
+        """
 
         def counts(sample: StackSample) -> bool:
             return with_sessions or not is_in_a_session(sample.stack)
@@ -206,112 +264,152 @@ class Profiles:
             return is_own(sample) and not sample.waits_for_others
 
         tries = [([Doing.WORK], counts), ([Doing.WORK, Doing.SLEEP], counts)]
-        was, now = self._both([Doing.WAIT], lambda sample: is_own(sample) and sample.waits_for_others)
-        if sum(now.values()) - sum(was.values()) >= _LONG_WAIT * gained_ms:
+        old_waits, new_waits = self._both([Doing.WAIT], lambda sample: is_own(sample) and sample.waits_for_others)
+        if sum(new_waits.values()) - sum(old_waits.values()) >= _LONG_WAIT * gained_ms:
             tries.append((list(Doing), is_running))
-        best = None
-        for doings, where in [*tries, (list(Doing), is_own)]:
+        tries.append((list(Doing), is_own))
+
+        first_lead = None
+        for doings, where in tries:
             old, new = self._both(doings, where)
             seen_ms = sum(new.values()) - sum(old.values())
             if where is is_running:  # a thread that waits for another also waits while that one is sampled
                 seen_ms += self.new.sampling_ms(where) - self.old.sampling_ms(where)
-            is_enough = seen_ms >= _ENOUGH * gained_ms
-            found = culprit(old, new, self.rank_of)
-            if found and (best is None or is_enough):
-                best = self.lead(found, found.share * min(gained_ms, seen_ms / _ENOUGH))
-            if is_enough:
-                return best if found else None
-        return best
+            costlier = culprit(old, new, self.rank_of)
+            counted_ms = min(gained_ms, seen_ms / _ENOUGH)
+            if seen_ms >= _ENOUGH * gained_ms:
+                return self._lead(costlier, counted_ms) if costlier else None
+            if costlier and first_lead is None:
+                first_lead = self._lead(costlier, counted_ms)
+        return first_lead
 
-    def lead(self, found: CostlierFunction, ms: float) -> Lead:
-        sample = next(sample for sample, _ in self.new.samples if sample.stack == found.stack)
+    def _lead(self, costlier: CostlierFunction, whole_ms: float) -> Lead:
+        sample = next(sample for sample, _ in self.new.samples if sample.stack == costlier.stack)
         is_in_a_child = sample.process != self.own_process
-        reason = causes.FunctionSlower(found.function, found.is_new, found.inner, self.opaque, is_in_a_child)
-        return Lead(reason, ms, frozenset(top_module(one.file) for one in (found.function, found.inner) if one))
+        reason = causes.FunctionSlower(costlier.function, costlier.is_new, costlier.inner, self.opaque, is_in_a_child)
+        return Lead(reason, costlier.share * whole_ms, modules_of(costlier.function, costlier.inner))
 
     def started_processes(self) -> causes.ProcessesStarted | None:
-        """If calls start processes now, and didn't before."""
-        old, new = (Counter(_starting(side)) for side in (self.old, self.new))
-        if not new or old:
+        """If the new side's calls start processes, and the old side's don't."""
+        old = Counter(_stacks_that_start_a_process(self.old))
+        new = Counter(_stacks_that_start_a_process(self.new))
+        if old or not new:
             return None
-        stack = new.most_common(1)[0][0]
+        stack, _ = new.most_common(1)[0]
         return causes.ProcessesStarted(function_of(innermost_own(stack) or stack[0], is_a_line=True))
 
     def blocked_loop(self, longest_ms: float) -> causes.LoopBlocked | None:
         """Profiling slows Python down, so the figure is bounded by how long a call takes without it."""
         old, new = self._both(list(Doing), lambda sample: sample.holds_the_loop)
-        old_ms, new_ms = sum(old.values()), sum(new.values())
+        old_ms = sum(old.values())
+        new_ms = sum(new.values())
         if new_ms - old_ms < max(_LEAST_BLOCKED_MS, _LEAST_BLOCKED_SHARE * old_ms):
             return None
-        if (found := culprit(old, new, self.rank_of)) is None:
+        costlier = culprit(old, new, self.rank_of)
+        if costlier is None:
             return None
-        scale = min(1.0, longest_ms / found.new)
-        return causes.LoopBlocked(found.function, found.inner, found.old * scale, found.new * scale)
+        scale = min(1.0, longest_ms / costlier.new)
+        return causes.LoopBlocked(costlier.function, costlier.inner, costlier.old * scale, costlier.new * scale)
 
     def lock(self) -> causes.LockHeld | None:
         """The one at which calls wait longest, of those at which they didn't wait nearly as long before."""
-        old, new = (_waits_at_locks(side) for side in (self.old, self.new))
-        gains = {key: ms - old.get(key, (0.0,))[0] for key, (ms, _) in new.items()}
-        in_all = sum(self.new.profile(list(Doing), lambda sample: innermost_own(sample.stack) is not None).values())
-        if not gains or max(gains.values()) < _TAKES_PART * in_all:
+        old = _waits_at_locks(self.old)
+        new = _waits_at_locks(self.new)
+        gains = {lock: wait.ms - _ms_at(old, lock) for lock, wait in new.items()}
+        in_the_project = self.new.profile(list(Doing), lambda sample: innermost_own(sample.stack) is not None)
+        if not gains or max(gains.values()) < _LEAST_AT_A_LOCK * sum(in_the_project.values()):
             return None
-        key = max(gains, key=gains.__getitem__)
-        return causes.LockHeld(key[0], function_of(new[key][1], is_a_line=True), new[key][0])
+        lock = max(gains, key=gains.__getitem__)
+        return causes.LockHeld(lock.name, function_of(new[lock].where, is_a_line=True), new[lock].ms)
 
     def fewer_threads(self) -> causes.FewerThreads | None:
-        (before, _), (after, stack) = _working_threads(self.old), _working_threads(self.new)
-        frame = next((one for one in stack if one.path), None)
-        return (
-            causes.FewerThreads(function_of(frame) if frame else None, before, after)
-            if 0 < after <= before / 2
-            else None
-        )
+        """If at most half as many threads share the work."""
+        old_count, _ = _working_threads(self.old)
+        new_count, stack = _working_threads(self.new)
+        if not 0 < new_count <= old_count / 2:
+            return None
+        outermost_own = next((frame for frame in stack if frame.path), None)
+        work = function_of(outermost_own) if outermost_own else None
+        return causes.FewerThreads(work, old_count, new_count)
 
 
-def _starting(calls: SampledCalls) -> Iterator[Stack]:
-    return (one.stack for one, _ in calls.samples if any((frame.name, frame.file) in _STARTS for frame in one.stack))
+def _stacks_that_start_a_process(calls: SampledCalls) -> Iterator[Stack]:
+    for sample, _ in calls.samples:
+        if any((frame.name, frame.file) in _STARTS_A_PROCESS for frame in sample.stack):
+            yield sample.stack
 
 
 def _working_threads(calls: SampledCalls) -> tuple[int, Stack]:
     """How many threads share the work that is off the event loop, and its heaviest stack."""
-    by_thread, by_stack = Counter[tuple[int, int]](), Counter[Stack]()
+    by_thread = Counter[tuple[int, int]]()
+    by_stack = Counter[Stack]()
     for sample, _ in calls.samples:
         if not sample.holds_the_loop and (innermost_own(sample.stack) or is_in_a_session(sample.stack)):
             ns = 0 if sample.is_a_task else sample.ns_of([Doing.WORK, Doing.SLEEP])
             by_thread[sample.process, sample.thread] += ns
             by_stack[sample.stack] += ns
-    most = max(by_thread.values(), default=0)
-    return sum(ns > most * _TAKES_PART for ns in by_thread.values()), max(
-        by_stack, key=by_stack.__getitem__, default=()
-    )
+
+    busiest_ns = max(by_thread.values(), default=0)
+    count = sum(ns > busiest_ns * _TAKES_PART for ns in by_thread.values())
+    heaviest = max(by_stack, key=by_stack.__getitem__, default=())
+    return count, heaviest
 
 
-def _waits_at_locks(calls: SampledCalls) -> dict[tuple[str, str], tuple[float, Frame]]:
-    """By the lock's name and its file: the milliseconds in each call, and where."""
-    found: dict[tuple[str, str], tuple[float, Frame]] = {}
+class _Lock(NamedTuple):
+    name: str
+    file: str
+
+
+class _Wait(NamedTuple):
+    ms: float
+    """In each call."""
+    where: Frame
+
+
+def _ms_at(waits: Mapping[_Lock, _Wait], lock: _Lock) -> float:
+    return waits[lock].ms if lock in waits else 0.0
+
+
+def _waits_at_locks(calls: SampledCalls) -> dict[_Lock, _Wait]:
+    waits: dict[_Lock, _Wait] = {}
     for stack, ms in calls.profile([Doing.WAIT]).items():
-        if not (frame := innermost_own(stack)) or is_in_a_session(stack):
-            continue
-        # `with lock:` makes no call that a profiler sees, so its wait shows in the next sample, just inside it.
-        takes_a_lock = stack[-1].name.endswith(_LOCKS) or any(one.file == "asyncio/locks.py" for one in stack)
-        around = [stack[-1], *stack[-2:-1]] if stack[-1].path else [frame] * (takes_a_lock or stack[-1].file != "")
-        for one in (one for one in around if one.path):
-            if lock := _lock_around(one):
-                key = lock[0], one.file
-                found[key] = found.get(key, (0.0,))[0] + ms, one._replace(line=lock[1])
+        for frame in _may_wait_at_a_lock(stack):
+            taken = _lock_around(frame)
+            if taken:
+                name, line = taken
+                lock = _Lock(name, frame.file)
+                waits[lock] = _Wait(_ms_at(waits, lock) + ms, frame._replace(line=line))
                 break
-    return found
+    return waits
+
+
+def _may_wait_at_a_lock(stack: Stack) -> list[Frame]:
+    """The project's frames that may have been taking a lock while this stack waited. The likeliest is first."""
+    own = innermost_own(stack)
+    if not own or is_in_a_session(stack):
+        return []
+    last = stack[-1]
+    if last.path:
+        # `with lock:` makes no call that a profiler sees, so its wait shows in the next sample, just inside it.
+        return [frame for frame in reversed(stack[-2:]) if frame.path]
+    takes_a_lock = last.name.endswith(_TAKES_A_LOCK) or any(frame.file == "asyncio/locks.py" for frame in stack)
+    is_native = not last.file
+    return [own] if takes_a_lock or not is_native else []
 
 
 def _lock_around(frame: Frame) -> tuple[str, int] | None:
     """The name and the line of the innermost `with` on a plain name around this line, or of an `acquire` on it."""
     with contextlib.suppress(SyntaxError, ValueError):
-        module, locks = ast.parse("\n".join(source_lines(frame.path or ""))), []
-        for node in ast.walk(module):
-            if isinstance(node, ast.With | ast.AsyncWith) and node.lineno <= frame.line <= node.body[0].end_lineno:  # type: ignore[operator]
-                locks += [(item.context_expr, node.lineno) for item in node.items]
+        module = ast.parse("\n".join(source_lines(frame.path or "")))
+        taken = []
+        for node in ast.walk(module):  # outer ones come first
+            if isinstance(node, ast.With | ast.AsyncWith):
+                first_statement_ends = node.body[0].end_lineno or 0
+                if node.lineno <= frame.line <= first_statement_ends:
+                    taken += [(item.context_expr, node.lineno) for item in node.items]
             elif isinstance(node, ast.Attribute) and node.attr == "acquire" and node.lineno == frame.line:
-                locks.append((node.value, node.lineno))
-        named = [(ast.unparse(one), line) for one, line in locks if isinstance(one, ast.Name | ast.Attribute)]
-        return named[-1] if named else None
+                taken.append((node.value, node.lineno))
+        for lock, line in reversed(taken):
+            if isinstance(lock, ast.Name | ast.Attribute):
+                return ast.unparse(lock), line
     return None

@@ -1,11 +1,15 @@
-"""A pass that isn't timed for the verdict: both sides are traced and sampled, under the conditions that failed."""
+"""A pass that isn't timed for the verdict: both sides are traced and sampled, under the conditions that failed.
+
+A traced call records when each session was built and run, which costs little. A sampled call also records the stack of
+every thread and process, which can cost a lot. So `observe` makes calls of both kinds. `read_samples` reads a side's
+stacks back, and `SampledCalls` sums those of some calls into a profile.
+"""
 
 import bisect
 import contextlib
 import functools
 import json
 import os
-import re
 import sysconfig
 import tempfile
 from collections import defaultdict
@@ -30,11 +34,12 @@ from pytest_ortperf.worker.messages import Allocations, SampleStacks, TraceAlloc
 from pytest_ortperf.worker.watch import sessions, stacks
 from pytest_ortperf.worker.watch.paths import Trees, name_among_packages
 
-# A side's sampled stacks, from all its threads and processes, and their sums over some of its calls.
-
+# Samples, and the profiles that they add up to.
 
 Span = tuple[int, int]
+"""When something began and ended, in nanoseconds."""
 _OURS = os.path.dirname(worker.__file__) + os.sep
+_WATCHING = (f"{_OURS}watch", f"{_OURS}startup")
 _SESSIONS_FILE = sessions.MODULE.replace(".", "/") + ".py"
 _POLLING = ("subprocess.py", "multiprocessing/pool.py", "multiprocessing/connection.py")
 _WAITING = (*_POLLING, "threading.py", "queue.py", "selectors.py", "concurrent/futures/_base.py")
@@ -69,6 +74,7 @@ def source_lines(path: str) -> list[str]:
 
 @functools.lru_cache(64)
 def _lines(path: str, modified_ns: int) -> list[str]:
+    """`modified_ns` is only part of the cache's key."""
     return Path(path).read_text(encoding="utf-8-sig", errors="replace").split("\n")
 
 
@@ -88,6 +94,8 @@ class Doing(Enum):
 
 
 class StackSample(NamedTuple):
+    """Where one thread was, for the `wall_ns` up to `end_ns`."""
+
     stack: Stack
     process: int
     thread: int
@@ -96,18 +104,33 @@ class StackSample(NamedTuple):
     cpu_ns: int
     peak_bytes: int
     is_a_task: bool
+    """The stack is that of an async task that was suspended, and not of a thread."""
     is_of_the_caller: bool
     """Its stack begins with the benchmarked function."""
     sampling_ns: int = 0
     """What it then took to take this sample. Known only for the other threads, which are sampled all the time."""
 
     def ns_of(self, doings: Iterable[Doing]) -> int:
-        """Python's own modules sleep only to look again for something that they wait for."""
+        """How much of its time went on these."""
+        ns = 0
+        if Doing.WORK in doings:
+            ns += self.cpu_ns
+        off_the_core = Doing.SLEEP if self._sleeps else Doing.WAIT
+        if off_the_core in doings:
+            ns += self.wall_ns - self.cpu_ns
+        return ns
+
+    @property
+    def _sleeps(self) -> bool:
         *callers, last = self.stack
-        is_a_timer = last.name in _TIMERS and (self.is_a_task or not last.file)
-        sleeps = is_a_timer and (self.is_a_task or not callers or callers[-1].file not in _POLLING)
-        idle = Doing.SLEEP if sleeps else Doing.WAIT
-        return self.cpu_ns * (Doing.WORK in doings) + (self.wall_ns - self.cpu_ns) * (idle in doings)
+        if last.name not in _TIMERS:
+            return False
+        if self.is_a_task:
+            return True
+        is_native = not last.file
+        # Python's own modules sleep only to look again for something that they wait for.
+        is_polling = bool(callers) and callers[-1].file in _POLLING
+        return is_native and not is_polling
 
     @property
     def waits_for_others(self) -> bool:
@@ -124,20 +147,23 @@ def is_in_a_session(stack: Stack) -> bool:
 
 
 def innermost_own(stack: Stack) -> Frame | None:
+    """The last frame that is the project's own code."""
     return next((frame for frame in reversed(stack) if frame.path), None)
 
 
-class Files:
+class FileNames:
     """Names a side's files as a reader knows them."""
 
     def __init__(self, trees: Trees, root: Path) -> None:
         """`root` is the project's, in that side's tree."""
-        self._trees, self._root = trees, root
+        self._trees = trees
+        self._root = root
         self.of = functools.cache(self._of)
 
     def _of(self, file: str) -> tuple[str, str | None]:
         """Its name, and for the project's own its path."""
-        if installed := name_among_packages(file):
+        installed = name_among_packages(file)
+        if installed:
             return installed, None
         if os.path.isabs(file) and not file.startswith(_OURS) and self._trees.is_of_the_project(file):
             path = self._trees.moved(file)
@@ -145,24 +171,14 @@ class Files:
         return file.removeprefix(sysconfig.get_path("stdlib") + os.sep).replace(os.sep, "/"), None
 
 
-def read_samples(path: Path, files: Files) -> list[StackSample]:
-    functions: dict[int, stacks.FunctionSeen] = {}
-    rows: list[stacks.Sampled] = []
-    with path.open("rb") as log:
-        for line in log:
-            with contextlib.suppress(ValueError):  # a process was killed as it wrote
-                kind, fields = json.loads(line)
-                if kind == stacks.Sampled.__name__:
-                    rows.append(stacks.Sampled(*fields))
-                else:
-                    functions[fields[0]] = stacks.FunctionSeen(*fields)
+def read_samples(path: Path, names: FileNames) -> list[StackSample]:
+    """Those that have any of the user's code or its libraries, in the order of the log."""
+    functions, rows = _read_log(path)
 
     @functools.cache
     def stack_of(numbers: tuple[int, ...]) -> tuple[Stack, bool]:
-        seen = [
-            (functions[one], line) for one, line in zip(numbers[::2], numbers[1::2], strict=True) if one in functions
-        ]
-        return _of_the_user(seen, files)
+        places = zip(numbers[::2], numbers[1::2], strict=True)
+        return _users_stack([(functions[number], line) for number, line in places if number in functions], names)
 
     # A thread's next sample starts once this one has been taken, so the gap between them is the time that took.
     samples = []
@@ -179,23 +195,56 @@ def read_samples(path: Path, files: Files) -> list[StackSample]:
     return samples[::-1]
 
 
-def _of_the_user(seen: Sequence[tuple[stacks.FunctionSeen, int]], files: Files) -> tuple[Stack, bool]:
-    """Without pytest, our calling and watching, and Python's machinery for imports. Also whether we made the call."""
-    # A forked child's stack begins with the one that its parent had as it started it.
-    seen = seen[max((at for at, (one, _) in enumerate(seen) if one.name == "BaseProcess._bootstrap"), default=0) :]
-    is_watching = [bool(re.match(rf"{re.escape(_OURS)}(watch|startup)", one.file)) for one, _ in seen]
-    calling = [at for at, (one, _) in enumerate(seen) if one.file.startswith(_OURS) and not is_watching[at]]
-    frames = [
-        Frame(one.name, files.of(one.file)[0], one.line, line, files.of(one.file)[1], one.is_async)
-        for at, (one, line) in enumerate(seen)
-        if at > max(calling, default=-1) and not (is_watching[at] or one.file.startswith("<frozen importlib"))
-    ]
-    is_of_the_caller = bool(calling) and not seen[calling[-1]][0].file.endswith("loops.py")
+def _read_log(path: Path) -> tuple[dict[int, stacks.FunctionSeen], list[stacks.Sampled]]:
+    """The functions by their numbers, and the samples."""
+    functions = {}
+    rows = []
+    with path.open("rb") as log:
+        for line in log:
+            with contextlib.suppress(ValueError):  # a process was killed as it wrote
+                kind, fields = json.loads(line)
+                if kind == stacks.Sampled.__name__:
+                    rows.append(stacks.Sampled(*fields))
+                else:
+                    functions[fields[0]] = stacks.FunctionSeen(*fields)
+    return functions, rows
+
+
+def _users_stack(seen: Sequence[tuple[stacks.FunctionSeen, int]], names: FileNames) -> tuple[Stack, bool]:
+    """Without pytest, our calling and watching, and Python's machinery for imports. Also whether we made the call.
+
+    `seen` has each function with the line that it was at, the outermost first.
+    """
+    frames: list[Frame] = []
+    is_of_the_caller = False
+    for function, line in seen:
+        if function.name == "BaseProcess._bootstrap":
+            # A forked child's stack begins with the one that its parent had as it started it.
+            frames = []
+            is_of_the_caller = False
+        if function.file.startswith((*_WATCHING, "<frozen importlib")):
+            continue
+        if function.file.startswith(_OURS):
+            frames = []
+            is_of_the_caller = not function.file.endswith("loops.py")
+        else:
+            file, path = names.of(function.file)
+            frames.append(Frame(function.name, file, function.line, line, path, function.is_async))
+
     if not is_of_the_caller:
-        first_own = next((at for at, frame in enumerate(frames) if frame.path), None)
-        is_of_pytest = any(frame.file.startswith("_pytest/") for frame in frames[:first_own])
-        frames = frames[first_own:] if first_own is not None else [] if is_of_pytest else frames
-    return tuple(frames if len(frames) <= _DEEPEST else [*frames[: _DEEPEST - 1], frames[-1]]), is_of_the_caller
+        frames = _from_the_first_own(frames)
+    if len(frames) > _DEEPEST:
+        frames = [*frames[: _DEEPEST - 1], frames[-1]]
+    return tuple(frames), is_of_the_caller
+
+
+def _from_the_first_own(frames: list[Frame]) -> list[Frame]:
+    """A stack with none of the project's code stays whole, unless it is pytest's."""
+    for index, frame in enumerate(frames):
+        if frame.path:
+            return frames[index:]
+    is_of_pytest = any(frame.file.startswith("_pytest/") for frame in frames)
+    return [] if is_of_pytest else frames
 
 
 def within(samples: Iterable[StackSample], spans: Sequence[Span]) -> Iterator[tuple[StackSample, float]]:
@@ -203,13 +252,15 @@ def within(samples: Iterable[StackSample], spans: Sequence[Span]) -> Iterator[tu
     spans = sorted(spans)
     ends = [end for _, end in spans]
     for sample in samples:
-        start, covered = sample.end_ns - sample.wall_ns, 0
-        for at in range(bisect.bisect_left(ends, start), len(spans)):
-            if spans[at][0] > sample.end_ns:
+        start_ns = sample.end_ns - sample.wall_ns
+        covered_ns = 0
+        for index in range(bisect.bisect_left(ends, start_ns), len(spans)):
+            span_start, span_end = spans[index]
+            if span_start > sample.end_ns:
                 break
-            covered += min(sample.end_ns, spans[at][1]) - max(start, spans[at][0])
-        if covered:
-            yield sample, covered / sample.wall_ns
+            covered_ns += min(sample.end_ns, span_end) - max(start_ns, span_start)
+        if covered_ns:
+            yield sample, covered_ns / sample.wall_ns
 
 
 class SampledCalls:
@@ -217,34 +268,42 @@ class SampledCalls:
 
     def __init__(self, samples: Iterable[StackSample], spans: Sequence[Span], count: int | None = None) -> None:
         """Without a `count`, each span is one call."""
-        self.samples, self.count = list(within(samples, spans)), max(1, len(spans) if count is None else count)
+        self.samples = list(within(samples, spans))
+        """Each with the share of it that lies in these calls."""
+        self.count = max(1, len(spans) if count is None else count)
 
     def profile(self, doings: Iterable[Doing], where: Callable[[StackSample], bool] = lambda sample: True) -> Profile:
-        found: Profile = defaultdict(float)
+        profile: Profile = defaultdict(float)
         for sample, share in self.samples:
-            if where(sample) and (ns := sample.ns_of(doings)):
-                found[sample.stack] += ns * share / 1e6 / self.count
-        return found
+            ns = sample.ns_of(doings) if where(sample) else 0
+            if ns:
+                profile[sample.stack] += ns * share / 1e6 / self.count
+        return profile
 
     def sampling_ms(self, where: Callable[[StackSample], bool]) -> float:
         """In one call. The profiles leave this time out."""
         return sum(sample.sampling_ns * share for sample, share in self.samples if where(sample)) / 1e6 / self.count
 
 
-# A pass that isn't timed for the verdict: both sides are traced and sampled, under the conditions that failed.
-
+# Running the pass.
 
 # A side's turn lasts this long, or one call. A profile needs some tens of samples in each.
-_TRACED_TURN_NS, _PROFILED_TURN_NS = 6e6, 15e6
+_TRACED_TURN_NS = 6e6
+_SAMPLED_TURN_NS = 15e6
 # All the turns of one kind take about this long, or longer when the slowdown is small and needs more of them.
 _ALL_TURNS_NS = 4e8
-_SMALL_RATIO, _TIMES_LONGER = 1.5, 3
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
+_SMALL_RATIO = 1.5
+_TIMES_LONGER = 3
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = 60
 _MOST_CALLS_IN_A_TURN = 200
 # To meet a few of the calls behind a p99, each side is sampled for so many calls, if they take no longer than this.
-_CALLS_FOR_A_TAIL, _TAIL_NS = 400, 2e9
+_CALLS_FOR_A_TAIL = 400
+_TAIL_NS = 2e9
 _UNDER_LOAD_S = 0.7
-_CALLS_FOR_GROWTH, _GROWTH_NS = 100, 5e8
+# The same, to see what a call leaks.
+_CALLS_FOR_GROWTH = 100
+_GROWTH_NS = 5e8
 _PARTS = {Metric.FIRST_TOKEN: "first_item", Metric.TOKENS: "later_items"}
 
 
@@ -259,7 +318,7 @@ class Observed:
     first: Span = (0, 0)
     """When its first call began and ended."""
     turns: list[list[Span]] = field(default_factory=list)
-    """The same for each traced call."""
+    """The same for each traced call, turn by turn."""
     sampled: list[Span] = field(default_factory=list)
     """And for each sampled call."""
     under_load: list[Span] = field(default_factory=list)
@@ -271,13 +330,13 @@ class Observed:
         return self.subject.finished[0].logged
 
     @functools.cached_property
-    def files(self) -> Files:
-        return Files(self.subject.trees, self.root)
+    def file_names(self) -> FileNames:
+        return FileNames(self.subject.trees, self.root)
 
     @functools.cached_property
     def samples(self) -> list[StackSample]:
         assert self.subject.stacks is not None
-        return read_samples(self.subject.stacks, self.files)
+        return read_samples(self.subject.stacks, self.file_names)
 
     @functools.cached_property
     def calls(self) -> SampledCalls:
@@ -285,10 +344,12 @@ class Observed:
 
 
 def is_about_the_start(subjects: Sequence[CodeSubject], question: Question) -> bool:
+    """Whether what matters happens by the end of a process's first call."""
     return question.metric in OF_A_PROCESS or any(subject.is_called_once for subject in subjects)
 
 
 def observe(codebase: Codebase, subjects: Sequence[CodeSubject], question: Question) -> list[Observed]:
+    """Two sides take turns if they can. Otherwise they run one after the other."""
     is_of_the_start = is_about_the_start(subjects, question)
 
     def watched(subject: CodeSubject) -> Observed:
@@ -314,38 +375,53 @@ def observe(codebase: Codebase, subjects: Sequence[CodeSubject], question: Quest
 
 def _run(
     codebase: Codebase,
-    found: list[Observed],
+    observations: list[Observed],
     question: Question,
     work: Callable[[dict[Side, Observed], Question], None],
 ) -> list[Observed]:
-    machine, seed, subjects = codebase.machine, new_seed(), [one.subject for one in found]
+    """Start a side for each, and let `work` record in them what the sides show."""
+    machine = codebase.machine
+    seed = new_seed()
+    subjects = [observed.subject for observed in observations]
     with lease(machine.leases, *subjects, callers=question.callers or 1) as cores, contextlib.ExitStack() as stack:
-        sides = {stack.enter_context(Side(machine.launcher, one.subject, cores, seed)): one for one in found}
-        for side in sides if len(sides) > 1 else ():
-            side.worker.longest_wait_s = side.subject.clash_after_s * _TIMES_LONGER
+        sides = {}
+        for observed in observations:
+            side = stack.enter_context(Side(machine.launcher, observed.subject, cores, seed))
+            sides[side] = observed
+        if len(sides) > 1:
+            for side in sides:
+                side.worker.longest_wait_s = side.subject.clash_after_s * _TIMES_LONGER
         load_or_wait(list(sides))
+
         for side, observed in sides.items():
             side.worker.resume()
             side.start()
-            observed.process, observed.first = side.worker.working_pid, side.first.span
+            observed.process = side.worker.working_pid
+            observed.first = side.first.span
             side.pause()
         work(sides, question)
-    return found
+    return observations
 
 
 @contextlib.contextmanager
 def _sampling(sides: Sequence[Side]) -> Iterator[None]:
-    for is_on in (True, False):
+    """After an error it stays on, since the sides may be unable to answer."""
+
+    def switch(is_on: bool) -> None:
         for side in sides:
             with side.awake():
                 side.ask(SampleStacks(is_on))
-        if is_on:
-            yield
+
+    switch(is_on=True)
+    yield
+    switch(is_on=False)
 
 
 def _at_the_start(sides: dict[Side, Observed], question: Question) -> None:
-    """All but a leak has shown by now."""
-    for side, observed in sides.items() if question.metric is Metric.MEMORY_GROWTH else ():
+    """Only a leak needs more calls. All else has shown by the end of the first."""
+    if question.metric is not Metric.MEMORY_GROWTH:
+        return
+    for side, observed in sides.items():
         calls = max(3, min(_CALLS_FOR_GROWTH, round(_GROWTH_NS / side.call_ns)))
         with _sampling([side]), side.awake():
             observed.sampled = side.ask(TraceCalls(calls)).spans
@@ -354,12 +430,17 @@ def _at_the_start(sides: dict[Side, Observed], question: Question) -> None:
 
 
 def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
-    allowance_ns = _ALL_TURNS_NS * (_TIMES_LONGER if question.ratio < _SMALL_RATIO else 1) * len(sides) / 2
+    """Traced calls, then sampled ones, and then those that a tail or a load needs."""
+    allowance_ns = _ALL_TURNS_NS * len(sides) / 2
+    if question.ratio < _SMALL_RATIO:
+        allowance_ns *= _TIMES_LONGER
+    first_side = next(iter(sides))
     part = _PARTS.get(question.metric, "whole")
     for side, turns in _take_turns(list(sides), _TRACED_TURN_NS, allowance_ns, part).items():
         sides[side].turns = turns
+
     with _sampling(list(sides)):
-        for side, turns in _take_turns(list(sides), _PROFILED_TURN_NS, allowance_ns, part).items():
+        for side, turns in _take_turns(list(sides), _SAMPLED_TURN_NS, allowance_ns, part).items():
             sides[side].sampled = [span for turn in turns for span in turn]
         for side, observed in sides.items():
             if question.metric in (Metric.MEAN, *TAILS):
@@ -367,7 +448,7 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
                     calls = min(_CALLS_FOR_A_TAIL, round(_TAIL_NS / side.call_ns))
                     observed.sampled += side.ask(TraceCalls(calls, side.idle_ns)).spans
             if question.per_s or question.callers:
-                _under_load(side, observed, question, next(iter(sides)).call_ns)
+                _under_load(side, observed, question, first_side.call_ns)
 
 
 def _under_load(side: Side, observed: Observed, question: Question, call_ns: float) -> None:
@@ -378,7 +459,8 @@ def _under_load(side: Side, observed: Observed, question: Question, call_ns: flo
     else:
         with side.awake():
             times = traffic.serve(side, question.callers or 1, int(_UNDER_LOAD_S * 1e9)).times_ns
-    observed.under_load, observed.calls_under_load = [(began, clocks.now_ns())], len(times)
+    observed.under_load = [(began, clocks.now_ns())]
+    observed.calls_under_load = len(times)
 
 
 def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part: str) -> dict[Side, list[list[Span]]]:
