@@ -40,6 +40,8 @@ Span = tuple[int, int]
 """When something began and ended, in nanoseconds."""
 _OURS = os.path.dirname(worker.__file__) + os.sep
 _WATCHING = (f"{_OURS}watch", f"{_OURS}startup")
+# These of `worker/promises.py` run an event loop. What lies below them may be any task of it, and not the call.
+_RUNS_THE_LOOP = ("Runner.", "_run_nested", "_resumed", "_loop_of_this_thread")
 _SESSIONS_FILE = sessions.MODULE.replace(".", "/") + ".py"
 _POLLING = ("subprocess.py", "multiprocessing/pool.py", "multiprocessing/connection.py")
 _WAITING = (*_POLLING, "threading.py", "queue.py", "selectors.py", "concurrent/futures/_base.py")
@@ -226,7 +228,7 @@ def _users_stack(seen: Sequence[tuple[stacks.FunctionSeen, int]], names: FileNam
             continue
         if function.file.startswith(_OURS):
             frames = []
-            is_of_the_caller = not function.file.endswith("loops.py")
+            is_of_the_caller = not function.name.startswith(_RUNS_THE_LOOP)
         else:
             file, path = names.of(function.file)
             frames.append(Frame(function.name, file, function.line, line, path, function.is_async))
