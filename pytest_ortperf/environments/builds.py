@@ -1,4 +1,8 @@
-"""Builds of onnxruntime that workers can run on, today's and those that baselines name."""
+"""Runtimes: the builds of onnxruntime that workers can run on, today's and those that baselines name.
+
+`Builds` finds or installs each, and has a worker describe it. The machine class is here too, since a record names its
+platform in the same words for both.
+"""
 
 import platform
 import re
@@ -27,6 +31,7 @@ _CUDA_LIBRARIES = {
     for name in ("cublas", "cuda-nvrtc", "cuda-runtime", "cufft", "curand", "nvjitlink")
     for suffix in ("", "-cu11", "-cu12")
 } | {f"nvidia-cudnn-cu{major}" for major in (11, 12, 13)}
+_NVIDIA_LIBRARIES = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES)
 _VERSION = re.compile(r"[0-9]{1,4}(\.[0-9]{1,6}){1,3}((a|b|rc|\.post|\.dev)[0-9]{1,14})?")
 # onnxruntime 1.18 and older were built against numpy 1.
 _LAST_NUMPY_1 = "1.26.4"
@@ -34,6 +39,8 @@ _LAST_NUMPY_1 = "1.26.4"
 
 @dataclass(frozen=True)
 class Runtime:
+    """An interpreter that has onnxruntime, and what a worker found out about that build."""
+
     python: str
     facts: RuntimeFacts
 
@@ -43,16 +50,19 @@ class Runtime:
 
     def record(self, provider: Provider) -> RuntimeRecord:
         """What a baseline keeps, to have this runtime again."""
-        facts, plugin = self.facts, self.facts.plugins.get(provider.full_name)
-        needed = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES if provider == TENSORRT else ())
-        libraries = {name: version for name, version in facts.libraries.items() if name in needed}
+        facts = self.facts
+        plugin = facts.plugins.get(provider.full_name)
+        libraries = {}
+        if provider.vendor == "nvidia":
+            needed = _NVIDIA_LIBRARIES if provider == TENSORRT else _CUDA_LIBRARIES
+            libraries = {name: version for name, version in facts.libraries.items() if name in needed}
         return RuntimeRecord(
             platform=platform_name(),
             distribution=facts.distribution,
             version=facts.version,
             build=facts.build,
             plugin=PluginRecord(plugin["distribution"], plugin["version"]) if plugin else None,
-            libraries=libraries if provider.vendor == "nvidia" and libraries else None,
+            libraries=libraries or None,
         )
 
     def is_as_recorded(self, record: RuntimeRecord) -> bool:
@@ -60,24 +70,22 @@ class Runtime:
         return any(self.record(provider).identity == record.identity for provider in providers)
 
 
-def pinned_wheels(record: RuntimeRecord, numpy_version: str) -> list[str]:
-    """The requirements for a baseline's runtime. The file is not trusted, so each is checked."""
-    wanted = [(record.distribution, record.version, _OFFICIAL)]
-    if plugin := record.plugin:
-        wanted.append((plugin.distribution, plugin.version, _OFFICIAL_PLUGINS))
-    libraries = _CUDA_LIBRARIES.union(virtualenvs.TENSORRT_LIBRARIES)
-    wanted += [(name, version, libraries) for name, version in (record.libraries or {}).items()]
-    for name, version, allowed in wanted:
-        if name not in allowed or not _VERSION.fullmatch(version):
-            raise RuntimeNotFound(f"{name} {version} is not an official release, so a baseline can't have it installed")
-    old = tuple(map(int, re.findall(r"\d+", record.version)[:2])) <= (1, 18)
-    return [
-        *(f"{name}=={version}" for name, version, _ in wanted),
-        f"numpy=={_LAST_NUMPY_1 if old else numpy_version}",
-    ]
-
-
 class Builds:
+    """The runtimes of one run. Each is installed, started and described at most once.
+
+    `get` gives a runtime that the user has configured: pytest's own interpreter, another one, or a list of
+    requirements to install. `recorded` gives the one that a baseline names:
+
+    1. If today's runtime, or another that this run has seen, matches the record, that is the one.
+    2. A build of the user's own can't be installed by name, so it is looked for in the cache.
+    3. An official release is installed from exactly the recorded wheels.
+
+    State:
+        environments: makes and caches the virtual environments.
+        _by_python: each runtime that a worker has described, by the path of its interpreter.
+        _by_spec: the answers of `get`.
+    """
+
     def __init__(self, launcher: Launcher, root: Path, offline: bool, announce: Callable[[str], None]) -> None:
         self._launcher = launcher
         self.environments = virtualenvs.Environments(root, offline, announce)
@@ -101,21 +109,27 @@ class Builds:
 
     def get_any(self) -> Runtime:
         """For a job that any worker can do. pytest's own environment may have no onnxruntime."""
-        return next(iter(self._by_python.values()), None) or self.get()
+        if self._by_python:
+            return next(iter(self._by_python.values()))
+        return self.get()
 
     def release(self, wheel: str, version: str, provider: Provider, today: Runtime) -> RuntimeSpec:
         """Another release of today's wheel, with what it needs to run this provider. May install it."""
+        requirement = f"{wheel}=={version}"
         plugin = today.facts.plugins.get(provider.full_name)
         if plugin and provider.full_name not in today.facts.providers:
-            plugins = (f"{plugin['distribution']}=={plugin['version']}",) if plugin["distribution"] != wheel else ()
-            return RuntimeSpec((f"{wheel}=={version}", *plugins))
+            if plugin["distribution"] == wheel:
+                return RuntimeSpec((requirement,))
+            return RuntimeSpec((requirement, f"{plugin['distribution']}=={plugin['version']}"))
         if provider.vendor != "nvidia":
-            return RuntimeSpec((f"{wheel}=={version}",))
+            return RuntimeSpec((requirement,))
+
         # Each release names the CUDA that it was built for. Before 1.21 it has no such extras, and uses the system's.
         spec = RuntimeSpec((f"{wheel}[cuda,cudnn]=={version}",))
-        cudnn = (name for name in self.get(spec).facts.libraries if name.startswith("nvidia-cudnn-"))
-        if provider == TENSORRT and (name := next(cudnn, None)):
-            return RuntimeSpec((*spec.install, f"tensorrt-{name.rpartition('-')[2]}-libs>=10,<11"))
+        cudnn = [name for name in self.get(spec).facts.libraries if name.startswith("nvidia-cudnn-")]
+        if provider == TENSORRT and cudnn:
+            cuda = cudnn[0].rpartition("-")[2]  # such as `cu12`
+            return RuntimeSpec((*spec.install, f"tensorrt-{cuda}-libs>=10,<11"))
         return spec
 
     def recorded(self, record: RuntimeRecord, today: Runtime, recorded_python: str | None = None) -> Runtime:
@@ -126,6 +140,7 @@ class Builds:
         for runtime in (today, *self._by_python.values()):
             if runtime.is_as_recorded(record):
                 return runtime
+
         try:
             if record.build:
                 runtime = self._own_build(record)
@@ -144,11 +159,11 @@ class Builds:
         return runtime
 
     def _own_build(self, record: RuntimeRecord) -> Runtime:
-        pythons = [sys.executable] + [
-            str(host.interpreter_of(folder))
-            for folder, install in virtualenvs.cached()
-            if any(".whl" in item for item in install)
-        ]
+        pythons = [sys.executable]
+        for folder, install in virtualenvs.cached():
+            if any(".whl" in requirement for requirement in install):
+                pythons.append(str(host.interpreter_of(folder)))
+
         for python in pythons:
             try:
                 if self._at(python).is_as_recorded(record):
@@ -166,7 +181,8 @@ class Builds:
             return self._at(str(host.interpreter_of(folder)))
         except WorkerError:  # damaged since it was made
             virtualenvs.remove(folder)
-            return self._at(str(host.interpreter_of(self.environments.provide(install, exact))))
+            folder = self.environments.provide(install, exact)
+            return self._at(str(host.interpreter_of(folder)))
 
     def _at(self, python: str) -> Runtime:
         if python not in self._by_python:
@@ -186,6 +202,26 @@ def _why_it_does_not_start(spec: RuntimeSpec, refusal: Refusal) -> str:
     return f"The runtime {spec} has no onnxruntime. Install it there, or add it to the runtime's list."
 
 
+def pinned_wheels(record: RuntimeRecord, numpy_version: str) -> list[str]:
+    """The requirements for a baseline's runtime. The file is not trusted, so each is checked."""
+    wheels = [_pin(record.distribution, record.version, _OFFICIAL)]
+    if record.plugin:
+        wheels.append(_pin(record.plugin.distribution, record.plugin.version, _OFFICIAL_PLUGINS))
+    for name, version in (record.libraries or {}).items():
+        wheels.append(_pin(name, version, _NVIDIA_LIBRARIES))
+
+    release = tuple(map(int, re.findall(r"\d+", record.version)[:2]))
+    if release <= (1, 18):
+        numpy_version = _LAST_NUMPY_1
+    return [*wheels, f"numpy=={numpy_version}"]
+
+
+def _pin(name: str, version: str, allowed: set[str]) -> str:
+    if name not in allowed or not _VERSION.fullmatch(version):
+        raise RuntimeNotFound(f"{name} {version} is not an official release, so a baseline can't have it installed")
+    return f"{name}=={version}"
+
+
 # The machine class: what must be alike for stored times to hold.
 
 
@@ -196,18 +232,19 @@ _INSTRUCTION_SETS = (
 )
 
 
-def platform_name() -> str:
-    architecture = platform.machine().lower()
-    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture)
-    return f"{platform.system().lower()}-{architecture}"
-
-
 def machine_class(gpu: str | None = None) -> MachineClass:
     model, flags = host.processor()
+    without_clock_speed = re.sub(r"\s*@\s*[\d.]+\s*[GM]Hz", "", " ".join(model.split()))
     return MachineClass(
-        cpu=re.sub(r"\s*@\s*[\d.]+\s*[GM]Hz", "", " ".join(model.split())),
+        cpu=without_clock_speed,
         instruction_sets=" ".join(name for name in _INSTRUCTION_SETS if name in flags),
         cores=host.usable_cores(),
         platform=platform_name(),
         gpu=gpu,
     )
+
+
+def platform_name() -> str:
+    architecture = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture)
+    return f"{platform.system().lower()}-{architecture}"

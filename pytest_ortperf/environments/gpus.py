@@ -45,39 +45,52 @@ class GpuReading:
 
 
 class Gpus:
+    """Lists and reads the GPUs. A query that fails gives no GPU, or an empty reading.
+
+    State:
+        _stuck: a query has timed out, so no more are made.
+        _visible: the answers of `visible`, by the values of CUDA's variables.
+    """
+
     def __init__(self, timeout_s: float = _TIMEOUT_S, ask_cuda: AskCuda = lambda variables: None) -> None:
-        self._timeout_s, self._ask_cuda = timeout_s, ask_cuda
+        self._timeout_s = timeout_s
+        self._ask_cuda = ask_cuda
         self._stuck = False
         self._visible: dict[tuple[str | None, ...], list[Gpu]] = {}
 
     def visible(self, environment: Mapping[str, str]) -> list[Gpu]:
         """In CUDA's order, so that a device id indexes the list."""
         variables = {name: environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
-        if (key := tuple(variables.values())) not in self._visible:
+        key = tuple(variables.values())
+        if key not in self._visible:
             answer = self._ask_cuda(variables)
-            self._visible[key] = self._as_cuda_has_them(answer) if answer else self._by_the_variable(key[0])
+            if answer:
+                self._visible[key] = self._as_cuda_has_them(answer)
+            else:
+                self._visible[key] = self._by_the_variable(variables["CUDA_VISIBLE_DEVICES"])
         return self._visible[key]
 
     def _as_cuda_has_them(self, answer: CudaDevices) -> list[Gpu]:
-        listed = {gpu.uuid: gpu for gpu in self.installed}
+        by_uuid = {gpu.uuid: gpu for gpu in self.installed}
         driver = self.installed[0].driver if self.installed else answer.driver
-        found = []
+        visible = []
         for device in answer.devices:
-            uuid = f"{'MIG' if 'MIG' in device['name'] else 'GPU'}-{device['uuid']}"
-            gpu = listed.get(uuid) or Gpu(None, uuid, device["name"], driver)
-            found.append(replace(gpu, is_exclusive=device["is_exclusive"]))
-        return found
+            prefix = "MIG" if "MIG" in device["name"] else "GPU"
+            uuid = f"{prefix}-{device['uuid']}"
+            gpu = by_uuid.get(uuid) or Gpu(None, uuid, device["name"], driver)
+            visible.append(replace(gpu, is_exclusive=device["is_exclusive"]))
+        return visible
 
     def _by_the_variable(self, listed: str | None) -> list[Gpu]:
-        """For when CUDA's driver doesn't answer."""
+        """For when CUDA's driver doesn't answer. Each entry is a GPU's number, or the start of its UUID."""
         if listed is None:
             return self.installed
         visible = []
-        for word in map(str.strip, listed.split(",")):
-            match = [gpu for gpu in self.installed if word and (word == str(gpu.index) or gpu.uuid.startswith(word))]
-            if not match:
+        for entry in map(str.strip, listed.split(",")):
+            matching = [gpu for gpu in self.installed if entry == str(gpu.index) or gpu.uuid.startswith(entry)]
+            if not entry or not matching:
                 break  # as CUDA does, at the first entry that it can't use
-            visible.append(match[0])
+            visible.append(matching[0])
         return visible
 
     @functools.cached_property
@@ -114,17 +127,14 @@ def _nvml() -> Any:
 
 def _nvml_list() -> list[Gpu]:
     nvml = _nvml()
-    handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
     driver = os.fsdecode(nvml.nvmlSystemGetDriverVersion())
-    return [
-        Gpu(
-            index,
-            os.fsdecode(nvml.nvmlDeviceGetUUID(handle)),
-            os.fsdecode(nvml.nvmlDeviceGetName(handle)),
-            driver,
-        )
-        for index, handle in enumerate(handles)
-    ]
+    gpus = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = os.fsdecode(nvml.nvmlDeviceGetUUID(handle))
+        name = os.fsdecode(nvml.nvmlDeviceGetName(handle))
+        gpus.append(Gpu(index, uuid, name, driver))
+    return gpus
 
 
 def _nvml_read(gpu: Gpu) -> GpuReading:
@@ -138,13 +148,17 @@ def _nvml_read(gpu: Gpu) -> GpuReading:
             return None
 
     computing = ask("nvmlDeviceGetComputeRunningProcesses")
-    # WebGPU and DirectML go through the graphics driver.
-    processes = None if computing is None else [*computing, *(ask("nvmlDeviceGetGraphicsRunningProcesses") or ())]
+    process_bytes = None
+    if computing is not None:
+        # WebGPU and DirectML go through the graphics driver.
+        drawing = ask("nvmlDeviceGetGraphicsRunningProcesses") or ()
+        process_bytes = {process.pid: process.usedGpuMemory for process in (*computing, *drawing)}
+
     reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
     return GpuReading(
         load_percent=getattr(ask("nvmlDeviceGetUtilizationRates"), "gpu", None),
         used_bytes=getattr(ask("nvmlDeviceGetMemoryInfo"), "used", None),
-        process_bytes=None if processes is None else {item.pid: item.usedGpuMemory for item in processes},
+        process_bytes=process_bytes,
         throttles=tuple(sorted({name for bit, name in _THROTTLES.items() if reasons & bit})),
         computing=len(computing or ()),
     )
@@ -163,8 +177,8 @@ def _gputil_list() -> list[Gpu]:
 
 
 def _gputil_read(gpu: Gpu) -> GpuReading:
-    found = next(item for item in _gputil() if item.id == gpu.index)
+    reading = next(listed for listed in _gputil() if listed.id == gpu.index)
     return GpuReading(
-        load_percent=None if math.isnan(found.load) else found.load * 100,
-        used_bytes=None if math.isnan(found.memoryUsed) else found.memoryUsed * 2**20,
+        load_percent=None if math.isnan(reading.load) else reading.load * 100,
+        used_bytes=None if math.isnan(reading.memoryUsed) else reading.memoryUsed * 2**20,
     )

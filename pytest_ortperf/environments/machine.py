@@ -21,6 +21,18 @@ _DRIVER_TIMEOUT_S = 30.0
 
 
 class Machine:
+    """What all the cases of a run share. Making one starts no worker: each part does its work when it is first asked.
+
+    State:
+        launcher: starts workers.
+        leases: hands out cores and devices, so that runs on this machine don't disturb each other.
+        gpus: NVIDIA's GPUs.
+        builds: the runtimes.
+        availability: which providers work.
+        _reference_workers: for each interpreter, the worker that times the reference workloads.
+        _closing: what `close` undoes last: the scratch folders, and the handling of termination.
+    """
+
     def __init__(
         self,
         root: Path,
@@ -34,7 +46,7 @@ class Machine:
         self.launcher = launcher or Launcher(root)
         self.leases = Leases(warn)
         self.gpus = Gpus(ask_cuda=self._ask_cuda)
-        self.builds = Builds(self.launcher, root, offline, lambda text: self.progress(text))
+        self.builds = Builds(self.launcher, root, offline, progress)
         self.availability = Availability(self.launcher, self.gpus, self.leases)
         self._reference_workers: dict[str, Worker] = {}
         self._closing = contextlib.ExitStack()
@@ -59,7 +71,9 @@ class Machine:
     def scratch_beside(self, folder: Path, other_places: Sequence[Path]) -> Path:
         """A scratch folder on the same file system as that folder, if one of the places offers that."""
         device = folder.stat().st_dev
-        for place in other_places if self.scratch.stat().st_dev != device else ():
+        if self.scratch.stat().st_dev == device:
+            return self.scratch
+        for place in other_places:
             with contextlib.suppress(OSError):
                 place.mkdir(parents=True, exist_ok=True)
                 if place.stat().st_dev == device:
@@ -79,21 +93,23 @@ class Machine:
         if worker is None or worker.closed:
             # The references start a thread on each core themselves.
             environment = worker_environment(runtime.python, {"OPENBLAS_NUM_THREADS": "1"})
-            worker = self._reference_workers[runtime.python] = self.launcher.start(runtime.python, environment)
+            worker = self.launcher.start(runtime.python, environment)
+            self._reference_workers[runtime.python] = worker
         return worker
 
     def found_providers(self, spec: RuntimeSpec) -> list[Provider]:
-        """Also those that are broken or lack a library: they must fail or skip with the cause, not vanish."""
+        """The providers that work, and those that are broken or lack a library: they must fail or skip, not vanish."""
         runtime = self.builds.get(spec)
-        return [
-            provider
-            for provider in self.availability.installed(runtime)
-            if (status := self.availability.status(runtime, provider, {}, {})).state != "absent"
-            or status.lacks_a_library
-        ]
+        providers = []
+        for provider in self.availability.installed(runtime):
+            status = self.availability.status(runtime, provider, {}, {})
+            if status.state != "absent" or status.lacks_a_library:
+                providers.append(provider)
+        return providers
 
     def close(self) -> None:
         while self._reference_workers:
-            self._reference_workers.popitem()[1].close()
+            _, worker = self._reference_workers.popitem()
+            worker.close()
         self.launcher.close()
         self._closing.close()

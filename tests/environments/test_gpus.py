@@ -110,7 +110,7 @@ def test_every_way_to_say_that_a_device_is_full(text):
 
 
 def test_a_variable_turns_cuda_graphs_on_and_a_profile_turns_them_off():
-    variables = {providers.VARIABLE: "1"}
+    variables = {"ORT_TENSORRT_CUDA_GRAPH_ENABLE": "1"}
     assert providers.session_spec(GPU_WHEEL, TENSORRT, {}, None, variables)["io_binding"]
     assert not providers.session_spec(GPU_WHEEL, CUDA, {}, None, variables)["io_binding"]
     for provider, options in ((TENSORRT, {}), (CUDA, {"cuda.enable_cuda_graph": "1"})):
@@ -124,7 +124,8 @@ def test_only_the_profile_that_explains_waits_for_each_kernel(project, script, p
     project.model(0.5, "old.onnx")
     project.gate("--ort-against=old.onnx", *TRT)
     blocking = {
-        ("CUDA_LAUNCH_BLOCKING" in one["env"], "enable_profiling" in one["spec"]["attributes"]) for one in script.loads
+        ("CUDA_LAUNCH_BLOCKING" in load["env"], "enable_profiling" in load["spec"]["attributes"])
+        for load in script.loads
     }
     assert blocking == {(False, False), (True, True)}
 
@@ -245,7 +246,8 @@ def test_code_gets_the_gpu_that_it_picks_and_one_engine_for_all_its_processes(pr
         class Session(ort.InferenceSession):
             def _create_inference_session(self, providers, options, *others):
                 with open({str(project.outside / "seen")!r}, "a") as file:
-                    file.writelines(one["trt_engine_cache_path"] + f" {{one['device_id']}}\\n" for one in options or ())
+                    for given in options or ():
+                        print(given["trt_engine_cache_path"], given["device_id"], file=file)
                 super()._create_inference_session(["CPUExecutionProvider"], None, *others)
         session = Session("model.onnx", providers=[("TensorrtExecutionProvider", {{"device_id": 1}})])
     """
@@ -278,3 +280,9 @@ def test_an_engine_is_cached_by_its_weights_and_in_the_users_own_way(project, mo
     monkeypatch.setenv("ORT_TENSORRT_FP16_ENABLE", "1")  # which any option would cancel
     options, folder = built({})
     assert options is None and os.path.isdir(folder) and "ORT_TENSORRT_CACHE_PATH" not in os.environ
+
+
+def test_a_watched_process_loads_the_engine_cache_only_for_tensorrt():
+    code = "import sys, pytest_ortperf.worker.watch.choices; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120)
+    assert {"hashlib", "pytest_ortperf.worker.engine_cache"}.isdisjoint(loaded.stdout.split())

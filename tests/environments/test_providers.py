@@ -47,6 +47,18 @@ def test_tensorrts_caches_do_not_cancel_its_variables():
         )
 
 
+def test_a_models_own_cache_options_win_but_for_the_engine_folder(tmp_path):
+    given = {"tensorrt.trt_timing_cache_path": "mine", "tensorrt.trt_engine_cache_path": "mine"}
+    spec = providers.session_spec(GPU_WHEEL, TENSORRT, given, None)
+    cached, _ = providers.with_engine_cache(spec, {}, tmp_path / "engine", tmp_path / "timing")
+    assert cached["providers"][0][1] == {
+        "trt_engine_cache_enable": "True",
+        "trt_engine_cache_path": str(tmp_path / "engine"),
+        "trt_timing_cache_enable": "True",
+        "trt_timing_cache_path": "mine",
+    }
+
+
 @pytest.fixture
 def smi(project, monkeypatch):
     """GPUtil, against a stand-in for nvidia-smi."""

@@ -98,7 +98,7 @@ def test_code_that_loses_its_accelerator_regresses(fleet):
 def test_a_forced_provider_reaches_the_code_and_never_times_the_cpu(fleet):
     code.start(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["CPUExecutionProvider"]))
     ran = fleet.pytest("--ort-eps=webgpu", code.QUICKLY, separately=True)
-    assert [one["provider"] for one in ran.case["sessions"]] == ["WebGpuExecutionProvider"], ran.text
+    assert [session["provider"] for session in ran.case["sessions"]] == ["WebGpuExecutionProvider"], ran.text
     fleet.write("model.onnx", graphs.parsed("g (double[4] x) => (double[4] y) { y = Sigmoid(x) }"))
     ran = fleet.pytest("--ort-eps=webgpu", separately=True)
     assert ran.outcome == (1, "error", "none")
@@ -127,7 +127,8 @@ def test_tensorrts_libraries_are_loaded_from_their_package(fleet, monkeypatch):
     fleet.write("pyproject.toml", '[tool.ortperf]\neps = ["tensorrt"]' + RUNTIMES)
     missing = []
     for _ in range(12):
-        found = re.search(r"needs (\S+), which wasn't found", (ran := fleet.gate()).case["message"])
+        ran = fleet.gate()
+        found = re.search(r"needs (\S+), which wasn't found", ran.case["message"])
         if not found or found[1] in missing:
             break
         missing.append(found[1])

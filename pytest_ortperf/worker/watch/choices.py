@@ -1,20 +1,25 @@
-"""Reading what a user's code chose for a session."""
+"""What a user's code chose for a session: its providers, its options and its feeds, as text for the log.
+
+The last part gives the sessions that ask for TensorRT a cache for their engines. This module loads in every watched
+process, so what only that part needs is imported there.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-CPU, REMOTE = "CPUExecutionProvider", "AzureExecutionProvider"
+CPU = "CPUExecutionProvider"
+REMOTE = "AzureExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _ONNX_TYPES = dict(
     enumerate(("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "str", "bool", "float16", "float64"), 1)
 )
+# Attributes of `SessionOptions`, each with our option's name for it.
 _ATTRIBUTES = {
     "graph_optimization_level": "opt_level",
     "execution_mode": "execution_mode",
@@ -26,20 +31,34 @@ _ATTRIBUTES = {
 
 
 def provider_names(providers: Any) -> list[str]:
-    listed = providers if isinstance(providers, (list, tuple)) else ()
-    return [str(one[0] if isinstance(one, (list, tuple)) and one else one) for one in listed]
+    """`providers` is as `InferenceSession` takes it: each entry is a name, or a name paired with its options."""
+    if not isinstance(providers, (list, tuple)):
+        return []
+    names = []
+    for entry in providers:
+        is_pair = isinstance(entry, (list, tuple)) and len(entry) > 0
+        names.append(str(entry[0] if is_pair else entry))
+    return names
 
 
 def provider_options(providers: Any, separate: Any) -> dict[str, str]:
-    """They come in pairs with the providers' names, or as a list of their own."""
+    """The options of all the providers, by `provider.option`."""
     names = provider_names(providers)
-    paired = [one[-1] if isinstance(one, (list, tuple)) else None for one in providers] if names else []
-    return {
-        f"{name}.{key}": str(value)
-        for name, own in zip(names, separate or paired)
-        if isinstance(own, dict)
-        for key, value in own.items()
-    }
+    if not names:
+        return {}
+    flattened = {}
+    for name, options in zip(names, _options_of_each(providers, separate)):
+        if isinstance(options, dict):
+            for key, value in options.items():
+                flattened[f"{name}.{key}"] = str(value)
+    return flattened
+
+
+def _options_of_each(providers: Any, separate: Any) -> Any:
+    """Options come as a list of their own, or in pairs with the providers' names."""
+    if separate:
+        return separate
+    return [entry[-1] if isinstance(entry, (list, tuple)) else {} for entry in providers]
 
 
 def _entry(options: Any, key: str) -> str | None:
@@ -50,6 +69,7 @@ def _entry(options: Any, key: str) -> str | None:
 
 
 def ask_for_assignment(options: Any) -> None:
+    """Have onnxruntime keep track of which provider takes which nodes, unless the code has decided that."""
     if _entry(options, _RECORD_ASSIGNMENT) is None:
         options.add_session_config_entry(_RECORD_ASSIGNMENT, "1")
 
@@ -61,19 +81,25 @@ def provider_in_use(session: Any) -> str:
         with contextlib.suppress(AttributeError):
             used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
             loaded = [name for name in loaded if name in used]
-    return str(next(iter(loaded), CPU))
+    return str(loaded[0]) if loaded else CPU
 
 
 def session_options(options: Any, keys: Iterable[str]) -> dict[str, str]:
-    """Those that aren't the defaults. onnxruntime can't list a session's entries, so `keys` are asked for."""
+    """The options that aren't the defaults. onnxruntime can't list a session's entries, so `keys` are asked for."""
     defaults = type(options)()
-    chosen = {
-        name: _spelled(value)
-        for attribute, name in _ATTRIBUTES.items()
-        if (value := getattr(options, attribute)) != getattr(defaults, attribute)
-    }
-    entries = {key: _entry(options, key) for key in sorted(keys) if key != _RECORD_ASSIGNMENT}
-    return chosen | {key: entry for key, entry in entries.items() if entry is not None}
+    chosen = {}
+    for attribute, name in _ATTRIBUTES.items():
+        value = getattr(options, attribute)
+        if value != getattr(defaults, attribute):
+            chosen[name] = _spelled(value)
+
+    for key in sorted(keys):
+        if key == _RECORD_ASSIGNMENT:
+            continue
+        entry = _entry(options, key)
+        if entry is not None:
+            chosen[key] = entry
+    return chosen
 
 
 def _spelled(value: Any) -> str:
@@ -86,13 +112,16 @@ class BoundMemory:
     """An input that was bound by its address. It reads as an array does, if it lies on the CPU."""
 
     def __init__(self, element_type: Any, shape: Any, device: str, address: int) -> None:
+        """`element_type` is ONNX's number for the type, or a numpy type."""
         import numpy as np
 
-        is_of_onnx = isinstance(element_type, int)
-        self.dtype = (
-            _ONNX_TYPES.get(element_type, f"type {element_type}") if is_of_onnx else str(np.dtype(element_type))
-        )
-        self.shape, self._device, self._address = tuple(map(int, shape)), device, address
+        if isinstance(element_type, int):
+            self.dtype = _ONNX_TYPES.get(element_type, f"type {element_type}")
+        else:
+            self.dtype = str(np.dtype(element_type))
+        self.shape = tuple(map(int, shape))
+        self._device = device
+        self._address = address
 
     def __array__(self, *others: Any, **keywords: Any) -> Any:
         import ctypes
@@ -106,72 +135,85 @@ class BoundMemory:
 
 
 def described(value: Any) -> str:
+    """An input's type and shape, such as `int64[1x128]`."""
     if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return f"{value.dtype}[{'x'.join(map(str, value.shape))}]"
+        return f"{value.dtype}[{_shape_text(value.shape)}]"
     if hasattr(value, "is_tensor") and value.is_tensor():  # an OrtValue
-        return f"{value.data_type()[len('tensor(') : -1]}[{'x'.join(map(str, value.shape()))}]"
-    sizes, inner = [], value
+        element_type = value.data_type()[len("tensor(") : -1]
+        return f"{element_type}[{_shape_text(value.shape())}]"
+
+    sizes = []
+    inner = value
     while isinstance(inner, (list, dict)):
-        sizes.append(str(len(inner)))
+        sizes.append(len(inner))
         inner = inner[0] if isinstance(inner, list) and inner else None
-    return type(value).__name__ + (f"[{'x'.join(sizes)}]" if sizes else "")
+    name = type(value).__name__
+    return f"{name}[{_shape_text(sizes)}]" if sizes else name
+
+
+def _shape_text(sizes: Iterable[object]) -> str:
+    return "x".join(map(str, sizes))
 
 
 # A cache for the TensorRT engines that a user's code builds. Each of its processes would spend minutes on one.
 
 
-_PREFIX = "ORT_TENSORRT_"
-# Each option that we set, with its variable. TensorRT reads variables only when it gets no option at all.
-_VARIABLES = {
-    "trt_engine_cache_enable": "ORT_TENSORRT_ENGINE_CACHE_ENABLE",
-    "trt_engine_cache_path": "ORT_TENSORRT_CACHE_PATH",
-    "trt_timing_cache_enable": "ORT_TENSORRT_TIMING_CACHE_ENABLE",
-    "trt_timing_cache_path": "ORT_TENSORRT_GLOBAL_CACHE_PATH",
-}
-# With these, the code keeps a cache of its own, or has TensorRT look for a file in that folder.
-_OF_ITS_OWN_CACHE = ("engine_cache_enable", "cache_path", "calibration_table_name", "dump_ep_context_model")
-
-
 @contextlib.contextmanager
 def cached(folder: str, side: object, model: Any, providers: Any, options: Any) -> Iterator[tuple[Any, Any]]:
-    """The providers and their options, to build a session with. `side` has all else that an engine depends on.
+    """The providers and their options, to build a session with. `engine_cache` explains the rules.
 
-    `folder` lasts for one run, so all that it holds is for one GPU. The sides share the timings of TensorRT's kernels,
-    so that they pick the same ones.
+    `folder` lasts for one run. `side` has all else that an engine depends on, as data that JSON can hold.
     """
-    names, chosen = provider_names(providers), provider_options(providers, options)
-    own = {key.partition(".")[2]: value for key, value in chosen.items() if key.startswith(f"{TENSORRT}.")}
-    variables = {} if own else {name: value for name, value in os.environ.items() if name.startswith(_PREFIX)}
-    is_on = (name for name, value in {**own, **variables}.items() if value.lower() not in ("", "0", "false"))
-    if any(name.lower().endswith(_OF_ITS_OWN_CACHE) for name in is_on):
+    from .. import engine_cache
+
+    prefix = f"{TENSORRT}."
+    chosen = provider_options(providers, options)
+    users_options = {key.removeprefix(prefix): value for key, value in chosen.items() if key.startswith(prefix)}
+    users_variables = {} if users_options else engine_cache.tensorrt_variables(os.environ)
+    if engine_cache.has_its_own_cache(users_options or users_variables):
         yield providers, options
         return
-    key = hashlib.sha256(ascii([side, _identity(model), sorted(own.items()), sorted(variables.items())]).encode())
-    engines, timings = os.path.join(folder, key.hexdigest()[:20]), os.path.join(folder, "timings")
-    for path in (engines, timings):
-        os.makedirs(path, exist_ok=True)
-    on = "1" if variables else "True"
-    ours = dict(zip(_VARIABLES, (on, engines, on, timings)))
-    if variables:
-        os.environ.update({_VARIABLES[name]: value for name, value in ours.items()})
+
+    key = engine_cache.folder_key(side, _identity(model), users_options, users_variables)
+    engine_folder = os.path.join(folder, key)
+    timing_folder = os.path.join(folder, "timings")
+    os.makedirs(engine_folder, exist_ok=True)
+    os.makedirs(timing_folder, exist_ok=True)
+
+    if users_variables:
+        our_variables = engine_cache.as_variables(engine_folder, timing_folder)
+        os.environ.update(our_variables)
         try:
             yield providers, options
         finally:
-            for name in _VARIABLES.values():
+            for name in our_variables:
                 del os.environ[name]
-            os.environ.update(variables)
-        return
-    given = options or [one[-1] if isinstance(one, (list, tuple)) else {} for one in providers]
-    yield names, [{**theirs, **ours} if name == TENSORRT else theirs for name, theirs in zip(names, given)]
+            os.environ.update(users_variables)
+    else:
+        our_options = engine_cache.as_options(engine_folder, timing_folder)
+        names = provider_names(providers)
+        merged = []
+        for name, given in zip(names, _options_of_each(providers, options)):
+            merged.append({**given, **our_options} if name == TENSORRT else given)
+        yield names, merged
 
 
 def _identity(model: Any) -> object:
-    """TensorRT's own name for an engine leaves out the weights. External ones lie among the files beside the model."""
+    """What tells a model's weights from another's. External ones lie among the files beside the model."""
+    import hashlib
+
     if not isinstance(model, (str, os.PathLike)):
         return hashlib.sha256(model).hexdigest()
-    digest, (folder, name) = hashlib.sha256(), os.path.split(os.path.abspath(model))
+
+    digest = hashlib.sha256()
     with open(model, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
-    beside = (one for one in os.scandir(folder) if one.name != name and one.is_file())
-    return digest.hexdigest(), sorted((one.name, one.stat().st_size, one.stat().st_mtime_ns) for one in beside)
+
+    folder, name = os.path.split(os.path.abspath(model))
+    beside = []
+    for entry in os.scandir(folder):
+        if entry.name != name and entry.is_file():
+            # A name is bytes if the model's path is, and JSON can't hold those.
+            beside.append((os.fsdecode(entry.name), entry.stat().st_size, entry.stat().st_mtime_ns))
+    return digest.hexdigest(), sorted(beside)
