@@ -1,1 +1,15 @@
-"""An ONNX model as a target: its files, its inputs, its old versions and its operators."""
+"""An ONNX model as a target: its files, its inputs, its old versions and its operators.
+
+`target.ModelTarget` takes a model from its file to a subject that can be timed:
+
+    step                                            module     result
+    1. get the model, from a path or from the hub   archive    a path
+    2. check and hash it, with its external data    files      ModelFiles
+    3. read its inputs and nodes, not its weights   graph      Graph
+    4. find the old model, by digest or by commit   archive    ModelFiles and a Graph, as for today's
+    5. make feeds that both models can take         inputs/    Workload
+    6. add a decoder's text, and other flags        parts      a Part for each
+    7. join these with a runtime and a provider     subject    a ModelSubject for each side
+
+`measure` times the subjects. After a slowdown, `why` compares the profiles that `subject` takes of them.
+"""

@@ -1,4 +1,8 @@
-"""Getting models: today's, and old ones by digest from wherever they were kept."""
+"""Getting models: today's, and old ones from wherever they were kept.
+
+A baseline names its model by digest. `Archive` keeps a model as it is recorded, and finds it again for a replay. The
+places that it uses come first: this machine's cache, git history, the team's store and the Hugging Face hub.
+"""
 
 import contextlib
 import functools
@@ -39,10 +43,187 @@ from pytest_ortperf.targets.model.files import ModelFiles, ModelReader, graph_of
 from pytest_ortperf.versions.history import FileNotInCommit, History
 from pytest_ortperf.versions.version import Cache, Version, Versions
 
+# Models in this machine's cache, by digest.
+
+
+_CACHED_NAME = "ortperf-model"
+Fill = Callable[[Path], None]
+"""Writes a model at the given path, and its external data beside it."""
+
+
+class ModelCache:
+    """Each entry is a folder that holds a model and its external data, and is named by their digest."""
+
+    def __init__(self, reader: ModelReader, cache: Cache) -> None:
+        self._reader = reader
+        self._cache = cache
+
+    def get(self, digest: str) -> ModelFiles | None:
+        return self._model_in(self._cache.get(f"models/{digest}"))
+
+    def _model_in(self, entry: Path | None) -> ModelFiles | None:
+        """An entry that no longer matches its digest is dropped."""
+        if entry is None:
+            return None
+        with contextlib.suppress(UsageError, OSError):
+            for path in (entry / f"{_CACHED_NAME}.onnx", entry / f"{_CACHED_NAME}.ort"):
+                if path.exists():
+                    model = self._reader.files(path)
+                    if model.digest == entry.name:
+                        return model
+        files.remove(entry)
+        return None
+
+    def holds(self, model: ModelFiles) -> bool:
+        return model.path.is_relative_to(self._cache.folder)
+
+    def keep(self, model: ModelFiles) -> None:
+        """Raises OSError."""
+        if not self.get(model.digest):
+            fill = functools.partial(copy_model, model)
+            self._cache.keep(functools.partial(self._write, fill, model.digest))
+
+    def fetch(self, fill: Fill, digest: str | None) -> ModelFiles | None:
+        """Have `fill` write a model, and keep it if it has the digest wanted."""
+        return self._model_in(self._cache.fetch(functools.partial(self._write, fill, digest)))
+
+    def _write(self, fill: Fill, digest: str | None, folder: Path) -> str | None:
+        """Returns the name to keep the folder under. None if the model isn't the one wanted."""
+        folder.mkdir()
+        path = folder / f"{_CACHED_NAME}.onnx"
+        fill(path)
+        with path.open("rb") as file:
+            head = file.read(8)
+        if is_ort_format(head):  # only once it is closed, since Windows can't rename an open file
+            path = path.rename(path.with_suffix(".ort"))
+
+        actual_digest = self._reader.files(path).digest
+        if digest is not None and actual_digest != digest:
+            return None
+        self.get(actual_digest)  # which drops a damaged entry of that name
+        return f"models/{actual_digest}"
+
+
+def copy_model(model: ModelFiles, path: Path) -> None:
+    """A copy, never a link: exporters overwrite files in place."""
+    targets = [path, *(path.parent / location for location in model.external)]
+    for source, target in zip(model.paths, targets, strict=True):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+
+
+def note_on_a_failed_cache(error: OSError) -> Note:
+    return Note(f"What was recorded couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder.")
+
+
+# Models in git history and Git LFS.
+
+
+class GitSearch:
+    """Looks for one recorded model through all of history. It can be run again when a clone has been deepened.
+
+    Versions of the recorded path come first, and then those of every other model file. A version whose size fits is
+    written to the cache, and its digest decides. `_tried` has each commit and name that has been written.
+    """
+
+    def __init__(
+        self, history: History, cache: ModelCache, model: ModelRecord, name: str | None, baselines: str | None
+    ) -> None:
+        """`name` is the model's in the repository, and `baselines` that of their folder."""
+        self._history = history
+        self._cache = cache
+        self._model = model
+        self._name = name
+        self._baselines = baselines
+        self._tried: set[tuple[str, str]] = set()
+
+    def run(self) -> ModelFiles | None:
+        """Raises OrtperfError if it wasn't found, and a commit that may have it couldn't be read."""
+        file_digest = self._model.file_digest or self._model.digest
+        obstacle = None
+        for commit, name in self._candidates():
+            if (commit, name) in self._tried:
+                continue
+            self._tried.add((commit, name))
+            fill = functools.partial(write_model, self._history, commit, name, file_digest=file_digest)
+            try:
+                model = self._cache.fetch(fill, self._model.digest)
+            except (FileNotInCommit, UsageError):  # not a whole model, so not the one that was recorded
+                continue
+            except OrtperfError as error:  # another commit may still have it
+                obstacle = obstacle or error
+                continue
+            if model:
+                return model
+        if obstacle:
+            raise obstacle
+        return None
+
+    def _candidates(self) -> Iterator[tuple[str, str]]:
+        likely = functools.cache(self._likely_commits)
+        if self._name and "\n" not in self._name:
+            yield from self._versions_of(self._name, likely)
+        for name in self._history.ever_added(":(icase)*.onnx", ":(icase)*.ort"):
+            if name != self._name:  # it was moved before it was committed
+                yield from self._versions_of(name, likely)
+
+    def _likely_commits(self) -> list[str]:
+        """The last commit that put this digest into a baseline nearly always holds the model too."""
+        if not self._baselines:
+            return []
+        return self._history.bringing(self._baselines, self._model.digest)[:1]
+
+    def _versions_of(self, name: str, likely: Callable[[], list[str]]) -> Iterator[tuple[str, str]]:
+        """Sizes rule out nearly all of them, without their weights being read."""
+        names = [name]
+        has_external_data = bool(self._model.file_digest)
+        if has_external_data:  # new weights may leave the graph's own file as it was, so their files are searched too
+            locations = self._recorded_data_files(name, likely)
+            if not locations:
+                return
+            folder = posixpath.dirname(name)
+            names += [posixpath.normpath(posixpath.join(folder, location)) for location in locations]
+
+        for version in self._history.search(names, likely):
+            if version.may_hold(self._model.size):
+                yield version.commit, name
+
+    def _recorded_data_files(self, name: str, likely: Callable[[], list[str]]) -> list[str]:
+        """The locations of external data in the recorded graph. Empty if no version of this file is that graph."""
+        for version in self._history.search([name], likely):
+            if version.sizes[0] < max(self._model.size, POINTER_BYTES):
+                locations = self._data_files_if_recorded(version.commit, name)
+                if locations:
+                    return locations
+        return []
+
+    def _data_files_if_recorded(self, commit: str, name: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(FileNotInCommit, UsageError):
+            path = Path(folder, "graph")
+            self._history.extract(commit, name, path, self._model.file_digest or "")
+            if sha256_of(path) == self._model.file_digest:
+                return _data_files(path)
+        return []
+
+
+def write_model(history: History, commit: str, name: str, target: Path, file_digest: str = "") -> None:
+    """As it was at a commit. From Git LFS, it is fetched only if its own file has that digest."""
+    history.extract(commit, name, target, file_digest)
+    for location in _data_files(target):
+        history.extract(commit, posixpath.join(posixpath.dirname(name), location), target.parent / location)
+
+
+def _data_files(path: Path) -> list[str]:
+    graph = graph_of(path)
+    return sorted(graph.external_files) if graph else []
+
+
 # The team's store of models that git doesn't keep: a folder or an fsspec URL, laid out by digest.
 
 
 class TeamStore:
+    """A model is at `DIGEST/model`, and its external data under `DIGEST/data/`."""
+
     def __init__(self, place: str) -> None:
         import fsspec
 
@@ -65,8 +246,9 @@ class TeamStore:
             for source, target in reversed(list(zip(model.paths, targets, strict=True))):
                 if self._system.exists(target) and self._system.size(target) == source.stat().st_size:
                     continue
-                if self.is_remote and not self.name.startswith(("sftp:", "ssh:", "ftp:", "smb:")):
-                    self._system.put_file(str(source), target)  # an object appears whole
+                is_object_storage = self.is_remote and not self.name.startswith(("sftp:", "ssh:", "ftp:", "smb:"))
+                if is_object_storage:  # where an object appears whole
+                    self._system.put_file(str(source), target)
                 else:
                     draft = f"{target}.{uuid.uuid4().hex}.tmp"
                     self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
@@ -89,7 +271,8 @@ class TeamStore:
         with self._failing(ModelNotFound, "read"):
             self._system.get_file(f"{self._top}/{digest}/model", str(path))
             graph = graph_of(path)
-            for location in graph.external_files if graph else ():
+            locations = graph.external_files if graph else {}
+            for location in locations:
                 (path.parent / location).parent.mkdir(parents=True, exist_ok=True)
                 self._system.get_file(f"{self._top}/{digest}/data/{location}", str(path.parent / location))
 
@@ -105,141 +288,82 @@ class TeamStore:
             raise kind(f"the store {self.name} can't be {verb} ({cause}); check its address and credentials") from None
 
 
-# Models in this machine's cache, by digest.
+# Models on the Hugging Face hub.
 
 
-_GRAPH = "ortperf-model"
-
-Fill = Callable[[Path], None]
-"""Writes a model at the given path, and its external data beside it."""
-
-
-def copy_model(model: ModelFiles, path: Path) -> None:
-    """A copy, never a link: exporters overwrite files in place."""
-    for source, target in zip(model.paths, [path, *(path.parent / name for name in model.external)], strict=True):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
-
-
-class ModelCache:
-    def __init__(self, reader: ModelReader, cache: Cache) -> None:
-        self._reader, self._cache = reader, cache
-
-    def get(self, digest: str) -> ModelFiles | None:
-        return self._in(self._cache.get(f"models/{digest}"))
-
-    def _in(self, entry: Path | None) -> ModelFiles | None:
-        """An entry that no longer matches its digest is dropped."""
-        if entry is None:
-            return None
-        with contextlib.suppress(UsageError, OSError):
-            for path in (entry / f"{_GRAPH}.onnx", entry / f"{_GRAPH}.ort"):
-                if path.exists() and (model := self._reader.files(path)).digest == entry.name:
-                    return model
-        files.remove(entry)
-        return None
-
-    def holds(self, model: ModelFiles) -> bool:
-        return model.path.is_relative_to(self._cache.folder)
-
-    def keep(self, model: ModelFiles) -> None:
-        """Raises OSError."""
-        if not self.get(model.digest):
-            self._cache.keep(functools.partial(self._write, functools.partial(copy_model, model), model.digest))
-
-    def fetch(self, fill: Fill, digest: str | None) -> ModelFiles | None:
-        """Have `fill` write a model, and keep it if it has the digest wanted."""
-        return self._in(self._cache.fetch(functools.partial(self._write, fill, digest)))
-
-    def _write(self, fill: Fill, digest: str | None, folder: Path) -> str | None:
-        folder.mkdir()
-        fill(path := folder / f"{_GRAPH}.onnx")
-        with path.open("rb") as file:
-            head = file.read(8)
-        if is_ort_format(head):  # only now, since Windows can't rename an open file
-            path = path.rename(path.with_suffix(".ort"))
-        found = self._reader.files(path).digest
-        if digest not in (None, found):
-            return None
-        self.get(found)  # which drops a damaged entry of that name
-        return f"models/{found}"
+_DOWNLOAD_TIMEOUT_S = 4 * 3600
+_DOWNLOAD_SCRIPT = """
+import re, sys, time
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+repo, revision, *files = sys.argv[2:]
+offline = sys.argv[1] == "True"
+asks_the_hub = not (offline or constants.HF_HUB_OFFLINE)
+def fetch():
+    # Where the hub doesn't answer, hf_hub_download gives the copy in its cache, however old that is.
+    if asks_the_hub and not re.fullmatch("[0-9a-f]{40}", revision):
+        get_hf_file_metadata(hf_hub_url(repo, files[0], revision=revision or None))
+    return [hf_hub_download(repo, name, revision=revision or None, local_files_only=offline) for name in files]
+def retried():
+    # Only recent releases of the client can retry that first request. These waits are the client's own.
+    waits_s = (1, 2, 4) if asks_the_hub else ()
+    for wait_s in waits_s:
+        try:
+            return fetch()
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", 500)
+            if status < 500 and status not in (408, 429):
+                raise
+            time.sleep(wait_s)
+    return fetch()
+try:
+    path = retried()[-1]
+except Exception as error:
+    sys.exit(" ".join(str(error).split())[:400])
+sys.stdout.buffer.write(b"\\n" + path.encode())
+"""
 
 
-# Models in git history and Git LFS.
+def download(wanted: HubAddress, environments: Environments, offline: bool) -> tuple[Path, HubAddress]:
+    """The model in the hub's cache, with its external data, and the commit that it came from.
 
+    huggingface_hub is no dependency: it brings pytest plugins that would slow every test run. Where it isn't installed,
+    it gets an environment of its own in the cache.
+    """
+    address = f"hf://{wanted.repo}/{wanted.file}" + (f"@{wanted.revision}" if wanted.revision else "")
+    python = sys.executable
+    if importlib.util.find_spec("huggingface_hub") is None:
+        try:
+            python = str(host.interpreter_of(environments.provide(["huggingface-hub"])))
+        except Unobtainable as error:
+            raise UsageError(f"Can't fetch {address}: {error}. Run `pip install huggingface-hub`.") from None
 
-def write_model(history: History, commit: str, name: str, target: Path, file_digest: str = "") -> None:
-    """As it was at a commit. From Git LFS, it is fetched only if its own file has that digest."""
-    history.extract(commit, name, target, file_digest)
-    for location in _data_files(target):
-        history.extract(commit, posixpath.join(posixpath.dirname(name), location), target.parent / location)
+    def fetch(revision: str | None, files: list[str]) -> Path:
+        command = [python, "-c", _DOWNLOAD_SCRIPT, str(offline), wanted.repo, revision or "", *files]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DOWNLOAD_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise UsageError(f"Downloading {address} took too long. Download it first, and give its path.") from None
+        if done.returncode and offline:
+            raise UsageError(f"{address} isn't in the hub's cache. Run once without --ort-offline.")
+        if done.returncode:
+            raise UsageError(
+                f"Can't download {address}: {last_lines(done.stderr.decode(errors='replace'), 1)} "
+                "Check the name and revision; a private model needs HF_TOKEN. If the hub is down, --ort-offline "
+                "uses the copy in its cache, which may be an older revision."
+            )
+        return Path(done.stdout.rpartition(b"\n")[2].decode())
 
-
-def _data_files(path: Path) -> list[str]:
+    path = fetch(wanted.revision, [wanted.file])
+    snapshot = path.parents[wanted.file.count("/")]  # which is named by its commit
+    pinned = replace(wanted, revision=snapshot.name)
     graph = graph_of(path)
-    return sorted(graph.external_files) if graph else []
+    if graph and graph.external_files:
+        folder = posixpath.dirname(wanted.file)
+        fetch(pinned.revision, [posixpath.normpath(posixpath.join(folder, name)) for name in graph.external_files])
+    return path, pinned
 
 
-class GitSearch:
-    """For one recorded model, through all of history. It can be run again when a clone has been deepened."""
-
-    def __init__(
-        self, history: History, cache: ModelCache, model: ModelRecord, name: str | None, baselines: str | None
-    ) -> None:
-        """`name` is the model's in the repository, and `baselines` that of their folder."""
-        self._history, self._cache, self._model, self._name, self._baselines = history, cache, model, name, baselines
-        self._tried: set[tuple[str, str]] = set()
-
-    def run(self) -> ModelFiles | None:
-        """Raises OrtperfError if it wasn't found, and a commit that may have it couldn't be read."""
-        model, obstacle = self._model, None
-        for commit, name in (one for one in self._candidates() if one not in self._tried):
-            self._tried.add((commit, name))
-            fill = functools.partial(
-                write_model, self._history, commit, name, file_digest=model.file_digest or model.digest
-            )
-            try:
-                if found := self._cache.fetch(fill, model.digest):
-                    return found
-            except (FileNotInCommit, UsageError):  # not a whole model, so not the one that was recorded
-                continue
-            except OrtperfError as error:  # another commit may still have it
-                obstacle = obstacle or error
-        if obstacle:
-            raise obstacle
-        return None
-
-    def _candidates(self) -> Iterator[tuple[str, str]]:
-        # The last commit that put this digest into a baseline nearly always holds the model too.
-        likely = functools.cache(
-            lambda: self._history.bringing(self._baselines, self._model.digest)[:1] if self._baselines else []
-        )
-        if self._name and "\n" not in self._name:
-            yield from self._versions_of(self._name, likely)
-        for name in self._history.ever_added(":(icase)*.onnx", ":(icase)*.ort"):
-            if name != self._name:  # it was moved before it was committed
-                yield from self._versions_of(name, likely)
-
-    def _versions_of(self, name: str, likely: Callable[[], list[str]]) -> Iterator[tuple[str, str]]:
-        """Sizes rule out nearly all of them, without their weights being read."""
-        names, model = [name], self._model
-        if model.file_digest:  # new weights may leave the graph's own file as it was
-            graphs = (
-                one for one in self._history.search(names, likely) if one.sizes[0] < max(model.size, POINTER_BYTES)
-            )
-            if not (data := next(filter(None, (self._data_if_the_graph(one.commit, name) for one in graphs)), None)):
-                return
-            names += [posixpath.normpath(posixpath.join(posixpath.dirname(name), location)) for location in data]
-        yield from ((one.commit, name) for one in self._history.search(names, likely) if one.may_hold(model.size))
-
-    def _data_if_the_graph(self, commit: str, name: str) -> list[str]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(FileNotInCommit, UsageError):
-            self._history.extract(commit, name, file := Path(folder, "graph"), self._model.file_digest or "")
-            return _data_files(file) if sha256_of(file) == self._model.file_digest else []
-        return []
-
-
-# Getting models: today's, and old ones by digest from wherever they were kept.
+# All of these together.
 
 
 # A model may have thousands of data files, and git is asked about each.
@@ -247,8 +371,31 @@ _FILES_CHECKED_FOR_IGNORING = 20
 
 
 class Archive:
+    """Gives a model at any version, and keeps those that are recorded.
+
+    `today` gives the work tree's model, or the hub's. `at` gives it at a commit. `find` gives the one that a baseline
+    names, from the first of these places that has its digest:
+
+    1. This machine's cache, and the work tree.
+    2. Git history, with Git LFS.
+    3. The team's store.
+    4. The hub, if the model came from the repository that the user names today.
+    5. The history that a shallow clone lacks, fetched a piece at a time.
+
+    `keep` puts a model into the cache and the store, or warns if other machines won't be able to find it.
+
+    State:
+        _downloads: for a hub address, the model's path here, and the address with its commit.
+        _not_found: by digest, why `find` failed, so that a run searches only once.
+        _kept: by digest, the notes that `keep` gave.
+        _digests_at_commits: by commit and path, the digest of the model that `at` put into the cache.
+    """
+
     def __init__(self, settings: Settings, machine: Machine, repository: Repository, versions: Versions) -> None:
-        self._settings, self._machine, self._repository, self._versions = settings, machine, repository, versions
+        self._settings = settings
+        self._machine = machine
+        self._repository = repository
+        self._versions = versions
         self.root = settings.root
         self.reader = ModelReader()
         self.cache = ModelCache(self.reader, versions.cache)
@@ -278,7 +425,8 @@ class Archive:
 
     def _in_one_folder(self, path: Path) -> Path:
         """The hub's cache links each file to a folder of its own, and onnxruntime refuses data outside the model's."""
-        if not self.reader.check(path):
+        external_files = self.reader.check(path)
+        if not external_files:
             return path
         model = self.reader.files(path)
         copy = self.cache.get(model.digest) or self.cache.fetch(functools.partial(copy_model, model), model.digest)
@@ -297,13 +445,18 @@ class Archive:
 
     def at(self, version: Version, ref: ModelRef) -> ModelFiles:
         """Raises ModelNotFound."""
-        if (commit := version.commit) is None:
+        commit = version.commit
+        if commit is None:
             return self.today(ref)
-        if not (path := ref.path and relative_name(ref.path, self.root)):
+        path = relative_name(ref.path, self.root) if ref.path else None
+        if not path:
             raise ModelNotFound("the model is outside the project, so git has no other version of it")
-        known = self._digests_at_commits.get((commit, path))
-        if known and (model := self.cache.get(known)):
+
+        digest = self._digests_at_commits.get((commit, path))
+        model = self.cache.get(digest) if digest else None
+        if model:
             return model
+
         name = path
         try:
             if self._repository.objects([f"{commit}:./{path}"])[0] is None:
@@ -321,19 +474,26 @@ class Archive:
 
     def name_in_git(self, path: Path) -> str | None:
         """From the top of the repository. None unless git has the file."""
-        inside = relative_name(path, self.root)
-        return self._versions.work_tree.from_top(inside) if inside and self._repository.tracks(inside) else None
-
-    def in_work_tree(self, recorded: ModelRecord) -> ModelFiles | None:
-        if not recorded.path or not stays_inside(recorded.path):
-            return None
-        if Path(os.path.realpath(path := self.root / recorded.path)).is_relative_to(os.path.realpath(self.root)):
-            with contextlib.suppress(UsageError):
-                return model if (model := self.reader.files(path)).digest == recorded.digest else None
+        name = relative_name(path, self.root)
+        if name and self._repository.tracks(name):
+            return self._versions.work_tree.from_top(name)
         return None
 
+    def in_work_tree(self, recorded: ModelRecord) -> ModelFiles | None:
+        """The recorded model, if it is still at its path. A baseline can't make us read outside the project."""
+        if not recorded.path or not stays_inside(recorded.path):
+            return None
+        path = self.root / recorded.path
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root)):
+            return None
+        try:
+            model = self.reader.files(path)
+        except UsageError:
+            return None
+        return model if model.digest == recorded.digest else None
+
     def find(self, recorded: ModelRecord, hub_repo: str | None = None) -> ModelFiles:
-        """The recorded model, checked against its digest.
+        """The recorded model, checked against its digest. Raises ModelNotFound.
 
         A baseline can't make us download from any repository but `hub_repo`, which the user has named.
         """
@@ -341,27 +501,32 @@ class Archive:
             obstacles = []
             for look in self._places(recorded, hub_repo):
                 try:
-                    if model := look():
-                        return model
+                    model = look()
                 except OrtperfError as error:
                     obstacles.append(str(error).rstrip("."))
-            searched = f"the cache, git history or {self.store.name}" if self.store else "the cache or git history"
-            # Where a place couldn't be searched, the model may well be in it.
-            outcome = (
-                f"couldn't be fetched: {'; '.join(dict.fromkeys(obstacles))}" if obstacles else f"isn't in {searched}"
-            )
-            kind = ModelUnreachable if obstacles else ModelNotInTheStore if self.store else ModelNotFound
-            self._not_found[recorded.digest] = kind(f"the old model {recorded.digest[:6]} {outcome}")
+                    continue
+                if model:
+                    return model
+            self._not_found[recorded.digest] = self._why_not_found(recorded, obstacles)
         raise self._not_found[recorded.digest]
+
+    def _why_not_found(self, recorded: ModelRecord, obstacles: list[str]) -> ModelNotFound:
+        old_model = f"the old model {recorded.digest[:6]}"
+        if obstacles:  # where a place couldn't be searched, the model may well be in it
+            return ModelUnreachable(f"{old_model} couldn't be fetched: {'; '.join(dict.fromkeys(obstacles))}")
+        if self.store:
+            return ModelNotInTheStore(f"{old_model} isn't in the cache, git history or {self.store.name}")
+        return ModelNotFound(f"{old_model} isn't in the cache or git history")
 
     def _places(self, recorded: ModelRecord, hub_repo: str | None) -> Iterator[Callable[[], ModelFiles | None]]:
         """The cheapest first. Each gives None if the model isn't there, and raises OrtperfError if it couldn't look."""
         yield lambda: self.cache.get(recorded.digest) or self.in_work_tree(recorded)
-        work_tree, search = self._versions.work_tree, None
+
+        work_tree = self._versions.work_tree
+        search = None
         if not recorded.hub and (work_tree.is_in_git or self._repository.obstacle):
-            name, baselines = (
-                work_tree.from_top(str(path)) if path else None for path in (recorded.path, self._settings.baselines)
-            )
+            name = work_tree.from_top(recorded.path) if recorded.path else None
+            baselines = work_tree.from_top(str(self._settings.baselines)) if self._settings.baselines else None
             search = GitSearch(self._versions.history, self.cache, recorded, name, baselines)
             yield functools.partial(self._in_git, search)
         if self.store:
@@ -383,12 +548,14 @@ class Archive:
             return None
         self._machine.progress("fetching the old model")
         with contextlib.suppress(UsageError):
-            if model := self.cache.fetch(functools.partial(store.fill, digest), digest):
+            model = self.cache.fetch(functools.partial(store.fill, digest), digest)
+            if model:
                 return model
         raise ModelNotFound("the store's copy doesn't match its digest")
 
     def _on_the_hub(self, file: HubFile, digest: str) -> ModelFiles | None:
-        model = self.reader.files(self._download(parse_hub(f"hf://{file.repo}/{file.file}@{file.revision}"))[0])
+        path, _ = self._download(parse_hub(f"hf://{file.repo}/{file.file}@{file.revision}"))
+        model = self.reader.files(path)
         return model if model.digest == digest else None
 
     def _further_back(self, search: GitSearch, recorded: ModelRecord) -> ModelFiles | None:
@@ -396,7 +563,11 @@ class Archive:
         if not recorded.path or self._repository.ignores(recorded.path):
             raise TooShallow()
         self._machine.progress("fetching git history")
-        return next(filter(None, (search.run() for _ in self._versions.history.repository.deepening())), None)
+        for _ in self._versions.history.repository.deepening():
+            model = search.run()
+            if model:
+                return model
+        return None
 
     def keep_for_a_report(self, model: ModelFiles) -> None:
         """A model that a fixture built is gone by the time that its report is accepted."""
@@ -407,36 +578,39 @@ class Archive:
     def keep(self, model: ModelFiles) -> Sequence[Note]:
         """Save a model that is being recorded. Returns what the user should know."""
         if model.digest not in self._kept:
-            remarks: list[Note] = []
-            try:
-                self.cache.keep(model)
-            except OSError as error:
-                remarks.append(note_on_a_failed_cache(error))
-            if self.store and self.store.is_remote and self._settings.offline:
-                remarks.append(
-                    Note("The model wasn't put in the store, since the run is offline. Record it again online.")
-                )
-            elif self.store:
-                try:
-                    self.store.put(model)
-                except OrtperfError as error:
-                    raise OrtperfError(f"Nothing was recorded: {error}.") from None
-            elif not model.hub:
-                why = self._why_outside_git(model)
-                if why:
-                    remarks.append(Note(why, NoteKind.MODEL_OUTSIDE_GIT))
-            self._kept[model.digest] = remarks
+            self._kept[model.digest] = [*self._keep_here(model), *self._keep_for_other_machines(model)]
         return self._kept[model.digest]
+
+    def _keep_here(self, model: ModelFiles) -> list[Note]:
+        try:
+            self.cache.keep(model)
+        except OSError as error:
+            return [note_on_a_failed_cache(error)]
+        return []
+
+    def _keep_for_other_machines(self, model: ModelFiles) -> list[Note]:
+        if not self.store:
+            why = None if model.hub else self._why_outside_git(model)
+            return [Note(why, NoteKind.MODEL_OUTSIDE_GIT)] if why else []
+        if self.store.is_remote and self._settings.offline:
+            return [Note("The model wasn't put in the store, since the run is offline. Record it again online.")]
+        try:
+            self.store.put(model)
+        except OrtperfError as error:
+            raise OrtperfError(f"Nothing was recorded: {error}.") from None
+        return []
 
     def keep_recorded(self, recorded: ModelRecord) -> Sequence[Note]:
         """Like `keep`, for a model that was measured elsewhere and may not be here."""
         if recorded.hub:
             return []
-        if model := self.in_work_tree(recorded):
+        model = self.in_work_tree(recorded)
+        if model:
             return self.keep(model)
-        remarks: list[Note] = []
+
+        notes: list[Note] = []
         if recorded.path and stays_inside(recorded.path) and os.path.isfile(self.root / recorded.path):
-            remarks.append(
+            notes.append(
                 Note(
                     f"{recorded.path} here is not the model that was measured ({recorded.digest[:6]}). "
                     "If the result is from another commit, restore the baseline from git."
@@ -446,8 +620,10 @@ class Archive:
             model = self.find(recorded)
         except ModelNotFound as error:
             remedy = "Where it is built, run --ort-update with --ort-store."
-            return [*remarks, Note(f"It can't be replayed from here: {error}. {remedy}")]
-        return [*remarks, *(self.keep(model) if self.store or not recorded.path else [])]
+            return [*notes, Note(f"It can't be replayed from here: {error}. {remedy}")]
+        if self.store or not recorded.path:
+            notes += self.keep(model)
+        return notes
 
     def _why_outside_git(self, model: ModelFiles) -> str | None:
         """With the remedy. None if git has it, or if that can't be told."""
@@ -456,9 +632,13 @@ class Archive:
             "Set --ort-store, or commit it."
         )
         root = Path(os.path.realpath(self.root))
-        names = [name for path in model.paths if (name := relative_name(Path(os.path.realpath(path)), root))]
-        if len(names) < len(model.paths):
-            return f"This model is outside the project, {risk}"
+        names = []
+        for path in model.paths:
+            name = relative_name(Path(os.path.realpath(path)), root)
+            if not name:
+                return f"This model is outside the project, {risk}"
+            names.append(name)
+
         if not self._repository.exists():
             return None if self._repository.obstacle else f"This model isn't in a git repository, {risk}"
         if any(map(self._repository.ignores, names[:_FILES_CHECKED_FOR_IGNORING])):
@@ -466,76 +646,3 @@ class Archive:
         if not self._repository.tracks(names[0]):
             return "This model isn't in git yet. Commit it with its baseline, or set --ort-store."
         return None
-
-
-# Models on the Hugging Face hub.
-#
-# huggingface_hub is no dependency: it brings pytest plugins that would slow every test run. Where it isn't installed,
-# it gets an environment of its own in the cache.
-
-
-_TIMEOUT_S = 4 * 3600
-_DOWNLOAD = """
-import re, sys, time
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-offline, repo, revision, *files = sys.argv[1:]
-def fetch():
-    # Where the hub doesn't answer, hf_hub_download gives the copy in its cache, however old that is.
-    if not (offline == "True" or constants.HF_HUB_OFFLINE or re.fullmatch("[0-9a-f]{40}", revision)):
-        get_hf_file_metadata(hf_hub_url(repo, files[0], revision=revision or None))
-    return [hf_hub_download(repo, one, revision=revision or None, local_files_only=offline == "True") for one in files]
-def retried():
-    # Only recent releases of the client can retry that first request. These waits are the client's own.
-    for wait_s in () if offline == "True" or constants.HF_HUB_OFFLINE else (1, 2, 4):
-        try:
-            return fetch()
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            if status < 500 and status not in (408, 429):
-                raise
-            time.sleep(wait_s)
-    return fetch()
-try:
-    path = retried()[-1]
-except Exception as error:
-    sys.exit(" ".join(str(error).split())[:400])
-sys.stdout.buffer.write(b"\\n" + path.encode())
-"""
-
-
-def download(wanted: HubAddress, environments: Environments, offline: bool) -> tuple[Path, HubAddress]:
-    """The model in the hub's cache, with its external data, and the commit that it came from."""
-    address = f"hf://{wanted.repo}/{wanted.file}" + (f"@{wanted.revision}" if wanted.revision else "")
-    python = sys.executable
-    if importlib.util.find_spec("huggingface_hub") is None:
-        try:
-            python = str(host.interpreter_of(environments.provide(["huggingface-hub"])))
-        except Unobtainable as error:
-            raise UsageError(f"Can't fetch {address}: {error}. Run `pip install huggingface-hub`.") from None
-
-    def fetch(revision: str | None, files: list[str]) -> Path:
-        command = [python, "-c", _DOWNLOAD, str(offline), wanted.repo, revision or "", *files]
-        try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            raise UsageError(f"Downloading {address} took too long. Download it first, and give its path.") from None
-        if done.returncode and offline:
-            raise UsageError(f"{address} isn't in the hub's cache. Run once without --ort-offline.")
-        if done.returncode:
-            raise UsageError(
-                f"Can't download {address}: {last_lines(done.stderr.decode(errors='replace'), 1)} "
-                "Check the name and revision; a private model needs HF_TOKEN. If the hub is down, --ort-offline "
-                "uses the copy in its cache, which may be an older revision."
-            )
-        return Path(done.stdout.rpartition(b"\n")[2].decode())
-
-    path = fetch(wanted.revision, [wanted.file])
-    pinned = replace(wanted, revision=path.parents[wanted.file.count("/")].name)
-    if (graph := graph_of(path)) and graph.external_files:
-        folder = posixpath.dirname(wanted.file)
-        fetch(pinned.revision, [posixpath.normpath(posixpath.join(folder, name)) for name in graph.external_files])
-    return path, pinned
-
-
-def note_on_a_failed_cache(error: OSError) -> Note:
-    return Note(f"What was recorded couldn't be cached ({error.strerror}). Set ORTPERF_CACHE to a writable folder.")

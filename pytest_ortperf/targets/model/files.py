@@ -1,4 +1,8 @@
-"""A model on disk: its files, their digest, and what is wrong with them."""
+"""A model on disk: its files, their digest, and what is wrong with them.
+
+A model is its own file, and any files of external data beside it. `ModelReader` checks and hashes them. It tells by
+their stamps whether they have changed since.
+"""
 
 import hashlib
 import os
@@ -13,7 +17,9 @@ from pytest_ortperf.system.git import lfs_digest
 from pytest_ortperf.targets.model.graph import Graph, Malformed, read_graph
 
 _GRAPHS_KEPT = 8
+_ZIP_OR_PICKLE = (b"PK\x03\x04", b"\x80\x02", b"\x80\x04")
 Stamp = tuple[tuple[int, ...], ...]
+"""For each file, its size, times and inode: a cheap way to see that it has changed. Empty if one is missing."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class ModelFiles:
     digest: str
     """SHA-256 of the file; with external data, of every file's SHA-256."""
     file_digest: str
+    """SHA-256 of the model's own file, without its external data."""
     size: int
     stamp: Stamp
     hub: HubAddress | None = None
@@ -34,64 +41,6 @@ class ModelFiles:
 
     def has_changed(self) -> bool:
         return _stamp(self.paths) != self.stamp
-
-
-def _stamp(paths: list[Path]) -> Stamp:
-    try:
-        return tuple((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths))
-    except OSError:
-        return ()
-
-
-def is_ort_format(head: bytes) -> bool:
-    return head[4:8] == b"ORTM"
-
-
-def head_of(path: Path, what: str) -> bytes:
-    try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{what} {path} is not a file. Give the path of a model.")
-        with path.open("rb") as file:
-            head = file.read(1024)
-    except FileNotFoundError:
-        neighbours = [item.name for item in path.parent.glob("*") if item.suffix.lower() in (path.suffix, ".onnx")]
-        raise UsageError(
-            f"{what} {path} doesn't exist.{did_you_mean(path.name, neighbours)} "
-            "Check the path, or build or download it first."
-        ) from None
-    except OSError as error:
-        raise UsageError(f"{what} {path} can't be read: {error.strerror}. Check its permissions.") from None
-    if lfs_digest(head):
-        raise UsageError(
-            f"{what} {path} is a Git LFS pointer, not the file itself. "
-            "Run `git lfs pull`; with actions/checkout, set `lfs: true`."
-        )
-    return head
-
-
-def graph_of(path: Path) -> Graph | None:
-    """None for onnxruntime's own .ort format, which only onnxruntime reads."""
-    head = head_of(path, "The model")
-    if not head:
-        raise UsageError(f"The model {path} is empty. Export or download it again.")
-    if is_ort_format(head):
-        return None
-    try:
-        with path.open("rb") as file:
-            graph = read_graph(file)
-    except Malformed as error:
-        if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
-            raise UsageError(f"{path} is an archive or a checkpoint, not an ONNX model. Export it to ONNX.") from None
-        raise UsageError(
-            f"The model {path} is truncated, or is not ONNX: {error}. Export or download it again."
-        ) from None
-    for location in graph.external_files:
-        if not stays_inside(location):
-            raise UsageError(
-                f"The model {path} keeps data at {location!r}, outside its folder. "
-                "Save it again with the data beside it."
-            )
-    return graph
 
 
 class ModelReader:
@@ -125,7 +74,8 @@ class ModelReader:
         return tuple(sorted(needed))
 
     def file_digest(self, path: Path) -> str:
-        if (key := (path, _stamp([path]))) not in self._digests:
+        key = (path, _stamp([path]))
+        if key not in self._digests:
             self._digests[key] = sha256_of(path)
         return self._digests[key]
 
@@ -134,11 +84,73 @@ class ModelReader:
             external = self.check(path)
             paths = [path, *(path.parent / location for location in external)]
             stamp = _stamp(paths)
-            digests = [self.file_digest(item) for item in paths]
-            size = sum(row[0] for row in stamp)
+            digests = [self.file_digest(file) for file in paths]
+            size = sum(file_size for file_size, *_ in stamp)
             self._files[path] = ModelFiles(path, external, _joined(digests), digests[0], size, stamp)
         return self._files[path]
 
 
 def _joined(digests: list[str]) -> str:
     return hashlib.sha256(" ".join(digests).encode()).hexdigest() if len(digests) > 1 else digests[0]
+
+
+def _stamp(paths: list[Path]) -> Stamp:
+    try:
+        statuses = [os.stat(path) for path in paths]
+    except OSError:
+        return ()
+    return tuple((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino) for status in statuses)
+
+
+def graph_of(path: Path) -> Graph | None:
+    """None for onnxruntime's own .ort format, which only onnxruntime reads."""
+    head = head_of(path, "The model")
+    if not head:
+        raise UsageError(f"The model {path} is empty. Export or download it again.")
+    if is_ort_format(head):
+        return None
+
+    try:
+        with path.open("rb") as file:
+            graph = read_graph(file)
+    except Malformed as error:
+        if head.startswith(_ZIP_OR_PICKLE):
+            raise UsageError(f"{path} is an archive or a checkpoint, not an ONNX model. Export it to ONNX.") from None
+        raise UsageError(
+            f"The model {path} is truncated, or is not ONNX: {error}. Export or download it again."
+        ) from None
+
+    for location in graph.external_files:
+        if not stays_inside(location):
+            raise UsageError(
+                f"The model {path} keeps data at {location!r}, outside its folder. "
+                "Save it again with the data beside it."
+            )
+    return graph
+
+
+def head_of(path: Path, what: str) -> bytes:
+    """A file's first bytes. Raises UsageError, which calls the file `what`, if it can't be used."""
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{what} {path} is not a file. Give the path of a model.")
+        with path.open("rb") as file:
+            head = file.read(1024)
+    except FileNotFoundError:
+        neighbours = [file.name for file in path.parent.glob("*") if file.suffix.lower() in (path.suffix, ".onnx")]
+        raise UsageError(
+            f"{what} {path} doesn't exist.{did_you_mean(path.name, neighbours)} "
+            "Check the path, or build or download it first."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"{what} {path} can't be read: {error.strerror}. Check its permissions.") from None
+    if lfs_digest(head):
+        raise UsageError(
+            f"{what} {path} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull`; with actions/checkout, set `lfs: true`."
+        )
+    return head
+
+
+def is_ort_format(head: bytes) -> bool:
+    return head[4:8] == b"ORTM"

@@ -1,4 +1,8 @@
-"""A model's inputs, outputs, nodes and the shapes of its weights. Field numbers are those of onnx.proto."""
+"""Reading an ONNX file: its inputs, outputs and nodes, and the shapes of its weights.
+
+The onnx package is no dependency, and would load every weight. So `Reader` walks protobuf's wire format by seeking, and
+steps over the weights. `read_graph` picks what the gate needs from that, into a `Graph`.
+"""
 
 import bisect
 import functools
@@ -6,15 +10,17 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-# Protobuf's wire format, read by seeking, so that weights are stepped over and never loaded.
+# Protobuf's wire format.
 
 
 _WINDOW = 1 << 16
 _LONGEST_HEADER = 20  # a key and a value, ten bytes each
 _LONGEST_TEXT = 1 << 20
+# The wire types, which are the low three bits of a field's key.
+_VARINT, _EIGHT_BYTES, _LENGTH_FIRST, _FOUR_BYTES = 0, 1, 2, 5
 
 
 class Malformed(Exception):
@@ -28,7 +34,71 @@ class Span(NamedTuple):
     end: int
 
 
+class Reader:
+    """Reads fields from anywhere in a file. `_window` holds the bytes read last, since most fields are tiny."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.whole = Span(0, file.seek(0, os.SEEK_END))
+        self._window = b""
+        self._window_start = 0
+
+    def fields(self, span: Span | int) -> Iterator[tuple[int, Span | int]]:
+        """Each field's number, with its value if it is a varint and else its place."""
+        position, end = _as_span(span)
+        while position < end:
+            header = self.data(Span(position, min(position + _LONGEST_HEADER, end)))
+            key, used = _varint(header, 0)
+            number = key >> 3
+            wire_type = key & 7
+            if number == 0 or wire_type not in (_VARINT, _EIGHT_BYTES, _LENGTH_FIRST, _FOUR_BYTES):
+                raise Malformed("it is not protobuf")
+
+            if wire_type == _VARINT:
+                value, used = _varint(header, used)
+                position += used
+                yield number, _signed(value)
+                continue
+
+            if wire_type == _LENGTH_FIRST:
+                length, used = _varint(header, used)
+            else:
+                length = 8 if wire_type == _EIGHT_BYTES else 4
+            position += used
+            if position + length > end:
+                raise Malformed(f"{position + length - end:,} bytes or more are missing from its end")
+            yield number, Span(position, position + length)
+            position += length
+
+    def data(self, span: Span | int) -> bytes:
+        start, end = _as_span(span)
+        if start < self._window_start or end > self._window_start + len(self._window):
+            self._file.seek(start)
+            self._window = self._file.read(max(end - start, _WINDOW))
+            self._window_start = start
+        return self._window[start - self._window_start : end - self._window_start]
+
+    def text(self, span: Span | int) -> str:
+        start, end = _as_span(span)
+        return self.data(Span(start, min(end, start + _LONGEST_TEXT))).decode(errors="replace")
+
+    def integers(self, value: Span | int, most: int | None = None) -> list[int]:
+        """One entry of a repeated field, packed or not."""
+        if isinstance(value, int):
+            return [value]
+        if most is not None:  # a number takes ten bytes at most
+            value = Span(value.start, min(value.end, value.start + 10 * most))
+        data = self.data(value)
+        numbers: list[int] = []
+        position = 0
+        while position < len(data) and len(numbers) != most:
+            number, position = _varint(data, position)
+            numbers.append(_signed(number))
+        return numbers
+
+
 def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """The number at that position, and the position after it."""
     value = 0
     for shift in range(0, 70, 7):
         if position >= len(data):
@@ -45,95 +115,6 @@ def _signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
 
 
-class Reader:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.whole = Span(0, file.seek(0, os.SEEK_END))
-        self._window = b""
-        self._window_start = 0
-
-    def fields(self, span: Span | int) -> Iterator[tuple[int, Span | int]]:
-        """Each field's number, with its value if it is a varint and else its place."""
-        position, end = _as_span(span)
-        while position < end:
-            header = self.data(Span(position, min(position + _LONGEST_HEADER, end)))
-            key, used = _varint(header, 0)
-            kind = key & 7
-            if key < 8 or kind not in (0, 1, 2, 5):
-                raise Malformed("it is not protobuf")
-            value, used = _varint(header, used) if kind in (0, 2) else (8 if kind == 1 else 4, used)
-            position += used
-            if kind == 0:
-                yield key >> 3, _signed(value)
-                continue
-            if position + value > end:
-                raise Malformed(f"{position + value - end:,} bytes or more are missing from its end")
-            yield key >> 3, Span(position, position + value)
-            position += value
-
-    def data(self, span: Span | int) -> bytes:
-        start, end = _as_span(span)
-        if start < self._window_start or end > self._window_start + len(self._window):
-            self._file.seek(start)
-            self._window, self._window_start = self._file.read(max(end - start, _WINDOW)), start
-        return self._window[start - self._window_start : end - self._window_start]
-
-    def text(self, span: Span | int) -> str:
-        start, end = _as_span(span)
-        return self.data(Span(start, min(end, start + _LONGEST_TEXT))).decode(errors="replace")
-
-    def integers(self, value: Span | int, most: int | None = None) -> list[int]:
-        """One entry of a repeated field, packed or not."""
-        if isinstance(value, int):
-            return [value]
-        data = self.data(value if most is None else Span(value.start, min(value.end, value.start + 10 * most)))
-        numbers: list[int] = []
-        position = 0
-        while position < len(data) and len(numbers) != most:
-            number, position = _varint(data, position)
-            numbers.append(_signed(number))
-        return numbers
-
-
-def _encoded(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, max(1, number.bit_length()), 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
-
-
-def encoded_field(number: int, value: bytes | int) -> bytes:
-    if isinstance(value, int):
-        return _encoded(number << 3) + _encoded(value)
-    return _encoded(number << 3 | 2) + _encoded(len(value)) + value
-
-
-def copy_with_additions(reader: Reader, additions: Mapping[Span, bytes], target: BinaryIO) -> None:
-    """Write the whole file, with fields added at the end of these messages, however deep they lie."""
-    replaced: list[tuple[Span, bytes]] = []
-
-    def growth(message: Span, inside: list[Span]) -> int:
-        """`inside` is in the file's order."""
-        grown, starts = 0, [one.start for one in inside]
-        for _, value in reader.fields(message) if inside else ():
-            if isinstance(value, int):
-                continue
-            if held := inside[bisect.bisect_left(starts, value.start) : bisect.bisect_right(starts, value.end)]:
-                size, more = value.end - value.start, growth(value, [one for one in held if one != value])
-                old_length, new_length = _encoded(size), _encoded(size + more)
-                replaced.append((Span(value.start - len(old_length), value.start), new_length))
-                grown += more + len(new_length) - len(old_length)
-        if message in additions:
-            replaced.append((Span(message.end, message.end), additions[message]))
-        return grown + len(additions.get(message, b""))
-
-    growth(reader.whole, sorted(additions))
-    position = 0
-    for span, data in [*sorted(replaced, key=lambda one: one[0]), (Span(reader.whole.end, reader.whole.end), b"")]:
-        for start in range(position, span.start, _LONGEST_TEXT):
-            target.write(reader.data(Span(start, min(span.start, start + _LONGEST_TEXT))))
-        target.write(data)
-        position = span.end
-
-
 def _as_span(value: Span | int) -> Span:
     if isinstance(value, int):
         raise Malformed("a number stands where a message belongs")
@@ -146,18 +127,69 @@ def as_integer(value: Span | int) -> int:
     return value
 
 
-# A model's inputs, outputs, nodes and the shapes of its weights. Field numbers are those of onnx.proto.
+def copy_with_additions(reader: Reader, additions: Mapping[Span, bytes], target: BinaryIO) -> None:
+    """Write the whole file, with fields added at the end of these messages, however deep they lie.
+
+    Every message around one that grows starts with its length, which must be written anew.
+    """
+    replacements: list[tuple[Span, bytes]] = []
+
+    def plan(message: Span, inside: list[Span]) -> int:
+        """Notes the message's replacements, and returns its growth. `inside` has those in it that grow, in order."""
+        growth = 0
+        starts = [span.start for span in inside]
+        fields = reader.fields(message) if inside else ()
+        for _, value in fields:
+            if isinstance(value, int):
+                continue
+            held = inside[bisect.bisect_left(starts, value.start) : bisect.bisect_right(starts, value.end)]
+            if held:
+                size = value.end - value.start
+                more = plan(value, [span for span in held if span != value])
+                old_length = _encoded(size)
+                new_length = _encoded(size + more)
+                replacements.append((Span(value.start - len(old_length), value.start), new_length))
+                growth += more + len(new_length) - len(old_length)
+        if message in additions:
+            replacements.append((Span(message.end, message.end), additions[message]))
+            growth += len(additions[message])
+        return growth
+
+    def copy(start: int, end: int) -> None:
+        for piece in range(start, end, _LONGEST_TEXT):
+            target.write(reader.data(Span(piece, min(end, piece + _LONGEST_TEXT))))
+
+    plan(reader.whole, sorted(additions))
+    position = 0
+    for span, data in sorted(replacements, key=lambda replacement: replacement[0]):
+        copy(position, span.start)
+        target.write(data)
+        position = span.end
+    copy(position, reader.whole.end)
+
+
+def encoded_field(number: int, value: bytes | int) -> bytes:
+    if isinstance(value, int):
+        return _encoded(number << 3 | _VARINT) + _encoded(value)
+    return _encoded(number << 3 | _LENGTH_FIRST) + _encoded(len(value)) + value
+
+
+def _encoded(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(1, number.bit_length()), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+
+
+# What is kept of a model.
 
 
 Dim = int | str | None
-_FEW = 64
-"""Of a list, only so many values are read: tree ensembles hold millions."""
-_DEEPEST = 100
-_INTEGER_FORMATS = {6: "i", 7: "q"}
+"""A fixed size, a name, or None if the model declares neither."""
 
 
 @dataclass(frozen=True)
 class Input:
+    """An input of a graph, or an output."""
+
     name: str
     element: int = 0
     """ONNX's number for the element type; for a map, that of its values."""
@@ -167,7 +199,7 @@ class Input:
     key_element: int = 0
     optional: bool = False
     role: str | None = None
-    """What the graph shows it to be for, whatever its name. Only inputs/roles.py sets it."""
+    """What the graph shows it to be for, whatever its name. Only `conventions.with_roles` sets it."""
 
 
 class Node(NamedTuple):
@@ -212,181 +244,304 @@ class Graph:
 
     @functools.cached_property
     def consumers(self) -> dict[str, list[tuple[Node, int]]]:
-        found = defaultdict(list)
+        """For each tensor, the nodes that read it, each with the slot: the tensor's place among the node's inputs."""
+        consumers = defaultdict(list)
         for node in self.nodes:
             for slot, name in enumerate(node.inputs):
-                found[name].append((node, slot))
-        return dict(found)
+                consumers[name].append((node, slot))
+        return dict(consumers)
 
     @functools.cached_property
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 
 
+# From the file to that. The numbers of the fields are those of onnx.proto.
+
+
+_FEW = 64
+"""Of a list, only so many values are read: tree ensembles hold millions."""
+_DEEPEST = 100
+_EMPTY = Span(0, 0)
+# For ONNX's int32 and int64, `struct`'s code.
+_INTEGER_FORMATS = {6: "i", 7: "q"}
+
+
+class _ModelField:
+    IR_VERSION = 1
+    GRAPH = 7
+    OPSET = 8
+    FUNCTION = 25
+    NODE_OF_A_FUNCTION = 7
+
+
+class _GraphField:
+    NODE = 1
+    INITIALIZER = 5
+    INPUT = 11
+    OUTPUT = 12
+    SPARSE_INITIALIZER = 15
+
+
+class _TypeField:
+    TENSOR = 1
+    SEQUENCE = 4
+    MAP = 5
+    OPTIONAL = 9
+
+
+class _NodeField:
+    INPUT = 1
+    OUTPUT = 2
+    NAME = 3
+    OP_TYPE = 4
+    ATTRIBUTE = 5
+
+
+class _AttributeField:
+    NAME = 1
+    INT = 3
+    STRING = 4
+    TENSOR = 5
+    GRAPH = 6
+    FLOATS = 7
+    INTS = 8
+    STRINGS = 9
+    TENSORS = 10
+    GRAPHS = 11
+    SPARSE_TENSOR = 22
+    SPARSE_TENSORS = 23
+
+
+class TensorField:
+    DIMS = 1
+    DATA_TYPE = 2
+    FLOAT_DATA = 4
+    INT32_DATA = 5
+    STRING_DATA = 6
+    INT64_DATA = 7
+    NAME = 8
+    RAW_DATA = 9
+    DOUBLE_DATA = 10
+    UINT64_DATA = 11
+    EXTERNAL_DATA = 13
+    DATA_LOCATION = 14
+
+
 def read_graph(file: BinaryIO) -> Graph:
-    parser = _GraphParser(Reader(file))
-    seen, ir_version = set(), 0
-    for number, value in parser.reader.fields(parser.reader.whole):
-        seen.add(number)
-        if number == 1:
-            ir_version = as_integer(value)
-        elif number == 7:
-            declared = parser.graph(value, 0)
-            parser.result.inputs = [item for item in declared if item.name not in parser.result.constants]
-            parser.result.overridable = len(declared) - len(parser.result.inputs)
-        elif number == 25:  # a function's nodes can have external data too
-            for inner, node in parser.reader.fields(value):
-                if inner == 7:
-                    parser.node(node, 1)
-    if 7 not in seen or (ir_version >= 3 and 8 not in seen):
-        raise Malformed("it has no graph" if 7 not in seen else "it ends before its opset")
-    if ir_version < 4:
-        parser.result.overridable = 0
-    return parser.result
+    """Raises Malformed."""
+    return _GraphParser(Reader(file)).model()
 
 
 class _GraphParser:
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self.result = Graph()
+    """Has a method for each kind of message in onnx.proto. Together they fill `_graph`."""
 
-    def graph(self, span: Span | int, depth: int) -> list[Input]:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._graph = Graph()
+
+    def model(self) -> Graph:
+        graph = self._graph
+        seen = set()
+        ir_version = 0
+        for number, value in self._reader.fields(self._reader.whole):
+            seen.add(number)
+            if number == _ModelField.IR_VERSION:
+                ir_version = as_integer(value)
+            elif number == _ModelField.GRAPH:
+                declared = self._body(value, depth=0)
+                graph.inputs = [item for item in declared if item.name not in graph.constants]
+                graph.overridable = len(declared) - len(graph.inputs)
+            elif number == _ModelField.FUNCTION:  # its nodes can have external data too
+                for inner_number, node in self._reader.fields(value):
+                    if inner_number == _ModelField.NODE_OF_A_FUNCTION:
+                        self._node(node, depth=1)
+
+        if _ModelField.GRAPH not in seen:
+            raise Malformed("it has no graph")
+        if ir_version >= 3 and _ModelField.OPSET not in seen:
+            raise Malformed("it ends before its opset")
+        if ir_version < 4:
+            graph.overridable = 0
+        return graph
+
+    def _body(self, span: Span | int, depth: int) -> list[Input]:
+        """Reads the main graph, or the body of a node. Returns the inputs that it declares."""
         if depth > _DEEPEST:
             raise Malformed("its graphs nest too deeply")
-        inputs: list[Input] = []
-        for number, value in self.reader.fields(span):
-            if number == 1:
-                self.result.nodes += self.node(value, depth)
-            elif number == 5:
-                self.result.constants.update([self.tensor(value)])
-            elif number == 15:
-                self.result.constants.update(self.sparse(value)[:1])
-            elif number == 11 or (number == 12 and depth == 0):
-                parts = dict(self.reader.fields(value))
-                item = self.typed(self.reader.text(parts.get(1, Span(0, 0))), parts.get(2, Span(0, 0)))
-                (inputs if number == 11 else self.result.outputs).append(item)
+        inputs = []
+        for number, value in self._reader.fields(span):
+            if number == _GraphField.NODE:
+                self._graph.nodes += self._node(value, depth)
+            elif number == _GraphField.INITIALIZER:
+                name, constant = self._tensor(value)
+                self._graph.constants[name] = constant
+            elif number == _GraphField.SPARSE_INITIALIZER:
+                self._graph.constants.update(self._sparse_tensor(value)[:1])
+            elif number == _GraphField.INPUT:
+                inputs.append(self._value_info(value))
+            elif number == _GraphField.OUTPUT and depth == 0:
+                self._graph.outputs.append(self._value_info(value))
         return inputs
 
-    def typed(self, name: str, span: Span | int, depth: int = 0) -> Input:
-        for number, value in self.reader.fields(span):
-            if number not in (1, 4, 5, 9) or depth > 2:
+    def _value_info(self, span: Span | int) -> Input:
+        fields = dict(self._reader.fields(span))  # 1 is the name, and 2 the type
+        return self._typed(self._reader.text(fields.get(1, _EMPTY)), fields.get(2, _EMPTY))
+
+    def _typed(self, name: str, span: Span | int, depth: int = 0) -> Input:
+        kinds = (_TypeField.TENSOR, _TypeField.SEQUENCE, _TypeField.MAP, _TypeField.OPTIONAL)
+        for number, value in self._reader.fields(span):
+            if number not in kinds or depth > 2:
                 continue
-            parts = dict(self.reader.fields(value))
-            if number == 1:
-                return Input(name, as_integer(parts.get(1, 0)), self.shape(parts[2]) if 2 in parts else None)
-            inner = self.typed(name, parts.get(2 if number == 5 else 1, Span(0, 0)), depth + 1)
-            if number == 9:
-                return Input(name, inner.element, inner.shape, inner.kind, inner.key_element, optional=True)
-            if inner.kind == "tensor" and number == 4:
-                return Input(name, inner.element, inner.shape, "sequence")
-            if inner.kind == "tensor":
-                return Input(name, inner.element, (), "map", as_integer(parts.get(1, 0)))
+            fields = dict(self._reader.fields(value))
+            if number == _TypeField.TENSOR:  # 1 is the element type, and 2 the shape
+                element = as_integer(fields.get(1, 0))
+                return Input(name, element, self._shape(fields[2]) if 2 in fields else None)
+
+            # In a map, 1 is the type of the keys, and 2 that of the values. In the others, 1 is the type held.
+            held = self._typed(name, fields.get(2 if number == _TypeField.MAP else 1, _EMPTY), depth + 1)
+            if number == _TypeField.OPTIONAL:
+                return replace(held, optional=True)
+            if held.kind == "tensor" and number == _TypeField.SEQUENCE:
+                return Input(name, held.element, held.shape, "sequence")
+            if held.kind == "tensor":
+                return Input(name, held.element, (), "map", key_element=as_integer(fields.get(1, 0)))
         return Input(name, kind="unsupported")
 
-    def shape(self, span: Span | int) -> tuple[Dim, ...]:
-        dims: list[Dim] = []
-        for _, dim in self.reader.fields(span):
-            parts = dict(self.reader.fields(dim))
-            size = as_integer(parts.get(1, -1))
-            name = self.reader.text(parts[2]).strip() if 2 in parts else ""
-            if name.isascii() and name.isdigit() and len(name) < 10:
-                size = int(name)
-            dims.append(size if size >= 0 else None if name in ("", "-1", "?", "None") else name)
-        return tuple(dims)
+    def _shape(self, span: Span | int) -> tuple[Dim, ...]:
+        return tuple(self._dim(dim) for _, dim in self._reader.fields(span))
 
-    def node(self, span: Span | int, depth: int) -> list[Node]:
-        op, name, inputs, outputs = "", "", [], []
+    def _dim(self, span: Span | int) -> Dim:
+        fields = dict(self._reader.fields(span))  # 1 is a size, and 2 a name
+        size = as_integer(fields.get(1, -1))
+        name = self._reader.text(fields[2]).strip() if 2 in fields else ""
+        if name.isascii() and name.isdigit() and len(name) < 10:
+            return int(name)
+        if size >= 0:
+            return size
+        return None if name in ("", "-1", "?", "None") else name
+
+    def _node(self, span: Span | int, depth: int) -> list[Node]:
+        """What stands for the node in `Graph.nodes`: nothing for a Constant, and more than itself for a Loop."""
+        op = ""
+        name = ""
+        inputs = []
+        outputs = []
         attributes: dict[str, list[Any]] = {}
         arms: list[tuple[bool, slice, Span]] = []
-        for number, value in self.reader.fields(span):
-            if number == 1:
-                inputs.append(self.reader.text(value))
-            elif number == 2:
-                outputs.append(self.reader.text(value))
-            elif number == 3:
-                name = self.reader.text(value)
-            elif number == 4:
-                op = self.reader.text(value)
-            elif number == 5:
-                first = len(self.result.nodes)
-                key, attributes[key] = self.attribute(value, depth)
-                if key in ("then_branch", "else_branch") and isinstance(
-                    body_span := dict(self.reader.fields(value)).get(6), Span
-                ):
-                    arms.append((key == "then_branch", slice(first, len(self.result.nodes)), body_span))
-        if op == "If" and inputs:
-            self.result.branches += [Branch(name, inputs[0], *arm) for arm in arms]
-        if op == "EPContext" and attributes.get("embed_mode") == [0]:
-            for location in filter(None, attributes.get("ep_cache_context", [])):
-                self.result.external_files.setdefault(str(location), 0)
-                self.result.compiled_files.add(str(location))
-        if op == "Constant" and outputs:
-            values = next(iter(attributes.values()), [])
-            if values and isinstance(values[0], Constant):
-                self.result.constants[outputs[0]] = values[0]
-            else:
-                self.result.constants[outputs[0]] = Constant(
-                    (len(values),), tuple(v for v in values if isinstance(v, int))
-                )
-            return []
-        # A loop hands its inputs to its body, which knows them by other names.
-        body = attributes.get("body", []) if op == "Loop" else []
-        handed = [
-            Node("Identity", [outer], [inner.name], {})
-            for outer, inner in zip(inputs[2:], body[2:], strict=False)
-            if isinstance(inner, Input)
-        ]
-        return [Node(op, inputs, outputs, attributes), *handed]
+        for number, value in self._reader.fields(span):
+            if number == _NodeField.INPUT:
+                inputs.append(self._reader.text(value))
+            elif number == _NodeField.OUTPUT:
+                outputs.append(self._reader.text(value))
+            elif number == _NodeField.NAME:
+                name = self._reader.text(value)
+            elif number == _NodeField.OP_TYPE:
+                op = self._reader.text(value)
+            elif number == _NodeField.ATTRIBUTE:
+                first_node = len(self._graph.nodes)
+                key, values = self._attribute(value, depth)
+                attributes[key] = values
+                if key in ("then_branch", "else_branch"):
+                    body = dict(self._reader.fields(value)).get(_AttributeField.GRAPH)
+                    if isinstance(body, Span):
+                        arms.append((key == "then_branch", slice(first_node, len(self._graph.nodes)), body))
 
-    def attribute(self, span: Span | int, depth: int) -> tuple[str, list[Any]]:
+        node = Node(op, inputs, outputs, attributes)
+        if op == "Constant" and outputs:
+            self._graph.constants[outputs[0]] = _constant_of(node)
+            return []
+        if op == "Loop":
+            return [node, *_handed_to_the_body(node)]
+        if op == "If" and inputs:
+            self._graph.branches += [Branch(name, inputs[0], *arm) for arm in arms]
+        if op == "EPContext" and attributes.get("embed_mode") == [0]:
+            for location in attributes.get("ep_cache_context", []):
+                if location:
+                    self._graph.external_files.setdefault(str(location), 0)
+                    self._graph.compiled_files.add(str(location))
+        return [node]
+
+    def _attribute(self, span: Span | int, depth: int) -> tuple[str, list[Any]]:
+        """Its name and values. Floats are left out, and a body gives its inputs."""
         name = ""
         values: list[Any] = []
-        for count, (number, value) in enumerate(self.reader.fields(span)):
-            if number == 1:
-                name = self.reader.text(value)
-            elif number in (3, 8):
-                values += self.reader.integers(value, _FEW)
-            elif number in (4, 9):
-                values.append(self.reader.text(value))
-            elif number in (5, 10):
-                values.append(self.tensor(value)[1])
-            elif number in (6, 11):
-                values += self.graph(value, depth + 1)
-            elif number in (22, 23):
-                self.sparse(value)
-            if count >= _FEW and number in (7, 8, 9):
+        for count, (number, value) in enumerate(self._reader.fields(span)):
+            if number == _AttributeField.NAME:
+                name = self._reader.text(value)
+            elif number in (_AttributeField.INT, _AttributeField.INTS):
+                values += self._reader.integers(value, _FEW)
+            elif number in (_AttributeField.STRING, _AttributeField.STRINGS):
+                values.append(self._reader.text(value))
+            elif number in (_AttributeField.TENSOR, _AttributeField.TENSORS):
+                values.append(self._tensor(value)[1])
+            elif number in (_AttributeField.GRAPH, _AttributeField.GRAPHS):
+                values += self._body(value, depth + 1)
+            elif number in (_AttributeField.SPARSE_TENSOR, _AttributeField.SPARSE_TENSORS):
+                self._sparse_tensor(value)  # for its external data
+            if count >= _FEW and number in (_AttributeField.FLOATS, _AttributeField.INTS, _AttributeField.STRINGS):
                 break
         return name, values
 
-    def sparse(self, span: Span | int) -> list[tuple[str, Constant]]:
-        return [self.tensor(value) for number, value in self.reader.fields(span) if number in (1, 2)]
+    def _sparse_tensor(self, span: Span | int) -> list[tuple[str, Constant]]:
+        """Its values and its indices, which are tensors in the fields 1 and 2."""
+        return [self._tensor(value) for number, value in self._reader.fields(span) if number in (1, 2)]
 
-    def tensor(self, span: Span | int) -> tuple[str, Constant]:
-        name, element, external = "", 0, False
+    def _tensor(self, span: Span | int) -> tuple[str, Constant]:
+        name = ""
+        element = 0
+        is_external = False
         shape: list[int] = []
         integers: list[int] = []
-        entries: dict[str, str] = {}
-        for number, value in self.reader.fields(span):
-            if number == 1:
-                shape += self.reader.integers(value, _FEW)
-            elif number == 2:
+        external_data: dict[str, str] = {}
+        for number, value in self._reader.fields(span):
+            if number == TensorField.DIMS:
+                shape += self._reader.integers(value, _FEW)
+            elif number == TensorField.DATA_TYPE:
                 element = as_integer(value)
-            elif number == 8:
-                name = self.reader.text(value)
-            elif number == 13:
-                parts = {key: self.reader.text(text) for key, text in self.reader.fields(value)}
-                entries[parts.get(1, "")] = parts.get(2, "")
-            elif number == 14:
-                external = value == 1
-            elif number in (5, 7) and element in _INTEGER_FORMATS and len(integers) < _FEW:
-                integers += self.reader.integers(value, _FEW)
-            elif number == 9 and element in _INTEGER_FORMATS and isinstance(value, Span):
-                code = _INTEGER_FORMATS[element]
-                data = self.reader.data(Span(value.start, min(value.end, value.start + 8 * _FEW)))
-                integers += struct.unpack_from(f"<{len(data) // struct.calcsize('<' + code)}{code}", data)
-        if external and "location" in entries:
-            numbers = [entries.get(key, "") for key in ("offset", "length")]
-            end = sum(int(text[:20]) for text in numbers if text.isascii() and text.isdigit())
-            files = self.result.external_files
-            files[entries["location"]] = max(end, files.get(entries["location"], 0))
+            elif number == TensorField.NAME:
+                name = self._reader.text(value)
+            elif number == TensorField.EXTERNAL_DATA:  # 1 is a key, and 2 its value
+                entry = {key: self._reader.text(text) for key, text in self._reader.fields(value)}
+                external_data[entry.get(1, "")] = entry.get(2, "")
+            elif number == TensorField.DATA_LOCATION:
+                is_external = value == 1
+            elif element in _INTEGER_FORMATS:
+                if number in (TensorField.INT32_DATA, TensorField.INT64_DATA) and len(integers) < _FEW:
+                    integers += self._reader.integers(value, _FEW)
+                elif number == TensorField.RAW_DATA and isinstance(value, Span):
+                    integers += self._first_raw_integers(value, _INTEGER_FORMATS[element])
+
+        if is_external and "location" in external_data:
+            self._note_external_file(external_data)
         return name, Constant(tuple(shape), tuple(integers) if len(integers) < _FEW else ())
+
+    def _first_raw_integers(self, span: Span, code: str) -> tuple[int, ...]:
+        data = self._reader.data(Span(span.start, min(span.end, span.start + 8 * _FEW)))
+        count = len(data) // struct.calcsize(f"<{code}")
+        return struct.unpack_from(f"<{count}{code}", data)
+
+    def _note_external_file(self, external_data: Mapping[str, str]) -> None:
+        numbers = [external_data.get(key, "") for key in ("offset", "length")]
+        end = sum(int(text[:20]) for text in numbers if text.isascii() and text.isdigit())
+        location = external_data["location"]
+        files = self._graph.external_files
+        files[location] = max(end, files.get(location, 0))
+
+
+def _constant_of(node: Node) -> Constant:
+    """A Constant node has one attribute: a tensor, or plain values."""
+    values = next(iter(node.attributes.values()), [])
+    if values and isinstance(values[0], Constant):
+        return values[0]
+    return Constant((len(values),), tuple(value for value in values if isinstance(value, int)))
+
+
+def _handed_to_the_body(loop: Node) -> list[Node]:
+    """A loop hands its inputs to its body, which knows them by other names. The first two only steer the loop."""
+    body_inputs = loop.attributes.get("body", [])
+    return [
+        Node("Identity", [outer], [inner.name], {})
+        for outer, inner in zip(loop.inputs[2:], body_inputs[2:], strict=False)
+        if isinstance(inner, Input)
+    ]

@@ -1,4 +1,8 @@
-"""A model and its feeds, on one runtime, configured one way."""
+"""A model as a subject: one model and its feeds, on one runtime, configured one way. And profiles of such subjects.
+
+A profile shows which provider runs each node, and how long each takes. It is taken in a pass of its own, since
+profiling distorts latency.
+"""
 
 import bisect
 import contextlib
@@ -6,11 +10,11 @@ import functools
 import math
 import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -49,10 +53,17 @@ _TIMING = Timing(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelSubject(Subject):
+    """All that a worker needs to time a model. Variants of it, such as the old side, are made with `replace`.
+
+    `start` gives a worker, and `load` has it build the session and read the feeds. For a provider that builds
+    engines, both go through `_session`, which turns the caches on.
+    """
+
     timing = _TIMING
 
     model: Path
     feeds: Path
+    """The file that `Workload.save` wrote."""
     feedback: Feedback | None = None
     seed: int = 0
     root: Path = Path()
@@ -73,12 +84,13 @@ class ModelSubject(Subject):
         return Steadiness.SMALL_MODEL
 
     def start(self, launcher: Launcher, seed: int) -> Worker:
-        worker = launcher.start(self.runtime.python, self._session()[1], self.provider.forks_safely)
+        _, environment = self._session()
+        worker = launcher.start(self.runtime.python, environment, self.provider.forks_safely)
         worker.last_request = Unload() if self.provider.leaves_files else None
         return worker
 
     def load(self, worker: Worker, cores: list[int], memory: bool) -> int:
-        spec = self._session()[0]
+        spec, _ = self._session()
         if self.binds_in_every_call:
             spec["binder"] = providers.binder_for(spec)
         if self.profile_prefix:
@@ -107,35 +119,42 @@ class ModelSubject(Subject):
 
     def only(self, label: str) -> Self:
         """With one of its parts, or one of its usual feeds, as all that it runs."""
-        if part := next((part for part in self.parts if part.label == label), None):
-            feeds, feedback = Path(part.request.feeds), part.request.feedback
+        part = next((part for part in self.parts if part.label == label), None)
+        if part:
+            feeds = Path(part.request.feeds)
+            feedback = part.request.feedback
             if feedback and feedback["start"] == "prompt":  # which would be profiled with the steps
                 feedback = {**feedback, "start": "generated"}
         else:
-            feeds, feedback = self.feeds.with_name(f"{self.feeds.name}-only"), self.feedback
-            values.save(str(feeds), [values.load(str(self.feeds))[self.labels.index(label)]])
+            feeds = self.feeds.with_name(f"{self.feeds.name}-only")
+            feedback = self.feedback
+            usual_feeds = values.load(str(self.feeds))
+            values.save(str(feeds), [usual_feeds[self.labels.index(label)]])
         return replace(self, feeds=feeds, feedback=feedback, feed_count=1, labels=(), parts=())
 
     def profiled(self, prefix: Path, for_times: bool) -> Self:
-        options, env = self.options, self.env
-        if for_times:
-            options, env = providers.for_a_profile(self.provider, options, env)
+        if not for_times:
+            return replace(self, profile_prefix=prefix)
+        options, env = providers.for_a_profile(self.provider, self.options, self.env)
         return replace(self, profile_prefix=prefix, options=options, env=env)
+
+    def discard_build(self) -> bool:
+        if self._engine_folders is None:
+            return False
+        # The timing cache goes too: with it, a new build would pick the same kernels again.
+        for folder in self._engine_folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        return True
 
     def reseeded(self) -> Self:
         return replace(self, seed=self.seed + 1)
-
-    def discard_build(self) -> bool:
-        # With its timing cache, a new build would pick the same kernels again.
-        for folder in self._engine_folders or ():
-            shutil.rmtree(folder, ignore_errors=True)
-        return self._engine_folders is not None
 
     @functools.cached_property
     def _engine_folders(self) -> tuple[Path, Path] | None:
         if not self.provider.builds_engines:
             return None
-        shared = [self.runtime.label, self.runtime.facts.libraries, self.gpu and (self.gpu.name, self.gpu.driver)]
+        gpu = (self.gpu.name, self.gpu.driver) if self.gpu else None
+        shared = [self.runtime.label, self.runtime.facts.libraries, gpu]
         return providers.engine_folders(*self._uncached_session(), self.digests, shared)
 
     def _session(self) -> tuple[SessionSpec, dict[str, str]]:
@@ -151,7 +170,7 @@ class ModelSubject(Subject):
         return providers.with_the_tables_path(spec, worker_environment(self.runtime.python, self.env), self.root)
 
 
-# A profiled pass, and which provider runs each node. It is a pass of its own, since profiling distorts latency.
+# Taking profiles, and what they show.
 
 
 # About how long each side is profiled.
@@ -159,9 +178,7 @@ _PASS_NS = 400_000_000
 # A cycle is one call on each feed.
 _CYCLES_IN_A_TURN = 2
 _MOST_TURNS = 6
-_KERNEL = "_kernel_time"
-# A provider that compiles a subgraph names it by a hash or a count, which changes with the model.
-_COMPILED = re.compile(r".*[-_]\d+$")
+# Operators that move or describe data, and compute nothing.
 _PLUMBING = ("Memcpy", "Reorder", "Shape", "Size", "Constant", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # A vector of up to this many elements is taken for a shape.
 _LARGEST_SHAPE = 16
@@ -197,46 +214,92 @@ class Profile:
     """The time of a call on each feed."""
 
 
-def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]:
-    """Both, with their nodes' shapes from the feed on which most time was gained."""
-    if len(new.feeds_us) < 2 or len(old.feeds_us) != len(new.feeds_us):
-        return old, new
-    feed = max(range(len(new.feeds_us)), key=lambda index: new.feeds_us[index] - old.feeds_us[index])
-
-    def on_that_feed(node: ProfiledNode) -> ProfiledNode:
-        inputs, outputs = node.on_later_feeds.get(feed, (node.inputs, node.outputs))
-        return replace(node, inputs=inputs, outputs=outputs)
-
-    return replace(old, nodes=[*map(on_that_feed, old.nodes)]), replace(new, nodes=[*map(on_that_feed, new.nodes)])
-
-
 def take_profiles(
     machine: Machine, subjects: Sequence[Subject], paths: Sequence[Path], most_turns: int = _MOST_TURNS
 ) -> list[Profile]:
-    """The subjects take turns. With none, the profile shows where nodes run, and not how long."""
+    """The subjects take turns. With no turns, a profile shows where nodes run, and not how long."""
     with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
         sides = []
         for subject, path in zip(subjects, paths, strict=True):
             profiled = subject.profiled(machine.scratch / f"profile-{path.stem}", for_times=most_turns > 0)
-            sides.append(stack.enter_context(Side(machine.launcher, profiled, cores)))
-            sides[-1].load()
-            sides[-1].first_calls()
-            sides[-1].pause()
-        slowest = max(side.call_ns for side in sides)
-        cycle_ns = slowest * max(subject.feed_count for subject in subjects)
-        cycles = _CYCLES_IN_A_TURN if cycle_ns < _PASS_NS / 20 else 1
-        least = 0 if slowest > 10 * _PASS_NS else 1 if slowest > _PASS_NS else 4
-        turns = min(most_turns, max(least, int(_PASS_NS / (cycle_ns * cycles))))
-        for side in sides * turns:
-            side.resume()
-            side.run(cycles * side.subject.feed_count)
+            side = stack.enter_context(Side(machine.launcher, profiled, cores))
+            sides.append(side)
+            side.load()
+            side.first_calls()
             side.pause()
+
+        turns, cycles = _turns_and_cycles(sides)
+        for _ in range(min(turns, most_turns)):
+            for side in sides:
+                side.resume()
+                side.run(cycles * side.subject.feed_count)
+                side.pause()
+
         for side, path in zip(sides, paths, strict=True):
             side.resume()
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(side.ask(EndProfile()).path, path)
             side.worker.close()
-    return [_read(path, side, cycles) for side, path in zip(sides, paths, strict=True)]
+    return [_read_profile(path, side, cycles) for side, path in zip(sides, paths, strict=True)]
+
+
+def _turns_and_cycles(sides: Sequence[Side]) -> tuple[int, int]:
+    """How many turns fill a pass, and how many cycles each has."""
+    slowest_ns = max(side.call_ns for side in sides)
+    cycle_ns = slowest_ns * max(side.subject.feed_count for side in sides)
+    cycles = _CYCLES_IN_A_TURN if cycle_ns < _PASS_NS / 20 else 1
+    if slowest_ns > 10 * _PASS_NS:
+        fewest_turns = 0
+    elif slowest_ns > _PASS_NS:
+        fewest_turns = 1
+    else:
+        fewest_turns = 4
+    return max(fewest_turns, int(_PASS_NS / (cycle_ns * cycles))), cycles
+
+
+def placement_of(profile: Profile) -> Placement:
+    """For each provider, its nodes counted by type. On the CPU, only those that compute."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for node in profile.nodes:
+        if node.op.startswith("Memcpy"):
+            continue
+        if node.provider != CPU.full_name or _computes(node):
+            counts[node.provider][node.op] += 1
+    return {provider: dict(sorted(ops.items())) for provider, ops in sorted(counts.items())}
+
+
+def _computes(node: ProfiledNode) -> bool:
+    """onnxruntime keeps arithmetic on shapes on the CPU by design."""
+    if node.op.startswith(_PLUMBING):
+        return False
+    sizes = [shape for _, shape in (*node.inputs, *node.outputs)]
+    are_all_shapes = all(len(shape) <= 1 and math.prod(shape) <= _LARGEST_SHAPE for shape in sizes)
+    return not (node.outputs and are_all_shapes)
+
+
+def on_the_costliest_feed(old: Profile, new: Profile) -> tuple[Profile, Profile]:
+    """Both, with their nodes' shapes from the feed on which most time was gained."""
+    if len(new.feeds_us) < 2 or len(old.feeds_us) != len(new.feeds_us):
+        return old, new
+    feed = max(range(len(new.feeds_us)), key=lambda index: new.feeds_us[index] - old.feeds_us[index])
+    return _on_feed(old, feed), _on_feed(new, feed)
+
+
+def _on_feed(profile: Profile, feed: int) -> Profile:
+    nodes = []
+    for node in profile.nodes:
+        inputs, outputs = node.on_later_feeds.get(feed, (node.inputs, node.outputs))
+        nodes.append(replace(node, inputs=inputs, outputs=outputs))
+    return replace(profile, nodes=nodes)
+
+
+# Reading the file that onnxruntime writes.
+
+
+_KERNEL_SUFFIX = "_kernel_time"
+# A provider that compiles a subgraph names it by a hash or a count, which changes with the model.
+_COMPILED = re.compile(r".*[-_]\d+$")
+_WITH_A_BODY = ("Loop", "If", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch")
 
 
 class _Arguments(msgspec.Struct):
@@ -257,6 +320,41 @@ class _Event(msgspec.Struct):
     args: _Arguments = msgspec.field(default_factory=_Arguments)
 
 
+class _NodeKey(NamedTuple):
+    name: str
+    op: str
+    node_index: str
+
+
+class _NodeRun(NamedTuple):
+    key: _NodeKey
+    start_us: int
+    duration_us: int
+    thread: int
+
+
+def _read_profile(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
+    feed_count = side.subject.feed_count
+    nodes, runs, calls = _nodes_runs_and_calls(_events(path, side.subject.time_left_s), feed_count)
+    own_us, inside = _own_times(runs, [call.ts for call in calls])
+    run_counts = Counter(run.key for run in runs)
+
+    calls_in_a_turn = feed_count * cycles_in_a_turn
+    for key, node in nodes.items():
+        node.inside = inside.get(key)
+        node.runs = run_counts[key] / max(1, len(calls))
+        warm_us = own_us[key][feed_count:] or own_us[key]
+        turns = [warm_us[start : start + calls_in_a_turn] for start in range(0, len(warm_us), calls_in_a_turn)]
+        # Calls differ when feeds do, or when a branch is taken only now and then; else the least is the truest.
+        is_steady = feed_count == 1 and not node.inside
+        node.turns_us = [max(0.0, min(turn) if is_steady else sum(turn) / len(turn)) for turn in turns]
+
+    calls_us = [call.dur for call in calls]
+    feeds_us = [min(calls_us[feed::feed_count], default=0) for feed in range(feed_count)]
+    start_ms = (side.load_ns + side.first.times_ns[0]) / 1e6
+    return Profile(path, list(nodes.values()), start_ms, feeds_us)
+
+
 def _events(path: Path, time_left_s: Callable[[], float]) -> Iterator[_Event]:
     """One a line, so that a large profile is never in memory whole. Raises TimeoutError."""
     decode = msgspec.json.Decoder(_Event).decode
@@ -270,69 +368,59 @@ def _events(path: Path, time_left_s: Callable[[], float]) -> Iterator[_Event]:
                 continue
 
 
+def _nodes_runs_and_calls(
+    events: Iterator[_Event], feed_count: int
+) -> tuple[dict[_NodeKey, ProfiledNode], list[_NodeRun], list[_Event]]:
+    """The nodes, with their shapes but not yet their times; each run of a node; and each call of the model."""
+    nodes: dict[_NodeKey, ProfiledNode] = {}
+    runs = []
+    calls = []
+    for event in events:
+        if event.name == "model_run":  # which is written after its nodes
+            calls.append(event)
+        elif event.cat == "Node" and event.name.endswith(_KERNEL_SUFFIX):
+            key = _NodeKey(event.name.removesuffix(_KERNEL_SUFFIX), event.args.op_name, event.args.node_index)
+            feed = len(calls)  # in the first cycle
+            if key not in nodes:
+                op = _COMPILED.sub("Compiled", key.op)
+                nodes[key] = ProfiledNode(key.name, op, event.args.provider, *_inputs_and_outputs(event))
+            elif 0 < feed < feed_count and feed not in nodes[key].on_later_feeds:
+                nodes[key].on_later_feeds[feed] = _inputs_and_outputs(event)
+            runs.append(_NodeRun(key, event.ts, event.dur, event.tid))
+    return nodes, runs, calls
+
+
+def _inputs_and_outputs(event: _Event) -> tuple[Tensors, Tensors]:
+    return _tensors(event.args.input_type_shape), _tensors(event.args.output_type_shape)
+
+
 def _tensors(listed: msgspec.Raw) -> Tensors:
     return tuple((kind, tuple(shape)) for entry in msgspec.json.decode(listed) for kind, shape in entry.items())
 
 
-def _read(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
-    feeds = side.subject.feed_count
-    calls_in_a_turn = feeds * cycles_in_a_turn
-    nodes: dict[tuple[str, str, str], ProfiledNode] = {}
-    spans: list[tuple[int, int, int, tuple[str, str, str], int]] = []
-    starts: list[int] = []
-    calls_us: list[int] = []
-    for order, event in enumerate(_events(path, side.subject.time_left_s)):
-        if event.name == "model_run":  # which is written after its nodes
-            starts.append(event.ts)
-            calls_us.append(event.dur)
-        elif event.cat == "Node" and event.name.endswith(_KERNEL):
-            given = event.args
-            key = (event.name.removesuffix(_KERNEL), given.op_name, given.node_index)
-            if key not in nodes or (0 < len(starts) < feeds and len(starts) not in nodes[key].on_later_feeds):
-                tensors = _tensors(given.input_type_shape), _tensors(given.output_type_shape)
-                if key in nodes:
-                    nodes[key].on_later_feeds[len(starts)] = tensors
-                else:
-                    nodes[key] = ProfiledNode(key[0], _COMPILED.sub("Compiled", key[1]), given.provider, *tensors)
-            # A body's nodes are written before the node that holds them, hence the order reversed.
-            spans.append((event.ts, -event.dur, -order, key, event.tid))
-    own_us = {key: [0.0] * max(1, len(starts)) for key in nodes}
-    counts = dict.fromkeys(nodes, 0)
-    holders: dict[int, list[tuple[int, tuple[str, str, str]]]] = {}
-    for start, minus_duration, _, key, thread in sorted(spans):
-        call, stack = max(0, bisect.bisect_right(starts, start) - 1), holders.setdefault(thread, [])
-        while stack and stack[-1][0] < max(start + 1, start - minus_duration):
-            stack.pop()
-        if stack:
-            own_us[stack[-1][1]][call] += minus_duration
-            nodes[key].inside = stack[-1][1][1]
-        if key[1] in ("Loop", "If", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "WhisperBeamSearch"):
-            stack.append((start - minus_duration, key))
-        own_us[key][call] -= minus_duration
-        counts[key] += 1
-    for key, node in nodes.items():
-        node.runs = counts[key] / max(1, len(starts))
-        warm = own_us[key][feeds:] or own_us[key]
-        turns = [warm[at : at + calls_in_a_turn] for at in range(0, len(warm), calls_in_a_turn)]
-        # Calls differ when feeds do, or when a branch is taken only now and then; else the least is the truest.
-        steady = feeds == 1 and not node.inside
-        node.turns_us = [max(0.0, min(turn) if steady else sum(turn) / len(turn)) for turn in turns]
-    feeds_us = [min(calls_us[feed::feeds], default=0) for feed in range(feeds)]
-    return Profile(path, list(nodes.values()), (side.load_ns + side.first.times_ns[0]) / 1e6, feeds_us)
+def _own_times(
+    runs: list[_NodeRun], call_starts_us: list[int]
+) -> tuple[dict[_NodeKey, list[float]], dict[_NodeKey, str]]:
+    """Each node's time in each call, its body left out. And for each node in a body, the operator that holds it.
 
+    A profile has no tree. A node is in the body of another if it ran during that one, on the same thread.
+    """
+    own_us: dict[_NodeKey, list[float]] = defaultdict(lambda: [0.0] * max(1, len(call_starts_us)))
+    inside = {}
+    holders_by_thread: dict[int, list[_NodeRun]] = defaultdict(list)
+    # A holder must come before its body. It is written after it, and the sort keeps the order of equal times.
+    last_written_first = runs[::-1]
+    for run in sorted(last_written_first, key=lambda run: (run.start_us, -run.duration_us)):
+        call = max(0, bisect.bisect_right(call_starts_us, run.start_us) - 1)
+        own_us[run.key][call] += run.duration_us
 
-def _computes(node: ProfiledNode) -> bool:
-    """onnxruntime keeps arithmetic on shapes on the CPU by design."""
-    on_shapes = bool(node.outputs) and all(
-        len(shape) <= 1 and math.prod(shape) <= _LARGEST_SHAPE for _, shape in (*node.inputs, *node.outputs)
-    )
-    return not (node.op.startswith(_PLUMBING) or on_shapes)
-
-
-def placement_of(profile: Profile) -> Placement:
-    """For each provider, its nodes counted by type. On the CPU, only those that compute."""
-    counts: dict[str, Counter[str]] = {}
-    for node in profile.nodes:
-        if not node.op.startswith("Memcpy") and (node.provider != CPU.full_name or _computes(node)):
-            counts.setdefault(node.provider, Counter())[node.op] += 1
-    return {provider: dict(sorted(ops.items())) for provider, ops in sorted(counts.items())}
+        holders = holders_by_thread[run.thread]
+        end_us = run.start_us + max(1, run.duration_us)
+        while holders and holders[-1].start_us + holders[-1].duration_us < end_us:
+            holders.pop()
+        if holders:
+            own_us[holders[-1].key][call] -= run.duration_us
+            inside[run.key] = holders[-1].key.op
+        if run.key.op in _WITH_A_BODY:
+            holders.append(run)
+    return own_us, inside

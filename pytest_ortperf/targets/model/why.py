@@ -1,8 +1,11 @@
-"""Why a model got slower: a profiled pass over both sides, after the verdict is in."""
+"""Why a model got slower. This runs after the verdict is in, and can't change it.
+
+`explain` profiles both sides. `aligned` pairs the old nodes with the new ones, and `Differences` finds from those pairs
+where the time went, and names a cause.
+"""
 
 import functools
 import hashlib
-import itertools
 import math
 import statistics
 import tempfile
@@ -10,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import (
@@ -42,6 +45,102 @@ from pytest_ortperf.targets.model.subject import (
     take_profiles,
 )
 
+_PAIRS_FOR_SHARES = 4
+_MOST_ROWS = 10
+
+
+def explain(
+    machine: Machine,
+    old: ModelSubject | None,
+    new: ModelSubject,
+    question: Question,
+    graphs: tuple[Graph, Graph] | None,
+) -> ModelExplanation:
+    """With no old side, it only says where the time goes. `graphs` are those of the old and the new file."""
+    machine.progress("profiling")
+    folder = _profile_folder(question.key)
+    if old:
+        old = replace(old, time_left_s=question.time_left_s)
+    new = replace(new, time_left_s=question.time_left_s)
+
+    subjects = {"old": old, "new": new} if old else {"new": new}
+    paths = {name: folder / f"{name}.json" for name in subjects}
+    if new.gpu:  # the two may not fit on it together
+        profiles = [take_profiles(machine, [subjects[name]], [paths[name]])[0] for name in subjects]
+    else:
+        profiles = take_profiles(machine, list(subjects.values()), list(paths.values()))
+    old_profile = profiles[0] if old else Profile(folder, [], 0)
+    differences = Differences(old_profile, profiles[-1], graphs)
+    graph_changes = differences.graph_changes() if old else []
+
+    shares = None
+    if old and {type(change) for change in question.changes} >= {ModelChanged, RuntimeChanged}:
+        shares = _shares(machine, old, new, question.ratio)
+
+    # On other inputs every node differs, and none of them is the cause.
+    new_workload = next((change for change in question.changes if isinstance(change, WorkloadChanged)), None)
+    if new.provider.queues_work:  # its nodes' times would blame the wrong operator
+        return ModelExplanation(
+            cause=new_workload, shares=shares, operators=[], nodes=[], graph=graph_changes, profiles=paths
+        )
+
+    cause = None
+    if old:
+        cause = new_workload or differences.cause(_suspects(question.changes, shares), question.ratio)
+    return ModelExplanation(
+        cause=cause,
+        shares=shares,
+        operators=[
+            OperatorTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), len(shift.old), len(shift.new))
+            for shift in _largest(differences.operators)
+        ],
+        nodes=[
+            NodeTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), shift.node.name, shift.node.inside)
+            for shift in _largest(differences.nodes)
+        ],
+        graph=graph_changes,
+        profiles=paths,
+    )
+
+
+def _profile_folder(key: str) -> Path:
+    name = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12]
+    home = files.cache_folder() / "profiles"
+    try:
+        files.remove_abandoned(home, "*")
+        (home / name).mkdir(parents=True, exist_ok=True)
+        (home / name / "new.json").touch()
+        return home / name
+    except OSError:
+        # The profiles must outlast this run, since its report names them. A later run removes them.
+        return Path(tempfile.mkdtemp(prefix=files.SCRATCH_PREFIX))
+
+
+def _shares(machine: Machine, old: ModelSubject, new: ModelSubject, ratio: float) -> dict[str, float] | None:
+    """How much of the slowdown is the runtime's, and how much the model's. The two ratios multiply to the case's.
+
+    It runs the old model on both runtimes.
+    """
+    try:
+        replay = Pairs(machine, old, replace(old, runtime=new.runtime), Needs()).replay_times(_PAIRS_FOR_SHARES)
+    except OrtperfError:  # the new runtime may be unable to load the old model
+        return None
+    runtime = math.exp(statistics.median(score.value for score in replay.scores[Quantity(Metric.MEDIAN)]))
+    return {"runtime": rounded(runtime), "model": rounded(ratio / runtime)}
+
+
+def _suspects(changes: Sequence[Change], shares: dict[str, float] | None) -> list[Change]:
+    """The changes besides the model's that may have slowed an operator. The runtime is cleared by a smaller share."""
+    suspects: list[Change] = [change for change in changes if not isinstance(change, ModelChanged)]
+    if shares and shares["runtime"] < shares["model"]:
+        return [change for change in suspects if not isinstance(change, RuntimeChanged)]
+    return suspects
+
+
+def _largest(shifts: list["Shift"]) -> list["Shift"]:
+    return sorted(shifts, key=lambda shift: -abs(shift.delta_ms))[:_MOST_ROWS]
+
+
 # From two profiles to where the time went, and its cause.
 
 
@@ -50,17 +149,11 @@ _FUSED = {
     *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSoftmax", "HardSwish"),
     *("LayerNormalization", "SkipLayerNormalization", "EmbedLayerNormalization"),
     *("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    *(
-        "FusedConv",
-        "NhwcFusedConv",
-        "FusedGemm",
-        "FusedMatMul",
-        "DynamicQuantizeMatMul",
-        "MatMulIntegerToFloat",
-    ),
+    *("FusedConv", "NhwcFusedConv", "FusedGemm", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
 }
 _OVERHEAD = ("Cast", "Transpose", "Memcpy", "Reorder", "QuantizeLinear", "DequantizeLinear")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU")
+_PRECISION_NAMES = {"float": "float32", "double": "float64", "MLFloat16": "float16", "BFloat16": "bfloat16"}
 # A shift of less than this share of a call isn't listed.
 _LEAST_SHARE = 0.01
 # Nodes that are gone count as replaced if they took this share of a call.
@@ -68,8 +161,12 @@ _WORTH_NAMING = 0.1
 # A profile adds a microsecond or two to every node, which dilutes a slowdown. With less than this share of it left,
 # in logarithms, the profile shows something else.
 _LEAST_SEEN = 0.25
-# Longer lists are matched piece by piece, so that time and memory grow only with their length. A piece takes 8 MB.
-_LONGEST_PIECE = 8000
+
+
+class Reshaping(NamedTuple):
+    end: Literal["input", "output"]
+    old: Tensor
+    new: Tensor
 
 
 @dataclass(frozen=True)
@@ -95,7 +192,9 @@ class Shift:
 
     @functools.cached_property
     def delta_ms(self) -> float:
-        return middle_mean(self._differences_us) / 1e3 if self._differences_us else _typical_ms(self.new) - self.old_ms
+        if self._differences_us:
+            return middle_mean(self._differences_us) / 1e3
+        return _typical_ms(self.new) - self.old_ms
 
     @property
     def node(self) -> ProfiledNode:
@@ -106,28 +205,39 @@ class Shift:
         return sum(node.runs for node in self.new) - sum(node.runs for node in self.old)
 
     @functools.cached_property
-    def reshaping(self) -> tuple[Literal["input", "output"], Tensor, Tensor] | None:
+    def reshaping(self) -> Reshaping | None:
         """The first tensor that differs between a node and its partner, outputs first."""
         if not (self.old and self.new):
             return None
-        was, now = self.old[0], self.node
-        # A profile leaves out the weights that onnxruntime has packed. If their number differs, so do the positions.
-        inputs = zip(was.inputs, now.inputs if len(was.inputs) == len(now.inputs) else now.inputs[:1], strict=False)
-        for old, new in zip(was.outputs, now.outputs, strict=False):
+        old_node = self.old[0]
+        new_node = self.new[0]
+        for old, new in zip(old_node.outputs, new_node.outputs, strict=False):
             if old != new:
-                return "output", old, new
-        return next((("input", old, new) for old, new in inputs if old != new), None)
+                return Reshaping("output", old, new)
+
+        # A profile leaves out the weights that onnxruntime has packed. If their number differs, so do the positions.
+        new_inputs = new_node.inputs if len(old_node.inputs) == len(new_node.inputs) else new_node.inputs[:1]
+        for old, new in zip(old_node.inputs, new_inputs, strict=False):
+            if old != new:
+                return Reshaping("input", old, new)
+        return None
 
     @property
     def is_resized(self) -> bool:
-        return self.reshaping is not None and self.reshaping[1][1] != self.reshaping[2][1]
+        """Whether the tensor that differs has another shape, and not only another type."""
+        if self.reshaping is None:
+            return False
+        _, old_shape = self.reshaping.old
+        _, new_shape = self.reshaping.new
+        return old_shape != new_shape
 
     def is_beyond_noise(self, least_ms: float) -> bool:
         if abs(self.delta_ms) < least_ms:
             return False
-        if abs(self.more_runs) >= 1 and self.more_runs * self.delta_ms > 0:
-            return True
-        if len(self._differences_us) < 3 or not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms:
+        follows_its_runs = abs(self.more_runs) >= 1 and self.more_runs * self.delta_ms > 0
+        has_too_few_turns_to_test = len(self._differences_us) < 3
+        has_halved_or_doubled = not 0.5 * self.old_ms < self.new_ms < 2 * self.old_ms
+        if follows_its_runs or has_too_few_turns_to_test or has_halved_or_doubled:
             return True
         return have_one_sign(self._differences_us, 0.95)
 
@@ -140,50 +250,50 @@ def _typical_ms(nodes: Sequence[ProfiledNode]) -> float:
     return statistics.median(_turns_us(nodes) or [0]) / 1e3
 
 
-def _precision(node: ProfiledNode) -> str | None:
-    if not any(name in node.op for name in _PRODUCTS):
-        return None
-    if "NBits" in node.op or "Bnb4" in node.op:
-        return "4-bit"
-    if node.op.startswith(("QLinear", "QGemm", "QAtt", "DynamicQuantize")) or "Integer" in node.op:
-        return "int8"
-    kind = next((kind for kind, _ in (*node.inputs, *node.outputs)), "float")
-    return {"float": "float32", "double": "float64", "MLFloat16": "float16", "BFloat16": "bfloat16"}.get(kind, kind)
-
-
 class Differences:
+    """How two profiles differ, and the cause that this points to.
+
+    `cause` gives the first of these that applies:
+
+    1. No operator is slower, or the profiles show too little of the measured slowdown.
+    2. The likeliest change in the optimised graph, such as a lost fusion, if it accounts for the time.
+    3. A node whose tensors changed, if such nodes took at least half of the time gained.
+    4. The operator that gained most: it replaced another, has more nodes, runs more often, or is simply slower.
+
+    State:
+        total_ms: the time that a call has gained.
+        operators, nodes: the shifts beyond noise, by operator type and by node, with the largest gain first.
+        _by_node: a shift for every node, noise or not.
+        _old_counts: how many nodes of each type the old side has.
+        _gained, _lost: how many more of each type the new side has, and how many fewer.
+    """
+
     def __init__(self, old: Profile, new: Profile, graphs: tuple[Graph, Graph] | None = None) -> None:
         """`graphs` are those of the old and the new file."""
         old, new = on_the_costliest_feed(old, new)
-        self._old, self._new, self._graphs = old, new, graphs
-        self._counts = [Counter(node.op for node in profile.nodes) for profile in (old, new)]
+        self._old = old
+        self._new = new
+        self._graphs = graphs
+        self._old_counts = Counter(node.op for node in old.nodes)
+        new_counts = Counter(node.op for node in new.nodes)
+        self._gained = new_counts - self._old_counts
+        self._lost = self._old_counts - new_counts
+
+        by_operator = [Shift(op, _nodes_of(old, op), _nodes_of(new, op)) for op in self._old_counts | new_counts]
+        self._by_node = []
+        for old_node, new_node in aligned(old.nodes, new.nodes):
+            node = new_node or old_node
+            assert node is not None
+            self._by_node.append(Shift(node.op, [old_node] if old_node else [], [new_node] if new_node else []))
+
         self.total_ms = Shift("", old.nodes, new.nodes).delta_ms
         least_ms = _LEAST_SHARE * max(_typical_ms(old.nodes), abs(self.total_ms))
-        by_op = [
-            Shift(
-                op,
-                [node for node in old.nodes if node.op == op],
-                [node for node in new.nodes if node.op == op],
-            )
-            for op in self._counts[0] | self._counts[1]
-        ]
-        self._by_node = [
-            Shift(node.op, [was] if was else [], [now] if now else [])
-            for was, now in aligned(old.nodes, new.nodes)
-            if (node := now or was)
-        ]
-        self.operators, self.nodes = (
-            sorted(
-                (shift for shift in shifts if shift.is_beyond_noise(least_ms)),
-                key=lambda shift: -shift.delta_ms,
-            )
-            for shifts in (by_op, self._by_node)
-        )
+        self.operators = _beyond_noise(by_operator, least_ms)
+        self.nodes = _beyond_noise(self._by_node, least_ms)
 
     def graph_changes(self) -> list[causes.GraphChange]:
         """The likeliest to cost time comes first."""
-        gained = self._counts[1] - self._counts[0]
-        overhead = Counter({op: count for op, count in gained.items() if op.startswith(_OVERHEAD)})
+        overhead = Counter({op: count for op, count in self._gained.items() if op.startswith(_OVERHEAD)})
         moved = moved_to_cpu(placement_of(self._old), placement_of(self._new))
         was_accelerated = any(node.provider != CPU_PROVIDER for node in self._old.nodes)
         changes = [
@@ -195,159 +305,254 @@ class Differences:
         return [change for change in changes if change]
 
     def _weights_not_constant(self) -> causes.WeightsNotConstant | None:
-        more = self._graphs[1].overridable - self._graphs[0].overridable if self._graphs else 0
+        if not self._graphs:
+            return None
+        old, new = self._graphs
+        more = new.overridable - old.overridable
         return causes.WeightsNotConstant(more) if more > 0 else None
 
     def _precision_change(self) -> causes.PrecisionChanged | None:
-        before, after = (Counter(filter(None, map(_precision, side.nodes))) for side in (self._old, self._new))
-        lost, gained = before - after, after - before
+        def precisions(profile: Profile) -> Counter[str]:
+            return Counter(precision for precision in map(_precision, profile.nodes) if precision)
+
+        before = precisions(self._old)
+        after = precisions(self._new)
+        lost = before - after
+        gained = after - before
         if not (lost and gained):
             return None
-        was, now = lost.most_common(1)[0][0], gained.most_common(1)[0][0]
-        ops = Counter(node.op for node in self._new.nodes if _precision(node) == now)
-        return causes.PrecisionChanged(was, now, ops.most_common(1)[0][0], gained[now])
+        new_precision = _commonest(gained)
+        ops = Counter(node.op for node in self._new.nodes if _precision(node) == new_precision)
+        return causes.PrecisionChanged(_commonest(lost), new_precision, _commonest(ops), gained[new_precision])
 
     def _lost_layout(self) -> causes.LayoutLost | None:
-        """onnxruntime names a node that it has put into the blocked layout so, and leaves its type as it was."""
-        old, new = (
-            Counter(node.name.endswith("_nchwc") for node in side.nodes if "Conv" in node.op)
-            for side in (self._old, self._new)
-        )
-        lost = min(old[True] - new[True], new[False] - old[False])
+        """onnxruntime ends a node's name in `_nchwc` when it gives it the blocked layout, and leaves its type."""
+
+        def blocked_and_plain(profile: Profile) -> tuple[int, int]:
+            convolutions = [node for node in profile.nodes if "Conv" in node.op]
+            blocked = sum(node.name.endswith("_nchwc") for node in convolutions)
+            return blocked, len(convolutions) - blocked
+
+        old_blocked, old_plain = blocked_and_plain(self._old)
+        new_blocked, new_plain = blocked_and_plain(self._new)
+        lost = min(old_blocked - new_blocked, new_plain - old_plain)
         return causes.LayoutLost(lost) if lost > 0 else None
 
     def _lost_fusions(self) -> causes.FusionsLost | None:
-        lost = Counter({op: count for op, count in (self._counts[0] - self._counts[1]).items() if op in _FUSED})
-        gained = self._counts[1] - self._counts[0]
-        return causes.FusionsLost(lost, gained) if lost and gained else None
+        lost = Counter({op: count for op, count in self._lost.items() if op in _FUSED})
+        return causes.FusionsLost(lost, self._gained) if lost and self._gained else None
 
     def cause(self, suspects: Sequence[Change] = (), ratio: float = 1.0) -> causes.ModelCause:
         """`suspects` is what else changed, for when the graph didn't. `ratio` is the slowdown to account for."""
-        if self.total_ms <= 0 or not any(shift.delta_ms > 0 for shift in (*self.operators, *self.nodes)):
-            return causes.NoOperatorSlower(within_noise=not (self.operators or self.nodes), suspects=suspects)
+        shifts = [*self.operators, *self.nodes]
+        slower = [shift for shift in shifts if shift.delta_ms > 0]
+        if self.total_ms <= 0 or not slower:
+            return causes.NoOperatorSlower(within_noise=not shifts, suspects=suspects)
         seen = 1 + self.total_ms / max(_typical_ms(self._old.nodes), 1e-3)
         if math.log(seen) < math.log(ratio) * _LEAST_SEEN:
             return causes.ProfileDisagrees(seen)
+
         reshaped = [shift for shift in self._by_node if shift.reshaping]
-        changes = self.graph_changes()
-        for change in changes[: 1 + isinstance(next(iter(changes), None), causes.WeightsNotConstant)]:
+        for change in self._likeliest_graph_changes():
             if self._accounts_for_it(change, reshaped):
                 return change
+
         # Where one operator has replaced another, it has gained more than the call has.
         gained_ms = max(self.total_ms, sum(max(0.0, shift.delta_ms) for shift in self.operators))
         if reshaped and sum(shift.delta_ms for shift in reshaped) >= gained_ms / 2:
             return self._grown(reshaped)
-        return self._slower_operator(suspects)
+        return self._replacement(slower[0]) or self._slower_operator(slower, suspects)
+
+    def _likeliest_graph_changes(self) -> list[causes.GraphChange]:
+        """The first. If that is only of weights that aren't constant, the second too."""
+        changes = self.graph_changes()
+        if changes and isinstance(changes[0], causes.WeightsNotConstant):
+            return changes[:2]
+        return changes[:1]
 
     def _accounts_for_it(self, change: causes.GraphChange, reshaped: list[Shift]) -> bool:
         if isinstance(change, causes.OverheadAdded):
-            return (self.operators or self.nodes)[0].op.startswith(_OVERHEAD)
+            costliest = (self.operators or self.nodes)[0]
+            return costliest.op.startswith(_OVERHEAD)
         if isinstance(change, causes.WeightsNotConstant):
             return self._is_otherwise_the_same() or self._unpacked_ms() >= self.total_ms / 2
         if isinstance(change, causes.LayoutLost):
             return sum(shift.delta_ms for shift in self.operators if "Conv" in shift.op) >= self.total_ms / 4
+
         # A fusion lost elsewhere is not the cause of what a wider layer costs.
         wider_ms = sum(shift.delta_ms for shift in reshaped if shift.is_resized)
         if isinstance(change, causes.FusionsLost) and wider_ms >= 0.75 * self.total_ms:
             return False
-        gained = self._counts[1] - self._counts[0]
-        return not gained or sum(shift.delta_ms for shift in self.operators if shift.op in gained) >= self.total_ms / 4
+        if not self._gained:
+            return True
+        return sum(shift.delta_ms for shift in self.operators if shift.op in self._gained) >= self.total_ms / 4
 
     def _is_otherwise_the_same(self) -> bool:
         """Whether the two files have the same operators, and weights of the same shapes."""
-        old, new = (
-            (Counter(node.op for node in graph.nodes), Counter(one.shape for one in graph.constants.values()))
-            for graph in self._graphs or ()
-        )
-        return old == new
+
+        def outline(graph: Graph) -> object:
+            ops = Counter(node.op for node in graph.nodes)
+            weights = Counter(weight.shape for weight in graph.constants.values())
+            return ops, weights
+
+        assert self._graphs is not None
+        old, new = self._graphs
+        return outline(old) == outline(new)
 
     def _unpacked_ms(self) -> float:
-        """The time gained by nodes that do the same work, and now get a weight that they used to have packed."""
+        """The time gained by nodes that do the same work, and get a weight that the old side had packed."""
         matched = (shift for shift in self._by_node if shift.old and shift.new and not shift.reshaping)
         return sum(shift.delta_ms for shift in matched if len(shift.node.inputs) > len(shift.old[0].inputs))
 
     @staticmethod
     def _grown(reshaped: list[Shift]) -> causes.NodeReshaped:
-        most = max(shift.delta_ms for shift in reshaped)
+        most_ms = max(shift.delta_ms for shift in reshaped)
+        costly = [shift for shift in reshaped if shift.delta_ms >= most_ms / 3]
         # A wider layer also slows the one that reads it; the one whose output grew is the cause.
-        top = max(
-            (shift for shift in reshaped if shift.delta_ms >= most / 3),
-            key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms),
-        )
+        top = max(costly, key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms))
         assert top.reshaping is not None
         return causes.NodeReshaped(top.op, top.node.name, *top.reshaping, len(reshaped) - 1)
 
     def _replacement(self, costliest: Shift) -> causes.NodesReplaced | None:
         """If the graph has lost nodes that did real work, and the time is in new ones or in the body of a new one."""
-        lost, gained = self._counts[0] - self._counts[1], self._counts[1] - self._counts[0]
-        op = costliest.node.inside if costliest.node.inside in gained else costliest.op
-        old_ms = {
-            one: _typical_ms([node for node in self._old.nodes if node.op == one]) * count / self._counts[0][one]
-            for one, count in lost.items()
-        }
-        replaced = max(old_ms, key=old_ms.__getitem__, default=None)
-        if replaced is None or op not in gained or old_ms[replaced] < _WORTH_NAMING * _typical_ms(self._old.nodes):
+        holder = costliest.node.inside
+        new_op = holder if holder is not None and holder in self._gained else costliest.op
+        if not self._lost or new_op not in self._gained:
             return None
-        trips = max((node.runs for node in self._new.nodes if node.inside == op), default=0)
-        return causes.NodesReplaced(replaced, lost[replaced], op or "", gained[op or ""], trips)
 
-    def _slower_operator(self, suspects: Sequence[Change]) -> causes.ModelCause:
-        slower = [shift for shift in (*self.operators, *self.nodes) if shift.delta_ms > 0]
-        if replacement := self._replacement(slower[0]):
-            return replacement
-        # More trips also cost the Loop itself, but it is its body that shows them.
-        in_its_body = (shift for shift in slower if shift.node.inside == slower[0].op and shift.more_runs >= 1)
-        top = slower[0] if len(slower[0].new) > len(slower[0].old) else next(in_its_body, slower[0])
+        def lost_ms(op: str) -> float:
+            return _typical_ms(_nodes_of(self._old, op)) * self._lost[op] / self._old_counts[op]
+
+        old_op = max(self._lost, key=lost_ms)
+        if lost_ms(old_op) < _WORTH_NAMING * _typical_ms(self._old.nodes):
+            return None
+        trips = max((node.runs for node in self._new.nodes if node.inside == new_op), default=0)
+        return causes.NodesReplaced(old_op, self._lost[old_op], new_op, self._gained[new_op], trips)
+
+    def _slower_operator(self, slower: list[Shift], suspects: Sequence[Change]) -> causes.ModelCause:
+        top = slower[0]
+        if len(top.new) <= len(top.old):
+            # More trips also cost the Loop itself, but it is its body that shows them.
+            in_its_body = [shift for shift in slower if shift.node.inside == top.op and shift.more_runs >= 1]
+            if in_its_body:
+                top = in_its_body[0]
         if len(top.new) > len(top.old):
             return causes.NodesAdded(top.op, len(top.old), len(top.new))
-        old_runs, new_runs = (sum(node.runs for node in nodes) for nodes in (top.old, top.new))
+
+        old_runs = sum(node.runs for node in top.old)
+        new_runs = sum(node.runs for node in top.new)
         if new_runs > old_runs * 1.01:
             return causes.MoreRuns(top.op, top.node.inside, old_runs, new_runs)
+
+        # One node among several of its type is named if it took half of the time gained.
         name = None
-        slowest_node = self.nodes[0] if self.nodes and len(top.new) > 1 else None
-        if slowest_node and slowest_node.op == top.op and slowest_node.delta_ms >= self.total_ms / 2:
-            top, name = slowest_node, slowest_node.node.name
+        if self.nodes and len(top.new) > 1:
+            slowest = self.nodes[0]
+            if slowest.op == top.op and slowest.delta_ms >= self.total_ms / 2:
+                top = slowest
+                name = slowest.node.name
         # A profile's clock counts whole microseconds.
         return causes.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), suspects)
 
 
-def aligned(
-    old: list[ProfiledNode], new: list[ProfiledNode]
-) -> Iterator[tuple[ProfiledNode | None, ProfiledNode | None]]:
-    """Every node once, with its partner if it has one."""
-    before, after = ([(node.op, node.inside, node.outputs) for node in nodes] for nodes in (old, new))
+def _nodes_of(profile: Profile, op: str) -> list[ProfiledNode]:
+    return [node for node in profile.nodes if node.op == op]
+
+
+def _beyond_noise(shifts: list[Shift], least_ms: float) -> list[Shift]:
+    real = [shift for shift in shifts if shift.is_beyond_noise(least_ms)]
+    return sorted(real, key=lambda shift: -shift.delta_ms)
+
+
+def _precision(node: ProfiledNode) -> str | None:
+    """What a matrix product or a convolution computes in. None for other nodes."""
+    if not any(name in node.op for name in _PRODUCTS):
+        return None
+    if "NBits" in node.op or "Bnb4" in node.op:
+        return "4-bit"
+    if node.op.startswith(("QLinear", "QGemm", "QAtt", "DynamicQuantize")) or "Integer" in node.op:
+        return "int8"
+    tensors = (*node.inputs, *node.outputs)
+    element_type = tensors[0][0] if tensors else "float"
+    return _PRECISION_NAMES.get(element_type, element_type)
+
+
+def _commonest(counts: Counter[str]) -> str:
+    return counts.most_common(1)[0][0]
+
+
+# Pairing the old side's nodes with the new side's.
+
+
+# Longer lists are matched piece by piece, so that time and memory grow only with their length. A piece takes 8 MB.
+_LONGEST_PIECE = 8000
+NodePair = tuple[ProfiledNode | None, ProfiledNode | None]
+"""An old node and the new one that stands for it. One of them may be missing."""
+
+
+def aligned(old: list[ProfiledNode], new: list[ProfiledNode]) -> Iterator[NodePair]:
+    """Every node once, with its partner if it has one.
+
+    Nodes with the same operator and outputs are matched as the lines of a diff are. Those between two matches are
+    paired by operator alone.
+    """
     if [node.op for node in old] == [node.op for node in new]:
         yield from zip(old, new, strict=True)
         return
-    shortest = min(len(old), len(new))
-    # Equal layers would let a search for the longest match slide; the common ends anchor it.
-    head = next((i for i in range(shortest) if before[i] != after[i]), shortest)
-    tail = next((i for i in range(shortest - head) if before[-1 - i] != after[-1 - i]), shortest - head)
-    middle = _matches_in_pieces(before[head : len(old) - tail], after[head : len(new) - tail])
-    matches = [(i, i) for i in range(head)] + [(head + i, head + j) for i, j in middle]
-    matches += [(len(old) - i, len(new) - i) for i in range(tail, 0, -1)]
-    for (last_old, last_new), (i, j) in itertools.pairwise([(-1, -1), *matches, (len(old), len(new))]):
-        yield from _by_operator(old[last_old + 1 : i], new[last_new + 1 : j])
-        if i < len(old):
-            yield old[i], new[j]
+
+    def keys(nodes: list[ProfiledNode]) -> list[Hashable]:
+        return [(node.op, node.inside, node.outputs) for node in nodes]
+
+    next_old = next_new = 0
+    for old_index, new_index in _matches(keys(old), keys(new)):
+        yield from _by_operator(old[next_old:old_index], new[next_new:new_index])
+        yield old[old_index], new[new_index]
+        next_old = old_index + 1
+        next_new = new_index + 1
+    yield from _by_operator(old[next_old:], new[next_new:])
 
 
-def _by_operator(
-    old: list[ProfiledNode], new: list[ProfiledNode]
-) -> Iterator[tuple[ProfiledNode | None, ProfiledNode | None]]:
+def _by_operator(old: list[ProfiledNode], new: list[ProfiledNode]) -> Iterator[NodePair]:
     waiting: dict[str, list[ProfiledNode]] = defaultdict(list)
     for node in reversed(old):
         waiting[node.op].append(node)
     for node in new:
-        yield waiting[node.op].pop() if waiting[node.op] else None, node
-    yield from ((node, None) for left in waiting.values() for node in left)
+        partner = waiting[node.op].pop() if waiting[node.op] else None
+        yield partner, node
+    for unmatched in waiting.values():
+        for node in unmatched:
+            yield node, None
+
+
+def _matches(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    """Equal layers would let a search for the longest match slide, so the common ends anchor it."""
+    shortest = min(len(a), len(b))
+    head = 0
+    while head < shortest and a[head] == b[head]:
+        head += 1
+    tail = 0
+    while head + tail < shortest and a[-1 - tail] == b[-1 - tail]:
+        tail += 1
+
+    for i in range(head):
+        yield i, i
+    for i, j in _matches_in_pieces(a[head : len(a) - tail], b[head : len(b) - tail]):
+        yield head + i, head + j
+    for from_the_end in range(tail, 0, -1):
+        yield len(a) - from_the_end, len(b) - from_the_end
 
 
 def _matches_in_pieces(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
     pieces = math.ceil(max(len(a), len(b)) / _LONGEST_PIECE)
+
+    def bounds(length: int, piece: int) -> tuple[int, int]:
+        return length * piece // pieces, length * (piece + 1) // pieces
+
     for piece in range(pieces):
-        a_from, a_to, b_from, b_to = (len(items) * cut // pieces for items in (a, b) for cut in (piece, piece + 1))
-        yield from ((a_from + i, b_from + j) for i, j in common_subsequence(a[a_from:a_to], b[b_from:b_to]))
+        a_start, a_end = bounds(len(a), piece)
+        b_start, b_end = bounds(len(b), piece)
+        for i, j in common_subsequence(a[a_start:a_end], b[b_start:b_end]):
+            yield a_start + i, b_start + j
 
 
 def common_subsequence(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
@@ -363,7 +568,11 @@ def common_subsequence(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tup
     for item in b:
         matching = rows[-1] & places[item]
         rows.append(((rows[-1] + matching) | (rows[-1] - matching)) & ones)
-    found, i, j = [], len(a), len(b)
+
+    # Walk the table back from its last cell.
+    matches = []
+    i = len(a)
+    j = len(b)
     while i and j:
         if rows[j] >> (i - 1) & 1:
             i -= 1
@@ -371,82 +580,5 @@ def common_subsequence(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tup
         j -= 1
         if rows[j] >> (i - 1) & 1:
             i -= 1
-            found.append((i, j))
-    return found[::-1]
-
-
-# Why a model got slower: a profiled pass over both sides, after the verdict is in.
-
-
-_PAIRS_FOR_SHARES = 4
-_MOST_ROWS = 10
-
-
-def explain(
-    machine: Machine,
-    old: ModelSubject | None,
-    new: ModelSubject,
-    question: Question,
-    graphs: tuple[Graph, Graph] | None,
-) -> ModelExplanation:
-    """`graphs` are those of the old and the new file."""
-    machine.progress("profiling")
-    folder, changes, ratio = _profile_folder(question.key), question.changes, question.ratio
-    old, new = old and replace(old, time_left_s=question.time_left_s), replace(new, time_left_s=question.time_left_s)
-    subjects = {"old": old, "new": new} if old else {"new": new}
-    paths = {name: folder / f"{name}.json" for name in subjects}
-    if new.gpu:  # the two may not fit on it together
-        profiles = [take_profiles(machine, [subjects[name]], [paths[name]])[0] for name in subjects]
-    else:
-        profiles = take_profiles(machine, list(subjects.values()), list(paths.values()))
-    differences = Differences(profiles[0] if old else Profile(folder, [], 0), profiles[-1], graphs)
-    kinds = {type(change) for change in changes}
-    shares = _shares(machine, old, new, ratio) if old and kinds >= {ModelChanged, RuntimeChanged} else None
-    cleared = (ModelChanged, RuntimeChanged) if shares and shares["runtime"] < shares["model"] else (ModelChanged,)
-    suspects = [change for change in changes if not isinstance(change, cleared)]
-    # On other inputs every node differs, and none of them is the cause.
-    workload = next((change for change in changes if isinstance(change, WorkloadChanged)), None)
-    if new.provider.queues_work:  # its nodes' times would blame the wrong operator
-        graph = differences.graph_changes() if old else []
-        return ModelExplanation(cause=workload, shares=shares, operators=[], nodes=[], graph=graph, profiles=paths)
-    return ModelExplanation(
-        cause=(workload or differences.cause(suspects, ratio)) if old else None,
-        shares=shares,
-        operators=[
-            OperatorTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), len(shift.old), len(shift.new))
-            for shift in _largest(differences.operators)
-        ],
-        nodes=[
-            NodeTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), shift.node.name, shift.node.inside)
-            for shift in _largest(differences.nodes)
-        ],
-        graph=differences.graph_changes() if old else [],
-        profiles=paths,
-    )
-
-
-def _profile_folder(key: str) -> Path:
-    name = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12]
-    home = files.cache_folder() / "profiles"
-    try:
-        files.remove_abandoned(home, "*")
-        (home / name).mkdir(parents=True, exist_ok=True)
-        (home / name / "new.json").touch()
-        return home / name
-    except OSError:
-        # The profiles must outlast this run, since its report names them. A later run removes them.
-        return Path(tempfile.mkdtemp(prefix=files.SCRATCH_PREFIX))
-
-
-def _largest(shifts: list[Shift]) -> list[Shift]:
-    return sorted(shifts, key=lambda shift: -abs(shift.delta_ms))[:_MOST_ROWS]
-
-
-def _shares(machine: Machine, old: ModelSubject, new: ModelSubject, ratio: float) -> dict[str, float] | None:
-    """Runs the old model on the new runtime. The two ratios multiply to the case's."""
-    try:
-        replay = Pairs(machine, old, replace(old, runtime=new.runtime), Needs()).replay_times(_PAIRS_FOR_SHARES)
-    except OrtperfError:  # the new runtime may be unable to load the old model
-        return None
-    runtime = math.exp(statistics.median(score.value for score in replay.scores[Quantity(Metric.MEDIAN)]))
-    return {"runtime": rounded(runtime), "model": rounded(ratio / runtime)}
+            matches.append((i, j))
+    return matches[::-1]

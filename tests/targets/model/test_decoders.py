@@ -19,7 +19,8 @@ REGRESSED = (1, "regressed", "replay")
 class Watched(ort.InferenceSession):
     def run(self, names, feed):
         result = super().run(names, feed)
-        self.calls.append((dict(feed), dict(zip((one.name for one in self.get_outputs()), result, strict=True))))
+        names = [output.name for output in self.get_outputs()]
+        self.calls.append((dict(feed), dict(zip(names, result, strict=True))))
         return result
 
 

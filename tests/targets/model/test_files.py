@@ -83,7 +83,8 @@ def test_a_model_behind_the_hubs_symlinks_keeps_its_name(project, script):
 def test_the_cache_copies_and_drops_what_was_used_least_recently(project):
     reader = ModelReader()
     models = [reader.files(project.write(f"{seed}.onnx", graphs.layers(1, seed=seed))) for seed in range(3)]
-    cache = ModelCache(reader, shared := Cache(models[0].size * 2.5, spare_folder=lambda: project.outside))
+    shared = Cache(models[0].size * 2.5, spare_folder=lambda: project.outside)
+    cache = ModelCache(reader, shared)
     for age, model in enumerate(models[:2]):
         cache.keep(model)
         os.utime(project.cache / "models" / model.digest, (age, age))

@@ -1,10 +1,15 @@
-"""Inputs that the user has: files and arrays, checked against the model. Nothing is unpickled."""
+"""Inputs that the user has: files and arrays, checked against the model. Nothing is unpickled.
+
+`from_argument` and `from_files` read them. Each feed then goes through `_checked_feed`, which names its values and
+converts them to the model's types. The last section reads ONNX's own test data, in `.pb` files.
+"""
 
 import io
 import os
 import re
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -17,20 +22,12 @@ from pytest_ortperf.domain.elements import ELEMENTS, STRING, Array, unpack
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import read_json
 from pytest_ortperf.targets.model.files import head_of
-from pytest_ortperf.targets.model.graph import Graph, Input, Malformed, Reader, Span, as_integer
+from pytest_ortperf.targets.model.graph import Graph, Input, Malformed, Reader, Span, TensorField, as_integer
 from pytest_ortperf.targets.model.inputs import shapes
 from pytest_ortperf.worker.values import Packed
 
 Feed = dict[str, Any]
 _SUFFIXES = (".npz", ".npy", ".json")
-
-
-def _natural(path: Path) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
-
-
-def test_data_beside(model: Path) -> list[Path]:
-    return sorted((path for path in model.parent.glob("test_data_set_*") if any(path.glob("input_*.pb"))), key=_natural)
 
 
 def from_argument(given: Any, graph: Graph, root: Path) -> list[Feed]:
@@ -41,58 +38,87 @@ def from_argument(given: Any, graph: Graph, root: Path) -> list[Feed]:
     if not items:
         raise UsageError("ortperf(inputs=...) got an empty list. Give it at least one feed.")
     if not all(isinstance(item, Mapping) or hasattr(item, "shape") for item in items):
-        items = [given]
-    return [_conform(item, graph, "ortperf(inputs=...)") for item in items]
+        items = [given]  # a nested list, which is the only input's value
+    return [_checked_feed(item, graph, "ortperf(inputs=...)") for item in items]
 
 
 def from_files(paths: Sequence[Path], graph: Graph) -> list[Feed]:
+    """A file holds whole feeds, or else one input. Those of one input make a feed with the others in their folder."""
     feeds: list[Feed] = []
-    together: list[Path] = []
+    single_inputs: dict[Path, list[Path]] = defaultdict(list)
     names = {item.name for item in graph.inputs}
     for path in paths:
-        suffix = path.suffix.lower()
         if path.is_dir():
-            inside = test_data_beside(path / "model") or sorted(path.glob("input_*.pb"), key=_natural)
-            inside = inside or sorted((p for p in path.glob("[!.]*") if p.suffix.lower() in _SUFFIXES), key=_natural)
-            if not inside:
-                raise UsageError(f"{path} holds no .npz, .npy, .json or input_N.pb file. Check the path.")
-            feeds += from_files(inside, graph)
-        elif not path.is_file():
-            near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
-            raise UsageError(f"The inputs {path} don't exist.{near} Check the path.")
-        elif suffix == ".pb" or (suffix == ".npy" and path.stem in names):
-            head_of(path, "The input file")
-            together.append(path)
-        elif suffix in _SUFFIXES:
-            head_of(path, "The input file")
-            feeds += [
-                _conform(raw, graph, str(path)) for raw in (_json(path, names) if suffix == ".json" else [_numpy(path)])
-            ]
+            feeds += from_files(_inputs_in(path), graph)
+            continue
+        _check_file(path)
+        suffix = path.suffix.lower()
+        if suffix == ".pb" or (suffix == ".npy" and path.stem in names):
+            single_inputs[path.parent].append(path)
+        elif suffix == ".json":
+            feeds += [_checked_feed(raw, graph, str(path)) for raw in _read_json_feeds(path, names)]
         else:
-            raise UsageError(f"Can't tell what {path} holds. Save inputs as .npz, .npy, .json or .pb.")
-    for folder in dict.fromkeys(path.parent for path in together):
-        parts = [_one_input(path, graph) for path in together if path.parent == folder]
-        feeds.append(_conform(dict(parts), graph, str(folder)))
+            feeds.append(_checked_feed(_read_numpy(path), graph, str(path)))
+
+    for folder, files in single_inputs.items():
+        raw = dict(_read_one_input(path, graph) for path in files)
+        feeds.append(_checked_feed(raw, graph, str(folder)))
     return feeds
 
 
-def _one_input(path: Path, graph: Graph) -> tuple[str, Any]:
+def _inputs_in(folder: Path) -> list[Path]:
+    paths = _test_data_in(folder) or list(folder.glob("input_*.pb"))
+    if not paths:
+        paths = [path for path in folder.glob("[!.]*") if path.suffix.lower() in _SUFFIXES]
+    if not paths:
+        raise UsageError(f"{folder} holds no .npz, .npy, .json or input_N.pb file. Check the path.")
+    return sorted(paths, key=_natural_order)
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        near = did_you_mean(path.name, [neighbour.name for neighbour in path.parent.glob("*")])
+        raise UsageError(f"The inputs {path} don't exist.{near} Check the path.")
+    if path.suffix.lower() not in (*_SUFFIXES, ".pb"):
+        raise UsageError(f"Can't tell what {path} holds. Save inputs as .npz, .npy, .json or .pb.")
+    head_of(path, "The input file")  # which refuses one that can't be read, or is a Git LFS pointer
+
+
+def test_data_beside(model: Path) -> list[Path]:
+    return _test_data_in(model.parent)
+
+
+def _test_data_in(folder: Path) -> list[Path]:
+    data_sets = [path for path in folder.glob("test_data_set_*") if any(path.glob("input_*.pb"))]
+    return sorted(data_sets, key=_natural_order)
+
+
+def _natural_order(path: Path) -> list[Any]:
+    """A key by which `input_2` comes before `input_10`. Splitting puts the numbers at the odd places."""
+    parts = re.split(r"([0-9]+)", path.name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _read_one_input(path: Path, graph: Graph) -> tuple[str, Any]:
+    """A `.pb` file is for the input that its tensor names, or else for the one that its own name numbers."""
     if path.suffix.lower() == ".npy":
-        return path.stem, _numpy(path)
+        return path.stem, _read_numpy(path)
+
     data = path.read_bytes()
     by_name = {item.name: item for item in graph.inputs}
-    index = int(match[0]) if (match := re.search(r"[0-9]+$", path.stem)) else 0
+    number = re.search(r"[0-9]+$", path.stem)
+    index = int(number[0]) if number else 0
     try:
-        name = name_in(data)
+        name = _name_in(data)
         if name not in by_name and index >= len(graph.inputs):
-            return name or path.stem, read_value(data, Input(name))
+            return name or path.stem, _read_value(data, Input(name))
         item = by_name.get(name) or graph.inputs[index]
-        return item.name, read_value(data, item)
+        return item.name, _read_value(data, item)
     except Malformed as error:
         raise UsageError(f"{path} is not an ONNX tensor: {error}. Save it again.") from None
 
 
-def _numpy(path: Path) -> Any:
+def _read_numpy(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
@@ -115,25 +141,34 @@ def _numpy(path: Path) -> Any:
         ) from None
 
 
-def _json(path: Path, names: set[str]) -> list[Any]:
+def _read_json_feeds(path: Path, names: set[str]) -> list[Any]:
     loaded = read_json(path, 'Write it like {"input": [[1, 2]]}.')
     if isinstance(loaded, dict) and list(loaded) == ["inputs"] and "inputs" not in names:
         loaded = loaded["inputs"]
-    return loaded if isinstance(loaded, list) and loaded and all(isinstance(one, dict) for one in loaded) else [loaded]
+    if isinstance(loaded, list) and loaded and all(isinstance(feed, dict) for feed in loaded):
+        return loaded
+    return [loaded]
 
 
-def _conform(raw: Any, graph: Graph, source: str) -> Feed:
+# Checking values against the model's inputs.
+
+
+def _checked_feed(raw: Any, graph: Graph, source: str) -> Feed:
     by_name = {item.name: item for item in graph.inputs}
     required = [item.name for item in graph.inputs if not item.optional]
+
+    # numpy.savez gives these names to arrays that have none.
     if not isinstance(raw, Mapping):
         raw = {"arr_0": raw}
-    if raw and list(raw) == [f"arr_{index}" for index in range(len(raw))] and "arr_0" not in by_name:
+    is_unnamed = list(raw) == [f"arr_{index}" for index in range(len(raw))] and "arr_0" not in by_name
+    if raw and is_unnamed:
         if len(raw) != len(required):
             raise UsageError(
                 f"{source} has {len(raw)} unnamed arrays, and the model takes {', '.join(required) or 'none'}. "
                 "Give each array its input's name."
             )
         raw = dict(zip(required, raw.values(), strict=True))
+
     for name in raw:
         if name not in by_name and name not in graph.constants:
             raise UsageError(
@@ -152,14 +187,17 @@ def convert(value: Any, item: Input, source: str) -> Any:
     try:
         if item.kind == "map":
             keys = [str(key) if item.key_element == STRING else int(key) for key in dict(value)]
-            return dict(zip(keys, _array(list(dict(value).values()), item).tolist(), strict=True))
-        arrays = [_array(one, item) for one in (value if item.kind == "sequence" else [value])]
+            values = _array(list(dict(value).values()), item)
+            return dict(zip(keys, values.tolist(), strict=True))
+        tensors = value if item.kind == "sequence" else [value]
+        arrays = [_array(tensor, item) for tensor in tensors]
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         expected = ELEMENTS[item.element].name if item.element in ELEMENTS else "an unknown type"
         raise UsageError(
             f"{source}: the input {item.name!r} takes a {item.kind} of {expected}, and this isn't one ({error}). "
             "Correct its values."
         ) from None
+
     for array in arrays:
         if not shapes.fits(item, array.shape):
             raise UsageError(
@@ -171,18 +209,23 @@ def convert(value: Any, item: Input, source: str) -> Any:
 
 def _array(value: Any, item: Input) -> Array:
     element = ELEMENTS[item.element]
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if hasattr(value, "detach"):  # a tensor of torch's
+        value = value.detach().cpu()
+    array = np.asarray(value)
     if item.shape in ((), (1,)) and array.size == 1:
         array = array.reshape((1,) * len(item.shape or ()))
-    if array.dtype.kind == "O" and any(one is None or isinstance(one, dict | list) for one in array.flat):
+
+    holds_objects = array.dtype.kind == "O"
+    if holds_objects and any(entry is None or isinstance(entry, dict | list) for entry in array.flat):
         raise ValueError("it holds nulls or objects")
     if element.family == "string":
-        texts = [one.decode() if isinstance(one, bytes) else str(one) for one in array.flat]
+        texts = [entry.decode() if isinstance(entry, bytes) else str(entry) for entry in array.flat]
         return np.array(texts, object).reshape(array.shape)
-    if array.dtype.kind == "c" or (array.dtype.kind == "O" and any(isinstance(one, complex) for one in array.flat)):
+    if array.dtype.kind == "c" or (holds_objects and any(isinstance(entry, complex) for entry in array.flat)):
         raise ValueError("it holds complex numbers, whose imaginary parts would be lost")
     if array.dtype.kind == "V" and not array.dtype.names and array.dtype.itemsize * 8 == element.bits:
         return array.view(element.dtype)  # how numpy saves the types that it doesn't know
+
     if array.dtype.kind in "OUS":
         array = array.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -192,13 +235,20 @@ def _array(value: Any, item: Input) -> Array:
     return converted
 
 
-def name_in(data: bytes) -> str:
+# ONNX's test data.
+
+
+def _name_in(data: bytes) -> str:
     """The name that a tensor gives itself; empty if it gives none."""
     reader = Reader(io.BytesIO(data))
-    return next((reader.text(value) for number, value in reader.fields(reader.whole) if number == 8), "")
+    for number, value in reader.fields(reader.whole):
+        if number == TensorField.NAME:
+            return reader.text(value)
+    return ""
 
 
-def read_value(data: bytes, declared: Input) -> Any:
+def _read_value(data: bytes, declared: Input) -> Any:
+    """In an optional, the field 3 holds a tensor and 5 a sequence. In a sequence, each field 3 holds a tensor."""
     reader = Reader(io.BytesIO(data))
     span: Span | int = reader.whole
     if declared.optional:
@@ -214,29 +264,36 @@ def read_value(data: bytes, declared: Input) -> Any:
 def _tensor(reader: Reader, span: Span | int) -> Array:
     shape: list[int] = []
     integers: list[int] = []
-    strings, raw, number_of_type = [], [], 0
+    strings = []
+    raw = []
+    type_number = 0
     for number, value in reader.fields(span):
-        if number == 1:
+        if number == TensorField.DIMS:
             shape += reader.integers(value)
-        elif number == 2:
-            number_of_type = as_integer(value)
-        elif number in (4, 9, 10):  # floats and doubles lie as raw data does
+        elif number == TensorField.DATA_TYPE:
+            type_number = as_integer(value)
+        elif number in (TensorField.RAW_DATA, TensorField.FLOAT_DATA, TensorField.DOUBLE_DATA):  # which lie alike
             raw.append(reader.data(value))
-        elif number in (5, 7, 11):
+        elif number in (TensorField.INT32_DATA, TensorField.INT64_DATA, TensorField.UINT64_DATA):
             integers += reader.integers(value)
-        elif number == 6:
+        elif number == TensorField.STRING_DATA:
             strings.append(reader.text(value))
-    if number_of_type not in ELEMENTS or any(size < 0 for size in shape):
+    if type_number not in ELEMENTS or any(size < 0 for size in shape):
         raise Malformed("it is not a tensor of a known type")
-    element = ELEMENTS[number_of_type]
-    # Narrow types, floats among them, are kept as their bits in the low end of an integer.
-    data = b"".join(raw) or np.array(integers, np.int64).astype(f"<u{max(1, min(element.bits, 64) // 8)}").tobytes()
+
+    element = ELEMENTS[type_number]
+    data = b"".join(raw)
+    if not data:
+        # Narrow types, floats among them, are kept as their bits in the low end of an integer.
+        width = max(1, min(element.bits, 64) // 8)
+        data = np.array(integers, np.int64).astype(f"<u{width}").tobytes()
+
     try:
-        if number_of_type == STRING:
+        if type_number == STRING:
             return np.array(strings, object).reshape(shape)
         if element.native:
             return np.frombuffer(data, element.dtype.newbyteorder("<")).reshape(shape)
-        unpacked: Array = unpack(Packed(number_of_type, tuple(shape), np.frombuffer(data, np.uint8)))
+        unpacked: Array = unpack(Packed(type_number, tuple(shape), np.frombuffer(data, np.uint8)))
     except ValueError:
         raise Malformed("its data doesn't fill its shape") from None
     return unpacked

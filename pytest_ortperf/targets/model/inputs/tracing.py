@@ -1,41 +1,39 @@
-"""What the graph says about an input: the table that it indexes, the size that an axis must have."""
+"""What the graph says about an input: the table that it indexes, the size that an axis must have.
+
+Each search starts at an input and follows it through the operators that leave alone what is being asked about, until
+one of them gives an answer. A slot is a tensor's place among a node's inputs. An axis that is called `from_end` is
+negative, and so stays the same under broadcasting.
+"""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_ortperf.targets.model.graph import Constant, Graph, Node
 
 # A search from an input ends after this many tensors. What it looks for is in the first layers.
 _MOST_STEPS = 300
-_REARRANGING = {
-    "Cast",
-    "Reshape",
-    "Unsqueeze",
-    "Squeeze",
-    "Identity",
-    "Flatten",
-    "Expand",
-    "Tile",
-    "Transpose",
+_REARRANGING = {"Cast", "Reshape", "Unsqueeze", "Squeeze", "Identity", "Flatten", "Expand", "Tile", "Transpose"}
+_KEEPS_VALUES = {
+    *_REARRANGING,
+    *("Slice", "Split", "Gather", "ArrayFeatureExtractor", "Pad", "Abs", "SplitToSequence"),
+    *("StringNormalizer", "Tokenizer", "StringSplit", "Imputer", "Compress"),
 }
-_KEEPS_VALUES = _REARRANGING | {
-    "Slice",
-    "Split",
-    "Gather",
-    "ArrayFeatureExtractor",
-    "Pad",
-    "Abs",
-    "SplitToSequence",
-}
-_KEEPS_VALUES |= {"StringNormalizer", "Tokenizer", "StringSplit", "Imputer", "Compress"}
 _KEEPS_LENGTHS = _REARRANGING | {"Shape", "Gather", "Slice", "Concat", "Add", "Equal", "Not"}
 _KEEPS_WEIGHTS = {"Cast", "Identity", "DequantizeLinear", "QuantizeLinear"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-_KEEPS_AXES = _ARITHMETIC | _KEEPS_WEIGHTS | {"Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Clip", "Dropout", "Pow"}
-_KEEPS_AXES |= {"DynamicQuantizeLinear", "LayerNormalization", "BatchNormalization", "Scaler", "Normalizer"}
+_KEEPS_AXES = {
+    *_ARITHMETIC,
+    *_KEEPS_WEIGHTS,
+    *("Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Clip", "Dropout", "Pow"),
+    *("DynamicQuantizeLinear", "LayerNormalization", "BatchNormalization", "Scaler", "Normalizer"),
+}
+_KEEPS_A_WAVE = {"Unsqueeze", "Squeeze", "Reshape", "Pad", "Cast", "Identity", "Concat", *_ARITHMETIC}
+# For the slots of EmbedLayerNormalization that hold ids, the slot of their table.
+_EMBEDDING_TABLES = {0: 2, 1: 4, 8: 3}
 _RECURRENT = ("LSTM", "GRU", "RNN")
+# How the names start of the attributes that list what a model knows.
 _VOCABULARIES = ("cats_", "keys_", "pool_", "string_vocabulary", "int64_vocabulary")
 # The operator and the slot in which an integer or a float means something other than data.
 _ROLES = {
@@ -51,180 +49,208 @@ _ROLES = {
 }
 
 
+# Which values an input may have.
+
+
 @dataclass
 class Uses:
+    """What the graph does with an input's values."""
+
     bound: int | None = None
     """Values must be below this."""
     role: str | None = None
+    """A value of `_ROLES`."""
     choices: dict[int | None, list[Any]] = field(default_factory=dict)
     """The categories or words that the model knows, for one column or for all."""
     indexes: tuple[str, int] | None = None
     """The tensor and axis that it indexes, when that is not a weight."""
 
 
-def constant(graph: Graph, name: str) -> Constant | None:
-    """A weight, seen through the casts and quantisation around it."""
-    for _ in range(4):
-        if name in graph.constants:
-            return graph.constants[name]
-        node = graph.producers.get(name)
-        if node is None or node.op not in _KEEPS_WEIGHTS or not node.inputs:
-            break
-        name = node.inputs[0]
-    return None
+class _Values(NamedTuple):
+    """An input's values, somewhere on their way through the graph."""
 
-
-def _operand(graph: Graph, node: Node, slot: int) -> Constant | None:
-    return constant(graph, node.inputs[slot]) if 0 <= slot < len(node.inputs) else None
-
-
-def _integers(node: Node, name: str) -> list[int]:
-    return [value for value in node.attributes.get(name, []) if isinstance(value, int)]
-
-
-def _size(weight: Constant | None, axis: int) -> int | None:
-    if weight and -len(weight.shape) <= axis < len(weight.shape) and weight.shape[axis] > 0:
-        return weight.shape[axis]
-    return None
-
-
-def _table_rows(graph: Graph, node: Node, slot: int) -> int | None:
-    if node.op in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
-        axis = _integers(node, "axis") or _integers(node, "gather_axis") or [0]
-        return _size(_operand(graph, node, 0), axis[0])
-    if node.op.endswith("EmbedLayerNormalization") and slot in (0, 1, 8):
-        return _size(_operand(graph, node, {0: 2, 1: 4, 8: 3}[slot]), 0)
-    if node.op == "OneHot" and slot == 0 and (depth := _operand(graph, node, 1)) and depth.integers:
-        return depth.integers[0]
-    return None
+    tensor: str
+    offset: int = 0
+    """What has been added to them."""
+    column: int | None = None
+    """The input's column that they were picked from. None for all."""
 
 
 def uses_of(graph: Graph, name: str) -> Uses:
     uses = Uses()
-    queue: deque[tuple[str, int, int | None]] = deque([(name, 0, None)])
+    queue = deque([_Values(name)])
     for _ in range(_MOST_STEPS):
         if not queue:
             break
-        tensor, offset, column = queue.popleft()
-        for node, slot in graph.consumers.get(tensor, []):
-            if rows := _table_rows(graph, node, slot):
-                uses.bound = max(1, min(rows - offset, uses.bound or rows))
+        values = queue.popleft()
+        for node, slot in graph.consumers.get(values.tensor, []):
+            rows = _table_rows(graph, node, slot)
+            if rows:
+                uses.bound = max(1, min(rows - values.offset, uses.bound or rows))
             elif node.op in ("Gather", "GatherElements") and slot == 1:
-                uses.indexes = (node.inputs[0], (_integers(node, "axis") or [0])[0])
+                uses.indexes = (node.inputs[0], _integer(node, "axis") or 0)
+
             uses.role = uses.role or _ROLES.get((node.op, slot))
-            for key, values in node.attributes.items():
-                if key.startswith(_VOCABULARIES) and values and isinstance(values[0], str | int):
-                    uses.choices.setdefault(column, values)
-            other = _operand(graph, node, 1 - slot)
-            added, picked = 0, column
-            if node.op == "Add" and other and other.integers:
-                added = max(other.integers)
-            elif slot == 0 and node.op in _KEEPS_VALUES:
-                if node.op in ("Gather", "ArrayFeatureExtractor") and other and len(other.integers) == 1:
-                    picked = other.integers[0] if column is None else column
-            elif node.op != "Concat" and not (node.op == "Where" and slot):
-                continue
-            queue.extend((output, offset + added, picked) for output in node.outputs)
+            for key, listed in node.attributes.items():
+                if key.startswith(_VOCABULARIES) and listed and isinstance(listed[0], str | int):
+                    uses.choices.setdefault(values.column, listed)
+            queue.extend(_passed_on(graph, node, slot, values))
     return uses
+
+
+def _passed_on(graph: Graph, node: Node, slot: int, values: _Values) -> list[_Values]:
+    """The values in each of the node's outputs. Empty if it makes other values of them."""
+    _, offset, column = values
+    operand = _operand(graph, node, 1 - slot)
+    integers = operand.integers if operand else ()
+    is_merged = node.op == "Concat" or (node.op == "Where" and slot > 0)
+    if node.op == "Add" and integers:
+        offset += max(integers)
+    elif slot == 0 and node.op in _KEEPS_VALUES:
+        picks_a_column = node.op in ("Gather", "ArrayFeatureExtractor") and len(integers) == 1
+        if picks_a_column and column is None:
+            column = integers[0]
+    elif not is_merged:
+        return []
+    return [_Values(output, offset, column) for output in node.outputs]
+
+
+def _table_rows(graph: Graph, node: Node, slot: int) -> int | None:
+    """If the node takes this slot for indices into a weight, the length of that weight."""
+    if node.op in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
+        axis = _integers(node, "axis") or _integers(node, "gather_axis") or [0]
+        return _size(_operand(graph, node, 0), axis[0])
+    if node.op.endswith("EmbedLayerNormalization") and slot in _EMBEDDING_TABLES:
+        return _size(_operand(graph, node, _EMBEDDING_TABLES[slot]), 0)
+    if node.op == "OneHot" and slot == 0:
+        depth = _operand(graph, node, 1)
+        if depth and depth.integers:
+            return depth.integers[0]
+    return None
+
+
+# Which shape an input may have.
 
 
 def required_size(graph: Graph, name: str, axis: int, rank: int) -> int | None:
     """Follows one axis until it meets a weight that fixes its size."""
-    # The axis is counted from the end, as broadcasting does; `stride` is how much it has shrunk.
-    queue, seen = deque([(name, axis - rank, 1)]), set()
+    queue = deque([(name, axis - rank, 1)])  # the last is by how much strides have shrunk the axis
+    seen = set()
     for _ in range(_MOST_STEPS):
         if not queue:
             break
-        tensor, at, stride = queue.popleft()
+        tensor, from_end, shrunk_by = queue.popleft()
         for node, slot in graph.consumers.get(tensor, []):
-            if size := _fixed_by(graph, node, slot, at, rank):
-                return size * stride
-            step = _follow(node, slot, at, rank)
+            size = _fixed_by(graph, node, slot, from_end, rank)
+            if size:
+                return size * shrunk_by
+            step = _follow(node, slot, from_end, rank)
             if step and node.outputs and node.outputs[0] not in seen:
+                next_from_end, stride = step
                 seen.add(node.outputs[0])
-                queue.append((node.outputs[0], step[0], stride * step[1]))
+                queue.append((node.outputs[0], next_from_end, shrunk_by * stride))
     return None
 
 
-def _fixed_by(graph: Graph, node: Node, slot: int, at: int, rank: int) -> int | None:
+def _fixed_by(graph: Graph, node: Node, slot: int, from_end: int, rank: int) -> int | None:
+    """The size that this node needs the axis to have, if it needs one."""
     weight = _operand(graph, node, 1 - slot)
     if node.op in _ARITHMETIC:
-        return size if (size := _size(weight, at)) != 1 else None
-    if node.op == "GroupQueryAttention" and slot in (3, 4):
-        return {-3: next(iter(_integers(node, "kv_num_heads")), None), -1: _head_size(graph, node)}.get(at)
+        size = _size(weight, from_end)
+        return None if size == 1 else size  # which would be broadcast
+    if node.op == "GroupQueryAttention" and slot in (3, 4):  # its cache: batch, heads, past, head size
+        if from_end == -3:
+            return _integer(node, "kv_num_heads")
+        return _head_size(graph, node) if from_end == -1 else None
     if slot != 0:
         return None
-    if node.op in ("Conv", "ConvInteger", "FusedConv") and at == 1 - rank and (size := _size(weight, 1)):
-        return size * (_integers(node, "group") or [1])[0]
-    if node.op in ("ConvTranspose", "BatchNormalization") and at == 1 - rank:
+
+    is_channel_axis = from_end + rank == 1
+    if is_channel_axis and node.op in ("Conv", "ConvInteger", "FusedConv"):
+        in_a_group = _size(weight, 1)
+        groups = _integers(node, "group") or [1]
+        return in_a_group * groups[0] if in_a_group else None
+    if is_channel_axis and node.op in ("ConvTranspose", "BatchNormalization"):
         return _size(weight, 0)
-    if at != -1:
+
+    if from_end != -1:
         return None
     if node.op in ("MatMul", "MatMulInteger"):
         return _size(weight, -2) or _size(weight, 0)
     if node.op == "Gemm" and not any(_integers(node, "transA")):
         return _size(weight, 1 if any(_integers(node, "transB")) else 0)
     if node.op == "MatMulNBits":
-        return next(iter(_integers(node, "K")), None)
-    return _size(weight, -1) if node.op in (*_RECURRENT, "LayerNormalization") else None
+        return _integer(node, "K")
+    if node.op in (*_RECURRENT, "LayerNormalization"):
+        return _size(weight, -1)
+    return None
 
 
 def _head_size(graph: Graph, attention: Node) -> int | None:
     """From the width of the projection that makes its queries or its keys. With no keys, one makes all three."""
-    heads, kv_heads = (sum(_integers(attention, name)) for name in ("num_heads", "kv_num_heads"))
-    counts = (heads, kv_heads) if attention.inputs[1] else (heads + 2 * kv_heads,)
-    for name, count in zip(attention.inputs, counts, strict=False):
+    heads = sum(_integers(attention, "num_heads"))
+    kv_heads = sum(_integers(attention, "kv_num_heads"))
+    has_keys = bool(attention.inputs[1])
+    head_counts = (heads, kv_heads) if has_keys else (heads + 2 * kv_heads,)
+    for name, head_count in zip(attention.inputs, head_counts, strict=False):
         node = graph.producers.get(name)
         for _ in range(4):
             if node and node.inputs and node.op in ("Add", "Cast", "RotaryEmbedding"):
                 node = graph.producers.get(node.inputs[0])
-        if node and node.op in ("MatMul", "MatMulNBits") and count:
-            return (next(iter(_integers(node, "N")), None) or _size(_operand(graph, node, 1), -1) or 0) // count or None
+        if node and node.op in ("MatMul", "MatMulNBits") and head_count:
+            width = _integer(node, "N") or _size(_operand(graph, node, 1), -1) or 0
+            return (width // head_count) or None
     return None
 
 
-def _follow(node: Node, slot: int, at: int, rank: int) -> tuple[int, int] | None:
+def _follow(node: Node, slot: int, from_end: int, rank: int) -> tuple[int, int] | None:
     """Where the axis is in the node's output, and by how much it is divided."""
     if node.op in _ARITHMETIC or (slot == 0 and node.op in _KEEPS_AXES):
-        return at, 1
+        return from_end, 1
+
+    axis = from_end + rank
     order = _integers(node, "perm")
-    if node.op == "Transpose" and len(order) == rank and at + rank in order:
-        return order.index(at + rank) - rank, 1
-    if node.op in ("Conv", "ConvInteger") and slot == 0 and at + rank >= 2:
-        kernel, pads, index = _integers(node, "kernel_shape"), _integers(node, "pads"), at + rank - 2
+    if node.op == "Transpose" and len(order) == rank and axis in order:
+        return order.index(axis) - rank, 1
+
+    if node.op in ("Conv", "ConvInteger") and slot == 0 and axis >= 2:
+        index = axis - 2  # among the spatial axes
+        kernel = _integers(node, "kernel_shape")
+        pads = _integers(node, "pads")
         strides = _integers(node, "strides") or [1] * len(kernel)
-        if len(pads) == 2 * len(kernel) == 2 * len(strides) > 2 * index and pads[index] * 2 + 1 == kernel[index]:
-            return at, max(1, strides[index])
+        is_well_formed = index < len(kernel) and len(strides) == len(kernel) and len(pads) == 2 * len(kernel)
+        # Padded so, it changes the size only by its stride.
+        if is_well_formed and pads[index] * 2 + 1 == kernel[index]:
+            return from_end, max(1, strides[index])
     return None
-
-
-def first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple[Node, int]]:
-    """The nodes that read a tensor, once it has passed through those operators."""
-    queue, seen = deque([name]), {name}
-    for _ in range(_MOST_STEPS):
-        if not queue:
-            break
-        for node, slot in graph.consumers.get(queue.popleft(), []):
-            if node.op not in through:
-                yield node, slot
-            elif slot == 0 or node.op in ("Concat", "And", "Or", "Xor", *_ARITHMETIC):
-                queue.extend(output for output in node.outputs if output not in seen)
-                seen.update(node.outputs)
 
 
 def kind_by_use(graph: Graph, name: str, axis: int, rank: int) -> str | None:
     """What an axis counts, where the operator that reads it says so."""
-    for node, slot in first_readers(graph, name, {"Identity", "Cast", "Split", "Slice"}) if rank == 3 else ():
-        if node.op in _RECURRENT and slot in (0, 5, 6) and not any(_integers(node, "layout")):
-            return "batch" if axis == 1 else "sequence" if (slot, axis) == (0, 0) else None
-    keeps_last = {"Unsqueeze", "Squeeze", "Reshape", "Pad", "Cast", "Identity", "Concat", *_ARITHMETIC}
-    for node, slot in first_readers(graph, name, keeps_last) if axis == rank - 1 else ():
-        weight = _operand(graph, node, 1) if node.op == "Conv" else None
-        # A long, strided kernel over one or two channels cuts a sound wave into frames.
-        frames = weight and len(weight.shape) == 3 and weight.shape[1] <= 2 and weight.shape[2] >= 8
-        if slot == 0 and (node.op == "STFT" or (frames and max(_integers(node, "strides"), default=1) >= 4)):
-            return "audio"
+    if rank == 3:
+        for node, slot in first_readers(graph, name, {"Identity", "Cast", "Split", "Slice"}):
+            # A recurrent layer takes time, batch, features. Its states, in the slots 5 and 6, have the batch there too.
+            if node.op in _RECURRENT and slot in (0, 5, 6) and not any(_integers(node, "layout")):
+                if axis == 1:
+                    return "batch"
+                return "sequence" if slot == 0 and axis == 0 else None
+
+    if axis == rank - 1:
+        for node, slot in first_readers(graph, name, _KEEPS_A_WAVE):
+            if slot == 0 and _cuts_into_frames(graph, node):
+                return "audio"
     return None
+
+
+def _cuts_into_frames(graph: Graph, node: Node) -> bool:
+    """An STFT does that to a sound wave, and so does a long, strided kernel over one or two channels."""
+    if node.op == "STFT":
+        return True
+    weight = _operand(graph, node, 1) if node.op == "Conv" else None
+    if weight is None or len(weight.shape) != 3:
+        return False
+    _, channels, length = weight.shape
+    return channels <= 2 and length >= 8 and max(_integers(node, "strides"), default=1) >= 4
 
 
 def likely_rank(graph: Graph, name: str) -> int:
@@ -249,8 +275,9 @@ def longest_sequence(graph: Graph) -> int | None:
     limits = []
     for node in graph.nodes:
         if node.op == "Slice" and len(node.inputs) > 3 and not _operand(graph, node, 2):
+            # A table that is cut off where the input ends.
             axes = _operand(graph, node, 3)
-            if axes and len(axes.integers) == 1 and _follows_an_input(graph, node.inputs[2:3]):
+            if axes and len(axes.integers) == 1 and _follows_an_input(graph, [node.inputs[2]]):
                 limits.append(_size(_operand(graph, node, 0), axes.integers[0]))
         elif node.op.endswith("EmbedLayerNormalization"):
             limits.append(_size(_operand(graph, node, 3), 0))
@@ -261,33 +288,86 @@ def longest_sequence(graph: Graph) -> int | None:
 
 def _follows_an_input(graph: Graph, names: list[str]) -> bool:
     """Whether a length is an input's own, and not that of something computed deep in the model."""
-    inputs, queue = {item.name for item in graph.inputs}, deque(names)
+    inputs = {item.name for item in graph.inputs}
+    queue = deque(names)
     for _ in range(60):
         if not queue:
             break
-        if (name := queue.popleft()) in inputs:
+        name = queue.popleft()
+        if name in inputs:
             return True
-        if (node := graph.producers.get(name)) and node.op in _KEEPS_LENGTHS:
+        node = graph.producers.get(name)
+        if node and node.op in _KEEPS_LENGTHS:
             queue.extend(node.inputs)
     return False
 
 
 def _rows_counted_into(graph: Graph, counter: Node) -> int | None:
-    queue = deque([(counter.outputs[0], int(counter.op == "CumSum"))])
+    """How many positions fit the table that a Range or a CumSum counts into."""
+    is_sum = counter.op == "CumSum"
+    first_position = 1 if is_sum else 0
+    queue = deque([(counter.outputs[0], first_position)])
     for _ in range(20):
         if not queue:
             break
         tensor, offset = queue.popleft()
         for node, slot in graph.consumers.get(tensor, []):
-            if rows := _table_rows(graph, node, slot):
+            rows = _table_rows(graph, node, slot)
+            if rows:
                 return rows - offset
-            other = _operand(graph, node, 1 - slot)
-            if node.op == "Add" and other and len(other.integers) == 1:
-                queue.extend((output, offset + other.integers[0]) for output in node.outputs)
-            elif (
-                (node.op in _REARRANGING and slot == 0)
-                or (node.op == counter.op != "Range")
-                or (node.op == "Mul" and counter.op == "CumSum")
-            ):
+            operand = _operand(graph, node, 1 - slot)
+            is_rearranged = node.op in _REARRANGING and slot == 0
+            if node.op == "Add" and operand and len(operand.integers) == 1:
+                queue.extend((output, offset + operand.integers[0]) for output in node.outputs)
+            elif is_rearranged or (is_sum and node.op in ("CumSum", "Mul")):
                 queue.extend((output, offset) for output in node.outputs)
     return None
+
+
+# Reading nodes and weights.
+
+
+def first_readers(graph: Graph, name: str, through: set[str]) -> Iterator[tuple[Node, int]]:
+    """The nodes that read a tensor, once it has passed through those operators."""
+    queue, seen = deque([name]), {name}
+    for _ in range(_MOST_STEPS):
+        if not queue:
+            break
+        for node, slot in graph.consumers.get(queue.popleft(), []):
+            if node.op not in through:
+                yield node, slot
+            elif slot == 0 or node.op in ("Concat", "And", "Or", "Xor", *_ARITHMETIC):
+                queue.extend(output for output in node.outputs if output not in seen)
+                seen.update(node.outputs)
+
+
+def _operand(graph: Graph, node: Node, slot: int) -> Constant | None:
+    """The weight that a node reads in a slot, if it is one."""
+    return _constant(graph, node.inputs[slot]) if 0 <= slot < len(node.inputs) else None
+
+
+def _constant(graph: Graph, name: str) -> Constant | None:
+    """A weight, seen through the casts and quantisation around it."""
+    for _ in range(4):
+        if name in graph.constants:
+            return graph.constants[name]
+        node = graph.producers.get(name)
+        if node is None or node.op not in _KEEPS_WEIGHTS or not node.inputs:
+            break
+        name = node.inputs[0]
+    return None
+
+
+def _size(weight: Constant | None, axis: int) -> int | None:
+    if weight and -len(weight.shape) <= axis < len(weight.shape) and weight.shape[axis] > 0:
+        return weight.shape[axis]
+    return None
+
+
+def _integers(node: Node, name: str) -> list[int]:
+    return [value for value in node.attributes.get(name, []) if isinstance(value, int)]
+
+
+def _integer(node: Node, name: str) -> int | None:
+    values = _integers(node, name)
+    return values[0] if values else None
