@@ -3,6 +3,8 @@
 PYTEST_DONT_REWRITE
 """
 
+from __future__ import annotations  # a watched child of a test may be Python 3.9
+
 import atexit
 import sys
 from importlib.machinery import ModuleSpec, PathFinder

@@ -183,9 +183,12 @@ class History:
         old_files: dict[str, Path | None] = {}
         unwritten = []
         for facts, name in zip(words[::2], words[1::2], strict=True):
-            old_mode, _, old_id = facts.removeprefix(":").split()[:3]
+            old_mode, new_mode, old_id = facts.removeprefix(":").split()[:3]
             if old_mode == SUBMODULE_MODE:
                 old_files |= self._differences_in_a_submodule(name, old_id, folder)
+            elif old_mode == _NO_FILE_MODE and new_mode == SUBMODULE_MODE:
+                for inner_name in self._files_in_a_submodule(name):
+                    old_files.setdefault(inner_name, None)  # the commit may have had its own files in that folder
             elif old_mode == _NO_FILE_MODE:
                 old_files[name] = None
             else:
@@ -211,6 +214,14 @@ class History:
         submodule.fetch_commit(commit)
         old_files = History(submodule).differences(commit, folder / name)
         return {f"{name}/{inner_name}": path for inner_name, path in old_files.items()}
+
+    def _files_in_a_submodule(self, name: str) -> list[str]:
+        """Empty if it isn't checked out."""
+        root = self.repository.root / name
+        if not os.path.lexists(root / ".git"):
+            return []
+        inner_names = Repository(root).lines("ls-files", "-z", "--recurse-submodules", separator="\0")
+        return [f"{name}/{inner_name}" for inner_name in inner_names]
 
     def _write_out(self, commit: str, names: Sequence[str], folder: Path) -> None:
         """As a checkout would: with their modes, their links and the line ends of this system."""

@@ -82,7 +82,8 @@ class OtherVersion:
       `_models_in_the_tree`, by the path of today's. Any other is in `_swapped_models`, and is swapped as it loads.
     - `_missing_models` has an error for each that wasn't found. It is raised only once that turns out to matter.
     - `_places` has one place for each set of files, since it may also run another version's tests.
-    - `_harmless` are the paths that have passed the check, and `_wrote_outside` the real files that it has written.
+    - `_harmless` are the paths that have passed the check, for each place.
+    - `_wrote_outside` are the real files that it has written.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class OtherVersion:
         self.wanted = wanted
         self._files = accounting.diff.files
         self._places: dict[object, InCheckout] = {}
-        self._harmless: set[str] = set()
+        self._harmless: dict[InCheckout, set[str]] = {}
         self._wrote_outside: set[str] = set()
 
         self._environment = self._install()
@@ -275,11 +276,13 @@ class OtherVersion:
                 raise self._missing_models[0]
             return
 
-        self._check_for_files_of_today(files, place, used - self._harmless)
+        # Each place has its own version of the test's files, so what is harmless in one may not be in another.
+        harmless = self._harmless.setdefault(place, set())
+        self._check_for_files_of_today(files, place, used - harmless)
         self._check_built_parts(place, used)
         self._check_packages(logged)
         self._check_models(logged)
-        self._harmless |= used
+        harmless |= used
 
     def _check_for_lacking_files(self, checkout: Checkout, logged: Logged) -> None:
         """Without links, a checkout has only those files outside git that today's test uses."""

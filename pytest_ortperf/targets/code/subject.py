@@ -318,11 +318,6 @@ class CodeSubject(Subject):
     """A copy that `replace` makes starts with an empty one."""
 
     @property
-    def finished(self) -> Sequence[Finished]:
-        """What `last_passed` holds, as a sequence that is empty until the test has passed."""
-        return [self.last_passed.finished] if self.last_passed.finished else []
-
-    @property
     def trees(self) -> Trees:
         return self.place.trees
 

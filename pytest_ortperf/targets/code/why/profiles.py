@@ -329,7 +329,9 @@ class Observed:
 
     @property
     def seen(self) -> Logged:
-        return self.subject.finished[0].logged
+        finished = self.subject.last_passed.finished
+        assert finished is not None
+        return finished.logged
 
     @functools.cached_property
     def file_names(self) -> FileNames:
