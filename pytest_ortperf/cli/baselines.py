@@ -108,7 +108,7 @@ def _folder_in_git(project: Project) -> str:
 
 def _diff(project: Project, arguments: argparse.Namespace) -> None:
     repository = project.repository
-    commit = baselines.resolve(repository, arguments.ref, "baselines diff")
+    commit = baselines.resolve_ref(repository, arguments.ref, "baselines diff")
     before = baselines.at_commit(repository, commit, _folder_in_git(project)).records()
     after = project.baselines.own.records()
     lines: list[str] = []
@@ -238,9 +238,9 @@ def _merge(project: Project, arguments: argparse.Namespace) -> None:
     for name in conflicted:
         path = folder.path(name)
         in_git = relative_name(path, settings.root)
-        versions = baseline_file.versions(repository, in_git, texts[name])
+        versions = baseline_file.conflicting_versions(repository, in_git, texts[name])
         ancestor, ours, theirs = (BaselineFile(text, name) for text in versions)
-        merged, dropped = baseline_file.resolve(
+        merged, dropped = baseline_file.resolve_conflict(
             ancestor, ours, theirs, lambda record: project.is_in_the_work_tree(record.recipe)
         )
         with files.locked(path):

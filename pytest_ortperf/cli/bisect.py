@@ -351,7 +351,7 @@ def _lineup_of_a_test(project: Project, test_id: str, flags: Mapping[str, Any], 
 def _ends_in_git(project: Project, ends: _Ends) -> tuple[str, str]:
     repository = project.repository
     bad = ends.bad or "HEAD"
-    start, end = (baselines.resolve(repository, ref, "bisect") for ref in (ends.good, bad))
+    start, end = (baselines.resolve_ref(repository, ref, "bisect") for ref in (ends.good, bad))
     if not repository.is_ancestor(start, end):
         raise UsageError(
             f"{ends.good} is no ancestor of {bad} in this clone. Check the order, or run `git fetch --unshallow`."

@@ -21,7 +21,7 @@ from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.config.model_refs import file_ref
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.project import absolute, relative_name
-from pytest_ortperf.config.settings import lines_of
+from pytest_ortperf.config.settings import toml_lines
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted
 from pytest_ortperf.gate.project import Project
@@ -252,7 +252,7 @@ class _CaptureFolder:
             "threads": [built.threads or "default"],
             "option": options,
         }
-        return lines_of("[[tool.ortperf.models]]", settings)
+        return toml_lines("[[tool.ortperf.models]]", settings)
 
     def _numbered(self, stem: str, suffix: str = "") -> Iterator[Path]:
         yield self._folder / f"{stem}{suffix}"

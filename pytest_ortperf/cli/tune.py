@@ -527,7 +527,7 @@ class _ResultFolder:
             self._tuning.interrupted = True
 
     def _conclusion(self) -> list[str]:
-        lines = words.conclusion(self._tuning, self._arguments.objective, self._tuned.defaults)
+        lines = words.conclusion_lines(self._tuning, self._arguments.objective, self._tuned.defaults)
         pick = self._tuning.pick
         if pick in self._measurer.fell_behind:
             served = format_rate(self._measurer.fell_behind[pick].served_per_s)

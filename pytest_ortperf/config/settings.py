@@ -366,7 +366,7 @@ def _named_runtimes(table: Any, root: Path, notices: list[str]) -> dict[str, Run
 # Writing settings as TOML, for a user to paste or for us to add to pyproject.toml
 
 
-def lines_of(heading: str, settings: Mapping[str, Any]) -> str:
+def toml_lines(heading: str, settings: Mapping[str, Any]) -> str:
     """Empty settings are left out."""
     import tomlkit
 
@@ -390,13 +390,13 @@ def _inlined(value: Any) -> Any:
 _NEVER_REPORTS = (".onnx", ".ort", ".data", ".onnx_data", ".py", ".toml", ".npz", ".npy", ".pb")
 _READ_FROM_A_FOLDER = (".json", ".npz", ".npy", ".pb")
 
-Output = tuple[str, Path]
+OutputPath = tuple[str, Path]
 """The flag or setting that names a file to be written, and that file."""
 
 
-def check_reports(reports: Iterable[Output]) -> None:
+def check_reports(reports: Iterable[OutputPath]) -> None:
     """Each needs a file of its own, which holds nothing else."""
-    earlier: list[Output] = []
+    earlier: list[OutputPath] = []
     for what, path in reports:
         if path.is_dir():
             raise UsageError(f"{what}: {path} is a folder. Give the name of a file.")
@@ -410,7 +410,7 @@ def check_reports(reports: Iterable[Output]) -> None:
         earlier.append((what, path))
 
 
-def check_not_read(outputs: Iterable[Output], inputs: Iterable[Path]) -> None:
+def check_not_read(outputs: Iterable[OutputPath], inputs: Iterable[Path]) -> None:
     """`inputs` are the files and the folders of files that the run reads."""
     sources = list(dict.fromkeys(inputs))
     for what, path in outputs:

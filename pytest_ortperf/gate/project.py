@@ -115,7 +115,7 @@ class Project:
             return None
         if settings.against.startswith("git:"):
             ref = settings.against.removeprefix("git:")
-            return Version(ref, baselines.resolve(self.repository, ref, "--ort-against"))
+            return Version(ref, baselines.resolve_ref(self.repository, ref, "--ort-against"))
         found = model_refs.expand(settings.against, settings.root, settings.root)
         if len(found) > 1:
             raise UsageError(f"--ort-against takes one model, and {settings.against} holds {len(found)}. Name one.")

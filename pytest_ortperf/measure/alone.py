@@ -19,7 +19,7 @@ from pytest_ortperf.measure.sides import OutputFile, Side
 from pytest_ortperf.measure.subjects import Part, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.system import host
-from pytest_ortperf.worker.host import IS_KNOWN
+from pytest_ortperf.worker.host import WAITS_ARE_KNOWN
 from pytest_ortperf.worker.messages import TimeCalls
 
 # How long a case's first process is timed, and each further one.
@@ -131,7 +131,7 @@ def finish_alone(
         figures[Metric.CPU] = 100 * turn.cpu_ns / max(1, turn.ended_ns - turn.began_ns)
     # Several threads also wait for each other, and that is their own cost.
     is_single_threaded = side.is_single_threaded([turn])
-    is_without_waits = IS_KNOWN and is_single_threaded
+    is_without_waits = WAITS_ARE_KNOWN and is_single_threaded
     uses_several_cores = len(side.cores) > 1 and not (is_single_threaded or subject.gpu)
     counted = turn.without_waits() if is_without_waits else turn
 

@@ -61,7 +61,7 @@ class PluginState:
         config.add_cleanup(self.progress.close)
 
     @property
-    def outputs(self) -> list[settings.Output]:
+    def outputs(self) -> list[settings.OutputPath]:
         """Our reports, and pytest's own JUnit file beside them."""
         ours = [(f"--ort-{kind}", path) for kind, path in self.settings.reports.items()]
         junit = getattr(self.config.option, "xmlpath", None)

@@ -37,7 +37,7 @@ def _marks(entry: Entry) -> str:
     return ", ".join(name for name, holds in marks.items() if holds)
 
 
-def conclusion(tuning: Tuning, objective: str, defaults: str) -> list[str]:
+def conclusion_lines(tuning: Tuning, objective: str, defaults: str) -> list[str]:
     """`defaults` says what the search started from."""
     ranking = tuning.ranking
     pick = tuning.pick

@@ -258,7 +258,7 @@ class Resolution(Enum):
     THEIRS_OVER_DELETION = auto()
 
 
-def versions(repository: Repository, path: str | None, marked: str) -> list[str | None]:
+def conflicting_versions(repository: Repository, path: str | None, marked: str) -> list[str | None]:
     """The ancestor, ours and theirs. git's own are whole; the marked-up text may mix the two sides' lines."""
     if path:
         contents = [repository.read_staged(stage, path) for stage in (1, 2, 3)]
@@ -307,7 +307,7 @@ def _merged_commits(repository: Repository, path: str, marked: str) -> list[str]
     return [repository.text("merge-base", *parents) or "", *parents]
 
 
-def resolve(
+def resolve_conflict(
     ancestor: BaselineFile, ours: BaselineFile, theirs: BaselineFile, is_current: Callable[[Record], bool]
 ) -> tuple[str, dict[str, Resolution]]:
     """The merged text, and each record of which one side's change was dropped."""

@@ -221,11 +221,11 @@ def find_base(repository: Repository, ref: str | None) -> Base | None:
     if ref.lower() == "none":
         return None
 
-    tip = resolve(repository, ref, "--ort-base")
+    tip = resolve_ref(repository, ref, "--ort-base")
     newer = _newer_on_the_remote(repository, ref, tip)
     if newer:
         ref = newer
-        tip = resolve(repository, newer, "--ort-base")
+        tip = resolve_ref(repository, newer, "--ort-base")
     return Base(ref=ref, commit=_merge_base(repository, tip, ref))
 
 
@@ -263,7 +263,7 @@ def _base_of(repository: Repository, request: ci.PullRequest) -> str:
         _refresh(repository, request.target)
 
     name = commit or f"{repository.remote() or 'origin'}/{request.target}"
-    tip = resolve(repository, name, "The pull request's base")
+    tip = resolve_ref(repository, name, "The pull request's base")
     base = tip if request.is_merge_base else _merge_base(repository, tip, request.target)
     if request.may_lack_the_head and not _holds_the_pull_request(repository, request, base):
         raise UsageError(
@@ -284,7 +284,7 @@ def _base_in_a_submodule(repository: Repository, outer: Repository, request: ci.
     """The pull request is the outer repository's. Its base pins a commit of this one."""
     top = Path(repository.lines("rev-parse", "--show-toplevel")[0])
     commit = outer.pinned(_base_of(outer, request), top.relative_to(outer.root).as_posix())
-    return resolve(repository, commit or "HEAD", "The submodule's commit at the pull request's base")
+    return resolve_ref(repository, commit or "HEAD", "The submodule's commit at the pull request's base")
 
 
 def _refresh(repository: Repository, branch: str) -> None:
@@ -311,7 +311,7 @@ def _merge_base(repository: Repository, tip: str, name: str) -> str:
     return tip
 
 
-def resolve(repository: Repository, ref: str, what: str) -> str:
+def resolve_ref(repository: Repository, ref: str, what: str) -> str:
     """A ref's commit, fetched if this clone lacks it. `what` names the ref in messages."""
     repository.check_readable(what)
     if not repository.exists():

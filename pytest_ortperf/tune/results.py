@@ -18,7 +18,7 @@ from msgspec import Struct
 from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.options import CUSTOM_OPS
 from pytest_ortperf.config.providers import CPU, TENSORRT, Provider
-from pytest_ortperf.config.settings import lines_of
+from pytest_ortperf.config.settings import toml_lines
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.statistics import quantile
@@ -182,7 +182,7 @@ def gate_settings(
     if latency_limit_ms:
         number = f"{latency_limit_ms:f}".rstrip("0").rstrip(".")
         settings["budget"] = {"p99": f"{number}ms"}
-    return lines_of("[tool.ortperf]", settings).rstrip()
+    return toml_lines("[tool.ortperf]", settings).rstrip()
 
 
 def _runtime_setting(runtime: RuntimeSpec) -> str | None:

@@ -8,7 +8,8 @@ the version's own form of it. A file's name is its path from the top of the repo
     version.py     `Version`; finding the files of a commit or a baseline; this machine's cache
     diff.py        which of those files really differ, and for Python, in which functions
     checkout.py    the private copy of the project in which a version runs
-    packages.py    which packages and which Python a version pins, and installing those
+    pins.py        which packages and which Python a version asks for
+    packages.py    installing those
     building.py    making a version's built parts, in a fresh clone
 
 Nothing here changes the user's files or git's index. Which differences matter to a test is decided in `targets/code`.

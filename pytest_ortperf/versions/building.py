@@ -58,7 +58,7 @@ Built = dict[str, Path]
 """Each file that a build made, by its name in the project or in the wheel."""
 
 
-class Source(NamedTuple):
+class VersionToBuild(NamedTuple):
     """A version to build."""
 
     commit: str | None
@@ -87,7 +87,7 @@ class Builder:
         self._history = history
         self._failures: dict[str, NotRebuilt] = {}
 
-    def by_command(self, command: str, source: Source, python: Interpreter) -> Built:
+    def by_command(self, command: str, source: VersionToBuild, python: Interpreter) -> Built:
         """The files that the command makes in the project."""
 
         def build(tree: Path) -> None:
@@ -105,7 +105,7 @@ class Builder:
         # Each name starts with the clone's own folder.
         return {name.partition("/")[2]: path for name, path in built.items()}
 
-    def by_backend(self, folder: str, source: Source, python: Interpreter) -> Built:
+    def by_backend(self, folder: str, source: VersionToBuild, python: Interpreter) -> Built:
         """The files of the wheel that is built from that folder of the project."""
 
         def build(tree: Path) -> None:
@@ -135,7 +135,7 @@ class Builder:
 
     @contextlib.contextmanager
     def _fresh_clone(
-        self, source: Source, folder: Path, is_watched: bool, logs: Iterable[str] = ()
+        self, source: VersionToBuild, folder: Path, is_watched: bool, logs: Iterable[str] = ()
     ) -> Iterator[tuple[Path, Confinement]]:
         """Its top, and how to run a command there."""
         with tempfile.TemporaryDirectory(dir=self._machine.scratch) as short:

@@ -28,4 +28,6 @@ Both use these:
     clocks.py     clocks that a test can't freeze
     host.py       cores, memory and the end of the parent, on each operating system
     windows.py    the part of that for Windows
+
+engine_cache.py has the rules for caching TensorRT's engines. The gate uses them for a model, and watch/ for code.
 """

@@ -209,7 +209,7 @@ class Calls:
 
         calls = [in_a_thread if self._finished or device_waits else call]
         if isinstance(request, messages.Serve):
-            return traffic.serve(calls, request, self._heartbeat)
+            return traffic.serve_callers(calls, request, self._heartbeat)
         return self._threads.serve(calls, request, self._heartbeat)
 
     async def trace(self, request: messages.TraceCalls) -> messages.CallSpans:

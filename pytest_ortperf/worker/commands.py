@@ -158,7 +158,7 @@ class Commands:
         return messages.Turn(times, cpu_ns, began, end, waits_ns=waits.waits_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:
-        return traffic.serve([call.run for call in self._calls], request, self._heartbeat)
+        return traffic.serve_callers([call.run for call in self._calls], request, self._heartbeat)
 
     def arrive(self, request: messages.Arrive) -> messages.Arrived:
         return self._threads.serve([call.run for call in self._calls], request, self._heartbeat)
@@ -176,7 +176,7 @@ class Commands:
 _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Ready: lambda commands, request: messages.Done(),
     messages.Describe: lambda commands, request: describe(),
-    messages.ListCudaDevices: lambda commands, request: sessions.devices(),
+    messages.ListCudaDevices: lambda commands, request: sessions.cuda_devices(),
     messages.Unload: Commands.unload,
     messages.Probe: Commands.probe,
     messages.ReadSignature: Commands.read_signature,

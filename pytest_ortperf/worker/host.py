@@ -199,7 +199,7 @@ def memory_of_ended_children() -> int:
 
 # Waits for a core.
 
-IS_KNOWN = sys.platform == "linux"
+WAITS_ARE_KNOWN = sys.platform == "linux"
 """Only Linux tells how long a thread waited for a core."""
 # Another process keeps a core for longer than this, so a shorter call wasn't interrupted.
 _SHORTEST_INTERRUPTED_NS = 100_000
@@ -214,7 +214,7 @@ class CallWaits:
         self._file: int | None = None
 
     def __enter__(self) -> CallWaits:
-        if not IS_KNOWN:
+        if not WAITS_ARE_KNOWN:
             return self
         with contextlib.suppress(OSError):
             self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)

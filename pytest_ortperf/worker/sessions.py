@@ -46,7 +46,7 @@ def start_provider(spec: SessionSpec) -> None:
     """What a process does once, whatever its model. It is no part of the model's load."""
     _load_libraries(spec)
     if spec["preload"]:
-        start(spec["device_id"])
+        start_cuda_context(spec["device_id"])
     if spec["plugin"]:
         _plugin_devices(spec["plugin"], spec["device_id"])
 
@@ -89,10 +89,10 @@ def choose_providers(spec: SessionSpec, options: Any) -> list[Any] | None:
     _load_libraries(spec)
     if not spec["plugin"]:
         return [tuple(provider) for provider in spec["providers"]]
-    devices = _plugin_devices(spec["plugin"], spec["device_id"])
+    cuda_devices = _plugin_devices(spec["plugin"], spec["device_id"])
     if not options.has_providers():  # a user's code may give one options object to several sessions
         _, provider_options = spec["providers"][0]
-        options.add_provider_for_devices(devices, provider_options)
+        options.add_provider_for_devices(cuda_devices, provider_options)
     return None
 
 
@@ -111,11 +111,11 @@ def _plugin_devices(module_name: str, device_id: int) -> list[Any]:
     if module_name not in _registered:
         ort.register_execution_provider_library(module_name, module.get_library_path())
         _registered.add(module_name)
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
-    if len(devices) <= device_id:
+    cuda_devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+    if len(cuda_devices) <= device_id:
         which = f" {device_id}" if device_id else ""
         raise RuntimeError(f"{module_name} {NO_DEVICE}{which}")
-    return [devices[device_id]]
+    return [cuda_devices[device_id]]
 
 
 # Converting values. A tensor of a type that numpy lacks goes in and comes out as an OrtValue.
@@ -274,7 +274,7 @@ class _Driver:
         return result.value
 
 
-def devices() -> CudaDevices:
+def cuda_devices() -> CudaDevices:
     """Those that this process's variables leave visible. Raises OSError without a driver."""
     driver = _Driver()
     visible = [_describe_device(driver, index) for index in range(driver.number("cuDeviceGetCount"))]
@@ -296,7 +296,7 @@ def _describe_device(driver: _Driver, index: int) -> CudaDevice:
     )
 
 
-def start(device_id: int) -> None:
+def start_cuda_context(device_id: int) -> None:
     """Make the context that a session would make, so that its time isn't counted as the model's load."""
     with contextlib.suppress(OSError):  # the session will meet the same fault, and name it better
         driver = _Driver()

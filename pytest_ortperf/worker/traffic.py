@@ -77,7 +77,7 @@ class _Callers:
         return messages.Served(sum(rates), self._times, elapsed_ns=max(self._ends) - self._began)
 
 
-def serve(
+def serve_callers(
     calls: Sequence[Callable[[], object]], request: messages.Serve, heartbeat: Callable[[], None]
 ) -> messages.Served:
     """Each caller is a thread. They all begin at the same moment."""

@@ -100,7 +100,9 @@ def test_a_folders_name_stays_text():
     job = job_for('${{ secrets.X }} "$HOME"')
     github = yaml.safe_load(workflows.files_for(Service.GITHUB, job, None)[".github/workflows/ortperf.yml"])
     assert github["jobs"]["gate"]["steps"][2]["working-directory"] == """${{ '${{' }} secrets.X }} "$HOME\""""
-    ours = yaml.safe_load(workflows.files_for(Service.GITLAB, job, workflows.Fit("test", ["$A"]))[workflows.OUR_FILE])
+    ours = yaml.safe_load(
+        workflows.files_for(Service.GITLAB, job, workflows.Fit("test", ["$A"]))[workflows.OUR_GITLAB_FILE]
+    )
     assert ours[".ortperf"]["variables"]["ORTPERF_FOLDER"] == '$${{ secrets.X }} "$$HOME"'
 
 

@@ -106,7 +106,7 @@ def check_the_files(project, service):
         check_with_gitlabs_schema(project)
         project.write(
             ".gitlab-ci.yml",
-            workflows.files_for(Service.GITLAB, job_for(), workflows.fit(project.outside))[workflows.MAIN_FILE],
+            workflows.files_for(Service.GITLAB, job_for(), workflows.fit(project.outside))[workflows.GITLAB_MAIN_FILE],
         )
         check_with_gitlabs_schema(project)
         project.git("restore", ".")
@@ -131,4 +131,6 @@ def check_with_gitlabs_schema(project):
         "--builtin-schema=vendor.gitlab-ci",
         "--regex-variant=nonunicode",
     ]
-    subprocess.run([*command, workflows.MAIN_FILE, workflows.OUR_FILE], cwd=project.root, check=True, timeout=120)
+    subprocess.run(
+        [*command, workflows.GITLAB_MAIN_FILE, workflows.OUR_GITLAB_FILE], cwd=project.root, check=True, timeout=120
+    )

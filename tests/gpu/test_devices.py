@@ -14,7 +14,9 @@ from pytest_ortperf.system import host
 from tests import graphs
 
 pytestmark = pytest.mark.skipif(not host.has_device_file("nvidia"), reason="needs an NVIDIA GPU")
-HOLDING_A_CONTEXT = "from pytest_ortperf.worker import sessions; sessions.start(0); print(flush=True); input()"
+HOLDING_A_CONTEXT = (
+    "from pytest_ortperf.worker import sessions; sessions.start_cuda_context(0); print(flush=True); input()"
+)
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def test_callers_that_the_system_refuses_are_not_the_models_fault(repo, script, 
 
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", start_two)
-        reply = traffic.serve([list], messages.Serve(5, 1000, [0]), list)
+        reply = traffic.serve_callers([list], messages.Serve(5, 1000, [0]), list)
     for thread in started:
         thread.join(30)
     assert not any(thread.is_alive() for thread in started)

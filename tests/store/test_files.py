@@ -136,4 +136,4 @@ def test_variables_that_the_matrix_did_not_name_reach_no_file(project, script):
 @pytest.mark.parametrize("ancestor", ["", "||||||| base\nwas\n"])
 def test_without_git_the_sides_of_a_conflict_come_from_its_markers(ancestor):
     marked = f"top\n<<<<<<< HEAD\nours\n{ancestor}=======\ntheirs\n>>>>>>> other\nend\n"
-    assert baseline_file.versions(None, None, marked) == [None, "top\nours\nend\n", "top\ntheirs\nend\n"]
+    assert baseline_file.conflicting_versions(None, None, marked) == [None, "top\nours\nend\n", "top\ntheirs\nend\n"]

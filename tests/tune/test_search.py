@@ -8,7 +8,7 @@ import pytest
 from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.report.tuning import conclusion
+from pytest_ortperf.report.tuning import conclusion_lines
 from pytest_ortperf.tune.search import Observation, Search
 from pytest_ortperf.tune.space import Candidate, Space
 
@@ -88,7 +88,7 @@ def test_a_leader_that_was_only_lucky_is_not_recommended_over_the_projects_setti
     last_heat_of_the_search, machine = len(machine.heats) - 2, Machine(cost)
     tuning = Search(Space(cores=2), machine, DEFAULTS, current=[current]).run()
     assert (tuning.pick, tuning.beats_defaults, tuning.gain_over_current) == (current, False, None)
-    lines = conclusion(tuning, "median", "the defaults")
+    lines = conclusion_lines(tuning, "median", "the defaults")
     assert "didn't confirm" in lines[2] and lines[3] == "The project's settings have it already."
 
 

@@ -9,7 +9,7 @@ from pytest_ortperf.domain.errors import PackageNotAllowed, PackageNotFound
 from pytest_ortperf.system.start import Start
 from pytest_ortperf.versions import packages
 from pytest_ortperf.versions.diff import Diff
-from pytest_ortperf.versions.packages import Installed, Pins
+from pytest_ortperf.versions.pins import Installed, Pins, declares
 from pytest_ortperf.versions.work_tree import WorkTree
 from tests.versions.trees import write
 
@@ -208,7 +208,7 @@ def test_a_wheel_in_git_is_used_if_its_successor_is_installed(pins_of, tmp_path,
     },
 )
 def test_only_a_file_of_requirements_can_ask_for_a_package_that_is_not_installed(pins_of, name, text, is_required):
-    assert packages.declares(name, lambda: text, "my-lib") == is_required
+    assert declares(name, lambda: text, "my-lib") == is_required
     assert list(pins_of({name: text}, {}).no_longer_required()) == (["my-lib"] if is_required else [])
 
 
@@ -269,10 +269,10 @@ def test_python_has_not_changed(pins_of, old, new):
 
 def test_a_baseline_may_install_only_the_projects_own_packages():
     asked = {"pytest": "1.0", "required": "1.0", "stranger": "1.0"}
-    wanted, left_out = packages.allowed(asked, direct=[], is_named=lambda name: name == "required")
+    wanted, left_out = packages.allowed_by_a_baseline(asked, direct=[], is_named=lambda name: name == "required")
     assert (wanted, left_out) == ({"pytest": "1.0", "required": "1.0"}, ("stranger",))
     with pytest.raises(PackageNotAllowed, match="imports stranger"):
-        packages.allowed(asked, direct=["stranger"], is_named=lambda name: False)
+        packages.allowed_by_a_baseline(asked, direct=["stranger"], is_named=lambda name: False)
 
 
 @pytest.mark.parametrize(
@@ -281,4 +281,4 @@ def test_a_baseline_may_install_only_the_projects_own_packages():
 )
 def test_a_baseline_may_name_nothing_but_a_package_and_a_version(name, version):
     with pytest.raises(PackageNotAllowed, match="no package and version"):
-        packages.allowed({name: version}, direct=[], is_named=lambda name: True)
+        packages.allowed_by_a_baseline({name: version}, direct=[], is_named=lambda name: True)

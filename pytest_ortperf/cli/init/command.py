@@ -24,7 +24,7 @@ from pytest_ortperf.cli.init.workflows import Service, installation
 from pytest_ortperf.config.model_refs import files_under
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.config.settings import Settings, lines_of, read_pyproject
+from pytest_ortperf.config.settings import Settings, read_pyproject, toml_lines
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted, listed, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
@@ -167,7 +167,7 @@ def _plan_settings(project: Project, survey: Survey) -> _Plan:
             'Add one, or name a model yourself: put models = ["PATH"] under [tool.ortperf] in pyproject.toml.'
         )
     models = tomlkit.item(list(survey.models)).multiline(True)
-    plan.table = lines_of("[tool.ortperf]", {"models": models, "code": bool(survey.benchmarks)})
+    plan.table = toml_lines("[tool.ortperf]", {"models": models, "code": bool(survey.benchmarks)})
     return plan
 
 
@@ -241,9 +241,9 @@ def _plan_file(plan: _Plan, top: Path, name: str, text: str) -> None:
         return
 
     plan.kept_files.append(path)
-    if name == workflows.MAIN_FILE:
-        if workflows.OUR_FILE not in existing:
-            plan.to_do.append(f"Add `- local: {workflows.OUR_FILE}` under `include:` in {name}.")
+    if name == workflows.GITLAB_MAIN_FILE:
+        if workflows.OUR_GITLAB_FILE not in existing:
+            plan.to_do.append(f"Add `- local: {workflows.OUR_GITLAB_FILE}` under `include:` in {name}.")
     elif is_of_another_project:
         plan.to_do.append(f"{name} doesn't run this project. Copy its jobs for this folder.")
     elif existing != text:

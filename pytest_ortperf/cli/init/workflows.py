@@ -374,8 +374,8 @@ def _our_source() -> str | None:
 # Fitting our jobs into the GitLab pipelines that a project already has
 
 
-MAIN_FILE = ".gitlab-ci.yml"
-OUR_FILE = ".gitlab/ortperf.yml"
+GITLAB_MAIN_FILE = ".gitlab-ci.yml"
+OUR_GITLAB_FILE = ".gitlab/ortperf.yml"
 _IN_A_MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
 _ON_A_BRANCH = "$CI_COMMIT_BRANCH && $CI_COMMIT_BRANCH != $CI_DEFAULT_BRANCH"
 _IN_AN_EXTERNAL_REQUEST = '$CI_PIPELINE_SOURCE == "external_pull_request_event"'
@@ -394,9 +394,9 @@ def fit(top: Path) -> Fit:
 
     So ours asks for one only where the project's own jobs are in it too.
     """
-    if not (top / MAIN_FILE).is_file():
+    if not (top / GITLAB_MAIN_FILE).is_file():
         return Fit("test", [_IN_A_MERGE_REQUEST])
-    documents = list(_documents(top, top / MAIN_FILE, {top / OUR_FILE}))
+    documents = list(_documents(top, top / GITLAB_MAIN_FILE, {top / OUR_GITLAB_FILE}))
     unread = [include for document in documents for include in _includes(document) if "local" not in include]
     stage = _stage(documents, has_unread_files=bool(unread))
 
@@ -410,7 +410,7 @@ def fit(top: Path) -> Fit:
     if not unread:
         return Fit(stage, [_ON_A_BRANCH])
     advice = (
-        f"{MAIN_FILE} includes files from elsewhere, which weren't read. If they run your jobs in merge request "
+        f"{GITLAB_MAIN_FILE} includes files from elsewhere, which weren't read. If they run your jobs in merge request "
         f"pipelines, add `- if: {_IN_A_MERGE_REQUEST}` to the rules of the job ortperf."
     )
     return Fit(stage, [_ON_A_BRANCH], advice)
@@ -490,7 +490,7 @@ class Service(StrEnum):
     NONE = "none"
 
 
-MAIN_FILES = {Service.GITHUB: ".github/workflows/ortperf.yml", Service.GITLAB: OUR_FILE}
+MAIN_FILES = {Service.GITHUB: ".github/workflows/ortperf.yml", Service.GITLAB: OUR_GITLAB_FILE}
 
 
 class CiJob(NamedTuple):
@@ -510,7 +510,7 @@ def service_of(repository: Repository, top: Path) -> Service:
     for service in (Service.GITHUB, Service.GITLAB):
         if service in host:
             return service
-    if (top / MAIN_FILE).exists():
+    if (top / GITLAB_MAIN_FILE).exists():
         return Service.GITLAB
     return Service.GITHUB if (top / ".github" / "workflows").is_dir() else Service.NONE
 
@@ -550,7 +550,7 @@ def _files_for_gitlab(job: CiJob, python: str, fit: Fit) -> dict[str, str]:
         "STAGE": fit.stage,
     }
     lines = {"INSTALL": job.install.commands, "CONDITION": fit.conditions}
-    return {OUR_FILE: _filled("gitlab.yml", values, lines), MAIN_FILE: _template("gitlab-main.yml")}
+    return {OUR_GITLAB_FILE: _filled("gitlab.yml", values, lines), GITLAB_MAIN_FILE: _template("gitlab-main.yml")}
 
 
 def is_unedited(text: str) -> bool:

@@ -22,8 +22,8 @@ From a test to its old side:
 Beneath those steps:
 
 - `codebase` holds what all the cases of a run share, such as diffs and checkouts.
-- `subject` describes one side, and starts its processes. `process` drives one of them. Inside it run plugin/side.py
-  and worker/watch/.
+- `subject` describes one side, and starts its processes in one of the `places`. `process` drives one of them. Inside
+  it run plugin/side.py and worker/watch/.
 - `pytest_runs` has the data that such a process gets and gives back.
 - `collecting` and `old_cases` ask pytest which cases there are, today and at another version.
 

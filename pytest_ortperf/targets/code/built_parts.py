@@ -35,7 +35,7 @@ from pytest_ortperf.targets.code.data_files import repository_in_a_hub_cache
 from pytest_ortperf.targets.code.usage import Usage
 from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.versions import building
-from pytest_ortperf.versions.building import Built, Source, module_in
+from pytest_ortperf.versions.building import Built, VersionToBuild, module_in
 from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document, text_of
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import folders_above, is_a_secret
@@ -448,7 +448,7 @@ class Building:
         self._source = self._source_of(version, accounting.diff)._replace(moves=moves)
         self.own = OwnBuilds()
 
-    def _source_of(self, version: Version, diff: Diff) -> Source:
+    def _source_of(self, version: Version, diff: Diff) -> VersionToBuild:
         """It is known by a commit, and by the files that it has otherwise."""
         codebase = self._codebase
         work_tree = self._work_tree
@@ -458,7 +458,7 @@ class Building:
             names |= set(codebase.diff(codebase.head).in_substance)
         untracked = {name: work_tree.top / name for name in codebase.status().untracked if is_source_code(name)}
         digests = [(name, work_tree.digest_in(diff.files, name)) for name in sorted(names)]
-        return Source(commit, {**untracked, **diff.files}, [commit, digests])
+        return VersionToBuild(commit, {**untracked, **diff.files}, [commit, digests])
 
     def make(self, doubts: Sequence[Doubt], used_outside_git: Collection[str]) -> None:
         """`used_outside_git` are the files that `build` may make, if it is to run. Raises NotRebuilt."""

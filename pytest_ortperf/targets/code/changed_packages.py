@@ -27,7 +27,8 @@ from packaging.utils import canonicalize_name
 from pytest_ortperf.config.settings import read_pyproject
 from pytest_ortperf.system import files
 from pytest_ortperf.versions.diff import Diff
-from pytest_ortperf.versions.packages import Installed, is_a_runtime
+from pytest_ortperf.versions.packages import is_a_runtime
+from pytest_ortperf.versions.pins import Installed
 from pytest_ortperf.versions.work_tree import Files, Status, WorkTree
 from pytest_ortperf.worker.watch.guard import place_among
 from pytest_ortperf.worker.watch.imports import TEST_RUNNERS

@@ -39,7 +39,7 @@ from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions import building, packages
 from pytest_ortperf.versions.diff import Diff
-from pytest_ortperf.versions.packages import Installed, Pins
+from pytest_ortperf.versions.pins import Installed, Pins
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import is_a_secret
 from pytest_ortperf.worker.watch.paths import name_among_packages

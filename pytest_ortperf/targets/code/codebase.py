@@ -20,9 +20,10 @@ from pytest_ortperf.targets.code.pytest_runs import Invocation
 from pytest_ortperf.targets.model.archive import Archive, note_on_a_failed_cache
 from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
-from pytest_ortperf.versions import building, packages
+from pytest_ortperf.versions import building
 from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.diff import Diff, text_of
+from pytest_ortperf.versions.pins import Pins, declares
 from pytest_ortperf.versions.version import Version, Versions
 from pytest_ortperf.versions.work_tree import Files, Status
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES, short_name
@@ -135,20 +136,20 @@ class Codebase:
             self._diffs[version] = Diff(self.work_tree, {**added, **self.versions.files_of(version)})
         return self._diffs[version]
 
-    def _pins(self, diff: Diff) -> packages.Pins:
+    def _pins(self, diff: Diff) -> Pins:
         def newest(requirement: str) -> str:
             try:
                 return self.machine.builds.environments.newest(requirement, Interpreter.todays())
             except RuntimeNotFound as error:
                 raise PackageNotFound(f"the old version asks for {requirement}, and uv finds none: {error}") from None
 
-        return packages.Pins(diff, newest)
+        return Pins(diff, newest)
 
     def declares(self, version: Files, package: str) -> bool:
         """Whether one of the version's files of requirements asks for the package."""
         for name in {*self.work_tree.tracked, *version}:
             path = version.get(name, self.work_tree.top / name)
-            if packages.declares(name, functools.partial(text_of, path), package):
+            if declares(name, functools.partial(text_of, path), package):
                 return True
         return False
 

@@ -12,9 +12,10 @@ from pytest_ortperf.environments.providers import gpu_for
 from pytest_ortperf.measure.subjects import thread_count
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.old_sides import Comparisons
+from pytest_ortperf.targets.code.places import Place
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.pytest_runs import CodeTest, Ending, TestName
-from pytest_ortperf.targets.code.subject import CodeSubject, Place, folders_of
+from pytest_ortperf.targets.code.subject import CodeSubject, folders_of
 from pytest_ortperf.targets.code.target import CodeTarget, name_of
 from pytest_ortperf.targets.code.watched_run import WatchedRun, watch
 from pytest_ortperf.targets.target import Reference

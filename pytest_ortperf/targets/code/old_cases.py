@@ -12,8 +12,9 @@ from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.targets.code.changed_packages import Copies, CopyFinder
 from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file
 from pytest_ortperf.targets.code.collecting import Listing, read_listing
+from pytest_ortperf.targets.code.places import InCheckout, Place
 from pytest_ortperf.targets.code.pytest_runs import Invocation, TestName
-from pytest_ortperf.targets.code.subject import CodeSubject, InCheckout, Place, SharedProcess
+from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.worker.watch.imports import file_of
 

@@ -27,9 +27,10 @@ from pytest_ortperf.targets.code.changed_files import Accounting
 from pytest_ortperf.targets.code.changed_packages import UsedPackages
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.old_version import BY_RELATIVE_PATHS, OtherVersion, Wanted
+from pytest_ortperf.targets.code.places import ComparedPlace
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.pytest_runs import TestName
-from pytest_ortperf.targets.code.subject import CodeSubject, ComparedPlace, SharedProcess, folders_of
+from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess, folders_of
 from pytest_ortperf.targets.code.usage import Reads, Usage
 from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference

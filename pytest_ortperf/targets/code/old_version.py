@@ -22,7 +22,8 @@ from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.built_parts import Building, Doubt
 from pytest_ortperf.targets.code.changed_files import Accounting
 from pytest_ortperf.targets.code.codebase import Codebase
-from pytest_ortperf.targets.code.subject import CodeSubject, InCheckout
+from pytest_ortperf.targets.code.places import InCheckout
+from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.usage import Logged
 from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.versions import packages
@@ -125,7 +126,9 @@ class OtherVersion:
         is_declared = functools.partial(self._codebase.declares, self._files)
 
         # A baseline isn't trusted to name any package that it likes.
-        versions, left_out = packages.allowed(dict(wanted.from_a_baseline), wanted.direct_packages, is_declared)
+        versions, left_out = packages.allowed_by_a_baseline(
+            dict(wanted.from_a_baseline), wanted.direct_packages, is_declared
+        )
         versions.update(set(wanted.packages) - set(wanted.from_a_baseline))
         if wanted.runtime:
             if wanted.runtime.build or not packages.is_a_runtime(wanted.runtime.distribution):
