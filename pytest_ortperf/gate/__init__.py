@@ -1,1 +1,15 @@
-"""The steps of a case: plan, gather, explain and record. Also bisecting, and a baseline's history."""
+"""Takes a case through its steps. Start with cases.py, which calls the others in order.
+
+    jobs.py, project.py         a case that is to be run, and what all the cases of a run share
+    opening.py, suite.py        giving a case its target: a model's, or a test's together with others
+    compared_with.py            which commit or baseline is the old version
+    other_commit.py             that commit's files and settings; when_to_collect.py says when they take a pytest run
+    migration.py                a record of an earlier release, in today's terms
+    unchanged.py                leaving a case out, for --ort-changed
+    plan.py                     the method, and a check for every limit
+    screening.py, gather.py     measuring: in shared processes first, and then in a case's own
+    explain.py, record.py       why it got slower, and the record that an update would write
+
+Two more serve a whole run or project: weakening.py finds how a branch has weakened the gate, and history.py how a
+baseline has changed.
+"""

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_ortperf.config.rules import Rules
@@ -158,8 +158,7 @@ def finish_alone(
         loaded = _at_its_rate(side, needs) or loaded
     side.resume()
     figures |= scores.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
-    if Metric.MEMORY_GROWTH in needs.metrics:
-        figures[Metric.MEMORY_GROWTH] = memory_growth(side)
+    figures |= figures_on_request(side, needs)
 
     parts_ms = {}
     failed_parts = {}
@@ -297,3 +296,11 @@ def gain_per_call(readings: Sequence[tuple[int, int]]) -> float:
     least = [(window[0][0], min(held for _, held in window)) for window in windows]
     gains = [(held - before) / (calls - start) for (start, before), (calls, held) in itertools.pairwise(least)]
     return middle_mean(gains)
+
+
+ON_REQUEST: Mapping[Metric, Callable[[Side], float]] = {Metric.MEMORY_GROWTH: memory_growth}
+"""The metrics that take calls of their own, and so are measured only where they are gated. Each gets a warm side."""
+
+
+def figures_on_request(side: Side, needs: Needs) -> dict[Metric, float]:
+    return {metric: measure(side) for metric, measure in ON_REQUEST.items() if metric in needs.metrics}

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import DeviceFull, WorkerError
 from pytest_ortperf.domain.evidence import UNDER_CALLERS, BothLoaded, Focus, Quantity, Replay, Run, Traffic
-from pytest_ortperf.domain.metrics import DECODING, MEMORIES, TAILS, Metric, TrackedChange, numbers_in
+from pytest_ortperf.domain.metrics import DECODING, TAILS, Metric, TrackedChange, numbers_in
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import Score, quantile
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, traffic
-from pytest_ortperf.measure.alone import Needs, memory_growth
+from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.parts import Parts, TimedPart
 from pytest_ortperf.measure.scores import (
     Sample,
@@ -318,8 +318,7 @@ class Pairs:
             peak = side.peak_memory() if wants_memory and self._needs.process_figures else None
             if peak is not None:
                 figures[Metric.MEMORY] = peak
-            if Metric.MEMORY_GROWTH in needed:
-                figures[Metric.MEMORY_GROWTH] = memory_growth(side)
+            figures |= alone.figures_on_request(side, self._needs)
         return figures
 
     def _under_load(self, sides: Mapping[Subject, Side], figures: dict[Side, dict[Metric, float]]) -> _UnderLoad:
@@ -444,7 +443,7 @@ class Pairs:
 
 
 def _sample_of(run: Run, subject: Subject, on_a_device: bool) -> Sample:
-    compared = [Metric.LOAD, Metric.FIRST_RUN, *MEMORIES, Metric.THROUGHPUT]
+    compared = [Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY, Metric.THROUGHPUT, *alone.ON_REQUEST]
     if not subject.parts:  # which would give these
         compared += DECODING
     figures = {metric: run.figures[metric] for metric in compared if metric in run.figures}
