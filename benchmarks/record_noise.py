@@ -40,7 +40,7 @@ FULL_LOADS = (
     Load("crowd", crowd.running, 12, 6, 0),
 )
 # Left to itself, the gate would take two pairs of each.
-LOADS = script.size(FULL_LOADS, tiny=[Load("idle", contextlib.nullcontext, 1, 1, 3)])
+LOADS = script.size(FULL_LOADS, tiny=[Load("idle", contextlib.nullcontext, 1, 1, 1)])
 EVERY_METRIC_PAIRS = script.size(8, tiny=1)
 FAMILIES = script.size(planted.FAMILIES, tiny=["loop"])
 PIPELINES = script.size(["python", "numpy"], tiny=["numpy"])

@@ -183,6 +183,14 @@ def verdicts(folder, arguments):
         print(f"{name}: {commands.tally(results)}; {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s")
 
 
+def calls_per_s(folder, design):
+    """What the rate comes to on this machine."""
+    if RATE.endswith("/s"):
+        return int(RATE.removesuffix("/s"))
+    case, _ = gate(folder, design, f"--ort-option=rate={RATE}")
+    return round(case["load"]["per_s"])
+
+
 def percentiles_of_the_gate(folder, design, per_s, seed):
     commands.git(folder, "clean", "-fdq", "baselines")
     # A budget on p99 makes the gate take 500 calls, as LoadGen does here.
@@ -202,8 +210,7 @@ def percentiles(folder, arguments):
     """`steady` sleeps in place of the model, so that the machine's drift between two runs hardly changes it."""
     (folder / "peer.py").write_text(LOADGEN)
     for design in arguments.designs:
-        case, _ = gate(folder, design, f"--ort-option=rate={RATE}")
-        per_s = round(case["load"]["per_s"])
+        per_s = calls_per_s(folder, design)
         ours = []
         theirs = []
         for seed in range(arguments.rounds):

@@ -136,7 +136,7 @@ def speed(arguments):
             for row, (cases, seconds) in gated.items():
                 runs[row].append((seconds, plain_s))
                 print(f"  {row}: {seconds:.1f} s of {plain_s:.1f}, {commands.tally(cases)}", flush=True)
-        edit(folder, EDITS["twice as slow in two"])
+        edit(folder, EDITS[script.size("twice as slow in two", tiny="a comment and a docstring")])
         cases, _ = commands.gate(folder, "--ort-update")
         print(f"accepting {commands.tally(cases)} changes {changed_lines(folder)} lines")
     for row in runs:

@@ -5,6 +5,7 @@ A tiny run builds its project, runs the real commands, reads their results and p
 - the network. Stand-ins take the place of the hub's models, the exports of language models, the released packages, the
   two real projects and fastembed's clone. So the tests that the scripts hold for those aren't run, and nor are the
   exporters. The plugin isn't installed in a new environment either, but borrowed from this one.
+- a rate that is a share of what the service can serve.
 - a GPU. The CPU stands in for it, and NVML isn't read.
 - a slowdown. The limits are so wide that no case fails, so real_history.py has none to accept.
 - most rows of a table, where they differ only in their data, and most cases on two threads.
@@ -57,7 +58,7 @@ PRINTS = {
     "real_history": [rf"1 pull requests: [\d.]+ minutes, {TALLY}", "main, against its baseline: exit"],
     "real_projects": [f"markdown_it: {RATIO}.*{TALLY}"],
     # The gate itself never stops after one pair.
-    "record_noise": [r"idle \| loop.onnx\S+ \| its own \| 1 ", r"test_numpy_0 \| its own \| 1 ", r"\| shared \| \d"],
+    "record_noise": [r"idle \| loop.onnx\S+ \| its own \| 1 ", r"test_numpy_0 \| its own \| 1 ", r"\| shared \| 1 "],
     "service": [f"harmless, inline: {TALLY}", r"p99: [\d.]+ ms, LoadGen [\d.]+ ms"],
     "simulate": [r"\| idle \| loop.onnx", r"\| idle \| \d of 5;", r"\| p99, idle \|", r"crowd: \d of 1 runs"],
     "speed": [
