@@ -28,7 +28,7 @@ from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.plan import list_checks
-from pytest_ortperf.gate.suite import Screening
+from pytest_ortperf.gate.screening import Screening
 from pytest_ortperf.judge import rule
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.replay import next_pair
