@@ -33,7 +33,7 @@ def sleeping(ms=1, more=""):
 
 def model_of(ms):
     """A real model whose version is that number. Code can read it from a session, and sleep for that long."""
-    model = graphs.layers(1 + ms)
+    model = graphs.layers(1)
     model.model_version = ms
     return model
 

@@ -83,13 +83,18 @@ def work():
     assert "its runs of models went from 1 to 2" in code.notes_of(ran)
 
 
-@pytest.mark.parametrize("every", [10, 28])
-def test_a_long_stall_that_recurs_fails(project, every):
+@pytest.mark.parametrize(
+    ("start", "every", "stall_s"), [(code.start, 10, 0.15), (code.start_scripted, 28, 0.4)], ids=["real", "scripted"]
+)
+def test_a_long_stall_that_recurs_fails(project, start, every, stall_s):
+    """On a busy machine, a pair may make too few real calls to meet the rarer one."""
     stalling = f"""
 import itertools, time
 CALLS = itertools.count(1)
 def work():
-    time.sleep(0.4 if next(CALLS) % {every} == 0 else 0.002)
+    time.sleep({stall_s} if next(CALLS) % {every} == 0 else 0.002)
     return 42
 """
-    assert edited(project, sleeping(2), stalling, "--ort-changed").outcome == REGRESSED
+    start(project, code=sleeping(2)).commit()
+    project.write("app.py", stalling)
+    assert against_head(project, "--ort-changed").outcome == REGRESSED

@@ -144,7 +144,7 @@ def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
     ran = project.pytest("--ort-base=main")
     assert (ran.outcome, ran.case["accepted"]) == ((0, "regressed", "replay"), True)
     assert project.pytest().outcome == code.UNCHANGED
-    assert "%, replayed\n    code" in project.ortperf("baselines", "diff", "main").text
+    assert "10.0x, replayed\n    code" in project.ortperf("baselines", "diff", "main").text
 
 
 def test_ignored_files_are_shared_and_named(project):
