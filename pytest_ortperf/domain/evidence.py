@@ -12,9 +12,8 @@ from pytest_ortperf.domain.metrics import (
     CALLS_TO_GATE,
     CALLS_TO_REPORT,
     DECODING,
-    LATENCIES,
-    MEMORIES,
     TAILS,
+    WITHOUT_WAITS,
     Figures,
     Metric,
     TrackedChange,
@@ -220,10 +219,10 @@ class Evidence:
 
     def taken_by_others(self, metric: Metric) -> float | None:
         """The share that they usually took, if that may have made this metric worse."""
-        is_corrected = metric in LATENCIES and all(
+        is_corrected = metric in WITHOUT_WAITS and all(
             run.is_without_waits and not (run.traffic and metric in run.traffic.metrics) for run in self.runs
         )
-        if is_corrected or metric in (*MEMORIES, Metric.SIZE):
+        if is_corrected or not metric.is_timed:
             return None
         return usually_taken(self.taken)
 

@@ -46,6 +46,11 @@ class Metric(StrEnum):
     def more_is_better(self) -> bool:
         return _UNITS[self] is _RATE
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether it comes from a clock, so that a slow or busy machine makes it worse."""
+        return _UNITS[self] in (_TIME, _RATE)
+
     def parse(self, value: object, what: str) -> float:
         return _UNITS[self].parse(value, what)
 
@@ -102,8 +107,9 @@ GATEABLE = (
 DECODING = (Metric.FIRST_TOKEN, Metric.TOKENS)
 OF_PARTS = (*DECODING, Metric.FEED)
 """A replay gates these by default, for the models that have them."""
+WITHOUT_WAITS = LATENCIES
+"""With one thread, the waits for a core are taken out of these. So a busy machine is no excuse for them."""
 MEMORIES = (Metric.MEMORY, Metric.MEMORY_GROWTH)
-"""A slow machine doesn't change these."""
 OF_A_PROCESS = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES, Metric.SIZE)
 """These depend on all that a process has done, so a test shows them only in one of its own."""
 

@@ -6,7 +6,7 @@ Once it is opened, a case goes through five steps:
 2. gather: measure until every check is settled.
 3. judge: an answer for every check, and from those the verdict.
 4. decide: what that verdict means for this run. The case may fail, be accepted, or be written to its baseline.
-5. explain and record. Neither changes the verdict.
+5. record and explain. Neither changes the verdict.
 
 `run_case` does them all. `compare` does the first three, which is what bisect and the doctor need.
 """

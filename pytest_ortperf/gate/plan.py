@@ -14,7 +14,7 @@ from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against, Check, Reason
 from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
 from pytest_ortperf.domain.evidence import UNDER_A_RATE, UNDER_CALLERS
-from pytest_ortperf.domain.metrics import MEMORIES, OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import OF_PARTS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
@@ -227,5 +227,4 @@ def list_checks(
 
 def _for_stored_times(metric: Metric, limit: float, rules: Rules) -> float:
     """Times taken on another day are coarser than a replay. What isn't a time keeps its limit."""
-    is_a_time = metric not in (*MEMORIES, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT)
-    return max(limit, rules.stored_tolerance) if is_a_time else limit
+    return max(limit, rules.stored_tolerance) if metric.is_timed else limit

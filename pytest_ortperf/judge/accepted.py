@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from pytest_ortperf.domain.changes import Recipe, RuntimeChanged
 from pytest_ortperf.domain.checks import Against, Check, MovedNodes, OutputDifference
-from pytest_ortperf.domain.metrics import MEMORIES, Metric
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import ON_THE_SAME_WORK, Lineage, MachineEntry, Record, SeenRatio, bounded
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Plan
@@ -23,7 +23,6 @@ _WIDEST_UNGATED_MARGIN = 1.5
 _LARGE_RATIO = 2
 _ROOM_GROWS_BY = 0.3
 _MOST_ROOM = 2
-_NOT_TIMED = (*MEMORIES, Metric.SIZE, Metric.OUTPUTS, Metric.PLACEMENT, Metric.TRACKED)
 
 
 def accepted_limit(check: Check, base: Record | None, own: Record, stored: MachineEntry | None) -> float | None:
@@ -64,7 +63,7 @@ def _between_stored_times(metric: Metric, base: MachineEntry, own: MachineEntry 
 
 def _with_room(metric: Metric, ratio: float) -> float:
     """The two versions behind a large ratio do different work, which each machine and moment slows otherwise."""
-    if metric in _NOT_TIMED or not ratio:
+    if not metric.is_timed or not ratio:
         return ratio
     times_worse = 1 / ratio if metric.more_is_better else ratio
     room = min(_MOST_ROOM, math.pow(max(1, times_worse / _LARGE_RATIO), _ROOM_GROWS_BY))

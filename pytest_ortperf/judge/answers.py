@@ -6,7 +6,7 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.causes import describe_moved_nodes, moved_to_cpu
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, MEMORIES, OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import DECODING, OF_PARTS, Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import DERIVED, format_change, format_rate
@@ -263,5 +263,5 @@ def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[t
 def _follows_latency(metric: Metric, ratio: Ratio, latency: Ratio) -> bool:
     """A first call and a throughput change with every call's time. That is no news."""
     expected = 1 / latency.value if metric.more_is_better else latency.value
-    follows = metric not in (Metric.LOAD, *MEMORIES, Metric.SIZE)
+    follows = metric.is_timed and metric is not Metric.LOAD
     return follows and min(1, expected) / _LARGE < ratio.value < max(1, expected) * _LARGE

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, TimesCompared, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, MEMORIES, TAILS, Metric
+from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -58,7 +58,7 @@ def ratio_to_stored(metric: Metric, evidence: Evidence, entry: MachineEntry) -> 
 
 def _machine_slowdowns(metric: Metric, evidence: Evidence, entry: MachineEntry) -> list[float]:
     """How many times slower the machine is, by the clock and by each reference workload, in rising order."""
-    if metric in MEMORIES or entry.reference is None:
+    if not metric.is_timed or entry.reference is None:
         return [1.0] * 3
     compute = min(reading.compute_ms for reading in evidence.readings) / entry.reference.compute_ms
     memory = sorted(reading.memory_ms for reading in evidence.readings)[int(len(evidence.readings) * _LUCKY_SHARE)]
@@ -114,7 +114,7 @@ def _why_not_failed(
         return checks.MachineBusy(taken)
     if metric.worsening(best) <= check.limit:
         return checks.MachineSlower(slowdowns[-1])
-    is_watched = evidence.watched_s >= WATCH_S or metric in MEMORIES or _times_over(check, best) > _BEYOND_NOISE
+    is_watched = evidence.watched_s >= WATCH_S or not metric.is_timed or _times_over(check, best) > _BEYOND_NOISE
     if not is_watched or len(evidence.runs) < _LEAST_RUNS:
         return checks.OutOfTime()
     return checks.CoresMayDiffer() if _times_over(check, best) <= _leeway(metric, evidence) else None
@@ -122,7 +122,7 @@ def _why_not_failed(
 
 def _leeway(metric: Metric, evidence: Evidence) -> float:
     """How many times beyond its limit a change may be, in either direction, and still come from the machine."""
-    depends_on_the_cores = metric not in MEMORIES and any(run.uses_several_cores for run in evidence.runs)
+    depends_on_the_cores = metric.is_timed and any(run.uses_several_cores for run in evidence.runs)
     return _CORES_FAR_APART if depends_on_the_cores else 1
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 
+from pytest_ortperf.domain.metrics import GATEABLE, LATENCIES, Metric
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert, inert_line
 from pytest_ortperf.report import figures, weakening
@@ -14,16 +15,22 @@ _METRICS = (
     *("load_ms", "first_run_ms", "build_ms", "memory_bytes", "device_memory_bytes", "size_bytes"),
     *("throughput_per_s", "cpu_percent", "gpu_percent", "outputs_difference", "calls"),
 )
-# These come last, since a program may read the other columns by their position.
+# A program may read the columns by their position, so those of each release follow those of the one before.
 _LATER_METRICS = ("first_token_ms", "tokens_per_s", "memory_growth_bytes")
 _DECIDING = ("deciding_metric", "before", "after", "derived")
+# Any further metric gets its column at the end. `feed` has no figure of its own.
+_NEWER_METRICS = [
+    metric.field
+    for metric in GATEABLE
+    if metric not in (*LATENCIES, Metric.FEED) and metric.field not in (*_METRICS, *_LATER_METRICS)
+]
 
 
 def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     latencies = [f"{name}_ms" for name in _LATENCIES]
-    later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING]
+    later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING, *_NEWER_METRICS]
     writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
 
     weakened = "; ".join(weakening.lines(report))
@@ -44,6 +51,7 @@ def _row(case: CaseResult, weakened: str) -> list[object]:
         later += [reading.metric, reading.before, reading.after, reading.derived]
     else:
         later += [None] * len(_DECIDING)
+    later += [case.metrics.get(name) for name in _NEWER_METRICS]
     return [*map(as_text, first), as_text(case.message, keep_lines=True), *map(as_text, later)]
 
 

@@ -12,5 +12,5 @@ the version's own form of it. A file's name is its path from the top of the repo
     packages.py    installing those
     building.py    making a version's built parts, in a fresh clone
 
-Nothing here changes the user's files or git's index. Which differences matter to a test is decided in `targets/code`.
+Nothing here changes the work tree or git's index. Which differences matter to a test is decided in `targets/code`.
 """

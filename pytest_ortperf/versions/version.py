@@ -234,7 +234,7 @@ Fill = Callable[[Path], str | None]
 class Cache:
     """Old models, files and builds. They share one limit, and what was used longest ago goes first.
 
-    An entry is a file or a folder with a name such as `models/DIGEST`. Entries are removed only by `release`, and only
+    An entry is a file or a folder with a name such as `models/DIGEST`. Only `release` trims the cache, and only
     if this run has added one.
     """
 

@@ -141,7 +141,7 @@ def judged():
     for combination, factor in itertools.product(COMBINATIONS, (1, 4)):
         plan, evidence = case(*combination, factor)
         found.append((*combination, factor, plan, evidence, judge(plan, evidence)))
-    assert len(found) == 9 * 2 * (15 * 2 - 1) * 2
+    assert len(found) == 9 * 2 * (len(GATEABLE) * 2 - 1) * 2
     return found
 
 

@@ -36,7 +36,7 @@ def test_every_report_has_the_old_and_the_new_time(repo):
     assert "~ marks an old figure that is derived" in ran.text and "`~` marks" in text
     (deciding,) = [one for one in ran.case["readings"] if one["decides"]]
     assert (deciding["metric"], deciding["before"], deciding["after"], deciding["derived"]) == ("median", 1, 2, True)
-    assert (repo.root / "out.csv").read_text().splitlines()[0].endswith(",deciding_metric,before,after,derived")
+    assert ",deciding_metric,before,after,derived" in (repo.root / "out.csv").read_text().splitlines()[0]
     assert ",median,1.0,2.0,true" in (repo.root / "out.csv").read_text()
 
 

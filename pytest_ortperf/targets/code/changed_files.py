@@ -56,7 +56,7 @@ class Accounting:
     1. the ones that may matter to any test, such as links, pytest's settings and removed data;
     2. the ones that it read or looked for, and those that came or went in a folder that it listed;
     3. the modules that it imports, if the edit shows on import or is in a function that it may have run;
-    4. if it starts another program, every changed module but the other tests', and all new data.
+    4. if it starts another program, all new data, and every module but the other tests' as if it imported that.
 
     `of_the_test` says which changed files are the test's own. The rest are the code's.
 

@@ -277,6 +277,7 @@ class Log:
 
     State:
         is_on: false while calls are timed. Events are then dropped, unless they are held or written with `write_now`.
+            `write_once` always drops them.
         _written: by kind, the events that `write_once` has had.
         _held: the events whose writing is put off. By process, since a forked child must go on writing.
     """
