@@ -1,7 +1,8 @@
 """Projects whose own code is gated. Their calls sleep, and a slow one sleeps ten times as long.
 
-`start_scripted` is the usual way to make one. Its sleeps only move a scripted clock, so ratios are exact and the
-default tolerance applies. `start` is for tests whose point is real time: services, load, profiles and stalls.
+`start` is the usual way to make one. Its sleeps only move a scripted clock, so ratios are exact and the
+default tolerance applies. `start_on_the_real_clock` is for tests whose point is real time:
+services, load, profiles and stalls.
 """
 
 import hashlib
@@ -45,15 +46,15 @@ def benchmark_of(module="app", call="work", markers="", name="test_work"):
     )
 
 
-def start_scripted(project, source="app.py", module="app", settings="", code=None):
+def start(project, source="app.py", module="app", settings="", code=None):
     """One module and one gated test, not yet committed. A call takes exactly as long as it asks to sleep."""
-    start(project, source, module, code=code)
+    start_on_the_real_clock(project, source, module, code=code)
     project.settings(SCRIPTED_SETTINGS + settings)
     project.script_the_clock()
     return project
 
 
-def start(project, source="app.py", module="app", settings="", code=None):
+def start_on_the_real_clock(project, source="app.py", module="app", settings="", code=None):
     """The same on the real clock, with a tolerance that only a far slower call is over."""
     project.setenv(ORTPERF_LOCKS=project.outside / "locks")  # calls that sleep needn't wait for other tests' cores
     project.settings(SETTINGS + settings)

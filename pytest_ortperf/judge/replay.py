@@ -90,7 +90,9 @@ def _decide(plan: Plan, replay: Replay, check: Check, tolerance: float) -> list[
     for quantity in quantities:
         shared = _worse_upwards(metric, replay.shared_scores.get(quantity, ()))
         own = _worse_upwards(metric, replay.scores.get(quantity, ()))
-        decided = _Decided(check, quantity, limit, screening.decide(shared, own, limit, checks_in_run))
+        decided = _Decided(
+            check, quantity, limit, screening.decide_after_shared_pairs(shared, own, limit, checks_in_run)
+        )
         decisions.append(_by_bursts(decided, replay) or decided)
     return sorted(decisions, key=lambda decided: (_WORST_FIRST.index(decided.decision.state), -decided.ratio.value))
 

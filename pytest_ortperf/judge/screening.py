@@ -17,7 +17,9 @@ from pytest_ortperf.judge import rule
 _PASSES_ON_ITS_SECOND_CHANCE = 0.04
 
 
-def decide(shared: Sequence[Score], own: Sequence[Score], limit: float, checks_in_run: int = 1) -> rule.Decision:
+def decide_after_shared_pairs(
+    shared: Sequence[Score], own: Sequence[Score], limit: float, checks_in_run: int = 1
+) -> rule.Decision:
     if not shared:
         return rule.decide(own, limit, checks_in_run)
     first = rule.first_stage(shared, limit, order_is_noise=True)

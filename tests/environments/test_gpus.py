@@ -252,7 +252,7 @@ def test_code_gets_the_gpu_that_it_picks_and_one_engine_for_all_its_processes(pr
         session = Session("model.onnx", providers=[("TensorrtExecutionProvider", {{"device_id": 1}})])
     """
     project.model()
-    code_projects.start(project, code=code_projects.sleeping(more=code))
+    code_projects.start_on_the_real_clock(project, code=code_projects.sleeping(more=code))
     project.setenv(STAND_IN_SECOND_GPU="Stand-in B")
     code_projects.record(project)
     assert project.record("test_it.py")["machines"][0]["class"]["gpu"] == "Stand-in B"

@@ -85,7 +85,9 @@ CHOOSING = """
 
 
 def test_code_that_loses_its_accelerator_regresses(fleet):
-    code.start(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["OpenVINOExecutionProvider"]))
+    code.start_on_the_real_clock(
+        fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["OpenVINOExecutionProvider"])
+    )
     flags = ["--ort-runtime=intel", "--ort-tolerance=100000%"]
     (session,) = code.record(fleet, *flags, separately=True).case["sessions"]
     assert (session["provider"], session["built"]) == ("OpenVINOExecutionProvider", "first_call")
@@ -96,7 +98,7 @@ def test_code_that_loses_its_accelerator_regresses(fleet):
 
 
 def test_a_forced_provider_reaches_the_code_and_never_times_the_cpu(fleet):
-    code.start(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["CPUExecutionProvider"]))
+    code.start_on_the_real_clock(fleet, settings=RUNTIMES, code=CHOOSING.format(providers=["CPUExecutionProvider"]))
     ran = fleet.pytest("--ort-eps=webgpu", code.QUICKLY, separately=True)
     assert [session["provider"] for session in ran.case["sessions"]] == ["WebGpuExecutionProvider"], ran.text
     fleet.write("model.onnx", graphs.parsed("g (double[4] x) => (double[4] y) { y = Sigmoid(x) }"))

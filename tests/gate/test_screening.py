@@ -19,7 +19,7 @@ from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.verdicts import Method, Plan
 from pytest_ortperf.gate.screening import Screening, screen
 from pytest_ortperf.judge.replay import answer_replayed
-from pytest_ortperf.judge.screening import decide, has_lost_its_second_chance
+from pytest_ortperf.judge.screening import decide_after_shared_pairs, has_lost_its_second_chance
 from pytest_ortperf.measure.alone import Needs
 
 TOLERANCE = 0.05
@@ -70,28 +70,28 @@ DECISIONS = {
 
 @pytest.mark.parametrize("row", DECISIONS.values(), ids=DECISIONS)
 def test_a_decision(row):
-    decision = decide(scores(row.shared), scores(row.own), LIMIT)
+    decision = decide_after_shared_pairs(scores(row.shared), scores(row.own), LIMIT)
     assert (decision.state, decision.is_suspect, decision.pairs_to_go) == (row.state, row.is_suspect, row.pairs_to_go)
 
 
 @pytest.mark.parametrize("ratio", [1.06, 1.5, 1000])
 @pytest.mark.parametrize("rounds", [2, 3, 9, 2 * LAST_LOOK])
 def test_shared_pairs_never_fail_a_check(ratio, rounds):
-    assert decide(scores([ratio] * rounds), [], LIMIT).state is State.UNDECIDED
+    assert decide_after_shared_pairs(scores([ratio] * rounds), [], LIMIT).state is State.UNDECIDED
 
 
 def test_a_second_chance_is_paid_for_by_the_own_pairs():
     """Together they keep the second stage's 5% of wrong passes. Two pairs at +2% only just pass with all of that."""
     own = scores([1.02, 1.02])
-    assert decide(scores([1.3]), own, LIMIT).state is State.PASSED
-    assert decide(scores([1.3, 1.3]), own, LIMIT).state is State.UNDECIDED
+    assert decide_after_shared_pairs(scores([1.3]), own, LIMIT).state is State.PASSED
+    assert decide_after_shared_pairs(scores([1.3, 1.3]), own, LIMIT).state is State.UNDECIDED
 
 
 def test_a_failure_needs_more_pairs_among_many_checks():
     shared = scores([1.1, 1.1])
     own = scores([1.1] * 3)
-    assert decide(shared, own, LIMIT, checks_in_run=1).state is State.FAILED
-    assert decide(shared, own, LIMIT, checks_in_run=10_000).state is State.UNDECIDED
+    assert decide_after_shared_pairs(shared, own, LIMIT, checks_in_run=1).state is State.FAILED
+    assert decide_after_shared_pairs(shared, own, LIMIT, checks_in_run=10_000).state is State.UNDECIDED
 
 
 @pytest.mark.parametrize(

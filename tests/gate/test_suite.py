@@ -38,7 +38,7 @@ PAIR = 2
 
 @pytest.fixture
 def suite(project):
-    code.start_scripted(project, code=APP, settings="code = true").tests(TESTS)
+    code.start(project, code=APP, settings="code = true").tests(TESTS)
     project.setenv(NOTES=project.outside / "notes", CI="true")
     project.commit()
     return project
@@ -181,7 +181,7 @@ def test_an_update_leaves_the_baseline_of_a_harmless_edit_and_drift_names_the_co
 @pytest.mark.extended
 def test_a_conflict_over_one_test_is_merged_and_both_slowdowns_stay_accepted(project):
     source = "import time, a, b\ndef work():\n    time.sleep(a.S + b.S)\n    return 42\n"
-    code.start_scripted(project, code=source)
+    code.start(project, code=source)
     for name in "ab":
         project.write(f"{name}.py", "S = 0.0005")
     code.record(project)

@@ -58,7 +58,7 @@ def test_figures_share_their_decimals():
 
 @pytest.mark.parametrize(("track", "words"), [({"recall": "1%"}, "needs a sign"), (["recall"], "takes a table")])
 def test_a_wrong_limit_is_refused(project, track, words):
-    code.start_scripted(project).tests(TEST.format(track))
+    code.start(project).tests(TEST.format(track))
     assert project.pytest().refused(words)
 
 
@@ -67,16 +67,14 @@ def test_a_wrong_limit_is_refused(project, track, words):
     ("name", "words"), [("recal", "didn't set it. Did you mean 'recall'?"), ("label", "Set a finite")]
 )
 def test_a_name_that_the_test_does_not_set_to_a_number_is_an_error(project, name, words):
-    code.start_scripted(project, code=code.sleeping(more="RECALL = 1")).tests(TEST.format({name: "-1%"}))
+    code.start(project, code=code.sleeping(more="RECALL = 1")).tests(TEST.format({name: "-1%"}))
     ran = project.pytest()
     assert ran.outcome == (1, "error", "none") and words in ran.case["message"]
 
 
 @pytest.mark.extended
 def test_a_trade_of_recall_for_speed_fails_is_accepted_and_has_a_history(project):
-    code.start_scripted(project, code=code.sleeping(20, "RECALL = 0.95")).tests(
-        TEST.format({"recall": "-1%", "queries": "+0%"})
-    )
+    code.start(project, code=code.sleeping(20, "RECALL = 0.95")).tests(TEST.format({"recall": "-1%", "queries": "+0%"}))
     code.record(project)
     project.git("switch", "-c", "quantise")
     project.write("app.py", code.sleeping(5, "RECALL = 0.9"))

@@ -119,7 +119,7 @@ def test_a_branchs_own_update_does_not_hide_its_change(repo):
 @pytest.mark.extended
 def test_a_file_that_code_would_find_by_listing_counts(project):
     reading = "import glob\nDATA = [open(name).read() for name in glob.glob('data/*.txt')]"
-    code.start_scripted(project, code=code.sleeping(1) + reading)
+    code.start(project, code=code.sleeping(1) + reading)
     project.write("data/a.txt", "a")
     code.record(project)
     project.write("README.md", "Only words.")

@@ -201,7 +201,7 @@ def test_addopts_that_leave_every_case_out(project, script, flag):
 
 @pytest.mark.extended
 def test_tests_of_code_under_xdist_and_with_no_baseline(project):
-    code_projects.start_scripted(project)
+    code_projects.start(project)
     markers = '@pytest.mark.ort_options(idle="1ms")\n@pytest.mark.ort_gate(track={"n": "+1%"})'
     source = code_projects.benchmark_of(markers=markers) + "    benchmark.extra_info['n'] = 1\n"
     source += code_projects.benchmark_of(name="test_other") + code_projects.benchmark_of(name="test_one_other")

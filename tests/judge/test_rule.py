@@ -196,4 +196,4 @@ def test_one_unlucky_process_does_not_keep_a_check_open():
 def test_shared_processes_do_not_pass_what_is_slower_in_one_order():
     scores = [Score(value, 0.015) for value in (-0.04, 0.08) * 5]
     assert rule.decide(scores, LIMIT).state is State.PASSED
-    assert screening.decide(scores, [], LIMIT).state is State.UNDECIDED
+    assert screening.decide_after_shared_pairs(scores, [], LIMIT).state is State.UNDECIDED

@@ -135,7 +135,7 @@ def test_under_tox_the_job_is_still_in_ci_and_has_its_base(project):
 
 def test_coverage_does_not_trace_the_code_that_is_timed(project):
     code = "import sys\ndef work():\n    assert sys.gettrace() is None\n    return 42"
-    code_projects.start(project, code=code)
+    code_projects.start_on_the_real_clock(project, code=code)
     project.write(".coveragerc", "[run]\npatch = subprocess\ncore = ctrace")
     project.load_plugins("pytest_cov")
     assert project.pytest("--cov=.", code_projects.QUICKLY, separately=True).outcome == (0, "new", "none")

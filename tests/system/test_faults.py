@@ -78,7 +78,7 @@ def test_work(benchmark, server):
 @pytest.mark.extended
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
 def test_a_signal_leaves_no_server_of_a_fixture_suspended(project, number):
-    code.start(project).tests(SERVED)
+    code.start_on_the_real_clock(project).tests(SERVED)
     project.commit()
     project.write("app.py", code.sleeping(more="# edited"))
     temporary = project.outside / "tmp"

@@ -40,7 +40,7 @@ def test_the_main_job(project):
 
 def test_a_code_gate(project):
     source = "import time\ndef work():\n    time.sleep({})\n    return 42\n"
-    code.start(project, code=source.format(0.002))
+    code.start_on_the_real_clock(project, code=source.format(0.002))
     assert project.pytest(code.QUICKLY).outcome == (0, "new", "none")
     project.write("app.py", source.format(0.05))
     ran = project.pytest()

@@ -14,7 +14,7 @@ BY_PYTHON = sleeping("COST", f"import sys, numpy\nCOST = {SLOW} if sys.version.s
 
 
 def recorded_on(project, python):
-    code.record(code.start(project, code=BY_PYTHON), separately=True)
+    code.record(code.start_on_the_real_clock(project, code=BY_PYTHON), separately=True)
     with project.editing(TEST) as record:
         record["recipe"]["pythons"], record["machines"][0]["context"]["python"] = [python], f"{python}.1"
     project.commit()
@@ -66,7 +66,7 @@ PINS = {
 @pytest.mark.parametrize("name", PINS)
 def test_a_commits_requirements_are_read_wherever_they_are(project, install, name):
     text, others = PINS[name]
-    code.start(project, code=BY_VERSION).write(name, text.format("3.6"))
+    code.start_on_the_real_clock(project, code=BY_VERSION).write(name, text.format("3.6"))
     for other in others.items():
         project.write(*other)
     project.commit()
@@ -79,7 +79,9 @@ def test_a_commits_requirements_are_read_wherever_they_are(project, install, nam
 
 
 def test_requirements_that_uv_cannot_resolve_are_not_taken_for_unchanged(project):
-    code.start(project, code=sleeping(1, "import packaging")).write("requirements.txt", "packaging==0.0.404")
+    code.start_on_the_real_clock(project, code=sleeping(1, "import packaging")).write(
+        "requirements.txt", "packaging==0.0.404"
+    )
     project.commit()
     project.write("requirements.txt", "packaging")
     ran = against_head(project, separately=True)

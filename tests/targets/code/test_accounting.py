@@ -32,7 +32,7 @@ version = "1"
 requires = ["hatchling"]
 build-backend = "hatchling.build"
 """
-    code.start_scripted(project, "src/app/__init__.py", settings=building)
+    code.start(project, "src/app/__init__.py", settings=building)
     install(project.root)
     branch(project)
     project.write("src/app/__init__.py", sleeping(SLOW))
@@ -40,7 +40,7 @@ build-backend = "hatchling.build"
 
 
 def generating(project, settings=""):
-    code.start_scripted(project, code=FROM_A_MODULE, settings=settings).write(".gitignore", "__pycache__/\ncosts.py")
+    code.start(project, code=FROM_A_MODULE, settings=settings).write(".gitignore", "__pycache__/\ncosts.py")
     project.write("generate.py", "open('costs.py', 'w').write('COST = ' + open('cost.in').read())")
     project.write("cost.in", "1")
     project.write("costs.py", "COST = 1")
@@ -80,7 +80,7 @@ def test_a_baseline_shows_that_a_generated_module_is_as_it_was(project):
 
 
 def test_a_module_that_only_states_the_version_is_no_built_part(project):
-    code.start_scripted(project, code=sleeping(1, "import _version")).write(".gitignore", "__pycache__/\n_version.py")
+    code.start(project, code=sleeping(1, "import _version")).write(".gitignore", "__pycache__/\n_version.py")
     project.write("_version.py", "__version__ = version = '1.dev3'\nversion_tuple = (1, 'dev3')")
     project.write("setup.py", "version_file = '_version.py'")
     branch(project)
@@ -91,7 +91,7 @@ def test_a_module_that_only_states_the_version_is_no_built_part(project):
 @pytest.mark.skipif(not landlock.is_available(), reason="only Linux shows what native code opens")
 def test_an_ignored_model_that_only_native_code_opens(project):
     loading = "import ctypes\nassert ctypes.CDLL(None).open(b'models/m.onnx', 0) > 0"
-    code.start_scripted(project, code=sleeping(1, loading)).write(".gitignore", "__pycache__/\nmodels/")
+    code.start(project, code=sleeping(1, loading)).write(".gitignore", "__pycache__/\nmodels/")
     project.write("export.py", "LAYERS = 2")
     project.write("models/m.onnx", graphs.layers(2))
     branch(project)
@@ -111,7 +111,7 @@ def test_a_pin_that_moves_to_another_commit(project, install):
         for command in (["init"], ["add", "-A"], ["commit", "-m", "cost"]):
             project.git("-C", library, *command)
         pins.append(f"costs @ git+{library.as_uri()}@{project.git('-C', library, 'rev-parse', 'HEAD')}")
-    code.start_scripted(project, code=FROM_A_MODULE).write("deploy/pins.txt", pins[0])
+    code.start(project, code=FROM_A_MODULE).write("deploy/pins.txt", pins[0])
     branch(project)
     project.write("deploy/pins.txt", pins[1])
     install(pins[1])
@@ -119,7 +119,7 @@ def test_a_pin_that_moves_to_another_commit(project, install):
 
 
 def test_a_test_is_measured_whichever_others_are_selected(project, install):
-    code.start_scripted(project).write("requirements.txt", "idna==3.6")
+    code.start(project).write("requirements.txt", "idna==3.6")
     project.write("test_first.py", "import idna\n" + code.benchmark_of())
     branch(project)
     project.write("requirements.txt", "idna==3.7")
@@ -150,7 +150,7 @@ def test_a_helper_that_gives_a_model_more_input(project):
 
 def test_a_limit_that_is_loosened_in_a_data_file(project):
     marker = "@pytest.mark.ort_gate(tolerance=open('limit.txt').read())"
-    code.start_scripted(project).write(TEST, code.benchmark_of(markers=marker))
+    code.start(project).write(TEST, code.benchmark_of(markers=marker))
     project.write("limit.txt", "200%")
     branch(project)
     project.write("limit.txt", "5000%")
@@ -158,7 +158,7 @@ def test_a_limit_that_is_loosened_in_a_data_file(project):
 
 
 def test_an_accepted_slowdown_is_no_allowance_against_a_base_that_has_drifted(project):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     project.write("app.py", sleeping(SLOW))
     branch(project)
     project.write("app.py", sleeping(SLOW) + "\nEDITED = True")
@@ -182,14 +182,14 @@ def test_in_a_hook_of_git(project):
 
 def test_code_that_finds_its_root_by_git(project):
     finding = "import os\nassert os.path.isdir('.git') and os.system('git describe --always') == 0"
-    code.start_scripted(project, code=sleeping(1, finding))
+    code.start(project, code=sleeping(1, finding))
     branch(project)
     project.write("app.py", sleeping(1, finding) + "\nEDITED = True")
     assert pull_request(project).outcome_and_ratio == SAME_SPEED
 
 
 def test_a_subproject_that_is_itself_a_virtual_environment(project):
-    code.start_scripted(project, "service/app.py", settings="[tool.pytest.ini_options]\npythonpath = ['service']")
+    code.start(project, "service/app.py", settings="[tool.pytest.ini_options]\npythonpath = ['service']")
     branch(project)
     venv.create(project.root / "service", symlinks=True)
     project.write(".git/info/exclude", "bin\nlib\nlib64\ninclude\npyvenv.cfg\nservice/.gitignore")
@@ -202,7 +202,7 @@ def test_a_subproject_that_is_itself_a_virtual_environment(project):
 def test_without_landlock(project, monkeypatch):
     monkeypatch.setattr(landlock, "is_available", lambda: False)
     reading = "open('data/words.txt').read()\nopen('data/log.txt', 'w').close()"
-    code.start_scripted(project, code=sleeping(1, reading + "\nopen('data/words.txt', 'w').close()"))
+    code.start(project, code=sleeping(1, reading + "\nopen('data/words.txt', 'w').close()"))
     project.write(".gitignore", "__pycache__/\ndata/")
     project.write("data/words.txt", "mine")
     branch(project)
@@ -229,7 +229,7 @@ def test_a_file_that_only_some_calls_use(project, late, when):
             return 42
         """
     marker = "@pytest.mark.ort_gate(callers=2)" if "RUNNING" in when else ""
-    code.start(project, code=source).write(TEST, code.benchmark_of(markers=marker))
+    code.start_on_the_real_clock(project, code=source).write(TEST, code.benchmark_of(markers=marker))
     name = "costs.py" if late.startswith("import") else "costs.txt"
     project.write(name, "COST = 1")
     branch(project)
@@ -246,7 +246,7 @@ if not os.path.exists("test.db"):
 
 def test_a_database_that_is_seeded_once_and_then_only_queried(project):
     querying = "import sqlite3\n(COST,) = sqlite3.connect('test.db').execute('select * from costs').fetchone()"
-    code.start_scripted(project, code=sleeping("COST", querying)).write(".gitignore", "__pycache__/\ntest.db")
+    code.start(project, code=sleeping("COST", querying)).write(".gitignore", "__pycache__/\ntest.db")
     project.write("conftest.py", SEEDING)
     project.write("seed.sql", "create table costs as select 1")
     branch(project)
@@ -257,7 +257,7 @@ def test_a_database_that_is_seeded_once_and_then_only_queried(project):
 
 
 def test_settings_that_are_copied_from_a_changed_example(project):
-    code.start_scripted(project, code=sleeping("COST", "COST = int(open('.env').read())")).write(
+    code.start(project, code=sleeping("COST", "COST = int(open('.env').read())")).write(
         ".gitignore", "__pycache__/\n.env"
     )
     project.write(".env.example", "1")
@@ -268,7 +268,7 @@ def test_settings_that_are_copied_from_a_changed_example(project):
 
 
 def test_a_module_of_settings_counts_only_if_it_shows_the_change(project):
-    code.start_scripted(project, code=FROM_A_MODULE).write(".gitignore", "__pycache__/\ncosts.py")
+    code.start(project, code=FROM_A_MODULE).write(".gitignore", "__pycache__/\ncosts.py")
     project.write(".dockerignore", "costs.py")
     project.write("costs.py", "COST = 1")
     branch(project)
@@ -280,7 +280,7 @@ def test_a_module_of_settings_counts_only_if_it_shows_the_change(project):
 
 
 def test_pins_that_the_test_never_had(project):
-    code.start_scripted(project, code=sleeping(1, "import packaging")).write(
+    code.start(project, code=sleeping(1, "import packaging")).write(
         "requirements.txt", f"packaging=={packaging.__version__}"
     )
     gone = [
@@ -295,7 +295,7 @@ def test_pins_that_the_test_never_had(project):
 
 def test_an_ignored_file_still_lies_below_the_root_once_it_is_resolved(project):
     listing = "from pathlib import Path\n[path.resolve().relative_to(Path.cwd()) for path in Path('data').iterdir()]"
-    code.start_scripted(project, code=sleeping(1, listing)).write(".gitignore", "__pycache__/\ndata/")
+    code.start(project, code=sleeping(1, listing)).write(".gitignore", "__pycache__/\ndata/")
     project.write("data/a.txt", "a")
     branch(project)
     project.write("app.py", sleeping(1, listing) + "\nEDITED = True")
@@ -306,7 +306,7 @@ FROM_DATA = sleeping("int(open('cost.txt').read())")
 
 
 def test_data_that_a_changed_script_writes(project):
-    code.start_scripted(project, code=FROM_DATA).write(".gitignore", "__pycache__/\ncost.txt")
+    code.start(project, code=FROM_DATA).write(".gitignore", "__pycache__/\ncost.txt")
     project.write("make.py", "OUT = 'cost.txt'\nopen(OUT, 'w').write('1')")
     project.write("show.py", "import sys\ncost = open('cost.txt').read()\nsys.stdout.write(cost)")
     project.write("cost.txt", "1")
@@ -351,7 +351,7 @@ def test_a_module_that_is_generated_from_one_that_the_test_imports(project):
 def test_a_child_finds_every_file_of_a_large_folder(project):
     count = "len(subprocess.check_output(['find', 'data', '-name', '*.txt']).split())"
     source = sleeping(1, f"import subprocess\nassert {count} == 1100")
-    code.start_scripted(project, code=source).write(".gitignore", "__pycache__/\ndata/")
+    code.start(project, code=source).write(".gitignore", "__pycache__/\ndata/")
     for number in range(1100):
         project.write(f"data/inner/{number}.txt", "")
     branch(project)

@@ -33,7 +33,7 @@ IGNORED = "__pycache__/\n*.so\nbuild/\ntarget/\n*.egg-info/\n"
 
 
 def with_a_library(project, ms, settings=""):
-    code.start_scripted(project, code=FROM_A_LIBRARY, settings=settings)
+    code.start(project, code=FROM_A_LIBRARY, settings=settings)
     project.write(".gitignore", IGNORED)
     project.write("fast.c", LIBRARY.format(ms))
     subprocess.run(COMPILE, shell=True, cwd=project.root, check=True, timeout=60)
@@ -63,7 +63,7 @@ def test_a_library_that_was_not_rebuilt_hides_no_slowdown(project):
 def test_the_setting_also_builds_data(project):
     building = "open('cost.txt', 'w').write('{}')"
     source = code.sleeping("COST", "COST = float(open('cost.txt').read())")
-    code.start_scripted(project, code=source, settings='build = "python tools/make.py"').write(
+    code.start(project, code=source, settings='build = "python tools/make.py"').write(
         ".gitignore", f"{IGNORED}cost.txt"
     )
     for cost in (1, SLOW):
@@ -109,7 +109,7 @@ def test_an_extension_is_built_by_setuptools(project, install, how):
             install("--reinstall", "--no-cache", *["-e"] * (how == "editable"), project.root)
 
     folder = "src/" * (how == "installed")
-    code.start_scripted(project, f"{folder}app/__init__.py", code=FROM_AN_EXTENSION).write(".gitignore", IGNORED)
+    code.start(project, f"{folder}app/__init__.py", code=FROM_AN_EXTENSION).write(".gitignore", IGNORED)
     project.write("setup.py", SETUP.replace("packages=", f"package_dir={{'': '{folder[:-1] or '.'}'}}, packages="))
     build(1)
     code.record(project, separately=True)
@@ -158,7 +158,7 @@ def test_rust_is_built_by_maturin_with_the_same_flags_on_both_sides(project, ins
         project.write("src/lib.rs", source)
         install("--reinstall", "--no-cache", *flags, project.root)
 
-    code.start(project, "unused.py", settings=MATURIN).write(".gitignore", IGNORED)
+    code.start_on_the_real_clock(project, "unused.py", settings=MATURIN).write(".gitignore", IGNORED)
     project.write("Cargo.toml", CARGO + '[dependencies]\npyo3-ffi = { path = "ffi" }\n')
     project.write("ffi/Cargo.toml", '[package]\nname = "pyo3-ffi"\nversion = "0.25.0"\nedition = "2021"\n')
     project.write("ffi/src/lib.rs", "")

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.extended
 
 
 def start(project, source, ignored="data/\n.cache/\nbuild/\n.env"):
-    code.start_scripted(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
+    code.start(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
     return project
 
 
@@ -367,7 +367,7 @@ def test_data_that_is_committed_after_its_baseline_is_compared_from_then_on(proj
 
 
 def test_a_test_that_runs_on_only_its_own_version_is_no_pass_until_an_update(project):
-    code.start_scripted(project).write(TEST, code.benchmark_of(call="work, 10"))
+    code.start(project).write(TEST, code.benchmark_of(call="work, 10"))
     code.record(project)
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(5).replace("work", "labour"))
@@ -381,7 +381,7 @@ def test_a_test_that_runs_on_only_its_own_version_is_no_pass_until_an_update(pro
 
 
 def test_a_test_module_that_imports_a_new_function_is_compared_by_its_old_form(project):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     project.write("app.py", sleeping(1, "def other(): pass"))
     project.write(TEST, "from app import other\n" + code.benchmark_of())
     ran = project.pytest()
@@ -394,7 +394,7 @@ def test_a_test_module_that_imports_a_new_function_is_compared_by_its_old_form(p
 def test_an_update_does_not_excuse_an_old_version_that_was_stopped(project, fault, flags):
     """The time limit also holds for starting today's side, which takes seconds on a busy machine."""
     flag = project.outside / "flag"
-    code.record(code.start_scripted(project, code=sleeping(1, f"import os\nif os.path.exists({str(flag)!r}): {fault}")))
+    code.record(code.start(project, code=sleeping(1, f"import os\nif os.path.exists({str(flag)!r}): {fault}")))
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(SLOW))
     assert project.pytest("--ort-update").case["accepted"]

@@ -26,7 +26,7 @@ def test_an_index_that_is_dropped_from_a_database(project):
         def work():
             return database.execute("select b from t where a = 42").fetchone()[0]
         """
-    code.start(project, code=query)
+    code.start_on_the_real_clock(project, code=query)
     with contextlib.closing(sqlite3.connect(project.root / "data.db", isolation_level=None)) as database:
         numbers = "with recursive n(a) as (select 50000 union select a - 1 from n where a)"
         database.execute(f"create table t as {numbers} select a, a b from n")
@@ -43,7 +43,7 @@ def test_a_module_that_is_found_by_listing_its_package(project):
         def work():
             return max(step.work() for step in STEPS)
         """
-    code.start_scripted(project, code=finding).write("steps/__init__.py", "")
+    code.start(project, code=finding).write("steps/__init__.py", "")
     project.write("steps/a.py", sleeping())
     project.commit()
     project.write("steps/b.py", sleeping(SLOW - 1))
@@ -51,14 +51,14 @@ def test_a_module_that_is_found_by_listing_its_package(project):
 
 
 def test_a_package_that_shadows_a_module(project):
-    code.start_scripted(project, code="from impl import work").write("impl.py", sleeping())
+    code.start(project, code="from impl import work").write("impl.py", sleeping())
     project.commit()
     project.write("impl/__init__.py", sleeping(SLOW))
     assert pull_request(project).outcome_and_ratio == TENFOLD
 
 
 def test_a_link_that_leads_elsewhere(project):
-    code.start_scripted(project, code="from impl import work").write("fast.py", sleeping())
+    code.start(project, code="from impl import work").write("fast.py", sleeping())
     project.write("slow.py", sleeping(SLOW))
     (project.root / "impl.py").symlink_to("fast.py")
     project.commit()
@@ -68,7 +68,7 @@ def test_a_link_that_leads_elsewhere(project):
 
 
 def test_another_pythonpath(project):
-    code.start_scripted(project, source="fast/app.py").write("slow/app.py", sleeping(SLOW))
+    code.start(project, source="fast/app.py").write("slow/app.py", sleeping(SLOW))
     project.write("pytest.ini", "[pytest]\npythonpath = fast")
     project.commit()
     project.write("pytest.ini", "[pytest]\npythonpath = slow")
@@ -84,7 +84,7 @@ def test_a_new_requirement_that_is_only_tried(project, install):
         else:
             work = lambda fast=work: fast({SLOW})
         """
-    code.start_scripted(project, code=sleeping(1, trying)).write("requirements.txt", "")
+    code.start(project, code=sleeping(1, trying)).write("requirements.txt", "")
     project.commit()
     project.write("requirements.txt", "termcolor")
     install("termcolor")
@@ -100,7 +100,7 @@ def test_a_child_with_its_own_pythonpath(project):
             time.sleep(int(subprocess.check_output(command, env=own)))
             return 42
         """
-    code.start_scripted(project, code=starting).write("lib/tool.py", "SECONDS = 1")
+    code.start(project, code=starting).write("lib/tool.py", "SECONDS = 1")
     project.commit()
     project.write("lib/tool.py", f"SECONDS = {SLOW}")
     assert pull_request(project).outcome_and_ratio == TENFOLD
@@ -159,7 +159,7 @@ def results(project):
 
 def test_a_change_in_what_a_test_computes_is_never_left_out(project):
     # Stored times run no old version, and so are quick.
-    code.start_scripted(project, settings="code = true\nmethod = 'stored'")
+    code.start(project, settings="code = true\nmethod = 'stored'")
     project.tests("import app\n" + "".join(f"def test_{name}(benchmark): benchmark(app.{name})\n" for name in "abc"))
     for name, text in FILES.items():
         project.write(name, text)
@@ -187,6 +187,6 @@ def test_a_function_that_only_every_fortieth_call_runs(project):
                 tidy()
             return 42
         """
-    code.start_scripted(project, code=source).commit()
+    code.start(project, code=source).commit()
     project.write("app.py", source.replace("tidy(): pass", "tidy(): time.sleep(0.001)"))
     assert pull_request(project).case["method"] == "replay"

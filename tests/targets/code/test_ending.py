@@ -10,7 +10,7 @@ pytestmark = pytest.mark.extended
 
 def edited(project, before, after, *flags, **how):
     """On the real clock."""
-    code.start(project, code=before).commit()
+    code.start_on_the_real_clock(project, code=before).commit()
     project.write("app.py", after)
     return against_head(project, *flags, **how)
 
@@ -42,7 +42,7 @@ def test_a_fixture_that_freezes_the_clock(project, install):
 
 def test_the_first_test_does_not_pay_for_the_others_under_pytest_timeout(project, install):
     install("pytest-timeout")
-    code.start(project).tests(
+    code.start_on_the_real_clock(project).tests(
         "import app\n@pytest.mark.parametrize('n', range(3))\ndef test_work(benchmark, n): benchmark(app.work)"
     )
     project.commit()
@@ -57,9 +57,7 @@ def stream(chunks):
 
 @pytest.mark.parametrize(("chunks", "outcome"), [(["a" * 10], REPLAYED), (["a"], REGRESSED)])
 def test_fewer_items_are_slower_only_if_they_hold_less(project, chunks, outcome):
-    code.start_scripted(project, code=stream(["a"] * 10)).tests(
-        "import app\ndef test_work(benchmark): benchmark(app.work)"
-    )
+    code.start(project, code=stream(["a"] * 10)).tests("import app\ndef test_work(benchmark): benchmark(app.work)")
     project.commit()
     project.write("app.py", stream(chunks))
     assert against_head(project, "--ort-code").outcome == outcome
@@ -76,7 +74,7 @@ def work():
     time.sleep(0.002)
     return 42
 """
-    code.start_scripted(project, code=running.format(1)).commit()
+    code.start(project, code=running.format(1)).commit()
     project.write("app.py", running.format(2))
     ran = against_head(project)
     assert ran.outcome_and_ratio == code.SAME_SPEED

@@ -12,7 +12,7 @@ EDITED = "\nEDITED = True\n"
 
 
 def start(project, source, ignored="*.env\ndata/"):
-    return code.start_scripted(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
+    return code.start(project, code=source).write(".gitignore", f"__pycache__/\n{ignored}")
 
 
 def files_holding(text, *folders):
@@ -121,7 +121,9 @@ def server():
 
 def test_a_slow_teardown_runs_to_its_end(project):
     done = project.outside / "done"
-    code.start(project).write("conftest.py", TEARING_DOWN.format(f"time.sleep(6); open({str(done)!r}, 'w').close()"))
+    code.start_on_the_real_clock(project).write(
+        "conftest.py", TEARING_DOWN.format(f"time.sleep(6); open({str(done)!r}, 'w').close()")
+    )
     project.commit()
     assert project.pytest("--ort-base=HEAD").code == 0
     assert done.exists()
@@ -129,7 +131,7 @@ def test_a_slow_teardown_runs_to_its_end(project):
 
 @pytest.mark.parametrize("more_tests", ["", code.benchmark_of(name="test_other")], ids=["alone", "shared"])
 def test_a_teardown_that_fails_is_reported(project, more_tests):
-    code.start_scripted(project).write("conftest.py", TEARING_DOWN.format("raise OSError('the server is still up')"))
+    code.start(project).write("conftest.py", TEARING_DOWN.format("raise OSError('the server is still up')"))
     project.write(TEST, code.benchmark_of() + more_tests)
     project.commit()
     ran = project.pytest("--ort-base=HEAD")

@@ -28,14 +28,12 @@ def slowed(project, source="app.py", **how):
 
 
 def test_pythonpath_in_the_ini(project):
-    code.start_scripted(
-        project, "src/app/core.py", "app.core", '[tool.pytest.ini_options]\npythonpath = ["src"]'
-    ).commit()
+    code.start(project, "src/app/core.py", "app.core", '[tool.pytest.ini_options]\npythonpath = ["src"]').commit()
     assert slowed(project, "src/app/core.py").outcome_and_ratio == TENFOLD
 
 
 def test_pythonpath_in_the_environment(project):
-    code.start_scripted(project, "lib/app.py").commit()
+    code.start(project, "lib/app.py").commit()
     project.add_to_pythonpath(project.root / "lib")
     assert slowed(project, "lib/app.py", separately=True).outcome_and_ratio == TENFOLD
 
@@ -52,7 +50,7 @@ def test_pythonpath_in_the_environment(project):
 def test_an_installed_project(project, install, backend, folder, flags, sign):
     layout = '[tool.setuptools]\npackages = ["app"]\npackage-dir = {app = "code"}'
     building = f'[project]\nname = "app"\nversion = "1"\n{BACKENDS[backend]}\n{layout}'
-    code.start_scripted(project, f"{folder}/core.py", "app.core", building).write(f"{folder}/__init__.py", "")
+    code.start(project, f"{folder}/core.py", "app.core", building).write(f"{folder}/__init__.py", "")
     install(*flags, project.root)
     assert list(project.root.glob(f".venv/lib/*/site-packages/{sign}"))
     code.record(project, separately=True)
@@ -87,7 +85,7 @@ def test_a_child_process_runs_the_old_code_too(project):
             time.sleep(int(subprocess.check_output(command, env=variables)))
             return 42
         """
-    code.start_scripted(project, code=calling).write("inner.py", "SECONDS = 1")
+    code.start(project, code=calling).write("inner.py", "SECONDS = 1")
     project.commit()
     project.write("inner.py", f"SECONDS = {SLOW}")
     ran = against_head(project)
@@ -97,7 +95,7 @@ def test_a_child_process_runs_the_old_code_too(project):
 
 @pytest.mark.parametrize("is_committed_later", [False, True])
 def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
-    code.start_scripted(project, code=sleeping(SLOW)).commit()
+    code.start(project, code=sleeping(SLOW)).commit()
     project.write("app.py", "from helper import work")
     project.write("helper.py", sleeping())
     project.git("add", "helper.py")
@@ -115,13 +113,13 @@ def test_a_baseline_recorded_on_uncommitted_edits(project, is_committed_later):
 
 
 def test_a_project_without_git(project):
-    assert "isn't in a git repository" in notes_of(code.start_scripted(project).pytest())
+    assert "isn't in a git repository" in notes_of(code.start(project).pytest())
     project.write("app.py", sleeping(SLOW))
     assert project.pytest().outcome_and_ratio == TENFOLD
 
 
 def test_a_shallow_clone_with_an_empty_cache(project):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     for number in range(4):
         project.write("app.py", sleeping(SLOW + number))
         project.commit()
@@ -134,7 +132,7 @@ def test_a_shallow_clone_with_an_empty_cache(project):
 
 
 def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     project.git("switch", "-c", "feature")
     project.write("app.py", sleeping(SLOW))
     project.commit()
@@ -148,7 +146,7 @@ def test_a_branch_cant_accept_its_own_slowdown_unnoticed(project):
 
 
 def test_ignored_files_are_shared_and_named(project):
-    code.start_scripted(project, code=sleeping(1, "open('downloads/words.txt').read()"))
+    code.start(project, code=sleeping(1, "open('downloads/words.txt').read()"))
     project.write(".gitignore", "downloads/\n__pycache__/")
     project.write("downloads/words.txt", "a b")
     project.commit()
@@ -172,7 +170,7 @@ SERVING = """
 
 @pytest.mark.parametrize("kept", ["in git", "in LFS", "ignored"])
 def test_a_model_that_the_code_loads_is_replayed(project, kept):
-    code.start_scripted(project, code=SERVING).write("models/m.onnx", code.model_of(1))
+    code.start(project, code=SERVING).write("models/m.onnx", code.model_of(1))
     project.git("init")
     if kept == "in LFS":
         project.git("lfs", "install", "--local")
@@ -197,7 +195,7 @@ def test_a_file_that_only_native_code_reads_is_replayed(project):
             time.sleep(ms / 1000)
             return 42
         """
-    code.start_scripted(project, code=reading).write("cost.txt", "1")
+    code.start(project, code=reading).write("cost.txt", "1")
     code.record(project)
     project.write("cost.txt", str(SLOW))
     assert project.pytest().outcome_and_ratio == TENFOLD
@@ -209,14 +207,14 @@ def test_code_in_a_submodule(project):
     (inner / "app.py").write_text(sleeping())
     for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
         project.git("-C", inner, *command)
-    code.start_scripted(project, "unused.py", "vendored.app").git("init")
+    code.start(project, "unused.py", "vendored.app").git("init")
     project.git("-c", "protocol.file.allow=always", "submodule", "add", inner, "vendored")
     project.commit()
     assert slowed(project, "vendored/app.py").outcome_and_ratio == TENFOLD
 
 
 def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     project.write("app.py", sleeping(SLOW))
     project.write(TEST, code.benchmark_of(name="test_renamed"))
     assert project.pytest().outcome_and_ratio == TENFOLD
@@ -229,7 +227,7 @@ def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
 
 
 def test_old_code_that_no_longer_runs_is_incomparable(project):
-    code.start_scripted(project, code=sleeping(1, "raise RuntimeError('the service is gone')")).commit()
+    code.start(project, code=sleeping(1, "raise RuntimeError('the service is gone')")).commit()
     project.write("app.py", sleeping())
     ran = against_head(project)
     assert ran.outcome == INCOMPARABLE
@@ -247,7 +245,7 @@ BY_VERSION = """
 
 
 def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
-    code.start_scripted(project, code=BY_VERSION).write("requirements.txt", "idna==3.6")
+    code.start(project, code=BY_VERSION).write("requirements.txt", "idna==3.6")
     install("idna==3.6")
     code.record(project, separately=True)
     project.write("requirements.txt", "idna==3.7")
@@ -260,7 +258,7 @@ def test_a_bumped_package_is_replayed_at_its_old_version(project, install):
 
 def test_an_old_release_isnt_asked_for_the_pytest_plugin_of_a_newer_one(project, install):
     install("faker==4.0.3", with_dependencies=True)
-    code.record(code.start_scripted(project, code=code.sleeping(1, "import faker")), separately=True)
+    code.record(code.start(project, code=code.sleeping(1, "import faker")), separately=True)
     install("faker==20.1.0", with_dependencies=True)
     assert project.pytest(separately=True).outcome_and_ratio == SAME_SPEED
 
@@ -271,7 +269,7 @@ def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
         time.sleep(0.009 * (np.__version__ != "2.2.6"))
         return run()
     """
-    code.start_scripted(project, code=SERVING + checking).write("models/m.onnx", code.model_of(1))
+    code.start(project, code=SERVING + checking).write("models/m.onnx", code.model_of(1))
     install("numpy==2.2.6")
     code.record(project, separately=True)
     install("numpy==2.3.1")
@@ -289,7 +287,7 @@ def test_an_old_numpy_runs_beside_todays_onnxruntime(project, install):
     ],
 )
 def test_a_baseline_cant_have_anything_installed(project, name, version, cause):
-    code.record(code.start_scripted(project))
+    code.record(code.start(project))
     with project.editing(TEST) as record:
         record["recipe"]["code"] |= {"packages": {name: version}, "direct_packages": [name]}
     ran = project.pytest()

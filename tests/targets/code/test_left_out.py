@@ -100,7 +100,7 @@ def write_rows(project, cost):
 
 
 def test_a_test_is_measured_exactly_if_an_edit_reaches_it(project):
-    code.start_scripted(project, settings="code = true")
+    code.start(project, settings="code = true")
     write_rows(project, "1")
     project.commit()
     write_rows(project, "1.01")

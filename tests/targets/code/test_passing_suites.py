@@ -19,7 +19,7 @@ def verdicts(ran):
 
 
 def test_a_first_run_that_is_async_and_a_pool_that_is_never_shut_down(project):
-    code.start(project)
+    code.start_on_the_real_clock(project)
     project.write("model.onnx", graphs.parsed("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
     project.tests("""
         import concurrent.futures, onnxruntime
@@ -45,7 +45,7 @@ def test_a_first_run_that_is_async_and_a_pool_that_is_never_shut_down(project):
 
 
 def test_a_method_that_leaves_an_autouse_benchmark_alone_is_left_alone(project):
-    code.start(project)
+    code.start_on_the_real_clock(project)
     project.tests("""
         class TestIt:
             @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def test_under_codspeed_the_gate_steps_aside(project):
         check=True,
         timeout=300,
     )
-    code.start(project).setenv(PYTHONPATH=folder)
+    code.start_on_the_real_clock(project).setenv(PYTHONPATH=folder)
     ran = project.pytest(
         "--codspeed", "--codspeed-max-rounds=1", "--codspeed-warmup-time=0", "--ort-code", separately=True, report=False
     )
@@ -81,7 +81,7 @@ def test_under_codspeed_the_gate_steps_aside(project):
 
 def test_odd_ids_in_an_odd_folder_are_found_again(project):
     project.root = project.root.with_name("$HOME") / "it"
-    code.start_scripted(project).enter(project.root)
+    code.start(project).enter(project.root)
     project.write(
         "pytest.ini", "[pytest]\ndisable_test_id_escaping_and_forfeit_all_rights_to_community_support = true\n"
     )
@@ -104,7 +104,7 @@ def test_odd_ids_in_an_odd_folder_are_found_again(project):
 
 
 def test_a_parameter_that_is_inserted_shifts_no_comparison(project):
-    code.start_scripted(project)
+    code.start(project)
     test = "import app\n@pytest.mark.ort_code\n@pytest.mark.parametrize('texts', {})\n"
     test += "def test_it(benchmark, texts):\n    benchmark(app.work, len(texts))"
     project.tests(test.format("[['a'], ['a'] * 10]"))

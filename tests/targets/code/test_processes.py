@@ -41,7 +41,7 @@ def leaves_a_child():
 
 """
     bodies = {name: body for name, (body, _) in BAD_TESTS.items()} | {"good": "benchmark(print, 'x' * 1000)"}
-    code.start(project).tests(
+    code.start_on_the_real_clock(project).tests(
         header + "".join(f"def test_{name}(benchmark): {body}\n" for name, body in bodies.items())
     )
     ran = project.pytest("--ort-code", "--ort-timeout=3s", separately=True)
@@ -63,7 +63,7 @@ def is_running(pid):
 
 
 def test_skips_and_expected_failures_are_pytests_own(project):
-    code.start_scripted(project).tests(
+    code.start(project).tests(
         """
         def test_skips(benchmark):
             pytest.skip("no data today")
@@ -110,7 +110,7 @@ def test_the_idle_sides_threads_and_children_are_suspended(project):
                 assert set(file.read().split()) <= {{str(os.getpid())}}
             return 42
         """
-    code.start(project, code=ticking)
+    code.start_on_the_real_clock(project, code=ticking)
     project.write(TEST, code.benchmark_of().replace("    assert", "    app.start()\n    assert"))
     project.commit()
     project.write("app.py", ticking + "# edited")
@@ -134,7 +134,7 @@ def test_sides_that_clash_take_turns_alone(project, held):
             with {holding[held]}:
                 yield
         """
-    code.start_scripted(project).write("conftest.py", fixture)
+    code.start(project).write("conftest.py", fixture)
     project.commit()
     project.write("app.py", sleeping(SLOW))
     ran = against_head(project)
@@ -144,7 +144,7 @@ def test_sides_that_clash_take_turns_alone(project, held):
 
 def test_a_long_call_that_waits_is_timed_whole_and_alike_on_both_sides(project):
     """On the real clock. A busy machine delays a wake-up by milliseconds, which is little beside such a call."""
-    code.start(project, code=sleeping(150)).commit()
+    code.start_on_the_real_clock(project, code=sleeping(150)).commit()
     project.write("app.py", sleeping(150, "# edited"))
     ran = against_head(project)
     assert ran.outcome == REPLAYED
@@ -161,7 +161,7 @@ def test_memory_budgets_and_reports(project):
         def work(plain=work):
             return kept() and plain()
         """
-    code.start_scripted(project, code=sleeping(1, holding.format(20_000_000))).commit()
+    code.start(project, code=sleeping(1, holding.format(20_000_000))).commit()
     project.write("app.py", sleeping(1, holding.format(200_000_000)))
     files = {kind: project.outside / f"report.{kind}" for kind in ("html", "markdown", "csv")}
     # Not a budget of time, which other tests beside this one could make too busy to judge.
@@ -174,7 +174,7 @@ def test_memory_budgets_and_reports(project):
 
 
 def test_xdist_and_accepting_its_report(project):
-    code.start_scripted(project).tests(
+    code.start(project).tests(
         """
         import app
         @pytest.mark.parametrize("times", [1, 2])
@@ -196,7 +196,7 @@ def test_xdist_and_accepting_its_report(project):
 
 def test_a_killed_run_leaves_no_side(project):
     pids = project.outside / "pids"
-    code.start(project).tests(
+    code.start_on_the_real_clock(project).tests(
         f"""
         import os, subprocess, time
         @pytest.mark.ort_code

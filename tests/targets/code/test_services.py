@@ -24,7 +24,7 @@ def first_line(ran):
 
 
 def changed(project, before, after, test, *arguments, settings=""):
-    code.start(project, code=before, settings=settings)
+    code.start_on_the_real_clock(project, code=before, settings=settings)
     project.tests("import asyncio, app\n" + test)
     project.commit()
     project.write("app.py", after)
@@ -51,7 +51,9 @@ def test_an_async_function_is_timed_to_its_end(project, kind):
 
 
 def test_under_trio_calls_are_made_once_the_test_awaits_them(project):
-    code.start(project, code="import trio\nasync def work():\n    await trio.sleep(0.002)\n    return 42\n")
+    code.start_on_the_real_clock(
+        project, code="import trio\nasync def work():\n    await trio.sleep(0.002)\n    return 42\n"
+    )
     project.tests("""
         import app
         pytestmark = [pytest.mark.anyio, pytest.mark.ort_code, pytest.mark.parametrize("anyio_backend", ["trio"])]
@@ -126,7 +128,7 @@ def test_a_rate_that_shows_nothing_is_not_judged(project, source, rate, words):
 
 
 def test_a_budget_applies_under_load_and_adding_a_rate_is_no_regression(project):
-    code.start(project, code=LOCKED.format("with LOCK:"))
+    code.start_on_the_real_clock(project, code=LOCKED.format("with LOCK:"))
     project.tests("import app\n@pytest.mark.ort_code\ndef test_it(benchmark):\n    benchmark(app.work)")
     code.record(project, "--ort-budget=median=60ms")
     project.tests("import app\n@pytest.mark.ort_code\n" + AT_A_RATE.format("30/s"))

@@ -21,7 +21,7 @@ from tests.code_projects import (
 
 
 def test_code_is_recorded_then_replayed_only_when_it_changes(project):
-    code.start_scripted(project).write("README.md", "first")
+    code.start(project).write("README.md", "first")
     assert code.record(project).outcome == (0, "new", "none")
     recorded = project.record(TEST)["recipe"]["code"]
     assert (recorded["commit"], recorded.get("files", {})) == (project.git("rev-parse", "HEAD~"), {})
@@ -42,7 +42,7 @@ def test_code_is_recorded_then_replayed_only_when_it_changes(project):
 
 
 def test_ten_percent_fails(project):
-    code.start_scripted(project).commit()
+    code.start(project).commit()
     project.write("app.py", sleeping(1.1))
     ran = against_head(project)
     assert ran.outcome_and_ratio == (*REGRESSED, 1.1), ran.text
@@ -51,7 +51,7 @@ def test_ten_percent_fails(project):
 
 @pytest.mark.extended
 def test_a_smaller_input_hides_no_slowdown(project):
-    code.start_scripted(project)
+    code.start(project)
     project.write(TEST, code.benchmark_of(call="work, 10"))
     project.commit()
     project.write("app.py", sleeping(SLOW))
@@ -70,7 +70,7 @@ def test_two_percent_passes_with_one_hash_seed_for_each_pair(project):
         with open({str(seeds)!r}, "a") as file:
             print(os.environ.get("PYTHONHASHSEED"), file=file)
         """
-    code.start_scripted(project, code=sleeping(1, noting)).commit()
+    code.start(project, code=sleeping(1, noting)).commit()
     project.write("app.py", sleeping(1.02, noting))
     assert against_head(project).outcome_and_ratio == (*REPLAYED, 1.02)
     _collecting, _first_run, *paired = seeds.read_text().split()
@@ -80,7 +80,7 @@ def test_two_percent_passes_with_one_hash_seed_for_each_pair(project):
 
 
 def test_each_way_to_call_benchmark_gives_its_result(project):
-    code.start_scripted(project).tests(
+    code.start(project).tests(
         """
         import app
 
@@ -123,7 +123,7 @@ def test_an_unmarked_test_stays_pytest_benchmarks_own(project):
 
 
 def test_a_failure_has_its_traceback_and_output_and_records_nothing(project):
-    code.start_scripted(project).tests(
+    code.start(project).tests(
         """
         import app, logging
 
@@ -144,7 +144,7 @@ def test_a_failure_has_its_traceback_and_output_and_records_nothing(project):
 
 def test_markers_override_every_session_and_the_trace_lists_it(project):
     project.model()
-    code.start(project).tests(
+    code.start_on_the_real_clock(project).tests(
         """
         import os
         from onnxruntime import InferenceSession, SessionOptions
@@ -182,14 +182,14 @@ def test_a_module_that_is_loaded_by_its_absolute_path_is_the_old_one(project):
         spec.loader.exec_module(inner)
         work = inner.work
         """
-    code.start_scripted(project, code=loading).write("inner.py", sleeping())
+    code.start(project, code=loading).write("inner.py", sleeping())
     project.commit()
     project.write("inner.py", sleeping(1.01))
     assert against_head(project).outcome_and_ratio == (*REPLAYED, 1.01)
 
 
 def test_a_call_that_is_free_after_the_first_gets_a_note(project):
-    code.start_scripted(project, code=sleeping(20, "import functools\nwork = functools.cache(work)"))
+    code.start(project, code=sleeping(20, "import functools\nwork = functools.cache(work)"))
     assert "If they come from a cache" in notes_of(project.pytest(code.QUICKLY))
 
 
@@ -212,12 +212,12 @@ def test_markers_that_would_do_nothing_are_refused(project, markers, arguments, 
 def test_flags_that_would_do_nothing_are_refused(project):
     project.tests("def test_it(): pass")
     assert project.pytest("--ort-code").refused("no collected test uses `benchmark`")
-    code.start_scripted(project).model()
+    code.start(project).model()
     assert project.pytest("--ort-against=model.onnx").refused("Give git:REF")
 
 
 def test_the_files_axes_for_models_leave_code_its_own_choices(project):
-    code.start_scripted(project, settings='eps = ["cpu"]\nthreads = [1, 2]\ncode = true').tests(
+    code.start(project, settings='eps = ["cpu"]\nthreads = [1, 2]\ncode = true').tests(
         """
         @pytest.mark.parametrize("size", [1])
         def test_own(benchmark, size): pass
@@ -244,7 +244,7 @@ def test_a_model_from_a_hub_s_cache_is_not_said_to_be_lost_to_other_machines(pro
     for folder in ("hub/models--team--encoder/snapshots/abc", "downloads"):
         (model := project.outside / folder / "model.onnx").parent.mkdir(parents=True)
         model.write_bytes(graphs.layers(len(folder)).SerializeToString())
-        code.start(
+        code.start_on_the_real_clock(
             project, code=code.sleeping(more=f"import onnxruntime\nonnxruntime.InferenceSession({str(model)!r})")
         )
         notes.append(notes_of(code.record(project, "--ort-update", "--ort-method=stored")))

@@ -20,7 +20,7 @@ session = onnxruntime.InferenceSession("model.onnx", options)
 
 def changed(project, files, edit, *flags, gate=""):
     """`edit` is the old text and the new, in whichever file has it."""
-    code.start(project).write("model.onnx", encoder())
+    code.start_on_the_real_clock(project).write("model.onnx", encoder())
     files = {name: textwrap.dedent(text).lstrip() for name, text in files.items()}
     project.write(code.TEST, code.benchmark_of(markers=f"@pytest.mark.ort_gate({gate})"))
     for name, text in files.items():
@@ -261,7 +261,7 @@ def test_much_more_memory_gets_a_note_though_it_is_not_gated(project, source, ed
 
 
 def test_that_note_is_also_made_where_tests_share_their_processes(project):
-    code.start(project, code=HOLDS).write("test_more.py", code.benchmark_of(name="test_more"))
+    code.start_on_the_real_clock(project, code=HOLDS).write("test_more.py", code.benchmark_of(name="test_more"))
     project.commit()
     project.write("app.py", HOLDS.replace(*LARGE))
     cases = against_head(project).cases.values()

@@ -49,7 +49,7 @@ def encoder(width=96):
 
 @pytest.fixture
 def service(project):
-    code.start(project, code=SERVICE).write("model.onnx", encoder())
+    code.start_on_the_real_clock(project, code=SERVICE).write("model.onnx", encoder())
     project.settings('tolerance = "50%"')
     project.commit()
     return project
@@ -92,7 +92,7 @@ def test_a_planted_cause_opens_the_first_line(service, edits, cause):
 def test_a_mix_of_shapes(project):
     source = SERVICE.replace("np.split(np.ones((ROWS, 96), np.float32), PIECES)", "PARTS")
     source += "PARTS = [np.ones((rows, 96), np.float32) for rows in (8, 8, 8)]"
-    code.start(project, code=source).write("model.onnx", encoder())
+    code.start_on_the_real_clock(project, code=source).write("model.onnx", encoder())
     project.commit()
     line, _ = explained(project, ("(8, 8, 8)", "(8, 8, 900)"), source=source)
     assert "is fed a mix of 900x96 (once) and 8x96 (2 times), and used to get 8x96" in line
@@ -128,7 +128,7 @@ def test_a_model_that_is_new_to_the_call_is_named(service):
 def test_runs_in_other_threads_are_seen(project):
     source = SERVICE + "import concurrent.futures\npool, plain = concurrent.futures.ThreadPoolExecutor(1), work\n"
     source += "def work(): return pool.submit(plain).result()"
-    code.start(project, code=source).write("model.onnx", encoder())
+    code.start_on_the_real_clock(project, code=source).write("model.onnx", encoder())
     project.commit()
     assert "is fed 9600x96" in explained(project, ("= 48,", "= 9600,"), source=source)[0]
 
@@ -141,7 +141,7 @@ def test_a_slowdown_that_depends_on_values_gets_no_false_cause(project):
         }>
     }"""
     source = SERVICE.replace('{"x": piece}', '{"trips": np.array(5)}')
-    code.start(project, code=source)
+    code.start_on_the_real_clock(project, code=source)
     project.write("model.onnx", graphs.parsed(loop, yes=True, x=graphs.ones(64, 96), w=graphs.ones(96, 96) / 96))
     project.commit()
     line, _ = explained(project, ("array(5)", "array(100)"), source=source)
@@ -192,7 +192,7 @@ def test_a_released_slowdown_of_fastembed_is_caught_explained_and_bisected(proje
 
 def test_a_library_with_its_own_runtime_is_said_to_be_timed_as_a_whole(project, install):
     install("sherpa-onnx", with_dependencies=True)
-    code.start(project, code=code.sleeping(1, "import sherpa_onnx"))
+    code.start_on_the_real_clock(project, code=code.sleeping(1, "import sherpa_onnx"))
     assert "carries its own onnxruntime" in notes_of(project.pytest(code.QUICKLY, separately=True))
 
 
