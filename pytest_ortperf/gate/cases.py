@@ -8,7 +8,7 @@ Once it is opened, a case goes through five steps:
 4. decide: what that verdict means for this run. The case may fail, be accepted, or be written to its baseline.
 5. record and explain. Neither changes the verdict.
 
-`run_case` does them all. `compare` does the first three, which is what bisect and the doctor need.
+`run_case` does them all. `compare` does the first three, which is what bisect needs.
 """
 
 import contextlib

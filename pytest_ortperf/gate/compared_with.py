@@ -1,4 +1,7 @@
-"""What a case is compared with: a commit or a baseline. This is decided here, for models and for code alike."""
+"""What a case is compared with: a commit or a baseline. This is found here, for models and for code alike.
+
+Opening may still fall back on the baseline, if the commit turns out not to have the model or the test.
+"""
 
 import functools
 from typing import TYPE_CHECKING

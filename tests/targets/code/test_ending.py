@@ -82,7 +82,9 @@ def work():
 
 
 @pytest.mark.parametrize(
-    ("start", "every", "stall_s"), [(code.start, 10, 0.15), (code.start_scripted, 28, 0.4)], ids=["real", "scripted"]
+    ("start", "every", "stall_s"),
+    [(code.start_on_the_real_clock, 10, 0.15), (code.start, 28, 0.4)],
+    ids=["real", "scripted"],
 )
 def test_a_long_stall_that_recurs_fails(project, start, every, stall_s):
     """On a busy machine, a pair may make too few real calls to meet the rarer one."""
