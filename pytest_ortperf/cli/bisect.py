@@ -36,7 +36,7 @@ from pytest_ortperf.gate.explain import explain
 from pytest_ortperf.gate.opening import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.record import figures_of
-from pytest_ortperf.report.causes import describe_cause, explanation_rows
+from pytest_ortperf.report.causes import describe_why, explanation_rows
 from pytest_ortperf.report.figures import label_of
 from pytest_ortperf.report.messages import NOT_IN_A_PROFILE, labelled
 from pytest_ortperf.store import baselines
@@ -217,9 +217,16 @@ class _Bisection:
         ]
         if self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
             explanation = explain(
-                self._machine, target, key, judged.plan, judged.judgement, judged.old_sides, judged.seconds
+                self._machine,
+                target,
+                key,
+                judged.plan,
+                judged.judgement,
+                judged.old_sides,
+                judged.seconds,
+                judged.gathering.needs,
             )
-            cause = describe_cause(explanation.cause) if explanation.cause else ""
+            cause = describe_why(explanation, explanation.cause) or ""
             rows = [("cause", cause), *rows, *explanation_rows(explanation)]
         say("\n".join(labelled(rows)))
 

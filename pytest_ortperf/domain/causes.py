@@ -17,6 +17,7 @@ from pytest_ortperf.domain.changes import Change, PackageChanged, WorkloadChange
 from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.text import counted
 
@@ -400,6 +401,9 @@ class CodeExplanation(Struct, frozen=True, kw_only=True):
     model: ModelExplanation | None
     """Of the model whose change cost most."""
     tried: Sequence[SettingTried] = ()
+    proof: Proof | None = None
+    why_no_proof: str | None = None
+    """Set if parts of the diff were undone, and that showed no cause."""
 
 
 # The question, and its answer for either kind of target.

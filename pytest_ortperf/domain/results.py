@@ -7,6 +7,7 @@ from msgspec import Meta
 from pytest_ortperf.domain.causes import FunctionTimes, NodeTimes, OperatorTimes, PartTimes, SessionTrace
 from pytest_ortperf.domain.checks import TimesCompared
 from pytest_ortperf.domain.documents import Document
+from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.records import Figure, Positive, Record
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
@@ -85,6 +86,7 @@ class ExplanationResult(_Reported, frozen=True, kw_only=True):
     parts: list[PartTimes] = []
     sessions: dict[str, list[SessionTrace]] = {}
     functions: list[FunctionTimes] = []
+    proof: Proof | None = None
 
 
 class CommitShare(_Reported, frozen=True, kw_only=True):

@@ -1,11 +1,14 @@
 """Part of the last step of a case: why it got slower, and in which commits. This changes no verdict."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_ortperf.domain.causes import Explanation, Question
+import msgspec
+
+from pytest_ortperf.domain.causes import CodeExplanation, Explanation, Question
 from pytest_ortperf.domain.changes import changes_the_work
 from pytest_ortperf.domain.checks import Against, Answer, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError
@@ -14,9 +17,11 @@ from pytest_ortperf.domain.results import CommitShare
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Plan
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.gate.gather import needs_of_a_pair
 from pytest_ortperf.gate.opening import Opened
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.judge.replay import ratios
+from pytest_ortperf.gate.proof import NotProved, Slowdown, prove
+from pytest_ortperf.judge.replay import limit_as_a_log, ratios
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.subjects import Subject
@@ -25,6 +30,8 @@ from pytest_ortperf.versions.version import Version
 
 # Explaining may take as long as measuring did, and this much more.
 _EXTRA_S = 30.0
+# Proving the cause may take so many times as long as measuring did, and as much more.
+_PROVING_TIMES = 2
 
 
 def explain(
@@ -67,11 +74,24 @@ def explain(
         time_left_s=lambda: not_after - machine.now(),
     )
     try:
-        return target.explain(old_sides.get(against), question)
+        explanation = target.explain(old_sides.get(against), question)
     except (OrtperfError, TimeoutError):
         if question.time_left_s() > 0:
             raise
         raise OrtperfError(f"it was stopped at its limit of {measuring_s + _EXTRA_S:.0f} s") from None
+
+    timed = [answer.check for answer in _failed(judgement, against) if answer.check.metric is topic.metric]
+    undoable = target.undoable(old_sides[against], question) if timed and against in old_sides else None
+    if not (undoable and undoable.count and isinstance(explanation, CodeExplanation)):
+        return explanation
+    slowdown = Slowdown(math.log(topic.times_worse), limit_as_a_log(topic.metric, timed[0].limit))
+    of_a_pair = dataclasses.replace(needs_of_a_pair(plan, against, needs), metrics=[topic.metric], draws_a_curve=False)
+    seconds = _PROVING_TIMES * measuring_s + _EXTRA_S
+    try:
+        proof = prove(machine, undoable, old_sides[against], of_a_pair, slowdown, explanation.functions, seconds)
+    except NotProved as why:
+        return msgspec.structs.replace(explanation, why_no_proof=str(why))
+    return msgspec.structs.replace(explanation, proof=proof)
 
 
 class _Topic(NamedTuple):

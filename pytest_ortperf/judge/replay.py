@@ -77,13 +77,17 @@ def _ratio(logs: Interval) -> Ratio:
     return Ratio(*(rounded(math.exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, log)))) for log in logs))
 
 
+def limit_as_a_log(metric: Metric, tolerance: float) -> float:
+    """In the direction in which more is worse."""
+    if metric.more_is_better:
+        return -math.log1p(-min(tolerance, 0.999))
+    return math.log1p(tolerance)
+
+
 def _decide(plan: Plan, replay: Replay, check: Check, tolerance: float) -> list[_Decided]:
     """One for each of the metric's quantities, the worst first. Only `feed` has several."""
     metric = check.metric
-    if metric.more_is_better:
-        limit = -math.log1p(-min(tolerance, 0.999))
-    else:
-        limit = math.log1p(tolerance)
+    limit = limit_as_a_log(metric, tolerance)
     quantities = [quantity for quantity in replay.shared_scores | replay.scores if quantity.metric is metric]
     checks_in_run = plan.cases_in_run * len(plan.checks) * len(quantities)
     decisions = []

@@ -36,6 +36,7 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import ExplanationResult
 from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
+from pytest_ortperf.report.proof import describe_proof
 from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
 
 _IN_THE_FIRST_LINE = 2
@@ -48,6 +49,21 @@ _PARTS_LISTED = 5
 
 def describe_cause(cause: Cause) -> str:
     return _describe_code_cause(cause) if isinstance(cause, CodeCause) else _describe_model_cause(cause)
+
+
+def describe_why(explanation: Explanation | None, cause: Cause | None) -> str | None:
+    """The lines that were proved to cost the time, and then how they do so, as far as `cause` says."""
+    proof = explanation.proof if isinstance(explanation, CodeExplanation) else None
+    if proof is None:
+        return describe_cause(cause) if cause else None
+    says_how = cause is not None and (not isinstance(cause, CodeCause) or _adds_up(cause))
+    if cause and says_how:
+        return f"{describe_proof(proof)}. There, {describe_cause(cause)}"
+    return describe_proof(proof)
+
+
+def _adds_up(cause: CodeCause) -> bool:
+    return isinstance(cause, causes.Findings) and cause.adds_up
 
 
 def explanation_rows(explanation: Explanation) -> list[tuple[str, str]]:
@@ -72,6 +88,7 @@ def explanation_result(explanation: Explanation) -> ExplanationResult:
         parts=explanation.parts,
         sessions=explanation.sessions,
         functions=explanation.functions,
+        proof=explanation.proof,
     )
 
 
@@ -379,6 +396,7 @@ def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
     split = ", ".join(f"{labels[part.part].format(part.model)} {_times_of(part, has_old)}" for part in parts)
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, causes.Findings) else ()
     return [
+        ("no proof", explanation.why_no_proof or ""),
         *(("also", _finding(finding)) for finding in rest),
         *(("tried", _tried(tried)) for tried in explanation.tried),
         ("a call", f"{split} (traced, so they don't add up to the latency)" if split else ""),

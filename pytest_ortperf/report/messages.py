@@ -33,7 +33,7 @@ from pytest_ortperf.judge.answers import verdict_of, why_not_made
 from pytest_ortperf.judge.exact import old_size
 from pytest_ortperf.judge.stored import WATCH_S, stored_figure
 from pytest_ortperf.report import figures
-from pytest_ortperf.report.causes import describe_cause, explanation_rows
+from pytest_ortperf.report.causes import describe_cause, describe_why, explanation_rows
 
 _NOTHING_COMPARED = "Nothing was compared"
 _NO_BASELINE = "There is no baseline for this case, and CI records none."
@@ -256,9 +256,16 @@ def _regression(conclusion: Conclusion, against: Against, answers: Sequence[Answ
     opening = "Regressed"
     if against is Against.SAME_WORK:
         opening += f" with both versions on today's {_work_that_changed(conclusion.plan.changes)}"
-    why = describe_cause(cause) if cause else None
+    # Only one comparison is explained, and that on the same work comes first.
+    is_explained = against is Against.SAME_WORK or not _has_failed_on_the_same_work(conclusion)
+    why = describe_why(explanation if is_explained else None, cause)
     behind = figures.falling_behind(loads_behind(answers[0], conclusion))
     return f"{opening}: {figures.join_present('; ', why, behind, measured)}."
+
+
+def _has_failed_on_the_same_work(conclusion: Conclusion) -> bool:
+    answers = conclusion.judgement.answers
+    return any(answer.state is State.FAILED and answer.check.against is Against.SAME_WORK for answer in answers)
 
 
 def _gain_in_speed(conclusion: Conclusion) -> str:

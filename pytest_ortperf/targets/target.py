@@ -4,7 +4,7 @@ A target describes today's version as a recipe, says how the old version differs
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,12 +14,13 @@ from msgspec.structs import replace
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import TEXT_SIZES, is_portable, parse_key, parse_value
 from pytest_ortperf.domain import changes
-from pytest_ortperf.domain.causes import Explanation, Question, SessionTrace
+from pytest_ortperf.domain.causes import Explanation, FunctionTimes, Question, SessionTrace
 from pytest_ortperf.domain.changes import WORK_OPTIONS, Change, Recipe, differences
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import RunError, Unobtainable, UnusableVariable, UsageError
 from pytest_ortperf.domain.evidence import Evidence, Run
 from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.domain.records import MachineClass, Record, RuntimeRecord
 from pytest_ortperf.environments.builds import Builds, Runtime
 from pytest_ortperf.measure.subjects import Subject
@@ -59,6 +60,25 @@ Reference = Recorded | AtCommit
 
 
 # What the gate needs of anything that it times.
+
+
+class Undoable(Protocol):
+    """The differences between two sides, as numbered edits that can be undone."""
+
+    count: int
+    is_complete: bool
+    """Whether undoing them all gives the old version."""
+
+    def places_of(self, edit: int) -> list[ChangedLines]: ...
+
+    def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
+        """The edits that the profile points at, the likeliest first."""
+
+    def needs(self, loosely: bool = False) -> Mapping[int, Collection[int]]:
+        """For each edit, those that must be undone with it. The loose guess is for when that version doesn't run."""
+
+    def side_without(self, edits: Collection[int]) -> Subject:
+        """The newer side with these undone. Raises Unobtainable."""
 
 
 class Comparable(Protocol):
@@ -102,6 +122,9 @@ class Comparable(Protocol):
 
     def explain(self, old: Subject | None, question: Question) -> Explanation:
         """With no old side, it says where the time goes, and names no cause."""
+
+    def undoable(self, old: Subject, question: Question) -> Undoable | None:
+        """None if it has no diff that could be undone in parts."""
 
 
 class Target(Comparable, Protocol):

@@ -60,7 +60,7 @@ class Checkout:
         self._work_tree = work_tree
         self._history = history
         self._commit = commit
-        self._own_files = own_files
+        self.own_files = own_files
         self.has_links = landlock.is_available()
         self.top = folder / (work_tree.top.name or "top")  # code may look at that name
         self.temporary = short / "t"
@@ -138,7 +138,7 @@ class Checkout:
             self._links.own_folder(str(self.home / ".cache"))  # where programs of any language make folders
 
     def _copy_tracked_files(self, every_one: bool) -> None:
-        names = [name for name in self._work_tree.tracked if name not in self._own_files]
+        names = [name for name in self._work_tree.tracked if name not in self.own_files]
         to_copy = names if every_one else self._quick_to_copy(names)
         for name in to_copy:
             self.put(self.top / name, self._work_tree.top / name)
@@ -156,10 +156,10 @@ class Checkout:
 
     def _put_own_files(self) -> None:
         # What is to go comes first, since a folder may have become a file.
-        for name, source in self._own_files.items():
+        for name, source in self.own_files.items():
             if source is None:
                 self._remove_with_empty_folders(self.top / name)
-        for name, source in self._own_files.items():
+        for name, source in self.own_files.items():
             if source is None:
                 continue
             try:

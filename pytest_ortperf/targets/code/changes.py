@@ -227,6 +227,10 @@ class TestAndVersions:
         wanted = _wanted(version, recipe, today, reference)._replace(doubts=doubts, may_be_built=may_be_built)
         return Difference(recipe, tuple(changes), met, of_the_test, wanted)
 
+    def functions_not_run(self, accounting: Accounting, name: str) -> set[str]:
+        """The edited functions of that file which the test surely doesn't run."""
+        return set() if self._runs_otherwise_when_timed else accounting.functions_not_run(self._test, name)
+
     def _recipe_of(self, reference: Reference, accounting: Accounting, today: Recipe) -> Recipe:
         used = self.packages().installed
         pins = self._codebase.pins(accounting.diff)

@@ -7,7 +7,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from pytest_ortperf.targets.code.places import ComparedPlace
 from pytest_ortperf.targets.code.process import TestEnded
 from pytest_ortperf.targets.code.pytest_runs import TestName
 from pytest_ortperf.targets.code.subject import CodeSubject, SharedProcess, folders_of
+from pytest_ortperf.targets.code.undoing import Undoing
 from pytest_ortperf.targets.code.usage import Reads, Usage
 from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
@@ -395,6 +396,7 @@ class TwoVersions:
     recipe: Recipe
     changes: tuple[Change, ...]
     machine_class: MachineClass
+    undoing: Callable[[Sequence[Change]], Undoing]
     obstacle: None = None
 
     def old_subjects(self) -> Mapping[Against, Subject]:
@@ -410,3 +412,6 @@ class TwoVersions:
         from pytest_ortperf.targets.code.why.explain import explain
 
         return explain(self.codebase, self.old, self.subject, question)
+
+    def undoable(self, old: Subject, question: Question) -> Undoing:
+        return self.undoing(question.changes)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pytest_ortperf.targets.code.usage import Logged
 from pytest_ortperf.versions.checkout import Checkout
-from pytest_ortperf.versions.work_tree import WorkTree
+from pytest_ortperf.versions.work_tree import Files, WorkTree
 from pytest_ortperf.worker.watch import landlock
 from pytest_ortperf.worker.watch.events import (
     GuardSettings,
@@ -18,6 +18,8 @@ class Place:
 
     last_paths: Sequence[Path] = ()
     """Where else to look for a package."""
+    files: Files = {}
+    """Those that it has otherwise than the work tree."""
 
     def __init__(self, work_tree: WorkTree) -> None:
         self._start = work_tree.start
@@ -74,6 +76,7 @@ class InCheckout(Place):
         """
         super().__init__(work_tree)
         self.checkout = checkout
+        self.files = checkout.own_files
         self.trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, moves)
         root = Path(self.trees.moved(str(work_tree.root)))
         self.last_paths = [root / "src", root]  # the old version may have had the other of the usual layouts

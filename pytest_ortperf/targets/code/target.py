@@ -16,6 +16,7 @@ from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, TestChang
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError
 from pytest_ortperf.domain.evidence import Evidence
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import FeedShapes, WorkloadRecord
 from pytest_ortperf.domain.text import listed
@@ -31,9 +32,11 @@ from pytest_ortperf.targets.code.old_sides import Comparisons, OldSides, TwoVers
 from pytest_ortperf.targets.code.old_version import OtherVersion, Wanted
 from pytest_ortperf.targets.code.pytest_runs import CodeTest, TestName
 from pytest_ortperf.targets.code.subject import CodeSubject, model_bytes, signs_of_state, summarised
+from pytest_ortperf.targets.code.undoing import Undoing
 from pytest_ortperf.targets.code.watched_run import Passed
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
 from pytest_ortperf.versions.version import Version
+from pytest_ortperf.versions.work_tree import Files
 from pytest_ortperf.worker.watch.paths import name_among_packages
 
 # The test makes its own inputs, and a change to them is a change to the test.
@@ -286,7 +289,11 @@ class CodeTarget:
         old_recipe = old.difference.recipe
         new_recipe = new.difference.recipe
         changes = (*self._versions.changes_in(differing, of_the_test), *changes_between(old_recipe, new_recipe))
-        return TwoVersions(self._codebase, old_side, new_side, old_recipe, new_recipe, changes, self.machine_class)
+        side_with = functools.partial(self._side_with, built_like=old.version, release=newer.release)
+        undoing = functools.partial(Undoing, self._codebase, (old_side, new_side), differing, side_with)
+        return TwoVersions(
+            self._codebase, old_side, new_side, old_recipe, new_recipe, changes, self.machine_class, undoing
+        )
 
     def _at(self, version: Version) -> "_Step":
         reference = AtCommit(version, self._case)
@@ -334,6 +341,24 @@ class CodeTarget:
         new = old.opposite if old and old.opposite else self.subject
         assert isinstance(new, CodeSubject) and (old is None or isinstance(old, CodeSubject))
         return explain(self._codebase, old, new, question)
+
+    def undoable(self, old: Subject, question: Question) -> Undoing:
+        new = old.opposite or self.subject
+        assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
+        assert isinstance(self._difference, Difference) and self._old_sides.old is not None
+        side_with = functools.partial(self._side_with, built_like=self._old_sides.old)
+        undoing = functools.partial(Undoing, self._codebase, (old, new), self._difference.met, side_with)
+        if question.metric is not Metric.MEDIAN:  # a function that runs too rarely to be seen may cost a mean or memory
+            return undoing(question.changes)
+        did_not_run = functools.partial(self._versions.functions_not_run, self._old_sides.old.accounting)
+        return undoing(question.changes, did_not_run)
+
+    def _side_with(self, files: Files, built_like: OtherVersion, release: tuple[str, str] | None = None) -> CodeSubject:
+        """A side of the version that has these files, with the packages that they pin. Raises Unobtainable."""
+        step = self._at(Version("a version with some changes undone", recorded=files, release=release))
+        step.version.build_like(built_like)
+        sides = OldSides(self._comparisons, self._case, self.subject, self.recipe)  # whose notes aren't the case's
+        return step.version.subject(sides.configured_as(step.reference, step.difference.recipe), is_the_newer=True)
 
     def remarks(self, evidence: Evidence) -> Sequence[Note]:
         return list(signs_of_state(self.sessions_seen, evidence.runs[0]))

@@ -403,6 +403,9 @@ class ModelTarget:
             new = new.only(question.label)
         return explain(self._machine, old, new, question, graphs)
 
+    def undoable(self, old: Subject, question: Question) -> None:
+        """A model is one file."""
+
     def keep(self) -> Sequence[Note]:
         return self._archive.keep(self.model)
 

@@ -1,0 +1,152 @@
+"""The newer version of a test's code, with some of its changes undone. gate/proof.py chooses which, and measures."""
+
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_ortperf.domain.causes import FunctionTimes
+from pytest_ortperf.domain.changes import Change, CodeChanged, PackageChanged, RuntimeChanged, TestChanged
+from pytest_ortperf.domain.proof import ChangedLines
+from pytest_ortperf.targets.code.codebase import Codebase
+from pytest_ortperf.targets.code.subject import CodeSubject
+from pytest_ortperf.versions.diff import configures_ci, is_a_document
+from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, loose_needs_of, needs_of
+from pytest_ortperf.versions.work_tree import Files
+
+# A function is suspected if it has gained this share of what the whole call has.
+_SUSPECT_SHARE = 0.25
+
+
+class Undoing:
+    """The differences between two sides, as edits that can be undone one by one. Edits go by their numbers.
+
+    An edit is one of these:
+
+    - a hunk of a file that the test meets, unless it is in a function that the test was seen not to run;
+    - such a file as a whole, if it was added or removed, or isn't text;
+    - all the hunks that pin one changed package.
+
+    count: how many edits there are.
+    is_complete: whether they are all that has changed. An option or a model outside git has no edit.
+    """
+
+    def __init__(
+        self,
+        codebase: Codebase,
+        sides: tuple[CodeSubject, CodeSubject],
+        met: Collection[str],
+        side_with: Callable[[Files], CodeSubject],
+        changes: Sequence[Change],
+        did_not_run: Callable[[str], Collection[str]] = lambda name: (),
+    ) -> None:
+        """`side_with` makes a side that has these files. `did_not_run` gives such functions of a file."""
+        self._codebase = codebase
+        self._old, self._new = sides
+        self._side_with = side_with
+        self._known_hunks: dict[str, list[Hunk]] = {}
+        self._edits: list[list[Hunk]] = []
+        differing = self._files_that_differ()
+        for name in sorted(differing.intersection(met)):
+            not_run = did_not_run(name)
+            for hunk in self._hunks_of(name):
+                if not (hunk.function and hunk.function.name in not_run):
+                    self._edits.append([hunk])
+
+        self.is_complete = True
+        others = [
+            name for name in sorted(differing.difference(met)) if not (is_a_document(name) or configures_ci(name))
+        ]
+        for change in changes:
+            pins = self._pins_of(change, others)
+            if pins:
+                self._edits.append(pins)
+            elif not isinstance(change, CodeChanged | TestChanged):
+                self.is_complete = False
+        self.count = len(self._edits)
+
+    def _files_that_differ(self) -> set[str]:
+        work_tree = self._codebase.work_tree
+        old = self._old.place.files
+        new = self._new.place.files
+        return {name for name in {*old, *new} if work_tree.digest_in(old, name) != work_tree.digest_in(new, name)}
+
+    def _hunks_of(self, name: str) -> list[Hunk]:
+        if name not in self._known_hunks:
+            self._known_hunks[name] = hunks_between(self._source(self._old, name), self._source(self._new, name))
+        return self._known_hunks[name]
+
+    def _source(self, side: CodeSubject, name: str) -> Source:
+        if name in side.place.files:
+            return Source(name, side.place.files[name])
+        todays = self._codebase.work_tree.top / name
+        return Source(name, todays if todays.is_symlink() or todays.exists() else None)
+
+    def _pins_of(self, change: Change, names: Sequence[str]) -> list[Hunk]:
+        """The hunks that have one of the package's two versions, in the files that name it."""
+        match change:
+            case PackageChanged(package, old, new):
+                versions = [old, new]
+            case RuntimeChanged(old_runtime, new_runtime):
+                package = new_runtime.distribution
+                versions = [old_runtime.version, new_runtime.version]
+            case _:
+                return []
+        hunks = [hunk for name in names for hunk in self._hunks_of(name) if not hunk.is_whole_file]
+        by_name = [hunk for hunk in hunks if hunk.mentions(package) or hunk.mentions(package.replace("-", "_"))]
+        # A lock file has the version on a line of its own, just below the name.
+        by_version = [
+            hunk
+            for hunk in hunks
+            if any(version and hunk.mentions(version) for version in versions) and _follows_the_name(hunk, package)
+        ]
+        return [hunk for hunk in hunks if hunk in by_name or hunk in by_version]
+
+    def places_of(self, edit: int) -> list[ChangedLines]:
+        """A lock file has many hunks for one package, so only each file's first is given."""
+        places = {}
+        for hunk in reversed(self._edits[edit]):
+            last_line = max(1, len(hunk.new.lines or ()))
+            first = min(hunk.new_lines.start + 1, last_line)
+            path = self._codebase.work_tree.from_root(hunk.name)
+            places[path] = ChangedLines(path, first, max(first, hunk.new_lines.stop), hunk.is_whole_file)
+        return [places[path] for path in sorted(places)]
+
+    def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
+        """The edits in functions that gained time, the innermost first. `profile` is the tree of calls."""
+        if not profile:
+            return []
+        least_ms = _SUSPECT_SHARE * (profile[0].new_ms - profile[0].old_ms)
+        slower = [function for function in profile if function.new_ms - function.old_ms >= least_ms > 0]
+        depths: dict[int, int] = {}
+        for edit, (hunk, *_) in enumerate(self._edits):
+            function = hunk.new.function_at(hunk.new_lines.start) or hunk.function
+            path = self._codebase.work_tree.from_root(hunk.name)
+            for seen in slower:
+                if function and seen.file == path and seen.line - 1 in function.lines:
+                    depths[edit] = max(depths.get(edit, 0), seen.depth)
+        return sorted(depths, key=lambda edit: -depths[edit])
+
+    def needs(self, loosely: bool = False) -> Mapping[int, Collection[int]]:
+        """For each edit, those that must be undone with it."""
+        edits_of: dict[Hunk, list[int]] = {}
+        for edit, hunks in enumerate(self._edits):
+            for hunk in hunks:
+                edits_of.setdefault(hunk, []).append(edit)
+        by_hunk = loose_needs_of(list(edits_of)) if loosely else needs_of(list(edits_of))
+        return {
+            edit: {other for hunk in hunks for needed in by_hunk[hunk] for other in edits_of[needed]}
+            for edit, hunks in enumerate(self._edits)
+        }
+
+    def side_without(self, edits: Collection[int]) -> CodeSubject:
+        """It runs in a checkout, with the newer side's settings. Raises Unobtainable."""
+        folder = Path(tempfile.mkdtemp(dir=self._codebase.machine.scratch))
+        undone = files_without({hunk for edit in edits for hunk in self._edits[edit]}, folder)
+        side = self._side_with({**self._new.place.files, **undone})
+        return replace(side, test=self._new.test, options=self._new.options, env=self._new.env)
+
+
+def _follows_the_name(hunk: Hunk, package: str) -> bool:
+    above = (hunk.new.lines or [])[max(0, hunk.new_lines.start - 1) : hunk.new_lines.start]
+    return any(package.encode() in line.lower().replace(b"_", b"-") for line in above)

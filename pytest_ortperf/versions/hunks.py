@@ -1,0 +1,312 @@
+"""The hunks in which two versions of a file differ, which of them need each other, and undoing some of them."""
+
+import ast
+import difflib
+import re
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_ortperf.versions.work_tree import is_text
+
+# difflib's time grows with the square of the lines that differ. Beyond this many, a file counts as one hunk.
+_MOST_LINES_COMPARED = 10_000
+_WORD = re.compile(r"[^\W\d]\w*")
+_ANYWHERE = ""
+
+
+class FunctionLines(NamedTuple):
+    """A function or a method. One that is defined inside another counts as part of that."""
+
+    name: str
+    lines: range
+    body: range
+    """Both count from 0."""
+
+
+class Binding(NamedTuple):
+    scope: str
+    """The function in which the name is known, or nothing if other code can use it too."""
+    name: str
+
+
+class Source:
+    """One version of one file. `path` is None if that version doesn't have it."""
+
+    def __init__(self, name: str, path: Path | None) -> None:
+        self.name = name
+        self.path = path
+
+    @cached_property
+    def lines(self) -> list[bytes] | None:
+        """With their ends. None unless it is a file of text in which a line can be replaced byte for byte."""
+        if self.path is None or self.path.is_symlink() or not is_text(self.path):
+            return None
+        data = self.path.read_bytes()
+        return None if b"\0" in data else data.splitlines(keepends=True)
+
+    @cached_property
+    def _tree(self) -> ast.Module | None:
+        return _parsed(b"".join(self.lines)) if self.lines and self.name.endswith(".py") else None
+
+    @cached_property
+    def functions(self) -> list[FunctionLines]:
+        return list(_functions_in(self._tree)) if self._tree else []
+
+    def function_at(self, line: int) -> FunctionLines | None:
+        return next((function for function in self.functions if line in function.lines), None)
+
+    @cached_property
+    def bindings(self) -> dict[Binding, set[int]]:
+        """Each name that the file defines, with the lines that do so."""
+        bindings: dict[Binding, set[int]] = defaultdict(set)
+        for node in ast.walk(self._tree) if self._tree else ():
+            name = _name_bound_by(node)
+            if name is None:
+                continue
+            line = getattr(node, "lineno", 1) - 1
+            function = self.function_at(line)
+            # An attribute is seen outside its function, and a caller may name a parameter.
+            is_local = function is not None and line in function.body and not isinstance(node, ast.Attribute)
+            bindings[Binding(function.name if function and is_local else _ANYWHERE, name)].add(line)
+        return dict(bindings)
+
+    def words_in(self, lines: range) -> set[str]:
+        text = b"".join((self.lines or [])[lines.start : lines.stop])
+        return set(_WORD.findall(text.decode(errors="replace")))
+
+
+@dataclass(frozen=True, eq=False)
+class Hunk:
+    """Lines of the old version, and the lines that the new one has in their place. Both count from 0."""
+
+    old: Source
+    new: Source
+    old_lines: range
+    new_lines: range
+    is_whole_file: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.new.name
+
+    @cached_property
+    def function(self) -> FunctionLines | None:
+        """The new version's function in whose body it lies. None if it reaches beyond one body in either version."""
+        old = _body_around(self.old, self.old_lines)
+        new = _body_around(self.new, self.new_lines)
+        return new if old and new and old.name == new.name and not self.is_whole_file else None
+
+    def mentions(self, text: str) -> bool:
+        old = (self.old.lines or [])[self.old_lines.start : self.old_lines.stop]
+        new = (self.new.lines or [])[self.new_lines.start : self.new_lines.stop]
+        return any(text.encode() in line for line in (*old, *new))
+
+
+def hunks_between(old: Source, new: Source) -> list[Hunk]:
+    """In Python, a hunk of nothing but comments and blank lines is left out."""
+    whole = Hunk(old, new, range(len(old.lines or ())), range(len(new.lines or ())), is_whole_file=True)
+    if old.lines is None or new.lines is None:
+        return [whole]
+    # A checkout on Windows changes the ends of lines.
+    before = [line.rstrip(b"\r\n") for line in old.lines]
+    after = [line.rstrip(b"\r\n") for line in new.lines]
+    same_start = _length_in_common(before, after)
+    same_end = _length_in_common(before[same_start:][::-1], after[same_start:][::-1])
+    old_middle = before[same_start : len(before) - same_end]
+    new_middle = after[same_start : len(after) - same_end]
+    if max(len(old_middle), len(new_middle)) > _MOST_LINES_COMPARED:
+        return [whole]
+
+    hunks = []
+    matcher = difflib.SequenceMatcher(None, old_middle, new_middle)
+    for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if kind != "equal":
+            old_lines = range(same_start + old_start, same_start + old_end)
+            new_lines = range(same_start + new_start, same_start + new_end)
+            hunks += _line_by_line(Hunk(old, new, old_lines, new_lines), before, after)
+    return [hunk for hunk in hunks if not _is_only_comments(hunk)]
+
+
+def _length_in_common(first: Sequence[bytes], second: Sequence[bytes]) -> int:
+    for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return index
+    return min(len(first), len(second))
+
+
+def _line_by_line(hunk: Hunk, before: Sequence[bytes], after: Sequence[bytes]) -> list[Hunk]:
+    """Neighbouring lines that each set the same name as before, as constants do, are a hunk each."""
+    if len(hunk.old_lines) != len(hunk.new_lines):
+        return [hunk]
+    pairs = list(zip(hunk.old_lines, hunk.new_lines, strict=True))
+    for old, new in pairs:
+        name = re.match(rb"""\s*[\w."'-]+\s*[=:]""", before[old])
+        if not (name and after[new].startswith(name[0])):
+            return [hunk]
+    return [Hunk(hunk.old, hunk.new, range(old, old + 1), range(new, new + 1)) for old, new in pairs]
+
+
+def _is_only_comments(hunk: Hunk) -> bool:
+    assert hunk.old.lines is not None and hunk.new.lines is not None
+    lines = [*(hunk.old.lines[line] for line in hunk.old_lines), *(hunk.new.lines[line] for line in hunk.new_lines)]
+    if not hunk.name.endswith(".py") or any(line.strip() and not line.lstrip().startswith(b"#") for line in lines):
+        return False
+    # Such a line may be inside a string.
+    today = _parsed(b"".join(hunk.new.lines))
+    undone = _parsed(_text_without([hunk]))
+    return today is not None and undone is not None and ast.dump(today) == ast.dump(undone)
+
+
+def _parsed(source: bytes) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the user's escapes, which their own import has shown
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+
+
+def _functions_in(node: ast.AST, prefix: str = "") -> Iterator[FunctionLines]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = min(part.lineno for part in (child, *child.decorator_list))
+            end = child.end_lineno or child.lineno
+            body = range(max(child.lineno, child.body[0].lineno - 1), end)
+            yield FunctionLines(prefix + child.name, range(first - 1, end), body)
+        elif isinstance(child, ast.ClassDef):
+            yield from _functions_in(child, f"{prefix}{child.name}.")
+        elif isinstance(child, ast.stmt | ast.ExceptHandler):
+            yield from _functions_in(child, prefix)
+
+
+def _body_around(source: Source, lines: range) -> FunctionLines | None:
+    """An empty range lies between two lines, and may be at the very end of a body."""
+    for function in source.functions:
+        if function.body.start <= lines.start and lines.stop <= function.body.stop:
+            return function
+    return None
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.Attribute(attr=name, ctx=ast.Store()) | ast.arg(arg=name):
+            return name
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.alias(name=name, asname=alias):
+            return alias or name.partition(".")[0]
+    return None
+
+
+# Which hunks need each other.
+
+
+def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
+    """For each hunk, those that must be undone with it if the code is to run.
+
+    Undoing a hunk takes away the names that it brought, so every hunk that uses one must go too. And its old lines may
+    use a name that another hunk removed, which must then come back. The hunks of a rename need each other both ways.
+    """
+    needs: dict[Hunk, set[Hunk]] = {hunk: set() for hunk in hunks}
+    old_users: dict[str, list[Hunk]] = defaultdict(list)
+    new_users: dict[str, list[Hunk]] = defaultdict(list)
+    for hunk in hunks:
+        for word in hunk.old.words_in(hunk.old_lines):
+            old_users[word].append(hunk)
+        for word in hunk.new.words_in(hunk.new_lines):
+            new_users[word].append(hunk)
+
+    for hunk in hunks:
+        for binding in _only_in(hunk.new, hunk.new_lines, hunk.old):
+            for user in new_users[binding.name]:
+                if _can_use(user.new, user.new_lines, binding, hunk.new):
+                    needs[hunk].add(user)
+        for binding in _only_in(hunk.old, hunk.old_lines, hunk.new):
+            for user in old_users[binding.name]:
+                if _can_use(user.old, user.old_lines, binding, hunk.old):
+                    needs[user].add(hunk)
+    return needs
+
+
+def _only_in(source: Source, lines: range, other: Source) -> Iterator[Binding]:
+    """The names that these lines define, and that the other version of the file defines nowhere."""
+    if source.path and other.path is None:  # the file itself goes by a name
+        yield Binding(_ANYWHERE, Path(source.name.removesuffix("/__init__.py")).stem)
+        return
+    for binding, where in source.bindings.items():
+        if binding not in other.bindings and not where.isdisjoint(lines):
+            yield binding
+
+
+def _can_use(source: Source, lines: range, binding: Binding, owner: Source) -> bool:
+    if binding.scope != _ANYWHERE:
+        functions = {source.function_at(line) for line in lines}
+        return source is owner and any(function and function.name == binding.scope for function in functions)
+    if source is owner or binding not in owner.bindings:
+        return True
+    # Another file that imports the same thing has its own import, and doesn't need this one.
+    text = owner.lines or []
+    is_an_import = all(text[line].lstrip().startswith((b"import ", b"from ")) for line in owner.bindings[binding])
+    return not is_an_import or owner.name.endswith("__init__.py")
+
+
+def loose_needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
+    """A wider guess, for when a version with some hunks undone doesn't run.
+
+    A function's parameters or its result may have changed, together with the calls of it. So the hunks of one function
+    need each other, and any hunk that names the function.
+    """
+    needs = needs_of(hunks)
+    by_function: dict[tuple[str, str], list[Hunk]] = defaultdict(list)
+    for hunk in hunks:
+        for line in (hunk.new_lines.start, hunk.new_lines.stop - 1):
+            function = hunk.new.function_at(line)
+            if function and not hunk.is_whole_file:
+                by_function[hunk.name, function.name].append(hunk)
+    words = {hunk: hunk.old.words_in(hunk.old_lines) | hunk.new.words_in(hunk.new_lines) for hunk in hunks}
+    for (_, name), inside in by_function.items():
+        called_as = name.removesuffix(".__init__").rpartition(".")[2]
+        together = {*inside, *(hunk for hunk in hunks if called_as in words[hunk])}
+        for hunk in together:
+            needs[hunk] |= together
+    return needs
+
+
+# Undoing.
+
+
+def files_without(hunks: Collection[Hunk], folder: Path) -> dict[str, Path | None]:
+    """Each of their files as it is with these hunks undone. What has to be written goes into that folder."""
+    by_name: dict[str, list[Hunk]] = defaultdict(list)
+    for hunk in hunks:
+        by_name[hunk.name].append(hunk)
+    files: dict[str, Path | None] = {}
+    for name, its_hunks in by_name.items():
+        first = its_hunks[0]
+        if first.is_whole_file:
+            files[name] = first.old.path
+            continue
+        assert first.new.path is not None
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_text_without(its_hunks))
+        shutil.copymode(first.new.path, path)
+        files[name] = path
+    return files
+
+
+def _text_without(hunks: Sequence[Hunk]) -> bytes:
+    """The hunks are of one file."""
+    old_lines = hunks[0].old.lines or []
+    lines = list(hunks[0].new.lines or [])
+    for hunk in sorted(hunks, key=lambda hunk: (hunk.new_lines.start, hunk.old_lines.start), reverse=True):
+        lines[hunk.new_lines.start : hunk.new_lines.stop] = old_lines[hunk.old_lines.start : hunk.old_lines.stop]
+    # A version's last line may lack its end, and need not be the last any more.
+    ended = [line if line.endswith((b"\n", b"\r")) else line + b"\n" for line in lines[:-1]]
+    return b"".join([*ended, *lines[-1:]])

@@ -1,0 +1,157 @@
+"""Proving a cause: the search on made-up timings, and then whole runs on the scripted clock."""
+
+import math
+import random
+
+import pytest
+
+from pytest_ortperf.domain.statistics import Score
+from pytest_ortperf.gate.proof import NotProved, ProofSearch, Slowdown
+from tests import code_projects as code
+
+LIMIT = math.log(1.05)
+
+
+def search(costs, count=16, suspects=(), needs=None, together=(), elsewhere=0.0, in_a_checkout=True, noise=None):
+    """`costs` are what edits add to a call of 1. Those of `together` break the test unless all or none are undone."""
+    pairs = []
+
+    def measure(undone):
+        pairs.append(undone)
+        if 0 < len(undone.intersection(together)) < len(together):
+            return None
+        left = sum(cost for edit, cost in costs.items() if edit not in undone) if in_a_checkout else 0
+        return Score(math.log(1 + left + elsewhere) + (noise() if noise else 0), 0.02)
+
+    def needs_of(loosely):
+        tight = {edit: (needs or {}).get(edit, ()) for edit in range(count)}
+        return tight | dict.fromkeys(together, together) if loosely else tight
+
+    slowdown = Slowdown(math.log(1 + sum(costs.values()) + elsewhere), LIMIT)
+    causes, _ = ProofSearch(needs_of, measure, slowdown).run(suspects, is_complete=not elsewhere)
+    return [(sorted(edits), share and round(share, 2)) for edits, share in causes], len(pairs)
+
+
+@pytest.mark.parametrize("culprit", range(16))
+def test_one_cause_among_sixteen_takes_few_pairs(culprit):
+    causes, pairs = search({culprit: 1.0})
+    assert causes == [([culprit], None)] and pairs <= 6
+    assert search({culprit: 1.0}, suspects=[culprit]) == (causes, 3)
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ({"costs": {9: 1.0}, "suspects": [2, 3]}, [([9], None)]),
+        ({"costs": {3: 1.0, 11: 3.0}}, [([11], 0.75), ([3], 0.25)]),
+        ({"costs": {0: 1.0, 1: 2.0, 15: 5.0}}, [([15], 0.62), ([1], 0.25), ([0], 0.12)]),
+        ({"costs": {5: 1.0}, "needs": {5: [12], 12: [5]}}, [([5, 12], None)]),
+        # An import that the cause shares with a harmless edit is no cause, though undoing it undoes both.
+        ({"costs": {5: 1.0}, "needs": {0: [5, 9]}, "suspects": [0]}, [([5], None)]),
+        ({"costs": {5: 1.0}, "together": (5, 12)}, [([5, 12], None)]),
+        ({"costs": {7: 1.0}, "together": (2, 14)}, [([7], None)]),
+    ],
+)
+def test_what_is_proved(how, expected):
+    assert search(**how)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("how", "why"),
+    [
+        ({"costs": dict.fromkeys(range(16), 0.1)}, "no small set"),
+        ({"costs": {}, "elsewhere": 1.0}, "undoing every changed line"),
+        ({"costs": {4: 1.0}, "in_a_checkout": False}, "a fresh copy"),
+    ],
+)
+def test_what_is_not_proved(how, why):
+    with pytest.raises(NotProved, match=why):
+        search(**how)
+
+
+def test_noise_and_unlucky_processes_prove_no_wrong_edit():
+    generator = random.Random(0)
+
+    def noise():
+        return generator.gauss(0, 0.02) + (generator.choice((-0.3, 0.3)) if generator.random() < 0.02 else 0)
+
+    right = 0
+    for _ in range(300):
+        culprit = generator.randrange(16)
+        try:
+            causes, _ = search({culprit: generator.choice((0.1, 0.3, 3))}, noise=noise)
+        except NotProved:
+            continue
+        assert causes == [([culprit], None)]
+        right += 1
+    assert right >= 270
+
+
+APP = """import time
+
+PAUSE_MS = 1
+NAME = "a"
+
+
+def label():
+    return NAME.upper()
+
+
+def unused():
+    return 1
+
+
+def work():
+    label()
+    time.sleep(PAUSE_MS / 1000)
+    return 42
+"""
+
+
+def proof_after(project, *edits):
+    code.start(project, code=APP)
+    project.commit()
+    text = APP
+    for old, new in edits:
+        text = text.replace(old, new)
+    project.write("app.py", text)
+    ran = code.against_head(project, "--ort-changed")
+    assert ran.outcome == code.REGRESSED and (project.root / "app.py").read_text() == text
+    return ran.case["explanation"]["proof"], ran.case["message"]
+
+
+def places(proof):
+    return [(place["file"], place["first"], place["last"], place["share"]) for place in proof["places"]]
+
+
+def test_a_changed_constant_is_named_among_harmless_edits(project):
+    proof, message = proof_after(project, ("MS = 1", "MS = 3"), ('"a"', '"b"'), ("upper", "lower"))
+    assert places(proof) == [("app.py", 3, 3, None)] and proof["ratio"] == 1
+    assert message.startswith("Regressed: app.py:3 costs the time: without it, +0.0% [")
+    assert "PAUSE_MS = " not in message
+
+
+def test_the_only_edit_that_the_test_meets_needs_no_run(project):
+    proof, message = proof_after(project, ("/ 1000", "/ 500"), ("return 1", "return 2"), ('"a"', '"a"\n# a comment'))
+    assert places(proof) == [("app.py", 18, 18, None)] and not proof["is_measured"]
+    assert message.startswith("Regressed: app.py:18 costs the time: the test meets no other change")
+
+
+@pytest.mark.extended
+def test_two_causes_get_their_shares_and_a_rename_is_undone_as_one(project):
+    slow_label = ("return NAME.upper()", "time.sleep(0.003)\n    return NAME.upper()")
+    proof, message = proof_after(project, ("PAUSE_MS = 1", "PAUSE_MS = 2"), ("PAUSE_MS", "WAIT_MS"), slow_label)
+    assert places(proof) == [("app.py", 8, 8, 0.75), ("app.py", 3, 3, 0.25), ("app.py", 18, 18, 0.25)]
+    assert message.startswith("Regressed: app.py:8 (75%) and app.py:3, app.py:18 (25%) cost the time: without them")
+
+
+@pytest.mark.extended
+def test_a_file_of_settings_is_undone_line_by_line(project):
+    reading = (
+        "import json, time\nS = json.load(open('app.json'))\n\ndef work():\n    time.sleep(S['s'])\n    return 42\n"
+    )
+    code.start(project, code=reading)
+    project.write("app.json", '{\n "a": 1,\n "s": 0.001,\n "z": 1\n}')
+    project.commit()
+    project.write("app.json", '{\n "a": 2,\n "s": 0.002,\n "z": 2\n}')
+    assert places(code.against_head(project).case["explanation"]["proof"]) == [("app.json", 3, 3, None)]
