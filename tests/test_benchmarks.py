@@ -55,6 +55,7 @@ PRINTS = {
     "other_commands": [r"accept large.json` \| [\d.]+ s"],
     "packages": [f"stand_in 1.0 to 2.0: {VERDICT}"],
     "promises": [r"io_binding:true: reported .*; measured [+-]\d"],
+    "proofs": [rf"constant, among \d+ hunks: \w+, {VERDICT} .* replay [\d.]+ s", r"right: \d of 1"],
     "real_history": [rf"1 pull requests: [\d.]+ minutes, {TALLY}", "main, against its baseline: exit"],
     "real_projects": [f"markdown_it: {RATIO}.*{TALLY}"],
     # The gate itself never stops after one pair.
