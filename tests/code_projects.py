@@ -6,6 +6,7 @@ services, load, profiles and stalls.
 """
 
 import hashlib
+import re
 import textwrap
 
 from tests import graphs
@@ -78,6 +79,13 @@ def against_head(project, *arguments, **how):
 
 def digest(text):
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def line_of_the_profile(ran):
+    """The message's first line, without the proved lines that open it."""
+    return re.sub(
+        r"(?<=^Regressed: ).*? costs? the (time|memory): .*?\. There, ", "", ran.case["message"].splitlines()[0]
+    )
 
 
 def notes_of(ran):

@@ -40,7 +40,11 @@ def test_the_tutorial(project):
 
     text = done.stdout
     assert re.findall(r"^exit .*", text, re.M) == ["exit 1 from: pytest --ort-changed --ort-base=main"], text
-    for said in ("Regressed: model.onnx is fed 1x256, and used to get 1x8", "2 cases unchanged, and not measured"):
+    for said in (
+        "costs the time",
+        "There, model.onnx is fed 1x256, and used to get 1x8",
+        "2 cases unchanged, and not measured",
+    ):
         assert said in page and said in text
     assert "1 regressed (accepted), 2 unchanged, against main." in text
     assert (project.outside / "embedder/.github/workflows/ortperf.yml").exists()

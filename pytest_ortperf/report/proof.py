@@ -20,5 +20,5 @@ def describe_proof(proof: Proof) -> str:
     what = "memory" if proof.metric in MEMORIES else "time"
     claim = f"{' and '.join(causes)} {'costs' if is_one else 'cost'} the {what}"
     if not proof.is_measured:
-        return f"{claim}: the test meets no other change"
+        return f"{claim}: nothing else that the test uses has changed"
     return f"{claim}: without {'it' if is_one else 'them'}, {format_change(proof.ratio, proof.low, proof.high)}"

@@ -7,6 +7,7 @@ the version's own form of it. A file's name is its path from the top of the repo
     history.py     searching git for old files, and writing them out
     version.py     `Version`; finding the files of a commit or a baseline; this machine's cache
     diff.py        which of those files really differ, and for Python, in which functions
+    hunks.py       the hunks of a changed file, and undoing some of them
     checkout.py    the private copy of the project in which a version runs
     pins.py        which packages and which Python a version asks for
     packages.py    installing those

@@ -134,7 +134,7 @@ def test_a_changed_constant_is_named_among_harmless_edits(project):
 def test_the_only_edit_that_the_test_meets_needs_no_run(project):
     proof, message = proof_after(project, ("/ 1000", "/ 500"), ("return 1", "return 2"), ('"a"', '"a"\n# a comment'))
     assert places(proof) == [("app.py", 18, 18, None)] and not proof["is_measured"]
-    assert message.startswith("Regressed: app.py:18 costs the time: the test meets no other change")
+    assert message.startswith("Regressed: app.py:18 costs the time: nothing else that the test uses has changed")
 
 
 @pytest.mark.extended

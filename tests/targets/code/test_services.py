@@ -20,7 +20,7 @@ def _async_plugins(project):
 
 
 def first_line(ran):
-    return ran.case["message"].splitlines()[0]
+    return code.line_of_the_profile(ran)
 
 
 def changed(project, before, after, test, *arguments, settings=""):

@@ -34,7 +34,7 @@ def changed(project, files, edit, *flags, gate=""):
 
 def first_line(ran):
     assert ran.outcome == REGRESSED, ran.text
-    return ran.case["message"].splitlines()[0]
+    return code.line_of_the_profile(ran)
 
 
 def test_a_stage_on_a_worker_thread_and_not_the_wait_or_the_model_beside_it(project):

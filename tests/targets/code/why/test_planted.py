@@ -1,5 +1,6 @@
 """Each cause of slow code, planted in a real service and looked for in the first line."""
 
+import re
 import subprocess
 import sys
 
@@ -62,7 +63,7 @@ def explained(project, *edits, source=SERVICE):
     project.write("app.py", source)
     ran = against_head(project, separately=True)
     assert ran.outcome == REGRESSED, ran.text
-    return ran.case["message"].splitlines()[0], ran
+    return code.line_of_the_profile(ran), ran
 
 
 MORE_ROWS = ("= 48,", "= 960,")
@@ -144,8 +145,9 @@ def test_a_slowdown_that_depends_on_values_gets_no_false_cause(project):
     code.start_on_the_real_clock(project, code=source)
     project.write("model.onnx", graphs.parsed(loop, yes=True, x=graphs.ones(64, 96), w=graphs.ones(96, 96) / 96))
     project.commit()
-    line, _ = explained(project, ("array(5)", "array(100)"), source=source)
-    assert line.startswith("Regressed: the evidence doesn't add up to a cause: the runs of model.onnx take longer")
+    line, ran = explained(project, ("array(5)", "array(100)"), source=source)
+    assert ran.case["explanation"]["cause"].startswith("the evidence doesn't add up to a cause: the runs of model.onnx")
+    assert re.match(r"Regressed: app.py:\d+ costs the time: [^.]*; latency", line)
 
 
 def test_the_report_shows_sessions_and_a_flame_graph(service, show):
@@ -208,7 +210,7 @@ def test_bisect_finds_a_tests_commit_and_its_cause(service):
     ran = service.ortperf("bisect", f"{TEST}::test_work", "--good", good)
     assert ran.code == 0, ran.text
     assert "commit 3" in ran.text.split("First slow:")[1].splitlines()[0]
-    assert "cause:   model.onnx is fed 960x96" in ran.text
+    assert re.search(r"cause:   app.py:\d+ costs the time: .* There, model.onnx is fed 960x96", ran.text)
     assert service.snapshot() == before
     assert service.ortperf("bisect", f"{TEST}::test_other", "--good", good).refused("names no test")
     assert service.ortperf("bisect", TEST, "--good=pillow==1.0").refused("doesn't import pillow")
