@@ -20,7 +20,7 @@ _COMMANDS = {
     "baselines": "list, diff, accept, propose, merge or prune baselines",
     "tune": "find the fastest configuration of a model, or of a test's code",
     "capture": "run a Python program, and save a sample of what it feeds its models",
-    "report": "make Markdown, HTML or CSV from JSON reports",
+    "report": "make Markdown, HTML, CSV or GitLab's code quality report from JSON reports",
     "comment": "in CI, keep one comment on the pull request up to date with a report",
     "history": "each case's latency over the git history of its baseline",
     "bisect": "find the commit, or the release of a package, that slowed a model or a test",

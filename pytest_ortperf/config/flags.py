@@ -39,4 +39,5 @@ FLAGS: dict[str, tuple[str | None, bool, str]] = {
     "markdown": ("FILE", False, "write a Markdown report"),
     "html": ("FILE", False, "write a self-contained HTML report"),
     "csv": ("FILE", False, "write a CSV report"),
+    "codequality": ("FILE", False, "write GitLab's code quality report"),
 }

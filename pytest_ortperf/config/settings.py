@@ -28,7 +28,7 @@ from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.domain.verdicts import Method
 
-REPORTS = ("json", "markdown", "html", "csv")
+REPORTS = ("json", "markdown", "html", "csv", "codequality")
 _FILE_KEYS = [*(name for name in FLAGS if name != "case"), "models", "runtimes", "build"]
 _PLURALS = {"models": "model", "options": "option", "dims": "dim", "shapes": "shape", "budgets": "budget"}
 _MODEL_KEYS = [

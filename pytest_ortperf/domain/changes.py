@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -167,6 +167,9 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tupl
 # Changes, in words.
 
 
+_OF_A_MODEL = (".onnx", ".ort", ".onnx.data", ".onnx_data")
+
+
 def describe_change(change: Change) -> str:
     match change:
         case ModelChanged(old, new):
@@ -182,10 +185,8 @@ def describe_change(change: Change) -> str:
             return f"inputs {describe_workloads(old, new)}"
         case CodeChanged(()):
             return "code"
-        case CodeChanged(paths) if all(path.endswith((".onnx", ".ort")) for path in paths):
-            return f"model in {listed(paths)}"
         case CodeChanged(paths):
-            return f"code in {listed(paths)}"
+            return _describe_files(paths)
         case TestChanged(paths):
             return f"test in {listed(paths)}"
         case LoadedModelsChanged(old, new):
@@ -217,6 +218,14 @@ def describe_workloads(old: WorkloadRecord, new: WorkloadRecord) -> str:
     if not changed and old.feeds and new.feeds:
         changed = list(differences(old.feeds[0].inputs, new.feeds[0].inputs))
     return ", ".join(describe_difference(*difference) for difference in changed[:MOST_LISTED]) or "of other sizes"
+
+
+def _describe_files(paths: Sequence[str]) -> str:
+    """Code comes first, and has a list of its own. Only a few names are listed, and models would crowd it out."""
+    models = [path for path in paths if path.lower().endswith(_OF_A_MODEL)]
+    code = [path for path in paths if not path.lower().endswith(_OF_A_MODEL)]
+    code.sort(key=lambda path: not path.endswith(".py"))  # before the data that it reads
+    return "; ".join(f"{kind} in {listed(names)}" for kind, names in (("code", code), ("model", models)) if names)
 
 
 def _describe_models(models: Iterable[LoadedModel]) -> str:

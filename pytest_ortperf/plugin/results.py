@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import os
+import shutil
 from collections.abc import Generator, Mapping
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 from msgspec.structs import replace
 
-from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.records import Record
@@ -26,6 +25,9 @@ from pytest_ortperf.report.document import write_report
 from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.lookup import unused_records
 from pytest_ortperf.system import ci
+
+# Captured output of more lines than this pushes a failure's message off a terminal of 24 rows.
+_BURYING_LINES = 15
 
 
 class Results:
@@ -232,23 +234,21 @@ class Results:
     def _print_summary(self, terminalreporter: Any, report: Report) -> None:
         terminalreporter.section("ortperf")
         is_verbose = self._state.config.get_verbosity() > 0
-        for text, colour in terminal.summary(report, is_verbose, self._messages_printed(terminalreporter)):
+        for text, colour in terminal.summary(report, is_verbose, self._messages_in_sight(terminalreporter)):
             markup = {colour: True} if colour else {}
             terminalreporter.write_line(text, **markup)
 
         if os.environ.get("GITHUB_ACTIONS") == "true":
-            root = relative_name(self._state.settings.root, Path(os.environ.get("GITHUB_WORKSPACE", "")))
-            root_in_workspace = "" if root in (None, ".") else f"{root}/"
-            for line in markdown.annotations(report, root_in_workspace):
+            for line in markdown.annotations(report):
                 terminalreporter.write_line(line)
 
         for fault in self._faults:
             terminalreporter.write_line(inert(f"ERROR: {fault}"), red=True)
         terminalreporter.write_line(inert(self._closing_line(report)), bold=True)
 
-    def _messages_printed(self, terminalreporter: Any) -> set[str]:
-        """The ids of the cases whose messages pytest has printed as failures."""
-        if not _prints_failures(terminalreporter):
+    def _messages_in_sight(self, terminalreporter: Any) -> set[str]:
+        """The ids of the cases whose messages pytest has printed as failures, where they are still easy to find."""
+        if not _failures_are_in_sight(terminalreporter):
             return set()
         return {sent.case.id for sent in self._received if sent.is_failed_by_the_gate}
 
@@ -288,8 +288,24 @@ def _start_line_of_a_hub_model(reporter: Any, nodeid: str) -> None:
     reporter.currentfspath = reporter.config.rootpath / nodeid
 
 
-def _prints_failures(reporter: Any) -> bool:
-    return reporter.config.option.tbstyle not in ("no", "line") and not reporter.no_summary
+def _failures_are_in_sight(reporter: Any) -> bool:
+    """Whether pytest prints the failures, with little captured output between them and our summary."""
+    is_printed = reporter.config.option.tbstyle not in ("no", "line") and not reporter.no_summary
+    return is_printed and _lines_of_captured_output(reporter) <= _BURYING_LINES
+
+
+def _lines_of_captured_output(reporter: Any) -> int:
+    """As many as a terminal needs for what pytest prints of it, from the first failure on."""
+    reports = list(reporter.stats.get("failed", ()))
+    if reporter.hasopt("P"):
+        reports += reporter.stats.get("passed", ())
+
+    wanted = reporter.config.option.showcapture
+    if wanted == "no":
+        return 0
+    texts = [text for report in reports for title, text in report.sections if wanted == "all" or wanted in title]
+    width = shutil.get_terminal_size().columns
+    return sum(1 + len(line) // width for text in texts for line in text.splitlines())
 
 
 def _shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
@@ -297,7 +313,7 @@ def _shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
 
     This is for the summary alone. JUnit and other plugins have had the reports by then.
     """
-    where = "above" if _prints_failures(reporter) else "below"
+    where = "above" if _failures_are_in_sight(reporter) else "below"
     for report in reporter.stats.get("failed", ()):
         crash = getattr(report.longrepr, "reprcrash", None)
         if crash and report.when == "call" and report.nodeid in verdicts:

@@ -17,7 +17,7 @@ from pytest_ortperf.system.files import write_atomically
 FORMAT = 3
 """The newest that is read. A report has it only if it holds a record of code, which format 1 lacks."""
 # Each has a `render(report)`, and is imported only when its kind of report is asked for.
-_MODULES = {"json": "document", "markdown": "markdown", "html": "html", "csv": "table"}
+_MODULES = {"json": "document", "markdown": "markdown", "html": "html", "csv": "table", "codequality": "code_quality"}
 
 
 def make(

@@ -7,7 +7,8 @@ from importlib import resources
 from pytest_ortperf.domain.documents import to_json
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.units import DERIVED
-from pytest_ortperf.report import figures, weakening
+from pytest_ortperf.report import figures, places, weakening
+from pytest_ortperf.report.places import Locator
 
 # Nothing but the page itself may be loaded, whatever a name in it says.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -32,18 +33,19 @@ def render(report: Report) -> str:
     if marks.interval:
         key.append(f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit.")
 
+    locator = Locator(report.commit)
     data = {
         "tally": figures.tally(report.cases),
         "facts": [fact for fact in facts if fact],
         "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
         "notes": figures.run_notes(report),
         "key": key,
-        "cases": [_case_data(case) for case in figures.worst_first(report.cases)],
+        "cases": [_case_data(case, locator) for case in figures.worst_first(report.cases)],
     }
     return _page(data, "code.js", "run.js")
 
 
-def _case_data(case: CaseResult) -> dict[str, object]:
+def _case_data(case: CaseResult, locator: Locator) -> dict[str, object]:
     row = figures.main_row(case)
     lines = figures.shared_message(case).splitlines()
     fields = {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN}
@@ -58,7 +60,22 @@ def _case_data(case: CaseResult) -> dict[str, object]:
         "limit_text": row.limit,
         "others_text": figures.other_figures(case),
         "all_figures": figures.all_figures(case),
+        "proved": _proof_data(case, locator),
     }
+
+
+def _proof_data(case: CaseResult, locator: Locator) -> dict[str, object] | None:
+    proof = places.proof_of(case)
+    if proof is None:
+        return None
+    causes = [
+        {
+            "places": [{"text": str(place), "link": locator.link(place)} for place in cause.places],
+            "share_text": cause.share_text,
+        }
+        for cause in places.causes_in(proof)
+    ]
+    return {"heading": places.heading_of(proof), "causes": causes}
 
 
 def _commands(case: CaseResult, message_lines: list[str]) -> list[tuple[str, str]]:

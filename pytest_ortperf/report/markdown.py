@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_ortperf.config.project import find_root
+from pytest_ortperf.domain.proof import ChangedLines, Proof
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert, one_line
 from pytest_ortperf.domain.units import DERIVED
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.report import figures, weakening
+from pytest_ortperf.report import figures, places, weakening
+from pytest_ortperf.report.places import Locator
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -23,6 +25,7 @@ _ROOM_FOR_THE_END = 300
 _MOST_NOTES = 15
 _LONGEST_LINE = 600
 _MOST_LINES_OF_A_MESSAGE = 20
+_MOST_PLACES_OF_A_CAUSE = 10
 
 # Where an absolute path may start. Nothing before it may make it part of a word, a URL or a relative path.
 _START = r"(?<![\w./\\:~*)\]-])"
@@ -33,13 +36,14 @@ def render(report: Report) -> str:
     all_cases = figures.worst_first(report.cases)
     cases = [case for case in all_cases if not case.is_left_out]
     folders = LocalFolders()
+    locator = Locator(report.commit)
     head = _head(report, all_cases)
     notes = _notes(report, folders)
     key = _key(cases)
 
     # The messages get up to half of the room that is left, and the table gets the rest.
     room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes, *key]).encode())
-    details = [_details(case, folders) for case in cases if figures.needs_attention(case)]
+    details = [_details(case, folders, locator) for case in cases if figures.needs_attention(case)]
     shown_details = _within(details, room // 2)
     rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))
 
@@ -113,13 +117,31 @@ def _key(cases: Sequence[CaseResult]) -> list[str]:
     return [f"- {line}" for line in lines]
 
 
-def _details(case: CaseResult, folders: "LocalFolders") -> str:
+def _details(case: CaseResult, folders: "LocalFolders", locator: Locator) -> str:
     """The first line wraps, so that the cause can be read on a phone. The commands below it must not."""
     first, _, rest = folders.removed_from(figures.shared_message(case)).partition("\n")
     paragraphs = [f"**{_code(figures.title(case))}**", _code(first)]
+    proof = places.proof_of(case)
+    if proof:
+        paragraphs += [f"{places.heading_of(proof)}:", _causes(proof, locator)]
     if rest:
         paragraphs.append(_block(rest))
     return "\n\n".join(paragraphs)
+
+
+def _causes(proof: Proof, locator: Locator) -> str:
+    items = []
+    for cause in places.causes_in(proof):
+        shown = ", ".join(_place(place, locator) for place in cause.places[:_MOST_PLACES_OF_A_CAUSE])
+        if len(cause.places) > _MOST_PLACES_OF_A_CAUSE:
+            shown += f" and {len(cause.places) - _MOST_PLACES_OF_A_CAUSE:,} more"
+        items.append(f"- {figures.join_present(': ', shown, cause.share_text)}")
+    return "\n".join(items)
+
+
+def _place(place: ChangedLines, locator: Locator) -> str:
+    link = locator.link(place)
+    return f"[{_code(str(place))}]({link})" if link else _code(str(place))
 
 
 def _row(case: CaseResult) -> str:
@@ -207,7 +229,8 @@ _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 _MOST_ANNOTATIONS = 10  # of each level, which is all that GitHub shows for a step
 
 
-def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
+def annotations(report: Report) -> list[str]:
+    locator = Locator(report.commit)
     lines: dict[str, list[str]] = {"warning": [], "error": []}
     if report.weakened:
         listed = _data("\n".join(weakening.lines(report)))
@@ -215,10 +238,12 @@ def annotations(report: Report, root_in_workspace: str = "") -> list[str]:
     for case in figures.worst_first(report.cases):
         if figures.is_flagged(case):
             level = "error" if case.failed else "warning"
-            file = root_in_workspace + (case.baseline or "").removesuffix(".json")
-            heading = f"{figures.title(case)}: {figures.verdict_text(case)}"
             text = _data(figures.shared_message(case))
-            lines[level].append(f"::{level} file={_property(file)},title={_property(heading)}::{text}")
+            for place, title in places.annotations_of(case):
+                where = f"file={_property(locator.path(place))}"
+                if not place.is_whole_file:
+                    where += f",line={place.first},endLine={place.last}"
+                lines[level].append(f"::{level} {where},title={_property(title)}::{text}")
     return [*lines["warning"][:_MOST_ANNOTATIONS], *lines["error"][:_MOST_ANNOTATIONS]]
 
 

@@ -1,5 +1,6 @@
 """The workflows that `ortperf init` writes: their own shell commands, run against a stand-in of the API."""
 
+import json
 import os
 import re
 import shutil
@@ -77,7 +78,12 @@ def run_on_gitlab(project, job, variables):
     variables |= {"CI_DEFAULT_BRANCH": "main", "CI_PROJECT_PATH": "team/app", "CI_OPEN_MERGE_REQUESTS": "team/app!7"}
     if job == "drift":
         variables["ORTPERF_GITLAB_PUSH_TOKEN"] = variables.pop("ORTPERF_GITLAB_TOKEN")
-    return shell(project, "\n".join(lines), variables | places)
+    status = shell(project, "\n".join(lines), variables | places)
+
+    declared = shared["artifacts"]["reports"]["codequality"].replace("$ORTPERF_FOLDER", places["ORTPERF_FOLDER"])
+    findings = json.loads((project.root / declared).read_text())
+    assert [finding["location"]["path"] for finding in findings] == (["app.py"] if status else [])
+    return status
 
 
 @pytest.mark.parametrize(("service", "run"), [("github", run_on_github), ("gitlab", run_on_gitlab)])

@@ -46,10 +46,10 @@ def test_a_run_on_github_writes_its_summary_and_annotations_and_later_the_same_r
     project.setenv(GITHUB_ACTIONS="true", GITHUB_STEP_SUMMARY=summary, GITHUB_WORKSPACE=project.root.parent)
     project.model(1.0, "old.onnx")
     project.model(2.0)
-    ran = project.gate("--ort-against=old.onnx", "--ort-markdown=a.markdown", "--ort-csv=a.csv", "--ort-html=a.html")
+    kinds = ("markdown", "csv", "html", "codequality")
+    ran = project.gate("--ort-against=old.onnx", *(f"--ort-{kind}=a.{kind}" for kind in kinds))
     assert "\n::error file=project/model.onnx,title=model.onnx[cpu-t1]%3A regressed::Regressed" in ran.text
     assert summary.read_text() == "earlier step\n" + (project.root / "a.markdown").read_text()
-    kinds = ("markdown", "csv", "html")
     project.ortperf("report", project.outside / "report.json", *(f"--{kind}=b.{kind}" for kind in kinds))
     for kind in kinds:
         assert (project.root / f"a.{kind}").read_bytes() == (project.root / f"b.{kind}").read_bytes()

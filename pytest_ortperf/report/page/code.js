@@ -1,4 +1,10 @@
-// What a case of code adds to the report of a run: the two sides' sessions, and a differential flame graph.
+// What a case of code adds to the report of a run: the lines that cost the time, the two sides' sessions, and a differential flame graph.
+
+function provedLines({ heading, causes }) {
+  const place = ({ text, link }) => element("code", {}, link ? element("a", { href: link }, text) : text);
+  const item = ({ places, share_text }) => element("li", {}, ...places.flatMap((own) => [", ", place(own)]).slice(1), share_text && `: ${share_text}`);
+  return element("div", { className: "proved" }, `${heading}:`, element("ul", {}, ...causes.map(item)));
+}
 
 function callParts(one) {
   const rows = one.explanation.parts;

@@ -166,6 +166,7 @@ function showCase(one) {
   detail.replaceChildren(
     element("h2", {}, `${one.title}: `, element("span", { className: tone(one) }, one.verdict_text)),
     element("pre", {}, [one.message, one.others_text, ...one.notes].filter(Boolean).join("\n")),
+    ...(one.proved ? [provedLines(one.proved)] : []),
     ...one.commands.map(([title, command]) => copyable(title, command)),
     element("div", { className: "controls" }, element("a", { href: linkTo(one) }, "Link to this case")),
     element("div", { className: "columns" }, ...charts.map(({ title, remark, node }) => element("div", {}, element("h2", { className: "faint" }, title), node, element("div", { className: "faint key" }, remark ?? "")))),

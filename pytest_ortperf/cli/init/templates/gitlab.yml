@@ -25,6 +25,8 @@
   artifacts:
     when: always
     paths: [$ORTPERF_FOLDER/ortperf-report.*]
+    reports:
+      codequality: $ORTPERF_FOLDER/ortperf-report.quality.json
 
 ortperf:
   extends: .ortperf
@@ -37,7 +39,7 @@ ortperf:
         git fetch --quiet origin "+refs/heads/$CI_DEFAULT_BRANCH:refs/remotes/origin/$CI_DEFAULT_BRANCH"
         base="origin/$CI_DEFAULT_BRANCH"
       fi
-    - "pytest @ARGUMENTS@ ${base:+--ort-base=$base} --ort-changed --ort-json=ortperf-report.json --ort-html=ortperf-report.html || status=$?"
+    - "pytest @ARGUMENTS@ ${base:+--ort-base=$base} --ort-changed --ort-json=ortperf-report.json --ort-html=ortperf-report.html --ort-codequality=ortperf-report.quality.json || status=$?"
     - ortperf comment ortperf-report.json
     - exit "${status:-0}"
 
@@ -47,6 +49,8 @@ ortperf-drift:
   rules:
     - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
   script:
+    # GitLab shows how a merge request's findings differ from this branch's. Any here would hide its own, or show as fixed.
+    - echo '[]' > ortperf-report.quality.json
     - "pytest @ARGUMENTS@ --ort-drift=10% --ort-json=ortperf-report.json --ort-html=ortperf-report.html || status=$?"
     - |
       if [ -n "$ORTPERF_GITLAB_PUSH_TOKEN" ]; then
