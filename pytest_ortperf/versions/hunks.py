@@ -102,6 +102,15 @@ class Hunk:
         new = _body_around(self.new, self.new_lines)
         return new if old and new and old.name == new.name and not self.is_whole_file else None
 
+    @cached_property
+    def names_set(self) -> set[str]:
+        """Those that both versions have, and that its new lines set for other code to use, as a constant."""
+        return {
+            binding.name
+            for binding, lines in self.new.bindings.items()
+            if binding.scope == _ANYWHERE and binding in self.old.bindings and not lines.isdisjoint(self.new_lines)
+        }
+
     def mentions(self, text: str) -> bool:
         old = (self.old.lines or [])[self.old_lines.start : self.old_lines.stop]
         new = (self.new.lines or [])[self.new_lines.start : self.new_lines.stop]

@@ -113,19 +113,29 @@ class Undoing:
         return [places[path] for path in sorted(places)]
 
     def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
-        """The edits in functions that gained time, the innermost first. `profile` is the tree of calls."""
-        if not profile:
-            return []
-        least_ms = _SUSPECT_SHARE * (profile[0].new_ms - profile[0].old_ms)
-        slower = [function for function in profile if function.new_ms - function.old_ms >= least_ms > 0]
-        depths: dict[int, int] = {}
-        for edit, (hunk, *_) in enumerate(self._edits):
-            function = hunk.new.function_at(hunk.new_lines.start) or hunk.function
-            path = self._codebase.work_tree.from_root(hunk.name)
-            for seen in slower:
-                if function and seen.file == path and seen.line - 1 in function.lines:
-                    depths[edit] = max(depths.get(edit, 0), seen.depth)
-        return sorted(depths, key=lambda edit: -depths[edit])
+        """The edits in functions that gained time, or of names that those use. `profile` is the tree of calls.
+
+        The innermost function comes first, since its callers have gained the same time through it.
+        """
+        whole_ms = profile[0].new_ms - profile[0].old_ms if profile else 0
+        slower = [seen for seen in profile if seen.new_ms - seen.old_ms >= _SUSPECT_SHARE * whole_ms > 0]
+        suspects: dict[int, None] = {}
+        for seen in sorted(slower, key=lambda seen: -seen.depth):
+            name = self._codebase.work_tree.from_top(seen.file) if seen.file else None
+            source = self._source(self._new, name) if name else None
+            function = source.function_at(seen.line - 1) if source else None
+            if source is None or function is None:
+                continue
+            used = source.words_in(function.lines)
+            inside = []
+            of_its_names = []
+            for edit, (hunk, *_) in enumerate(self._edits):
+                if hunk.name == name and function in (hunk.function, hunk.new.function_at(hunk.new_lines.start)):
+                    inside.append(edit)
+                elif not used.isdisjoint(hunk.names_set):
+                    of_its_names.append(edit)
+            suspects |= dict.fromkeys([*inside, *of_its_names])
+        return list(suspects)
 
     def needs(self, loosely: bool = False) -> Mapping[int, Collection[int]]:
         """For each edit, those that must be undone with it."""
