@@ -62,6 +62,24 @@ class WeightsNotConstant(Struct, frozen=True):
 GraphChange = MovedNodes | WeightsNotConstant | PrecisionChanged | FusionsLost | LayoutLost | OverheadAdded
 
 
+class Edit(NamedTuple):
+    """Of one of a node's attributes or constants. The values are in words, and None where it isn't set."""
+
+    what: str
+    old: str | None
+    new: str | None
+    is_an_attribute: bool
+
+
+class NodesEdited(Struct, frozen=True):
+    op: str
+    name: str
+    edits: Sequence[Edit]
+    """The most telling is first."""
+    others: int
+    """How many more nodes of that type got that first edit."""
+
+
 class NodeReshaped(Struct, frozen=True):
     op: str
     name: str
@@ -98,7 +116,8 @@ class OperatorSlower(Struct, frozen=True):
     op: str
     name: str | None
     """Set when one node accounts for most of it."""
-    ratio: float
+    ratio: float | None
+    """None if its runs are too short for a profile to give one."""
     suspects: Sequence[Change]
     """What changed besides the graph."""
 
@@ -109,6 +128,12 @@ class NoOperatorSlower(Struct, frozen=True):
     suspects: Sequence[Change]
 
 
+class TooSmallToProfile(Struct, frozen=True):
+    """The slowdown is no larger than a profile's rounding."""
+
+    suspects: Sequence[Change]
+
+
 class ProfileDisagrees(Struct, frozen=True):
     """Whatever differs in it accounts for little of the slowdown."""
 
@@ -116,9 +141,12 @@ class ProfileDisagrees(Struct, frozen=True):
     """What the profiled pass itself showed."""
 
 
-ModelCause = (GraphChange | NodeReshaped | NodesAdded | NodesReplaced | MoreRuns | OperatorSlower) | (
-    NoOperatorSlower | ProfileDisagrees | WorkloadChanged
+ModelCause = (GraphChange | NodesEdited | NodeReshaped | NodesAdded | NodesReplaced | MoreRuns | OperatorSlower) | (
+    NoOperatorSlower | TooSmallToProfile | ProfileDisagrees | WorkloadChanged
 )
+
+
+NO_MODEL_CAUSES = (NoOperatorSlower, TooSmallToProfile, ProfileDisagrees)
 
 
 class OperatorTimes(Document, frozen=True):
@@ -146,6 +174,8 @@ class ModelExplanation(Struct, frozen=True, kw_only=True):
     operators: list[OperatorTimes]
     nodes: list[NodeTimes]
     graph: Sequence[GraphChange]
+    edited: Sequence[NodesEdited] = ()
+    """Whether or not they cost time. The costliest is first."""
     profiles: Mapping[str, Path]
 
 

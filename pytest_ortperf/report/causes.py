@@ -34,7 +34,7 @@ from pytest_ortperf.domain.changes import (
 from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import ExplanationResult
-from pytest_ortperf.domain.text import counted, listed
+from pytest_ortperf.domain.text import counted, listed, one_line
 from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
 from pytest_ortperf.report.proof import describe_proof
 from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
@@ -43,6 +43,7 @@ _IN_THE_FIRST_LINE = 2
 """How many of the findings about code. The rest get rows of their own."""
 _OPERATORS_LISTED = 4
 _NODES_LISTED = 3
+_EDITS_LISTED = 3
 _SHAPES_LISTED = 3
 _PARTS_LISTED = 5
 
@@ -121,6 +122,8 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
             return f"{counted(old_count, old_op + ' node')} replaced by {counted(new_count, new_op + ' node')}{body}"
         case causes.OverheadAdded(counts):
             return f"added {_with_counts(counts)}"
+        case causes.NodesEdited():
+            return _edited(cause)
         case causes.NodeReshaped():
             return _reshaped(cause)
         case causes.NodesAdded(op, old_count, new_count):
@@ -131,7 +134,11 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
         case causes.OperatorSlower(op, name, ratio, suspects):
             subject = op if name is None else f"the {op} node {name!r}"
             ending = f" with {describe_suspects(suspects)}" if suspects else ""
-            return f"{subject} got slower ({format_change(ratio)} in its profile){ending}"
+            amount = f" ({format_change(ratio)} in its profile)" if ratio else ""
+            return f"{subject} got slower{amount}{ending}"
+        case causes.TooSmallToProfile(suspects):
+            finding = "the difference is too small for a profile, which counts whole microseconds"
+            return finding + (f"; what changed is {describe_suspects(suspects)}" if suspects else "")
         case causes.NoOperatorSlower(within_noise, suspects):
             finding = "no operator stands out from the noise" if within_noise else "no operator got slower overall"
             return finding + (f"; what changed is {describe_suspects(suspects)}" if suspects else "")
@@ -139,6 +146,15 @@ def _describe_model_cause(cause: causes.ModelCause) -> str:
 
 def _with_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {op}" for op, count in counts.most_common(_OPERATORS_LISTED))
+
+
+def _edited(node: causes.NodesEdited) -> str:
+    edits = ", and ".join(
+        f"{one_line(edit.what)} went from {edit.old or 'unset'} to {edit.new or 'unset'}"
+        for edit in node.edits[:_EDITS_LISTED]
+    )
+    others = f" and {node.others:,} more like it were" if node.others else " was"
+    return f"the {one_line(node.op)} node {node.name!r}{others} edited: {edits}"
 
 
 def _reshaped(node: causes.NodeReshaped) -> str:
@@ -174,7 +190,7 @@ def _model_result(explanation: ModelExplanation) -> ExplanationResult:
         shares=dict(explanation.shares) if explanation.shares else None,
         operators=explanation.operators,
         nodes=explanation.nodes,
-        graph=[_describe_model_cause(change) for change in explanation.graph],
+        graph=[_describe_model_cause(change) for change in (*explanation.graph, *explanation.edited)],
         profiles={side: str(path) for side, path in explanation.profiles.items()},
     )
 
@@ -184,12 +200,14 @@ def _model_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
     shares = [f"the {name} {format_change(ratio)}" for name, ratio in (explanation.shares or {}).items()]
     operators = ", ".join(f"{row.op} {_delta(row)}" for row in explanation.operators[:_OPERATORS_LISTED])
     graph = [_describe_model_cause(change) for change in explanation.graph if change != explanation.cause]
+    edited = [_edited(node) for node in explanation.edited[:_EDITS_LISTED] if node != explanation.cause]
     traces = " ".join(map(str, explanation.profiles.values()))
     return [
         ("shares", ", ".join(shares)),
         ("where", f"{operators} (profiled, so they don't add up to the latency)" if operators else ""),
         ("nodes", ", ".join(map(_node, explanation.nodes[:_NODES_LISTED]))),
         ("graph", "; ".join(graph)),
+        ("edits", "; ".join(edited)),
         ("traces", traces if operators else ""),
     ]
 

@@ -12,4 +12,5 @@
     7. join these with a runtime and a provider     subject    a ModelSubject for each side
 
 `measure` times the subjects. After a slowdown, `why` compares the profiles that `subject` takes of them.
+`edits` compares the two files for it, and `matching` pairs their nodes.
 """

@@ -207,6 +207,9 @@ class Node(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, list[Any]]
+    name: str = ""
+    place: int | None = None
+    """How many nodes precede it in its own graph or body, Constants aside. That is onnxruntime's index for it."""
 
 
 class Constant(NamedTuple):
@@ -300,6 +303,7 @@ class _NodeField:
 
 class _AttributeField:
     NAME = 1
+    FLOAT = 2
     INT = 3
     STRING = 4
     TENSOR = 5
@@ -370,9 +374,12 @@ class _GraphParser:
         if depth > _DEEPEST:
             raise Malformed("its graphs nest too deeply")
         inputs = []
+        place = 0
         for number, value in self._reader.fields(span):
             if number == _GraphField.NODE:
-                self._graph.nodes += self._node(value, depth)
+                nodes = self._node(value, depth, place)
+                self._graph.nodes += nodes
+                place += bool(nodes)
             elif number == _GraphField.INITIALIZER:
                 name, constant = self._tensor(value)
                 self._graph.constants[name] = constant
@@ -421,7 +428,7 @@ class _GraphParser:
             return size
         return None if name in ("", "-1", "?", "None") else name
 
-    def _node(self, span: Span | int, depth: int) -> list[Node]:
+    def _node(self, span: Span | int, depth: int, place: int | None = None) -> list[Node]:
         """What stands for the node in `Graph.nodes`: nothing for a Constant, and more than itself for a Loop."""
         op = ""
         name = ""
@@ -447,7 +454,7 @@ class _GraphParser:
                     if isinstance(body, Span):
                         arms.append((key == "then_branch", slice(first_node, len(self._graph.nodes)), body))
 
-        node = Node(op, inputs, outputs, attributes)
+        node = Node(op, inputs, outputs, attributes, name, place)
         if op == "Constant" and outputs:
             self._graph.constants[outputs[0]] = _constant_of(node)
             return []
@@ -463,12 +470,14 @@ class _GraphParser:
         return [node]
 
     def _attribute(self, span: Span | int, depth: int) -> tuple[str, list[Any]]:
-        """Its name and values. Floats are left out, and a body gives its inputs."""
+        """Its name and values. Lists of floats are left out, and a body gives its inputs."""
         name = ""
         values: list[Any] = []
         for count, (number, value) in enumerate(self._reader.fields(span)):
             if number == _AttributeField.NAME:
                 name = self._reader.text(value)
+            elif number == _AttributeField.FLOAT and isinstance(value, Span) and value.end - value.start == 4:
+                values += struct.unpack("<f", self._reader.data(value))
             elif number in (_AttributeField.INT, _AttributeField.INTS):
                 values += self._reader.integers(value, _FEW)
             elif number in (_AttributeField.STRING, _AttributeField.STRINGS):

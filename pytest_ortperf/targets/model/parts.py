@@ -355,7 +355,7 @@ def _structure(graph: Graph, branch: Branch) -> str:
     for node in graph.nodes[branch.nodes]:
         attributes = {}
         for key, values in node.attributes.items():
-            attributes[key] = [value for value in values if not isinstance(value, Input)]
+            attributes[key] = [value for value in values if not isinstance(value, Input | float)]
         weights = [graph.constants.get(name) for name in node.inputs]
         nodes.append((node.op, attributes, weights))
     return repr((branch.is_then, nodes))

@@ -396,7 +396,7 @@ class ModelTarget:
 
     def explain(self, old: Subject | None, question: Question) -> Explanation:
         assert old is None or isinstance(old, ModelSubject)
-        graphs = (self._old_graph, self.graph) if self._old_graph else None
+        graphs = (self._old_graph or self.graph, self.graph)
         new = self.subject
         if old and question.label:
             old = old.only(question.label)

@@ -35,7 +35,9 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.system import files
-from pytest_ortperf.targets.model.graph import Graph
+from pytest_ortperf.targets.model.edits import EditedNode, Origins, are_akin, edited_nodes, name_of
+from pytest_ortperf.targets.model.graph import Graph, Node
+from pytest_ortperf.targets.model.matching import matches
 from pytest_ortperf.targets.model.subject import (
     ModelSubject,
     Profile,
@@ -72,6 +74,7 @@ def explain(
     old_profile = profiles[0] if old else Profile(folder, [], 0)
     differences = Differences(old_profile, profiles[-1], graphs)
     graph_changes = differences.graph_changes() if old else []
+    edited = differences.edits()[:_MOST_ROWS] if old else []
 
     shares = None
     if old and {type(change) for change in question.changes} >= {ModelChanged, RuntimeChanged}:
@@ -81,24 +84,36 @@ def explain(
     new_workload = next((change for change in question.changes if isinstance(change, WorkloadChanged)), None)
     if new.provider.queues_work:  # its nodes' times would blame the wrong operator
         return ModelExplanation(
-            cause=new_workload, shares=shares, operators=[], nodes=[], graph=graph_changes, profiles=paths
+            cause=new_workload,
+            shares=shares,
+            operators=[],
+            nodes=[],
+            graph=graph_changes,
+            edited=edited,
+            profiles=paths,
         )
 
     cause = None
     if old:
         cause = new_workload or differences.cause(_suspects(question.changes, shares), question.ratio)
+    is_resolved = not isinstance(cause, causes.TooSmallToProfile)
     return ModelExplanation(
         cause=cause,
         shares=shares,
         operators=[
             OperatorTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), len(shift.old), len(shift.new))
             for shift in _largest(differences.operators)
+            if is_resolved
         ],
         nodes=[
-            NodeTimes(shift.op, rounded(shift.old_ms), rounded(shift.new_ms), shift.node.name, shift.node.inside)
+            NodeTimes(
+                shift.op, rounded(shift.old_ms), rounded(shift.new_ms), differences.named(shift).name, shift.node.inside
+            )
             for shift in _largest(differences.nodes)
+            if is_resolved
         ],
         graph=graph_changes,
+        edited=edited,
         profiles=paths,
     )
 
@@ -161,6 +176,15 @@ _WORTH_NAMING = 0.1
 # A profile adds a microsecond or two to every node, which dilutes a slowdown. With less than this share of it left,
 # in logarithms, the profile shows something else.
 _LEAST_SEEN = 0.25
+# A profile gives each run of a node in whole microseconds.
+_TICK_MS = 1e-3
+# A run must take so many of those for a ratio to be good to a tenth.
+_TICKS_FOR_A_RATIO = 10
+
+
+class NamedNode(NamedTuple):
+    op: str
+    name: str
 
 
 class Reshaping(NamedTuple):
@@ -231,8 +255,22 @@ class Shift:
         _, new_shape = self.reshaping.new
         return old_shape != new_shape
 
+    @property
+    def resolution_ms(self) -> float:
+        """What rounding alone may give: a tick for each run that both sides make. One more is for the least noise."""
+        runs = min(sum(node.runs for node in nodes) for nodes in (self.old, self.new))
+        return (runs + 1) * _TICK_MS if runs else 0.0
+
+    @property
+    def ratio(self) -> float | None:
+        """None if the old runs are too short to give one."""
+        runs = sum(node.runs for node in self.old)
+        if not self.old_ms or self.old_ms < runs * _TICKS_FOR_A_RATIO * _TICK_MS:
+            return None
+        return self.new_ms / self.old_ms
+
     def is_beyond_noise(self, least_ms: float) -> bool:
-        if abs(self.delta_ms) < least_ms:
+        if abs(self.delta_ms) < least_ms or abs(self.delta_ms) <= self.resolution_ms:
             return False
         follows_its_runs = abs(self.more_runs) >= 1 and self.more_runs * self.delta_ms > 0
         has_too_few_turns_to_test = len(self._differences_us) < 3
@@ -255,15 +293,17 @@ class Differences:
 
     `cause` gives the first of these that applies:
 
-    1. No operator is slower, or the profiles show too little of the measured slowdown.
-    2. The likeliest change in the optimised graph, such as a lost fusion, if it accounts for the time.
-    3. A node whose tensors changed, if such nodes took at least half of the time gained.
-    4. The operator that gained most: it replaced another, has more nodes, runs more often, or is simply slower.
+    1. No operator is slower by more than a profile can resolve, or the profiles show too little of the slowdown.
+    2. An edit of the file's nodes, such as another attribute, if those nodes took at least half of the time gained.
+    3. The likeliest change in the optimised graph, such as a lost fusion, if it accounts for the time.
+    4. A node whose tensors changed, if such nodes took at least half of the time gained.
+    5. The operator that gained most: it replaced another, has more nodes, runs more often, or is simply slower.
 
     State:
         total_ms: the time that a call has gained.
         operators, nodes: the shifts beyond noise, by operator type and by node, with the largest gain first.
         _by_node: a shift for every node, noise or not.
+        _old_origins, origins: the node of the old or the new file that each profiled one stands for.
         _old_counts: how many nodes of each type the old side has.
         _gained, _lost: how many more of each type the new side has, and how many fewer.
     """
@@ -274,6 +314,9 @@ class Differences:
         self._old = old
         self._new = new
         self._graphs = graphs
+        old_graph, new_graph = graphs or (Graph(), Graph())
+        self._old_origins = Origins(old_graph, old.nodes)
+        self.origins = Origins(new_graph, new.nodes)
         self._old_counts = Counter(node.op for node in old.nodes)
         new_counts = Counter(node.op for node in new.nodes)
         self._gained = new_counts - self._old_counts
@@ -290,6 +333,58 @@ class Differences:
         least_ms = _LEAST_SHARE * max(_typical_ms(old.nodes), abs(self.total_ms))
         self.operators = _beyond_noise(by_operator, least_ms)
         self.nodes = _beyond_noise(self._by_node, least_ms)
+
+    def named(self, shift: Shift) -> NamedNode:
+        """As the user's file has it, where that is known."""
+        own = (self.origins if shift.new else self._old_origins).of(shift.node)
+        return NamedNode(own.op, name_of(own)) if own else NamedNode(shift.op, shift.node.name)
+
+    def edits(self) -> list[causes.NodesEdited]:
+        """The one that cost most comes first."""
+        return [self._described(nodes) for nodes, _ in self._edited]
+
+    @functools.cached_property
+    def _edited(self) -> list[tuple[list[EditedNode], float]]:
+        """The nodes that were edited alike, with the time that they gained. The costliest are first."""
+        if not self._graphs or self._graphs[0] is self._graphs[1]:
+            return []
+        alike: dict[Hashable, list[EditedNode]] = defaultdict(list)
+        for node in edited_nodes(*self._graphs):
+            alike[node.new.op, node.edits[0]].append(node)
+        groups = [(nodes, self._shift_of(nodes).delta_ms) for nodes in alike.values()]
+        return sorted(groups, key=lambda group: -group[1])
+
+    @functools.cached_property
+    def _running_for(self) -> tuple["_RunningFor", "_RunningFor"]:
+        return _RunningFor(self._old, self._old_origins), _RunningFor(self._new, self.origins)
+
+    def _shift_of(self, nodes: Sequence[EditedNode]) -> Shift:
+        """An edit may change the operator that onnxruntime runs, so each side's nodes are found by their origin."""
+        old, new = self._running_for
+        return Shift("", old.these([node.old for node in nodes]), new.these([node.new for node in nodes]))
+
+    def _described(self, nodes: Sequence[EditedNode]) -> causes.NodesEdited:
+        top = max(nodes, key=lambda node: self._shift_of([node]).delta_ms)
+        return causes.NodesEdited(top.new.op, name_of(top.new), top.edits, len(nodes) - 1)
+
+    def _costly_edit(self, reshaped: list[Shift]) -> causes.NodesEdited | None:
+        # Nodes that only changed places look edited. Together, they have gained nothing.
+        if sum(gained_ms for _, gained_ms in self._edited) <= 0:
+            return None
+        for nodes, gained_ms in self._edited:
+            shift = self._shift_of(nodes)
+            edit = nodes[0].edits[0]
+            if _elements(shift.new, "inputs") > _elements(shift.old, "inputs"):
+                continue  # it only follows a node that grew
+            if _elements(shift.new, "outputs") > _elements(shift.old, "outputs"):
+                if not edit.is_an_attribute:
+                    continue  # a wider layer is best told by its output
+                # A smaller stride, say, also costs time in all that follows.
+                own = set(map(id, shift.new))
+                gained_ms += sum(other.delta_ms for other in reshaped if other.is_resized and id(other.node) not in own)
+            if gained_ms >= self.total_ms / 2 and gained_ms > shift.resolution_ms:
+                return self._described(nodes)
+        return None
 
     def graph_changes(self) -> list[causes.GraphChange]:
         """The likeliest to cost time comes first."""
@@ -346,6 +441,11 @@ class Differences:
         """`suspects` is what else changed, for when the graph didn't. `ratio` is the slowdown to account for."""
         shifts = [*self.operators, *self.nodes]
         slower = [shift for shift in shifts if shift.delta_ms > 0]
+        # The call's own time is the longer one, and the ratio is of that.
+        measured_ms = (ratio - 1) * max(_typical_ms(self._old.nodes), statistics.fmean(self._old.feeds_us or [0]) / 1e3)
+        resolution_ms = (slower[0] if slower else Shift("", self._old.nodes, self._new.nodes)).resolution_ms
+        if 0 < measured_ms <= resolution_ms and not (self._gained or self._lost):
+            return causes.TooSmallToProfile(suspects)
         if self.total_ms <= 0 or not slower:
             return causes.NoOperatorSlower(within_noise=not shifts, suspects=suspects)
         seen = 1 + self.total_ms / max(_typical_ms(self._old.nodes), 1e-3)
@@ -353,6 +453,9 @@ class Differences:
             return causes.ProfileDisagrees(seen)
 
         reshaped = [shift for shift in self._by_node if shift.reshaping]
+        edit = self._costly_edit(reshaped)
+        if edit:
+            return edit
         for change in self._likeliest_graph_changes():
             if self._accounts_for_it(change, reshaped):
                 return change
@@ -404,14 +507,14 @@ class Differences:
         matched = (shift for shift in self._by_node if shift.old and shift.new and not shift.reshaping)
         return sum(shift.delta_ms for shift in matched if len(shift.node.inputs) > len(shift.old[0].inputs))
 
-    @staticmethod
-    def _grown(reshaped: list[Shift]) -> causes.NodeReshaped:
+    def _grown(self, reshaped: list[Shift]) -> causes.NodeReshaped:
         most_ms = max(shift.delta_ms for shift in reshaped)
         costly = [shift for shift in reshaped if shift.delta_ms >= most_ms / 3]
         # A wider layer also slows the one that reads it; the one whose output grew is the cause.
         top = max(costly, key=lambda shift: (shift.old[0].outputs != shift.node.outputs, shift.delta_ms))
         assert top.reshaping is not None
-        return causes.NodeReshaped(top.op, top.node.name, *top.reshaping, len(reshaped) - 1)
+        op, name = self.named(top)
+        return causes.NodeReshaped(op, name, *top.reshaping, len(reshaped) - 1)
 
     def _replacement(self, costliest: Shift) -> causes.NodesReplaced | None:
         """If the graph has lost nodes that did real work, and the time is in new ones or in the body of a new one."""
@@ -445,14 +548,37 @@ class Differences:
             return causes.MoreRuns(top.op, top.node.inside, old_runs, new_runs)
 
         # One node among several of its type is named if it took half of the time gained.
-        name = None
         if self.nodes and len(top.new) > 1:
             slowest = self.nodes[0]
             if slowest.op == top.op and slowest.delta_ms >= self.total_ms / 2:
-                top = slowest
-                name = slowest.node.name
-        # A profile's clock counts whole microseconds.
-        return causes.OperatorSlower(top.op, name, top.new_ms / max(top.old_ms, 1e-3), suspects)
+                return causes.OperatorSlower(*self.named(slowest), slowest.ratio, suspects)
+        return causes.OperatorSlower(top.op, None, top.ratio, suspects)
+
+
+class _RunningFor:
+    """Finds the profiled nodes of one side that stand for some nodes of its file."""
+
+    def __init__(self, profile: Profile, origins: Origins) -> None:
+        self._traced: dict[int, list[ProfiledNode]] = defaultdict(list)
+        self._untraced: list[ProfiledNode] = []
+        for node in profile.nodes:
+            own = origins.of(node)
+            if own:
+                self._traced[id(own)].append(node)
+            else:
+                self._untraced.append(node)
+
+    def these(self, nodes: Sequence[Node]) -> list[ProfiledNode]:
+        """They are of one type. If one of them is lost in a fusion, each untraced node of its kind may stand for it."""
+        found = [profiled for node in nodes for profiled in self._traced.get(id(node), ())]
+        if all(id(node) in self._traced for node in nodes):
+            return found
+        return found + [profiled for profiled in self._untraced if are_akin(profiled.op, nodes[0].op)]
+
+
+def _elements(nodes: Sequence[ProfiledNode], end: Literal["inputs", "outputs"]) -> int:
+    """In the first tensor at that end of each node. Further inputs are often weights."""
+    return sum(math.prod(shape) for node in nodes for _, shape in getattr(node, end)[:1])
 
 
 def _nodes_of(profile: Profile, op: str) -> list[ProfiledNode]:
@@ -484,8 +610,6 @@ def _commonest(counts: Counter[str]) -> str:
 # Pairing the old side's nodes with the new side's.
 
 
-# Longer lists are matched piece by piece, so that time and memory grow only with their length. A piece takes 8 MB.
-_LONGEST_PIECE = 8000
 NodePair = tuple[ProfiledNode | None, ProfiledNode | None]
 """An old node and the new one that stands for it. One of them may be missing."""
 
@@ -504,7 +628,7 @@ def aligned(old: list[ProfiledNode], new: list[ProfiledNode]) -> Iterator[NodePa
         return [(node.op, node.inside, node.outputs) for node in nodes]
 
     next_old = next_new = 0
-    for old_index, new_index in _matches(keys(old), keys(new)):
+    for old_index, new_index in matches(keys(old), keys(new)):
         yield from _by_operator(old[next_old:old_index], new[next_new:new_index])
         yield old[old_index], new[new_index]
         next_old = old_index + 1
@@ -522,63 +646,3 @@ def _by_operator(old: list[ProfiledNode], new: list[ProfiledNode]) -> Iterator[N
     for unmatched in waiting.values():
         for node in unmatched:
             yield node, None
-
-
-def _matches(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """Equal layers would let a search for the longest match slide, so the common ends anchor it."""
-    shortest = min(len(a), len(b))
-    head = 0
-    while head < shortest and a[head] == b[head]:
-        head += 1
-    tail = 0
-    while head + tail < shortest and a[-1 - tail] == b[-1 - tail]:
-        tail += 1
-
-    for i in range(head):
-        yield i, i
-    for i, j in _matches_in_pieces(a[head : len(a) - tail], b[head : len(b) - tail]):
-        yield head + i, head + j
-    for from_the_end in range(tail, 0, -1):
-        yield len(a) - from_the_end, len(b) - from_the_end
-
-
-def _matches_in_pieces(a: Sequence[Hashable], b: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    pieces = math.ceil(max(len(a), len(b)) / _LONGEST_PIECE)
-
-    def bounds(length: int, piece: int) -> tuple[int, int]:
-        return length * piece // pieces, length * (piece + 1) // pieces
-
-    for piece in range(pieces):
-        a_start, a_end = bounds(len(a), piece)
-        b_start, b_end = bounds(len(b), piece)
-        for i, j in common_subsequence(a[a_start:a_end], b[b_start:b_end]):
-            yield a_start + i, b_start + j
-
-
-def common_subsequence(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
-    """The indices of a longest one, by the bit-vector method of Crochemore and others (2001).
-
-    Row j of the usual table is one integer. Its bit i is 0 where `a[i]` lengthens the match with `b[:j]`.
-    """
-    places: dict[Hashable, int] = defaultdict(int)
-    for index, item in enumerate(a):
-        places[item] |= 1 << index
-    ones = (1 << len(a)) - 1
-    rows = [ones]
-    for item in b:
-        matching = rows[-1] & places[item]
-        rows.append(((rows[-1] + matching) | (rows[-1] - matching)) & ones)
-
-    # Walk the table back from its last cell.
-    matches = []
-    i = len(a)
-    j = len(b)
-    while i and j:
-        if rows[j] >> (i - 1) & 1:
-            i -= 1
-            continue
-        j -= 1
-        if rows[j] >> (i - 1) & 1:
-            i -= 1
-            matches.append((i, j))
-    return matches[::-1]

@@ -6,26 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 
 from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.targets.model.matching import common_subsequence
 from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
-from pytest_ortperf.targets.model.why import Differences, aligned, common_subsequence
+from pytest_ortperf.targets.model.why import Differences, aligned
 from tests import graphs
-
-
-@pytest.fixture
-def explained(project):
-    def run(old, new, *flags):
-        project.write("old.onnx", old)
-        project.write("model.onnx", new)
-        ran = project.gate("--ort-against=old.onnx", *flags)
-        assert ran.outcome == (1, "regressed", "replay")
-        first_line = ran.case["message"].splitlines()[0]
-        assert ran.text.count(first_line) == 1
-        return first_line, ran.case["explanation"]
-
-    return run
 
 
 def test_one_widened_layer_among_forty_with_every_node_renamed(explained):

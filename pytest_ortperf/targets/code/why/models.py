@@ -24,8 +24,6 @@ from pytest_ortperf.config.options import CUSTOM_OPS, parse_key, parse_value
 from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import (
     ModelExplanation,
-    NoOperatorSlower,
-    ProfileDisagrees,
     Question,
     SessionTrace,
     Stage,
@@ -384,7 +382,7 @@ class ModelInquiry:
                 time_left_s=self._question.time_left_s,
             )
             self.explanation = explain(self._codebase.machine, old, new, question, graphs)
-            if not isinstance(self.explanation.cause, NoOperatorSlower | ProfileDisagrees):
+            if not isinstance(self.explanation.cause, causes.NO_MODEL_CAUSES):
                 return msgspec.structs.replace(suspect, cause=self.explanation.cause)
         return suspect
 
