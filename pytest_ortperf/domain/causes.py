@@ -295,6 +295,19 @@ class SeveralDifferences(Struct, frozen=True):
     differences: Sequence[ModelDifference]
 
 
+class ReplacedModel(Struct, frozen=True):
+    change: FileChanged
+    old_ms: float
+    new_ms: float
+    """The time of its runs in one call."""
+
+
+class ModelsReplaced(Struct, frozen=True):
+    """Several of a pipeline's. The one that gained most time is first."""
+
+    models: Sequence[ReplacedModel]
+
+
 class FunctionSlower(Struct, frozen=True):
     function: Function
     is_new: bool
@@ -366,7 +379,7 @@ NO_CAUSES = (RunsSlower, PythonSlower)
 Reason = (
     (BuiltInTheCall | BuildSlower | RunsMoreOften | OtherModelsRun | ModelDifference | SeveralDifferences)
     | (FunctionSlower | ProcessesStarted | LoopBlocked | LockHeld | FewerThreads | SlowCalls | AllocatesMore)
-    | (RunsSlower | PythonSlower)
+    | (ModelsReplaced | RunsSlower | PythonSlower)
 )
 
 
@@ -431,6 +444,8 @@ class CodeExplanation(Struct, frozen=True, kw_only=True):
     model: ModelExplanation | None
     """Of the model whose change cost most."""
     tried: Sequence[SettingTried] = ()
+    replaced: Sequence[ReplacedModel] = ()
+    """Each model that has another file than on the old side, whether or not that costs time."""
     proof: Proof | None = None
     why_no_proof: str | None = None
     """Set if parts of the diff were undone, and that showed no cause."""

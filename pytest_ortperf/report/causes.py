@@ -272,6 +272,8 @@ def _reason(reason: causes.Reason) -> str:
         case causes.FileChanged(model, old_model, cause):
             changed = f"the file {model} changed" if model == old_model else f"{model} replaced {old_model}"
             return changed + (f": {_describe_model_cause(cause)}" if cause else "")
+        case causes.ModelsReplaced(models):
+            return f"{len(models)} models were replaced: {listed(list(map(_replaced, models)))}"
         case causes.RuntimeSlower(model, change, cause):
             if cause:
                 return f"in {model}, {_describe_model_cause(cause)}"
@@ -308,6 +310,12 @@ def _reason(reason: causes.Reason) -> str:
             return f"the runs of {model} take longer ({format_change(ratio)}) {ending}"
         case causes.PythonSlower(opaque):
             return "the time outside the models grew, in no one function" + _unseen(opaque)
+
+
+def _replaced(model: causes.ReplacedModel) -> str:
+    change = model.change
+    names = change.model if change.model == change.old_model else f"{change.old_model} by {change.model}"
+    return f"{names} ({Metric.MEDIAN.show_both(model.old_ms, model.new_ms)})"
 
 
 def _runs_more_often(model: str, old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> str:
@@ -416,9 +424,23 @@ def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
     return [
         ("no proof", explanation.why_no_proof or ""),
         *(("also", _finding(finding)) for finding in rest),
+        *_replaced_rows(explanation),
         *(("tried", _tried(tried)) for tried in explanation.tried),
         ("a call", f"{split} (traced, so they don't add up to the latency)" if split else ""),
     ]
+
+
+def _replaced_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
+    """Of several replaced models: which they are, unless a finding says so, and what was found in each."""
+    if len(explanation.replaced) < 2:
+        return []
+    findings = explanation.cause.findings if isinstance(explanation.cause, causes.Findings) else ()
+    is_named = any(isinstance(finding.reason, causes.ModelsReplaced) for finding in findings)
+    rows = [] if is_named else [("models", _reason(causes.ModelsReplaced(explanation.replaced)))]
+    for model in explanation.replaced:
+        if model.change.cause:
+            rows.append(("model", f"in {model.change.model}, {_describe_model_cause(model.change.cause)}"))
+    return rows
 
 
 def _times_of(part: causes.PartTimes, has_old: bool) -> str:

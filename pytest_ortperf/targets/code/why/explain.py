@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import ModelExplanation, Question
 from pytest_ortperf.domain.changes import CodeChanged, LoadedModelsChanged, PackageChanged, TestChanged
@@ -35,6 +37,7 @@ from pytest_ortperf.targets.code.why.models import (
     Series,
     Split,
     differing_settings,
+    is_another_file,
     is_more_work,
     options_of,
     paired,
@@ -118,6 +121,7 @@ class _Inquiry:
     _calls: each side's samples, in the calls that the metric is about.
     _pairs: each model's use on the old side and on the new. None for a side that lacks it.
     _only_in_old, _only_in_new: the models that run on that side alone.
+    _replaced: the models that both sides run, from files that differ.
     _opaque: the packages that carry an onnxruntime of their own.
     _upgrades: each package that changed, with its top-level modules.
     _model, _tried: what `cause` learns on the way, which `explanation` reports too.
@@ -141,6 +145,12 @@ class _Inquiry:
         self._pairs = paired(list(self._old.models.values()), list(self._new.models.values()))
         self._only_in_old = [old for old, new in self._pairs if old and old.runs and not _runs(new)]
         self._only_in_new = [new for old, new in self._pairs if new and new.runs and not _runs(old)]
+        self._replaced = [
+            _replaced_model(old, new)
+            for old, new in self._pairs
+            if old and new and old.runs and new.runs and is_another_file(codebase, old, new)
+        ]
+        self._replaced.sort(key=lambda model: model.old_ms - model.new_ms)
 
         used = [codebase.distributions.used(module.file for module in side.seen.modules) for side in observed]
         self._opaque = sorted(used[-1].opaque)
@@ -188,6 +198,7 @@ class _Inquiry:
             functions=[] if is_of_memory else self._tree(),
             model=self._model,
             tried=self._tried,
+            replaced=self._replaced if is_of_a_call else [],
         )
 
     def _tree(self) -> list[causes.FunctionTimes]:
@@ -253,10 +264,27 @@ class _Inquiry:
         least_ms = _LEAST_SHARE * whole_ms
         leads = list(self._in_other_models())
         in_use_today = [(old, new) for old, new in self._pairs if new]
-        # The costliest is first, since only one model's operators are reported.
-        for old, new in sorted(in_use_today, key=lambda pair: -statistics.fmean(pair[1].running)):
+        # The one that gained most is first, since only one model's operators are reported.
+        for old, new in sorted(in_use_today, key=lambda pair: -_gain_ms(_running(pair[0]), pair[1].running)):
             leads += self._in_a_model(old, new, least_ms)
+        leads = self._with_replaced_models_as_one(leads)
         return self._findings(self._with_python(leads, least_ms), whole_ms)
+
+    def _with_replaced_models_as_one(self, leads: list[Lead]) -> list[Lead]:
+        """Replacing several models is one change. Apart, each may have too small a share to be named."""
+        files = [lead for lead in leads if isinstance(lead.reason, causes.FileChanged)]
+        if len(self._replaced) < 2 or not files:
+            return leads
+        looked_into = {lead.reason.model: lead.reason for lead in files if isinstance(lead.reason, causes.FileChanged)}
+        self._replaced = [
+            causes.ReplacedModel(looked_into.get(model.change.model, model.change), model.old_ms, model.new_ms)
+            for model in self._replaced
+        ]
+        if self._model and len(files) > 1:  # one model's operators would be read as those of the whole call
+            self._model = msgspec.structs.replace(self._model, operators=[], nodes=[])
+        modules = frozenset().union(*(lead.modules for lead in files))
+        together = Lead(causes.ModelsReplaced(self._replaced), sum(lead.ms for lead in files), modules)
+        return [together, *(lead for lead in leads if lead not in files)]
 
     def _series(self) -> Iterator[tuple[Series, Series]]:
         """The old and the new time of each part of a call. The models that only one side runs are one part."""
@@ -431,6 +459,12 @@ class _Inquiry:
 def _split(observed: Observed) -> Split:
     swapped = {str(path): name for name, path in observed.subject.old_models.items()}
     return split(observed, lambda file: swapped.get(file) or model_name(Path(file), observed.root))
+
+
+def _replaced_model(old: ModelUse, new: ModelUse) -> causes.ReplacedModel:
+    old_ms = middle_mean(old.running)
+    new_ms = max(0.0, old_ms + _gain_ms(old.running, new.running))
+    return causes.ReplacedModel(causes.FileChanged(new.name, old.name), old_ms, new_ms)
 
 
 def _samples_of_the_start(observed: Observed, metric: Metric) -> SampledCalls:

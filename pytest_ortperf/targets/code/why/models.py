@@ -207,6 +207,8 @@ def paired(old: Sequence[ModelUse], new: Sequence[ModelUse]) -> list[tuple[Model
     surest_first: list[Callable[[ModelUse, ModelUse], bool]] = [
         lambda was, now: was.name == now.name,
         lambda was, now: Path(was.name).name == Path(now.name).name and was.inputs == now.inputs,
+        # A pipeline's models often call their inputs the same, and differ in what they are fed.
+        lambda was, now: was.inputs == now.inputs and _inputs(was.runs) == _inputs(now.runs),
         lambda was, now: was.inputs == now.inputs,
         lambda was, now: len(unpaired_old) == len(unpaired_new) == 1,
     ]
@@ -220,6 +222,14 @@ def paired(old: Sequence[ModelUse], new: Sequence[ModelUse]) -> list[tuple[Model
     pairs += [(None, use) for use in unpaired_new]
     pairs += [(use, None) for use in unpaired_old]
     return pairs
+
+
+def is_another_file(codebase: Codebase, old: ModelUse, new: ModelUse) -> bool:
+    """A file that is gone can still be told by its size."""
+    if old.file and new.file:
+        reader = codebase.models.reader
+        return reader.files(old.file).digest != reader.files(new.file).digest
+    return bool(old.busiest and new.busiest and old.busiest.model_bytes != new.busiest.model_bytes)
 
 
 # Why one model's runs take longer.
@@ -315,8 +325,7 @@ class ModelInquiry:
         changed = differing_settings(old, new)
         if changed:
             yield causes.SettingsChanged(new.name, changed)
-        reader = self._codebase.models.reader
-        if old.file and new.file and reader.files(old.file).digest != reader.files(new.file).digest:
+        if is_another_file(self._codebase, old, new):
             yield causes.FileChanged(new.name, old.name)
         for change in self._question.changes:
             if isinstance(change, RuntimeChanged):
@@ -384,6 +393,8 @@ class ModelInquiry:
             self.explanation = explain(self._codebase.machine, old, new, question, graphs)
             if not isinstance(self.explanation.cause, causes.NO_MODEL_CAUSES):
                 return msgspec.structs.replace(suspect, cause=self.explanation.cause)
+            # Operators that don't show the slowdown would mislead.
+            self.explanation = msgspec.structs.replace(self.explanation, operators=[], nodes=[])
         return suspect
 
     def _outside_the_code(self) -> list[ModelSubject]:
