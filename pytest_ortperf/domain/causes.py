@@ -166,6 +166,26 @@ class NodeTimes(Document, frozen=True):
     inside: str | None = None
 
 
+class RestoringOption(Struct, frozen=True):
+    """A session option that brings the speed back."""
+
+    name: str
+    value: str
+    ratio: float
+    low: float
+    high: float
+    """These three are of today's side with that option, over the old side."""
+
+
+class OptionsTried(Struct, frozen=True):
+    found: RestoringOption | None
+    in_vain: Sequence[str]
+    """Each as `name=value`."""
+    count: int
+    """How many there were to try."""
+    seconds: float
+
+
 class ModelExplanation(Struct, frozen=True, kw_only=True):
     cause: ModelCause | None
     """None when there is no old side to differ from."""
@@ -177,6 +197,7 @@ class ModelExplanation(Struct, frozen=True, kw_only=True):
     edited: Sequence[NodesEdited] = ()
     """Whether or not they cost time. The costliest is first."""
     profiles: Mapping[str, Path]
+    options: OptionsTried | None = None
 
 
 # The sessions that code built and the runs that it made, as seen in a call that isn't timed.

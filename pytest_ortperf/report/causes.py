@@ -208,8 +208,23 @@ def _model_rows(explanation: ModelExplanation) -> list[tuple[str, str]]:
         ("nodes", ", ".join(map(_node, explanation.nodes[:_NODES_LISTED]))),
         ("graph", "; ".join(graph)),
         ("edits", "; ".join(edited)),
+        ("options", _options(explanation.options) if explanation.options else ""),
         ("traces", traces if operators else ""),
     ]
+
+
+def _options(tried: causes.OptionsTried) -> str:
+    found = tried.found
+    if found:
+        change = format_change(found.ratio, found.low, found.high)
+        text = f"{found.name}={found.value} brings the model's speed back: with it, {change} against the old version"
+    elif tried.in_vain:
+        text = f"none of these brings the model's speed back: {', '.join(tried.in_vain)}"
+        if len(tried.in_vain) < tried.count:
+            text += f"; {tried.count - len(tried.in_vain)} more couldn't be tried"
+    else:
+        text = "none could be tried"
+    return f"{text} (trying took {tried.seconds:.1f} s)"
 
 
 def _node(row: NodeTimes) -> str:

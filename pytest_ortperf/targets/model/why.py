@@ -1,7 +1,7 @@
 """Why a model got slower. This runs after the verdict is in, and can't change it.
 
 `explain` profiles both sides. `aligned` pairs the old nodes with the new ones, and `Differences` finds from those pairs
-where the time went, and names a cause.
+where the time went, and names a cause. Then `remedies` looks for a session option that brings the speed back.
 """
 
 import functools
@@ -38,6 +38,7 @@ from pytest_ortperf.system import files
 from pytest_ortperf.targets.model.edits import EditedNode, Origins, are_akin, edited_nodes, name_of
 from pytest_ortperf.targets.model.graph import Graph, Node
 from pytest_ortperf.targets.model.matching import matches
+from pytest_ortperf.targets.model.remedies import Traits, options_that_could_matter, try_options
 from pytest_ortperf.targets.model.subject import (
     ModelSubject,
     Profile,
@@ -49,6 +50,8 @@ from pytest_ortperf.targets.model.subject import (
 
 _PAIRS_FOR_SHARES = 4
 _MOST_ROWS = 10
+# No option takes away work that the model has been given.
+_MORE_WORK = (WorkloadChanged, causes.NodesAdded, causes.NodeReshaped, causes.MoreRuns)
 
 
 def explain(
@@ -57,6 +60,7 @@ def explain(
     new: ModelSubject,
     question: Question,
     graphs: tuple[Graph, Graph] | None,
+    tries_options: bool = True,
 ) -> ModelExplanation:
     """With no old side, it only says where the time goes. `graphs` are those of the old and the new file."""
     machine.progress("profiling")
@@ -96,6 +100,12 @@ def explain(
     cause = None
     if old:
         cause = new_workload or differences.cause(_suspects(question.changes, shares), question.ratio)
+    options = None
+    has_another_runtime = any(isinstance(change, RuntimeChanged) for change in question.changes)
+    if tries_options and old and (has_another_runtime or old.model != new.model) and not isinstance(cause, _MORE_WORK):
+        traits = _traits(profiles[-1], graphs[1] if graphs else Graph(), differences.origins, cause)
+        options = try_options(machine, old, new, list(options_that_could_matter(new, traits)), question)
+
     is_resolved = not isinstance(cause, causes.TooSmallToProfile)
     return ModelExplanation(
         cause=cause,
@@ -115,6 +125,18 @@ def explain(
         graph=graph_changes,
         edited=edited,
         profiles=paths,
+        options=options,
+    )
+
+
+def _traits(profile: Profile, graph: Graph, origins: Origins, cause: causes.ModelCause | None) -> Traits:
+    return Traits(
+        is_rewritten=origins.has_rewritten_nodes,
+        # The nodes and weights of an .ort file aren't known.
+        has_weights=not graph.nodes or any(len(constant.shape) > 1 for constant in graph.constants.values()),
+        has_a_slower_operator=not isinstance(cause, causes.NO_MODEL_CAUSES),
+        node_count=len(profile.nodes),
+        elements_made=_elements(profile.nodes, "outputs"),
     )
 
 

@@ -311,7 +311,7 @@ class _Inquiry:
         reasons: list[tuple[causes.Reason, float]] = []
         if running_ms >= least_ms / 2 and old and old.runs and new.runs:
             sides = [side.subject for side in self._observed]
-            inquiry = ModelInquiry(self._codebase, (old, new), sides, self._question)
+            inquiry = ModelInquiry(self._codebase, (old, new), sides, self._question, tries_options=not self._model)
             reasons = inquiry.reasons(1 + running_ms / max(1e-6, middle_mean(old.running)))
             self._model = self._model or inquiry.explanation
 

@@ -225,11 +225,12 @@ def paired(old: Sequence[ModelUse], new: Sequence[ModelUse]) -> list[tuple[Model
 
 
 def is_another_file(codebase: Codebase, old: ModelUse, new: ModelUse) -> bool:
-    """A file that is gone can still be told by its size."""
+    """Models that were given as bytes, and not saved, can still be told apart by their sizes."""
     if old.file and new.file:
         reader = codebase.models.reader
         return reader.files(old.file).digest != reader.files(new.file).digest
-    return bool(old.busiest and new.busiest and old.busiest.model_bytes != new.busiest.model_bytes)
+    old_bytes, new_bytes = (use.busiest.model_bytes if use.busiest else 0 for use in (old, new))
+    return bool(old_bytes and new_bytes) and old_bytes != new_bytes
 
 
 # Why one model's runs take longer.
@@ -255,19 +256,26 @@ class ModelInquiry:
     1. If it runs more often, that is the reason for as much of the time as it accounts for.
     2. For the rest, the traces show what differs about a run: the feed, the settings, the file or the runtime.
     3. If several of those differ, the model is timed outside the code with one changed at a time, to share the blame.
-    4. If the file or the runtime has most of it, the operators are profiled, as for a model's own case.
+    4. If the file or the runtime has most of it, the operators are profiled, as for a model's own case. With
+       `tries_options`, so are a few session options tried.
 
     explanation: what step 4 found, if it was taken.
     """
 
     def __init__(
-        self, codebase: Codebase, uses: tuple[ModelUse, ModelUse], sides: Sequence[CodeSubject], question: Question
+        self,
+        codebase: Codebase,
+        uses: tuple[ModelUse, ModelUse],
+        sides: Sequence[CodeSubject],
+        question: Question,
+        tries_options: bool,
     ) -> None:
         """The old side is first in `uses` and in `sides`."""
         self._codebase = codebase
         self._old, self._new = uses
         self._sides = sides
         self._question = question
+        self._tries_options = tries_options
         self.explanation: ModelExplanation | None = None
 
     def reasons(self, ratio: float) -> list[tuple[causes.Reason, float]]:
@@ -390,7 +398,7 @@ class ModelInquiry:
                 ratio=ratio,
                 time_left_s=self._question.time_left_s,
             )
-            self.explanation = explain(self._codebase.machine, old, new, question, graphs)
+            self.explanation = explain(self._codebase.machine, old, new, question, graphs, self._tries_options)
             if not isinstance(self.explanation.cause, causes.NO_MODEL_CAUSES):
                 return msgspec.structs.replace(suspect, cause=self.explanation.cause)
             # Operators that don't show the slowdown would mislead.
