@@ -50,8 +50,6 @@ from pytest_ortperf.targets.model.subject import (
 
 _PAIRS_FOR_SHARES = 4
 _MOST_ROWS = 10
-# No option takes away work that the model has been given.
-_MORE_WORK = (WorkloadChanged, causes.NodesAdded, causes.NodeReshaped, causes.MoreRuns)
 
 
 def explain(
@@ -101,8 +99,7 @@ def explain(
     if old:
         cause = new_workload or differences.cause(_suspects(question.changes, shares), question.ratio)
     options = None
-    has_another_runtime = any(isinstance(change, RuntimeChanged) for change in question.changes)
-    if tries_options and old and (has_another_runtime or old.model != new.model) and not isinstance(cause, _MORE_WORK):
+    if tries_options and old and _an_option_may_help(old.model != new.model, question.changes, cause):
         traits = _traits(profiles[-1], graphs[1] if graphs else Graph(), differences.origins, cause)
         options = try_options(machine, old, new, list(options_that_could_matter(new, traits)), question)
 
@@ -127,6 +124,15 @@ def explain(
         profiles=paths,
         options=options,
     )
+
+
+def _an_option_may_help(is_another_model: bool, changes: Sequence[Change], cause: causes.ModelCause | None) -> bool:
+    """None takes away work that the user has added. In the same model, more nodes are the runtime's doing."""
+    if isinstance(cause, WorkloadChanged):
+        return False
+    if is_another_model:
+        return not isinstance(cause, causes.NodesAdded | causes.NodeReshaped | causes.MoreRuns)
+    return any(isinstance(change, RuntimeChanged) for change in changes)
 
 
 def _traits(profile: Profile, graph: Graph, origins: Origins, cause: causes.ModelCause | None) -> Traits:
@@ -257,6 +263,8 @@ class Shift:
             return None
         old_node = self.old[0]
         new_node = self.new[0]
+        if _is_blocked(old_node) != _is_blocked(new_node):  # that layout pads the channels, which is no growth
+            return None
         for old, new in zip(old_node.outputs, new_node.outputs, strict=False):
             if old != new:
                 return Reshaping("output", old, new)
@@ -300,6 +308,11 @@ class Shift:
         if follows_its_runs or has_too_few_turns_to_test or has_halved_or_doubled:
             return True
         return have_one_sign(self._differences_us, 0.95)
+
+
+def _is_blocked(node: ProfiledNode) -> bool:
+    """onnxruntime ends a node's name in `_nchwc` when it gives it the blocked layout, and leaves its type."""
+    return node.name.endswith("_nchwc")
 
 
 def _turns_us(nodes: Sequence[ProfiledNode]) -> list[float]:
@@ -443,11 +456,9 @@ class Differences:
         return causes.PrecisionChanged(_commonest(lost), new_precision, _commonest(ops), gained[new_precision])
 
     def _lost_layout(self) -> causes.LayoutLost | None:
-        """onnxruntime ends a node's name in `_nchwc` when it gives it the blocked layout, and leaves its type."""
-
         def blocked_and_plain(profile: Profile) -> tuple[int, int]:
             convolutions = [node for node in profile.nodes if "Conv" in node.op]
-            blocked = sum(node.name.endswith("_nchwc") for node in convolutions)
+            blocked = sum(map(_is_blocked, convolutions))
             return blocked, len(convolutions) - blocked
 
         old_blocked, old_plain = blocked_and_plain(self._old)
@@ -462,13 +473,13 @@ class Differences:
     def cause(self, suspects: Sequence[Change] = (), ratio: float = 1.0) -> causes.ModelCause:
         """`suspects` is what else changed, for when the graph didn't. `ratio` is the slowdown to account for."""
         shifts = [*self.operators, *self.nodes]
-        slower = [shift for shift in shifts if shift.delta_ms > 0]
+        slower = [shift for shift in shifts if shift.delta_ms > 0] if self.total_ms > 0 else []
         # The call's own time is the longer one, and the ratio is of that.
         measured_ms = (ratio - 1) * max(_typical_ms(self._old.nodes), statistics.fmean(self._old.feeds_us or [0]) / 1e3)
         resolution_ms = (slower[0] if slower else Shift("", self._old.nodes, self._new.nodes)).resolution_ms
-        if 0 < measured_ms <= resolution_ms and not (self._gained or self._lost):
+        if 0 < measured_ms <= resolution_ms:
             return causes.TooSmallToProfile(suspects)
-        if self.total_ms <= 0 or not slower:
+        if not slower:
             return causes.NoOperatorSlower(within_noise=not shifts, suspects=suspects)
         seen = 1 + self.total_ms / max(_typical_ms(self._old.nodes), 1e-3)
         if math.log(seen) < math.log(ratio) * _LEAST_SEEN:

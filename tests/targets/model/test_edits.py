@@ -84,6 +84,12 @@ def test_a_smaller_stride_is_blamed_for_what_follows_it():
     assert describe_cause(cause) == "the Conv node 'stem' was edited: strides went from [2, 2] to [1, 1]"
 
 
+def test_channels_that_the_layout_pads_are_no_growth():
+    old = timed(("y", "Conv", 48, 16, 20))
+    new = timed(("y_nchwc", "Conv", 48, 256, 80))
+    assert describe_cause(Differences(old, new).cause()).startswith("Conv got slower")
+
+
 @pytest.mark.parametrize(
     ("old_us", "new_us", "ratio", "said"),
     [
