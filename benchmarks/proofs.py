@@ -37,6 +37,7 @@ RIGHT_OF_30 = 27
 MOST_TIMES_THE_REPLAY = 2
 HARMLESS_HUNKS = range(10, 21)
 
+PHASES = "phases.jsonl"
 TIMER = """
 import json, os, time
 
@@ -92,11 +93,14 @@ class Result(NamedTuple):
 # Gating
 
 
+def commit_with_the_timer(project):
+    """If git didn't hold it, the gate would take it for a generated file."""
+    (project / "timer.py").write_text(TIMER.format(path=str(project.parent / PHASES), parent=os.getpid()))
+    commands.commit(project)
+
+
 def gate(label, project, truth, flags=(), python=sys.executable):
     """Compare the project's files with its last commit, and print how that went."""
-    phases = project.parent / "phases.jsonl"
-    (project / "timer.py").write_text(TIMER.format(path=str(phases), parent=os.getpid()))
-    (project / ".git/info/exclude").write_text("timer.py\n")
     commands.git(project, "add", ".")
     _, total_s = commands.pytest(
         project,
@@ -110,7 +114,7 @@ def gate(label, project, truth, flags=(), python=sys.executable):
     )
     (case,) = commands.reported_cases(project)
     seconds = collections.Counter()
-    for phase, its_seconds in commands.read_results(phases):
+    for phase, its_seconds in commands.read_results(project.parent / PHASES):
         seconds[phase] += its_seconds
     if not seconds["compare"]:
         raise SystemExit(f"{label} wasn't compared: {case['message']}")
@@ -194,7 +198,7 @@ def new_project(name, project):
     files = planted_diffs.FILES | {planted_diffs.MODEL_FILE: planted_diffs.model()}
     apply(project, [planted_diffs.Edit(file, None, content) for file, content in files.items()])
     apply(project, case.setting)
-    commands.commit(project)
+    commit_with_the_timer(project)
 
     draw = random.Random(name)
     extras = draw.sample(planted_diffs.SOMETIMES, draw.randint(1, len(planted_diffs.SOMETIMES)))
@@ -312,7 +316,7 @@ def gate_real(package, clone):
         commands.install(folder, python, "--compile-bytecode", *real.packages.split())
 
         unpack(clone, f"{real.commit}~", package, project)
-        commands.commit(project)
+        commit_with_the_timer(project)
         unpack(clone, real.commit, package, project)
         gate(f"{package} {real.commit}", project, real.truth, python=python)
 
