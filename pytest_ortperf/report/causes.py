@@ -149,7 +149,7 @@ def _with_counts(counts: Counter[str]) -> str:
 
 
 def _edited(node: causes.NodesEdited) -> str:
-    edits = ", and ".join(
+    edits = ", ".join(
         f"{one_line(edit.what)} went from {edit.old or 'unset'} to {edit.new or 'unset'}"
         for edit in node.edits[:_EDITS_LISTED]
     )

@@ -53,6 +53,8 @@ class Traits(NamedTuple):
     """Whether onnxruntime's optimisations have put nodes of their own into the graph."""
     has_weights: bool
     has_a_slower_operator: bool
+    is_edited: bool
+    """Whether an edit of some nodes accounts for the time."""
     node_count: int
     elements_made: int
 
@@ -71,6 +73,8 @@ def options_that_could_matter(new: ModelSubject, traits: Traits) -> Iterator[Opt
     if traits.is_rewritten:
         for lower in _LOWER_LEVELS.get(level, ()):
             yield "opt_level", lower
+    if traits.is_edited:  # only another kernel for those nodes could make up for it
+        return
     if new.provider.is_accelerator:  # the rest are of the CPU's kernels, threads and memory
         return
     if traits.has_a_slower_operator:

@@ -141,6 +141,7 @@ def _traits(profile: Profile, graph: Graph, origins: Origins, cause: causes.Mode
         # The nodes and weights of an .ort file aren't known.
         has_weights=not graph.nodes or any(len(constant.shape) > 1 for constant in graph.constants.values()),
         has_a_slower_operator=not isinstance(cause, causes.NO_MODEL_CAUSES),
+        is_edited=isinstance(cause, causes.NodesEdited),
         node_count=len(profile.nodes),
         elements_made=_elements(profile.nodes, "outputs"),
     )
