@@ -28,8 +28,8 @@ from pytest_ortperf.targets.target import Undoable
 
 # More causes than this are no longer a few lines to look at.
 _MOST_CAUSES = 3
-# So many edits count as one cause, if no version between them runs.
-_MOST_INSEPARABLE = 3
+# Two edits count as one cause if the version with only the first undone doesn't run. Of three, one may be harmless.
+_MOST_INSEPARABLE = 2
 # A step of the search gives up after so many versions that don't run.
 _MOST_BROKEN = 3
 # One pair steers the search. What is reported rests on at least two, since one process may be unlucky.
@@ -40,6 +40,8 @@ _MOST_PAIRS = 6
 _SEEMS_GONE = 0.25
 _SURELY_GONE = 0.6
 _SURELY_THERE = 0.5
+
+_DOES_NOT_PASS = "the test doesn't pass with only some of the changed lines undone"
 
 Edits = frozenset[int]
 
@@ -109,13 +111,12 @@ class ProofSearch:
 
     def __init__(
         self,
-        needs: Callable[[bool], Mapping[int, Collection[int]]],
+        needs: Mapping[int, Collection[int]],
         measure: Callable[[Edits], Score | None],
         slowdown: Slowdown,
     ) -> None:
-        """`needs` may be asked for a looser guess. `measure` runs one pair, and gives None if the version is broken."""
-        self._needs = needs(False)
-        self._loose_needs = needs(True)
+        """`measure` runs one pair, and gives None if the version is broken."""
+        self._needs = needs
         self._measure = measure
         self._slowdown = slowdown
         self._trials: dict[Edits, Trial] = {}
@@ -132,7 +133,10 @@ class ProofSearch:
             start, end = self._narrow(_union(causes), row, first_tries)
             causes.append(frozenset(row[start:end]))
             row = row[:start]
-            if self._trial(_union(causes), _PAIRS_TO_PROVE).speed(self._slowdown) is Speed.RESTORED:
+            speed = self._trial(_union(causes), _PAIRS_TO_PROVE).speed(self._slowdown)
+            if speed is Speed.BROKEN:
+                raise NotProved(_DOES_NOT_PASS)
+            if speed is Speed.RESTORED:
                 return self._with_shares(causes)
         raise NotProved("no small set of the changed lines brings the speed back")
 
@@ -162,7 +166,7 @@ class ProofSearch:
             else:
                 slow = length
         if fast - slow > _MOST_INSEPARABLE:
-            raise NotProved("the test doesn't pass with only some of the changed lines undone")
+            raise NotProved(_DOES_NOT_PASS)
         return slow, fast
 
     def _restores(self, trial: Trial) -> bool:
@@ -172,13 +176,8 @@ class ProofSearch:
             return trial.interval.estimate < self._slowdown.whole / 2
         return speed is Speed.RESTORED
 
-    def _trial(self, edits: Collection[int], least_pairs: int = 1) -> Trial:
-        trial = self._measured(_closure(edits, self._needs), least_pairs)
-        if trial.is_broken:
-            return self._measured(_closure(edits, self._loose_needs), least_pairs)
-        return trial
-
-    def _measured(self, edits: Edits, least_pairs: int) -> Trial:
+    def _trial(self, chosen: Collection[int], least_pairs: int = 1) -> Trial:
+        edits = _closure(chosen, self._needs)
         trial = self._trials.setdefault(edits, Trial(edits))
         while not trial.is_broken and len(trial.scores) < _MOST_PAIRS:
             if len(trial.scores) >= least_pairs and trial.speed(self._slowdown) is not Speed.UNCLEAR:
@@ -251,7 +250,7 @@ def prove(
         return Proof(undoable.places_of(0), metric=str(metric), is_measured=False)
 
     trials = _Trials(machine, undoable, old, needs, seconds)
-    search = ProofSearch(undoable.needs, trials.one_pair, slowdown)
+    search = ProofSearch(undoable.needs(), trials.one_pair, slowdown)
     causes, trial = search.run(undoable.suspects(profile), undoable.is_complete)
 
     places: list[ChangedLines] = []

@@ -74,8 +74,8 @@ class Undoable(Protocol):
     def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
         """The edits that the profile points at, the likeliest first."""
 
-    def needs(self, loosely: bool = False) -> Mapping[int, Collection[int]]:
-        """For each edit, those that must be undone with it. The loose guess is for when that version doesn't run."""
+    def needs(self) -> Mapping[int, Collection[int]]:
+        """For each edit, those that must be undone with it."""
 
     def side_without(self, edits: Collection[int]) -> Subject:
         """The newer side with these undone. Raises Unobtainable."""

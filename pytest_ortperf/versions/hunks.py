@@ -27,6 +27,9 @@ class FunctionLines(NamedTuple):
     lines: range
     body: range
     """Both count from 0."""
+    parameters: tuple[str, ...]
+    """One that can only be named has a star before it."""
+    required: int
 
 
 class Binding(NamedTuple):
@@ -71,10 +74,27 @@ class Source:
                 continue
             line = getattr(node, "lineno", 1) - 1
             function = self.function_at(line)
-            # An attribute is seen outside its function, and a caller may name a parameter.
-            is_local = function is not None and line in function.body and not isinstance(node, ast.Attribute)
+            is_in_a_body = function is not None and line in function.body
+            # An attribute is seen outside its function.
+            is_local = isinstance(node, ast.arg) or (is_in_a_body and not isinstance(node, ast.Attribute))
             bindings[Binding(function.name if function and is_local else _ANYWHERE, name)].add(line)
         return dict(bindings)
+
+    @cached_property
+    def _calls(self) -> dict[str, list[ast.Call]]:
+        calls = defaultdict(list)
+        for node in ast.walk(self._tree) if self._tree else ():
+            if isinstance(node, ast.Call):
+                calls[getattr(node.func, "id", None) or getattr(node.func, "attr", "")].append(node)
+        return calls
+
+    def ways_of_calling(self, function: str, lines: range) -> set[tuple[int, frozenset[str | None]]]:
+        """For each call that touches these lines: how many arguments it gives by place, and which by name."""
+        return {
+            (len(call.args), frozenset(keyword.arg for keyword in call.keywords))
+            for call in self._calls.get(function, ())
+            if call.lineno - 1 < lines.stop and lines.start < (call.end_lineno or call.lineno)
+        }
 
     def words_in(self, lines: range) -> set[str]:
         text = b"".join((self.lines or [])[lines.start : lines.stop])
@@ -187,7 +207,10 @@ def _functions_in(node: ast.AST, prefix: str = "") -> Iterator[FunctionLines]:
             first = min(part.lineno for part in (child, *child.decorator_list))
             end = child.end_lineno or child.lineno
             body = range(max(child.lineno, child.body[0].lineno - 1), end)
-            yield FunctionLines(prefix + child.name, range(first - 1, end), body)
+            by_place = [*child.args.posonlyargs, *child.args.args]
+            parameters = (*(arg.arg for arg in by_place), *(f"*{arg.arg}" for arg in child.args.kwonlyargs))
+            required = len(by_place) - len(child.args.defaults) + child.args.kw_defaults.count(None)
+            yield FunctionLines(prefix + child.name, range(first - 1, end), body, parameters, required)
         elif isinstance(child, ast.ClassDef):
             yield from _functions_in(child, f"{prefix}{child.name}.")
         elif isinstance(child, ast.stmt | ast.ExceptHandler):
@@ -240,6 +263,7 @@ def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
             for user in old_users[binding.name]:
                 if _can_use(user.old, user.old_lines, binding, hunk.old):
                     needs[user].add(hunk)
+    _tie_calls_to_signatures(needs)
     return needs
 
 
@@ -265,26 +289,28 @@ def _can_use(source: Source, lines: range, binding: Binding, owner: Source) -> b
     return not is_an_import or owner.name.endswith("__init__.py")
 
 
-def loose_needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
-    """A wider guess, for when a version with some hunks undone doesn't run.
+def _tie_calls_to_signatures(needs: dict[Hunk, set[Hunk]]) -> None:
+    """A hunk that changes a function's parameters goes with the hunks that change how it is called."""
+    for hunk in needs:
+        for old, new in _changed_signatures(hunk):
+            called_as = new.name.removesuffix(".__init__").rpartition(".")[2]
+            takes_old_calls = new.required == old.required and new.parameters[: len(old.parameters)] == old.parameters
+            for caller in needs:
+                was = caller.old.ways_of_calling(called_as, caller.old_lines)
+                now = caller.new.ways_of_calling(called_as, caller.new_lines)
+                if now - was:
+                    needs[hunk].add(caller)
+                if was - now and not takes_old_calls:
+                    needs[caller].add(hunk)
 
-    A function's parameters or its result may have changed, together with the calls of it. So the hunks of one function
-    need each other, and any hunk that names the function.
-    """
-    needs = needs_of(hunks)
-    by_function: dict[tuple[str, str], list[Hunk]] = defaultdict(list)
-    for hunk in hunks:
-        for line in (hunk.new_lines.start, hunk.new_lines.stop - 1):
-            function = hunk.new.function_at(line)
-            if function and not hunk.is_whole_file:
-                by_function[hunk.name, function.name].append(hunk)
-    words = {hunk: hunk.old.words_in(hunk.old_lines) | hunk.new.words_in(hunk.new_lines) for hunk in hunks}
-    for (_, name), inside in by_function.items():
-        called_as = name.removesuffix(".__init__").rpartition(".")[2]
-        together = {*inside, *(hunk for hunk in hunks if called_as in words[hunk])}
-        for hunk in together:
-            needs[hunk] |= together
-    return needs
+
+def _changed_signatures(hunk: Hunk) -> Iterator[tuple[FunctionLines, FunctionLines]]:
+    old_functions = {function.name: function for function in hunk.old.functions}
+    for new in hunk.new.functions:
+        old = old_functions.get(new.name)
+        has_its_heading = hunk.new_lines.start < new.body.start and new.lines.start <= hunk.new_lines.stop
+        if old and has_its_heading and (old.parameters, old.required) != (new.parameters, new.required):
+            yield old, new
 
 
 # Undoing.

@@ -23,10 +23,7 @@ def search(costs, count=16, suspects=(), needs=None, together=(), elsewhere=0.0,
         left = sum(cost for edit, cost in costs.items() if edit not in undone) if in_a_checkout else 0
         return Score(math.log(1 + left + elsewhere) + (noise() if noise else 0), 0.02)
 
-    def needs_of(loosely):
-        tight = {edit: (needs or {}).get(edit, ()) for edit in range(count)}
-        return tight | dict.fromkeys(together, together) if loosely else tight
-
+    needs_of = {edit: (needs or {}).get(edit, ()) for edit in range(count)}
     slowdown = Slowdown(math.log(1 + sum(costs.values()) + elsewhere), LIMIT)
     causes, _ = ProofSearch(needs_of, measure, slowdown).run(suspects, is_complete=not elsewhere)
     return [(sorted(edits), share and round(share, 2)) for edits, share in causes], len(pairs)
@@ -48,8 +45,8 @@ def test_one_cause_among_sixteen_takes_few_pairs(culprit):
         ({"costs": {5: 1.0}, "needs": {5: [12], 12: [5]}}, [([5, 12], None)]),
         # An import that the cause shares with a harmless edit is no cause, though undoing it undoes both.
         ({"costs": {5: 1.0}, "needs": {0: [5, 9]}, "suspects": [0]}, [([5], None)]),
-        ({"costs": {5: 1.0}, "together": (5, 12)}, [([5, 12], None)]),
-        ({"costs": {7: 1.0}, "together": (2, 14)}, [([7], None)]),
+        ({"costs": {5: 1.0}, "together": (5, 6)}, [([5, 6], None)]),
+        ({"costs": {12: 1.0}, "together": (7, 8)}, [([12], None)]),
     ],
 )
 def test_what_is_proved(how, expected):
@@ -60,6 +57,7 @@ def test_what_is_proved(how, expected):
     ("how", "why"),
     [
         ({"costs": dict.fromkeys(range(16), 0.1)}, "no small set"),
+        ({"costs": {7: 1.0}, "together": (2, 14)}, "doesn't pass"),
         ({"costs": {}, "elsewhere": 1.0}, "undoing every changed line"),
         ({"costs": {4: 1.0}, "in_a_checkout": False}, "a fresh copy"),
     ],

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pytest_ortperf.versions.hunks import Source, files_without, hunks_between, loose_needs_of, needs_of
+from pytest_ortperf.versions.hunks import Source, files_without, hunks_between, needs_of
 
 
 @pytest.fixture
@@ -62,18 +62,24 @@ FILLER = "\npass\n"
         (["import re; x = 1", "f(re)"], ["x = 1", "f(1)"], {0: set(), 1: {0}}),
         (["A = 1", "f(A)"], ["A = 2", "g(A)"], {0: set(), 1: set()}),
         (["def f():\n a = 1", "def g():\n b = 1"], ["def f():\n n = 1", "def g():\n n = 2"], {0: set(), 1: set()}),
+        (["def f(a):\n return 1", "f(1)"], ["def f(*, a):\n return 1", "f(a=1)"], {0: {1}, 1: {0}}),
+        (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(1, 2)"], {0: {1}, 1: set()}),
+        (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(9)"], {0: set(), 1: set()}),
+        (["def f(a):\n g()\n return a", "a = 1"], ["def f(b):\n g()\n return b", "a = 1"], {0: {1}, 1: {0}}),
     ],
-    ids=["a rename", "a new import", "a removed import", "a name that stays", "locals of two functions"],
+    ids=[
+        "a rename",
+        "a new import",
+        "a removed import",
+        "a name that stays",
+        "locals of two functions",
+        "a signature",
+        "an optional parameter",
+        "one that the call leaves out",
+        "a renamed parameter",
+    ],
 )
 def test_which_hunks_need_each_other(hunks_of, old, new, needs):
     hunks = hunks_of(FILLER.join(old), FILLER.join(new))
     found = needs_of(hunks)
     assert {at: {hunks.index(other) for other in found[hunk] - {hunk}} for at, hunk in enumerate(hunks)} == needs
-
-
-def test_the_loose_guess_ties_a_function_to_its_calls(hunks_of):
-    signature, call, other = hunks_of(
-        "def f(a):\n return 1\nf(1)\npass\ng(1)", "def f(*a):\n return 1\nf(1, 2)\npass\ng(2)"
-    )
-    assert call not in needs_of([signature, call, other])[signature]
-    assert loose_needs_of([signature, call, other])[signature] == {signature, call}

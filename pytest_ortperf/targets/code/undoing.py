@@ -11,7 +11,7 @@ from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.versions.diff import configures_ci, is_a_document
-from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, loose_needs_of, needs_of
+from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, needs_of
 from pytest_ortperf.versions.work_tree import Files
 
 # A function is suspected if it has gained this share of what the whole call has.
@@ -137,13 +137,13 @@ class Undoing:
             suspects |= dict.fromkeys([*inside, *of_its_names])
         return list(suspects)
 
-    def needs(self, loosely: bool = False) -> Mapping[int, Collection[int]]:
+    def needs(self) -> Mapping[int, Collection[int]]:
         """For each edit, those that must be undone with it."""
         edits_of: dict[Hunk, list[int]] = {}
         for edit, hunks in enumerate(self._edits):
             for hunk in hunks:
                 edits_of.setdefault(hunk, []).append(edit)
-        by_hunk = loose_needs_of(list(edits_of)) if loosely else needs_of(list(edits_of))
+        by_hunk = needs_of(list(edits_of))
         return {
             edit: {other for hunk in hunks for needed in by_hunk[hunk] for other in edits_of[needed]}
             for edit, hunks in enumerate(self._edits)
