@@ -267,7 +267,7 @@ REAL_COMMITS = {
     "fastembed": RealCommit(
         "800f388",
         Truth([[Lines("fastembed/common/preprocessor_utils.py", 53, 56)]], []),
-        "huggingface_hub loguru mmh3 pillow py-rust-stemmers requests tokenizers tqdm",
+        "fastembed==0.7.4",  # for its metadata and what it needs; the project's copy is imported
         """
 from fastembed import TextEmbedding
 
@@ -317,6 +317,8 @@ def gate_real(package, clone):
 
         unpack(clone, f"{real.commit}~", package, project)
         commit_with_the_timer(project)
+        commands.gate(project, python=python)  # only a baseline tells what downloaded model the old version had
+        commands.commit(project)
         unpack(clone, real.commit, package, project)
         gate(f"{package} {real.commit}", project, real.truth, python=python)
 
