@@ -14,7 +14,7 @@ class ChangedLines(Document, frozen=True):
     first: int
     last: int
     is_whole_file: bool = False
-    """It was added or removed, or isn't text."""
+    """It was added or removed, or it is a link, or it isn't text, or it is too long to compare by lines."""
     cause: int = 0
     """Places with the same number work only together. The cause that costs most is 0."""
     share: float | None = None

@@ -81,15 +81,18 @@ def explain(
         raise OrtperfError(f"it was stopped at its limit of {measuring_s + _EXTRA_S:.0f} s") from None
 
     timed = [answer.check for answer in _failed(judgement, against) if answer.check.metric is topic.metric]
-    undoable = target.undoable(old_sides[against], question) if timed and against in old_sides else None
-    if not (undoable and undoable.count and isinstance(explanation, CodeExplanation)):
+    if not (timed and against in old_sides and isinstance(explanation, CodeExplanation)):
         return explanation
+    old = old_sides[against]
     slowdown = Slowdown(math.log(topic.times_worse), limit_as_a_log(topic.metric, timed[0].limit))
     of_a_pair = dataclasses.replace(needs_of_a_pair(plan, against, needs), metrics=[topic.metric], draws_a_curve=False)
     seconds = _PROVING_TIMES * measuring_s + _EXTRA_S
     try:
-        proof = prove(machine, undoable, old_sides[against], of_a_pair, slowdown, explanation.functions, seconds)
-    except NotProved as why:
+        undoable = target.undoable(old, question)
+        if undoable is None:
+            return explanation
+        proof = prove(machine, undoable, old, of_a_pair, slowdown, explanation.functions, seconds)
+    except (NotProved, OrtperfError, OSError) as why:  # what the profile found stands without it
         return msgspec.structs.replace(explanation, why_no_proof=str(why))
     return msgspec.structs.replace(explanation, proof=proof)
 

@@ -3,6 +3,7 @@
 This runs after the verdict, and never changes it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.targets.target import Undoable
 
+# Finding which edits need each other takes time with the square of their number.
+_MOST_EDITS = 500
 # More causes than this are no longer a few lines to look at.
 _MOST_CAUSES = 3
 # Two edits count as one cause if the version with only the first undone doesn't run. Of three, one may be harmless.
@@ -41,7 +44,7 @@ _SEEMS_GONE = 0.25
 _SURELY_GONE = 0.6
 _SURELY_THERE = 0.5
 
-_DOES_NOT_PASS = "the test doesn't pass with only some of the changed lines undone"
+_DOES_NOT_PASS = "the code can't be run, or fails its test, with only some of the changed lines undone"
 
 Edits = frozenset[int]
 
@@ -120,18 +123,27 @@ class ProofSearch:
         self._measure = measure
         self._slowdown = slowdown
         self._trials: dict[Edits, Trial] = {}
+        self._closure_size = functools.cache(lambda edit: len(_closure([edit], needs)))
 
     def run(self, suspects: Sequence[int], is_complete: bool) -> Proved:
         """With `is_complete`, undoing every edit is known to give the old version. Raises NotProved."""
         row = self._in_a_row([*suspects, *self._needs])
-        if not is_complete and not self._restores(self._trial(row)):
-            raise NotProved("undoing every changed line doesn't bring the speed back")
+        if not is_complete:
+            everything = self._trial(row)
+            if everything.is_broken:
+                raise NotProved(_DOES_NOT_PASS)
+            if not self._restores(everything):
+                raise NotProved("undoing every changed line doesn't bring the speed back")
         first_tries = [len(self._in_a_row(suspects[:1])), len(self._in_a_row(suspects))]
 
         causes: list[Edits] = []
         while row and len(causes) < _MOST_CAUSES:
             start, end = self._narrow(_union(causes), row, first_tries)
-            causes.append(frozenset(row[start:end]))
+            cause = row[start:end]
+            # The first of two can't be undone alone, but the second may not need it.
+            if len(cause) > 1 and self._restores(self._trial([*_union(causes), *row[:start], cause[-1]])):
+                cause = cause[-1:]
+            causes.append(frozenset(cause))
             row = row[:start]
             speed = self._trial(_union(causes), _PAIRS_TO_PROVE).speed(self._slowdown)
             if speed is Speed.BROKEN:
@@ -144,8 +156,9 @@ class ProofSearch:
         """Each comes after those that it needs, so that undoing one more edit of the row adds only that one."""
         row: dict[int, None] = {}
         for edit in edits:
-            needed = _closure([edit], self._needs)
-            row |= dict.fromkeys(sorted(needed, key=lambda other: (len(_closure([other], self._needs)), other)))
+            if edit not in row:
+                needed = _closure([edit], self._needs)
+                row |= dict.fromkeys(sorted(needed, key=lambda other: (self._closure_size(other), other)))
         return list(row)
 
     def _narrow(self, undone: Edits, row: Sequence[int], first_tries: Sequence[int]) -> tuple[int, int]:
@@ -249,6 +262,11 @@ def prove(
     if undoable.is_complete and undoable.count == 1:
         return Proof(undoable.places_of(0), metric=str(metric), is_measured=False)
 
+    if undoable.count == 0:
+        raise NotProved("what has changed isn't in any line that the test uses")
+    if undoable.count > _MOST_EDITS:
+        raise NotProved(f"the test uses {undoable.count:,} changed places, and at most {_MOST_EDITS} are searched")
+
     trials = _Trials(machine, undoable, old, needs, seconds)
     search = ProofSearch(undoable.needs(), trials.one_pair, slowdown)
     causes, trial = search.run(undoable.suspects(profile), undoable.is_complete)
@@ -277,7 +295,8 @@ class _Trials:
         self._seconds = seconds
         self._not_after = machine.now() + seconds
         self._old = replace(old, time_left_s=self._time_left_s)
-        self._pairs: dict[Edits, Pairs] = {}
+        self._pairs: dict[Edits, tuple[Subject, Pairs]] = {}
+        self._latest: Edits | None = None
 
     def _time_left_s(self) -> float:
         return self._not_after - self._machine.now()
@@ -307,7 +326,10 @@ class _Trials:
     def _pairs_without(self, edits: Edits) -> Pairs:
         if edits not in self._pairs:
             side = replace(self._undoable.side_without(edits), time_left_s=self._time_left_s)
-            if self._metric in OF_A_PROCESS:  # a checkout's first process compiles its modules, and fills its caches
-                try_once(self._machine, side)
-            self._pairs[edits] = Pairs(self._machine, self._old, side, self._needs)
-        return self._pairs[edits]
+            self._pairs[edits] = side, Pairs(self._machine, self._old, side, self._needs)
+        side, pairs = self._pairs[edits]
+        # A checkout's first process compiles its modules and fills its caches, and only the latest checkouts are kept.
+        if self._metric in OF_A_PROCESS and edits != self._latest:
+            try_once(self._machine, side)
+        self._latest = edits
+        return pairs

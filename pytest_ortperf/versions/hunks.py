@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from pytest_ortperf.versions.work_tree import is_text
 
-# difflib's time grows with the square of the lines that differ. Beyond this many, a file counts as one hunk.
+# difflib's time grows with the square of the lines from the first difference to the last. Beyond so many lines, or so
+# many bytes in all, a file counts as one hunk.
+_MOST_BYTES = 4 << 20
 _MOST_LINES_COMPARED = 10_000
-_WORD = re.compile(r"[^\W\d]\w*")
 _ANYWHERE = ""
 
 
@@ -49,6 +50,8 @@ class Source:
     def lines(self) -> list[bytes] | None:
         """With their ends. None unless it is a file of text in which a line can be replaced byte for byte."""
         if self.path is None or self.path.is_symlink() or not is_text(self.path):
+            return None
+        if self.path.stat().st_size > _MOST_BYTES:
             return None
         data = self.path.read_bytes()
         return None if b"\0" in data else data.splitlines(keepends=True)
@@ -96,9 +99,19 @@ class Source:
             if call.lineno - 1 < lines.stop and lines.start < (call.end_lineno or call.lineno)
         }
 
-    def words_in(self, lines: range) -> set[str]:
-        text = b"".join((self.lines or [])[lines.start : lines.stop])
-        return set(_WORD.findall(text.decode(errors="replace")))
+    @cached_property
+    def _names_by_line(self) -> dict[int, set[str]]:
+        names = defaultdict(set)
+        for node in ast.walk(self._tree) if self._tree else ():
+            # An attribute's name is at the end of what may be a chain of several lines.
+            line = node.end_lineno if isinstance(node, ast.Attribute) else getattr(node, "lineno", None)
+            if line:
+                names[line - 1].update(_names_used_by(node))
+        return names
+
+    def names_in(self, lines: range) -> set[str]:
+        """Those that the Python code of these lines uses, with the files that it names. Comments don't count."""
+        return {name for line, names in self._names_by_line.items() if line in lines for name in names}
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +136,7 @@ class Hunk:
         return new if old and new and old.name == new.name and not self.is_whole_file else None
 
     @cached_property
-    def names_set(self) -> set[str]:
+    def names_it_sets(self) -> set[str]:
         """Those that both versions have, and that its new lines set for other code to use, as a constant."""
         return {
             binding.name
@@ -131,10 +144,12 @@ class Hunk:
             if binding.scope == _ANYWHERE and binding in self.old.bindings and not lines.isdisjoint(self.new_lines)
         }
 
-    def mentions(self, text: str) -> bool:
+    @property
+    def both_texts(self) -> list[bytes]:
+        """Its old lines, and then its new ones."""
         old = (self.old.lines or [])[self.old_lines.start : self.old_lines.stop]
         new = (self.new.lines or [])[self.new_lines.start : self.new_lines.stop]
-        return any(text.encode() in line for line in (*old, *new))
+        return [*old, *new]
 
 
 def hunks_between(old: Source, new: Source) -> list[Hunk]:
@@ -159,7 +174,8 @@ def hunks_between(old: Source, new: Source) -> list[Hunk]:
             old_lines = range(same_start + old_start, same_start + old_end)
             new_lines = range(same_start + new_start, same_start + new_end)
             hunks += _line_by_line(Hunk(old, new, old_lines, new_lines), before, after)
-    return [hunk for hunk in hunks if not _is_only_comments(hunk)]
+    comments = _of_only_comments(hunks)
+    return [hunk for hunk in hunks if hunk not in comments]
 
 
 def _length_in_common(first: Sequence[bytes], second: Sequence[bytes]) -> int:
@@ -181,15 +197,20 @@ def _line_by_line(hunk: Hunk, before: Sequence[bytes], after: Sequence[bytes]) -
     return [Hunk(hunk.old, hunk.new, range(old, old + 1), range(new, new + 1)) for old, new in pairs]
 
 
-def _is_only_comments(hunk: Hunk) -> bool:
-    assert hunk.old.lines is not None and hunk.new.lines is not None
-    lines = [*(hunk.old.lines[line] for line in hunk.old_lines), *(hunk.new.lines[line] for line in hunk.new_lines)]
-    if not hunk.name.endswith(".py") or any(line.strip() and not line.lstrip().startswith(b"#") for line in lines):
-        return False
-    # Such a line may be inside a string.
-    today = _parsed(b"".join(hunk.new.lines))
-    undone = _parsed(_text_without([hunk]))
-    return today is not None and undone is not None and ast.dump(today) == ast.dump(undone)
+def _of_only_comments(hunks: Sequence[Hunk]) -> set[Hunk]:
+    """The hunks are of one file. Such a line may be inside a string, and then none is left out."""
+    if not hunks or not hunks[0].name.endswith(".py"):
+        return set()
+    comments = [hunk for hunk in hunks if all(line.strip()[:1] in (b"", b"#") for line in hunk.both_texts)]
+    if not comments:
+        return set()
+    today = _parsed(b"".join(hunks[0].new.lines or ()))
+    undone = _parsed(_text_without(comments))
+    try:
+        is_the_same = today is not None and undone is not None and ast.dump(today) == ast.dump(undone)
+    except RecursionError:
+        is_the_same = False
+    return set(comments) if is_the_same else set()
 
 
 def _parsed(source: bytes) -> ast.Module | None:
@@ -225,6 +246,17 @@ def _body_around(source: Source, lines: range) -> FunctionLines | None:
     return None
 
 
+def _names_used_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+            return [name]
+        case ast.alias(name=dotted) | ast.ImportFrom(module=str(dotted)):
+            return dotted.split(".")
+        case ast.Constant(value=str(text)) if "." in text:  # which may be a file's path
+            return [text.rpartition("/")[2]]
+    return []
+
+
 def _name_bound_by(node: ast.AST) -> str | None:
     match node:
         case ast.Name(id=name, ctx=ast.Store()) | ast.Attribute(attr=name, ctx=ast.Store()) | ast.arg(arg=name):
@@ -249,9 +281,9 @@ def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
     old_users: dict[str, list[Hunk]] = defaultdict(list)
     new_users: dict[str, list[Hunk]] = defaultdict(list)
     for hunk in hunks:
-        for word in hunk.old.words_in(hunk.old_lines):
+        for word in hunk.old.names_in(hunk.old_lines):
             old_users[word].append(hunk)
-        for word in hunk.new.words_in(hunk.new_lines):
+        for word in hunk.new.names_in(hunk.new_lines):
             new_users[word].append(hunk)
 
     for hunk in hunks:
@@ -270,7 +302,8 @@ def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
 def _only_in(source: Source, lines: range, other: Source) -> Iterator[Binding]:
     """The names that these lines define, and that the other version of the file defines nowhere."""
     if source.path and other.path is None:  # the file itself goes by a name
-        yield Binding(_ANYWHERE, Path(source.name.removesuffix("/__init__.py")).stem)
+        path = Path(source.name.removesuffix("/__init__.py"))
+        yield Binding(_ANYWHERE, path.stem if source.name.endswith(".py") else path.name)
         return
     for binding, where in source.bindings.items():
         if binding not in other.bindings and not where.isdisjoint(lines):

@@ -57,7 +57,7 @@ def test_what_is_proved(how, expected):
     ("how", "why"),
     [
         ({"costs": dict.fromkeys(range(16), 0.1)}, "no small set"),
-        ({"costs": {7: 1.0}, "together": (2, 14)}, "doesn't pass"),
+        ({"costs": {7: 1.0}, "together": (2, 14)}, "fails its test"),
         ({"costs": {}, "elsewhere": 1.0}, "undoing every changed line"),
         ({"costs": {4: 1.0}, "in_a_checkout": False}, "a fresh copy"),
     ],
@@ -153,3 +153,16 @@ def test_a_file_of_settings_is_undone_line_by_line(project):
     project.commit()
     project.write("app.json", '{\n "a": 2,\n "s": 0.002,\n "z": 2\n}')
     assert places(code.against_head(project).case["explanation"]["proof"]) == [("app.json", 3, 3, None)]
+
+
+@pytest.mark.extended
+def test_a_link_that_leads_elsewhere_is_named_and_not_the_harmless_edit_beside_it(project):
+    code.start(project, code=APP.replace("PAUSE_MS = 1", "PAUSE_MS = int(open('pause').read())"))
+    project.write("short", "1")
+    project.write("long", "3")
+    (project.root / "pause").symlink_to("short")
+    project.commit()
+    (project.root / "pause").unlink()
+    (project.root / "pause").symlink_to("long")
+    project.write("app.py", (project.root / "app.py").read_text().replace('"a"', '"b"'))
+    assert places(code.against_head(project).case["explanation"]["proof"]) == [("pause", 1, 1, None)]

@@ -66,6 +66,7 @@ FILLER = "\npass\n"
         (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(1, 2)"], {0: {1}, 1: set()}),
         (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(9)"], {0: set(), 1: set()}),
         (["def f(a):\n g()\n return a", "a = 1"], ["def f(b):\n g()\n return b", "a = 1"], {0: {1}, 1: {0}}),
+        (["x = 1", "f(1)"], ["size = x = 1", "f('size')  # size"], {0: set(), 1: set()}),
     ],
     ids=[
         "a rename",
@@ -77,6 +78,7 @@ FILLER = "\npass\n"
         "an optional parameter",
         "one that the call leaves out",
         "a renamed parameter",
+        "a word that is no name",
     ],
 )
 def test_which_hunks_need_each_other(hunks_of, old, new, needs):

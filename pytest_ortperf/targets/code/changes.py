@@ -227,6 +227,11 @@ class TestAndVersions:
         wanted = _wanted(version, recipe, today, reference)._replace(doubts=doubts, may_be_built=may_be_built)
         return Difference(recipe, tuple(changes), met, of_the_test, wanted)
 
+    @property
+    def uses_a_cache(self) -> bool:
+        """Whether it reads a file that a test has made, perhaps with code that it doesn't run itself."""
+        return any(self._run.surroundings.caches_of(usage) for usage in self._run.used_by(self._test))
+
     def functions_not_run(self, accounting: Accounting, name: str) -> set[str]:
         """The edited functions of that file which the test surely doesn't run."""
         return set() if self._runs_otherwise_when_timed else accounting.functions_not_run(self._test, name)

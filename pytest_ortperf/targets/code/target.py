@@ -347,7 +347,16 @@ class CodeTarget:
         assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
         assert isinstance(self._difference, Difference) and self._old_sides.old is not None
         side_with = functools.partial(self._side_with, built_like=self._old_sides.old)
-        undoing = functools.partial(Undoing, self._codebase, (old, new), self._difference.met, side_with)
+        wanted = self._difference.wanted
+        uses_what_is_made = bool(wanted.doubts or wanted.may_be_built) or self._versions.uses_a_cache
+        undoing = functools.partial(
+            Undoing,
+            self._codebase,
+            (old, new),
+            self._difference.met,
+            side_with,
+            only_those_matter=not uses_what_is_made,
+        )
         if question.metric is not Metric.MEDIAN:  # a function that runs too rarely to be seen may cost a mean or memory
             return undoing(question.changes)
         did_not_run = functools.partial(self._versions.functions_not_run, self._old_sides.old.accounting)

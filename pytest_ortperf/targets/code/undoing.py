@@ -1,5 +1,7 @@
 """The newer version of a test's code, with some of its changes undone. gate/proof.py chooses which, and measures."""
 
+import os
+import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -39,8 +41,12 @@ class Undoing:
         side_with: Callable[[Files], CodeSubject],
         changes: Sequence[Change],
         did_not_run: Callable[[str], Collection[str]] = lambda name: (),
+        only_those_matter: bool = False,
     ) -> None:
-        """`side_with` makes a side that has these files. `did_not_run` gives such functions of a file."""
+        """`side_with` makes a side that has these files. `did_not_run` gives such functions of a file.
+
+        `only_those_matter` if no changed file but those that are `met` can reach the test, even through a build.
+        """
         self._codebase = codebase
         self._old, self._new = sides
         self._side_with = side_with
@@ -53,7 +59,7 @@ class Undoing:
                 if not (hunk.function and hunk.function.name in not_run):
                     self._edits.append([hunk])
 
-        self.is_complete = True
+        self.is_complete = only_those_matter
         others = [
             name for name in sorted(differing.difference(met)) if not (is_a_document(name) or configures_ci(name))
         ]
@@ -66,10 +72,15 @@ class Undoing:
         self.count = len(self._edits)
 
     def _files_that_differ(self) -> set[str]:
-        work_tree = self._codebase.work_tree
-        old = self._old.place.files
-        new = self._new.place.files
-        return {name for name in {*old, *new} if work_tree.digest_in(old, name) != work_tree.digest_in(new, name)}
+        names = {*self._old.place.files, *self._new.place.files}
+        return {name for name in names if self._content_of(self._old, name) != self._content_of(self._new, name)}
+
+    def _content_of(self, side: CodeSubject, name: str) -> str | None:
+        """A link's target, or a file's digest."""
+        path = self._source(side, name).path
+        if path and path.is_symlink():
+            return os.readlink(path)
+        return self._codebase.work_tree.digest_in(side.place.files, name)
 
     def _hunks_of(self, name: str) -> list[Hunk]:
         if name not in self._known_hunks:
@@ -83,24 +94,35 @@ class Undoing:
         return Source(name, todays if todays.is_symlink() or todays.exists() else None)
 
     def _pins_of(self, change: Change, names: Sequence[str]) -> list[Hunk]:
-        """The hunks that have one of the package's two versions, in the files that name it."""
+        """The hunks of these files that have the package's name, and soon after it one of its two versions."""
         match change:
             case PackageChanged(package, old, new):
-                versions = [old, new]
+                versions = [version for version in (old, new) if version]
             case RuntimeChanged(old_runtime, new_runtime):
                 package = new_runtime.distribution
                 versions = [old_runtime.version, new_runtime.version]
             case _:
                 return []
-        hunks = [hunk for name in names for hunk in self._hunks_of(name) if not hunk.is_whole_file]
-        by_name = [hunk for hunk in hunks if hunk.mentions(package) or hunk.mentions(package.replace("-", "_"))]
-        # A lock file has the version on a line of its own, just below the name.
-        by_version = [
-            hunk
-            for hunk in hunks
-            if any(version and hunk.mentions(version) for version in versions) and _follows_the_name(hunk, package)
-        ]
-        return [hunk for hunk in hunks if hunk in by_name or hunk in by_version]
+        its_name = "[-_.]".join(map(re.escape, package.split("-")))
+        a_version = "|".join(map(re.escape, versions))
+        # A lock file has the version on the line below the name.
+        pin = re.compile(
+            rf"(?i)(?<![\w-]){its_name}(?![a-z_]|-[a-z])(\[.*?\])?(\W|version){{1,20}}({a_version})(?![\d.]*\d)".encode()
+        )
+
+        pins = []
+        work_tree = self._codebase.work_tree
+        for name in names:
+            is_a_baseline = (work_tree.top / name).is_relative_to(work_tree.baselines)
+            sources = (self._source(side, name) for side in (self._old, self._new))
+            if is_a_baseline or not any(pin.search(b"".join(source.lines or ())) for source in sources):
+                continue
+            for hunk in self._hunks_of(name):
+                texts = (_with_the_line_above(hunk.old, hunk.old_lines), _with_the_line_above(hunk.new, hunk.new_lines))
+                has_a_version = any(version.encode() in line for version in versions for line in hunk.both_texts)
+                if has_a_version and any(pin.search(text) for text in texts):
+                    pins.append(hunk)
+        return pins
 
     def places_of(self, edit: int) -> list[ChangedLines]:
         """A lock file has many hunks for one package, so only each file's first is given."""
@@ -126,13 +148,13 @@ class Undoing:
             function = source.function_at(seen.line - 1) if source else None
             if source is None or function is None:
                 continue
-            used = source.words_in(function.lines)
+            used = source.names_in(function.lines)
             inside = []
             of_its_names = []
             for edit, (hunk, *_) in enumerate(self._edits):
                 if hunk.name == name and function in (hunk.function, hunk.new.function_at(hunk.new_lines.start)):
                     inside.append(edit)
-                elif not used.isdisjoint(hunk.names_set):
+                elif not used.isdisjoint(hunk.names_it_sets):
                     of_its_names.append(edit)
             suspects |= dict.fromkeys([*inside, *of_its_names])
         return list(suspects)
@@ -157,6 +179,5 @@ class Undoing:
         return replace(side, test=self._new.test, options=self._new.options, env=self._new.env)
 
 
-def _follows_the_name(hunk: Hunk, package: str) -> bool:
-    above = (hunk.new.lines or [])[max(0, hunk.new_lines.start - 1) : hunk.new_lines.start]
-    return any(package.encode() in line.lower().replace(b"_", b"-") for line in above)
+def _with_the_line_above(source: Source, lines: range) -> bytes:
+    return b"".join((source.lines or [])[max(0, lines.start - 1) : lines.stop])

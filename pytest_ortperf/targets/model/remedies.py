@@ -104,7 +104,7 @@ def try_options(
             break
         try:
             found = search.restoring(option)
-        except (OrtperfError, TimeoutError):  # the time is up, or the model doesn't run so
+        except (OrtperfError, OSError):  # the time is up, or the model doesn't run so
             continue
         if found:
             break
