@@ -1,5 +1,6 @@
 """A cause that was proved by undoing it: the lines of the diff without which the slowdown is gone."""
 
+import itertools
 from typing import ClassVar
 
 from pytest_ortperf.domain.documents import Document
@@ -36,3 +37,8 @@ class Proof(Document, frozen=True):
     metric: str = "median"
     is_measured: bool = True
     """False if the test meets no other change, so that undoing these gives the old version itself."""
+
+    @property
+    def causes(self) -> list[list[ChangedLines]]:
+        """The places of each, the costliest first."""
+        return [list(places) for _, places in itertools.groupby(self.places, key=lambda place: place.cause)]

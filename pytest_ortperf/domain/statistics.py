@@ -15,11 +15,19 @@ class Score(NamedTuple):
     deviation: float
     """How far from the truth it is expected to be, as a standard deviation."""
 
+    def inverse(self) -> "Score":
+        """Of the inverse ratio, as a rate is to the time of one item."""
+        return Score(-self.value, self.deviation)
+
 
 class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
+
+    def inverse(self) -> "Interval":
+        """Of the inverse ratio. The ends change places."""
+        return Interval(-self.estimate, -self.high, -self.low)
 
 
 def _t_coverage(t: float, freedom: int) -> float:

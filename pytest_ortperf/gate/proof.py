@@ -278,9 +278,7 @@ def prove(
                 msgspec.structs.replace(place, cause=number, share=None if share is None else round(share, 2))
                 for place in undoable.places_of(edit)
             ]
-    estimate, low, high = trial.interval
-    if metric.more_is_better:
-        estimate, low, high = -estimate, -high, -low
+    estimate, low, high = trial.interval.inverse() if metric.more_is_better else trial.interval
     return Proof(places, rounded(math.exp(estimate)), rounded(math.exp(low)), rounded(math.exp(high)), str(metric))
 
 
@@ -321,7 +319,7 @@ class _Trials:
         scores = replay.scores.get(Quantity(self._metric))
         if not scores:
             return None
-        return Score(-scores[0].value, scores[0].deviation) if self._metric.more_is_better else scores[0]
+        return scores[0].inverse() if self._metric.more_is_better else scores[0]
 
     def _pairs_without(self, edits: Edits) -> Pairs:
         if edits not in self._pairs:

@@ -62,15 +62,13 @@ class _Decided(NamedTuple):
 
     @property
     def ratio(self) -> Ratio:
-        estimate, low, high = rule.shown_interval(self.decision, self.limit)
-        if self.quantity.metric.more_is_better:
-            return _ratio(Interval(-estimate, -high, -low))
-        return _ratio(Interval(estimate, low, high))
+        shown = rule.shown_interval(self.decision, self.limit)
+        return _ratio(shown.inverse() if self.quantity.metric.more_is_better else shown)
 
 
 def _worse_upwards(metric: Metric, scores: Sequence[Score]) -> Sequence[Score]:
     """A rate's scores are turned round."""
-    return [Score(-score.value, score.deviation) for score in scores] if metric.more_is_better else scores
+    return [score.inverse() for score in scores] if metric.more_is_better else scores
 
 
 def _ratio(logs: Interval) -> Ratio:

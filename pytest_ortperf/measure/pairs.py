@@ -454,7 +454,7 @@ def _sample_of(run: Run, subject: Subject, on_a_device: bool) -> Sample:
 
 def _of_a_time(metric: Metric, score: Score) -> Score:
     """From a score of the time that one item takes. A rate's is the opposite."""
-    return Score(-score.value, score.deviation) if metric.more_is_better else score
+    return score.inverse() if metric.more_is_better else score
 
 
 def _thinned(times_ns: list[int]) -> list[int]:

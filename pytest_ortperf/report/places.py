@@ -1,7 +1,6 @@
 """Where in the repository a case's failure is shown: on the lines that were proved to cost the time, or on its file."""
 
 import functools
-import itertools
 import posixpath
 import urllib.parse
 from pathlib import Path
@@ -30,8 +29,7 @@ def proof_of(case: CaseResult) -> Proof | None:
 
 def causes_in(proof: Proof) -> list[ProvedCause]:
     causes = []
-    for _, its_places in itertools.groupby(proof.places, key=lambda place: place.cause):
-        places = list(its_places)
+    for places in proof.causes:
         share = places[0].share
         causes.append(ProvedCause(places, "" if share is None else f"{share:.0%} of the slowdown"))
     return causes
@@ -40,7 +38,7 @@ def causes_in(proof: Proof) -> list[ProvedCause]:
 def heading_of(proof: Proof) -> str:
     """What stands above the list of its causes."""
     if not proof.is_measured:
-        return "The test meets only this change"
+        return "Nothing else that the test uses has changed"
     change = format_change(proof.ratio, proof.low, proof.high)
     return f"With these lines undone, {figures.label_of(proof.metric)} is {change} against the old version"
 

@@ -1,7 +1,5 @@
 """A proved cause, in words."""
 
-import itertools
-
 from pytest_ortperf.domain.metrics import MEMORIES
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.text import listed
@@ -11,8 +9,7 @@ from pytest_ortperf.domain.units import format_change
 def describe_proof(proof: Proof) -> str:
     """As in `app.py:41-46 costs the time: without it, +0.4% [-1.9, +2.8]`."""
     causes = []
-    for _, its_places in itertools.groupby(proof.places, key=lambda place: place.cause):
-        places = list(its_places)
+    for places in proof.causes:
         share = "" if places[0].share is None else f" ({places[0].share:.0%})"
         causes.append(listed([str(place) for place in places]) + share)
 

@@ -57,12 +57,12 @@ class Source:
         return None if b"\0" in data else data.splitlines(keepends=True)
 
     @cached_property
-    def _tree(self) -> ast.Module | None:
+    def tree(self) -> ast.Module | None:
         return _parsed(b"".join(self.lines)) if self.lines and self.name.endswith(".py") else None
 
     @cached_property
     def functions(self) -> list[FunctionLines]:
-        return list(_functions_in(self._tree)) if self._tree else []
+        return list(_functions_in(self.tree)) if self.tree else []
 
     def function_at(self, line: int) -> FunctionLines | None:
         return next((function for function in self.functions if line in function.lines), None)
@@ -71,7 +71,7 @@ class Source:
     def bindings(self) -> dict[Binding, set[int]]:
         """Each name that the file defines, with the lines that do so."""
         bindings: dict[Binding, set[int]] = defaultdict(set)
-        for node in ast.walk(self._tree) if self._tree else ():
+        for node in ast.walk(self.tree) if self.tree else ():
             name = _name_bound_by(node)
             if name is None:
                 continue
@@ -86,7 +86,7 @@ class Source:
     @cached_property
     def _calls(self) -> dict[str, list[ast.Call]]:
         calls = defaultdict(list)
-        for node in ast.walk(self._tree) if self._tree else ():
+        for node in ast.walk(self.tree) if self.tree else ():
             if isinstance(node, ast.Call):
                 calls[getattr(node.func, "id", None) or getattr(node.func, "attr", "")].append(node)
         return calls
@@ -102,7 +102,7 @@ class Source:
     @cached_property
     def _names_by_line(self) -> dict[int, set[str]]:
         names = defaultdict(set)
-        for node in ast.walk(self._tree) if self._tree else ():
+        for node in ast.walk(self.tree) if self.tree else ():
             # An attribute's name is at the end of what may be a chain of several lines.
             line = node.end_lineno if isinstance(node, ast.Attribute) else getattr(node, "lineno", None)
             if line:
@@ -204,7 +204,7 @@ def _of_only_comments(hunks: Sequence[Hunk]) -> set[Hunk]:
     comments = [hunk for hunk in hunks if all(line.strip()[:1] in (b"", b"#") for line in hunk.both_texts)]
     if not comments:
         return set()
-    today = _parsed(b"".join(hunks[0].new.lines or ()))
+    today = hunks[0].new.tree
     undone = _parsed(_text_without(comments))
     try:
         is_the_same = today is not None and undone is not None and ast.dump(today) == ast.dump(undone)

@@ -103,12 +103,7 @@ class Undoing:
                 versions = [old_runtime.version, new_runtime.version]
             case _:
                 return []
-        its_name = "[-_.]".join(map(re.escape, package.split("-")))
-        a_version = "|".join(map(re.escape, versions))
-        # A lock file has the version on the line below the name.
-        pin = re.compile(
-            rf"(?i)(?<![\w-]){its_name}(?![a-z_]|-[a-z])(\[.*?\])?(\W|version){{1,20}}({a_version})(?![\d.]*\d)".encode()
-        )
+        pin = _pattern_of_a_pin(package, versions)
 
         pins = []
         work_tree = self._codebase.work_tree
@@ -181,3 +176,14 @@ class Undoing:
 
 def _with_the_line_above(source: Source, lines: range) -> bytes:
     return b"".join((source.lines or [])[max(0, lines.start - 1) : lines.stop])
+
+
+def _pattern_of_a_pin(package: str, versions: Sequence[str]) -> re.Pattern[bytes]:
+    name = "[-_.]".join(map(re.escape, package.split("-")))
+    whole_name = rf"(?<![\w-]){name}(?![a-z_]|-[a-z])"
+    extras = r"(\[.*?\])?"
+    # An operator, or in a lock file the key `version` on the line below the name.
+    between = r"(\W|version){1,20}"
+    either_version = "|".join(map(re.escape, versions))
+    whole_version = rf"({either_version})(?![\d.]*\d)"
+    return re.compile(f"(?i){whole_name}{extras}{between}{whole_version}".encode())
