@@ -24,6 +24,7 @@ from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.config.settings import Settings
+from pytest_ortperf.domain.causes import proof_in
 from pytest_ortperf.domain.changes import describe_changes
 from pytest_ortperf.domain.checks import OutputDifference, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
@@ -31,8 +32,9 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE
 from pytest_ortperf.domain.units import DERIVED, format_change
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.gate.cases import Judged, compare
+from pytest_ortperf.gate.cases import compare
 from pytest_ortperf.gate.explain import explain
+from pytest_ortperf.gate.gather import Judged
 from pytest_ortperf.gate.opening import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.gate.record import figures_of
@@ -215,18 +217,9 @@ class _Bisection:
             (label_of(self._metric), self._before_and_after(judged)),
             ("changed", describe_changes(judged.plan.changes)),
         ]
-        if self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
-            explanation = explain(
-                self._machine,
-                target,
-                key,
-                judged.plan,
-                judged.judgement,
-                judged.old_sides,
-                judged.seconds,
-                judged.gathering.needs,
-            )
-            cause = describe_why(explanation, explanation.cause) or ""
+        if target.recipe.code or self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
+            explanation = explain(self._machine, target, key, judged)
+            cause = describe_why(proof_in(explanation), explanation.cause) or ""
             rows = [("cause", cause), *rows, *explanation_rows(explanation)]
         say("\n".join(labelled(rows)))
 

@@ -166,7 +166,7 @@ class NodeTimes(Document, frozen=True):
     inside: str | None = None
 
 
-class RestoringOption(Struct, frozen=True):
+class RestoringOption(Document, frozen=True):
     """A session option that brings the speed back."""
 
     name: str
@@ -339,12 +339,6 @@ class FunctionSlower(Struct, frozen=True):
     is_in_a_child: bool = False
 
 
-class ProcessesStarted(Struct, frozen=True):
-    """Inside the timed call, where none used to be."""
-
-    where: Function
-
-
 class LoopBlocked(Struct, frozen=True):
     function: Function
     inner: Function | None
@@ -353,17 +347,9 @@ class LoopBlocked(Struct, frozen=True):
     """For how long it holds the event loop in each call."""
 
 
-class LockHeld(Struct, frozen=True):
-    lock: str
-    where: Function
-    waited_ms: float
-    """In each call, under the load that failed."""
-
-
-class FewerThreads(Struct, frozen=True):
-    work: Function | None
-    old: int
-    new: int
+class OnlyUnderLoad(Struct, frozen=True):
+    ratio: float
+    """Of a call that is made by itself."""
 
 
 class SlowCalls(Struct, frozen=True):
@@ -372,14 +358,6 @@ class SlowCalls(Struct, frozen=True):
     typical_ms: float
     reason: "Reason"
     """What they spend their time on."""
-
-
-class AllocatesMore(Struct, frozen=True):
-    where: Function
-    added_bytes: float
-    in_each_call: bool
-    """It keeps that much from every call. Otherwise it raises the peak by that much."""
-    is_in_a_child: bool
 
 
 class RunsSlower(Struct, frozen=True):
@@ -399,15 +377,9 @@ class PythonSlower(Struct, frozen=True):
 NO_CAUSES = (RunsSlower, PythonSlower)
 Reason = (
     (BuiltInTheCall | BuildSlower | RunsMoreOften | OtherModelsRun | ModelDifference | SeveralDifferences)
-    | (FunctionSlower | ProcessesStarted | LoopBlocked | LockHeld | FewerThreads | SlowCalls | AllocatesMore)
+    | (FunctionSlower | LoopBlocked | OnlyUnderLoad | SlowCalls)
     | (ModelsReplaced | RunsSlower | PythonSlower)
 )
-
-
-class SettingTried(Struct, frozen=True):
-    setting: SettingsChanged
-    ratio: float | None
-    """How many times worse it alone makes the metric that failed. None if it couldn't be tried."""
 
 
 class Finding(Struct, frozen=True):
@@ -454,9 +426,20 @@ class FunctionTimes(Document, frozen=True):
     new_ms: float
 
 
+OwnStack = tuple[tuple[str, int], ...]
+"""The project's own files on a stack, each with the line that it was at. The outermost is first."""
+
+
+class OwnStacks(NamedTuple):
+    """The milliseconds that each stack took in one call."""
+
+    old: Mapping[OwnStack, float]
+    new: Mapping[OwnStack, float]
+
+
 class CodeExplanation(Struct, frozen=True, kw_only=True):
     cause: CodeCause | None
-    """None when there is no old side, or calls aren't slower."""
+    """None when there is no old side, or calls aren't slower, or nothing that was seen explains more memory."""
     parts: list[PartTimes]
     sessions: dict[str, list[SessionTrace]]
     """Of the `old` and the `new` side."""
@@ -464,7 +447,8 @@ class CodeExplanation(Struct, frozen=True, kw_only=True):
     """Each is followed by those that it calls."""
     model: ModelExplanation | None
     """Of the model whose change cost most."""
-    tried: Sequence[SettingTried] = ()
+    stacks: OwnStacks | None = None
+    """They tell a proof which changes to undo first."""
     replaced: Sequence[ReplacedModel] = ()
     """Each model that has another file than on the old side, whether or not that costs time."""
     proof: Proof | None = None
@@ -479,6 +463,10 @@ Cause = ModelCause | CodeCause
 Explanation = ModelExplanation | CodeExplanation
 
 
+def proof_in(explanation: Explanation | None) -> Proof | None:
+    return explanation.proof if isinstance(explanation, CodeExplanation) else None
+
+
 class Question(Struct, frozen=True, kw_only=True):
     """Why is today's side `ratio` times worse in this metric?"""
 
@@ -487,9 +475,8 @@ class Question(Struct, frozen=True, kw_only=True):
     changes: Sequence[Change]
     ratio: float
     metric: Metric = Metric.MEDIAN
-    per_s: float | None = None
-    callers: int | None = None
-    """The load under which it was measured."""
+    is_under_load: bool = False
+    """It was measured with several callers, or at a rate."""
     label: str | None = None
     """Of the one part or feed that is asked about. None for the usual calls."""
     time_left_s: Callable[[], float]

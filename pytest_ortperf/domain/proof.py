@@ -35,6 +35,8 @@ class Proof(Document, frozen=True):
     high: float = 1.0
     """These three are of the newer version with those places undone, over the old version."""
     metric: str = "median"
+    tracked: str | None = None
+    """For the metric `tracked`, the name of the test's own figure."""
     is_measured: bool = True
     """False if the test meets no other change, so that undoing these gives the old version itself."""
 

@@ -4,7 +4,14 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from pytest_ortperf.domain.causes import FunctionTimes, NodeTimes, OperatorTimes, PartTimes, SessionTrace
+from pytest_ortperf.domain.causes import (
+    FunctionTimes,
+    NodeTimes,
+    OperatorTimes,
+    PartTimes,
+    RestoringOption,
+    SessionTrace,
+)
 from pytest_ortperf.domain.checks import TimesCompared
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.proof import Proof
@@ -87,6 +94,7 @@ class ExplanationResult(_Reported, frozen=True, kw_only=True):
     sessions: dict[str, list[SessionTrace]] = {}
     functions: list[FunctionTimes] = []
     proof: Proof | None = None
+    option: RestoringOption | None = None
 
 
 class CommitShare(_Reported, frozen=True, kw_only=True):
@@ -100,6 +108,8 @@ class CommitShare(_Reported, frozen=True, kw_only=True):
     share: float
     branch: str | None = None
     """The main branch, if that has them."""
+    proof: Proof | None = None
+    """Its places are lines of that commit."""
 
 
 class Latencies(_Reported, frozen=True, kw_only=True):

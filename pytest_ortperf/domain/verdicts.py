@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 
 from pytest_ortperf.domain.changes import Change, changes_the_work
-from pytest_ortperf.domain.checks import Against, Answer, Check, FeedRatio, Ratio, Reason
+from pytest_ortperf.domain.checks import Against, Answer, Check, FeedRatio, Ratio, Reason, State
 from pytest_ortperf.domain.errors import Unobtainable
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
@@ -82,6 +82,9 @@ class Judgement(Struct, frozen=True):
     notes: tuple[Note, ...] = ()
     feeds: Mapping[Against, Sequence[FeedRatio]] = {}
     """Each shape and each branch, the worst first."""
+
+    def failed(self, against: Against) -> list[Answer]:
+        return [answer for answer in self.answers if answer.state is State.FAILED and answer.check.against is against]
 
 
 class Policy(Struct, frozen=True, kw_only=True):

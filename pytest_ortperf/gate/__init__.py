@@ -9,7 +9,8 @@
     plan.py                     the method, and a check for every limit
     screening.py, gather.py     measuring: in shared processes first, and then in a case's own
     explain.py, record.py       why it got slower, and the record that an update would write
-    proof.py                    which lines of the diff cost the time
+    proof.py, proof_search.py   which lines of the diff cost the time
+    commits.py                  which commits a slowdown since the baseline came from
 
 Two more serve a whole run or project: weakening.py finds how a branch has weakened the gate, and history.py how a
 baseline has changed.

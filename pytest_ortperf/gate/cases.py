@@ -31,8 +31,9 @@ from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import CommitShare
 from pytest_ortperf.domain.verdicts import Judgement, Method, Outcome, Plan, Policy, Verdict
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.gate.explain import commits_behind, explain
-from pytest_ortperf.gate.gather import Gathering
+from pytest_ortperf.gate.commits import commits_behind
+from pytest_ortperf.gate.explain import explain
+from pytest_ortperf.gate.gather import Gathering, Judged
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import Opened, open_model, temporary_folder
 from pytest_ortperf.gate.plan import Circumstances, is_recorded, make_plan, rules_of
@@ -49,19 +50,6 @@ from pytest_ortperf.targets.target import Comparable
 
 if TYPE_CHECKING:
     from pytest_ortperf.gate.suite import Suite
-
-
-@dataclass(frozen=True)
-class Judged:
-    """A case that has been measured and judged."""
-
-    plan: Plan
-    old_sides: Mapping[Against, Subject]
-    gathering: Gathering
-    judgement: Judgement
-    seconds: float
-    may_use_stored_times: bool
-    """False if the case is always replayed."""
 
 
 @dataclass(kw_only=True)
@@ -124,7 +112,7 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
         conclusion = _conclude(project, opened, judged, policy)
 
         _keep_for_later_replays(project, opened, conclusion)
-        if rules.explain or _has_a_slowdown_to_explain(judged):
+        if rules.explain or _has_a_regression_to_explain(judged):
             try:
                 _explain(project, opened, judged, conclusion)
             except (OrtperfError, OSError) as error:  # the verdict stands without it
@@ -143,10 +131,8 @@ def _keep_for_later_replays(project: Project, opened: Opened, conclusion: Conclu
         opened.target.keep_for_a_report()
 
 
-def _has_a_slowdown_to_explain(judged: Judged) -> bool:
-    """No profile can explain a figure that the test reports itself."""
-    failed = {answer.check.metric for answer in judged.judgement.answers if answer.state is State.FAILED}
-    return judged.judgement.verdict is Verdict.REGRESSED and failed != {Metric.TRACKED} and bool(judged.old_sides)
+def _has_a_regression_to_explain(judged: Judged) -> bool:
+    return judged.judgement.verdict is Verdict.REGRESSED and bool(judged.old_sides)
 
 
 def _is_slower_than_accepted(project: Project, opened: Opened, judged: Judged, folder: Path) -> bool:
@@ -190,20 +176,11 @@ def _explain(project: Project, opened: Opened, judged: Judged, conclusion: Concl
     job = opened.job
     baseline = opened.baseline
     key = f"{project.settings.root}/{job.id}"
-    conclusion.explanation = explain(
-        project.machine,
-        opened.target,
-        key,
-        judged.plan,
-        judged.judgement,
-        judged.old_sides,
-        judged.seconds,
-        judged.gathering.needs,
-    )
+    conclusion.explanation = explain(project.machine, opened.target, key, judged)
     if baseline.record and conclusion.outcome.would_fail and not project.baselines.base:
         recorded = project.recorded(job.owner, baseline.former_id or job.id, baseline.record)
         with contextlib.suppress(Unobtainable):  # as a model is that git doesn't hold
-            conclusion.commits = commits_behind(project, opened, recorded, judged.judgement)
+            conclusion.commits = commits_behind(project, opened, recorded, judged, conclusion.explanation)
 
 
 def compare(

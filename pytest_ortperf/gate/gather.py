@@ -13,7 +13,7 @@ from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
-from pytest_ortperf.domain.verdicts import Method, Plan
+from pytest_ortperf.domain.verdicts import Judgement, Method, Plan
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.judge.answers import needs_another_run
 from pytest_ortperf.judge.replay import LEAST_PAIRS, answer_replayed, next_pair, ratios
@@ -314,6 +314,19 @@ class Gathering:
             working_bytes=self._references.working_bytes,
             library="numpy",
         )
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A case that has been measured and judged."""
+
+    plan: Plan
+    old_sides: Mapping[Against, Subject]
+    gathering: Gathering
+    judgement: Judgement
+    seconds: float
+    may_use_stored_times: bool
+    """False if the case is always replayed."""
 
 
 def _why_not_in_turns(clash: WorkerError | None) -> Note:

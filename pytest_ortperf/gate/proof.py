@@ -1,275 +1,80 @@
-"""Proving a cause: undoing parts of the diff, until a small set of them is found without which the slowdown is gone.
+"""Proving a cause: undoing parts of the diff, and replaying what is left against the old version.
 
 This runs after the verdict, and never changes it.
 """
 
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
-from pytest_ortperf.domain.causes import FunctionTimes
-from pytest_ortperf.domain.errors import Unobtainable, WorkerError
+from pytest_ortperf.domain.causes import CodeExplanation, moved_to_cpu
+from pytest_ortperf.domain.changes import Change
+from pytest_ortperf.domain.checks import Answer, MovedNodes, Ratio
+from pytest_ortperf.domain.errors import OrtperfError, Unobtainable, WorkerError
 from pytest_ortperf.domain.evidence import Focus, Quantity, Replay
-from pytest_ortperf.domain.metrics import OF_A_PROCESS, Metric
+from pytest_ortperf.domain.metrics import Metric, TrackedChange
 from pytest_ortperf.domain.proof import ChangedLines, Proof
-from pytest_ortperf.domain.statistics import Interval, Score
+from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.judge import rule
+from pytest_ortperf.gate.proof_search import Edits, NotProved, ProofSearch, Slowdown
+from pytest_ortperf.judge.replay import limit_as_a_log
 from pytest_ortperf.measure.alone import Needs
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.measure.subjects import Subject
-from pytest_ortperf.targets.target import Undoable
+from pytest_ortperf.targets.target import Comparable, Undoable
 
 # Finding which edits need each other takes time with the square of their number.
 _MOST_EDITS = 500
-# More causes than this are no longer a few lines to look at.
-_MOST_CAUSES = 3
-# Two edits count as one cause if the version with only the first undone doesn't run. Of three, one may be harmless.
-_MOST_INSEPARABLE = 2
-# A step of the search gives up after so many versions that don't run.
-_MOST_BROKEN = 3
-# One pair steers the search. What is reported rests on at least two, since one process may be unlucky.
-_PAIRS_TO_PROVE = 2
-_MOST_PAIRS = 6
-# These are shares of the whole slowdown, in logarithms. A version is as fast as the old one if it seems to have less
-# than the first, and surely has less than the second. It is still slow if it surely has more than the third.
-_SEEMS_GONE = 0.25
-_SURELY_GONE = 0.6
-_SURELY_THERE = 0.5
-
-_DOES_NOT_PASS = "the code can't be run, or fails its test, with only some of the changed lines undone"
-
-Edits = frozenset[int]
+# No trial starts after so many times the time that measuring took, and this much more.
+_TIMES_THE_MEASURING = 2
+_EXTRA_S = 30.0
+# The deviation of a figure that is the same in every process. It is only there to be divided by.
+_EXACT = 1e-9
+# A tracked figure may fall to zero or below, which has no logarithm.
+_LEAST_RATIO = 1e-6
 
 
-class Slowdown(NamedTuple):
-    """Both are logarithms, in the direction in which more is worse."""
+class Failure(NamedTuple):
+    """A check that failed in a replay, and what it takes to make that check again."""
 
-    whole: float
-    limit: float
-
-
-class Speed(Enum):
-    RESTORED = auto()
-    STILL_SLOW = auto()
-    UNCLEAR = auto()
-    BROKEN = auto()
-
-
-@dataclass
-class Trial:
-    """The newer version with some edits undone, against the old version."""
-
-    edits: Edits
-    scores: list[Score] = field(default_factory=list)
-    is_broken: bool = False
-    """It didn't run, or failed its test. That proves nothing."""
-
-    @property
-    def interval(self) -> Interval:
-        return rule.interval(self.scores)
-
-    def speed(self, slowdown: Slowdown) -> Speed:
-        if self.is_broken:
-            return Speed.BROKEN
-        if not self.scores:
-            return Speed.UNCLEAR
-        estimate, low, high = self.interval
-        if low > min(slowdown.limit, _SURELY_THERE * slowdown.whole):
-            return Speed.STILL_SLOW
-        seems_gone = estimate <= max(slowdown.limit, _SEEMS_GONE * slowdown.whole)
-        return Speed.RESTORED if seems_gone and high <= _SURELY_GONE * slowdown.whole else Speed.UNCLEAR
+    answer: Answer
+    old: Subject
+    changes: Sequence[Change]
+    needs: Needs
+    """Those of the replay's pairs."""
+    replay: Replay
+    seconds: float
+    """What that replay took, with making its old side ready."""
 
 
-class Proved(NamedTuple):
-    causes: list[tuple[Edits, float | None]]
-    """Each with its share of the slowdown, the largest first. One cause by itself has no share."""
-    trial: Trial
-    """With them all undone."""
+def prove(machine: Machine, target: Comparable, failure: Failure, profile: CodeExplanation | None = None) -> Proof:
+    """`profile` says where to start. Raises NotProved."""
+    try:
+        undoable = target.undoable(failure.old, failure.changes, failure.answer.check.metric)
+        return _search(machine, undoable, failure, profile)
+    except (OrtperfError, OSError) as error:
+        raise NotProved(str(error)) from None
 
 
-class NotProved(Exception):
-    """Its text says why."""
-
-
-class ProofSearch:
-    """Finds the fewest edits whose undoing brings the speed back.
-
-    1. The edits are put in a row: the profile's suspects first, and each after those that it needs.
-    2. It looks for the shortest start of that row whose undoing restores the speed. It tries the first suspect, then
-       all of them, and then halves. The last edit of that start is a cause.
-    3. If undoing the causes so far doesn't restore the speed by itself, there is another among the edits before. Step 2
-       is repeated on those, with the causes undone as well.
-    4. Each cause must be needed: with all the others undone, the code must still be slow. That also gives its share.
-
-    So nothing is reported that wasn't measured. An edit is always undone together with those that it needs.
-    """
-
-    def __init__(
-        self,
-        needs: Mapping[int, Collection[int]],
-        measure: Callable[[Edits], Score | None],
-        slowdown: Slowdown,
-    ) -> None:
-        """`measure` runs one pair, and gives None if the version is broken."""
-        self._needs = needs
-        self._measure = measure
-        self._slowdown = slowdown
-        self._trials: dict[Edits, Trial] = {}
-        self._closure_size = functools.cache(lambda edit: len(_closure([edit], needs)))
-
-    def run(self, suspects: Sequence[int], is_complete: bool) -> Proved:
-        """With `is_complete`, undoing every edit is known to give the old version. Raises NotProved."""
-        row = self._in_a_row([*suspects, *self._needs])
-        if not is_complete:
-            everything = self._trial(row)
-            if everything.is_broken:
-                raise NotProved(_DOES_NOT_PASS)
-            if not self._restores(everything):
-                raise NotProved("undoing every changed line doesn't bring the speed back")
-        first_tries = [len(self._in_a_row(suspects[:1])), len(self._in_a_row(suspects))]
-
-        causes: list[Edits] = []
-        while row and len(causes) < _MOST_CAUSES:
-            start, end = self._narrow(_union(causes), row, first_tries)
-            cause = row[start:end]
-            # The first of two can't be undone alone, but the second may not need it.
-            if len(cause) > 1 and self._restores(self._trial([*_union(causes), *row[:start], cause[-1]])):
-                cause = cause[-1:]
-            causes.append(frozenset(cause))
-            row = row[:start]
-            speed = self._trial(_union(causes), _PAIRS_TO_PROVE).speed(self._slowdown)
-            if speed is Speed.BROKEN:
-                raise NotProved(_DOES_NOT_PASS)
-            if speed is Speed.RESTORED:
-                return self._with_shares(causes)
-        raise NotProved("no small set of the changed lines brings the speed back")
-
-    def _in_a_row(self, edits: Sequence[int]) -> list[int]:
-        """Each comes after those that it needs, so that undoing one more edit of the row adds only that one."""
-        row: dict[int, None] = {}
-        for edit in edits:
-            if edit not in row:
-                needed = _closure([edit], self._needs)
-                row |= dict.fromkeys(sorted(needed, key=lambda other: (self._closure_size(other), other)))
-        return list(row)
-
-    def _narrow(self, undone: Edits, row: Sequence[int], first_tries: Sequence[int]) -> tuple[int, int]:
-        """The stretch of the row that holds a cause. Undoing the whole row is taken to restore the speed."""
-        slow = 0
-        fast = len(row)
-        broken: set[int] = set()
-        while lengths := [length for length in range(slow + 1, fast) if length not in broken]:
-            middle = min(lengths, key=lambda length: abs(2 * length - slow - fast))
-            length = next((length for length in first_tries if length in lengths), middle)
-            trial = self._trial([*undone, *row[:length]])
-            if trial.is_broken:
-                broken.add(length)
-                if len(broken) > _MOST_BROKEN:
-                    break
-            elif self._restores(trial):
-                fast = length
-            else:
-                slow = length
-        if fast - slow > _MOST_INSEPARABLE:
-            raise NotProved(_DOES_NOT_PASS)
-        return slow, fast
-
-    def _restores(self, trial: Trial) -> bool:
-        """For steering, an unclear trial counts as what it is nearer to."""
-        speed = trial.speed(self._slowdown)
-        if speed is Speed.UNCLEAR:
-            return trial.interval.estimate < self._slowdown.whole / 2
-        return speed is Speed.RESTORED
-
-    def _trial(self, chosen: Collection[int], least_pairs: int = 1) -> Trial:
-        edits = _closure(chosen, self._needs)
-        trial = self._trials.setdefault(edits, Trial(edits))
-        while not trial.is_broken and len(trial.scores) < _MOST_PAIRS:
-            if len(trial.scores) >= least_pairs and trial.speed(self._slowdown) is not Speed.UNCLEAR:
-                break
-            score = self._measure(edits)
-            if score is None:
-                trial.is_broken = True
-            else:
-                trial.scores.append(score)
-        return trial
-
-    def _with_shares(self, causes: list[Edits]) -> Proved:
-        together = self._trial(_union(causes), _PAIRS_TO_PROVE)
-        if len(causes) == 1:
-            self._check_that_a_checkout_is_slow()
-            return Proved([(together.edits, None)], together)
-
-        costs = []
-        for cause in causes:
-            others = [other for other in causes if other is not cause]
-            with_only_it = self._trial(_union(others), _PAIRS_TO_PROVE)
-            speed = with_only_it.speed(self._slowdown)
-            if speed is Speed.RESTORED:  # noise has misled the search
-                return self._with_shares(others)
-            if speed is not Speed.STILL_SLOW:
-                raise NotProved("the timings were too noisy to tell the changed lines apart")
-            cost = math.exp(with_only_it.interval.estimate) - math.exp(together.interval.estimate)
-            costs.append((together.edits - with_only_it.edits, max(cost, 1e-9)))
-        whole = sum(cost for _, cost in costs)
-        shares: list[tuple[Edits, float | None]] = [
-            (edits, cost / whole) for edits, cost in sorted(costs, key=lambda cause: -cause[1])
-        ]
-        # What several causes need, such as an import, goes with the first.
-        shares[0] = (shares[0][0] | (together.edits - _union([edits for edits, _ in shares])), shares[0][1])
-        return Proved(shares, together)
-
-    def _check_that_a_checkout_is_slow(self) -> None:
-        """A trial runs in a checkout. If the slowdown is only in the work tree, every trial is fast."""
-        has_seen_it = any(trial.speed(self._slowdown) is Speed.STILL_SLOW for trial in self._trials.values())
-        if not has_seen_it and self._trial([]).speed(self._slowdown) is not Speed.STILL_SLOW:
-            raise NotProved("a fresh copy of the new version didn't show the slowdown")
-
-
-def _union(causes: Sequence[Edits]) -> Edits:
-    return frozenset().union(*causes)
-
-
-def _closure(edits: Collection[int], needs: Mapping[int, Collection[int]]) -> Edits:
-    reached = set(edits)
-    waiting = list(edits)
-    while waiting:
-        new = set(needs[waiting.pop()]) - reached
-        reached |= new
-        waiting += new
-    return frozenset(reached)
-
-
-def prove(
-    machine: Machine,
-    undoable: Undoable,
-    old: Subject,
-    needs: Needs,
-    slowdown: Slowdown,
-    profile: Sequence[FunctionTimes],
-    seconds: float,
-) -> Proof:
-    """`needs` has the one metric that failed. Raises NotProved."""
-    (metric,) = needs.metrics
+def _search(machine: Machine, undoable: Undoable, failure: Failure, profile: CodeExplanation | None) -> Proof:
+    check = failure.answer.check
     if undoable.is_complete and undoable.count == 1:
-        return Proof(undoable.places_of(0), metric=str(metric), is_measured=False)
+        return Proof(undoable.places_of(0), metric=str(check.metric), tracked=check.name, is_measured=False)
 
     if undoable.count == 0:
         raise NotProved("what has changed isn't in any line that the test uses")
     if undoable.count > _MOST_EDITS:
         raise NotProved(f"the test uses {undoable.count:,} changed places, and at most {_MOST_EDITS} are searched")
 
-    trials = _Trials(machine, undoable, old, needs, seconds)
-    search = ProofSearch(undoable.needs(), trials.one_pair, slowdown)
-    causes, trial = search.run(undoable.suspects(profile), undoable.is_complete)
+    gauge = _gauge_of(failure)
+    search = ProofSearch(undoable.needs(), _Trials(machine, undoable, failure, gauge).one_pair, gauge.slowdown)
+    causes, trial = search.run(undoable.suspects(profile) if profile else [], undoable.is_complete)
 
     places: list[ChangedLines] = []
     for number, (edits, share) in enumerate(causes):
@@ -278,21 +83,86 @@ def prove(
                 msgspec.structs.replace(place, cause=number, share=None if share is None else round(share, 2))
                 for place in undoable.places_of(edit)
             ]
-    estimate, low, high = trial.interval.inverse() if metric.more_is_better else trial.interval
-    return Proof(places, rounded(math.exp(estimate)), rounded(math.exp(low)), rounded(math.exp(high)), str(metric))
+    ratio, low, high = (
+        rounded(math.exp(log)) for log in (trial.interval.inverse() if gauge.more_is_better else trial.interval)
+    )
+    return Proof(places, ratio, low, high, str(check.metric), check.name)
+
+
+class _Gauge(NamedTuple):
+    """How the figure that failed is read from one pair."""
+
+    read: Callable[[Replay, Subject], Score | None]
+    """Gives the log of new over old, from the pair and its newer side. None if that side has no such figure."""
+    more_is_better: bool
+    failed_ratio: float
+    tolerance: float
+    """As a logarithm, in the direction in which more is worse."""
+
+    @property
+    def slowdown(self) -> Slowdown:
+        return Slowdown(abs(math.log(self.failed_ratio)), self.tolerance)
+
+
+def _gauge_of(failure: Failure) -> _Gauge:
+    check = failure.answer.check
+    tolerance = limit_as_a_log(check.metric, check.limit)
+
+    def measured(replay: Replay, side: Subject) -> Score | None:
+        return next(iter(replay.scores.get(Quantity(check.metric), ())), None)
+
+    def size(replay: Replay, side: Subject) -> Score | None:
+        old_bytes = failure.replay.old_size_bytes
+        return Score(math.log(side.size_seen / old_bytes), _EXACT) if side.size_seen and old_bytes else None
+
+    def moved(replay: Replay, side: Subject) -> Score | None:
+        if replay.old_placement is None or side.placement_seen is None:
+            return None
+        return Score(math.log1p(moved_to_cpu(replay.old_placement, side.placement_seen).amount), _EXACT)
+
+    match failure.answer.found:
+        case TrackedChange() as change:
+            return _gauge_of_a_tracked_figure(failure, change)
+        case MovedNodes() as sessions:
+            return _Gauge(moved, False, 1 + sessions.amount, tolerance)
+        case Ratio() as ratio:
+            read = size if check.metric is Metric.SIZE else measured
+            return _Gauge(read, check.metric.more_is_better, ratio.value, tolerance)
+    raise NotProved(f"{check.metric} can't be compared with only some of the changed lines undone")
+
+
+def _gauge_of_a_tracked_figure(failure: Failure, failed: TrackedChange) -> _Gauge:
+    """A step is taken as a share of the old figure. Where that is zero, it is a share of the new one."""
+    check = failure.answer.check
+    assert check.name is not None and check.track is not None
+    name = check.name
+    scale = abs(failed.old) or abs(failed.new)
+
+    def ratio_of(change: TrackedChange) -> float:
+        return max(_LEAST_RATIO, 1 + (change.new - change.old) / scale)
+
+    logs = [math.log(ratio_of(change)) for change in failure.replay.tracked[name]]
+    deviation = max(_EXACT, statistics.stdev(logs)) if len(logs) > 1 else _EXACT
+
+    def read(replay: Replay, side: Subject) -> Score | None:
+        changes = replay.tracked.get(name)
+        return Score(math.log(ratio_of(changes[0])), deviation) if changes else None
+
+    return _Gauge(read, check.track.less_is_worse, ratio_of(failed), math.log1p(check.limit))
 
 
 class _Trials:
     """Measures versions that have some edits undone against the old side, one pair at a time."""
 
-    def __init__(self, machine: Machine, undoable: Undoable, old: Subject, needs: Needs, seconds: float) -> None:
+    def __init__(self, machine: Machine, undoable: Undoable, failure: Failure, gauge: _Gauge) -> None:
         self._machine = machine
         self._undoable = undoable
-        self._needs = needs
-        (self._metric,) = needs.metrics
-        self._seconds = seconds
-        self._not_after = machine.now() + seconds
-        self._old = replace(old, time_left_s=self._time_left_s)
+        self._gauge = gauge
+        self._metric = failure.answer.check.metric
+        self._needs = replace(failure.needs, metrics=[self._metric], draws_a_curve=False)
+        self._seconds = _TIMES_THE_MEASURING * failure.seconds + _EXTRA_S
+        self._not_after = machine.now() + self._seconds
+        self._old = replace(failure.old, time_left_s=self._time_left_s)
         self._pairs: dict[Edits, tuple[Subject, Pairs]] = {}
         self._latest: Edits | None = None
 
@@ -300,14 +170,12 @@ class _Trials:
         return self._not_after - self._machine.now()
 
     def one_pair(self, edits: Edits) -> Score | None:
-        """None if that version doesn't run. Raises NotProved."""
+        """More is worse. None if that version doesn't run. Raises NotProved."""
         self._machine.progress(f"undoing {len(edits)} of {self._undoable.count} changes")
-        replay = Replay()
-        # A few slow calls in many make a mean, so its pairs need more turns.
-        focus = Focus(suspects={Metric.MEAN}) if self._metric is Metric.MEAN else Focus()
+        score = None
         try:
             if self._time_left_s() > 0:
-                self._pairs_without(edits).replay(replay, focus, lambda pair: None)
+                score = self._score_without(edits)
         except WorkerError as error:
             if error.subject is self._old and self._time_left_s() > 0:
                 raise NotProved(f"the old version failed meanwhile: {error}") from None
@@ -315,19 +183,20 @@ class _Trials:
             pass
         if self._time_left_s() <= 0:
             raise NotProved(f"undoing parts of the diff was stopped after {self._seconds:.0f} s")
+        return score.inverse() if score and self._gauge.more_is_better else score
 
-        scores = replay.scores.get(Quantity(self._metric))
-        if not scores:
-            return None
-        return scores[0].inverse() if self._metric.more_is_better else scores[0]
-
-    def _pairs_without(self, edits: Edits) -> Pairs:
+    def _score_without(self, edits: Edits) -> Score | None:
         if edits not in self._pairs:
             side = replace(self._undoable.side_without(edits), time_left_s=self._time_left_s)
             self._pairs[edits] = side, Pairs(self._machine, self._old, side, self._needs)
         side, pairs = self._pairs[edits]
-        # A checkout's first process compiles its modules and fills its caches, and only the latest checkouts are kept.
-        if self._metric in OF_A_PROCESS and edits != self._latest:
+        # A checkout's first process fills its caches, and only the latest checkouts are kept.
+        if self._undoable.fills_caches and edits != self._latest:
             try_once(self._machine, side)
         self._latest = edits
-        return pairs
+
+        replay = Replay()
+        # A few slow calls in many make a mean, so its pairs need more turns.
+        focus = Focus(suspects={Metric.MEAN}) if self._metric is Metric.MEAN else Focus()
+        pairs.replay(replay, focus, lambda pair: None)
+        return self._gauge.read(replay, side)

@@ -226,9 +226,6 @@ class Turns:
                     return await calls.serve(request)
             case messages.ReadMemory():
                 return messages.PeakMemory(self._memory.peak())
-            case messages.TraceAllocations():
-                with self._dropping_output():
-                    return await calls.trace_allocations(request)
         raise AssertionError(request)
 
     def _move_to_the_core(self) -> None:

@@ -33,9 +33,10 @@ from pytest_ortperf.domain.changes import (
 )
 from pytest_ortperf.domain.checks import MovedNodes
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import ExplanationResult
 from pytest_ortperf.domain.text import counted, listed, one_line
-from pytest_ortperf.domain.units import format_bytes, format_change, format_ms
+from pytest_ortperf.domain.units import format_change, format_ms
 from pytest_ortperf.report.proof import describe_proof
 from pytest_ortperf.worker.watch.stacks import GARBAGE_COLLECTION
 
@@ -52,9 +53,8 @@ def describe_cause(cause: Cause) -> str:
     return _describe_code_cause(cause) if isinstance(cause, CodeCause) else _describe_model_cause(cause)
 
 
-def describe_why(explanation: Explanation | None, cause: Cause | None) -> str | None:
+def describe_why(proof: Proof | None, cause: Cause | None) -> str | None:
     """The lines that were proved to cost the time, and then how they do so, as far as `cause` says."""
-    proof = explanation.proof if isinstance(explanation, CodeExplanation) else None
     if proof is None:
         return describe_cause(cause) if cause else None
     says_how = cause is not None and (not isinstance(cause, CodeCause) or _adds_up(cause))
@@ -192,6 +192,7 @@ def _model_result(explanation: ModelExplanation) -> ExplanationResult:
         nodes=explanation.nodes,
         graph=[_describe_model_cause(change) for change in (*explanation.graph, *explanation.edited)],
         profiles={side: str(path) for side, path in explanation.profiles.items()},
+        option=explanation.options.found if explanation.options else None,
     )
 
 
@@ -298,28 +299,19 @@ def _reason(reason: causes.Reason) -> str:
         case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child):
             text = f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}{_process(is_in_a_child)}"
             return text + _mostly(inner) + _unseen(opaque)
-        case causes.ProcessesStarted(where):
-            return f"processes are now started inside the timed call, by {_titled(where)}"
         case causes.LoopBlocked(function, inner, old_ms, new_ms):
             before = f" (it was {format_ms(old_ms, new_ms)})" if old_ms else ""
             return (
                 f"the event loop is blocked by {_titled(function)} for {format_ms(new_ms)} in each call{before}"
                 + _mostly(inner)
             )
-        case causes.LockHeld(lock, where, waited_ms):
-            return f"calls wait for each other at the lock {lock}, on {_titled(where)}, for {format_ms(waited_ms)} each"
-        case causes.FewerThreads(work, old_threads, new_threads):
-            what = _titled(work) if work else "the work"
-            return f"{what} now runs on {counted(new_threads, 'thread')}, and ran on {old_threads}"
+        case causes.OnlyUnderLoad(ratio):
+            return f"the time is lost only under load, since a call by itself shows {format_change(ratio)}"
         case causes.SlowCalls(share, slow_ms, typical_ms, inner_reason):
             return (
                 f"1 call in {1 / share:.0f} takes {format_ms(slow_ms)} where the others take {format_ms(typical_ms)}, "
                 f"and in those {_reason(inner_reason)}"
             )
-        case causes.AllocatesMore(where, added_bytes, in_each_call, is_in_a_child):
-            size = format_bytes(added_bytes)
-            amount = f"keeps {size} from each call" if in_each_call else f"allocates {size} more"
-            return f"{_titled(where)} {amount}{_process(is_in_a_child)}"
         case causes.RunsSlower(model, ratio, suspects):
             ending = f"with {describe_suspects(suspects)}" if suspects else "for no reason that was seen"
             return f"the runs of {model} take longer ({format_change(ratio)}) {ending}"
@@ -354,7 +346,7 @@ def _function(function: causes.Function) -> str:
     if function.statement:
         return f"`{function.statement}` at {place}"
     if function.is_a_line:
-        return f"the line {place}" + ("" if function.name.startswith("<") else f" in {function.name}")
+        return f"the line {place}"
     if function.name == "<module>":
         return f"importing {function.file}"
     if function.file.startswith("asyncio/"):  # its place in Python's own source would tell a reader nothing
@@ -440,7 +432,6 @@ def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
         ("no proof", explanation.why_no_proof or ""),
         *(("also", _finding(finding)) for finding in rest),
         *_replaced_rows(explanation),
-        *(("tried", _tried(tried)) for tried in explanation.tried),
         ("a call", f"{split} (traced, so they don't add up to the latency)" if split else ""),
     ]
 
@@ -463,9 +454,3 @@ def _times_of(part: causes.PartTimes, has_old: bool) -> str:
         return Metric.MEDIAN.show_both(part.old_ms, part.new_ms)
     shown = (part.old_ms, part.new_ms) if has_old else (part.new_ms,)
     return " -> ".join(format_ms(ms) if ms else "none" for ms in shown)
-
-
-def _tried(tried: causes.SettingTried) -> str:
-    if tried.ratio:
-        return f"{_reason(tried.setting)}; by itself, that gives {format_change(tried.ratio)}"
-    return f"{_reason(tried.setting)}; that couldn't be tried by itself"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_ortperf.domain import checks, errors
-from pytest_ortperf.domain.causes import CodeExplanation, Findings
+from pytest_ortperf.domain.causes import CodeExplanation, Findings, proof_in
 from pytest_ortperf.domain.changes import (
     Change,
     OptionChanged,
@@ -24,6 +24,7 @@ from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDiff
 from pytest_ortperf.domain.evidence import Traffic, best_of, figure_of
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LATENCIES, LEAST_MEMORY, MEMORIES, Metric, TrackedChange
 from pytest_ortperf.domain.notes import unless_updating
+from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
 from pytest_ortperf.domain.text import shell_command
 from pytest_ortperf.domain.units import format_change, format_fraction, format_rate, rounded
@@ -34,6 +35,7 @@ from pytest_ortperf.judge.exact import old_size
 from pytest_ortperf.judge.stored import WATCH_S, stored_figure
 from pytest_ortperf.report import figures
 from pytest_ortperf.report.causes import describe_cause, describe_why, explanation_rows
+from pytest_ortperf.report.proof import describe_proof
 
 _NOTHING_COMPARED = "Nothing was compared"
 _NO_BASELINE = "There is no baseline for this case, and CI records none."
@@ -98,7 +100,10 @@ def _commit_rows(conclusion: Conclusion) -> list[tuple[str, str]]:
     rows = []
     for commit in conclusion.commits:
         name = commit.label if commit.count == 1 else f"{commit.count} commits, up to {commit.label}"
-        rows.append(("from", f"{name}: {format_change(commit.ratio)} ({commit.share:.0%} of the slowdown)"))
+        text = f"{name}: {format_change(commit.ratio)} ({commit.share:.0%} of the slowdown)"
+        if commit.proof:
+            text += f". In that version, {describe_proof(commit.proof)}"
+        rows.append(("from", text))
 
     merged = [commit for commit in conclusion.commits if commit.branch]
     if merged and not conclusion.policy.in_ci:
@@ -224,13 +229,17 @@ def _over_budget(answer: Answer, conclusion: Conclusion) -> str:
 
 def _regressions(conclusion: Conclusion, failed: Sequence[Answer]) -> list[str]:
     """A sentence for outputs and placement, one for all tracked figures, and one for each comparison that failed."""
-    sentences = [
-        _broken_limit(answer, conclusion) for answer in failed if not isinstance(answer.found, Ratio | TrackedChange)
-    ]
+    sentences = []
+    for answer in failed:
+        if not isinstance(answer.found, Ratio | TrackedChange):
+            proof = _proof_about([answer], conclusion)
+            sentences += [_broken_limit(answer, conclusion), *([f"{describe_proof(proof)}."] if proof else [])]
 
-    tracked = dict.fromkeys(_figure(answer, conclusion) for answer in failed if answer.check.track)
+    tracked = [answer for answer in failed if answer.check.track]
     if tracked:
-        sentences.append(f"Regressed: {_gain_in_speed(conclusion)}{'; '.join(tracked)}.")
+        measured = "; ".join(dict.fromkeys(_figure(answer, conclusion) for answer in tracked))
+        why = describe_why(_proof_about(tracked, conclusion), None)
+        sentences.append(f"Regressed: {figures.join_present('; ', why, _gain_in_speed(conclusion) + measured)}.")
 
     for against in (Against.OLD_SIDE, Against.SAME_WORK, Against.STORED_TIMES):
         answers = [answer for answer in failed if answer.check.against is against and isinstance(answer.found, Ratio)]
@@ -256,16 +265,17 @@ def _regression(conclusion: Conclusion, against: Against, answers: Sequence[Answ
     opening = "Regressed"
     if against is Against.SAME_WORK:
         opening += f" with both versions on today's {_work_that_changed(conclusion.plan.changes)}"
-    # Only one comparison is explained, and that on the same work comes first.
-    is_explained = against is Against.SAME_WORK or not _has_failed_on_the_same_work(conclusion)
-    why = describe_why(explanation if is_explained else None, cause)
+    why = describe_why(_proof_about(answers, conclusion), cause)
     behind = figures.falling_behind(loads_behind(answers[0], conclusion))
     return f"{opening}: {figures.join_present('; ', why, behind, measured)}."
 
 
-def _has_failed_on_the_same_work(conclusion: Conclusion) -> bool:
-    answers = conclusion.judgement.answers
-    return any(answer.state is State.FAILED and answer.check.against is Against.SAME_WORK for answer in answers)
+def _proof_about(answers: Sequence[Answer], conclusion: Conclusion) -> Proof | None:
+    """Only one check gets a proof, and the comparison on the same work comes first."""
+    proof = proof_in(conclusion.explanation)
+    against = Against.SAME_WORK if conclusion.judgement.failed(Against.SAME_WORK) else Against.OLD_SIDE
+    metrics = [answer.check.metric for answer in answers if answer.check.against is against]
+    return proof if proof and proof.metric in metrics else None
 
 
 def _gain_in_speed(conclusion: Conclusion) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ortperf.config.project import find_root, relative_name
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.proof import ChangedLines, Proof
 from pytest_ortperf.domain.results import CaseResult
-from pytest_ortperf.domain.units import format_change
 from pytest_ortperf.report import figures
+from pytest_ortperf.report.proof import what_is_left
 from pytest_ortperf.system import ci
 from pytest_ortperf.system.git import Repository
 
@@ -39,8 +40,10 @@ def heading_of(proof: Proof) -> str:
     """What stands above the list of its causes."""
     if not proof.is_measured:
         return "Nothing else that the test uses has changed"
-    change = format_change(proof.ratio, proof.low, proof.high)
-    return f"With these lines undone, {figures.label_of(proof.metric)} is {change} against the old version"
+    if proof.metric == Metric.PLACEMENT:
+        return f"With these lines undone, {what_is_left(proof)}"
+    label = proof.tracked or figures.label_of(proof.metric)
+    return f"With these lines undone, {label} is {what_is_left(proof)} against the old version"
 
 
 class Annotation(NamedTuple):

@@ -1,8 +1,8 @@
 """A proved cause, in words."""
 
-from pytest_ortperf.domain.metrics import MEMORIES
+from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.proof import Proof
-from pytest_ortperf.domain.text import listed
+from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import format_change
 
 
@@ -14,8 +14,21 @@ def describe_proof(proof: Proof) -> str:
         causes.append(listed([str(place) for place in places]) + share)
 
     is_one = len(proof.places) == 1
-    what = "memory" if proof.metric in MEMORIES else "time"
-    claim = f"{' and '.join(causes)} {'costs' if is_one else 'cost'} the {what}"
+    claim = f"{' and '.join(causes)} {_what_they_do(proof, is_one)}"
     if not proof.is_measured:
         return f"{claim}: nothing else that the test uses has changed"
-    return f"{claim}: without {'it' if is_one else 'them'}, {format_change(proof.ratio, proof.low, proof.high)}"
+    return f"{claim}: without {'it' if is_one else 'them'}, {what_is_left(proof)}"
+
+
+def _what_they_do(proof: Proof, is_one: bool) -> str:
+    metric = Metric(proof.metric)
+    if metric.is_timed or metric in MEMORIES:
+        return f"{'costs' if is_one else 'cost'} the {'time' if metric.is_timed else 'memory'}"
+    return "is the cause" if is_one else "are the cause"
+
+
+def what_is_left(proof: Proof) -> str:
+    """Of the regression, once those lines are undone."""
+    if proof.metric == Metric.PLACEMENT:
+        return counted(round(proof.ratio - 1), "session") + " moved to the CPU"
+    return format_change(proof.ratio, proof.low, proof.high)

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import TEXT_SIZES, is_portable, parse_key, parse_value
 from pytest_ortperf.domain import changes
-from pytest_ortperf.domain.causes import Explanation, FunctionTimes, Question, SessionTrace
+from pytest_ortperf.domain.causes import CodeExplanation, Explanation, Question, SessionTrace
 from pytest_ortperf.domain.changes import WORK_OPTIONS, Change, Recipe, differences
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import RunError, Unobtainable, UnusableVariable, UsageError
 from pytest_ortperf.domain.evidence import Evidence, Run
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.domain.records import MachineClass, Record, RuntimeRecord
@@ -68,10 +69,12 @@ class Undoable(Protocol):
     count: int
     is_complete: bool
     """Whether undoing them all gives the old version."""
+    fills_caches: bool
+    """Whether a version's first process is unlike its later ones."""
 
     def places_of(self, edit: int) -> list[ChangedLines]: ...
 
-    def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
+    def suspects(self, profile: CodeExplanation) -> list[int]:
         """The edits that the profile points at, the likeliest first."""
 
     def needs(self) -> Mapping[int, Collection[int]]:
@@ -123,8 +126,8 @@ class Comparable(Protocol):
     def explain(self, old: Subject | None, question: Question) -> Explanation:
         """With no old side, it says where the time goes, and names no cause."""
 
-    def undoable(self, old: Subject, question: Question) -> Undoable | None:
-        """None if it has no diff that could be undone in parts."""
+    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoable:
+        """Those of the `changes` that may matter to the metric. Raises OrtperfError if it has no diff of lines."""
 
 
 class Target(Comparable, Protocol):

@@ -295,6 +295,7 @@ def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
             for user in old_users[binding.name]:
                 if _can_use(user.old, user.old_lines, binding, hunk.old):
                     needs[user].add(hunk)
+    _tie_moved_definitions(needs)
     _tie_calls_to_signatures(needs)
     return needs
 
@@ -320,6 +321,22 @@ def _can_use(source: Source, lines: range, binding: Binding, owner: Source) -> b
     text = owner.lines or []
     is_an_import = all(text[line].lstrip().startswith((b"import ", b"from ")) for line in owner.bindings[binding])
     return not is_an_import or owner.name.endswith("__init__.py")
+
+
+def _tie_moved_definitions(needs: dict[Hunk, set[Hunk]]) -> None:
+    """A hunk that took a name's only definition from one place goes with the hunk that put it in another."""
+    removed: dict[tuple[str, Binding], Hunk] = {}
+    for hunk in needs:
+        removed |= {(hunk.name, binding): hunk for binding in _wholly_in(hunk.old, hunk.old_lines)}
+    for hunk in needs:
+        for binding in _wholly_in(hunk.new, hunk.new_lines):
+            origin = removed.get((hunk.name, binding), hunk)
+            needs[hunk].add(origin)
+            needs[origin].add(hunk)
+
+
+def _wholly_in(source: Source, lines: range) -> list[Binding]:
+    return [binding for binding, where in source.bindings.items() if all(line in lines for line in where)]
 
 
 def _tie_calls_to_signatures(needs: dict[Hunk, set[Hunk]]) -> None:

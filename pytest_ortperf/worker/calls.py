@@ -19,8 +19,6 @@ from .promises import Finishing, Runner, is_under_trio
 _LEAST_TIMED_NS = 10_000
 # Other threads count as idle if they used less than this share of the calling thread's time.
 _IDLE_SHARE = 0.02
-_FRAMES_OF_AN_ALLOCATION = 25
-_LARGEST_SITES = 200
 
 
 class Benchmarked(NamedTuple):
@@ -217,22 +215,6 @@ class Calls:
         self._idle_ns = request.idle_ns
         spans = await self._spans(request.calls, batch=1)
         return messages.CallSpans([span.of(request.part) for span in spans])
-
-    async def trace_allocations(self, request: messages.TraceAllocations) -> messages.Allocations:
-        __tracebackhide__ = True
-        import tracemalloc
-
-        tracemalloc.start(_FRAMES_OF_AN_ALLOCATION)
-        await self._spans(request.calls, batch=1)
-        gc.collect()
-        held = tracemalloc.take_snapshot().statistics("traceback")
-        tracemalloc.stop()
-
-        sites = []
-        for site in held[:_LARGEST_SITES]:
-            stack = [(frame.filename, frame.lineno) for frame in site.traceback]
-            sites.append((stack, site.size))
-        return messages.Allocations(sites)
 
     async def for_the_test(self) -> Any:
         """What `benchmark` returns: the kind of thing that the function does. A spent promise would be of no use."""

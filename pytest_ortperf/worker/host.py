@@ -169,13 +169,6 @@ def peak_memory(reset: bool = False) -> int | None:
     return None
 
 
-def highest_memory() -> int:
-    """Peak resident bytes, read quickly. 0 where that isn't known."""
-    if sys.platform != "linux":
-        return peak_memory() or 0
-    return peak_resident_bytes("self") or 0
-
-
 def peak_resident_bytes(process: int | str) -> int | None:
     """As Linux gives it for a pid, or for `self`. None elsewhere."""
     peak = re.search(r"VmHWM:\s+(\d+)", read(f"/proc/{process}/status"))
@@ -194,7 +187,7 @@ def memory_of_ended_children() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     child_peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
-    return max(0, child_peak - (highest_memory() or own_peak))
+    return max(0, child_peak - (peak_resident_bytes("self") or own_peak))
 
 
 # Waits for a core.

@@ -242,17 +242,6 @@ class TraceCalls(Request[CallSpans]):
 
 
 @dataclass
-class Allocations:
-    sites: list[tuple[list[tuple[str, int]], int]]
-    """Each stack as files and lines, outermost first, with the bytes that it allocated and that are still held."""
-
-
-@dataclass
-class TraceAllocations(Request[Allocations]):
-    calls: int
-
-
-@dataclass
 class SampleStacks(Request[Done]):
     """Begin or end sampling the thread that makes the calls."""
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pytest_ortperf.domain.statistics import Score
-from pytest_ortperf.gate.proof import NotProved, ProofSearch, Slowdown
+from pytest_ortperf.gate.proof_search import NotProved, ProofSearch, Slowdown
 from tests import code_projects as code
 
 LIMIT = math.log(1.05)

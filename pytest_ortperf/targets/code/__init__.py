@@ -17,7 +17,7 @@ From a test to its old side:
 6. `old_version` makes the old version ready: its packages, builds, models and checkout. After each test there, it
    checks that the test used nothing of today's that differs.
 7. `old_sides` chooses which version of the test runs on which version of the code. Those are the sides to time.
-8. `why` finds the cause of a slowdown, and `undoing` makes the versions that prove it.
+8. `why` finds the cause of a slowdown, and `undoing` makes the versions that prove it, starting with `suspects`.
 
 Beneath those steps:
 

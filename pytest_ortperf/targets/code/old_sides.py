@@ -17,6 +17,7 @@ from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import NotKeptApart, RunError, Unobtainable, WorkerError
+from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineClass
 from pytest_ortperf.measure.sides import try_once
@@ -306,6 +307,12 @@ class OldSides:
         error = self._comparisons.failure_of(old_test)
         return isinstance(error, TestEnded) and error.is_missing
 
+    @property
+    def fills_caches(self) -> bool:
+        surroundings = self._run.surroundings
+        usages = self._run.used_by(self._subject.test)
+        return any(surroundings.caches_of(usage) or surroundings.has_made_a_cache(usage) for usage in usages)
+
     def _run_once_alone(self, old: OtherVersion, old_test: CodeSubject, opposite: CodeSubject) -> None:
         """Runs a side before it is timed, if its first process isn't like its others or must be watched by itself."""
         surroundings = self._run.surroundings
@@ -317,7 +324,7 @@ class OldSides:
         opens_them_natively = any(met & accounting.names(path) for usage in usages for path in usage.native)
         if opens_them_natively or any(usage.has_children for usage in usages):
             self._check_native_reads(old, old_test)
-        elif any(surroundings.caches_of(usage) or surroundings.has_made_a_cache(usage) for usage in usages):
+        elif self.fills_caches:
             self._comparisons.failure_of(old_test)  # so that no timed process is the one that fills its caches
 
         if opposite.trees.is_a_checkout and surroundings.made_earlier:
@@ -413,5 +420,5 @@ class TwoVersions:
 
         return explain(self.codebase, self.old, self.subject, question)
 
-    def undoable(self, old: Subject, question: Question) -> Undoing:
-        return self.undoing(question.changes)
+    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoing:
+        return self.undoing(changes)

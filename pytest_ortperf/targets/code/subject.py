@@ -68,15 +68,6 @@ class LastPassed:
     finished: Finished | None = None
 
 
-class Trial(NamedTuple):
-    """Settings that override those of one model's sessions, to see what they alone do."""
-
-    model: str
-    """The name of its file. Empty for one that is given as bytes."""
-    options: Mapping[str, str]
-    threads: int | None
-
-
 def folders_of(runtime: Runtime) -> list[Path]:
     """The test needs pytest's own environment, so another runtime's packages are laid over that."""
     if runtime.python == sys.executable:
@@ -207,11 +198,8 @@ class CodeSubject(Subject):
     """A folder for a sample of each model's feeds."""
     stacks: Path | None = None
     """A file for samples of every thread's stack."""
-    samples_memory: bool = False
-    """Whether those samples also note the peak of memory so far."""
     samples_its_start: bool = False
     """Whether its stacks are sampled from its imports to the end of its first call."""
-    trial: Trial | None = None
 
     # For listing a version's cases.
     tries: list[str] | None = None
@@ -301,10 +289,6 @@ class CodeSubject(Subject):
         if self.overrides_threads:
             session["attributes"]["intra_op_num_threads"] = self.threads or 0
 
-        trial = None
-        if self.trial:
-            trial = [self.trial.model, session_spec(self.runtime, CPU, self.trial.options, self.trial.threads)]
-
         return WatchSettings(
             log=str(folder / LOG_FILE),
             today=self.trees.today,
@@ -327,8 +311,6 @@ class CodeSubject(Subject):
             engines=str(self.folder / "engines"),
             samples=str(self.samples) if self.samples else None,
             stacks=str(self.stacks) if self.stacks else None,
-            samples_memory=self.samples_memory,
-            trial=trial,
         )
 
     def _orders(self, folder: Path) -> Orders:

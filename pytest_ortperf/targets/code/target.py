@@ -290,7 +290,14 @@ class CodeTarget:
         new_recipe = new.difference.recipe
         changes = (*self._versions.changes_in(differing, of_the_test), *changes_between(old_recipe, new_recipe))
         side_with = functools.partial(self._side_with, built_like=old.version, release=newer.release)
-        undoing = functools.partial(Undoing, self._codebase, (old_side, new_side), differing, side_with)
+        undoing = functools.partial(
+            Undoing,
+            self._codebase,
+            (old_side, new_side),
+            differing,
+            side_with,
+            fills_caches=self._old_sides.fills_caches,
+        )
         return TwoVersions(
             self._codebase, old_side, new_side, old_recipe, new_recipe, changes, self.machine_class, undoing
         )
@@ -342,7 +349,7 @@ class CodeTarget:
         assert isinstance(new, CodeSubject) and (old is None or isinstance(old, CodeSubject))
         return explain(self._codebase, old, new, question)
 
-    def undoable(self, old: Subject, question: Question) -> Undoing:
+    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoing:
         new = old.opposite or self.subject
         assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
         assert isinstance(self._difference, Difference) and self._old_sides.old is not None
@@ -355,12 +362,13 @@ class CodeTarget:
             (old, new),
             self._difference.met,
             side_with,
+            fills_caches=self._old_sides.fills_caches,
             only_those_matter=not uses_what_is_made,
         )
-        if question.metric is not Metric.MEDIAN:  # a function that runs too rarely to be seen may cost a mean or memory
-            return undoing(question.changes)
+        if metric is not Metric.MEDIAN:  # a function that runs too rarely to be seen may cost a mean or memory
+            return undoing(changes)
         did_not_run = functools.partial(self._versions.functions_not_run, self._old_sides.old.accounting)
-        return undoing(question.changes, did_not_run)
+        return undoing(changes, did_not_run)
 
     def _side_with(self, files: Files, built_like: OtherVersion, release: tuple[str, str] | None = None) -> CodeSubject:
         """A side of the version that has these files, with the packages that they pin. Raises Unobtainable."""

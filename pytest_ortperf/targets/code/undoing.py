@@ -1,5 +1,6 @@
 """The newer version of a test's code, with some of its changes undone. gate/proof.py chooses which, and measures."""
 
+import functools
 import os
 import re
 import tempfile
@@ -7,17 +8,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortperf.domain.causes import FunctionTimes
+from pytest_ortperf.domain.causes import CodeExplanation
 from pytest_ortperf.domain.changes import Change, CodeChanged, PackageChanged, RuntimeChanged, TestChanged
 from pytest_ortperf.domain.proof import ChangedLines
+from pytest_ortperf.targets.code import suspects
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.versions.diff import configures_ci, is_a_document
 from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, needs_of
 from pytest_ortperf.versions.work_tree import Files
-
-# A function is suspected if it has gained this share of what the whole call has.
-_SUSPECT_SHARE = 0.25
 
 
 class Undoing:
@@ -31,6 +30,8 @@ class Undoing:
 
     count: how many edits there are.
     is_complete: whether they are all that has changed. An option or a model outside git has no edit.
+    fills_caches: whether a version's first process is unlike its later ones.
+    _pinning: the edit of each changed package.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Undoing:
         changes: Sequence[Change],
         did_not_run: Callable[[str], Collection[str]] = lambda name: (),
         only_those_matter: bool = False,
+        fills_caches: bool = False,
     ) -> None:
         """`side_with` makes a side that has these files. `did_not_run` gives such functions of a file.
 
@@ -50,6 +52,8 @@ class Undoing:
         self._codebase = codebase
         self._old, self._new = sides
         self._side_with = side_with
+        self.fills_caches = fills_caches
+        self._pinning: dict[Change, int] = {}
         self._known_hunks: dict[str, list[Hunk]] = {}
         self._edits: list[list[Hunk]] = []
         differing = self._files_that_differ()
@@ -66,6 +70,7 @@ class Undoing:
         for change in changes:
             pins = self._pins_of(change, others)
             if pins:
+                self._pinning[change] = len(self._edits)
                 self._edits.append(pins)
             elif not isinstance(change, CodeChanged | TestChanged):
                 self.is_complete = False
@@ -129,30 +134,22 @@ class Undoing:
             places[path] = ChangedLines(path, first, max(first, hunk.new_lines.stop), hunk.is_whole_file)
         return [places[path] for path in sorted(places)]
 
-    def suspects(self, profile: Sequence[FunctionTimes]) -> list[int]:
-        """The edits in functions that gained time, or of names that those use. `profile` is the tree of calls.
+    def suspects(self, profile: CodeExplanation) -> list[int]:
+        """The edits that the profile points at, the likeliest first. A model or a package that it blames leads."""
+        work_tree = self._codebase.work_tree
+        hunks = [hunk for hunk, *_ in self._edits]
+        models, upgrades = suspects.blamed_by(profile)
+        edits = [edit for edit, hunk in enumerate(hunks) if work_tree.from_root(hunk.name) in models]
+        edits += [edit for change, edit in self._pinning.items() if change in upgrades]
 
-        The innermost function comes first, since its callers have gained the same time through it.
-        """
-        whole_ms = profile[0].new_ms - profile[0].old_ms if profile else 0
-        slower = [seen for seen in profile if seen.new_ms - seen.old_ms >= _SUSPECT_SHARE * whole_ms > 0]
-        suspects: dict[int, None] = {}
-        for seen in sorted(slower, key=lambda seen: -seen.depth):
-            name = self._codebase.work_tree.from_top(seen.file) if seen.file else None
-            source = self._source(self._new, name) if name else None
-            function = source.function_at(seen.line - 1) if source else None
-            if source is None or function is None:
-                continue
-            used = source.names_in(function.lines)
-            inside = []
-            of_its_names = []
-            for edit, (hunk, *_) in enumerate(self._edits):
-                if hunk.name == name and function in (hunk.function, hunk.new.function_at(hunk.new_lines.start)):
-                    inside.append(edit)
-                elif not used.isdisjoint(hunk.names_it_sets):
-                    of_its_names.append(edit)
-            suspects |= dict.fromkeys([*inside, *of_its_names])
-        return list(suspects)
+        def source_in(side: CodeSubject, path: str) -> Source:
+            name = work_tree.from_top(path)
+            return self._source(side, name) if name else Source(path, None)
+
+        if profile.stacks:
+            old_source, new_source = (functools.partial(source_in, side) for side in (self._old, self._new))
+            edits += suspects.near_the_gain(hunks, profile.stacks, old_source, new_source)
+        return list(dict.fromkeys(edits))
 
     def needs(self) -> Mapping[int, Collection[int]]:
         """For each edit, those that must be undone with it."""

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -403,8 +403,8 @@ class ModelTarget:
             new = new.only(question.label)
         return explain(self._machine, old, new, question, graphs)
 
-    def undoable(self, old: Subject, question: Question) -> None:
-        """A model is one file."""
+    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> NoReturn:
+        raise OrtperfError("a model is one file")
 
     def keep(self) -> Sequence[Note]:
         return self._archive.keep(self.model)

@@ -80,9 +80,6 @@ class WatchSettings(TypedDict):
     """A folder for a sample of each model's feeds, and for models that are given as bytes."""
     stacks: str | None
     """A file for samples of every thread's stack."""
-    samples_memory: bool
-    trial: Any
-    """The name of a model's file, and a `SessionSpec` that overrides only its sessions. Or None."""
 
 
 def watching_variables(settings_file: str, python_path: str | None) -> dict[str, str]:
@@ -121,8 +118,6 @@ def plain_settings(log: str, folder: str) -> WatchSettings:
         engines=None,
         samples=None,
         stacks=None,
-        samples_memory=False,
-        trial=None,
     )
 
 

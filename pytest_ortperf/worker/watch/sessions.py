@@ -111,7 +111,7 @@ class Sessions:
         """What changes a session stays on while calls are timed, since a call may build one."""
         self._is_on = is_on
         self._events = 0
-        changes_sessions = any(self._settings.get(name) for name in ("session", "guard", "trial"))
+        changes_sessions = self._settings["session"] or self._settings["guard"]
         for owner, name, plain, wrapped in self._patches:
             is_wanted = is_on or (changes_sessions and name in _BUILDS)
             if _defined(owner, name) in (plain, wrapped):  # else the test has replaced it
@@ -151,15 +151,13 @@ class Sessions:
         requested = choices.provider_names(providers)
         began = now_ns()
 
-        overrides = self._overrides_for(path_or_bytes)
-        if overrides or _has_an_accelerator(requested):
+        if spec or _has_an_accelerator(requested):
             sess_options = sess_options or sys.modules["onnxruntime"].SessionOptions()
         try:
-            if overrides:
+            if spec:
                 from .. import sessions
 
-                for override in overrides:
-                    sessions.apply_settings(override, sess_options)
+                sessions.apply_settings(spec, sess_options)
             if is_forced:
                 providers = sessions.choose_providers(spec, sess_options)
                 provider_options = None
@@ -188,18 +186,6 @@ class Sessions:
         chosen = choices.session_options(options, self._entry_keys) if options else None
         side = self._trees.tree, sys.modules["onnxruntime"].__file__, chosen
         return choices.cached(folder, side, model, providers, provider_options)
-
-    def _overrides_for(self, model: Any) -> list[Any]:
-        """The `SessionSpec`s to apply, in order: the one for every session, and a trial's for this model."""
-        overrides = []
-        if self._settings["session"]:
-            overrides.append(self._settings["session"])
-        if self._settings["trial"]:
-            tried_name, trial = self._settings["trial"]
-            name = os.path.basename(model) if isinstance(model, (str, os.PathLike)) else ""
-            if trial and name == tried_name:
-                overrides.append(trial)
-        return overrides
 
     def _model(self, given: Any) -> Any:
         """What this side loads in place of the path or the bytes that the code gave."""

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
-from .. import clocks, host
+from .. import clocks
 from ..clocks import now_ns
 from .events import Log
 
@@ -25,9 +25,8 @@ from .events import Log
 _INTERVAL_NS = 300_000
 _MOST_TASKS = 64
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-# These stand in a stack as native functions do.
+# It stands in a stack as a native function does.
 GARBAGE_COLLECTION = "garbage collection"
-PROCESS_STARTED = "<a process starts>"
 
 
 class FunctionSeen(NamedTuple):
@@ -47,8 +46,6 @@ class Sampled(NamedTuple):
     end_ns: int
     wall_ns: int
     cpu_ns: int
-    peak_bytes: int
-    """By how much the process's peak memory rose, if that is sampled."""
     is_a_task: bool
     """The stack is that of a task that was suspended while its event loop had nothing to do."""
 
@@ -69,24 +66,21 @@ class _Thread(threading.local):
 class Sampler:
     """Writes a `Sampled` for each sample to a log of its own, and a `FunctionSeen` for each function in them.
 
-    Three things take a sample: pyinstrument's hook at a call or a return, a trace function at some of the project's
-    lines, and the start of a process.
+    Two things take a sample: pyinstrument's hook at a call or a return, and a trace function at the lines that the
+    project's modules run as they are imported.
 
     State:
         _numbers: for each function that has been logged, the number that stands for it in a stack.
-        _peak: the process's peak memory at the last sample, if memory is sampled.
     """
 
-    def __init__(self, path: str, is_of_the_project: Callable[[str], bool], samples_memory: bool) -> None:
+    def __init__(self, path: str, is_of_the_project: Callable[[str], bool]) -> None:
         from pyinstrument.low_level.stat_profile import setstatprofile
 
         self.log = Log(path)
         self._set_profile = setstatprofile
         self._is_of_the_project = is_of_the_project
-        self._samples_memory = samples_memory
         self._numbers: dict[object, int] = {}
         self._thread = _Thread()
-        self._peak = 0
 
         threading.setprofile(lambda *event: self.watch(True))
         gc.callbacks.append(self._on_collection)
@@ -96,15 +90,8 @@ class Sampler:
     def watch(self, is_on: bool) -> None:
         """For the calling thread. Every later thread and every forked child is sampled all the time."""
         self._thread.restart()
-        if self._samples_memory and threading.current_thread() is threading.main_thread():
-            self._peak = host.highest_memory()
         self._set_profile(self._on_event if is_on else None, _INTERVAL_NS / 1e9)
         sys.settrace(self._on_call if is_on else None)
-
-    def note_a_start(self) -> None:
-        """Of a process. That takes too little time to be sure of a sample."""
-        if sys.getprofile():
-            self._take(sys._getframe(), PROCESS_STARTED)
 
     def _on_collection(self, phase: str, details: object) -> None:
         self._thread.is_collecting = phase == "start"
@@ -120,10 +107,9 @@ class Sampler:
             self._take(frame)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        """A line that builds a table or allocates memory may make no call. So such lines end a sample too."""
+        """A line that builds a table may make no call. So such lines end a sample too."""
         code = frame.f_code
-        lines_matter = self._samples_memory or code.co_name == "<module>"
-        if not lines_matter or not self._is_of_the_project(code.co_filename):
+        if code.co_name != "<module>" or not self._is_of_the_project(code.co_filename):
             return None
         line = frame.f_lineno
 
@@ -148,16 +134,12 @@ class Sampler:
             if line:
                 stack[-1] = line
 
-            peak = host.highest_memory() if self._samples_memory else 0
-            risen = max(0, peak - self._peak)
-            self._peak = peak
-
             place = os.getpid(), threading.get_ident()
-            self.log.write(Sampled(*place, stack, end_ns, wall_ns, min(cpu_ns, wall_ns), risen, is_a_task=False))
+            self.log.write(Sampled(*place, stack, end_ns, wall_ns, min(cpu_ns, wall_ns), is_a_task=False))
             idle_ns = wall_ns - cpu_ns
             if idle_ns > _INTERVAL_NS:
                 for awaiting in _suspended_tasks(frames):
-                    self.log.write(Sampled(*place, self._stack(awaiting), end_ns, idle_ns, 0, 0, is_a_task=True))
+                    self.log.write(Sampled(*place, self._stack(awaiting), end_ns, idle_ns, 0, is_a_task=True))
         thread.restart()
 
     def _stack(self, frames: list[FrameType], native: str = "") -> list[int]:

@@ -98,7 +98,7 @@ class Watcher:
         self._recorder = Recorder(self._trees, self.log, self.callers, self._first_observer())
         self._files = FileFunctions()
         self._sessions = Sessions(settings, self._trees, self.log, self._recorder)
-        self._children = Children(self._trees, self.log, self.callers, self._note_a_start)
+        self._children = Children(self._trees, self.log, self.callers)
         self._statements = ImportStatements(self.log, self.callers, settings["logs_imports"], self._after_an_import)
 
         for folder in settings["last_sites"]:
@@ -168,7 +168,7 @@ class Watcher:
                 return not file.startswith("<") and self._trees.is_of_the_project(file)
 
             with contextlib.suppress(ImportError):  # a child may be another interpreter
-                self._sampler = Sampler(stacks_file, is_of_the_project, self._settings["samples_memory"])
+                self._sampler = Sampler(stacks_file, is_of_the_project)
         self.watch(True)
 
     def use_paths(self, todays: list[str]) -> None:
@@ -278,10 +278,6 @@ class Watcher:
         with _open(path, "rb") as source:
             return self.tripwires.compiled(path, source.read())
 
-    def _note_a_start(self) -> None:
-        if self._sampler:
-            self._sampler.note_a_start()
-
     def _note_a_connection(self) -> None:
         if self.log.is_on:
             self.log.write_once(Connected(self.callers.during()))
@@ -300,11 +296,10 @@ _VARIABLES = 6
 class Children:
     """Notices that a process is started, and keeps it watched and within this side's tree."""
 
-    def __init__(self, trees: Trees, log: Log, callers: Callers, on_a_start: Callable[[], None]) -> None:
+    def __init__(self, trees: Trees, log: Log, callers: Callers) -> None:
         self._trees = trees
         self._log = log
         self._callers = callers
-        self._on_a_start = on_a_start
         self._settings_file = os.environ[SETTINGS_VARIABLE]
         self._has_wrapped = False
         if hasattr(os, "register_at_fork"):
@@ -312,7 +307,6 @@ class Children:
         os.system = self._wrapped_system(os.system)
 
     def _note(self, command: list[str]) -> None:
-        self._on_a_start()
         if self._log.is_on:
             self._log.write_once(ChildStarted("\0".join(command), self._callers.opener(), self._callers.during()))
 

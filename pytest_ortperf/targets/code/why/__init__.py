@@ -6,7 +6,7 @@ model's runs, the building of sessions, and Python. Each part that gained time i
     explain.py     the way in: chooses what to look at for the metric that failed, and ranks what is found
     profiles.py    runs that pass, and turns its samples into profiles
     models.py      splits a call into its parts, and finds why one model's runs take longer
-    functions.py   finds the function, lock or thread that gained the time, and makes the flame graph's tree
+    functions.py   finds the function that gained the time, and makes the flame graph's tree
 
 The answer is made of the classes in `domain/causes.py`, and `report/causes.py` puts it into words.
 """

@@ -1,17 +1,13 @@
-"""Why a test's code failed: what differs in the metric that failed, under the conditions in which it did.
+"""Why a test's code failed: what differs in the metric that failed.
 
-`explain` observes both sides, and `_Inquiry` finds the cause in what they showed. Two searches have sections of their
-own: trying a session's settings one by one, and finding the line that allocates more.
+`explain` observes both sides, and `_Inquiry` finds the cause in what they showed. That says how the time is spent.
+Which lines of the diff are to blame is then proved by gate/proof.py.
 """
 
-import ast
-import contextlib
 import math
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,44 +15,31 @@ import msgspec
 from pytest_ortperf.domain import causes
 from pytest_ortperf.domain.causes import ModelExplanation, Question
 from pytest_ortperf.domain.changes import CodeChanged, LoadedModelsChanged, PackageChanged, TestChanged
-from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.evidence import Quantity
 from pytest_ortperf.domain.metrics import MEMORIES, TAILS, Metric
 from pytest_ortperf.domain.statistics import have_one_sign, middle_mean
 from pytest_ortperf.domain.units import rounded
-from pytest_ortperf.environments.machine import Machine
-from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.targets.code.codebase import Codebase, model_name
-from pytest_ortperf.targets.code.subject import CodeSubject, Trial
+from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.why import functions
-from pytest_ortperf.targets.code.why.functions import Lead, Profiles, culprit, modules_of, top_module
+from pytest_ortperf.targets.code.why.functions import Lead, Profiles, modules_of, top_module
 from pytest_ortperf.targets.code.why.models import (
     ModelInquiry,
     ModelUse,
     Series,
     Split,
-    differing_settings,
     is_another_file,
     is_more_work,
-    options_of,
     paired,
     split,
 )
 from pytest_ortperf.targets.code.why.profiles import (
     Doing,
-    Frame,
     Observed,
     Profile,
     SampledCalls,
     Span,
-    Stack,
-    StackSample,
     is_about_the_start,
-    is_in_a_session,
     observe,
-    source_lines,
-    within,
 )
 
 # Calls that are slower by less than this have no cause to look for.
@@ -75,18 +58,8 @@ _TRIES = 3
 _SLOWER_BY_ITSELF = 1.1
 # A call is a slow one if it takes this many times as long as the typical one.
 _SLOW_CALL = 1.5
-# Tried by itself, a setting must account for this share of the slowdown, in logarithms.
-_LEAST_BY_ITSELF = 0.4
 # A few slow calls can move these metrics, and leave the typical call as it was.
 _MOVED_BY_SLOW_CALLS = (Metric.MEAN, *TAILS)
-# A setting that proves guilty takes the blame from these reasons.
-_EXPLAINED_BY_A_SETTING = (
-    causes.FunctionSlower,
-    causes.SlowCalls,
-    causes.SettingsChanged,
-    causes.SeveralDifferences,
-    *causes.NO_CAUSES,
-)
 
 
 def explain(
@@ -109,12 +82,10 @@ def explain(
 class _Inquiry:
     """Finds a cause in one observation of both sides.
 
-    1. The metric says where to look: at memory, at the load, at calls that hold each other up, at the slowest calls,
-       or at the typical call.
+    1. The metric says where to look: at the feeds for memory, or at the load, the slowest calls or the typical call.
     2. A typical call is split into each model's runs, the building of sessions, and Python. Each part that gained time
        gives leads, and those with enough of the gain become findings.
-    3. Each setting in which two sessions differ is tried by itself. One that proves guilty takes the blame.
-    4. If the new side holds the event loop for much longer, that is named first.
+    3. If the new side holds the event loop for much longer, that is named first.
 
     _observed: the old side if there is one, and then the new.
     _old, _new: each side's traced calls, split into their parts. With no old side, that one takes no time.
@@ -124,7 +95,7 @@ class _Inquiry:
     _replaced: the models that both sides run, from files that differ.
     _opaque: the packages that carry an onnxruntime of their own.
     _upgrades: each package that changed, with its top-level modules.
-    _model, _tried: what `cause` learns on the way, which `explanation` reports too.
+    _model: what `cause` learns on the way, which `explanation` reports too.
     """
 
     def __init__(
@@ -169,21 +140,16 @@ class _Inquiry:
         else:
             self._calls = [side.calls for side in observed]
         self._model: ModelExplanation | None = None
-        self._tried: list[causes.SettingTried] = []
 
-    def cause(self) -> causes.CodeCause:
+    def cause(self) -> causes.CodeCause | None:
         question = self._question
-        is_under_load = bool(question.per_s or question.callers)
         if question.metric in MEMORIES:
-            cause = self._of_the_memory()
-        elif question.metric is Metric.LOAD:
-            cause = self._of_the_load()
-        elif is_under_load:
-            cause = self._under_load()
-        else:
-            cause = self._of_slow_calls() or self._of_a_call(question.ratio)
-        cause = self._with_settings_tried(cause)
-        return self._with_a_blocked_loop(cause, is_under_load)
+            return self._of_the_memory()
+        if question.metric is Metric.LOAD:
+            return self._of_the_load()
+        if question.is_under_load:
+            return self._with_a_blocked_loop(self._under_load())
+        return self._with_a_blocked_loop(self._of_slow_calls() or self._of_a_call(question.ratio))
 
     def explanation(self, cause: causes.CodeCause | None) -> causes.CodeExplanation:
         is_of_memory = self._question.metric in MEMORIES
@@ -197,7 +163,7 @@ class _Inquiry:
             sessions=sessions,
             functions=[] if is_of_memory else self._tree(),
             model=self._model,
-            tried=self._tried,
+            stacks=causes.OwnStacks(*map(_own_stacks, self._calls)) if self._has_old else None,
             replaced=self._replaced if is_of_a_call else [],
         )
 
@@ -341,9 +307,6 @@ class _Inquiry:
             return leads
 
         profiles = self._profiles(self._calls)
-        started = profiles.started_processes()
-        if started:
-            return [*explained, Lead(started, both_ms)]
         if unexplained:
             lead = profiles.slower_function(both_ms)
             if lead and lead.ms >= _ENOUGH * both_ms:
@@ -383,11 +346,8 @@ class _Inquiry:
         alone = self._of_a_call(_SLOWER_BY_ITSELF ** (1 / _LEAST_SEEN))
         if isinstance(alone, causes.Findings) and alone.adds_up and _differs_surely(self._old.calls, self._new.calls):
             return alone
-        calls = [SampledCalls(side.samples, side.under_load, side.calls_under_load) for side in self._observed]
-        profiles = self._profiles(calls)
-        reason = profiles.lock() or profiles.fewer_threads()
-        if reason:
-            return causes.Findings([causes.Finding(reason, None)], adds_up=True)
+        if isinstance(alone, causes.NotReproduced):
+            alone = causes.Findings([causes.Finding(causes.OnlyUnderLoad(alone.ratio), None)], adds_up=True)
         return self._of_slow_calls() or alone
 
     def _of_the_load(self) -> causes.CodeCause:
@@ -400,58 +360,25 @@ class _Inquiry:
         lead = self._profiles(self._calls).slower_function(new_ms - old_ms, with_sessions=True)
         return self._findings([lead] if lead else [], new_ms - old_ms)
 
-    def _of_the_memory(self) -> causes.CodeCause:
-        allocation = _allocation(self._observed, self._question.metric)
-        if allocation is None:
-            return causes.Findings([], adds_up=False)
-        allocates_more, is_by_a_model = allocation
+    def _of_the_memory(self) -> causes.Findings | None:
         fed = [
-            causes.FedOtherwise(new.name, old.runs, new.runs)
+            causes.Finding(causes.FedOtherwise(new.name, old.runs, new.runs), None)
             for old, new in self._pairs
             if old and new and old.runs and new.runs and is_more_work(old.runs, new.runs)
         ]
-        reasons: list[causes.Reason] = [*fed, allocates_more] if is_by_a_model else [allocates_more, *fed]
-        return causes.Findings([causes.Finding(reason, None) for reason in reasons], adds_up=True)
+        return causes.Findings(fed, adds_up=True) if fed else None
 
-    # What may take the blame from any of those.
-
-    def _with_settings_tried(self, cause: causes.CodeCause) -> causes.CodeCause:
-        """What didn't change keeps the blame only for what the settings don't account for."""
-        models = [(old, new) for old, new in self._pairs if old and new]
-        findings = _findings_in(cause)
-        blames_settings = any(
-            isinstance(finding.reason, causes.SettingsChanged) and (finding.share or 0) >= _ENOUGH
-            for finding in findings
-        )
-        if blames_settings and sum(len(differing_settings(old, new)) for old, new in models) == 1:
-            return cause
-
-        self._tried = list(_try_settings(self._codebase.machine, self._subjects, models, self._question))
-        guilty = []
-        for tried in self._tried:
-            share = math.log(tried.ratio or 1) / math.log(self._question.ratio)
-            if share >= _LEAST_BY_ITSELF:
-                guilty.append(causes.Finding(tried.setting, min(1.0, share)))
-        if not guilty:
-            return cause
-
-        share_left = 1 - sum(finding.share or 0 for finding in guilty)
-        kept = sorted(guilty, key=lambda finding: -(finding.share or 0))
-        if share_left >= _LEAST_SHARE:
-            kept += [finding for finding in findings if not isinstance(finding.reason, _EXPLAINED_BY_A_SETTING)]
-        return causes.Findings(kept, adds_up=True)
-
-    def _with_a_blocked_loop(self, cause: causes.CodeCause, is_under_load: bool) -> causes.CodeCause:
+    def _with_a_blocked_loop(self, cause: causes.CodeCause) -> causes.CodeCause:
         if self._is_of_the_start:
             return cause
         blocked = self._profiles(self._calls).blocked_loop(middle_mean(self._new.calls))
-        gained_ms = 0 if is_under_load else _gain_ms(self._old.calls, self._new.calls)
+        gained_ms = 0 if self._question.is_under_load else _gain_ms(self._old.calls, self._new.calls)
         if not blocked or blocked.new_ms - blocked.old_ms < _LEAST_SEEN * gained_ms:
             return cause
 
         # The function that blocks the loop is named once. What differs about a model says more, and follows it.
         first = causes.Finding(blocked, None, self._came_with(modules_of(blocked.function, blocked.inner)))
-        says_no_more = (causes.FunctionSlower, *causes.NO_CAUSES)
+        says_no_more = (causes.FunctionSlower, causes.OnlyUnderLoad, *causes.NO_CAUSES)
         kept = [finding for finding in _findings_in(cause) if not isinstance(finding.reason, says_no_more)]
         return causes.Findings([first, *kept], adds_up=True)
 
@@ -465,6 +392,15 @@ def _replaced_model(old: ModelUse, new: ModelUse) -> causes.ReplacedModel:
     old_ms = middle_mean(old.running)
     new_ms = max(0.0, old_ms + _gain_ms(old.running, new.running))
     return causes.ReplacedModel(causes.FileChanged(new.name, old.name), old_ms, new_ms)
+
+
+def _own_stacks(calls: SampledCalls) -> dict[causes.OwnStack, float]:
+    stacks: dict[causes.OwnStack, float] = defaultdict(float)
+    for stack, ms in calls.profile(list(Doing)).items():
+        own = tuple((frame.file, frame.line) for frame in stack if frame.path)
+        if own:
+            stacks[own] += ms
+    return stacks
 
 
 def _samples_of_the_start(observed: Observed, metric: Metric) -> SampledCalls:
@@ -531,111 +467,3 @@ def _wall_ms(calls: SampledCalls, process: int) -> float:
     """Of all that process's threads."""
     samples = [sample for sample, _ in calls.samples if sample.process == process and not sample.is_a_task]
     return sum(sample.wall_ns for sample in samples) / 1e6
-
-
-# Trying each setting of a session that differs, by itself, inside the user's own code.
-#
-# A setting may slow what runs beside the model, as threads that spin do. The model's own time doesn't show that.
-
-# Each setting that is tried costs these pairs of processes.
-_MOST_TRIED = 3
-_PAIRS = 2
-
-
-def _try_settings(
-    machine: Machine, sides: Sequence[CodeSubject], models: Sequence[tuple[ModelUse, ModelUse]], question: Question
-) -> Iterator[causes.SettingTried]:
-    """Every setting that differs, whether or not there was time to try it."""
-    count = 0
-    for old, new in models:
-        for name, old_value, new_value in differing_settings(old, new):
-            count += 1
-            ratio = None
-            if count <= _MOST_TRIED and name != "provider":
-                # onnxruntime can't be told to unset an entry, so the side that lacks it gets the other's value.
-                with contextlib.suppress(OrtperfError):
-                    if old_value:
-                        ratio = _ratio_with(machine, sides[1], new, name, old_value, question) ** -1
-                    else:
-                        ratio = _ratio_with(machine, sides[0], old, name, new_value or "", question)
-            yield causes.SettingTried(causes.SettingsChanged(new.name, [(name, old_value, new_value)]), ratio)
-
-
-def _ratio_with(machine: Machine, side: CodeSubject, use: ModelUse, name: str, value: str, question: Question) -> float:
-    """How many times worse the failed metric is with the setting than without. Raises OrtperfError."""
-    assert use.busiest is not None
-    model = os.path.basename(use.busiest.model_file)
-    if name == "threads":
-        trial = Trial(model, {}, int(value) or None)
-    else:
-        trial = Trial(model, options_of({name: value}), None)
-    if not (trial.options or trial.threads):
-        raise OrtperfError("It can't be set from outside.")
-
-    metric = question.metric
-    side = replace(side, time_left_s=question.time_left_s)
-    pairs = Pairs(machine, side, replace(side, trial=trial), Needs([metric], question.callers))
-    scores = pairs.replay_times(_PAIRS).scores.get(Quantity(metric), [])
-    if len(scores) < _PAIRS:
-        raise OrtperfError("The metric wasn't measured.")
-    log_ratio = statistics.fmean(score.value for score in scores)
-    return math.exp(-log_ratio if metric.more_is_better else log_ratio)
-
-
-# Finding the line that allocates more.
-
-
-def _allocation(observed: Sequence[Observed], metric: Metric) -> tuple[causes.AllocatesMore, bool] | None:
-    """The line, and whether onnxruntime allocates for it."""
-    grows = metric is Metric.MEMORY_GROWTH
-    old, new = (_growth(side) if grows else _peaks(side.samples) for side in observed)
-    # The line that allocates is what a reader needs, whether it changed or a caller asks for more.
-    line = culprit(old, new, lambda frame: bool(frame.path), by_line=True)
-    if line is None:
-        return None
-
-    new_side = observed[1]
-    is_in_a_child = any(
-        sample.stack == line.stack and sample.process != new_side.process for sample in new_side.samples
-    )
-    added_bytes = min(line.new - line.old, sum(new.values()) - sum(old.values()))
-    return causes.AllocatesMore(line.function, added_bytes, grows, is_in_a_child), is_in_a_session(line.stack)
-
-
-def _peaks(samples: Iterable[StackSample]) -> Profile:
-    """By how much each stack raised a process's peak. Children that do the same, one after another, count once."""
-    raised: dict[Stack, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for sample in samples:
-        if sample.peak_bytes:
-            raised[sample.stack][sample.process] += sample.peak_bytes
-    return {stack: max(by_process.values()) for stack, by_process in raised.items()}
-
-
-def _growth(observed: Observed) -> Profile:
-    """The bytes that each stack keeps from one call. Python knows its own exactly. Of others, only the peak shows."""
-    held: Profile = defaultdict(float)
-    if observed.allocations:
-        for places, size in observed.allocations.sites:
-            held[tuple(_own_frames(observed, places))] += size
-    peaks = _peaks(sample for sample, _ in within(observed.samples, observed.sampled))
-    kept = held if sum(held.values()) >= sum(peaks.values()) / 2 else peaks
-    return {stack: size / len(observed.sampled) for stack, size in kept.items()}
-
-
-def _own_frames(observed: Observed, places: Iterable[tuple[str, int]]) -> Iterator[Frame]:
-    """Python knows only the file and the line of an allocation, so the function is looked up in the source."""
-    for file, line in places:
-        name, path = observed.file_names.of(file)
-        if path:
-            yield Frame(_function_at(path, line), name, line, line, path)
-
-
-def _function_at(path: str, line: int) -> str:
-    name = "<module>"
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("\n".join(source_lines(path)))):  # outer ones come first
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                last_line = node.end_lineno or 0
-                if node.lineno <= line <= last_line:
-                    name = node.name
-    return name

@@ -1,14 +1,11 @@
-"""From two sides' samples to the function, lock or thread that gained the time.
+"""From two sides' samples to the function that gained the time.
 
-`culprit` compares two profiles. `Profiles` chooses which samples go into them, and looks for the causes that no single
-function shows. `tree` makes the rows of the flame graph.
+`culprit` compares two profiles. `Profiles` chooses which samples go into them.
+`tree` makes the rows of the flame graph.
 """
 
-import ast
-import contextlib
 import functools
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,13 +23,11 @@ from pytest_ortperf.targets.code.why.profiles import (
     StackSample,
     innermost_own,
     is_in_a_session,
-    source_lines,
 )
 from pytest_ortperf.versions.diff import edit_between
-from pytest_ortperf.worker.watch.stacks import PROCESS_STARTED
 
 Key = tuple[str, str, str]
-"""A function's name and file. For one line of it, also that line's text. Its number isn't used, since lines move."""
+"""A function's name and file. For a module's own code, also the line's text. Its number may have moved."""
 Ranking = Callable[[Frame], int]
 """The higher, the likelier to be the cause."""
 _IN_A_LIBRARY, _IN_THE_PROJECT, _IN_WHAT_CHANGED, _EDITED = range(4)
@@ -74,9 +69,9 @@ def ranking(old_root: Path, edited: Collection[str], upgraded: Collection[str]) 
     return rank_of
 
 
-def function_of(frame: Frame, is_a_line: bool = False) -> Function:
+def function_of(frame: Frame) -> Function:
     """Of the source, only an import is quoted. Other lines may hold what a report must not."""
-    if frame.path and (is_a_line or frame.name == _MODULE):
+    if frame.path and frame.name == _MODULE:
         statement = _IMPORT.match(frame.source)
         quoted = statement[0] if statement else None
         return Function(_shown(frame), frame.file, frame.line, is_a_line=True, statement=quoted)
@@ -87,8 +82,8 @@ def _shown(frame: Frame) -> str:
     return frame.name.rpartition("<locals>.")[2]
 
 
-def _key(frame: Frame, by_line: bool = False) -> Key:
-    is_a_line = frame.path and (by_line or frame.name == _MODULE)
+def _key(frame: Frame) -> Key:
+    is_a_line = frame.path and frame.name == _MODULE
     return frame.name, frame.file, frame.source if is_a_line else ""
 
 
@@ -106,12 +101,12 @@ class CostlierFunction:
     stack: Stack
 
 
-def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False) -> CostlierFunction | None:
-    """The innermost function that has most of the gain, among those of the highest rank. Or, `by_line`, such a line."""
+def culprit(old: Profile, new: Profile, rank_of: Ranking) -> CostlierFunction | None:
+    """The innermost function that has most of the gain, among those of the highest rank."""
     gained = sum(new.values()) - sum(old.values())
     if gained <= 0:
         return None
-    key = functools.cache(functools.partial(_key, by_line=by_line))
+    key = functools.cache(_key)
     old_totals = _with_callees(old, key)
     new_totals = _with_callees(new, key)
     # A function that only replaces another, as after a rename, has gained only the difference.
@@ -138,7 +133,7 @@ def culprit(old: Profile, new: Profile, rank_of: Ranking, by_line: bool = False)
     chain = suspects_in(stack)
     named = [frame for frame in chain if has_a_name(frame)]
     blamed = max(reversed(named or chain), key=rank_of)
-    function = function_of(blamed, by_line)
+    function = function_of(blamed)
 
     below = [frame for frame in chain[chain.index(blamed) + 1 :] if has_a_name(frame)]
     inner = max(reversed(below), key=lambda frame: bool(frame.path), default=None)
@@ -207,12 +202,6 @@ _LONG_WAIT = 0.25
 # The event loop counts as blocked once it is held this much longer in a call, in milliseconds and as a share.
 _LEAST_BLOCKED_MS = 0.5
 _LEAST_BLOCKED_SHARE = 0.25
-# A thread takes part in the work if it does this share of what the busiest one does.
-_TAKES_PART = 0.2
-# A lock is named only if the wait for it has grown by this share of all the time in the project's code.
-_LEAST_AT_A_LOCK = 0.2
-_STARTS_A_PROCESS = {(PROCESS_STARTED, ""), ("BaseProcess.start", "multiprocessing/process.py")}
-_TAKES_A_LOCK = ("acquire", "__enter__", "__aenter__")
 
 
 class Lead(NamedTuple):
@@ -289,15 +278,6 @@ class Profiles:
         reason = causes.FunctionSlower(costlier.function, costlier.is_new, costlier.inner, self.opaque, is_in_a_child)
         return Lead(reason, costlier.share * whole_ms, modules_of(costlier.function, costlier.inner))
 
-    def started_processes(self) -> causes.ProcessesStarted | None:
-        """If the new side's calls start processes, and the old side's don't."""
-        old = Counter(_stacks_that_start_a_process(self.old))
-        new = Counter(_stacks_that_start_a_process(self.new))
-        if old or not new:
-            return None
-        stack, _ = new.most_common(1)[0]
-        return causes.ProcessesStarted(function_of(innermost_own(stack) or stack[0], is_a_line=True))
-
     def blocked_loop(self, longest_ms: float) -> causes.LoopBlocked | None:
         """Profiling slows Python down, so the figure is bounded by how long a call takes without it."""
         old, new = self._both(list(Doing), lambda sample: sample.holds_the_loop)
@@ -310,106 +290,3 @@ class Profiles:
             return None
         scale = min(1.0, longest_ms / costlier.new)
         return causes.LoopBlocked(costlier.function, costlier.inner, costlier.old * scale, costlier.new * scale)
-
-    def lock(self) -> causes.LockHeld | None:
-        """The one at which calls wait longest, of those at which they didn't wait nearly as long before."""
-        old = _waits_at_locks(self.old)
-        new = _waits_at_locks(self.new)
-        gains = {lock: wait.ms - _ms_at(old, lock) for lock, wait in new.items()}
-        in_the_project = self.new.profile(list(Doing), lambda sample: innermost_own(sample.stack) is not None)
-        if not gains or max(gains.values()) < _LEAST_AT_A_LOCK * sum(in_the_project.values()):
-            return None
-        lock = max(gains, key=gains.__getitem__)
-        return causes.LockHeld(lock.name, function_of(new[lock].where, is_a_line=True), new[lock].ms)
-
-    def fewer_threads(self) -> causes.FewerThreads | None:
-        """If at most half as many threads share the work."""
-        old_count, _ = _working_threads(self.old)
-        new_count, stack = _working_threads(self.new)
-        if not 0 < new_count <= old_count / 2:
-            return None
-        outermost_own = next((frame for frame in stack if frame.path), None)
-        work = function_of(outermost_own) if outermost_own else None
-        return causes.FewerThreads(work, old_count, new_count)
-
-
-def _stacks_that_start_a_process(calls: SampledCalls) -> Iterator[Stack]:
-    for sample, _ in calls.samples:
-        if any((frame.name, frame.file) in _STARTS_A_PROCESS for frame in sample.stack):
-            yield sample.stack
-
-
-def _working_threads(calls: SampledCalls) -> tuple[int, Stack]:
-    """How many threads share the work that is off the event loop, and its heaviest stack."""
-    by_thread = Counter[tuple[int, int]]()
-    by_stack = Counter[Stack]()
-    for sample, _ in calls.samples:
-        if not sample.holds_the_loop and (innermost_own(sample.stack) or is_in_a_session(sample.stack)):
-            ns = 0 if sample.is_a_task else sample.ns_of([Doing.WORK, Doing.SLEEP])
-            by_thread[sample.process, sample.thread] += ns
-            by_stack[sample.stack] += ns
-
-    busiest_ns = max(by_thread.values(), default=0)
-    count = sum(ns > busiest_ns * _TAKES_PART for ns in by_thread.values())
-    heaviest = max(by_stack, key=by_stack.__getitem__, default=())
-    return count, heaviest
-
-
-class _Lock(NamedTuple):
-    name: str
-    file: str
-
-
-class _Wait(NamedTuple):
-    ms: float
-    """In each call."""
-    where: Frame
-
-
-def _ms_at(waits: Mapping[_Lock, _Wait], lock: _Lock) -> float:
-    return waits[lock].ms if lock in waits else 0.0
-
-
-def _waits_at_locks(calls: SampledCalls) -> dict[_Lock, _Wait]:
-    waits: dict[_Lock, _Wait] = {}
-    for stack, ms in calls.profile([Doing.WAIT]).items():
-        for frame in _may_wait_at_a_lock(stack):
-            taken = _lock_around(frame)
-            if taken:
-                name, line = taken
-                lock = _Lock(name, frame.file)
-                waits[lock] = _Wait(_ms_at(waits, lock) + ms, frame._replace(line=line))
-                break
-    return waits
-
-
-def _may_wait_at_a_lock(stack: Stack) -> list[Frame]:
-    """The project's frames that may have been taking a lock while this stack waited. The likeliest is first."""
-    own = innermost_own(stack)
-    if not own or is_in_a_session(stack):
-        return []
-    last = stack[-1]
-    if last.path:
-        # `with lock:` makes no call that a profiler sees, so its wait shows in the next sample, just inside it.
-        return [frame for frame in reversed(stack[-2:]) if frame.path]
-    takes_a_lock = last.name.endswith(_TAKES_A_LOCK) or any(frame.file == "asyncio/locks.py" for frame in stack)
-    is_native = not last.file
-    return [own] if takes_a_lock or not is_native else []
-
-
-def _lock_around(frame: Frame) -> tuple[str, int] | None:
-    """The name and the line of the innermost `with` on a plain name around this line, or of an `acquire` on it."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        module = ast.parse("\n".join(source_lines(frame.path or "")))
-        taken = []
-        for node in ast.walk(module):  # outer ones come first
-            if isinstance(node, ast.With | ast.AsyncWith):
-                first_statement_ends = node.body[0].end_lineno or 0
-                if node.lineno <= frame.line <= first_statement_ends:
-                    taken += [(item.context_expr, node.lineno) for item in node.items]
-            elif isinstance(node, ast.Attribute) and node.attr == "acquire" and node.lineno == frame.line:
-                taken.append((node.value, node.lineno))
-        for lock, line in reversed(taken):
-            if isinstance(lock, ast.Name | ast.Attribute):
-                return ast.unparse(lock), line
-    return None

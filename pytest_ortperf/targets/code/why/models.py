@@ -330,7 +330,7 @@ class ModelInquiry:
         assert old.busiest and new.busiest
         if is_more_work(old.runs, new.runs):
             yield causes.FedOtherwise(new.name, old.runs, new.runs)
-        changed = differing_settings(old, new)
+        changed = _differing_settings(old, new)
         if changed:
             yield causes.SettingsChanged(new.name, changed)
         if is_another_file(self._codebase, old, new):
@@ -460,7 +460,7 @@ def is_more_work(old: Sequence[TracedRuns], new: Sequence[TracedRuns]) -> bool:
 # What code chose for a session, in the terms of the gate's own settings.
 
 
-def differing_settings(old: ModelUse, new: ModelUse) -> list[tuple[str, str | None, str | None]]:
+def _differing_settings(old: ModelUse, new: ModelUse) -> list[tuple[str, str | None, str | None]]:
     """Each setting in which the two busiest sessions differ, with its old and its new value."""
     if not (old.busiest and new.busiest):
         return []

@@ -1,4 +1,4 @@
-"""A pass that isn't timed for the verdict: both sides are traced and sampled, under the conditions that failed.
+"""A pass that isn't timed for the verdict: both sides are traced and sampled.
 
 A traced call records when each session was built and run, which costs little. A sampled call also records the stack of
 every thread and process, which can cost a lot. So `observe` makes calls of both kinds. `read_samples` reads a side's
@@ -23,14 +23,13 @@ from pytest_ortperf import worker
 from pytest_ortperf.domain.causes import Question
 from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.domain.metrics import MEMORIES, OF_A_PROCESS, TAILS, Metric
-from pytest_ortperf.measure import traffic
 from pytest_ortperf.measure.sides import Side, load_or_wait, new_seed
 from pytest_ortperf.measure.subjects import lease
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.targets.code.usage import Logged
 from pytest_ortperf.worker import clocks
-from pytest_ortperf.worker.messages import Allocations, SampleStacks, TraceAllocations, TraceCalls
+from pytest_ortperf.worker.messages import SampleStacks, TraceCalls
 from pytest_ortperf.worker.watch import sessions, stacks
 from pytest_ortperf.worker.watch.paths import Trees, name_among_packages
 
@@ -83,7 +82,7 @@ def _lines(path: str, modified_ns: int) -> list[str]:
 Stack = tuple[Frame, ...]
 """Outermost first."""
 Profile = dict[Stack, float]
-"""What each stack itself took: the milliseconds in one call, or bytes."""
+"""What each stack itself took: the milliseconds in one call."""
 
 
 class Doing(Enum):
@@ -104,7 +103,6 @@ class StackSample(NamedTuple):
     end_ns: int
     wall_ns: int
     cpu_ns: int
-    peak_bytes: int
     is_a_task: bool
     """The stack is that of an async task that was suspended, and not of a thread."""
     is_of_the_caller: bool
@@ -268,11 +266,11 @@ def within(samples: Iterable[StackSample], spans: Sequence[Span]) -> Iterator[tu
 class SampledCalls:
     """The samples of some calls."""
 
-    def __init__(self, samples: Iterable[StackSample], spans: Sequence[Span], count: int | None = None) -> None:
-        """Without a `count`, each span is one call."""
+    def __init__(self, samples: Iterable[StackSample], spans: Sequence[Span]) -> None:
+        """Each span is one call."""
         self.samples = list(within(samples, spans))
         """Each with the share of it that lies in these calls."""
-        self.count = max(1, len(spans) if count is None else count)
+        self.count = max(1, len(spans))
 
     def profile(self, doings: Iterable[Doing], where: Callable[[StackSample], bool] = lambda sample: True) -> Profile:
         profile: Profile = defaultdict(float)
@@ -302,10 +300,6 @@ _MOST_CALLS_IN_A_TURN = 200
 # To meet a few of the calls behind a p99, each side is sampled for so many calls, if they take no longer than this.
 _CALLS_FOR_A_TAIL = 400
 _TAIL_NS = 2e9
-_UNDER_LOAD_S = 0.7
-# The same, to see what a call leaks.
-_CALLS_FOR_GROWTH = 100
-_GROWTH_NS = 5e8
 _PARTS = {Metric.FIRST_TOKEN: "first_item", Metric.TOKENS: "later_items"}
 
 
@@ -323,9 +317,6 @@ class Observed:
     """The same for each traced call, turn by turn."""
     sampled: list[Span] = field(default_factory=list)
     """And for each sampled call."""
-    under_load: list[Span] = field(default_factory=list)
-    calls_under_load: int = 0
-    allocations: Allocations | None = None
 
     @property
     def seen(self) -> Logged:
@@ -334,13 +325,9 @@ class Observed:
         return finished.logged
 
     @functools.cached_property
-    def file_names(self) -> FileNames:
-        return FileNames(self.subject.trees, self.root)
-
-    @functools.cached_property
     def samples(self) -> list[StackSample]:
         assert self.subject.stacks is not None
-        return read_samples(self.subject.stacks, self.file_names)
+        return read_samples(self.subject.stacks, FileNames(self.subject.trees, self.root))
 
     @functools.cached_property
     def calls(self) -> SampledCalls:
@@ -364,30 +351,23 @@ def observe(codebase: Codebase, subjects: Sequence[CodeSubject], question: Quest
             is_traced=True,
             samples=folder,
             stacks=folder / "stacks",
-            samples_memory=question.metric in MEMORIES,
-            samples_its_start=is_of_the_start,
+            samples_its_start=is_of_the_start and question.metric not in MEMORIES,
             time_left_s=question.time_left_s,
         )
         return Observed(subject, Path(subject.trees.moved(str(codebase.work_tree.root))))
 
     if not is_of_the_start and len(subjects) > 1:
         with contextlib.suppress(WorkerError):  # they may have got in each other's way
-            return _run(codebase, list(map(watched, subjects)), question, _in_turns)
-    work = _at_the_start if is_of_the_start else _in_turns
-    return [_run(codebase, [watched(subject)], question, work)[0] for subject in subjects]
+            return _run(codebase, list(map(watched, subjects)), question, is_of_the_start)
+    return [_run(codebase, [watched(subject)], question, is_of_the_start)[0] for subject in subjects]
 
 
-def _run(
-    codebase: Codebase,
-    observations: list[Observed],
-    question: Question,
-    work: Callable[[dict[Side, Observed], Question], None],
-) -> list[Observed]:
-    """Start a side for each, and let `work` record in them what the sides show."""
+def _run(codebase: Codebase, observations: list[Observed], question: Question, is_of_the_start: bool) -> list[Observed]:
+    """Start a side for each, and record in them what the sides show."""
     machine = codebase.machine
     seed = new_seed()
     subjects = [observed.subject for observed in observations]
-    with lease(machine.leases, *subjects, callers=question.callers or 1) as cores, contextlib.ExitStack() as stack:
+    with lease(machine.leases, *subjects) as cores, contextlib.ExitStack() as stack:
         sides = {}
         for observed in observations:
             side = stack.enter_context(Side(machine.launcher, observed.subject, cores, seed))
@@ -403,7 +383,8 @@ def _run(
             observed.process = side.worker.working_pid
             observed.first = side.first.span
             side.pause()
-        work(sides, question)
+        if not is_of_the_start:
+            _in_turns(sides, question)
     return observations
 
 
@@ -421,24 +402,11 @@ def _sampling(sides: Sequence[Side]) -> Iterator[None]:
     switch(is_on=False)
 
 
-def _at_the_start(sides: dict[Side, Observed], question: Question) -> None:
-    """Only a leak needs more calls. All else has shown by the end of the first."""
-    if question.metric is not Metric.MEMORY_GROWTH:
-        return
-    for side, observed in sides.items():
-        calls = max(3, min(_CALLS_FOR_GROWTH, round(_GROWTH_NS / side.call_ns)))
-        with _sampling([side]), side.awake():
-            observed.sampled = side.ask(TraceCalls(calls)).spans
-        with side.awake():
-            observed.allocations = side.ask(TraceAllocations(calls))
-
-
 def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
-    """Traced calls, then sampled ones, and then those that a tail or a load needs."""
+    """Traced calls, then sampled ones, and then those that a tail needs."""
     allowance_ns = _ALL_TURNS_NS * len(sides) / 2
     if question.ratio < _SMALL_RATIO:
         allowance_ns *= _TIMES_LONGER
-    first_side = next(iter(sides))
     part = _PARTS.get(question.metric, "whole")
     for side, turns in _take_turns(list(sides), _TRACED_TURN_NS, allowance_ns, part).items():
         sides[side].turns = turns
@@ -446,25 +414,11 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
     with _sampling(list(sides)):
         for side, turns in _take_turns(list(sides), _SAMPLED_TURN_NS, allowance_ns, part).items():
             sides[side].sampled = [span for turn in turns for span in turn]
-        for side, observed in sides.items():
-            if question.metric in (Metric.MEAN, *TAILS):
+        if question.metric in (Metric.MEAN, *TAILS):
+            for side, observed in sides.items():
                 with side.awake():
                     calls = min(_CALLS_FOR_A_TAIL, round(_TAIL_NS / side.call_ns))
                     observed.sampled += side.ask(TraceCalls(calls, side.idle_ns)).spans
-            if question.per_s or question.callers:
-                _under_load(side, observed, question, first_side.call_ns)
-
-
-def _under_load(side: Side, observed: Observed, question: Question, call_ns: float) -> None:
-    began = clocks.now_ns()
-    if question.per_s:
-        schedule = traffic.Schedule(question.per_s, call_ns, 0, question.callers)
-        times = traffic.at_a_rate([side], schedule, seconds=_UNDER_LOAD_S)[0].times_ns
-    else:
-        with side.awake():
-            times = traffic.serve(side, question.callers or 1, int(_UNDER_LOAD_S * 1e9)).times_ns
-    observed.under_load = [(began, clocks.now_ns())]
-    observed.calls_under_load = len(times)
 
 
 def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part: str) -> dict[Side, list[list[Span]]]:
