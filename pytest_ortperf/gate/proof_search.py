@@ -87,8 +87,8 @@ class ProofSearch:
     """Finds the fewest edits whose undoing brings the speed back.
 
     1. The edits are put in a row: the profile's suspects first, and each after those that it needs.
-    2. It looks for the shortest start of that row whose undoing restores the speed. It tries the first suspect, then
-       all of them, and then halves. The last edit of that start is a cause.
+    2. It looks for the shortest start of that row whose undoing restores the speed. It tries the first suspect, and then
+       halves. The last edit of that start is a cause.
     3. If undoing the causes so far doesn't restore the speed by itself, there is another among the edits before. Step 2
        is repeated on those, with the causes undone as well.
     4. Each cause must be needed: with all the others undone, the code must still be slow. That also gives its share.
@@ -118,11 +118,11 @@ class ProofSearch:
                 raise NotProved(_DOES_NOT_PASS)
             if not self._restores(everything):
                 raise NotProved("undoing every changed line doesn't bring the speed back")
-        first_tries = [len(self._in_a_row(suspects[:1])), len(self._in_a_row(suspects))]
+        first_try = len(self._in_a_row(suspects[:1]))
 
         causes: list[Edits] = []
         while row and len(causes) < _MOST_CAUSES:
-            start, end = self._narrow(_union(causes), row, first_tries)
+            start, end = self._narrow(_union(causes), row, first_try)
             cause = row[start:end]
             # The first of two can't be undone alone, but the second may not need it.
             if len(cause) > 1 and self._restores(self._trial([*_union(causes), *row[:start], cause[-1]])):
@@ -145,14 +145,14 @@ class ProofSearch:
                 row |= dict.fromkeys(sorted(needed, key=lambda other: (self._closure_size(other), other)))
         return list(row)
 
-    def _narrow(self, undone: Edits, row: Sequence[int], first_tries: Sequence[int]) -> tuple[int, int]:
+    def _narrow(self, undone: Edits, row: Sequence[int], first_try: int) -> tuple[int, int]:
         """The stretch of the row that holds a cause. Undoing the whole row is taken to restore the speed."""
         slow = 0
         fast = len(row)
         broken: set[int] = set()
         while lengths := [length for length in range(slow + 1, fast) if length not in broken]:
             middle = min(lengths, key=lambda length: abs(2 * length - slow - fast))
-            length = next((length for length in first_tries if length in lengths), middle)
+            length = first_try if first_try in lengths else middle
             trial = self._trial([*undone, *row[:length]])
             if trial.is_broken:
                 broken.add(length)
@@ -194,6 +194,7 @@ class ProofSearch:
         """
         edits = _closure(chosen, self._needs)
         speeds = {trial.edits: trial.speed(self._slowdown) for trial in self._trials.values()}
+        speeds[frozenset(self._needs)] = Speed.RESTORED  # the search starts from that
         slow = [undone for undone, speed in speeds.items() if speed is Speed.STILL_SLOW and not undone <= edits]
         has_been_seen = any(speeds.get(undone | edits) is Speed.RESTORED for undone in slow)
         return self._trial(edits, _PAIRS_TO_PROVE - has_been_seen)

@@ -8,6 +8,7 @@ import pytest
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.gate.proof_search import NotProved, ProofSearch, Slowdown
 from tests import code_projects as code
+from tests import graphs
 
 LIMIT = math.log(1.05)
 
@@ -32,7 +33,8 @@ def search(costs, count=16, suspects=(), needs=None, together=(), elsewhere=0.0,
 @pytest.mark.parametrize("culprit", range(16))
 def test_one_cause_among_sixteen_takes_few_pairs(culprit):
     causes, pairs = search({culprit: 1.0})
-    assert causes == [([culprit], None)] and pairs <= 6
+    assert causes == [([culprit], None)] and pairs <= 5
+    assert search({culprit: 1.0}, suspects=[(culprit + 5) % 16])[1] <= 6
     assert search({culprit: 1.0}, suspects=[culprit]) == (causes, 3)
 
 
@@ -166,3 +168,56 @@ def test_a_link_that_leads_elsewhere_is_named_and_not_the_harmless_edit_beside_i
     (project.root / "pause").symlink_to("long")
     project.write("app.py", (project.root / "app.py").read_text().replace('"a"', '"b"'))
     assert places(code.against_head(project).case["explanation"]["proof"]) == [("pause", 1, 1, None)]
+
+
+REPORTS_A_FIGURE = """
+    import app
+    @pytest.mark.ort_code
+    @pytest.mark.ort_gate(track={{"figure": {!r}}})
+    def test_it(benchmark):
+        benchmark(app.work)
+        benchmark.extra_info["figure"] = app.FIGURE
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("limit", "old", "new"), [("-1%", 0.95, 0.9), ("+0%", 0, 5), ("-10%", 3, -1)])
+def test_a_tracked_figure_gets_its_lines(project, limit, old, new):
+    code.start(project, code=f"{APP}\n\nFIGURE = {old}\n").tests(REPORTS_A_FIGURE.format(limit))
+    project.commit()
+    project.write("app.py", f"{APP}\n\nFIGURE = {new}\n".replace('"a"', '"b"').replace("upper", "lower"))
+    case = code.against_head(project).case
+    proof = case["explanation"]["proof"]
+    assert places(proof) == [("app.py", 21, 21, None)] and (proof["tracked"], proof["ratio"]) == ("figure", 1)
+    assert case["message"].startswith("Regressed: app.py:21 is the cause: without it, +0.0%; figure ")
+
+
+@pytest.mark.extended
+def test_a_size_gets_the_line_that_loads_the_larger_model(project):
+    loading = f"{APP}\n\nimport onnxruntime\nSESSION = onnxruntime.InferenceSession('small.onnx')\n"
+    code.start(project, code=loading)
+    project.write("small.onnx", graphs.layers(1))
+    project.write("large.onnx", graphs.layers(4))
+    project.commit()
+    project.write("app.py", loading.replace("small", "large").replace('"a"', '"b"'))
+    message = code.against_head(project, "--ort-tolerance=size=10%").case["message"]
+    assert message.startswith("Regressed: app.py:22 is the cause: without it, +0.0%; size ")
+
+
+@pytest.mark.extended
+def test_drift_goes_on_from_each_commit_to_its_lines(project):
+    """Five causes are no small set, so the whole diff has no proof."""
+    text = "import time\n\nNAME = 0\n\n" + "".join(f"{name} = 1\n\n" for name in "ABCDE")
+    text += "def work():\n    time.sleep((A + B + C + D + E) / 1000)\n    return 42\n"
+    code.start(project, code=text)
+    project.commit()
+    project.pytest()
+    project.commit()
+    for number, name in enumerate("ABCDE"):
+        text = text.replace(f"{name} = 1", f"{name} = 6").replace(f"NAME = {number}", f"NAME = {number + 1}")
+        project.write("app.py", text)
+        project.commit()
+    case = project.pytest("--ort-drift=10%").case
+    assert case["explanation"]["proof"] is None and len(case["commits"]) == 5
+    assert [places(commit["proof"]) for commit in case["commits"][:2]] == [[("app.py", n, n, None)] for n in (5, 7)]
+    assert "of the slowdown). In that version, app.py:5 costs the time: without it, +0.0%" in case["message"]

@@ -13,7 +13,7 @@ from pytest_ortperf.versions.hunks import Hunk, Source
 _ON_THE_LINE = 1.0
 _IN_ITS_FUNCTION = 0.6
 # A caller is so much less near than the function that it calls.
-_ONE_CALL_AWAY = 0.6
+_ONE_CALL_AWAY = 0.5
 # A hunk is a suspect if it is near this share of the time that a call has gained.
 _SUSPECT_SHARE = 0.25
 

@@ -109,7 +109,7 @@ AT_A_RATE = "@pytest.mark.ort_options(rate='{}')\ndef test_it(benchmark):\n    b
 def test_a_version_that_cannot_keep_up_fails_with_the_rate_that_it_served(project):
     ran = changed(project, LOCKED.format("if True:"), LOCKED.format("with LOCK:"), AT_A_RATE.format("30%"))
     line, load = first_line(ran), ran.case["load"]
-    assert ran.outcome == REGRESSED and "at the lock LOCK, on the line app.py:5 in work" in line
+    assert ran.outcome == REGRESSED and ran.case["message"].startswith("Regressed: app.py:5 costs the time")
     assert "can't keep up at" in line and load["served_per_s"] < 101 < load["per_s"]
     assert load["curve"]["old"][-1]["kept_up"] and not load["curve"]["new"][-1]["kept_up"]
 

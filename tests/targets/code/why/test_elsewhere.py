@@ -1,4 +1,7 @@
-"""Causes that lie in another thread or process, an import, an allocation or an option."""
+"""Causes that lie in another thread or process, an import, an allocation or an option.
+
+A profile says how the time is spent. Where it can't, the proved lines are the cause.
+"""
 
 import re
 import textwrap
@@ -52,6 +55,11 @@ def test_a_stage_on_a_worker_thread_and_not_the_wait_or_the_model_beside_it(proj
     assert line.startswith("Regressed: the function tidy at app.py:7 takes longer") and "model.onnx" not in line
 
 
+def proved(ran):
+    assert ran.outcome == REGRESSED, ran.text
+    return [f"{place['file']}:{place['first']}" for place in ran.case["explanation"]["proof"]["places"]]
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pool_that_is_now_made_in_each_call(project, method):
     source = f"""
@@ -62,8 +70,8 @@ def test_a_pool_that_is_now_made_in_each_call(project, method):
         def work():
             return POOL.submit(abs, -42).result()
     """
-    line = first_line(changed(project, {"app.py": source}, ("POOL.submit", "new_pool().submit")))
-    assert "processes are now started inside the timed call, by the line app.py:6 in work" in line
+    ran = changed(project, {"app.py": source}, ("POOL.submit", "new_pool().submit"))
+    assert proved(ran) == ["app.py:6"]
 
 
 RUNS_A_TOOL = """
@@ -84,7 +92,7 @@ def test_an_import_or_a_line_in_a_child(project, added, cause):
     assert line.startswith(f"Regressed: {cause} takes the time in a child process")
 
 
-def test_an_option_that_slows_only_the_code_beside_the_model_is_tried_by_itself(project):
+def test_an_option_that_slows_only_the_code_beside_the_model(project):
     """Threads that spin do that. Here the code stands in for the cores, so that no machine's scheduler decides."""
     source = SESSION.replace(
         "\nsession =", '\noptions.add_session_config_entry("session.intra_op.allow_spinning", "0")\nsession ='
@@ -103,9 +111,7 @@ def test_an_option_that_slows_only_the_code_beside_the_model_is_tried_by_itself(
             return 42
     """)
     ran = changed(project, {"app.py": source}, ("options.add_session", "# "))
-    line = first_line(ran)
-    assert line.startswith("Regressed: the session of model.onnx changed: session.intra_op.allow_spinning 0 -> default")
-    assert "prepare" not in line and "by itself, that gives" in ran.case["message"]
+    assert proved(ran) == ["app.py:4"]
 
 
 def test_a_lock_that_only_several_callers_meet(project):
@@ -120,7 +126,7 @@ def test_a_lock_that_only_several_callers_meet(project):
     ran = changed(
         project, {"app.py": source}, ("if True", "with LOCK"), gate="callers=8, tolerance={'throughput': '50%'}"
     )
-    assert first_line(ran).startswith("Regressed: calls wait for each other at the lock LOCK, on the line app.py:4")
+    assert proved(ran) == ["app.py:4"] and "the time is lost only under load" in first_line(ran)
 
 
 def test_a_pool_of_one_worker(project):
@@ -134,7 +140,7 @@ def test_a_pool_of_one_worker(project):
             return POOL.submit(stage).result()
     """
     ran = changed(project, {"app.py": source}, ("(8)", "(1)"), gate="callers=8, tolerance={'throughput': '50%'}")
-    assert "the function stage at app.py:3 now runs on 1 thread, and ran on 8" in first_line(ran)
+    assert proved(ran) == ["app.py:2"]
 
 
 BOUND = """
@@ -171,9 +177,9 @@ HOLDS = """
 LARGE = ("table(1)", "table(300_000_000)")
 
 
-def test_memory_by_the_line_that_allocated_it(project):
+def test_memory_by_the_line_that_asks_for_it(project):
     line = first_line(changed(project, {"app.py": HOLDS}, LARGE, gate="tolerance={'memory': '50%'}"))
-    assert re.match(r"Regressed: the line app.py:4 in table allocates (29|30)\d MB more; memory", line)
+    assert line.startswith("Regressed: app.py:5 costs the memory: nothing else that the test uses has changed; memory")
 
 
 def test_memory_by_the_feed_that_grew(project):
@@ -191,7 +197,7 @@ def test_a_leak_by_the_line_that_keeps_it(project):
         ("bytearray(1)", "b'x' * len(KEPT[:1]) * 100_000"),
         gate="tolerance={'memory_growth': '50%'}",
     )
-    assert first_line(ran).startswith("Regressed: the line app.py:7 in work keeps 100")
+    assert proved(ran) == ["app.py:7"]
 
 
 def test_load_by_the_import(project):

@@ -26,7 +26,7 @@ def test_a_task_that_our_loop_runs_is_not_the_call(tmp_path, ours, expected, is_
         FunctionSeen(2, "library", "/env/site-packages/library.py", 1, False),
         FunctionSeen(3, "own", "/project/app.py", 1, False),
     ]
-    sample = Sampled(1, 1, [0, 1, 1, 1, 2, 1, 3, 1], 10, 10, 10, 0, False)
+    sample = Sampled(1, 1, [0, 1, 1, 1, 2, 1, 3, 1], 10, 10, 10, False)
     log = tmp_path / "stacks"
     log.write_text("".join(json.dumps([type(event).__name__, event]) + "\n" for event in [*functions, sample]))
 

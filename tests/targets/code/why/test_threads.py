@@ -14,8 +14,8 @@ WAITING = (Frame("work", "app.py", 9, 12, "app.py"), Frame("Condition.wait", "th
 def call(waited_ms, worked_ms, cpu_ms, sampling_ms):
     """One call, in which `work` waits for a pool that runs `tidy`."""
     end_ns = CALL_MS * MS
-    waiting = StackSample(WAITING, 1, 1, end_ns, waited_ms * MS, 0, 0, False, True)
-    working = StackSample(WORKING, 1, 2, end_ns, worked_ms * MS, cpu_ms * MS, 0, False, False, sampling_ms * MS)
+    waiting = StackSample(WAITING, 1, 1, end_ns, waited_ms * MS, 0, False, True)
+    working = StackSample(WORKING, 1, 2, end_ns, worked_ms * MS, cpu_ms * MS, False, False, sampling_ms * MS)
     return SampledCalls([waiting, working], [(0, end_ns)])
 
 
