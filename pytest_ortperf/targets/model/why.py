@@ -412,6 +412,8 @@ class Differences:
             edit = nodes[0].edits[0]
             if _elements(shift.new, "inputs") > _elements(shift.old, "inputs"):
                 continue  # it only follows a node that grew
+            if self._runs_its_body_more_often(nodes[0].new.op):
+                continue  # a Loop's own time is mostly the profiler's, so only its body tells what more trips cost
             if _elements(shift.new, "outputs") > _elements(shift.old, "outputs"):
                 if not edit.is_an_attribute:
                     continue  # a wider layer is best told by its output
@@ -421,6 +423,10 @@ class Differences:
             if gained_ms >= self.total_ms / 2 and gained_ms > shift.resolution_ms:
                 return self._described(nodes)
         return None
+
+    def _runs_its_body_more_often(self, op: str) -> bool:
+        in_its_body = (shift for shift in self._by_node if shift.node.inside == op)
+        return any(shift.old and shift.more_runs >= 1 for shift in in_its_body)
 
     def graph_changes(self) -> list[causes.GraphChange]:
         """The likeliest to cost time comes first."""

@@ -1,13 +1,16 @@
 """Planted causes, really profiled. Each is large, so that the verdict doesn't hang on the machine."""
 
+import io
 import json
 import random
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.targets.model.graph import read_graph
 from pytest_ortperf.targets.model.matching import common_subsequence
 from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
 from pytest_ortperf.targets.model.why import Differences, aligned
@@ -61,6 +64,21 @@ def test_time_inside_a_loop(explained):
     line, explanation = explained(graphs.looping(5), graphs.looping(50))
     assert "MatMul runs 50 times a call inside Loop, up from 5" in line
     assert ("MatMul", "Loop") in [(row["op"], row["inside"]) for row in explanation["nodes"]]
+
+
+@pytest.mark.parametrize("loops_us", [3, 15], ids=["a cheap profiler", "a costly one"])
+def test_more_trips_are_named_whatever_profiling_them_costs_the_loop(loops_us):
+    def profile(trips):
+        nodes = [
+            ProfiledNode("MatMul_1", "MatMul", "", (), (), "Loop", trips, [7 * trips] * 4),
+            ProfiledNode("Loop_0", "Loop", "", (), (), None, 1, [loops_us * trips] * 4),
+        ]
+        return Profile(Path(), nodes, 0)
+
+    old, new = (read_graph(io.BytesIO(graphs.looping(trips).SerializeToString())) for trips in (5, 50))
+    differences = Differences(profile(5), profile(50), (old, new))
+    assert describe_cause(differences.cause()).startswith("MatMul runs 50 times a call inside Loop, up from 5")
+    assert "went from 5 to 50" in describe_cause(differences.edits()[0])
 
 
 def test_more_layers(explained):
