@@ -22,7 +22,7 @@ from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.matrix import Case, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.config.rules import Rules
+from pytest_ortperf.config.rules import OfTheMedian, Rules
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.causes import proof_in
 from pytest_ortperf.domain.changes import describe_changes
@@ -110,8 +110,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _named_metric(settings: Settings) -> Metric | None:
-    named = set(settings.flag_rules.get("tolerance", ()))
-    if named in (set(), {Metric.MEDIAN, Metric.MEAN}):  # as a bare percentage sets
+    """None for a bare percentage, which sets the median's limit and has the mean's follow it."""
+    limits = settings.flag_rules.get("tolerance", {})
+    named = {metric for metric, limit in limits.items() if not isinstance(limit, OfTheMedian)}
+    is_bare = named == {Metric.MEDIAN} and Metric.MEAN in limits
+    if is_bare or not named:
         return None
     if len(named) > 1:
         raise UsageError(f"Bisecting takes one metric, and --tolerance names {' and '.join(sorted(named))}. Keep one.")

@@ -156,7 +156,7 @@ def _read_arguments(arguments: argparse.Namespace) -> TuneArguments:
     return TuneArguments(
         model=model,
         flags=flags,
-        result=Path(of_2019.get("result", "ortperf-result")).expanduser(),
+        result=_result_folder(of_2019.get("result", "ortperf-result")),
         objective=objective,
         latency_limit_ms=latency_limit_ms,
         calls=calls,
@@ -165,6 +165,13 @@ def _read_arguments(arguments: argparse.Namespace) -> TuneArguments:
         top=units.parse_count(of_2019.get("top_n", 5), "--top_n"),
         notes=["--config has no effect: onnxruntime is installed, not built."] if "config" in of_2019 else [],
     )
+
+
+def _result_folder(typed: str) -> Path:
+    try:
+        return Path(typed).expanduser()
+    except RuntimeError:
+        raise UsageError(f"--result: the home folder in {typed} isn't known. Write the whole path.") from None
 
 
 def _arguments_of_2019(arguments: argparse.Namespace) -> dict[str, str]:

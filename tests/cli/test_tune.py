@@ -146,6 +146,7 @@ def test_the_arguments_of_2019(project, script):
     names = {"cpu-tdefault", "cpu-t1-opt_level_basic", "cpu-t1-io_binding_true-opt_level_basic"}
     assert {entry["name"] for entry in listed(project, "out")} == names
     assert project.ortperf("tune", "--model", "model.onnx", "-m", "forever").refused("Use times or duration")
+    assert project.ortperf("tune", "model.onnx", "--result=~no-such-user/out").refused("--result", "home folder")
     project.write("arguments.json", '{"topn": "3"}')
     assert project.ortperf("tune", "--input_json", "arguments.json").refused("Did you mean 'top_n'?")
 

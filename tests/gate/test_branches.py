@@ -339,7 +339,15 @@ def test_bisect_follows_the_metric_that_the_tolerance_names(repo, script, metric
         repo.commit(f"commit {index}")
     ran = repo.ortperf("bisect", "model.onnx", "--good", good, f"--tolerance={metric}=20%")
     assert ran.code == 0 and f"{culprit}, {metric} " in ran.text.split("First slow:")[1]
-    assert repo.ortperf("bisect", "model.onnx", "--good", good, "--tolerance=load=5%,p99=5%").refused("one metric")
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "named"),
+    [("load=5%,p99=5%", "load and p99"), ("median=5%,mean=7%", "mean and median"), ("5%,p99=7%", "median and p99")],
+)
+def test_bisect_takes_one_metric(repo, tolerance, named):
+    ran = repo.ortperf("bisect", "model.onnx", "--good=HEAD", f"--tolerance={tolerance}")
+    assert ran.refused(f"--tolerance names {named}. Keep one.")
 
 
 def test_a_model_in_git_is_judged_by_the_base_and_needs_no_baseline(project, script):
