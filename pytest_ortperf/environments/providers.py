@@ -216,11 +216,9 @@ def with_engine_cache(
             "Give all of its settings as options (tensorrt.trt_*), or all as variables."
         )
     if users_variables:
-        return spec, {**environment, **engine_cache.as_variables(str(engine), str(timing))}
+        return spec, engine_cache.merged(engine_cache.as_variables(str(engine), str(timing)), environment)
 
-    options = engine_cache.as_options(str(engine), str(timing)) | users_options
-    # The user's options win, but for this one: a folder shared by two models would serve one the other's engine.
-    options[engine_cache.ENGINE_FOLDER_OPTION] = str(engine)
+    options = engine_cache.merged(engine_cache.as_options(str(engine), str(timing)), users_options)
     return {**spec, "providers": [(TENSORRT.full_name, options), *fallbacks]}, dict(environment)
 
 

@@ -52,6 +52,12 @@ def as_variables(engine_folder: str, timing_folder: str) -> dict[str, str]:
     }
 
 
+def merged(ours: Mapping[str, str], users: Mapping[str, str]) -> dict[str, str]:
+    """The user's options or variables win, but for the engine folder. Two models in one would mix up their engines."""
+    engine_folder = {name: ours[name] for name in (ENGINE_FOLDER_OPTION, ENGINE_FOLDER_VARIABLE) if name in ours}
+    return {**ours, **users, **engine_folder}
+
+
 def tensorrt_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name.startswith(_VARIABLE_PREFIX)}
 

@@ -59,6 +59,20 @@ def test_a_models_own_cache_options_win_but_for_the_engine_folder(tmp_path):
     }
 
 
+def test_a_models_own_cache_variables_win_but_for_the_engine_folder(tmp_path):
+    given = {
+        "ORT_TENSORRT_CACHE_PATH": "mine",
+        "ORT_TENSORRT_TIMING_CACHE_ENABLE": "0",
+        "ORT_TENSORRT_GLOBAL_CACHE_PATH": "mine",
+    }
+    spec = providers.session_spec(GPU_WHEEL, TENSORRT, {}, None)
+    _, variables = providers.with_engine_cache(spec, given, tmp_path / "engine", tmp_path / "timing")
+    assert variables == given | {
+        "ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1",
+        "ORT_TENSORRT_CACHE_PATH": str(tmp_path / "engine"),
+    }
+
+
 @pytest.fixture
 def smi(project, monkeypatch):
     """GPUtil, against a stand-in for nvidia-smi."""
