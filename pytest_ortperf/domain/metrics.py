@@ -142,7 +142,8 @@ class TrackLimit(NamedTuple):
     less_is_worse: bool
 
     def __str__(self) -> str:
-        return f"{'-' if self.less_is_worse else '+'}{self.share * 100:g}%"
+        sign = "-" if self.less_is_worse else "+"
+        return sign + units.format_fraction(self.share, digits=6)
 
     def worsening(self, old: float, new: float) -> float:
         """As a share of the old figure. Any step away from zero is without bound."""

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from decimal import Decimal
 
 from pytest_ortperf.domain.errors import UsageError
 
@@ -126,8 +127,14 @@ def format_rate(per_second: float) -> str:
     return f"{_with_three_digits(per_second, 1)}/s"
 
 
-def format_fraction(fraction: float) -> str:
-    return f"{fraction * 100:.4g}%"
+def format_fraction(fraction: float, digits: int = 4) -> str:
+    """As a percentage with so many significant digits, or with all those before the point."""
+    percent = fraction * 100
+    if not 1e-9 <= abs(percent) < 1e12:  # nobody counts so many zeros, and an output may differ by any amount
+        return f"{percent:.{digits}g}%"
+    if abs(percent) >= 10 ** (digits - 1):
+        return f"{percent:.0f}%"
+    return f"{Decimal(f'{percent:.{digits}g}'):f}%"
 
 
 def format_change(ratio: float, low: float | None = None, high: float | None = None) -> str:
