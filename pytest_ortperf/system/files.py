@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import time
@@ -139,6 +140,11 @@ def clone(source: Path, target: Path) -> None:
             shutil.copystat(source, target)
             return
     shutil.copy2(source, target)
+
+
+def is_executable(path: Path) -> bool:
+    """As git tells it: by the owner's bit."""
+    return os.path.isfile(path) and bool(path.stat().st_mode & stat.S_IXUSR)
 
 
 def stamp(path: str | Path) -> tuple[int, int] | None:

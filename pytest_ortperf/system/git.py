@@ -17,6 +17,7 @@ from pytest_ortperf.system import ci, files, host
 _TIMEOUT_S = 600
 SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
+_EXECUTABLE_MODE = "100755"
 # A shallow clone is deepened by these many commits in turn. What is wanted is usually in the first few.
 _DEEPENINGS = (2, 8, 64, 512, 4096)
 LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
@@ -248,6 +249,9 @@ class Repository:
 
     def is_link(self, commit: str, path: str) -> bool:
         return self._entry(commit, path).mode == _LINK_MODE
+
+    def is_executable(self, commit: str, path: str) -> bool:
+        return self._entry(commit, path).mode == _EXECUTABLE_MODE
 
     def pinned(self, commit: str, folder: str) -> str | None:
         """The commit of the submodule that `commit` has at that folder."""

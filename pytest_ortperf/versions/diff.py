@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_ortperf.system.files import is_executable
 from pytest_ortperf.versions.work_tree import Files, WorkTree, folders_above, is_text
 
 _PROSE_SUFFIXES = (".md", ".rst", ".adoc")
@@ -30,7 +31,7 @@ _PATTERNS_AT_ONCE = 100
 class Diff:
     """The files in which another version differs from the work tree.
 
-    git or a baseline says which files may differ. Those whose content is the same, line ends aside, are dropped here.
+    git or a baseline says which files may differ. Those with the same content and mode, line ends aside, are dropped.
 
     files: each file that differs, with the other version's form of it. None if that version doesn't have it.
     added: the files that only the work tree has.
@@ -54,7 +55,11 @@ class Diff:
             return os.readlink(old) != os.readlink(new)
         if old.is_symlink() or new.is_symlink():
             return True
-        return self._work_tree.digest_in({name: old}, name) != self._work_tree.digest(name)
+        has_other_content = self._work_tree.digest_in({name: old}, name) != self._work_tree.digest(name)
+        return has_other_content or self._differs_in_mode(old, new)
+
+    def _differs_in_mode(self, old: Path, new: Path) -> bool:
+        return is_executable(old) != is_executable(new) and self._work_tree.has_modes
 
     def without(self, names: Collection[str]) -> "Diff":
         if not names:
@@ -75,11 +80,11 @@ class Diff:
         return text_of(old), text_of(new)
 
     def edit(self, name: str) -> "Edit":
-        """A file that only one version has, or that isn't Python, differs as a whole."""
+        """A file that only one version has, that isn't Python, or whose mode differs, differs as a whole."""
         if name not in self._edits:
             old = self.files[name]
             new = self.todays(name)
-            if name.endswith(".py") and old and old.is_file() and new.is_file():
+            if name.endswith(".py") and old and old.is_file() and new.is_file() and not self._differs_in_mode(old, new):
                 self._edits[name] = edit_between(old.read_bytes(), new.read_bytes())
             else:
                 self._edits[name] = Edit(outline=True)

@@ -1,10 +1,13 @@
 """Old files in git: searching history for them, and writing them out. The work tree and the index aren't touched."""
 
+import functools
+import json
 import os
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +48,21 @@ class FileInHistory(NamedTuple):
     def may_hold(self, total_bytes: int) -> bool:
         """A small file may be a link, or a pointer of Git LFS."""
         return sum(self.sizes) == total_bytes or min(self.sizes) < POINTER_BYTES
+
+
+@dataclass
+class OldFiles:
+    """How a commit differs from the work tree."""
+
+    files: dict[str, Path | None] = field(default_factory=dict)
+    """The commit's form of each file, by its name. None if it doesn't have it."""
+    lost_submodules: list[str] = field(default_factory=list)
+    """The folders of those that have been removed since, and whose files git doesn't have."""
+
+    def add(self, folder: str, inner: "OldFiles") -> None:
+        """Take in those of the submodule at that folder."""
+        self.files |= {f"{folder}/{name}": path for name, path in inner.files.items()}
+        self.lost_submodules += [posixpath.normpath(f"{folder}/{name}") for name in inner.lost_submodules]
 
 
 class History:
@@ -148,6 +166,8 @@ class History:
             if not stays_inside(linked) or repository.is_link(commit, linked):
                 raise GitError(f"git keeps only a link at {name}")
             self.extract(commit, linked, target, digest)
+        elif repository.is_executable(commit, name):
+            target.chmod(0o755)
 
     def fetch_from_lfs(self, name: str, path: Path) -> None:
         """Replace the pointer at `path` with the file that it stands for."""
@@ -174,46 +194,74 @@ class History:
             cause = " offline" if repository.offline else f": {error}"
             raise GitError(f"Git LFS can't fetch {name}{cause}") from None
 
-    def differences(self, commit: str, folder: Path) -> dict[str, Path | None]:
-        """Each tracked file that the commit has otherwise than the work tree. None if it doesn't have it.
+    def differences(self, commit: str, folder: Path) -> OldFiles:
+        """Each tracked file that the commit has otherwise than the work tree. Submodules count too.
 
-        Those that it has are written below `folder`, unless they are there already. Submodules count too.
+        Those that it has are written below `folder`, unless they are there already.
         """
         words = self.repository.lines("diff", *_DIFF_FLAGS, commit, "--", separator="\0")
-        old_files: dict[str, Path | None] = {}
-        unwritten = []
+        old = OldFiles()
+        its_own = []
         for facts, name in zip(words[::2], words[1::2], strict=True):
             old_mode, new_mode, old_id = facts.removeprefix(":").split()[:3]
             if old_mode == SUBMODULE_MODE:
-                old_files |= self._differences_in_a_submodule(name, old_id, folder)
+                if new_mode not in (SUBMODULE_MODE, _NO_FILE_MODE):  # a file has taken its place
+                    old.files[name] = None
+                is_removed = new_mode != SUBMODULE_MODE
+                old.add(name, self._differences_in_a_submodule(name, old_id, folder / name, is_removed))
             elif old_mode == _NO_FILE_MODE and new_mode == SUBMODULE_MODE:
                 for inner_name in self._files_in_a_submodule(name):
-                    old_files.setdefault(inner_name, None)  # the commit may have had its own files in that folder
+                    old.files.setdefault(inner_name, None)  # the commit may have had its own files in that folder
             elif old_mode == _NO_FILE_MODE:
-                old_files[name] = None
+                old.files.setdefault(name, None)  # the commit may have had it in a submodule
             else:
-                old_files[name] = folder / name
-                if not os.path.lexists(folder / name):
-                    unwritten.append(name)
+                old.files[name] = folder / name
+                its_own.append(name)
+        self._write_out(commit, its_own, folder)
+        return old
 
-        if unwritten:
-            try:
-                self._write_out(commit, unwritten, folder)
-            except OrtperfError:  # half a file must not be taken for a whole one by the next case
-                for name in unwritten:
-                    remove(folder / name)
-                raise
-        return old_files
-
-    def _differences_in_a_submodule(self, name: str, commit: str, folder: Path) -> dict[str, Path | None]:
-        """Empty if it isn't checked out."""
+    def _differences_in_a_submodule(self, name: str, commit: str, folder: Path, is_removed: bool) -> OldFiles:
+        """Empty if the work tree has the submodule, and it isn't checked out."""
         root = self.repository.root / name
-        if not os.path.lexists(root / ".git"):
-            return {}
-        submodule = Repository(root, self.repository.offline)
-        submodule.fetch_commit(commit)
-        old_files = History(submodule).differences(commit, folder / name)
-        return {f"{name}/{inner_name}": path for inner_name, path in old_files.items()}
+        if os.path.lexists(root / ".git"):
+            submodule = Repository(root, self.repository.offline)
+            submodule.fetch_commit(commit)
+            return History(submodule).differences(commit, folder)
+        return self._removed_submodule(commit, folder) if is_removed else OldFiles()
+
+    def _removed_submodule(self, commit: str, folder: Path) -> OldFiles:
+        """All its files. git keeps its repository, but may refuse to run there, so we only borrow the objects."""
+        variables = self._borrowing_from_submodules
+        try:
+            listed = self.repository.run("ls-tree", "-r", "-z", commit, variables=variables)
+        except GitError:
+            return OldFiles(lost_submodules=["."])
+
+        old = OldFiles()
+        its_own = []
+        for line in filter(None, os.fsdecode(listed).split("\0")):
+            facts, name = line.split("\t", 1)
+            mode, _, object_id = facts.split()
+            if mode == SUBMODULE_MODE:
+                old.add(name, self._removed_submodule(object_id, folder / name))
+            else:
+                old.files[name] = folder / name
+                its_own.append(name)
+        self._write_out(commit, its_own, folder, variables)
+        return old
+
+    @functools.cached_property
+    def _borrowing_from_submodules(self) -> dict[str, str]:
+        """The variables with which git also finds the objects of every submodule that it has kept."""
+        stores = []
+        for git_folder in dict.fromkeys(self.repository.lines("rev-parse", "--git-dir", "--git-common-dir")):
+            for folder, subfolders, file_names in os.walk(self.repository.root / git_folder / "modules"):
+                if "HEAD" in file_names and "objects" in subfolders:
+                    stores.append(os.path.join(folder, "objects"))
+                    subfolders[:] = ["modules"]
+        # A path may have the separator in it. git reads quotes and escapes as JSON writes them.
+        quoted = [json.dumps(store, ensure_ascii=False) for store in stores]
+        return {"GIT_ALTERNATE_OBJECT_DIRECTORIES": os.pathsep.join(quoted)}
 
     def _files_in_a_submodule(self, name: str) -> list[str]:
         """Empty if it isn't checked out."""
@@ -223,15 +271,27 @@ class History:
         inner_names = Repository(root).lines("ls-files", "-z", "--recurse-submodules", separator="\0")
         return [f"{name}/{inner_name}" for inner_name in inner_names]
 
-    def _write_out(self, commit: str, names: Sequence[str], folder: Path) -> None:
-        """As a checkout would: with their modes, their links and the line ends of this system."""
+    def _write_out(self, commit: str, names: Sequence[str], folder: Path, variables: Mapping[str, str] = {}) -> None:
+        """Those that aren't there already."""
+        unwritten = [name for name in names if not os.path.lexists(folder / name)]
+        if not unwritten:
+            return
+        try:
+            self._check_out(commit, unwritten, folder, variables)
+        except OrtperfError:  # half a file must not be taken for a whole one by the next case
+            for name in unwritten:
+                remove(folder / name)
+            raise
+
+    def _check_out(self, commit: str, names: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
+        """With their modes, their links and the line ends of this system."""
         flags = _as_flags(_PLAIN_CHECKOUT)
         with tempfile.TemporaryDirectory() as temporary:
-            index = {"GIT_INDEX_FILE": os.path.join(temporary, "index")}
+            with_an_index = {**variables, "GIT_INDEX_FILE": os.path.join(temporary, "index")}
             write = ("checkout-index", "-z", "--stdin", f"--prefix={folder.as_posix()}/")
             try:
-                self.repository.run(*flags, "read-tree", commit, variables=index)
-                self.repository.run(*flags, *write, stdin=os.fsencode("\0".join(names)), variables=index)
+                self.repository.run(*flags, "read-tree", commit, variables=with_an_index)
+                self.repository.run(*flags, *write, stdin=os.fsencode("\0".join(names)), variables=with_an_index)
             except GitError:
                 check_space("", Path(temporary))  # git doesn't say why it couldn't write
                 raise

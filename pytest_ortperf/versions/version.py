@@ -20,7 +20,7 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import files
 from pytest_ortperf.system.git import GitError, TooShallow, literal
 from pytest_ortperf.system.start import Start
-from pytest_ortperf.versions.history import FileNotInCommit, History
+from pytest_ortperf.versions.history import FileNotInCommit, History, pointer_in
 from pytest_ortperf.versions.work_tree import Files, WorkTree, digest_of, is_a_secret
 
 
@@ -66,6 +66,8 @@ class Versions:
         """The files of a commit, as they were when that was first asked."""
         self._extracted: dict[str, Path] = {}
         """Files from git, by digest."""
+        self._lost_submodules: dict[str, list[str]] = {}
+        """By commit."""
 
     @functools.cached_property
     def work_tree(self) -> WorkTree:
@@ -93,9 +95,19 @@ class Versions:
             return dict(version.recorded)
         try:
             folder = self._machine.scratch / "commits" / version.commit
-            return {**self.history.differences(version.commit, folder), **version.recorded}
+            old = self.history.differences(version.commit, folder)
         except GitError as error:
             raise CodeNotFound(f"the commit {version.commit[:9]} can't be checked out: {error}") from None
+        self._lost_submodules[version.commit] = old.lost_submodules
+        return {**old.files, **version.recorded}
+
+    def lost_submodules(self, version: Version) -> list[str]:
+        """The folders of its submodules that have been removed, and that git doesn't have. Raises CodeNotFound."""
+        if version.commit is None:
+            return []
+        if version.commit not in self._lost_submodules:
+            self.files_of(version)
+        return self._lost_submodules[version.commit]
 
     def as_recorded(self, code: CodeRecord, brought_by: Callable[[], str | None]) -> Version:
         """`brought_by` finds the commit that put the record into its baseline. Raises CodeNotFound."""
@@ -123,6 +135,9 @@ class Versions:
                     recorded[name] = self._as_next_committed(name, commit)
                 elif not commit or work_tree.digest_in(in_commit, name) != digest:
                     recorded[name] = self._file_with(name, digest)
+                elif commit == code.commit and code.also_read is None:
+                    # It was recorded because it differed from that commit, and its content doesn't.
+                    recorded[name] = self._with_the_other_mode(commit, name)
             except CodeNotFound:
                 # It was edited again before it was committed, as a formatter does, or merged with another's edit.
                 later = brought_by() if work_tree.is_in_git else None
@@ -172,6 +187,18 @@ class Versions:
             return committed[name]
         todays = self.work_tree.top / name
         return todays if os.path.lexists(todays) else None
+
+    def _with_the_other_mode(self, commit: str, name: str) -> Path:
+        """The commit's file, with its executable bit turned round."""
+        committed = self._files_at(commit).get(name) or self.work_tree.top / name
+        if committed.is_symlink() or pointer_in(committed):  # these have only the digest of the file they stand for
+            return committed
+        path = self._machine.scratch / "modes" / commit / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(committed, path)
+            path.chmod(0o644 if files.is_executable(committed) else 0o755)
+        return path
 
     def _file_with(self, name: str, digest: str) -> Path:
         """The form of a file that has this digest: from the work tree, the cache or git. Raises CodeNotFound."""

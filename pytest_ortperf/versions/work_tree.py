@@ -139,6 +139,11 @@ class WorkTree:
             return lfs_digest[:_DIGEST_LENGTH]
         return self.digest_at(path)
 
+    @functools.cached_property
+    def has_modes(self) -> bool:
+        """git says no on a file system that makes them up."""
+        return self.repository.text("config", "--type=bool", "core.fileMode") != "false"
+
     def was_written(self, path: str | Path) -> bool:
         """Since pytest started."""
         return written_ns(path) >= self.start.began_ns

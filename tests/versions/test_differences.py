@@ -1,5 +1,7 @@
 """Which files differ between the work tree and a commit or a baseline, and what the old version has in each."""
 
+import shutil
+
 import pytest
 
 from pytest_ortperf.domain.errors import CodeNotFound
@@ -66,13 +68,48 @@ def test_the_work_tree_counts_and_not_the_index(project, open_codebase):
     assert old_files(open_codebase().diff(Version(commit=commit))) == {}
 
 
-def test_an_old_script_keeps_its_mode_and_a_mode_alone_is_no_difference(project, open_codebase):
-    for name in ("edited.sh", "same.sh"):
+def executable_among(diff):
+    return {name for name, path in diff.files.items() if path.stat().st_mode & 0o100}
+
+
+def test_an_old_script_has_its_own_mode(project, open_codebase):
+    for name in ("edited.sh", "was.sh", "was.py"):
         project.write(name, "true").chmod(0o755)
-    commit = commit_then_edit(project, {}, {"edited.sh": "false", "same.sh": "true"})
+    commit = commit_then_edit(project, {"is.sh": "true"}, {"edited.sh": "false", "was.sh": "true", "was.py": "true"})
+    (project.root / "is.sh").chmod(0o755)
     diff = open_codebase().diff(Version(commit=commit))
-    assert old_files(diff) == {"edited.sh": "true"}
-    assert diff.files["edited.sh"].stat().st_mode & 0o100
+    assert diff.in_substance == ["edited.sh", "is.sh", "was.py", "was.sh"]
+    assert executable_among(diff) == {"edited.sh", "was.sh", "was.py"}
+
+
+def test_a_mode_is_no_difference_where_git_is_told_to_ignore_modes(project, open_codebase):
+    commit = commit_then_edit(project, {"a.py": OLD}, {"a.py": "A = 1\r\n"})
+    (project.root / "a.py").chmod(0o777)
+    project.git("config", "core.fileMode", "false")
+    assert old_files(open_codebase().diff(Version(commit=commit))) == {}
+
+
+def as_recorded(codebase, commit, digests):
+    code = CodeRecord(test="test_it.py::test_work", body="", commit=commit, files=digests)
+    return codebase.diff(codebase.versions.as_recorded(code, brought_by=lambda: None))
+
+
+def test_a_baseline_has_the_mode_that_was_not_yet_committed(project, open_codebase):
+    commit = commit_then_edit(project, {"run.sh": "true"}, {})
+    script = project.root / "run.sh"
+    script.chmod(0o755)
+    assert as_recorded(open_codebase(), commit, {"run.sh": digest_of(script)}).files == {}
+    script.chmod(0o644)
+    assert executable_among(as_recorded(open_codebase(), commit, {"run.sh": digest_of(script)})) == {"run.sh"}
+
+
+def test_a_recorded_script_from_history_has_its_mode(project, open_codebase):
+    commit = project.commit()
+    script = project.write("run.sh", "true")
+    script.chmod(0o755)
+    digests = {"run.sh": digest_of(script)}
+    commit_then_edit(project, {}, {"run.sh": "false"})
+    assert executable_among(as_recorded(open_codebase(), commit, digests)) == {"run.sh"}
 
 
 def test_looking_changes_nothing_and_runs_no_hook(project, open_codebase):
@@ -119,6 +156,42 @@ def test_the_files_of_a_submodule_that_was_added_are_new(project, open_codebase)
     add_a_submodule(project)
     project.commit()
     assert "lib/a.py" in open_codebase().diff(Version(commit=without_it)).added
+
+
+def commit_a_submodule_then_remove_it(project):
+    """The commit that has it. It has a submodule of its own, and its name isn't its folder's."""
+    add_a_submodule(project)
+    write(project.root, {"lib/deep/b.py": OLD})
+    for command in (["init"], ["add", "-A"], ["commit", "-m", "first"]):
+        project.git("-C", "lib/deep", *command)
+    project.git("-C", "lib", "submodule", "add", "./deep", "deep")
+    project.git("-C", "lib", "commit", "-m", "second")
+    project.git("submodule", "absorbgitdirs")
+    project.git("mv", "lib", "a lib")
+    commit = project.commit()
+    project.git("rm", "-f", "a lib")
+    project.commit()
+    return commit
+
+
+@pytest.mark.parametrize("in_its_place", [{}, {"a lib/a.py": NEW}, {"a lib": "a file"}], ids=["none", "files", "file"])
+def test_the_files_of_a_submodule_that_was_removed_come_from_git(project, open_codebase, in_its_place):
+    commit = commit_a_submodule_then_remove_it(project)
+    write(project.root, in_its_place)
+    project.commit()
+    before = snapshot(project.root)
+    codebase = open_codebase()
+    found = old_files(codebase.diff(Version(commit=commit)))
+    assert [found[f"a lib/{name}"] for name in ("a.py", "same.py", "deep/b.py")] == [OLD] * 3
+    assert codebase.versions.lost_submodules(Version(commit=commit)) == []
+    assert snapshot(project.root) == before
+
+
+@pytest.mark.parametrize(("gone", "lost"), [("lib", "a lib"), ("lib/modules/deep", "a lib/deep")])
+def test_a_removed_submodule_that_git_lacks_is_known_to_be_lost(project, open_codebase, gone, lost):
+    commit = commit_a_submodule_then_remove_it(project)
+    shutil.rmtree(project.root / ".git/modules" / gone)
+    assert open_codebase().versions.lost_submodules(Version(commit=commit)) == [lost]
 
 
 def test_a_commit_that_git_lacks_is_not_taken_for_unchanged(project, open_codebase):

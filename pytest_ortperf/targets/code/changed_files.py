@@ -74,6 +74,8 @@ class Accounting:
         self._work_tree = codebase.work_tree
         self._run = run
         self._ini_file = ini_file
+        self._codebase = codebase
+        self._version = version
 
         whole_diff = codebase.diff(version)
         self.shared_modules = self._untracked_modules_of_both(whole_diff)
@@ -167,6 +169,40 @@ class Accounting:
                     f"another test rewrote {file} in this run, perhaps with the changed {source}",
                     f"Commit {file} as it is now, or have that test write to tmp_path.",
                 )
+
+    def check_lost_submodules(self, test: TestName) -> None:
+        """Raises NotKeptApart if the old test may need one. Without it, old code may fall back on something slower."""
+        for folder in self._codebase.versions.lost_submodules(self._version):
+            if self._looks_into(test, folder) or self._is_named(folder):
+                assert self._version.commit is not None
+                raise NotKeptApart(
+                    f"the old version may need the submodule {self._work_tree.from_root(folder)}, which has been "
+                    "removed, and this clone doesn't have its files",
+                    f"Fetch them first: run `git checkout {self._version.commit[:9]}`, "
+                    "`git submodule update --init --recursive` and `git checkout --recurse-submodules -`.",
+                )
+
+    def _looks_into(self, test: TestName, folder: str) -> bool:
+        """Whether today's test looks for the folder or for something in it, or lists a folder above it."""
+        usages = self._run.used_by(test)
+        listed = self._names_of(path for usage in usages for path in usage.listed)
+        looked_for = self._names_of(path for usage in usages for path in usage.looked_at | usage.missing)
+        if not listed.isdisjoint(folders_above(folder)):
+            return True
+        return any(f"{name}/".startswith(f"{folder}/") for name in looked_for)
+
+    def _is_named(self, folder: str) -> bool:
+        """Whether the old version's code or settings have the folder's name, or its changed files that of one above."""
+
+        def may_use_it(name: str) -> bool:
+            return not (is_a_document(name) or name.startswith("docs/") or name.endswith(".gitmodules"))
+
+        words = [re.sub(r"[^\w -]", ".", part) for part in folder.split("/")]
+        unchanged = self._codebase.naming(words[-1]) - self.diff.files.keys()
+        if any(map(may_use_it, unchanged)):
+            return True
+        old_texts = (self.diff.texts(name)[0] for name in self.diff.files if may_use_it(name))
+        return any(re.search("|".join(words), text) for text in old_texts)
 
     # Which changed files a test meets.
 

@@ -206,6 +206,7 @@ class TestAndVersions:
 
         met = accounting.met_by(self._test, with_earlier_tests, counts_every_function=self._runs_otherwise_when_timed)
         accounting.check_rewritten_files(self._test)
+        accounting.check_lost_submodules(self._test)
 
         doubts = tuple(self._doubts(reference, accounting, recipe, with_earlier_tests))
         if any(doubt.part.kind is PartKind.BINARY for doubt in doubts):

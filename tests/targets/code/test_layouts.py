@@ -213,6 +213,67 @@ def test_code_in_a_submodule(project):
     assert slowed(project, "vendored/app.py").outcome_and_ratio == TENFOLD
 
 
+WITH_A_FALLBACK = """
+    try:
+        from vendored.app import work
+    except ImportError:
+        from slow import work
+    """
+
+
+def remove_a_submodule(project, folder):
+    """Gives the last commit that has it."""
+    inner = project.outside / "inner"
+    inner.mkdir()
+    (inner / "app.py").write_text(sleeping())
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        project.git("-C", inner, *command)
+    code.start(project, code=WITH_A_FALLBACK).write("slow.py", sleeping(SLOW))
+    project.git("init")
+    project.git("-c", "protocol.file.allow=always", "submodule", "add", inner, folder)
+    base = project.commit()
+    project.git("rm", folder)
+    project.commit()
+    return base
+
+
+def test_the_old_version_has_a_submodule_that_was_removed(project):
+    base = remove_a_submodule(project, "vendored")
+    assert project.pytest(f"--ort-against=git:{base}").outcome_and_ratio == TENFOLD
+
+    project.clone()
+    ran = project.pytest(f"--ort-against=git:{base}")
+    assert ran.outcome == INCOMPARABLE
+    assert "may need the submodule vendored" in ran.case["message"]
+    assert "`git submodule update --init --recursive`" in ran.case["message"]
+
+    project.git("checkout", base)
+    project.git("-c", "protocol.file.allow=always", "submodule", "update", "--init", "--recursive")
+    project.git("checkout", "--recurse-submodules", "-")
+    assert project.pytest(f"--ort-against=git:{base}").outcome_and_ratio == TENFOLD
+
+
+def test_a_lost_submodule_that_nothing_names_is_not_needed(project):
+    base = remove_a_submodule(project, "docs/theme")
+    project.clone()
+    assert project.pytest(f"--ort-against=git:{base}").outcome_and_ratio == SAME_SPEED
+
+
+def test_a_script_that_is_no_longer_executable(project):
+    falling_back = """
+        import os, time
+        def work():
+            time.sleep(0.001 if os.access("quick.sh", os.X_OK) else 0.01)
+            return 42
+        """
+    script = code.start(project, code=falling_back).write("quick.sh", "true")
+    script.chmod(0o755)
+    code.record(project)
+    script.chmod(0o644)
+    for ran in (project.pytest(), against_head(project)):
+        assert ran.outcome_and_ratio == TENFOLD
+
+
 def test_a_rename_of_the_test_and_its_function_escapes_nothing(project):
     code.record(code.start(project))
     project.write("app.py", sleeping(SLOW))
