@@ -11,6 +11,11 @@
     6. add a decoder's text, and other flags        parts      a Part for each
     7. join these with a runtime and a provider     subject    a ModelSubject for each side
 
-`measure` times the subjects. After a slowdown, `why` compares the profiles that `subject` takes of them.
-`edits` compares the two files for it, and `matching` pairs their nodes.
+`measure` times the subjects. After a slowdown, `why` explains it from the profiles that `subject` takes of them:
+
+    pairing       pairs the nodes of the two profiles
+    edits         compares the two files, and traces a profiled node to the file's
+    matching      matches two long lists of nodes, for both of those
+    differences   finds where the time went, and names the cause
+    remedies      looks for a session option that brings the speed back
 """

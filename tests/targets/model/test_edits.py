@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.targets.model.differences import Differences
 from pytest_ortperf.targets.model.edits import edited_nodes
 from pytest_ortperf.targets.model.graph import read_graph
 from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
-from pytest_ortperf.targets.model.why import Differences
 from tests import graphs
 
 

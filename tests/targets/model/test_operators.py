@@ -10,10 +10,11 @@ import onnx
 import pytest
 
 from pytest_ortperf.report.causes import describe_cause
+from pytest_ortperf.targets.model.differences import Differences
 from pytest_ortperf.targets.model.graph import read_graph
 from pytest_ortperf.targets.model.matching import common_subsequence
+from pytest_ortperf.targets.model.pairing import aligned
 from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
-from pytest_ortperf.targets.model.why import Differences, aligned
 from tests import graphs
 
 
