@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from pytest_ortperf.cli.init import workflows
-from pytest_ortperf.cli.init.workflows import Installation, Service, Tool
+from pytest_ortperf.cli.init import installing, workflows
+from pytest_ortperf.cli.init.installing import Installation, Tool
+from pytest_ortperf.cli.init.workflows import Service
 from pytest_ortperf.config.project import default_baselines
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.system.git import Repository
@@ -183,9 +184,9 @@ def test_the_remotes_host_chooses_the_workflow(project, url, service):
 )
 def test_ci_installs_the_plugin_from_where_it_came(project, monkeypatch, origin, requirement):
     ours = SimpleNamespace(version="1.0", requires=None, read_text=lambda name: origin and json.dumps(origin))
-    monkeypatch.setattr(workflows.metadata, "distribution", lambda name: ours)
+    monkeypatch.setattr(installing.metadata, "distribution", lambda name: ours)
     project.write("requirements.txt", "numpy")
-    found = workflows.installation(project.root, project.root, RUNTIME)
+    found = installing.installation(project.root, project.root, RUNTIME)
     more = " ".join(filter(None, ["pip install", requirement, "onnxruntime==1.32.0"]))
     assert found.commands == ["pip install -r requirements.txt", more] and bool(found.advice) == (requirement is None)
 
@@ -226,11 +227,11 @@ GROUPS = '[dependency-groups]\ndocs = ["sphinx"]\nperf = ["pytest_ortperf"]\n'
 def test_the_projects_own_tool_installs_what_holds_us_and_the_runtime(project, files, command):
     for name, text in files.items():
         project.write(name, text)
-    found = workflows.installation(project.root, project.root.parent, RUNTIME)
+    found = installing.installation(project.root, project.root.parent, RUNTIME)
     assert command in found.commands and found.advice is None and "==" not in found.commands[-1]
 
 
 def test_an_environment_that_powershell_saved_is_read(project):
     project.write("environment.yml", "dependencies:\r\n- onnxruntime\r\n- pip: [pytest-ortperf]".encode("utf-16"))
-    found = workflows.installation(project.root, project.root, RUNTIME)
+    found = installing.installation(project.root, project.root, RUNTIME)
     assert found.tool is Tool.CONDA and len(found.commands) == 2 and found.advice is None

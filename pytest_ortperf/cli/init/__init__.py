@@ -1,4 +1,11 @@
-"""`ortperf init`"""
+"""`ortperf init`: setting a project up.
+
+Its files:
+
+    command.py      what is to be written, and writing it
+    installing.py   the commands that install the project in CI
+    workflows.py    the CI files, made from those commands and templates/
+"""
 
 from pytest_ortperf.cli.init.command import define
 

@@ -20,7 +20,8 @@ import tomlkit
 
 from pytest_ortperf.cli.context import open_project, say
 from pytest_ortperf.cli.init import workflows
-from pytest_ortperf.cli.init.workflows import Service, installation
+from pytest_ortperf.cli.init.installing import installation
+from pytest_ortperf.cli.init.workflows import Service
 from pytest_ortperf.config.model_refs import files_under
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
