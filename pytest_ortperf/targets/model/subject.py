@@ -336,8 +336,10 @@ class _NodeRun(NamedTuple):
 def _read_profile(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
     feed_count = side.subject.feed_count
     nodes, runs, calls = _nodes_runs_and_calls(_events(path, side.subject.time_left_s), feed_count)
-    own_us, inside = _own_times(runs, [call.ts for call in calls])
+    call_starts_us = [call.ts for call in calls]
+    own_us, inside = _own_times(runs, call_starts_us)
     run_counts = Counter(run.key for run in runs)
+    counts_by_call = Counter((run.key, _call_of(run, call_starts_us)) for run in runs)
 
     calls_in_a_turn = feed_count * cycles_in_a_turn
     for key, node in nodes.items():
@@ -346,7 +348,8 @@ def _read_profile(path: Path, side: Side, cycles_in_a_turn: int) -> Profile:
         warm_us = own_us[key][feed_count:] or own_us[key]
         turns = [warm_us[start : start + calls_in_a_turn] for start in range(0, len(warm_us), calls_in_a_turn)]
         # Calls differ when feeds do, or when a branch is taken only now and then; else the least is the truest.
-        is_steady = feed_count == 1 and not node.inside
+        runs_as_often_in_every_call = len({counts_by_call[key, call] for call in range(len(calls))}) == 1
+        is_steady = feed_count == 1 and (runs_as_often_in_every_call or not node.inside)
         node.turns_us = [max(0.0, min(turn) if is_steady else sum(turn) / len(turn)) for turn in turns]
 
     calls_us = [call.dur for call in calls]
@@ -398,6 +401,10 @@ def _tensors(listed: msgspec.Raw) -> Tensors:
     return tuple((kind, tuple(shape)) for entry in msgspec.json.decode(listed) for kind, shape in entry.items())
 
 
+def _call_of(run: _NodeRun, call_starts_us: list[int]) -> int:
+    return max(0, bisect.bisect_right(call_starts_us, run.start_us) - 1)
+
+
 def _own_times(
     runs: list[_NodeRun], call_starts_us: list[int]
 ) -> tuple[dict[_NodeKey, list[float]], dict[_NodeKey, str]]:
@@ -411,7 +418,7 @@ def _own_times(
     # A holder must come before its body. It is written after it, and the sort keeps the order of equal times.
     last_written_first = runs[::-1]
     for run in sorted(last_written_first, key=lambda run: (run.start_us, -run.duration_us)):
-        call = max(0, bisect.bisect_right(call_starts_us, run.start_us) - 1)
+        call = _call_of(run, call_starts_us)
         own_us[run.key][call] += run.duration_us
 
         holders = holders_by_thread[run.thread]

@@ -4,6 +4,7 @@ import io
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from pytest_ortperf.targets.model.differences import Differences
 from pytest_ortperf.targets.model.graph import read_graph
 from pytest_ortperf.targets.model.matching import common_subsequence
 from pytest_ortperf.targets.model.pairing import aligned
-from pytest_ortperf.targets.model.subject import Profile, ProfiledNode
+from pytest_ortperf.targets.model.subject import Profile, ProfiledNode, _read_profile
 from tests import graphs
 
 
@@ -80,6 +81,30 @@ def test_more_trips_are_named_whatever_profiling_them_costs_the_loop(loops_us):
     differences = Differences(profile(5), profile(50), (old, new))
     assert describe_cause(differences.cause()).startswith("MatMul runs 50 times a call inside Loop, up from 5")
     assert "went from 5 to 50" in describe_cause(differences.edits()[0])
+
+
+@pytest.mark.parametrize(
+    ("calls_us", "expected_us"),
+    [([[10, 10], [10, 4000]], 20), ([[10, 10], []], 10)],
+    ids=["a stall is left out", "a call that skips the body counts"],
+)
+def test_a_turns_time_in_a_body(tmp_path, calls_us, expected_us):
+    """`calls_us` has the runs of the body in each call of one turn."""
+
+    def event(op, start, duration):
+        return {"cat": "Node", "name": f"{op}_kernel_time", "ts": start, "dur": duration, "args": {"op_name": op}}
+
+    events = []
+    for call, runs_us in enumerate([[10, 10], *calls_us]):  # the first call is no part of a turn
+        start = call * 10_000
+        events += [event("Identity", start + 2 + 20 * run, us) for run, us in enumerate(runs_us)]
+        events += [event("Loop", start + 1, 9000), {"name": "model_run", "ts": start, "dur": 9002}]
+    path = tmp_path / "profile.json"
+    path.write_text("\n".join(map(json.dumps, events)))
+    subject = SimpleNamespace(feed_count=1, time_left_s=lambda: 1)
+    side = SimpleNamespace(subject=subject, load_ns=0, first=SimpleNamespace(times_ns=[0]))
+    body, _ = _read_profile(path, side, cycles_in_a_turn=2).nodes
+    assert (body.inside, body.turns_us) == ("Loop", [expected_us])
 
 
 def test_more_layers(explained):
