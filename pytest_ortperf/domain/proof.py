@@ -15,7 +15,7 @@ class ChangedLines(Document, frozen=True):
     first: int
     last: int
     is_whole_file: bool = False
-    """It was added or removed, or it is a link, or it isn't text, or it is too long to compare by lines."""
+    """It was added or removed, or its mode changed, or it has no lines that could be compared."""
     cause: int = 0
     """Places with the same number work only together. The cause that costs most is 0."""
     share: float | None = None

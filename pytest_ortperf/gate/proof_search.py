@@ -87,8 +87,8 @@ class ProofSearch:
     """Finds the fewest edits whose undoing brings the speed back.
 
     1. The edits are put in a row: the profile's suspects first, and each after those that it needs.
-    2. It looks for the shortest start of that row whose undoing restores the speed. It tries the first suspect, and then
-       halves. The last edit of that start is a cause.
+    2. It looks for the shortest start of that row whose undoing restores the speed. It tries the first suspect, and
+       then halves. The last edit of that start is a cause.
     3. If undoing the causes so far doesn't restore the speed by itself, there is another among the edits before. Step 2
        is repeated on those, with the causes undone as well.
     4. Each cause must be needed: with all the others undone, the code must still be slow. That also gives its share.

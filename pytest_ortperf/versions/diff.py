@@ -16,7 +16,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_ortperf.system.files import is_executable
 from pytest_ortperf.versions.work_tree import Files, WorkTree, folders_above, is_text
 
 _PROSE_SUFFIXES = (".md", ".rst", ".adoc")
@@ -56,10 +55,7 @@ class Diff:
         if old.is_symlink() or new.is_symlink():
             return True
         has_other_content = self._work_tree.digest_in({name: old}, name) != self._work_tree.digest(name)
-        return has_other_content or self._differs_in_mode(old, new)
-
-    def _differs_in_mode(self, old: Path, new: Path) -> bool:
-        return is_executable(old) != is_executable(new) and self._work_tree.has_modes
+        return has_other_content or self._work_tree.differ_in_mode({name: old}, {}, name)
 
     def without(self, names: Collection[str]) -> "Diff":
         if not names:
@@ -84,7 +80,8 @@ class Diff:
         if name not in self._edits:
             old = self.files[name]
             new = self.todays(name)
-            if name.endswith(".py") and old and old.is_file() and new.is_file() and not self._differs_in_mode(old, new):
+            is_comparable = name.endswith(".py") and not self._work_tree.differ_in_mode(self.files, {}, name)
+            if is_comparable and old and old.is_file() and new.is_file():
                 self._edits[name] = edit_between(old.read_bytes(), new.read_bytes())
             else:
                 self._edits[name] = Edit(outline=True)

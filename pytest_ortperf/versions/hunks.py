@@ -152,11 +152,14 @@ class Hunk:
         return [*old, *new]
 
 
+def whole_file(old: Source, new: Source) -> Hunk:
+    return Hunk(old, new, range(len(old.lines or ())), range(len(new.lines or ())), is_whole_file=True)
+
+
 def hunks_between(old: Source, new: Source) -> list[Hunk]:
     """In Python, a hunk of nothing but comments and blank lines is left out."""
-    whole = Hunk(old, new, range(len(old.lines or ())), range(len(new.lines or ())), is_whole_file=True)
     if old.lines is None or new.lines is None:
-        return [whole]
+        return [whole_file(old, new)]
     # A checkout on Windows changes the ends of lines.
     before = [line.rstrip(b"\r\n") for line in old.lines]
     after = [line.rstrip(b"\r\n") for line in new.lines]
@@ -165,7 +168,7 @@ def hunks_between(old: Source, new: Source) -> list[Hunk]:
     old_middle = before[same_start : len(before) - same_end]
     new_middle = after[same_start : len(after) - same_end]
     if max(len(old_middle), len(new_middle)) > _MOST_LINES_COMPARED:
-        return [whole]
+        return [whole_file(old, new)]
 
     hunks = []
     matcher = difflib.SequenceMatcher(None, old_middle, new_middle)

@@ -139,8 +139,15 @@ class WorkTree:
             return lfs_digest[:_DIGEST_LENGTH]
         return self.digest_at(path)
 
+    def differ_in_mode(self, first: Files, second: Files, name: str) -> bool:
+        """Whether a file that two versions have is executable in only one."""
+        ours, theirs = (version.get(name, self.top / name) for version in (first, second))
+        if ours is None or theirs is None:
+            return False
+        return files.is_executable(ours) != files.is_executable(theirs) and self._has_modes
+
     @functools.cached_property
-    def has_modes(self) -> bool:
+    def _has_modes(self) -> bool:
         """git says no on a file system that makes them up."""
         return self.repository.text("config", "--type=bool", "core.fileMode") != "false"
 

@@ -221,3 +221,15 @@ def test_drift_goes_on_from_each_commit_to_its_lines(project):
     assert case["explanation"]["proof"] is None and len(case["commits"]) == 5
     assert [places(commit["proof"]) for commit in case["commits"][:2]] == [[("app.py", n, n, None)] for n in (5, 7)]
     assert "of the slowdown). In that version, app.py:5 costs the time: without it, +0.0%" in case["message"]
+
+
+@pytest.mark.extended
+def test_a_changed_mode_is_named_and_not_the_harmless_edit_beside_it(project):
+    asking = "import os\nPAUSE_MS = 1 if os.access('tool', os.X_OK) and open('tool').read() else 3"
+    code.start(project, code=APP.replace("PAUSE_MS = 1", asking))
+    project.write("tool", "true")
+    (project.root / "tool").chmod(0o755)
+    project.commit()
+    (project.root / "tool").chmod(0o644)
+    project.write("app.py", (project.root / "app.py").read_text().replace('"a"', '"b"'))
+    assert places(code.against_head(project).case["explanation"]["proof"]) == [("tool", 1, 1, None)]

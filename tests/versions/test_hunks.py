@@ -67,6 +67,7 @@ FILLER = "\npass\n"
         (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(9)"], {0: set(), 1: set()}),
         (["def f(a):\n g()\n return a", "a = 1"], ["def f(b):\n g()\n return b", "a = 1"], {0: {1}, 1: {0}}),
         (["x = 1", "f(1)"], ["size = x = 1", "f('size')  # size"], {0: set(), 1: set()}),
+        (["x = g()", "f(1)"], ["g()", "x = g(); f(1)"], {0: {1}, 1: {0}}),
     ],
     ids=[
         "a rename",
@@ -79,6 +80,7 @@ FILLER = "\npass\n"
         "one that the call leaves out",
         "a renamed parameter",
         "a word that is no name",
+        "a definition that moved",
     ],
 )
 def test_which_hunks_need_each_other(hunks_of, old, new, needs):

@@ -326,11 +326,12 @@ class CodeTarget:
 
     def _files_that_differ(self, old: "_Step", new: "_Step") -> set[str]:
         """Of those that the test meets. Each version's diff is from today, so both may have the same form of a file."""
-        digest_in = self._codebase.work_tree.digest_in
+        work_tree = self._codebase.work_tree
         old_files = old.version.accounting.diff.files
         new_files = new.version.accounting.diff.files
         met = old.difference.met | new.difference.met
-        return {name for name in met if digest_in(old_files, name) != digest_in(new_files, name)}
+        edited = {name for name in met if work_tree.digest_in(old_files, name) != work_tree.digest_in(new_files, name)}
+        return edited | {name for name in met if work_tree.differ_in_mode(old_files, new_files, name)}
 
     def find_inputs_that_run(self, error: RunError) -> None:
         raise error

@@ -15,7 +15,7 @@ from pytest_ortperf.targets.code import suspects
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
 from pytest_ortperf.versions.diff import configures_ci, is_a_document
-from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, needs_of
+from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, needs_of, whole_file
 from pytest_ortperf.versions.work_tree import Files
 
 
@@ -25,7 +25,7 @@ class Undoing:
     An edit is one of these:
 
     - a hunk of a file that the test meets, unless it is in a function that the test was seen not to run;
-    - such a file as a whole, if it was added or removed, or isn't text;
+    - such a file as a whole, if it was added or removed, or isn't text, or has another mode;
     - all the hunks that pin one changed package.
 
     count: how many edits there are.
@@ -78,7 +78,11 @@ class Undoing:
 
     def _files_that_differ(self) -> set[str]:
         names = {*self._old.place.files, *self._new.place.files}
-        return {name for name in names if self._content_of(self._old, name) != self._content_of(self._new, name)}
+        edited = {name for name in names if self._content_of(self._old, name) != self._content_of(self._new, name)}
+        return edited | set(filter(self._differs_in_mode, names))
+
+    def _differs_in_mode(self, name: str) -> bool:
+        return self._codebase.work_tree.differ_in_mode(self._old.place.files, self._new.place.files, name)
 
     def _content_of(self, side: CodeSubject, name: str) -> str | None:
         """A link's target, or a file's digest."""
@@ -89,7 +93,8 @@ class Undoing:
 
     def _hunks_of(self, name: str) -> list[Hunk]:
         if name not in self._known_hunks:
-            self._known_hunks[name] = hunks_between(self._source(self._old, name), self._source(self._new, name))
+            old, new = (self._source(side, name) for side in (self._old, self._new))
+            self._known_hunks[name] = [whole_file(old, new)] if self._differs_in_mode(name) else hunks_between(old, new)
         return self._known_hunks[name]
 
     def _source(self, side: CodeSubject, name: str) -> Source:

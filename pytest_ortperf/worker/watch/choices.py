@@ -181,7 +181,7 @@ def cached(folder: str, side: object, model: Any, providers: Any, options: Any) 
     os.makedirs(timing_folder, exist_ok=True)
 
     if users_variables:
-        our_variables = engine_cache.as_variables(engine_folder, timing_folder)
+        our_variables = engine_cache.merged(engine_cache.as_variables(engine_folder, timing_folder), users_variables)
         os.environ.update(our_variables)
         try:
             yield providers, options
@@ -194,7 +194,7 @@ def cached(folder: str, side: object, model: Any, providers: Any, options: Any) 
         names = provider_names(providers)
         merged = []
         for name, given in zip(names, _options_of_each(providers, options)):
-            merged.append({**given, **our_options} if name == TENSORRT else given)
+            merged.append(engine_cache.merged(our_options, given) if name == TENSORRT else given)
         yield names, merged
 
 

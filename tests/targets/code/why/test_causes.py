@@ -57,7 +57,7 @@ def test_a_wait_is_the_cause_only_when_nothing_was_working():
         """Each is its stack, its thread, and its milliseconds in all and on a core."""
         made = [
             StackSample(
-                tuple(map(frame, stack.split("_"))), 1, thread, wall * MS, wall * MS, cpu * MS, 0, False, not thread
+                tuple(map(frame, stack.split("_"))), 1, thread, wall * MS, wall * MS, cpu * MS, False, not thread
             )
             for stack, thread, wall, cpu in samples
         ]
