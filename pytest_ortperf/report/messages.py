@@ -208,8 +208,8 @@ def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> 
     name, amount = difference
     if math.isinf(amount):
         return f"The output {name!r} is missing, or differs from {whose} in shape or in being finite."
-    difference = format_fraction(rounded(amount))
-    return f"The output {name!r} differs from {whose} by {difference} (limit {format_fraction(limit)})."
+    by = format_fraction(rounded(amount))
+    return f"The output {name!r} differs from {whose} by {by} (limit {format_fraction(limit)})."
 
 
 def _over_budget(answer: Answer, conclusion: Conclusion) -> str:

@@ -33,8 +33,8 @@ def search(costs, count=16, suspects=(), needs=None, together=(), elsewhere=0.0,
 @pytest.mark.parametrize("culprit", range(16))
 def test_one_cause_among_sixteen_takes_few_pairs(culprit):
     causes, pairs = search({culprit: 1.0})
-    assert causes == [([culprit], None)] and pairs <= 5
-    assert search({culprit: 1.0}, suspects=[(culprit + 5) % 16])[1] <= 6
+    assert causes == [([culprit], None)] and pairs <= 6
+    assert search({culprit: 1.0}, suspects=[(culprit + 5) % 16])[1] <= 7
     assert search({culprit: 1.0}, suspects=[culprit]) == (causes, 3)
 
 

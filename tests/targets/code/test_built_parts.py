@@ -170,3 +170,13 @@ def test_rust_is_built_by_maturin_with_the_same_flags_on_both_sides(project, ins
     build(RUST.replace("COST", str(SLOW)))
     ran = project.pytest(separately=True)
     assert (ran.outcome, ran.case["changes"]) == (REGRESSED, ["code in src/lib.rs"]), ran.text
+
+
+def test_a_harmless_edit_is_not_proved_the_cause_of_a_slower_build(project):
+    code.record(with_a_library(project, 1, f'build = "{COMPILE}"'))
+    project.write("fast.c", LIBRARY.format(10))
+    subprocess.run(COMPILE, shell=True, cwd=project.root, check=True, timeout=60)
+    project.write("app.py", FROM_A_LIBRARY + "\nVERSION = 2\n")
+    ran = against_head(project)
+    proof = ran.case["explanation"]["proof"]
+    assert ran.outcome == REGRESSED and [place["file"] for place in proof["places"]] == ["fast.c"], ran.text
