@@ -337,6 +337,8 @@ class FunctionSlower(Struct, frozen=True):
     opaque: Sequence[str]
     """Packages with their own onnxruntime, in which the time may really be."""
     is_in_a_child: bool = False
+    line: int | None = None
+    """The one of its lines that has most of the added time."""
 
 
 class LoopBlocked(Struct, frozen=True):

@@ -218,8 +218,8 @@ class Turns:
                 self._move_to_the_core()
                 with self._dropping_output(), self._watching.tracing():
                     return await calls.trace(request)
-            case messages.SampleStacks(is_on):
-                self._watching.sample_stacks(is_on)
+            case messages.SampleStacks(is_on, by_line):
+                self._watching.sample_stacks(is_on, by_line)
                 return messages.Done()
             case messages.Serve() | messages.Arrive():
                 with self._dropping_output():

@@ -296,8 +296,10 @@ def _reason(reason: causes.Reason) -> str:
             return f"{model} runs slower with {describe_suspects([change])}"
         case causes.SeveralDifferences(several):
             return "one or more of these: " + "; ".join(map(_reason, several))
-        case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child):
-            text = f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}{_process(is_in_a_child)}"
+        case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child, line):
+            text = f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}"
+            text += " in a child process" if is_in_a_child else ""
+            text += f" on line {line}" if line else ""
             return text + _mostly(inner) + _unseen(opaque)
         case causes.LoopBlocked(function, inner, old_ms, new_ms):
             before = f" (it was {format_ms(old_ms, new_ms)})" if old_ms else ""
@@ -335,10 +337,6 @@ def _runs_more_often(model: str, old: Sequence[TracedRuns], new: Sequence[Traced
     if len(new) == len(old) == 1 and was_fed != is_fed:
         text += f", fed {is_fed} in place of {was_fed}"
     return text
-
-
-def _process(is_in_a_child: bool) -> str:
-    return " in a child process" if is_in_a_child else ""
 
 
 def _function(function: causes.Function) -> str:

@@ -246,6 +246,8 @@ class SampleStacks(Request[Done]):
     """Begin or end sampling the thread that makes the calls."""
 
     is_on: bool
+    by_line: bool = False
+    """Samples then have the exact line in the project's functions. That makes those several times as slow."""
 
 
 # Timing calls, one at a time.

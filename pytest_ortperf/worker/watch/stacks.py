@@ -70,6 +70,7 @@ class Sampler:
     project's modules run as they are imported.
 
     State:
+        by_line: whether the lines of the project's functions take samples too.
         _numbers: for each function that has been logged, the number that stands for it in a stack.
     """
 
@@ -77,6 +78,7 @@ class Sampler:
         from pyinstrument.low_level.stat_profile import setstatprofile
 
         self.log = Log(path)
+        self.by_line = False
         self._set_profile = setstatprofile
         self._is_of_the_project = is_of_the_project
         self._numbers: dict[object, int] = {}
@@ -107,9 +109,10 @@ class Sampler:
             self._take(frame)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        """A line that builds a table may make no call. So such lines end a sample too."""
+        """A line that builds a table or calls numpy may give the hook no event. So such lines end a sample too."""
         code = frame.f_code
-        if code.co_name != "<module>" or not self._is_of_the_project(code.co_filename):
+        lines_matter = self.by_line or code.co_name == "<module>"
+        if not lines_matter or not self._is_of_the_project(code.co_filename):
             return None
         line = frame.f_lineno
 

@@ -235,10 +235,11 @@ class Watcher:
             finally:
                 self._sessions.watch(False)
 
-    def sample_stacks(self, is_on: bool) -> None:
+    def sample_stacks(self, is_on: bool, by_line: bool = False) -> None:
         """Of the calling thread, in a side's own process. Its samples are written now, and not during calls."""
         if self._sampler:
             self._sampler.watch(False)
+            self._sampler.by_line = by_line
             self._sampler.log.flush_and_hold()
             self._sampler.watch(is_on)
 

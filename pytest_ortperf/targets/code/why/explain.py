@@ -310,9 +310,20 @@ class _Inquiry:
         if unexplained:
             lead = profiles.slower_function(both_ms)
             if lead and lead.ms >= _ENOUGH * both_ms:
-                return [*explained, lead]
+                return [*explained, self._with_its_line(lead)]
         lead = profiles.slower_function(python_ms) or Lead(causes.PythonSlower(self._opaque), python_ms)
-        return [*leads, lead]
+        return [*leads, self._with_its_line(lead)]
+
+    def _with_its_line(self, lead: Lead) -> Lead:
+        """A proof can't divide one long hunk, so this tells a reader where in it to look."""
+        if not isinstance(lead.reason, causes.FunctionSlower) or lead.reason.function.is_a_line:
+            return lead
+        old, new = (
+            SampledCalls(side.samples, side.sampled_by_line).profile([Doing.WORK, Doing.SLEEP])
+            for side in self._observed
+        )
+        line = functions.costliest_line(lead.reason.function, old, new)
+        return lead._replace(reason=msgspec.structs.replace(lead.reason, line=line))
 
     # The other metrics.
 

@@ -6,6 +6,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -158,6 +159,29 @@ def _with_callees(profile: Profile, key: Callable[[Frame], Key]) -> Mapping[Key,
         for function in set(map(key, stack)):
             totals[function] = totals.get(function, 0.0) + amount
     return totals
+
+
+def costliest_line(function: Function, old: Profile, new: Profile) -> int | None:
+    """The line of one of the project's functions that has most of the gain, with all that it calls."""
+
+    def by_text(profile: Profile) -> tuple[Mapping[str, float], Mapping[str, int]]:
+        totals: dict[str, float] = defaultdict(float)
+        lines = {}
+        for stack, ms in profile.items():
+            frames = [frame for frame in stack if (_shown(frame), frame.file) == (function.name, function.file)]
+            if frames and frames[-1].path:
+                totals[frames[-1].source] += ms
+                lines[frames[-1].source] = frames[-1].line
+        return totals, lines
+
+    old_totals, _ = by_text(old)
+    new_totals, lines = by_text(new)
+    # A line that only replaces others has gained only the difference.
+    replaced = sum(ms for text, ms in old_totals.items() if text not in new_totals)
+    gains = {text: ms - old_totals.get(text, replaced) for text, ms in new_totals.items()}
+    gained = sum(new.values()) - sum(old.values())
+    costliest = max(gains, key=gains.__getitem__, default=None)
+    return lines[costliest] if costliest and gains[costliest] >= _LEAST_SHARE * gained > 0 else None
 
 
 def tree(old: Profile, new: Profile) -> list[FunctionTimes]:

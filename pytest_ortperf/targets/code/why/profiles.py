@@ -317,6 +317,7 @@ class Observed:
     """The same for each traced call, turn by turn."""
     sampled: list[Span] = field(default_factory=list)
     """And for each sampled call."""
+    sampled_by_line: list[Span] = field(default_factory=list)
 
     @property
     def seen(self) -> Logged:
@@ -389,13 +390,13 @@ def _run(codebase: Codebase, observations: list[Observed], question: Question, i
 
 
 @contextlib.contextmanager
-def _sampling(sides: Sequence[Side]) -> Iterator[None]:
+def _sampling(sides: Sequence[Side], by_line: bool = False) -> Iterator[None]:
     """After an error it stays on, since the sides may be unable to answer."""
 
     def switch(is_on: bool) -> None:
         for side in sides:
             with side.awake():
-                side.ask(SampleStacks(is_on))
+                side.ask(SampleStacks(is_on, is_on and by_line))
 
     switch(is_on=True)
     yield
@@ -403,7 +404,7 @@ def _sampling(sides: Sequence[Side]) -> Iterator[None]:
 
 
 def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
-    """Traced calls, then sampled ones, and then those that a tail needs."""
+    """Traced calls, then sampled ones with those that a tail needs, and then a few that are sampled by line."""
     allowance_ns = _ALL_TURNS_NS * len(sides) / 2
     if question.ratio < _SMALL_RATIO:
         allowance_ns *= _TIMES_LONGER
@@ -420,6 +421,17 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
                     calls = min(_CALLS_FOR_A_TAIL, round(_TAIL_NS / side.call_ns))
                     observed.sampled += side.ask(TraceCalls(calls, side.idle_ns)).spans
 
+    if question.ratio >= _SMALL_RATIO:  # one turn is too noisy to show less
+        with _sampling(list(sides), by_line=True):
+            for side, observed in sides.items():
+                with side.awake():
+                    calls = _calls_in_a_turn(_SAMPLED_TURN_NS, side.call_ns)
+                    observed.sampled_by_line = side.ask(TraceCalls(calls, side.idle_ns, part)).spans
+
+
+def _calls_in_a_turn(turn_ns: float, call_ns: float) -> int:
+    return max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / call_ns)))
+
 
 def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part: str) -> dict[Side, list[list[Span]]]:
     """Sampling can make a call ten times as slow, so each turn is sized by the one before."""
@@ -430,7 +442,7 @@ def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part
         if number >= _LEAST_ROUNDS and clocks.now_ns() - began > allowance_ns:
             break
         for side in sides:
-            calls = max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / call_ns[side])))
+            calls = _calls_in_a_turn(turn_ns, call_ns[side])
             with side.awake():
                 asked_at = clocks.now_ns()
                 turns[side].append(side.ask(TraceCalls(calls, side.idle_ns, part)).spans)

@@ -272,3 +272,17 @@ def test_that_note_is_also_made_where_tests_share_their_processes(project):
     project.write("app.py", HOLDS.replace(*LARGE))
     cases = against_head(project).cases.values()
     assert ["memory changed a lot" in " ".join(case["notes"]) for case in cases] == [True, True]
+
+
+def test_the_line_within_a_long_hunk_though_it_makes_no_call_that_a_profiler_sees(project):
+    source = """
+        import numpy as np
+        PARTS = [np.ones(20_000)] * 100
+        def work():
+            kept = list(PARTS)
+            return 42
+    """
+    loop = "kept, whole = [], np.empty(0)\n    for part in PARTS:\n"
+    loop += "        whole = np.concatenate((whole, part))\n        kept.append(part)"
+    line = first_line(changed(project, {"app.py": source}, ("kept = list(PARTS)", loop)))
+    assert line.startswith("Regressed: the function work at app.py:3 takes longer on line 6 (")
