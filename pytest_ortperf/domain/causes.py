@@ -332,6 +332,7 @@ class ModelsReplaced(Struct, frozen=True):
 class FunctionSlower(Struct, frozen=True):
     function: Function
     is_new: bool
+    """It took no time on the old side, which may have had it all the same."""
     inner: Function | None
     """The innermost function that most of its added time is spent in, if that is another."""
     opaque: Sequence[str]
@@ -453,6 +454,8 @@ class CodeExplanation(Struct, frozen=True, kw_only=True):
     """They tell a proof which changes to undo first."""
     replaced: Sequence[ReplacedModel] = ()
     """Each model that has another file than on the old side, whether or not that costs time."""
+    why_no_profile: str | None = None
+    """Set if that failed. A proof can do without it."""
     proof: Proof | None = None
     why_no_proof: str | None = None
     """Set if parts of the diff were undone, and that showed no cause."""

@@ -137,17 +137,12 @@ def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
 
 def changes_outside_git(old: CodeRecord, new: CodeRecord) -> list[Change]:
     changes: list[Change] = []
-    gone = _models_only_in(old, new)
-    added = _models_only_in(new, old)
+    gone = old.models_not_in(new)
+    added = new.models_not_in(old)
     if gone or added:
         changes.append(LoadedModelsChanged(gone, added))
     changes += [PackageChanged(*difference) for difference in differences(old.packages, new.packages)]
     return changes
-
-
-def _models_only_in(code: CodeRecord, other: CodeRecord) -> tuple[LoadedModel, ...]:
-    shared = {loaded.model.digest for loaded in other.models}
-    return tuple(loaded for loaded in code.models if loaded.model.digest not in shared)
 
 
 def changes_the_work(change: Change) -> bool:

@@ -118,6 +118,15 @@ class CodeRecord(Document, frozen=True):
         """Records for which this is equal are of the same files."""
         return self.files if self.also_read is not None else self.commit, self.files
 
+    def models_not_in(self, other: "CodeRecord") -> tuple[LoadedModel, ...]:
+        """A model may have moved. But where both have one of the same name, it is those two that must be the same."""
+
+        def is_in_the_other(loaded: LoadedModel) -> bool:
+            namesakes = [theirs for theirs in other.models if theirs.name == loaded.name]
+            return any(theirs.model.digest == loaded.model.digest for theirs in namesakes or other.models)
+
+        return tuple(loaded for loaded in self.models if not is_in_the_other(loaded))
+
 
 class RecipeRecord(Document, frozen=True):
     options: dict[str, str]

@@ -23,7 +23,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain.causes import Explanation, SessionTrace
 from pytest_ortperf.domain.changes import describe_changes, describe_difference, differences
 from pytest_ortperf.domain.checks import Against, NoOldSide, State
-from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable
+from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable, WorkerError
 from pytest_ortperf.domain.evidence import Evidence, Screened
 from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
@@ -179,7 +179,7 @@ def _explain(project: Project, opened: Opened, judged: Judged, conclusion: Concl
     conclusion.explanation = explain(project.machine, opened.target, key, judged)
     if baseline.record and conclusion.outcome.would_fail and not project.baselines.base:
         recorded = project.recorded(job.owner, baseline.former_id or job.id, baseline.record)
-        with contextlib.suppress(Unobtainable):  # as a model is that git doesn't hold
+        with contextlib.suppress(Unobtainable, WorkerError):  # a model that git doesn't hold, or a broken commit
             conclusion.commits = commits_behind(project, opened, recorded, judged, conclusion.explanation)
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from pytest_ortperf.domain.causes import CodeExplanation, Explanation
 from pytest_ortperf.domain.checks import Against, Answer, Ratio
+from pytest_ortperf.domain.errors import Unobtainable, WorkerError
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import CommitShare
@@ -102,10 +103,8 @@ class _History:
         merged = list(itertools.takewhile(self._is_on_main, later))
         if not merged:
             return
-        has_changed_since = self._target.between(merged[-1], Version()).changes
-        stretch = _Stretch(merged, self._whole)
-        if has_changed_since:
-            stretch = self._replayed([first, *merged], _PAIRS_FOR_MAIN)
+        # Even with no later edit, the slowdown may be that of a setting or a model that git doesn't hold.
+        stretch = self._replayed([first, *merged], _PAIRS_FOR_MAIN)
         if self._is_large(stretch):
             yield self._share(stretch)
 
@@ -126,12 +125,19 @@ class _History:
         return stretch.log / self._whole >= _LARGE_SHARE
 
     def _stretches(self, versions: Sequence[Version]) -> Iterator[_Stretch]:
-        """The first version is the one before them all. A stretch with a large share is a single commit."""
-        size = math.ceil((len(versions) - 1) / _MOST_STRETCHES)
-        for start in range(0, len(versions) - 1, size):
-            some = versions[start : start + size + 1]
-            stretch = self._replayed(some, _PAIRS)
-            if size > 1 and self._is_large(stretch):
+        """The first version is the one before them all. One that can't be run is counted with the next."""
+        last = len(versions) - 1
+        size = math.ceil(last / _MOST_STRETCHES)
+        start = 0
+        for end in (*range(size, last, size), last):
+            some = versions[start : end + 1]
+            try:
+                stretch = self._replayed(some, _PAIRS)
+            except (Unobtainable, WorkerError):
+                continue
+            start = end
+            can_be_divided = size > 1 and len(some) < len(versions)
+            if can_be_divided and self._is_large(stretch):
                 yield from self._stretches(some)
             else:
                 yield stretch

@@ -53,16 +53,18 @@ def explain(machine: Machine, target: Comparable, key: str, judged: Judged) -> E
         is_under_load=topic.metric is Metric.THROUGHPUT or topic.metric in plan.under_load,
         time_left_s=lambda: not_after - machine.now(),
     )
-    try:
-        explanation = target.explain(old_sides.get(against), question)
-    except (OrtperfError, TimeoutError):
-        if question.time_left_s() > 0:
-            raise
-        raise OrtperfError(f"it was stopped at its limit of {seconds:.0f} s") from None
-
     answer = _most_telling(judgement.failed(against))
-    if not (answer and against in old_sides and isinstance(explanation, CodeExplanation)):
-        return explanation
+    if not (target.recipe.code and answer and against in old_sides):
+        return _profile(target, old_sides.get(against), question, seconds)
+
+    try:
+        explanation = _profile(target, old_sides[against], question, seconds)
+    except (OrtperfError, OSError) as error:
+        why_not = f"failed: {error}"
+        explanation = CodeExplanation(
+            cause=None, parts=[], sessions={}, functions=[], model=None, why_no_profile=why_not
+        )
+    assert isinstance(explanation, CodeExplanation)
     needs = needs_of_a_pair(plan, against, judged.gathering.needs)
     replay = judged.gathering.evidence.replays[against]
     failure = Failure(answer, old_sides[against], changes, needs, replay, judged.seconds)
@@ -70,6 +72,15 @@ def explain(machine: Machine, target: Comparable, key: str, judged: Judged) -> E
         return msgspec.structs.replace(explanation, proof=prove(machine, target, failure, explanation))
     except NotProved as why:  # what the profile found stands without it
         return msgspec.structs.replace(explanation, why_no_proof=str(why))
+
+
+def _profile(target: Comparable, old: Subject | None, question: Question, seconds: float) -> Explanation:
+    try:
+        return target.explain(old, question)
+    except (OrtperfError, TimeoutError):
+        if question.time_left_s() > 0:
+            raise
+        raise OrtperfError(f"it was stopped at its limit of {seconds:.0f} s") from None
 
 
 def _most_telling(failed: Sequence[Answer]) -> Answer | None:

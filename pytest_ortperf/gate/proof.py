@@ -5,15 +5,17 @@ This runs after the verdict, and never changes it.
 
 import math
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from pytest_ortperf.domain.causes import CodeExplanation, moved_to_cpu
 from pytest_ortperf.domain.changes import Change
-from pytest_ortperf.domain.checks import Answer, MovedNodes, Ratio
+from pytest_ortperf.domain.checks import Answer, MovedNodes, OutputDifference, Ratio
 from pytest_ortperf.domain.errors import OrtperfError, Unobtainable, WorkerError
 from pytest_ortperf.domain.evidence import Focus, Quantity, Replay
 from pytest_ortperf.domain.metrics import Metric, TrackedChange
@@ -24,8 +26,9 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.proof_search import Edits, NotProved, ProofSearch, Slowdown
 from pytest_ortperf.judge.replay import limit_as_a_log
 from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.outputs import difference_between
 from pytest_ortperf.measure.pairs import Pairs
-from pytest_ortperf.measure.sides import try_once
+from pytest_ortperf.measure.sides import OutputFile, try_once
 from pytest_ortperf.measure.subjects import Subject
 from pytest_ortperf.targets.target import Comparable, Undoable
 
@@ -36,8 +39,8 @@ _TIMES_THE_MEASURING = 2
 _EXTRA_S = 30.0
 # The deviation of a figure that is the same in every process. It is only there to be divided by.
 _EXACT = 1e-9
-# A tracked figure may fall to zero or below, which has no logarithm.
-_LEAST_RATIO = 1e-6
+# Outputs of another shape differ without bound. They count as differing by this share.
+_WHOLLY_DIFFERENT = 1.0
 
 
 class Failure(NamedTuple):
@@ -56,7 +59,7 @@ class Failure(NamedTuple):
 def prove(machine: Machine, target: Comparable, failure: Failure, profile: CodeExplanation | None = None) -> Proof:
     """`profile` says where to start. Raises NotProved."""
     try:
-        undoable = target.undoable(failure.old, failure.changes, failure.answer.check.metric)
+        undoable = target.undoable(failure.old, failure.changes)
         return _search(machine, undoable, failure, profile)
     except (OrtperfError, OSError) as error:
         raise NotProved(str(error)) from None
@@ -68,7 +71,7 @@ def _search(machine: Machine, undoable: Undoable, failure: Failure, profile: Cod
         return Proof(undoable.places_of(0), metric=str(check.metric), tracked=check.name, is_measured=False)
 
     if undoable.count == 0:
-        raise NotProved("what has changed isn't in any line that the test uses")
+        raise NotProved("what has changed can't be undone line by line")
     if undoable.count > _MOST_EDITS:
         raise NotProved(f"the test uses {undoable.count:,} changed places, and at most {_MOST_EDITS} are searched")
 
@@ -83,33 +86,28 @@ def _search(machine: Machine, undoable: Undoable, failure: Failure, profile: Cod
                 msgspec.structs.replace(place, cause=number, share=None if share is None else round(share, 2))
                 for place in undoable.places_of(edit)
             ]
-    ratio, low, high = (
-        rounded(math.exp(log)) for log in (trial.interval.inverse() if gauge.more_is_better else trial.interval)
-    )
-    return Proof(places, ratio, low, high, str(check.metric), check.name)
+    ratio, *ends = (rounded(gauge.ratio_of(score)) for score in trial.interval)
+    return Proof(places, ratio, min(ends), max(ends), str(check.metric), check.name)
 
 
 class _Gauge(NamedTuple):
-    """How the figure that failed is read from one pair."""
+    """How the figure that failed is read from one pair. A score is the log of how many times as bad it has got."""
 
     read: Callable[[Replay, Subject], Score | None]
-    """Gives the log of new over old, from the pair and its newer side. None if that side has no such figure."""
-    more_is_better: bool
-    failed_ratio: float
-    tolerance: float
-    """As a logarithm, in the direction in which more is worse."""
-
-    @property
-    def slowdown(self) -> Slowdown:
-        return Slowdown(abs(math.log(self.failed_ratio)), self.tolerance)
+    """From the pair and its newer side. None if that side has no such figure."""
+    slowdown: Slowdown
+    ratio_of: Callable[[float], float] = math.exp
+    """Turns a score into new over old."""
 
 
 def _gauge_of(failure: Failure) -> _Gauge:
     check = failure.answer.check
-    tolerance = limit_as_a_log(check.metric, check.limit)
+    limit = limit_as_a_log(check.metric, check.limit)
+    sign = -1 if check.metric.more_is_better else 1
 
     def measured(replay: Replay, side: Subject) -> Score | None:
-        return next(iter(replay.scores.get(Quantity(check.metric), ())), None)
+        scores = replay.scores.get(Quantity(check.metric))
+        return Score(sign * scores[0].value, scores[0].deviation) if scores else None
 
     def size(replay: Replay, side: Subject) -> Score | None:
         old_bytes = failure.replay.old_size_bytes
@@ -120,35 +118,50 @@ def _gauge_of(failure: Failure) -> _Gauge:
             return None
         return Score(math.log1p(moved_to_cpu(replay.old_placement, side.placement_seen).amount), _EXACT)
 
+    def outputs(replay: Replay, side: Subject) -> Score | None:
+        return Score(_score_of_outputs(replay.outputs), _EXACT) if replay.outputs else None
+
     match failure.answer.found:
-        case TrackedChange() as change:
-            return _gauge_of_a_tracked_figure(failure, change)
-        case MovedNodes() as sessions:
-            return _Gauge(moved, False, 1 + sessions.amount, tolerance)
         case Ratio() as ratio:
             read = size if check.metric is Metric.SIZE else measured
-            return _Gauge(read, check.metric.more_is_better, ratio.value, tolerance)
-    raise NotProved(f"{check.metric} can't be compared with only some of the changed lines undone")
+            return _Gauge(read, Slowdown(sign * math.log(ratio.value), limit), lambda score: math.exp(sign * score))
+        case MovedNodes() as sessions:
+            return _Gauge(moved, Slowdown(math.log1p(sessions.amount), limit))
+        case OutputDifference() as difference:
+            return _Gauge(outputs, Slowdown(_score_of_outputs(difference), limit))
+        case found:
+            assert isinstance(found, TrackedChange)
+            return _gauge_of_a_tracked_figure(failure, found)
+
+
+def _score_of_outputs(difference: OutputDifference) -> float:
+    return math.log1p(min(difference.amount, _WHOLLY_DIFFERENT))
 
 
 def _gauge_of_a_tracked_figure(failure: Failure, failed: TrackedChange) -> _Gauge:
-    """A step is taken as a share of the old figure. Where that is zero, it is a share of the new one."""
+    """It may be zero or below, so it is its step that counts: as a share of the old figure, or else of the new."""
     check = failure.answer.check
     assert check.name is not None and check.track is not None
     name = check.name
+    sign = -1 if check.track.less_is_worse else 1
     scale = abs(failed.old) or abs(failed.new)
 
-    def ratio_of(change: TrackedChange) -> float:
-        return max(_LEAST_RATIO, 1 + (change.new - change.old) / scale)
+    def step_of(change: TrackedChange) -> float:
+        return sign * (change.new - change.old) / scale
 
-    logs = [math.log(ratio_of(change)) for change in failure.replay.tracked[name]]
-    deviation = max(_EXACT, statistics.stdev(logs)) if len(logs) > 1 else _EXACT
+    steps = list(map(step_of, failure.replay.tracked[name]))
+    deviation = max(_EXACT, statistics.stdev(steps)) if len(steps) > 1 else _EXACT
 
     def read(replay: Replay, side: Subject) -> Score | None:
-        changes = replay.tracked.get(name)
-        return Score(math.log(ratio_of(changes[0])), deviation) if changes else None
+        if name not in replay.tracked:
+            return None
+        step = step_of(replay.tracked[name][0])
+        return Score(math.copysign(math.log1p(abs(step)), step), deviation)
 
-    return _Gauge(read, check.track.less_is_worse, ratio_of(failed), math.log1p(check.limit))
+    def ratio_of(score: float) -> float:
+        return 1 + sign * math.copysign(math.expm1(abs(score)), score)
+
+    return _Gauge(read, Slowdown(math.log1p(step_of(failed)), math.log1p(check.limit)), ratio_of)
 
 
 class _Trials:
@@ -164,6 +177,7 @@ class _Trials:
         self._not_after = machine.now() + self._seconds
         self._old = replace(failure.old, time_left_s=self._time_left_s)
         self._pairs: dict[Edits, tuple[Subject, Pairs]] = {}
+        self._outputs: dict[Subject, OutputFile] = {}
         self._latest: Edits | None = None
 
     def _time_left_s(self) -> float:
@@ -183,12 +197,15 @@ class _Trials:
             pass
         if self._time_left_s() <= 0:
             raise NotProved(f"undoing parts of the diff was stopped after {self._seconds:.0f} s")
-        return score.inverse() if score and self._gauge.more_is_better else score
+        return score
 
     def _score_without(self, edits: Edits) -> Score | None:
         if edits not in self._pairs:
             side = replace(self._undoable.side_without(edits), time_left_s=self._time_left_s)
-            self._pairs[edits] = side, Pairs(self._machine, self._old, side, self._needs)
+            self._pairs[edits] = (
+                side,
+                Pairs(self._machine, self._old, side, self._needs, self._outputs_of(self._old, side)),
+            )
         side, pairs = self._pairs[edits]
         # A checkout's first process fills its caches, and only the latest checkouts are kept.
         if self._undoable.fills_caches and edits != self._latest:
@@ -199,4 +216,13 @@ class _Trials:
         # A few slow calls in many make a mean, so its pairs need more turns.
         focus = Focus(suspects={Metric.MEAN}) if self._metric is Metric.MEAN else Focus()
         pairs.replay(replay, focus, lambda pair: None)
+        if self._outputs:
+            replay.outputs = difference_between(self._outputs[self._old].path, self._outputs[side].path)
         return self._gauge.read(replay, side)
+
+    def _outputs_of(self, *sides: Subject) -> dict[Subject, OutputFile]:
+        """Empty unless it is the outputs that have failed."""
+        for side in sides:
+            if self._metric is Metric.OUTPUTS and side not in self._outputs:
+                self._outputs[side] = OutputFile(Path(tempfile.mkdtemp(dir=self._machine.scratch), "outputs"))
+        return self._outputs

@@ -92,6 +92,8 @@ class ProofSearch:
     3. If undoing the causes so far doesn't restore the speed by itself, there is another among the edits before. Step 2
        is repeated on those, with the causes undone as well.
     4. Each cause must be needed: with all the others undone, the code must still be slow. That also gives its share.
+    5. If the code is now faster than the old version, another edit gains time. Undoing that too may bring the slowdown
+       back, as when work has only moved from one edit to the other. Those two then go together, and it starts again.
 
     So nothing is reported that wasn't measured. An edit is always undone together with those that it needs.
     """
@@ -103,26 +105,49 @@ class ProofSearch:
         slowdown: Slowdown,
     ) -> None:
         """`measure` runs one pair, and gives None if the version is broken."""
-        self._needs = needs
+        self._needs = {edit: set(needed) for edit, needed in needs.items()}
         self._measure = measure
         self._slowdown = slowdown
         self._trials: dict[Edits, Trial] = {}
-        self._closure_size = functools.cache(lambda edit: len(_closure([edit], needs)))
 
     def run(self, suspects: Sequence[int], is_complete: bool) -> Proved:
         """With `is_complete`, undoing every edit is known to give the old version. Raises NotProved."""
-        row = self._in_a_row([*suspects, *self._needs])
         if not is_complete:
-            everything = self._trial(row)
+            everything = self._trial(self._needs)
             if everything.is_broken:
                 raise NotProved(_DOES_NOT_PASS)
             if not self._restores(everything):
                 raise NotProved("undoing every changed line doesn't bring the speed back")
-        first_try = len(self._in_a_row(suspects[:1]))
 
+        while True:
+            proved = self._find(suspects)
+            making_up = self._making_up_for(proved.trial)
+            if not making_up:
+                return proved
+            for edit in proved.trial.edits:
+                self._needs[edit].update(making_up)
+            for edit in making_up:
+                self._needs[edit].update(proved.trial.edits)
+
+    def _making_up_for(self, proved: Trial) -> Sequence[int]:
+        """The edits that gain what those of the trial lose. Empty if there are none."""
+        if proved.interval.high >= -self._slowdown.limit:
+            return []
+
+        def has_lost_the_gain(trial: Trial) -> bool:
+            return trial.interval.estimate > proved.interval.estimate / 2
+
+        others = [edit for edit in self._in_a_row(list(self._needs)) if edit not in proved.edits]
+        start, end = self._narrow(proved.edits, others, has_lost_the_gain)
+        without_both = self._trial([*proved.edits, *others[start:end]])
+        return others[start:end] if without_both.speed(self._slowdown) is Speed.STILL_SLOW else []
+
+    def _find(self, suspects: Sequence[int]) -> Proved:
+        row = self._in_a_row([*suspects, *self._needs])
+        first_try = len(self._in_a_row(suspects[:1]))
         causes: list[Edits] = []
         while row and len(causes) < _MOST_CAUSES:
-            start, end = self._narrow(_union(causes), row, first_try)
+            start, end = self._narrow(_union(causes), row, self._restores, first_try)
             cause = row[start:end]
             # The first of two can't be undone alone, but the second may not need it.
             if len(cause) > 1 and self._restores(self._trial([*_union(causes), *row[:start], cause[-1]])):
@@ -138,33 +163,36 @@ class ProofSearch:
 
     def _in_a_row(self, edits: Sequence[int]) -> list[int]:
         """Each comes after those that it needs, so that undoing one more edit of the row adds only that one."""
+        size_of = functools.cache(lambda edit: len(_closure([edit], self._needs)))
         row: dict[int, None] = {}
         for edit in edits:
             if edit not in row:
                 needed = _closure([edit], self._needs)
-                row |= dict.fromkeys(sorted(needed, key=lambda other: (self._closure_size(other), other)))
+                row |= dict.fromkeys(sorted(needed, key=lambda other: (size_of(other), other)))
         return list(row)
 
-    def _narrow(self, undone: Edits, row: Sequence[int], first_try: int) -> tuple[int, int]:
-        """The stretch of the row that holds a cause. Undoing the whole row is taken to restore the speed."""
-        slow = 0
-        fast = len(row)
+    def _narrow(
+        self, undone: Edits, row: Sequence[int], is_enough: Callable[[Trial], bool], first_try: int = 0
+    ) -> tuple[int, int]:
+        """The stretch of the row up to whose end it must be undone. Undoing all of it is taken to be enough."""
+        too_few = 0
+        enough = len(row)
         broken: set[int] = set()
-        while lengths := [length for length in range(slow + 1, fast) if length not in broken]:
-            middle = min(lengths, key=lambda length: abs(2 * length - slow - fast))
+        while lengths := [length for length in range(too_few + 1, enough) if length not in broken]:
+            middle = min(lengths, key=lambda length: abs(2 * length - too_few - enough))
             length = first_try if first_try in lengths else middle
             trial = self._trial([*undone, *row[:length]])
             if trial.is_broken:
                 broken.add(length)
                 if len(broken) > _MOST_BROKEN:
                     break
-            elif self._restores(trial):
-                fast = length
+            elif is_enough(trial):
+                enough = length
             else:
-                slow = length
-        if fast - slow > _MOST_INSEPARABLE:
+                too_few = length
+        if enough - too_few > _MOST_INSEPARABLE:
             raise NotProved(_DOES_NOT_PASS)
-        return slow, fast
+        return too_few, enough
 
     def _restores(self, trial: Trial) -> bool:
         """For steering, an unclear trial counts as what it is nearer to."""

@@ -297,7 +297,7 @@ def _reason(reason: causes.Reason) -> str:
         case causes.SeveralDifferences(several):
             return "one or more of these: " + "; ".join(map(_reason, several))
         case causes.FunctionSlower(function, is_new, inner, opaque, is_in_a_child, line):
-            text = f"{_titled(function, is_new)} takes {'the time' if is_new else 'longer'}"
+            text = f"{_titled(function)} takes {'the time' if is_new else 'longer'}"
             text += " in a child process" if is_in_a_child else ""
             text += f" on line {line}" if line else ""
             return text + _mostly(inner) + _unseen(opaque)
@@ -352,11 +352,10 @@ def _function(function: causes.Function) -> str:
     return f"{function.name} at {place}" if function.file else function.name
 
 
-def _titled(function: causes.Function, is_new: bool = False) -> str:
+def _titled(function: causes.Function) -> str:
     if function.is_a_line or function.name in ("<module>", GARBAGE_COLLECTION):
         return _function(function)
-    title = "the new function" if is_new else "the function"
-    return f"{title} {_function(function)}"
+    return f"the function {_function(function)}"
 
 
 def _mostly(inner: causes.Function | None) -> str:
@@ -427,6 +426,7 @@ def _code_rows(explanation: causes.CodeExplanation) -> list[tuple[str, str]]:
     split = ", ".join(f"{labels[part.part].format(part.model)} {_times_of(part, has_old)}" for part in parts)
     rest = explanation.cause.findings[_IN_THE_FIRST_LINE:] if isinstance(explanation.cause, causes.Findings) else ()
     return [
+        ("profile", explanation.why_no_profile or ""),
         ("no proof", explanation.why_no_proof or ""),
         *(("also", _finding(finding)) for finding in rest),
         *_replaced_rows(explanation),

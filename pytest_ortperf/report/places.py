@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ortperf.config.project import find_root, relative_name
-from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.proof import ChangedLines, Proof
 from pytest_ortperf.domain.results import CaseResult
 from pytest_ortperf.report import figures
@@ -40,10 +39,7 @@ def heading_of(proof: Proof) -> str:
     """What stands above the list of its causes."""
     if not proof.is_measured:
         return "Nothing else that the test uses has changed"
-    if proof.metric == Metric.PLACEMENT:
-        return f"With these lines undone, {what_is_left(proof)}"
-    label = proof.tracked or figures.label_of(proof.metric)
-    return f"With these lines undone, {label} is {what_is_left(proof)} against the old version"
+    return f"With these lines undone, {what_is_left(proof)} against the old version"
 
 
 class Annotation(NamedTuple):

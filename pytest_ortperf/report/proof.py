@@ -3,7 +3,8 @@
 from pytest_ortperf.domain.metrics import MEMORIES, Metric
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.text import counted, listed
-from pytest_ortperf.domain.units import format_change
+from pytest_ortperf.domain.units import format_change, format_fraction, rounded
+from pytest_ortperf.report.figures import label_of
 
 
 def describe_proof(proof: Proof) -> str:
@@ -17,7 +18,9 @@ def describe_proof(proof: Proof) -> str:
     claim = f"{' and '.join(causes)} {_what_they_do(proof, is_one)}"
     if not proof.is_measured:
         return f"{claim}: nothing else that the test uses has changed"
-    return f"{claim}: without {'it' if is_one else 'them'}, {what_is_left(proof)}"
+    is_of_the_latency = proof.metric == Metric.MEDIAN
+    left = format_change(proof.ratio, proof.low, proof.high) if is_of_the_latency else what_is_left(proof)
+    return f"{claim}: without {'it' if is_one else 'them'}, {left}"
 
 
 def _what_they_do(proof: Proof, is_one: bool) -> str:
@@ -28,7 +31,9 @@ def _what_they_do(proof: Proof, is_one: bool) -> str:
 
 
 def what_is_left(proof: Proof) -> str:
-    """Of the regression, once those lines are undone."""
+    """Of the regression, once those lines are undone. It is against the old version."""
     if proof.metric == Metric.PLACEMENT:
         return counted(round(proof.ratio - 1), "session") + " moved to the CPU"
-    return format_change(proof.ratio, proof.low, proof.high)
+    if proof.metric == Metric.OUTPUTS:
+        return f"outputs differ by {format_fraction(rounded(proof.ratio - 1))}"
+    return f"{proof.tracked or label_of(proof.metric)} is {format_change(proof.ratio, proof.low, proof.high)}"

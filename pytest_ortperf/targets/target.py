@@ -19,7 +19,6 @@ from pytest_ortperf.domain.changes import WORK_OPTIONS, Change, Recipe, differen
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import RunError, Unobtainable, UnusableVariable, UsageError
 from pytest_ortperf.domain.evidence import Evidence, Run
-from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.domain.records import MachineClass, Record, RuntimeRecord
@@ -126,8 +125,8 @@ class Comparable(Protocol):
     def explain(self, old: Subject | None, question: Question) -> Explanation:
         """With no old side, it says where the time goes, and names no cause."""
 
-    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoable:
-        """Those of the `changes` that may matter to the metric. Raises OrtperfError if it has no diff of lines."""
+    def undoable(self, old: Subject, changes: Sequence[Change]) -> Undoable:
+        """The edits behind these changes. Raises OrtperfError if it has no diff of lines."""
 
 
 class Target(Comparable, Protocol):

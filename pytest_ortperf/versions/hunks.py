@@ -91,6 +91,10 @@ class Source:
                 calls[getattr(node.func, "id", None) or getattr(node.func, "attr", "")].append(node)
         return calls
 
+    @cached_property
+    def lines_with_calls(self) -> set[int]:
+        return {call.lineno - 1 for calls in self._calls.values() for call in calls}
+
     def ways_of_calling(self, function: str, lines: range) -> set[tuple[int, frozenset[str | None]]]:
         """For each call that touches these lines: how many arguments it gives by place, and which by name."""
         return {
@@ -129,13 +133,6 @@ class Hunk:
         return self.new.name
 
     @cached_property
-    def function(self) -> FunctionLines | None:
-        """The new version's function in whose body it lies. None if it reaches beyond one body in either version."""
-        old = _body_around(self.old, self.old_lines)
-        new = _body_around(self.new, self.new_lines)
-        return new if old and new and old.name == new.name and not self.is_whole_file else None
-
-    @cached_property
     def names_it_sets(self) -> set[str]:
         """Those that both versions have, and that its new lines set for other code to use, as a constant."""
         return {
@@ -160,7 +157,9 @@ def hunks_between(old: Source, new: Source) -> list[Hunk]:
     """In Python, a hunk of nothing but comments and blank lines is left out."""
     if old.lines is None or new.lines is None:
         return [whole_file(old, new)]
-    # A checkout on Windows changes the ends of lines.
+    # A checkout on Windows changes the ends of lines. Python doesn't see them, but code that reads a file may.
+    if not new.name.endswith(".py") and _has_windows_ends(old.lines) != _has_windows_ends(new.lines):
+        return [whole_file(old, new)]
     before = [line.rstrip(b"\r\n") for line in old.lines]
     after = [line.rstrip(b"\r\n") for line in new.lines]
     same_start = _length_in_common(before, after)
@@ -179,6 +178,10 @@ def hunks_between(old: Source, new: Source) -> list[Hunk]:
             hunks += _line_by_line(Hunk(old, new, old_lines, new_lines), before, after)
     comments = _of_only_comments(hunks)
     return [hunk for hunk in hunks if hunk not in comments]
+
+
+def _has_windows_ends(lines: Sequence[bytes]) -> bool:
+    return any(line.endswith(b"\r\n") for line in lines)
 
 
 def _length_in_common(first: Sequence[bytes], second: Sequence[bytes]) -> int:
@@ -241,14 +244,6 @@ def _functions_in(node: ast.AST, prefix: str = "") -> Iterator[FunctionLines]:
             yield from _functions_in(child, prefix)
 
 
-def _body_around(source: Source, lines: range) -> FunctionLines | None:
-    """An empty range lies between two lines, and may be at the very end of a body."""
-    for function in source.functions:
-        if function.body.start <= lines.start and lines.stop <= function.body.stop:
-            return function
-    return None
-
-
 def _names_used_by(node: ast.AST) -> list[str]:
     match node:
         case ast.Name(id=name) | ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
@@ -299,6 +294,7 @@ def needs_of(hunks: Sequence[Hunk]) -> dict[Hunk, set[Hunk]]:
                 if _can_use(user.old, user.old_lines, binding, hunk.old):
                     needs[user].add(hunk)
     _tie_moved_definitions(needs)
+    _tie_moved_calls(needs)
     _tie_calls_to_signatures(needs)
     return needs
 
@@ -336,6 +332,28 @@ def _tie_moved_definitions(needs: dict[Hunk, set[Hunk]]) -> None:
             origin = removed.get((hunk.name, binding), hunk)
             needs[hunk].add(origin)
             needs[origin].add(hunk)
+
+
+def _tie_moved_calls(needs: dict[Hunk, set[Hunk]]) -> None:
+    """Undoing only the hunk that put a call in its new place would take its work away, and so seem to prove it."""
+    taken_by: dict[bytes, list[Hunk]] = defaultdict(list)
+    put_by: dict[bytes, list[Hunk]] = defaultdict(list)
+    for hunk in needs:
+        was = _lines_with_calls(hunk.old, hunk.old_lines)
+        now = _lines_with_calls(hunk.new, hunk.new_lines)
+        for line in was - now:
+            taken_by[line].append(hunk)
+        for line in now - was:
+            put_by[line].append(hunk)
+    for line, origins in taken_by.items():
+        if len(origins) == len(put_by[line]) == 1:  # a common line would tie hunks that have nothing else in common
+            needs[origins[0]].update(put_by[line])
+            needs[put_by[line][0]].update(origins)
+
+
+def _lines_with_calls(source: Source, lines: range) -> set[bytes]:
+    text = source.lines or []
+    return {text[line].strip() for line in source.lines_with_calls if line in lines}
 
 
 def _wholly_in(source: Source, lines: range) -> list[Binding]:

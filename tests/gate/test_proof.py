@@ -49,6 +49,9 @@ def test_one_cause_among_sixteen_takes_few_pairs(culprit):
         ({"costs": {5: 1.0}, "needs": {0: [5, 9]}, "suspects": [0]}, [([5], None)]),
         ({"costs": {5: 1.0}, "together": (5, 6)}, [([5, 6], None)]),
         ({"costs": {12: 1.0}, "together": (7, 8)}, [([12], None)]),
+        # Edit 3 does the work that edit 9 has taken away.
+        ({"costs": {3: 0.8, 9: -0.8, 12: 0.3}, "suspects": [3]}, [([12], None)]),
+        ({"costs": {3: 2.0, 9: -0.5}, "suspects": [3]}, [([3], None)]),
     ],
 )
 def test_what_is_proved(how, expected):
@@ -132,7 +135,7 @@ def test_a_changed_constant_is_named_among_harmless_edits(project):
 
 
 def test_the_only_edit_that_the_test_meets_needs_no_run(project):
-    proof, message = proof_after(project, ("/ 1000", "/ 500"), ("return 1", "return 2"), ('"a"', '"a"\n# a comment'))
+    proof, message = proof_after(project, ("/ 1000", "/ 500"), ('"a"', '"a"\n# a comment'))
     assert places(proof) == [("app.py", 18, 18, None)] and not proof["is_measured"]
     assert message.startswith("Regressed: app.py:18 costs the time: nothing else that the test uses has changed")
 
@@ -189,7 +192,7 @@ def test_a_tracked_figure_gets_its_lines(project, limit, old, new):
     case = code.against_head(project).case
     proof = case["explanation"]["proof"]
     assert places(proof) == [("app.py", 21, 21, None)] and (proof["tracked"], proof["ratio"]) == ("figure", 1)
-    assert case["message"].startswith("Regressed: app.py:21 is the cause: without it, +0.0%; figure ")
+    assert case["message"].startswith("Regressed: app.py:21 is the cause: without it, figure is +0.0%; figure ")
 
 
 @pytest.mark.extended
@@ -201,7 +204,7 @@ def test_a_size_gets_the_line_that_loads_the_larger_model(project):
     project.commit()
     project.write("app.py", loading.replace("small", "large").replace('"a"', '"b"'))
     message = code.against_head(project, "--ort-tolerance=size=10%").case["message"]
-    assert message.startswith("Regressed: app.py:22 is the cause: without it, +0.0%; size ")
+    assert message.startswith("Regressed: app.py:22 is the cause: without it, size is +0.0%; size ")
 
 
 @pytest.mark.extended
@@ -217,6 +220,10 @@ def test_drift_goes_on_from_each_commit_to_its_lines(project):
         text = text.replace(f"{name} = 1", f"{name} = 6").replace(f"NAME = {number}", f"NAME = {number + 1}")
         project.write("app.py", text)
         project.commit()
+    project.write("app.py", "a commit that doesn't run")
+    project.commit()
+    project.write("app.py", text)
+    project.commit()
     case = project.pytest("--ort-drift=10%").case
     assert case["explanation"]["proof"] is None and len(case["commits"]) == 5
     assert [places(commit["proof"]) for commit in case["commits"][:2]] == [[("app.py", n, n, None)] for n in (5, 7)]
@@ -233,3 +240,35 @@ def test_a_changed_mode_is_named_and_not_the_harmless_edit_beside_it(project):
     (project.root / "tool").chmod(0o644)
     project.write("app.py", (project.root / "app.py").read_text().replace('"a"', '"b"'))
     assert places(code.against_head(project).case["explanation"]["proof"]) == [("tool", 1, 1, None)]
+
+
+@pytest.mark.extended
+def test_an_edited_function_that_runs_only_later_is_a_part_too(project):
+    later = APP.replace("    label()\n", "    label()\n    if next(CALLS) > 3:\n        unused()\n")
+    later += "\n\nCALLS = iter(range(10**9))\n"
+    code.start(project, code=later)
+    project.commit()
+    project.write("app.py", later.replace("upper", "lower").replace("return 1", "time.sleep(0.003)"))
+    ran = code.against_head(project, "--ort-changed")
+    assert places(ran.case["explanation"]["proof"]) == [("app.py", 12, 12, None)]
+
+
+@pytest.mark.extended
+def test_a_module_that_was_removed_is_there_for_the_lines_that_used_it(project):
+    using = APP.replace("PAUSE_MS = 1", "from pauses import PAUSE_MS")
+    code.start(project, code=using).write("pauses.py", "PAUSE_MS = 1\n")
+    project.commit()
+    (project.root / "pauses.py").unlink()
+    project.write("app.py", APP.replace("MS = 1", "MS = 3").replace("upper", "lower"))
+    assert places(code.against_head(project).case["explanation"]["proof"]) == [("app.py", 3, 3, None)]
+
+
+@pytest.mark.extended
+def test_other_outputs_get_their_lines(project):
+    code.start(project, code=APP.replace("return 42", "return [SCALE]") + "\n\nSCALE = 1.0\n")
+    project.write(code.TEST, code.benchmark_of().replace(" == 42", ""))
+    project.commit()
+    text = (project.root / "app.py").read_text()
+    project.write("app.py", text.replace("SCALE = 1.0", "SCALE = 1.5").replace("upper", "lower"))
+    message = code.against_head(project, "--ort-tolerance=outputs=1%").case["message"]
+    assert "app.py:21 is the cause: without it, outputs differ by 0%." in message

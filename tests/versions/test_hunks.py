@@ -36,7 +36,9 @@ def test_where_the_hunks_lie(hunks_of, old, new, new_lines):
     assert [(hunk.new_lines.start, hunk.new_lines.stop) for hunk in hunks_of(old, new)] == new_lines
 
 
-@pytest.mark.parametrize(("old", "new"), [(None, "a"), ("a", None), (b"\0a", b"\0b"), ("a".encode("utf-16"), "b")])
+@pytest.mark.parametrize(
+    ("old", "new"), [(None, "a"), ("a", None), (b"\0a", b"\0b"), ("a".encode("utf-16"), "b"), ("a\nb\n", "a\r\nc\r\n")]
+)
 def test_a_file_that_has_no_lines_to_compare_is_undone_as_a_whole(hunks_of, tmp_path, old, new):
     (hunk,) = hunks_of(old, new, "data")
     assert hunk.is_whole_file and files_without([hunk], tmp_path) == {"data": hunk.old.path}
@@ -67,6 +69,7 @@ FILLER = "\npass\n"
         (["def f(a):\n return 1", "f(1)"], ["def f(a, b=0):\n return 1", "f(9)"], {0: set(), 1: set()}),
         (["def f(a):\n g()\n return a", "a = 1"], ["def f(b):\n g()\n return b", "a = 1"], {0: {1}, 1: {0}}),
         (["x = 1", "f(1)"], ["size = x = 1", "f('size')  # size"], {0: set(), 1: set()}),
+        (["check(1)\n", "f(1)"], ["", "check(1)\nf(2)"], {0: {1}, 1: {0}}),
         (["x = g()", "f(1)"], ["g()", "x = g(); f(1)"], {0: {1}, 1: {0}}),
     ],
     ids=[
@@ -80,6 +83,7 @@ FILLER = "\npass\n"
         "one that the call leaves out",
         "a renamed parameter",
         "a word that is no name",
+        "a call that moved",
         "a definition that moved",
     ],
 )

@@ -238,15 +238,6 @@ class Accounting:
                 met.add(name)
         return met
 
-    def functions_not_run(self, test: TestName, name: str) -> set[str]:
-        """The edited functions of that file whose tripwires would have shown it, if the watched run had run them."""
-        usages = self._run.used_by(test)
-        has_tripwires = str(self.diff.todays(name)) in self._run.passed[test].finished.logged.armed
-        if name not in self.diff.files or not has_tripwires or any(usage.has_children for usage in usages):
-            return set()
-        reached = {event.function for usage in usages for event in usage.reached if name in self.names(event.file)}
-        return set(self.diff.edit(name).functions) - reached
-
     @functools.cached_property
     def _always_met(self) -> set[str]:
         """Those that may matter to any test, though nothing that it does today would show that."""

@@ -203,12 +203,13 @@ class TestAndVersions:
         version = self._codebase.version_of(reference)
         accounting = self._comparisons.accounting(version)
         recipe = self._recipe_of(reference, accounting, today)
+        assert today.code is not None
 
         met = accounting.met_by(self._test, with_earlier_tests, counts_every_function=self._runs_otherwise_when_timed)
         accounting.check_rewritten_files(self._test)
         accounting.check_lost_submodules(self._test)
 
-        doubts = tuple(self._doubts(reference, accounting, recipe, with_earlier_tests))
+        doubts = tuple(self._doubts(reference, accounting, recipe, today.code, with_earlier_tests))
         if any(doubt.part.kind is PartKind.BINARY for doubt in doubts):
             met |= set(filter(building.is_compiled, accounting.diff.files))
         may_be_built = self._may_be_built(accounting, with_earlier_tests)
@@ -233,9 +234,9 @@ class TestAndVersions:
         """Whether it reads a file that a test has made, perhaps with code that it doesn't run itself."""
         return any(self._run.surroundings.caches_of(usage) for usage in self._run.used_by(self._test))
 
-    def functions_not_run(self, accounting: Accounting, name: str) -> set[str]:
-        """The edited functions of that file which the test surely doesn't run."""
-        return set() if self._runs_otherwise_when_timed else accounting.functions_not_run(self._test, name)
+    def may_meet(self, accounting: Accounting) -> set[str]:
+        """The watched run ends once any edited function has run, so it doesn't show that the others never do."""
+        return accounting.met_by(self._test, counts_every_function=True)
 
     def _recipe_of(self, reference: Reference, accounting: Accounting, today: Recipe) -> Recipe:
         used = self.packages().installed
@@ -284,7 +285,7 @@ class TestAndVersions:
         return not rules.watched.isdisjoint(_UNDER_LOAD)
 
     def _doubts(
-        self, reference: Reference, accounting: Accounting, old: Recipe, with_earlier_tests: bool
+        self, reference: Reference, accounting: Accounting, old: Recipe, today: CodeRecord, with_earlier_tests: bool
     ) -> list[Doubt]:
         """Its built parts that the reference may have had otherwise."""
         assert old.code is not None and old.python is not None
@@ -293,9 +294,8 @@ class TestAndVersions:
             return []
 
         sources = Sources(self._codebase, self._run, accounting, self._run.used_by(self._test, with_earlier_tests))
-        todays_models = {model.digest for model in self.models()}
         # These are put back as they were, from where old models are kept.
-        replaced = {loaded.name for loaded in old.code.models if loaded.model.digest not in todays_models}
+        replaced = {loaded.name for loaded in old.code.models_not_in(today)}
         parts = {part for part in parts if part.label not in replaced}
 
         if reference.recorded_parts is not None:
@@ -386,8 +386,6 @@ def _wanted(version: Version, old: Recipe, today: Recipe, reference: Reference) 
     differing = {name: form for name, form in old.code.packages.items() if packages.installed_version(name) != form}
     recorded = _code_of_the_baseline(reference)
     recorded_packages = recorded.packages if recorded else {}
-    old_digests = {loaded.model.digest for loaded in old.code.models}
-    todays_digests = {loaded.model.digest for loaded in today.code.models}
     must_install_the_runtime = old.python != today.python and old.code.imports_onnxruntime
 
     return Wanted(
@@ -397,8 +395,8 @@ def _wanted(version: Version, old: Recipe, today: Recipe, reference: Reference) 
         packages=tuple(sorted(differing.items())),
         direct_packages=tuple(sorted(differing.keys() & old.code.direct_packages)),
         from_a_baseline=tuple(sorted(differing.items() & recorded_packages.items())),
-        old_models=tuple(loaded for loaded in old.code.models if loaded.model.digest not in todays_digests),
-        new_models=tuple(sorted(todays_digests - old_digests)),
+        old_models=old.code.models_not_in(today.code),
+        new_models=tuple(sorted(loaded.model.digest for loaded in today.code.models_not_in(old.code))),
     )
 
 
@@ -442,9 +440,7 @@ def _code_as_recorded(
 
 def _old_models(recorded: CodeRecord, today: CodeRecord) -> Sequence[LoadedModel]:
     """Those outside git. They count as changed only if today's test loads one that the record doesn't have."""
-    todays_digests = {loaded.model.digest for loaded in today.models}
-    recorded_digests = {loaded.model.digest for loaded in recorded.models}
-    return today.models if todays_digests <= recorded_digests else recorded.models
+    return recorded.models if today.models_not_in(recorded) else today.models
 
 
 def _python_as_recorded(python: str, record: Record, machine: MachineClass, pins: Pins | None) -> str:

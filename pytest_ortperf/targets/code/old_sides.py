@@ -17,7 +17,6 @@ from pytest_ortperf.domain.causes import Explanation, Question
 from pytest_ortperf.domain.changes import Change, Recipe, changes_the_work
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import NotKeptApart, RunError, Unobtainable, WorkerError
-from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import MachineClass
 from pytest_ortperf.measure.sides import try_once
@@ -420,5 +419,5 @@ class TwoVersions:
 
         return explain(self.codebase, self.old, self.subject, question)
 
-    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoing:
+    def undoable(self, old: Subject, changes: Sequence[Change]) -> Undoing:
         return self.undoing(changes)

@@ -16,7 +16,6 @@ from pytest_ortperf.domain.changes import Change, CodeChanged, Recipe, TestChang
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import OrtperfError, RunError, Unobtainable, UsageError
 from pytest_ortperf.domain.evidence import Evidence
-from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import FeedShapes, WorkloadRecord
 from pytest_ortperf.domain.text import listed
@@ -350,26 +349,22 @@ class CodeTarget:
         assert isinstance(new, CodeSubject) and (old is None or isinstance(old, CodeSubject))
         return explain(self._codebase, old, new, question)
 
-    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> Undoing:
+    def undoable(self, old: Subject, changes: Sequence[Change]) -> Undoing:
         new = old.opposite or self.subject
         assert isinstance(old, CodeSubject) and isinstance(new, CodeSubject)
         assert isinstance(self._difference, Difference) and self._old_sides.old is not None
         side_with = functools.partial(self._side_with, built_like=self._old_sides.old)
         wanted = self._difference.wanted
         uses_what_is_made = bool(wanted.doubts or wanted.may_be_built) or self._versions.uses_a_cache
-        undoing = functools.partial(
-            Undoing,
+        return Undoing(
             self._codebase,
             (old, new),
-            self._difference.met,
+            self._difference.met | self._versions.may_meet(self._old_sides.old.accounting),
             side_with,
-            fills_caches=self._old_sides.fills_caches,
+            changes,
             only_those_matter=not uses_what_is_made,
+            fills_caches=self._old_sides.fills_caches,
         )
-        if metric is not Metric.MEDIAN:  # a function that runs too rarely to be seen may cost a mean or memory
-            return undoing(changes)
-        did_not_run = functools.partial(self._versions.functions_not_run, self._old_sides.old.accounting)
-        return undoing(changes, did_not_run)
 
     def _side_with(self, files: Files, built_like: OtherVersion, release: tuple[str, str] | None = None) -> CodeSubject:
         """A side of the version that has these files, with the packages that they pin. Raises Unobtainable."""

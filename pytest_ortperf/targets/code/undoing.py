@@ -24,7 +24,7 @@ class Undoing:
 
     An edit is one of these:
 
-    - a hunk of a file that the test meets, unless it is in a function that the test was seen not to run;
+    - a hunk of a file that the test may meet;
     - such a file as a whole, if it was added or removed, or isn't text, or has another mode;
     - all the hunks that pin one changed package.
 
@@ -32,6 +32,7 @@ class Undoing:
     is_complete: whether they are all that has changed. An option or a model outside git has no edit.
     fills_caches: whether a version's first process is unlike its later ones.
     _pinning: the edit of each changed package.
+    _removed: the removed modules that the newer side doesn't look for. Every trial has them, for the old lines' sake.
     """
 
     def __init__(
@@ -41,11 +42,10 @@ class Undoing:
         met: Collection[str],
         side_with: Callable[[Files], CodeSubject],
         changes: Sequence[Change],
-        did_not_run: Callable[[str], Collection[str]] = lambda name: (),
         only_those_matter: bool = False,
         fills_caches: bool = False,
     ) -> None:
-        """`side_with` makes a side that has these files. `did_not_run` gives such functions of a file.
+        """`side_with` makes a side that has these files.
 
         `only_those_matter` if no changed file but those that are `met` can reach the test, even through a build.
         """
@@ -58,10 +58,9 @@ class Undoing:
         self._edits: list[list[Hunk]] = []
         differing = self._files_that_differ()
         for name in sorted(differing.intersection(met)):
-            not_run = did_not_run(name)
-            for hunk in self._hunks_of(name):
-                if not (hunk.function and hunk.function.name in not_run):
-                    self._edits.append([hunk])
+            self._edits += [[hunk] for hunk in self._hunks_of(name)]
+        unmet = (self._source(self._old, name) for name in differing.difference(met) if name.endswith(".py"))
+        self._removed = {old.name: old.path for old in unmet if self._source(self._new, old.name).path is None}
 
         self.is_complete = only_those_matter
         others = [
@@ -172,7 +171,7 @@ class Undoing:
         """It runs in a checkout, with the newer side's settings. Raises Unobtainable."""
         folder = Path(tempfile.mkdtemp(dir=self._codebase.machine.scratch))
         undone = files_without({hunk for edit in edits for hunk in self._edits[edit]}, folder)
-        side = self._side_with({**self._new.place.files, **undone})
+        side = self._side_with({**self._new.place.files, **self._removed, **undone})
         return replace(side, test=self._new.test, options=self._new.options, env=self._new.env)
 
 

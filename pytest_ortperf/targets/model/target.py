@@ -403,7 +403,7 @@ class ModelTarget:
             new = new.only(question.label)
         return explain(self._machine, old, new, question, graphs)
 
-    def undoable(self, old: Subject, changes: Sequence[Change], metric: Metric) -> NoReturn:
+    def undoable(self, old: Subject, changes: Sequence[Change]) -> NoReturn:
         raise OrtperfError("a model is one file")
 
     def keep(self) -> Sequence[Note]:

@@ -77,7 +77,7 @@ def test_a_list_that_becomes_a_promise_is_no_improvement(project, lazily):
         source.format(lazily),
         "def test_it(benchmark):\n    benchmark(app.work)",
     )
-    assert ran.outcome == REGRESSED and "the new function slow at app.py:3" in first_line(ran)
+    assert ran.outcome == REGRESSED and "the function slow at app.py:3" in first_line(ran)
 
 
 def test_a_stream_that_is_now_buffered_fails_on_its_first_item(project):

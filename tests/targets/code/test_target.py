@@ -249,3 +249,25 @@ def test_a_model_from_a_hub_s_cache_is_not_said_to_be_lost_to_other_machines(pro
         )
         notes.append(notes_of(code.record(project, "--ort-update", "--ort-method=stored")))
     assert ["other machines can't replay it" in one for one in notes] == [False, True]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [((1, 1), (9, 1)), ((1, 9), (9, 9)), ((1, 9), (9, 1))],
+    ids=["two that were alike", "a copy of the other", "swapped"],
+)
+def test_models_outside_git_are_told_apart_by_their_places(project, old, new):
+    loading = "import os, onnxruntime\nSESSIONS = [onnxruntime.InferenceSession(name) for name in ('a.onnx', 'b.onnx')]"
+    code.start(project, code=code.sleeping("os.path.getsize('a.onnx') / os.path.getsize('unit')", loading))
+    project.write(".gitignore", "__pycache__/\n*.onnx\n")
+    project.write("unit", "x" * graphs.layers(1).ByteSize())
+
+    def write(layers):
+        for name, count in zip(("a.onnx", "b.onnx"), layers, strict=True):
+            project.write(name, graphs.layers(count))
+
+    write(old)
+    code.record(project)
+    write(new)
+    assert project.pytest().outcome == code.REGRESSED
