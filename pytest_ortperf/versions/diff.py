@@ -92,7 +92,7 @@ class Diff:
         """The files that differ in more than comments, docstrings and layout. Documents and baselines don't count."""
         documents = set(filter(is_a_document, self.files)) - self._data_among_documents()
         names = sorted(self.files.keys() - documents)
-        return [name for name in names if not (self._is_a_baseline(name) or self.edit(name).is_cosmetic)]
+        return [name for name in names if not (self.is_a_baseline(name) or self.edit(name).is_cosmetic)]
 
     def _data_among_documents(self) -> set[str]:
         """The changed files under `docs/` that a script names, as one that generates a client names `openapi.yaml`."""
@@ -103,7 +103,7 @@ class Diff:
         texts = [text_of(self.todays(script)) for script in scripts if not script.startswith("docs/")]
         return {name for name in names if any(posixpath.basename(name) in text for text in texts)}
 
-    def _is_a_baseline(self, name: str) -> bool:
+    def is_a_baseline(self, name: str) -> bool:
         """The content decides, since a project may keep its own code and data in the folder of baselines too."""
         if not (name.endswith(".json") and self.todays(name).is_relative_to(self._work_tree.baselines)):
             return False

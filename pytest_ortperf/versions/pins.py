@@ -209,7 +209,8 @@ class Pins:
 
     def is_newly_required(self, name: str) -> bool:
         was_named = any(old.names(name) for old, _ in self._changed)
-        return not was_named and self._is_named_today(name)
+        is_named = any(new.names(name) for _, new in self._changed if not self._diff.is_a_baseline(new.name))
+        return is_named and not was_named
 
     def no_longer_required(self) -> dict[str, list[SpecifierSet]]:
         """Each such package, with its old ranges. Old code may have needed it, or have tried to import it."""

@@ -220,6 +220,7 @@ def test_only_a_file_of_requirements_can_ask_for_a_package_that_is_not_installed
         "upgraded": ({REQUIREMENTS: "my-lib==1"}, {REQUIREMENTS: "my-lib==2"}, False, False),
         "moved": ({REQUIREMENTS: "my-lib"}, {"setup.py": "setup(install_requires=['my-lib'])"}, False, False),
         "named by code": ({}, {"app.py": "NAME = 'my-lib'"}, False, False),
+        "named by a baseline": ({}, {"baselines/a.json": '{"format": 3, "cases": {"my-lib": "2"}}'}, False, False),
         "removed from the documents": ({"docs/requirements.txt": "my-lib"}, {}, False, False),
     },
 )

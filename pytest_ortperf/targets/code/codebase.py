@@ -153,9 +153,14 @@ class Codebase:
                 return True
         return False
 
-    def checkout(self, commit: str | None, own_files: Files, is_the_newer: bool = False) -> Checkout:
-        """The two sides of a comparison never share one, even if their files are the same."""
-        key = (commit, frozenset(own_files.items()), is_the_newer)
+    def checkout(
+        self, commit: str | None, own_files: Files, is_the_newer: bool = False, own_parts: Files | None = None
+    ) -> Checkout:
+        """The two sides of a comparison never share one, even if their files are the same.
+
+        Nor do versions with other `own_parts`, which are the models and builds that the caller will put there.
+        """
+        key = (commit, frozenset(own_files.items()), is_the_newer, frozenset((own_parts or {}).items()))
         if key not in self._checkouts:
             folder = Path(tempfile.mkdtemp(prefix="", dir=self._beside_the_work_tree))
             short = Path(tempfile.mkdtemp(prefix="", dir=self.machine.scratch))

@@ -236,7 +236,7 @@ class OtherVersion:
     def _place(self, files: Files, is_the_newer: bool) -> InCheckout:
         surroundings = self._run.surroundings
         work_tree = self._work_tree
-        checkout = self._codebase.checkout(self.wanted.version.commit, files, is_the_newer)
+        checkout = self._codebase.checkout(self.wanted.version.commit, files, is_the_newer, self._own_parts)
 
         parts_outside = [path for path in self._own_parts if not work_tree.trees.names_in_today(path)]
         moves = {path: str(checkout.place_of(path)) for path in parts_outside}

@@ -270,4 +270,6 @@ def test_models_outside_git_are_told_apart_by_their_places(project, old, new):
     write(old)
     code.record(project)
     write(new)
-    assert project.pytest().outcome == code.REGRESSED
+    project.write("app.py", (project.root / "app.py").read_text() + "\nVERSION = 2\n")
+    ran = project.pytest()
+    assert ran.outcome == code.REGRESSED and ran.case["commits"] == [], "no commit has replaced a model"
