@@ -413,7 +413,8 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
         sides[side].turns = turns
 
     with _sampling(list(sides)):
-        for side, turns in _take_turns(list(sides), _SAMPLED_TURN_NS, allowance_ns, part).items():
+        sampled_turns = _take_turns(list(sides), _SAMPLED_TURN_NS, allowance_ns, part)
+        for side, turns in sampled_turns.items():
             sides[side].sampled = [span for turn in turns for span in turn]
         if question.metric in (Metric.MEAN, *TAILS):
             for side, observed in sides.items():
@@ -425,12 +426,8 @@ def _in_turns(sides: dict[Side, Observed], question: Question) -> None:
         with _sampling(list(sides), by_line=True):
             for side, observed in sides.items():
                 with side.awake():
-                    calls = _calls_in_a_turn(_SAMPLED_TURN_NS, side.call_ns)
+                    calls = len(sampled_turns[side][-1])  # which allows for what sampling costs
                     observed.sampled_by_line = side.ask(TraceCalls(calls, side.idle_ns, part)).spans
-
-
-def _calls_in_a_turn(turn_ns: float, call_ns: float) -> int:
-    return max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / call_ns)))
 
 
 def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part: str) -> dict[Side, list[list[Span]]]:
@@ -442,7 +439,7 @@ def _take_turns(sides: Sequence[Side], turn_ns: float, allowance_ns: float, part
         if number >= _LEAST_ROUNDS and clocks.now_ns() - began > allowance_ns:
             break
         for side in sides:
-            calls = _calls_in_a_turn(turn_ns, call_ns[side])
+            calls = max(1, min(_MOST_CALLS_IN_A_TURN, round(turn_ns / call_ns[side])))
             with side.awake():
                 asked_at = clocks.now_ns()
                 turns[side].append(side.ask(TraceCalls(calls, side.idle_ns, part)).spans)
