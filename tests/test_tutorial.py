@@ -41,7 +41,7 @@ def test_the_tutorial(project):
     text = done.stdout
     assert re.findall(r"^exit .*", text, re.M) == ["exit 1 from: pytest --ort-changed --ort-base=main"], text
     for said in (
-        "costs the time",
+        "embedder.py:4 costs the time: nothing else that the test uses has changed",
         "There, model.onnx is fed 1x256, and used to get 1x8",
         "2 cases unchanged, and not measured",
     ):
