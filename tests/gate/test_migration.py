@@ -37,7 +37,7 @@ def test_files_written_by_format_1_open_whole(project):
         "weakened": [],
     }
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
-        explanation |= {"parts": [], "sessions": {}, "functions": [], "proof": None}
+        explanation |= {"parts": [], "sessions": {}, "functions": [], "proof": None, "option": None}
     for comparison in (one for case in stored["cases"] for one in case["comparisons"].values()):
         comparison["times"] = None
     assert to_json(document.read(FORMAT_1 / "report.json")) == with_later_fields
@@ -125,7 +125,7 @@ def test_files_written_by_format_2_open_whole(project):
     for reading in (one for case in stored["cases"] for one in case["readings"]):
         reading |= {"load": None, "track": None}
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
-        explanation["proof"] = None
+        explanation |= {"proof": None, "option": None}
     later = {"commits": [], "load": None, "tracked": {}}
     with_later_fields = stored | {"cases": [case | later for case in stored["cases"]]}
     assert to_json(document.read(FORMAT_2 / "report.json")) == with_later_fields
@@ -177,7 +177,7 @@ def test_files_written_by_format_3_open_whole(project):
         assert text.with_changes({}).text == path.read_text()
     stored = json.loads((FORMAT_3 / "report.json").read_text())
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
-        explanation["proof"] = None
+        explanation |= {"proof": None, "option": None}
     assert to_json(document.read(FORMAT_3 / "report.json")) == stored
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0
