@@ -62,10 +62,9 @@ class Undoing:
         unmet = (self._source(self._old, name) for name in differing.difference(met) if name.endswith(".py"))
         self._removed = {old.name: old.path for old in unmet if self._source(self._new, old.name).path is None}
 
-        self.is_complete = only_those_matter
-        others = [
-            name for name in sorted(differing.difference(met)) if not (is_a_document(name) or configures_ci(name))
-        ]
+        others = sorted(filter(self._may_matter, differing.difference(met)))
+        # With no others, undoing every edit would only give the old version again, and may cost another build.
+        self.is_complete = only_those_matter or not others
         for change in changes:
             pins = self._pins_of(change, others)
             if pins:
@@ -74,6 +73,11 @@ class Undoing:
             elif not isinstance(change, CodeChanged | TestChanged):
                 self.is_complete = False
         self.count = len(self._edits)
+
+    def _may_matter(self, name: str) -> bool:
+        work_tree = self._codebase.work_tree
+        is_a_baseline = (work_tree.top / name).is_relative_to(work_tree.baselines)
+        return not (is_a_baseline or is_a_document(name) or configures_ci(name))
 
     def _files_that_differ(self) -> set[str]:
         names = {*self._old.place.files, *self._new.place.files}
@@ -115,11 +119,9 @@ class Undoing:
         pin = _pattern_of_a_pin(package, versions)
 
         pins = []
-        work_tree = self._codebase.work_tree
         for name in names:
-            is_a_baseline = (work_tree.top / name).is_relative_to(work_tree.baselines)
             sources = (self._source(side, name) for side in (self._old, self._new))
-            if is_a_baseline or not any(pin.search(b"".join(source.lines or ())) for source in sources):
+            if not any(pin.search(b"".join(source.lines or ())) for source in sources):
                 continue
             for hunk in self._hunks_of(name):
                 texts = (_with_the_line_above(hunk.old, hunk.old_lines), _with_the_line_above(hunk.new, hunk.new_lines))

@@ -47,7 +47,7 @@ async def test_work(benchmark, anyio_backend):
 def test_an_async_function_is_timed_to_its_end(project, kind):
     ran = changed(project, ASYNC.format(2), ASYNC.format(30), ASYNC_TESTS[kind])
     assert ran.outcome == REGRESSED and ran.case["latency_ms"]["median"] > 25
-    assert "the function work at app.py:4 takes longer, mostly in asyncio.sleep" in first_line(ran)
+    assert "the function work at app.py:4 takes longer on line 5, mostly in asyncio.sleep" in first_line(ran)
 
 
 def test_under_trio_calls_are_made_once_the_test_awaits_them(project):
