@@ -14,7 +14,7 @@ from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.targets.code import suspects
 from pytest_ortperf.targets.code.codebase import Codebase
 from pytest_ortperf.targets.code.subject import CodeSubject
-from pytest_ortperf.versions.diff import configures_ci, is_a_document
+from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document
 from pytest_ortperf.versions.hunks import Hunk, Source, files_without, hunks_between, needs_of, whole_file
 from pytest_ortperf.versions.work_tree import Files
 
@@ -62,9 +62,11 @@ class Undoing:
         unmet = (self._source(self._old, name) for name in differing.difference(met) if name.endswith(".py"))
         self._removed = {old.name: old.path for old in unmet if self._source(self._new, old.name).path is None}
 
-        others = sorted(filter(self._may_matter, differing.difference(met)))
-        # With no others, undoing every edit would only give the old version again, and may cost another build.
-        self.is_complete = only_those_matter or not others
+        diff = Diff(codebase.work_tree, self._old.place.files)
+        not_met = [name for name in sorted(differing.difference(met)) if not diff.is_a_baseline(name)]
+        # A build may read any file, even a document. If no other file differs, the edits are all that it could read.
+        self.is_complete = only_those_matter or not not_met
+        others = [name for name in not_met if not (is_a_document(name) or configures_ci(name))]
         for change in changes:
             pins = self._pins_of(change, others)
             if pins:
@@ -73,11 +75,6 @@ class Undoing:
             elif not isinstance(change, CodeChanged | TestChanged):
                 self.is_complete = False
         self.count = len(self._edits)
-
-    def _may_matter(self, name: str) -> bool:
-        work_tree = self._codebase.work_tree
-        is_a_baseline = (work_tree.top / name).is_relative_to(work_tree.baselines)
-        return not (is_a_baseline or is_a_document(name) or configures_ci(name))
 
     def _files_that_differ(self) -> set[str]:
         names = {*self._old.place.files, *self._new.place.files}

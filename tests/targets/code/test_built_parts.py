@@ -45,6 +45,7 @@ def test_the_setting_builds_a_library_once(project):
     code.record(with_a_library(project, 1, setting := f'build = "echo >> {count}; {COMPILE}"'), separately=True)
     project.write("README.md", "Only words.")
     assert project.pytest("--ort-changed", separately=True).outcome == (0, "unchanged", "none")
+    (project.root / "README.md").unlink()  # or the proof would make a build of its own, in case the build reads it
     library = (with_a_library(project, SLOW, setting).root / "fast.so").read_bytes()
     for ran in (project.pytest("--ort-changed", separately=True), project.pytest(separately=True)):
         assert (ran.outcome_and_ratio, ran.case["changes"]) == (TENFOLD, ["code in fast.c"]), ran.text
@@ -58,6 +59,22 @@ def test_a_library_that_was_not_rebuilt_hides_no_slowdown(project):
     ran = project.pytest(separately=True)
     assert ran.outcome_and_ratio == TENFOLD and "fast.so is older than fast.c" in notes_of(ran), ran.text
     assert (project.root / "fast.so").read_bytes() == library
+
+
+@pytest.mark.parametrize("name", ["table.txt", "docs/table.md", "baselines/table.csv"])
+def test_a_harmless_hunk_is_not_blamed_for_what_the_build_read(project, name):
+    source = code.sleeping("COST", "COST = float(open('cost.txt').read())")
+    code.start(project, code=source, settings=f'build = "cp {name} cost.txt"').write(".gitignore", f"{IGNORED}cost.txt")
+    for path in (name, "cost.txt"):
+        project.write(path, "1")
+    code.record(project)
+    for path in (name, "cost.txt"):
+        project.write(path, str(SLOW))
+    project.write("app.py", (project.root / "app.py").read_text() + "\nUNUSED = 1\n")
+    ran = project.pytest()
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
+    proof = ran.case["explanation"]["proof"] or {"places": []}
+    assert "app.py" not in [place["file"] for place in proof["places"]], ran.text
 
 
 def test_the_setting_also_builds_data(project):
