@@ -280,7 +280,7 @@ def test_the_line_within_a_long_hunk_though_it_makes_no_call_that_a_profiler_see
         PARTS = [np.ones(20_000)] * 100
         def work():
             kept = list(PARTS)
-            return 42
+            return 42 + 0 * sum(range(20_000))  # or the old call would be too short to be sampled
     """
     loop = "kept, whole = [], np.empty(0)\n    for part in PARTS:\n"
     loop += "        whole = np.concatenate((whole, part))\n        kept.append(part)"
