@@ -18,7 +18,10 @@ _CI_VARIABLES = (
     *("CI", "GITHUB_", "GITLAB_", "CI_", "TF_BUILD", "SYSTEM_PULLREQUEST", "JENKINS_", "CHANGE_", "BUILDKITE", "TOX_"),
     *("GIT_DIR", "GIT_WORK_TREE", "PYTEST_XDIST"),
 )
-_UNUSED_PLUGINS = ("hypothesispytest", "cacheprovider", "anyio", "asyncio", "pytest_cov", "huggingface_hub")
+_UNUSED_PLUGINS = (
+    *("hypothesispytest", "cacheprovider", "anyio", "asyncio", "pytest_cov", "huggingface_hub"),
+    *("rerunfailures", "platformdirs"),
+)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -40,6 +40,7 @@ def test_an_unrelated_conftest_is_not_needed_for_a_model(project, script, folder
 
 
 def test_a_regression_is_not_run_again_until_it_passes(repo, script):
+    repo.load_plugins("rerunfailures")
     script.loads.clear()
     repo.model(2.0)
     repo.gate()
@@ -50,6 +51,7 @@ def test_a_regression_is_not_run_again_until_it_passes(repo, script):
 
 
 def test_a_test_that_passes_when_run_again_is_recorded_once(project, script):
+    project.load_plugins("rerunfailures")
     project.model()
     project.tests("""
         runs = []

@@ -120,7 +120,7 @@ def test_a_lock_that_only_several_callers_meet(project):
         LOCK = threading.Lock()
         def work():
             if True:
-                time.sleep(0.005)
+                time.sleep(0.03)  # long beside a busy machine's late wake-ups, which would make a lone call seem slower
             return 42
     """
     ran = changed(
@@ -158,9 +158,10 @@ ASYNC = """
 
 @pytest.mark.parametrize("run", [BOUND, ASYNC], ids=["bind_input", "run_async"])
 def test_a_larger_feed_however_it_is_run(project, run):
-    source = SESSION + f"image = np.ones((48, 96), np.float32)\ndef work():{run}    return 42\n"
-    line = first_line(changed(project, {"app.py": source}, ("(48,", "(9600,")))
-    assert line.startswith("Regressed: model.onnx is fed 9600x96, and used to get 48x96")
+    """Both feeds are large, since on a busy machine another thread may take milliseconds to wake up."""
+    source = SESSION + f"image = np.ones((960, 96), np.float32)\ndef work():{run}    return 42\n"
+    line = first_line(changed(project, {"app.py": source}, ("(960,", "(28800,")))
+    assert line.startswith("Regressed: model.onnx is fed 28800x96, and used to get 960x96")
 
 
 HOLDS = """

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.extended
 SERVICE = """
 import numpy as np, onnxruntime
 
-ROWS, PIECES, LEVEL, WORDS = 48, 1, "ORT_ENABLE_ALL", 0
+ROWS, PIECES, LEVEL, WORDS = 48, 1, "ORT_ENABLE_ALL", 40
 
 def build():
     options = onnxruntime.SessionOptions()
@@ -67,6 +67,8 @@ def explained(project, *edits, source=SERVICE):
 
 
 MORE_ROWS = ("= 48,", "= 960,")
+# With no words, the old function would be too short to be sampled, and would be taken for a new one.
+MORE_WORDS = ('", 40', '", 2000')
 NO_FOLDING = ("ORT_ENABLE_ALL", "ORT_DISABLE_ALL")
 ANOTHER_OPTION = ("    return onnx", "    options.enable_mem_pattern = False\n    return onnx")
 
@@ -78,7 +80,7 @@ ANOTHER_OPTION = ("    return onnx", "    options.enable_mem_pattern = False\n  
         ([("48, 1,", "48, 48,")], "model.onnx runs more often (1 run -> 48), fed 1x96 in place of 48x96"),
         ([MORE_ROWS], "model.onnx is fed 960x96, and used to get 48x96"),
         ([NO_FOLDING], "the session of model.onnx changed: opt_level default -> disable"),
-        ([('", 0', '", 2000')], "the function clean at app.py:14 takes longer"),
+        ([MORE_WORDS], "the function clean at app.py:14 takes longer"),
         ([MORE_ROWS, ANOTHER_OPTION], "model.onnx is fed 960x96"),
         ([("= 48,", "= 50,"), NO_FOLDING], "the session of model.onnx changed: opt_level"),
     ],
@@ -151,7 +153,7 @@ def test_a_slowdown_that_depends_on_values_gets_no_false_cause(project):
 
 
 def test_the_report_shows_sessions_and_a_flame_graph(service, show):
-    _, ran = explained(service, ('", 0', '", 2000'), NO_FOLDING)
+    _, ran = explained(service, MORE_WORDS, NO_FOLDING)
     service.ortperf("report", service.outside / "report.json", "--html", service.outside / "report.html")
     page = show((service.outside / "report.html").read_text())
     assert page.locator(".sessions .warn").all_inner_texts() == ["none", "opt_level = disable"]
