@@ -259,7 +259,7 @@ def test_other_sizes_are_tried_before_giving_up(project, script):
 def test_what_cannot_be_guessed_names_the_input_and_the_flag(project, script):
     project.write("model.onnx", flattening(17))
     ran = project.gate()
-    assert ran.outcome == (1, "error", "none") and "--ort-shape x=1x1x224x224" in ran.case["message"]
+    assert ran.outcome == (1, "error", "none") and "for each ? in --ort-shape x=1x1x?x?;" in ran.case["message"]
     assert project.gate("--ort-shape", "x=1x1x17x17").outcome == (0, "new", "none")
 
 
@@ -270,3 +270,50 @@ def test_outputs_that_are_not_finite_are_reported(project, script, to):
     project.write("model.onnx", model)
     ran = project.gate()
     assert ran.code == 0 and "not finite (NaN or infinity): y" in ran.text
+
+
+def video_model():
+    """As RobustVideoMatting is exported: its states have the picture's axis names, and other sizes."""
+    axes = "batch, channels, height, width"
+    return parsed(
+        f"""g (float[batch, 3, height, width] src, float[{axes}] r1i, float[{axes}] r2i)
+            => (float[?, ?, ?, ?] r1o, float[?, ?, ?, ?] r2o) {{
+            half = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(src)
+            size = Shape(half)
+            first = Expand(r1i, size)
+            second = Expand(r2i, size)
+            r1o = Add(half, first)
+            r2o = Mul(r1o, second)
+        }}"""
+    )
+
+
+def test_the_shape_of_a_state_leaves_the_picture_alone(project, script):
+    project.write("model.onnx", video_model())
+    ran = project.gate("--ort-shape=r1i=1x1x1x1")
+    assert shapes_of(script.loads[-1]["inputs"][0]) == {"src": (1, 3, 224, 224), "r1i": (1,) * 4, "r2i": (1,) * 4}
+    assert "the shape of r1i made r2i 1x1x1x1" in ran.text
+
+
+def test_the_least_states_are_tried_and_then_kept(project, script):
+    project.write("model.onnx", video_model())
+    for verdict in ("new", "ok"):
+        assert project.gate().case["verdict"] == verdict
+        assert shapes_of(script.loads[-1]["inputs"][0]) == {"src": (1, 3, 224, 224), "r1i": (1,) * 4, "r2i": (1,) * 4}
+
+
+def test_an_input_that_follows_a_given_shape_is_shown(graph):
+    model = graph(taking("int64[b, s] input_ids, int64[b, s] attention_mask, float[n] other"))
+    workload = workloads.build(model, workloads.InputRequest(Wishes(shapes={"input_ids": (1, 9)})))
+    assert list(workload.decisions()) == ["chose n=1", "the shape of input_ids made attention_mask 1x9"]
+
+
+def test_a_guessed_value_is_shown_if_it_sets_the_amount_of_work(graph):
+    text = """g (float[1, 2, 64, 64] embeddings, float[2] orig_im_size, float[1] gain) => (float[?, ?, ?, ?] y) {
+        whole = Cast<to = 7>(orig_im_size)
+        sizes = Concat<axis = 0>(front, whole)
+        resized = Resize(embeddings, , , sizes)
+        y = Mul(resized, gain)
+    }"""
+    workload = workloads.build(graph(parsed(text, front=np.array([1, 2]))), workloads.InputRequest())
+    assert list(workload.decisions()) == ["guessed orig_im_size=[64, 64], which may set the amount of work"]

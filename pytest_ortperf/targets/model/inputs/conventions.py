@@ -28,6 +28,7 @@ DEFAULT_SIZES = {
     "small": 2,
     "heads": 12,
     "head size": 64,
+    "state": 1,
 }
 
 # Patterns for the words of a name. The first that matches counts.

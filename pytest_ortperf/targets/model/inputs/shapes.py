@@ -20,6 +20,8 @@ from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.targets.model.graph import Dim, Graph, Input, Node
 from pytest_ortperf.targets.model.inputs import conventions, tracing
 
+_OF_A_STATE = " of a state"
+"""It ends the name of a state's axis that is sized apart from the other inputs."""
 Shape = tuple[int, ...]
 Size = int | str
 """A dimension that is fixed or has a name."""
@@ -36,6 +38,11 @@ class Wishes:
     defaults: Mapping[str, int] = field(default_factory=dict)
     """Other default sizes, by kind, for when the usual ones don't run."""
 
+    @property
+    def has_least_states(self) -> bool:
+        """A state's axes are then one long. Some models broadcast such a first state to whatever they need."""
+        return "state" in self.defaults or any(name.endswith(_OF_A_STATE) for name in self.kept)
+
 
 @dataclass
 class Shapes:
@@ -45,6 +52,8 @@ class Shapes:
     dims: dict[str, int] = field(default_factory=dict)
     chosen: dict[str, str] = field(default_factory=dict)
     """The dimensions that nobody set, each with its kind."""
+    followers: dict[str, str] = field(default_factory=dict)
+    """The inputs that took a size from another's given shape, each with that other."""
     past: int | None = None
     """How many tokens a decoder's cache holds."""
     sequence: int | None = None
@@ -96,6 +105,8 @@ class _Chooser:
         for item in self._inputs:
             rank = len(wishes.shapes[item.name]) if item.name in wishes.shapes else None
             self._declared[item.name] = _without_new_tokens(item, named_shape(graph, item, rank))
+        if wishes.has_least_states or any(_is_a_state(item) and item.name in wishes.shapes for item in self._inputs):
+            self._set_states_apart()
         self._tied = _tied_dims(graph, tuple((item, self._declared[item.name]) for item in self._inputs))
         self._places = self._find_places()
         self._has_cache = any(place.kind == "past" and place.axis is not None for place in self._places.values())
@@ -103,6 +114,17 @@ class _Chooser:
         limits = [longest_text(graph), longest_text(old) if old else None]
         self._most_tokens = min((limit for limit in limits if limit), default=math.inf)
         self._result = Shapes(dims={name: size for name, size in wishes.dims.items() if name in self._places})
+
+    def _set_states_apart(self) -> None:
+        """Exporters give a state's axes the names of the picture's, though only the batch is the same in both."""
+        of_the_others = {dim for item in self._inputs if not _is_a_state(item) for dim in self._declared[item.name]}
+        for item in filter(_is_a_state, self._inputs):
+            shape = self._declared[item.name]
+            dims = list(shape)
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, str) and dim in of_the_others and conventions.kind_of(item, shape, axis) != "batch":
+                    dims[axis] = dim + _OF_A_STATE
+            self._declared[item.name] = tuple(dims)
 
     def _find_places(self) -> dict[str, _Place]:
         """An axis that is just the symbol says more about it than a formula does, so those come first."""
@@ -127,6 +149,8 @@ class _Chooser:
         declared = self._declared[item.name]
         shape = (*declared[:axis], symbol, *declared[axis + 1 :])
         kind = conventions.kind_of(item, shape, axis)
+        if self._wishes.has_least_states and _is_a_state(item) and kind != "batch":
+            return "state"
         if kind in ("batch", "sequence"):
             return tracing.kind_by_use(self._graph, item.name, axis, len(shape)) or kind
         return kind
@@ -144,11 +168,25 @@ class _Chooser:
 
         for item in self._inputs:
             result.by_input.setdefault(item.name, tuple(map(self._resolve, self._declared[item.name])))
+        result.followers = self._followers()
         result.past = self._size_of_kind("past")
         result.sequence = self._token_count()
         if self._has_cache and result.past is not None and result.sequence is not None:
             self._stretch_masks(result.past + result.sequence)
         return result
+
+    def _followers(self) -> dict[str, str]:
+        given = [item.name for item in self._inputs if item.name in self._wishes.shapes]
+        setters = {dim: name for name in given for dim in self._declared[name] if dim in self._places}
+        followers: dict[str, str] = {}
+        for item in self._inputs:
+            if item.name in given:
+                continue
+            symbols = [symbol for dim in self._declared[item.name] if isinstance(dim, str) for symbol in _symbols(dim)]
+            for symbol in symbols:
+                if symbol in setters:
+                    followers.setdefault(item.name, setters[symbol])
+        return followers
 
     def _sizing_order(self, symbol: str) -> tuple[int, int]:
         """A dimension is sized after those that it depends on."""
@@ -185,6 +223,8 @@ class _Chooser:
         required = self._required(symbol)
         if required:
             return required
+        if self._places[symbol].kind == "state":
+            return self._default_size(symbol)
         for source in (self._size_by_tie, self._size_in_the_old_model, self._size_from_other_inputs):
             size = source(symbol)
             if size is not None:
@@ -283,6 +323,10 @@ class _Chooser:
                 self._result.by_input[item.name] = (*self._result.by_input[item.name][:-1], total)
                 if conventions.is_anonymous(declared[-1]):
                     self._result.dims[declared[-1]] = total
+
+
+def _is_a_state(item: Input) -> bool:
+    return conventions.role_of(item) == "state"
 
 
 def _without_new_tokens(item: Input, shape: tuple[Size, ...]) -> tuple[Size, ...]:

@@ -47,6 +47,18 @@ _ROLES = {
     ("RoiAlign", 2): "zero",
     **dict.fromkeys([("ReverseSequence", 1), *((op, 4) for op in _RECURRENT)], "lengths"),
 }
+# For an operator, the slots whose values decide how much it and the nodes after it do.
+_SETS_WORK = {
+    **dict.fromkeys(("If", "ConstantOfShape"), (0,)),
+    **dict.fromkeys(("Expand", "Tile", "TopK", "Upsample", "Pad", "Reshape", "OneHot", "AffineGrid"), (1,)),
+    **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"), (1, 2, 3, 4)),
+    **dict.fromkeys(_RECURRENT, (4,)),
+    "Loop": (0, 1),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 4),
+    "NonMaxSuppression": (2, 3, 4),
+}
 
 
 # Which values an input may have.
@@ -127,6 +139,20 @@ def _table_rows(graph: Graph, node: Node, slot: int) -> int | None:
         if depth and depth.integers:
             return depth.integers[0]
     return None
+
+
+def sets_work(graph: Graph, name: str) -> bool:
+    """Whether the input's values, however they are computed on, may decide a shape, a count of trips or a branch."""
+    queue = deque([name])
+    seen = {name}
+    while queue:
+        for node, slot in graph.consumers.get(queue.popleft(), []):
+            if slot in _SETS_WORK.get(node.op, ()):
+                return True
+            if node.op not in ("Shape", "Size"):
+                queue.extend(output for output in node.outputs if output not in seen)
+                seen.update(node.outputs)
+    return False
 
 
 # Which shape an input may have.

@@ -41,6 +41,8 @@ from pytest_ortperf.worker.messages import ReadSignature
 _COPIES = 4
 # Records name the rules that made their inputs. Stored times hold only while those give the same bytes.
 _GENERATOR = 2
+# An input with more values than this holds data. The pads of a picture are eight.
+_MOST_SETTINGS = 8
 _ELEMENT_NUMBERS = {element.name: number for number, element in ELEMENTS.items()}
 
 
@@ -68,6 +70,8 @@ class Workload:
         dims: the size of each free dimension, in the first feed.
         chosen: the dimensions that nobody set, each with its kind. A baseline keeps their sizes for later runs.
         generated: the inputs of the first feed whose values we made.
+        followers: those of them that took a size from a shape that the user has set, each with that input.
+        setting_work: those of them that hold a few values, which may decide how much the model does.
     """
 
     request: InputRequest
@@ -75,6 +79,8 @@ class Workload:
     dims: dict[str, int]
     chosen: dict[str, str]
     generated: list[str]
+    followers: Mapping[str, str] = field(default_factory=dict)
+    setting_work: Sequence[str] = ()
 
     def save(self, path: Path) -> str:
         """Write the feeds for a worker, and return their digest."""
@@ -115,10 +121,29 @@ class Workload:
         if sizes:
             more = f" and {len(sizes) - 8} more" if len(sizes) > 8 else ""
             yield f"chose {', '.join(sizes[:8])}{more}"
+        yield from self._shapes_that_followed()
+        if self.setting_work:
+            guesses = [f"{name}={_values_text(self.feeds[0][name])}" for name in self.setting_work]
+            yield f"guessed {', '.join(guesses)}, which may set the amount of work"
         if request.wishes.defaults:
             yield "the usual sizes don't run, so check these"
         if request.integers is not None:
             yield f"integer inputs are {request.integers}, since others don't run"
+
+    def _shapes_that_followed(self) -> Iterator[str]:
+        """Inputs of one shape are told together, since a decoder has dozens."""
+        names_by_change: dict[tuple[str, str], list[str]] = {}
+        for name, leader in self.followers.items():
+            shape = shapes.show(shape_of(self.feeds[0][name]).sizes)
+            names_by_change.setdefault((leader, shape), []).append(name)
+        for (leader, shape), names in names_by_change.items():
+            named = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+            yield f"the shape of {leader} made {named} {shape}"
+
+
+def _values_text(array: Any) -> str:
+    text = ", ".join(f"{float(value):g}" for value in array.flat)
+    return text if array.size == 1 else f"[{text}]"
 
 
 def save(path: Path, feeds: Sequence[Feed]) -> None:
@@ -211,13 +236,28 @@ def build(graph: Graph, request: InputRequest, old: Graph | None = None) -> Work
     given_feeds = request.real or [{}]
     completed = [complete(graph, request, given, {}, old) for given in given_feeds]
     first_feed, first_shapes = completed[0]
+    generated = [name for name in first_feed if name not in given_feeds[0]]
+    followers = first_shapes.followers
     return Workload(
         request,
         feeds=[feed for feed, _ in completed],
         dims=dict(sorted(first_shapes.dims.items())),
         chosen=first_shapes.chosen,
-        generated=[name for name in first_feed if name not in given_feeds[0]],
+        generated=generated,
+        followers={name: leader for name, leader in followers.items() if leader in request.wishes.shapes},
+        setting_work=[name for name in generated if _may_set_work(graph, name, first_feed[name])],
     )
+
+
+def _may_set_work(graph: Graph, name: str, value: Any) -> bool:
+    """Flags and states have notes of their own, and a decoder's masks and positions follow from its shapes."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf" or not 0 < value.size <= _MOST_SETTINGS:
+        return False
+    item = next(item for item in conventions.with_roles(graph).inputs if item.name == name)
+    if conventions.role_of(item) in ("flag", "state", "cache", "mask", "segments", "positions"):
+        return False
+    is_opaque = not graph.nodes  # as an .ort file is
+    return is_opaque or tracing.sets_work(graph, name)
 
 
 def complete(
@@ -301,6 +341,10 @@ def _alternatives(graph: Graph, failed: Workload) -> Iterator[InputRequest]:
         yield replace(request, integers=1)
         yield replace(request, integers=0)
 
+    inputs = conventions.with_roles(graph).inputs
+    if any(item.name in failed.generated and conventions.role_of(item) == "state" for item in inputs):
+        yield with_default("state", 1)
+
     # An axis that the user has set may have to equal one whose size was guessed.
     users_sizes = [size for name, size in failed.dims.items() if name not in failed.chosen]
     for size in dict.fromkeys(users_sizes):
@@ -328,7 +372,7 @@ def advice(graph: Graph, failed: Workload) -> str:
     flags = _flags_for_guessed_shapes(graph, failed)
     if flags:
         return (
-            f"It was fed {fed}. If a guessed size is wrong, correct it in {' or '.join(flags[:6])}; "
+            f"It was fed {fed}. If a guessed size is wrong, put the right one for each ? in {' or '.join(flags[:6])}; "
             "if the values are, give real ones with --ort-inputs FILE.npz."
         )
     return f"It was fed generated values: {fed}. Give it real ones with --ort-inputs FILE.npz."
@@ -352,7 +396,11 @@ def _flags_for_guessed_shapes(graph: Graph, failed: Workload) -> list[str]:
     for item in sorted(graph.inputs, key=lambda item: -len(shapes.free_dims(graph, [item]) & not_yet_shown)):
         dims = shapes.free_dims(graph, [item]) & not_yet_shown
         if dims and hasattr(feed.get(item.name), "shape"):
-            flags.append(f"--ort-shape {item.name}={shapes.show(feed[item.name].shape)}")
+            sizes = feed[item.name].shape
+            declared = shapes.named_shape(graph, item, len(sizes))
+            # The sizes that failed are left open, so that nobody takes them for advice.
+            shape = tuple(size if isinstance(dim, int) else None for dim, size in zip(declared, sizes, strict=True))
+            flags.append(f"--ort-shape {item.name}={shapes.show(shape)}")
             not_yet_shown -= dims
     return flags
 
