@@ -28,7 +28,7 @@ from pytest_ortperf.domain.causes import proof_in
 from pytest_ortperf.domain.changes import describe_changes
 from pytest_ortperf.domain.checks import OutputDifference, Ratio, State
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, did_you_mean
-from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE
 from pytest_ortperf.domain.units import DERIVED, format_change
 from pytest_ortperf.domain.verdicts import Method
@@ -220,7 +220,7 @@ class _Bisection:
             (label_of(self._metric), self._before_and_after(judged)),
             ("changed", describe_changes(judged.plan.changes)),
         ]
-        if target.recipe.code or self._metric not in (*NOT_IN_A_PROFILE, Metric.OUTPUTS):
+        if target.recipe.code or self._metric not in (*NOT_IN_A_PROFILE, *OF_OUTPUTS):
             explanation = explain(self._machine, target, key, judged)
             cause = describe_why(proof_in(explanation), explanation.cause) or ""
             rows = [("cause", cause), *rows, *explanation_rows(explanation)]

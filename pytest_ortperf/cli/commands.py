@@ -18,7 +18,7 @@ _COMMANDS = {
     "doctor": "check this machine: runtimes, providers, cores, and the smallest slowdown it can catch",
     "runtimes": "prepare, list or remove the cached builds of onnxruntime",
     "baselines": "list, diff, accept, propose, merge or prune baselines",
-    "tune": "find the fastest configuration of a model, or of a test's code",
+    "tune": "find the fastest configuration of a model or of a test's code, and the model file to ship",
     "capture": "run a Python program, and save a sample of what it feeds its models",
     "report": "make Markdown, HTML, CSV or GitLab's code quality report from JSON reports",
     "comment": "in CI, keep one comment on the pull request up to date with a report",

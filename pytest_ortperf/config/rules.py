@@ -14,7 +14,7 @@ from pytest_ortperf.config.axes import as_list, assignments
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
-from pytest_ortperf.domain.metrics import Metric, TrackLimit, parse_metric
+from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric, TrackLimit, parse_metric
 from pytest_ortperf.domain.verdicts import Method
 
 DEFAULT_TOLERANCE = 0.05
@@ -74,7 +74,7 @@ class Rules:
         tolerances = self.tolerances
         limits = dict(tolerances)
         for metric, tolerance in tolerances.items():
-            if metric in (Metric.OUTPUTS, Metric.SIZE):
+            if metric in (*OF_OUTPUTS, Metric.SIZE):
                 continue
             drift = OfTheMedian(self.drift) if isinstance(tolerance, OfTheMedian) else self.drift
             follows_the_median = metric is Metric.MEAN and tolerance == tolerances[Metric.MEDIAN]
@@ -109,13 +109,23 @@ class Rules:
             metrics.add(Metric.THROUGHPUT)
         return frozenset(metrics)
 
+    @property
+    def limits_on_outputs(self) -> dict[Metric, float]:
+        """Such a limit means the same whether it is given as a tolerance or as a budget."""
+        limits = {}
+        for metric in OF_OUTPUTS:
+            given = [source[metric] for source in (self.tolerance, self.budget) if metric in source]
+            if given:
+                limits[metric] = min(given)
+        return limits
+
     def updated(self, parsed: Mapping[str, Any]) -> "Rules":
         """`parsed` has results of `PARSERS`. A table is merged key by key, and anything else is replaced."""
         tables = {key: {**getattr(self, key), **value} for key, value in parsed.items() if isinstance(value, dict)}
         return replace(self, **{**parsed, **tables})
 
 
-def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
+def limit_pairs(value: Any) -> list[tuple[str, Any]]:
     """`5%`, `p99=20%`, `p99=20%, load=50%`, a list of those, or a table. A bare value has no name."""
     pairs: list[tuple[str, Any]] = []
     for item in as_list(value):
@@ -131,7 +141,7 @@ def _limit_pairs(value: Any) -> list[tuple[str, Any]]:
 def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed = {}
     # A bare value comes first, so that a named median or mean wins over it.
-    for name, limit in sorted(_limit_pairs(value), key=lambda pair: bool(pair[0])):
+    for name, limit in sorted(limit_pairs(value), key=lambda pair: bool(pair[0])):
         metric = parse_metric(name, what) if name else Metric.MEDIAN
         parsed[metric] = units.parse_fraction(limit, what)
         if not name:
@@ -141,7 +151,7 @@ def _tolerances(value: Any, what: str, base: Path) -> dict[Metric, float]:
 
 def _budgets(value: Any, what: str, base: Path) -> dict[Metric, float]:
     parsed: dict[Metric, float] = {}
-    for name, limit in _limit_pairs(value):
+    for name, limit in limit_pairs(value):
         if not name:
             raise UsageError(f"{what}: {limit!r} needs a metric. Write it like median=20ms.")
         metric = parse_metric(name, what)

@@ -35,6 +35,7 @@ _MODEL_KEYS = [
     "path",
     "eps",
     "threads",
+    "runtime",
     "env",
     "option",
     "dim",
@@ -168,7 +169,7 @@ def settings_from(
     notices: list[str] = []
     named = _named_runtimes(table.pop("runtimes", {}), root, notices)
     settings = Settings(root=root, working_folder=working_folder, baselines=default_baselines(root), runtimes=named)
-    model_settings = _take_model_settings(table, root, notices)
+    model_settings = _take_model_settings(table, root, named, notices)
 
     from_file = _Source(table, "[tool.ortperf] ", root, notices)
     from_flags = _Source(flags, prefix, working_folder, notices)
@@ -316,13 +317,17 @@ def _with_known_keys(table: Mapping[str, Any], known: Sequence[str], place: str)
             raise UsageError(
                 f"{place}: unknown key {written!r}.{did_you_mean(key.removeprefix('ort-'), known)} {remedy}"
             )
-        if key in values:
+        if key == "model" and key in values:  # as when the tuner's entry is added below a plain list
+            value = [*as_list(values[key]), *as_list(value)]
+        elif key in values:
             raise UsageError(f"{place} sets {key} twice, under two spellings. Keep one.")
         values[key] = value
     return values
 
 
-def _take_model_settings(table: dict[str, Any], root: Path, notices: list[str]) -> tuple[ModelSettings, ...]:
+def _take_model_settings(
+    table: dict[str, Any], root: Path, named: Mapping[str, RuntimeSpec], notices: list[str]
+) -> tuple[ModelSettings, ...]:
     """Reads the entries of `models` that are tables, and leaves only their paths there."""
     entries = table.get("model")
     if not isinstance(entries, list):
@@ -334,7 +339,7 @@ def _take_model_settings(table: dict[str, Any], root: Path, notices: list[str]) 
             path = _text(values.pop("path", None), "[[tool.ortperf.models]] path")
             entries[index] = path
             source = _Source(values, f"[[tool.ortperf.models]] {path}: ", root, notices)
-            model_settings.append(ModelSettings(path, source.axes({}), source.rules()))
+            model_settings.append(ModelSettings(path, source.axes(named), source.rules()))
     return tuple(model_settings)
 
 

@@ -1,5 +1,6 @@
 """A check is one limit that a case must keep. Every check gets an answer, even if that is "not made"."""
 
+import math
 import re
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -7,7 +8,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from pytest_ortperf.domain.errors import Unobtainable
-from pytest_ortperf.domain.metrics import Metric, TrackedChange, TrackLimit
+from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric, TrackedChange, TrackLimit
+from pytest_ortperf.domain.units import format_fraction, rounded
 
 
 class Against(StrEnum):
@@ -47,7 +49,7 @@ class Check(Struct, frozen=True):
     @property
     def is_measured(self) -> bool:
         """False where one look gives the exact answer."""
-        return self.metric not in (Metric.SIZE, Metric.PLACEMENT, Metric.OUTPUTS, Metric.TRACKED)
+        return self.metric not in (Metric.SIZE, Metric.PLACEMENT, *OF_OUTPUTS, Metric.TRACKED)
 
 
 class Reason(Struct, frozen=True):
@@ -190,6 +192,22 @@ class OutputDifference(NamedTuple):
     name: str
     """The output that differs most."""
     amount: float
+
+    def describe(self, metric: Metric, whose: str, limit: float) -> str:
+        """As a sentence. `whose` are the outputs that were expected."""
+        if math.isinf(self.amount):
+            return f"The output {self.name!r} is missing, or differs from {whose} in shape or in being finite."
+        amount = format_fraction(rounded(self.amount))
+        how = {
+            Metric.OUTPUTS: f"by {amount}",
+            Metric.ARGMAX: f"in the argmax of {amount} of its rows",
+            Metric.COSINE: f"by a cosine distance of {amount}",
+        }
+        return f"The output {self.name!r} differs from {whose} {how[metric]} (limit {format_fraction(limit)})."
+
+
+OutputDifferences = dict[Metric, OutputDifference]
+"""By metric, for those that were worked out."""
 
 
 class MovedNodes(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pytest_ortperf.domain.checks import Against, OutputDifference
+from pytest_ortperf.domain.checks import Against, OutputDifferences
 from pytest_ortperf.domain.errors import RunError
 from pytest_ortperf.domain.metrics import (
     CALLS_TO_GATE,
@@ -180,7 +180,7 @@ class Replay:
     old_placement: Placement | None = None
     old_size_bytes: int | None = None
     """Of the models that old code was seen to load."""
-    outputs: OutputDifference | None = None
+    outputs: OutputDifferences = field(default_factory=dict)
     parts: set[str] = field(default_factory=set)
     """The labels of those that both sides ran."""
     loads: list[BothLoaded] = field(default_factory=list)
@@ -212,7 +212,7 @@ class Evidence:
     replays: dict[Against, Replay] = field(default_factory=dict)
     placement: Placement | None = None
     build_ms: float | None = None
-    cpu_outputs: OutputDifference | None = None
+    cpu_outputs: OutputDifferences = field(default_factory=dict)
     tracked: dict[str, float] = field(default_factory=dict)
     """As today's test reported them."""
     notes: list[Note] = field(default_factory=list)

@@ -26,6 +26,10 @@ class Metric(StrEnum):
     FEED = "feed"
     """The latency of each shape and each branch by itself. The worst counts."""
     OUTPUTS = "outputs"
+    ARGMAX = "argmax"
+    """The share of the outputs' rows whose largest element has moved."""
+    COSINE = "cosine"
+    """One minus the cosine similarity of the outputs' rows, on average."""
     PLACEMENT = "placement"
     TRACKED = "tracked"
     """A figure that the test reports. Its check has the name."""
@@ -87,13 +91,15 @@ _PERCENT = _Unit("_percent", units.parse_count, "{:.0f}%".format)
 _COUNT = _Unit("", units.parse_count, "{:,.0f}".format)
 
 LATENCIES = (Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.MIN)
+OF_OUTPUTS = (Metric.OUTPUTS, Metric.ARGMAX, Metric.COSINE)
+"""The ways to say how far one version's outputs are from another's."""
 _UNITS = {
     **dict.fromkeys((*LATENCIES, Metric.LOAD, Metric.FIRST_RUN, Metric.BUILD, Metric.FIRST_TOKEN, Metric.FEED), _TIME),
     **dict.fromkeys((Metric.MEMORY, Metric.MEMORY_GROWTH, Metric.DEVICE_MEMORY, Metric.SIZE), _BYTES),
     **dict.fromkeys((Metric.CPU, Metric.GPU), _PERCENT),
     **dict.fromkeys((Metric.PLACEMENT, Metric.TRACKED, Metric.CALLS, Metric.PAIRS), _COUNT),
     **dict.fromkeys((Metric.THROUGHPUT, Metric.TOKENS), _RATE),
-    Metric.OUTPUTS: _DIFFERENCE,
+    **dict.fromkeys(OF_OUTPUTS, _DIFFERENCE),
 }
 
 Figures = Mapping[Metric, float]
@@ -102,6 +108,7 @@ GATEABLE = (
     *(Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.LOAD, Metric.FIRST_RUN),
     *(Metric.MEMORY, Metric.SIZE, Metric.THROUGHPUT, Metric.OUTPUTS),
     *(Metric.FIRST_TOKEN, Metric.TOKENS, Metric.MEMORY_GROWTH, Metric.FEED),
+    *(Metric.ARGMAX, Metric.COSINE),
 )
 """The metrics that take a tolerance or a budget."""
 DECODING = (Metric.FIRST_TOKEN, Metric.TOKENS)

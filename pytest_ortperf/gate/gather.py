@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortperf.domain import metrics
-from pytest_ortperf.domain.checks import Against, OutputDifference, State
+from pytest_ortperf.domain.checks import Against, OutputDifferences, State
 from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
-from pytest_ortperf.domain.metrics import OF_A_PROCESS, TAILS, Metric
+from pytest_ortperf.domain.metrics import OF_A_PROCESS, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
@@ -18,7 +18,7 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.judge.answers import needs_another_run
 from pytest_ortperf.judge.replay import LEAST_PAIRS, answer_replayed, next_pair, ratios
 from pytest_ortperf.measure.alone import Needs, run_alone
-from pytest_ortperf.measure.outputs import difference_between
+from pytest_ortperf.measure.outputs import differences_between, largest_of
 from pytest_ortperf.measure.pairs import Pair, Pairs
 from pytest_ortperf.measure.sides import OutputFile, try_once
 from pytest_ortperf.measure.subjects import Subject, lease
@@ -94,7 +94,7 @@ class Gathering:
         self._folder = folder
         self.needs = needs
         self.evidence = Evidence()
-        wants_outputs = keep_outputs or Metric.OUTPUTS in needs.metrics
+        wants_outputs = keep_outputs or any(metric in needs.metrics for metric in OF_OUTPUTS)
         self.outputs = OutputFile(folder / "new-outputs", None if wants_outputs else _OUTPUTS_COMPARED_UNASKED)
         self._references: ReferenceWorkloads | None = None
         if plan.method is Method.STORED and plan.stored and plan.stored.reference:
@@ -123,7 +123,7 @@ class Gathering:
             self._replay_each(old_sides)
         self._run_alone()
         if self._plan.checks_against(Against.CPU):
-            evidence.cpu_outputs = self._difference_from_the_cpu()
+            evidence.cpu_outputs = self._differences_from_the_cpu()
 
         if self.outputs.not_finite:
             names = ", ".join(self.outputs.not_finite[:5])
@@ -147,12 +147,17 @@ class Gathering:
             self.evidence.replays[against] = copy.deepcopy(earlier.replays[against])
             self._began -= earlier.replays[against].seconds
 
-    def _difference_from_the_cpu(self) -> OutputDifference | None:
+    def _differences_from_the_cpu(self) -> OutputDifferences:
         if self.outputs.not_finite is None:  # no side has saved them yet
             try_once(self._machine, self._subject, self.outputs)
         on_cpu = OutputFile(self._folder / "cpu-outputs")
         try_once(self._machine, self._subject.on_cpu(), on_cpu)
-        return difference_between(on_cpu.path, self.outputs.path)
+        return self._differences(on_cpu, self.outputs)
+
+    def _differences(self, expected: OutputFile, actual: OutputFile) -> OutputDifferences:
+        """`outputs` is reported even where it isn't gated."""
+        wanted = [metric for metric in OF_OUTPUTS if metric is Metric.OUTPUTS or metric in self.needs.metrics]
+        return differences_between(expected.path, actual.path, wanted, self._subject.states)
 
     def _why_over_time(self, seconds: float) -> Note:
         had_more_pairs = any(replay.pairs > LEAST_PAIRS for replay in self.evidence.replays.values())
@@ -220,7 +225,7 @@ class Gathering:
         if inspection:
             replay.old_placement = inspection.placement
         if self._plan.is_on_the_same_work(against):
-            replay.outputs = self._largest_difference(old_outputs, replay.parts)
+            replay.outputs = self._largest_differences(old_outputs, replay.parts)
         evidence.notes += pairs.parts.failures
         if pairs.one_at_a_time:
             evidence.notes.append(_why_not_in_turns(pairs.clash))
@@ -251,13 +256,13 @@ class Gathering:
 
         return after_each
 
-    def _largest_difference(self, old: OutputFile, parts: Collection[str]) -> OutputDifference | None:
+    def _largest_differences(self, old: OutputFile, parts: Collection[str]) -> OutputDifferences:
         """Between the two sides' outputs, on the usual calls and on these parts."""
-        differences = [difference_between(old.path, self.outputs.path)]
+        found = [self._differences(old, self.outputs)]
         for label, of_the_part in old.parts.items():
             if label in parts:
-                differences.append(difference_between(of_the_part.path, self.outputs.parts[label].path))
-        return max(filter(None, differences), key=lambda difference: difference.amount, default=None)
+                found.append(self._differences(of_the_part, self.outputs.parts[label]))
+        return largest_of(found)
 
     def _needs_within_a_pair(self) -> Needs | None:
         """For a run alone in a process that has taken turns. None if no such run is wanted."""

@@ -196,10 +196,8 @@ def list_checks(
     for metric in OF_PARTS:
         if metric in metrics_of_parts:
             tolerances.setdefault(metric, rules.tolerance_like_latency(metric))
-    # A limit on the outputs means the same whether it is given as a tolerance or as a budget.
-    on_outputs = [limits[Metric.OUTPUTS] for limits in (rules.tolerance, rules.budget) if Metric.OUTPUTS in limits]
-    if on_outputs:
-        tolerances[Metric.OUTPUTS] = min(on_outputs)
+    on_outputs = rules.limits_on_outputs
+    tolerances |= on_outputs
     if (provider.is_accelerator or chooses_providers) and rules.placement:
         tolerances[Metric.PLACEMENT] = 0
     if rules.only:
@@ -211,16 +209,16 @@ def list_checks(
             limit = _for_stored_times(metric, tolerance, rules)
         else:
             limit = in_effect(tolerance)
-        is_asked_for = metric in rules.tolerance or (metric is Metric.OUTPUTS and metric in rules.budget)
+        is_asked_for = metric in rules.tolerance or metric in on_outputs
         is_for_stalls = isinstance(tolerance, OfTheMedian)
         planned.append(Check(metric, against, float(limit), is_default=not is_asked_for, is_for_stalls=is_for_stalls))
     if not rules.only:
         for against, (name, track) in itertools.product(comparisons, rules.track.items()):
             planned.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))
-    if on_outputs and provider.is_accelerator:
-        planned.append(Check(Metric.OUTPUTS, Against.CPU, min(on_outputs)))
+    if provider.is_accelerator:
+        planned += [Check(metric, Against.CPU, limit) for metric, limit in on_outputs.items()]
     for metric, budget in rules.budget.items():
-        if metric is not Metric.OUTPUTS:
+        if metric not in on_outputs:
             planned.append(Check(metric, Against.BUDGET, budget))
     return planned
 

@@ -18,7 +18,7 @@ from pytest_ortperf.domain.changes import Change
 from pytest_ortperf.domain.checks import Answer, MovedNodes, OutputDifference, Ratio
 from pytest_ortperf.domain.errors import OrtperfError, Unobtainable, WorkerError
 from pytest_ortperf.domain.evidence import Focus, Quantity, Replay
-from pytest_ortperf.domain.metrics import Metric, TrackedChange
+from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric, TrackedChange
 from pytest_ortperf.domain.proof import ChangedLines, Proof
 from pytest_ortperf.domain.statistics import Score
 from pytest_ortperf.domain.units import rounded
@@ -26,7 +26,7 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.proof_search import Edits, NotProved, ProofSearch, Slowdown
 from pytest_ortperf.judge.replay import limit_as_a_log
 from pytest_ortperf.measure.alone import Needs
-from pytest_ortperf.measure.outputs import difference_between
+from pytest_ortperf.measure.outputs import differences_between
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.sides import OutputFile, try_once
 from pytest_ortperf.measure.subjects import Subject
@@ -119,7 +119,7 @@ def _gauge_of(failure: Failure) -> _Gauge:
         return Score(math.log1p(moved_to_cpu(replay.old_placement, side.placement_seen).amount), _EXACT)
 
     def outputs(replay: Replay, side: Subject) -> Score | None:
-        return Score(_score_of_outputs(replay.outputs), _EXACT) if replay.outputs else None
+        return Score(_score_of_outputs(replay.outputs[check.metric]), _EXACT) if replay.outputs else None
 
     match failure.answer.found:
         case Ratio() as ratio:
@@ -217,12 +217,14 @@ class _Trials:
         focus = Focus(suspects={Metric.MEAN}) if self._metric is Metric.MEAN else Focus()
         pairs.replay(replay, focus, lambda pair: None)
         if self._outputs:
-            replay.outputs = difference_between(self._outputs[self._old].path, self._outputs[side].path)
+            replay.outputs = differences_between(
+                self._outputs[self._old].path, self._outputs[side].path, [self._metric]
+            )
         return self._gauge.read(replay, side)
 
     def _outputs_of(self, *sides: Subject) -> dict[Subject, OutputFile]:
         """Empty unless it is the outputs that have failed."""
         for side in sides:
-            if self._metric is Metric.OUTPUTS and side not in self._outputs:
+            if self._metric in OF_OUTPUTS and side not in self._outputs:
                 self._outputs[side] = OutputFile(Path(tempfile.mkdtemp(dir=self._machine.scratch), "outputs"))
         return self._outputs

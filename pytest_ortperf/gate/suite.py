@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.evidence import Replay, Screened
-from pytest_ortperf.domain.metrics import OF_A_PROCESS, Metric
+from pytest_ortperf.domain.metrics import OF_A_PROCESS, OF_OUTPUTS
 from pytest_ortperf.gate.compared_with import ComparedWith
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.opening import Opened, admit
@@ -86,7 +86,7 @@ class Suite:
 
 def _can_share_a_process(case: Case) -> bool:
     needs_its_own = case.rules.track or "rate" in case.options
-    return not needs_its_own and case.rules.watched.isdisjoint([*OF_A_PROCESS, Metric.OUTPUTS])
+    return not needs_its_own and case.rules.watched.isdisjoint([*OF_A_PROCESS, *OF_OUTPUTS])
 
 
 def _configuration_of_its_process(case: Case) -> Hashable:

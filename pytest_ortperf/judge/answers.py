@@ -6,7 +6,7 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.causes import describe_moved_nodes, moved_to_cpu
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import DECODING, OF_OUTPUTS, OF_PARTS, Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import DERIVED, format_change, format_rate
@@ -66,7 +66,7 @@ def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
         return exact.placement(check, exact.old_placement(plan, evidence, check.against), evidence.placement)
     if check.against is Against.STORED_TIMES:
         return stored.answer(check, plan, evidence)
-    if check.metric is Metric.OUTPUTS:
+    if check.metric in OF_OUTPUTS:
         return exact.replayed_outputs(check, plan, evidence)
     return replay.answer_replayed(check, plan, evidence.replays[check.against])
 

@@ -12,6 +12,7 @@ from pytest_ortperf.domain.checks import (
     NotMeasurable,
     OutOfTime,
     OutputDifference,
+    OutputDifferences,
     Ratio,
     State,
     not_made,
@@ -52,7 +53,8 @@ def size(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     return _answer(check, ratio, ratio.value - 1)
 
 
-def outputs(check: Check, difference: OutputDifference | None) -> Answer:
+def outputs(check: Check, differences: OutputDifferences) -> Answer:
+    difference = differences.get(check.metric)
     return _answer(check, difference, difference.amount) if difference else not_made(check, checks.NotMeasurable())
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, TimesCompared, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, TAILS, Metric
+from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -36,7 +36,7 @@ _ALLOCATOR_BYTES = 2e6
 
 def _needs_a_replay(check: Check) -> bool:
     """No reference can tell what a stall did to a mean. A decoder's metrics would cost every run seconds."""
-    is_never_stored = check.metric in (Metric.MEAN, Metric.OUTPUTS, Metric.FEED)
+    is_never_stored = check.metric in (Metric.MEAN, *OF_OUTPUTS, Metric.FEED)
     return is_never_stored or (check.is_default and check.metric in DECODING)
 
 

@@ -345,8 +345,9 @@ def load_or_wait(sides: Sequence[Side], memory: bool = False, one_by_one: bool =
             side.worker.suspend()
 
 
-def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> None:
-    """Load it and call it on every feed, without timing anything."""
+def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> FirstResults:
+    """Load it and call it once on every feed."""
     with lease(machine.leases, subject) as cores, Side(machine.launcher, subject, cores) as side:
         side.load()
         side.first_calls(outputs)
+        return side.first

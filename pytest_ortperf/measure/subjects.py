@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -151,6 +151,11 @@ class Subject(ABC):
     @property
     def rate(self) -> Rate | None:
         return rate_of(self.options)
+
+    @property
+    def states(self) -> Collection[str]:
+        """The outputs that only go into its next call, such as a decoder's cache."""
+        return ()
 
     @property
     def metrics_of_parts(self) -> set[Metric]:

@@ -16,6 +16,7 @@ from pytest_ortperf.domain.verdicts import Judgement, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.plan import list_checks
+from pytest_ortperf.measure.outputs import largest_of
 from pytest_ortperf.report.causes import explanation_result
 from pytest_ortperf.report.figures import rounded_ratio, traffic_result
 from pytest_ortperf.report.messages import SuggestedCommands, message, reading_of, readings_of
@@ -115,10 +116,9 @@ def _other_metrics(conclusion: Conclusion) -> dict[str, float]:
     figures = {metric: value for metric, value in conclusion.figures.items() if metric not in LATENCIES}
     if replays:
         figures[Metric.PAIRS] = sum(replay.pairs for replay in replays)
-    differences = [conclusion.evidence.cpu_outputs, *(replay.outputs for replay in replays)]
-    amounts = [difference.amount for difference in differences if difference]
-    if amounts:
-        figures[Metric.OUTPUTS] = rounded(min(max(amounts), LARGEST_DIFFERENCE))
+    differences = largest_of([conclusion.evidence.cpu_outputs, *(replay.outputs for replay in replays)])
+    for metric, difference in differences.items():
+        figures[metric] = rounded(min(difference.amount, LARGEST_DIFFERENCE))
     return dict(sorted((metric.field, value) for metric, value in figures.items()))
 
 

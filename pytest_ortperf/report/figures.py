@@ -20,7 +20,7 @@ from pytest_ortperf.domain.evidence import (
     Traffic,
     served_when_behind,
 )
-from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, TAILS, Metric, show_figures
+from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, OF_OUTPUTS, TAILS, Metric, show_figures
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, LoadPoint, LoadResult, Reading, Report
 from pytest_ortperf.domain.statistics import quantile
 from pytest_ortperf.domain.text import counted
@@ -46,6 +46,8 @@ _TITLES = {
     Metric.CPU: "CPU use",
     Metric.GPU: "GPU use",
     Metric.OUTPUTS: "Outputs differ by",
+    Metric.ARGMAX: "Rows whose argmax moved",
+    Metric.COSINE: "Cosine distance",
     Metric.CALLS: "Calls timed",
     Metric.PAIRS: "Processes of each version",
 }
@@ -107,7 +109,12 @@ def _figures_text(metric: Metric, reading: Reading, like: float | None) -> str:
         text = format_ms(reading.after, like)
     else:
         text = _shown(metric, reading.after)
-    return f"differ by {text}" if metric is Metric.OUTPUTS else text
+    return f"{verb_of(metric)} by {text}" if metric in OF_OUTPUTS else text
+
+
+def verb_of(metric: Metric) -> str:
+    """For a metric of the outputs, to follow its name."""
+    return "differ" if metric is Metric.OUTPUTS else "differs"
 
 
 def _limit_text(metric: Metric, reading: Reading) -> str:
@@ -129,7 +136,7 @@ def budget_text(metric: Metric, budget: float) -> str:
 def _shown(metric: Metric, figure: float) -> str:
     if metric is Metric.MEMORY_GROWTH and figure <= 1:  # stored figures are positive, so no growth is kept as one byte
         return "none"
-    if metric is Metric.OUTPUTS and figure >= LARGEST_DIFFERENCE:
+    if metric in OF_OUTPUTS and figure >= LARGEST_DIFFERENCE:
         return "more than can be measured"
     return metric.show(figure)
 
@@ -168,16 +175,30 @@ def figure_of(case: CaseResult, metric: Metric) -> float | None:
 
 def main_reading(case: CaseResult) -> Reading | None:
     """The one that decided the case; or else its latency, if that was measured."""
-    readings = _readings(case)
-    for reading in readings:
+    for reading in _readings(case):
         if reading.decides:
             return reading
-    if case.verdict is Verdict.OVER_BUDGET or case.latency_ms is None:
+    if case.verdict is Verdict.OVER_BUDGET:
         return None  # an older report doesn't have the figure that broke the budget
-    for reading in readings:
+    return _latency_reading(case)
+
+
+def _latency_reading(case: CaseResult) -> Reading | None:
+    if case.latency_ms is None:
+        return None
+    for reading in _readings(case):
         if reading.metric == Metric.MEDIAN:
             return reading
     return Reading(metric=Metric.MEDIAN, against="", after=case.latency_ms.median)
+
+
+def latency_beside(case: CaseResult) -> str:
+    """The latency, for a case whose row shows another metric. Empty for the others."""
+    main = main_reading(case)
+    latency = _latency_reading(case)
+    if latency is None or (main and main.metric == Metric.MEDIAN):
+        return ""
+    return str(row_of(latency)._replace(limit=""))
 
 
 def main_row(case: CaseResult, like: float | None = None) -> Row:
@@ -224,14 +245,12 @@ def _other_readings(case: CaseResult) -> list[Reading]:
     readings = _readings(case)
     # With two comparisons, the case's own is the one that its main reading or its latency comes from.
     compared_against = next((reading.against for reading in (main, *readings) if reading and reading.ratio), None)
-    unlisted = list(_ONLY_IF_DECIDING)
-    if main and main.track:
-        unlisted.remove(Metric.MEDIAN)
 
     def is_listed(reading: Reading) -> bool:
         if reading.against == Against.BUDGET:
             return True
-        return reading.against == compared_against and (bool(reading.track) or reading.metric not in unlisted)
+        is_telling = bool(reading.track) or reading.metric not in _ONLY_IF_DECIDING
+        return reading.against == compared_against and is_telling
 
     return [reading for reading in readings if reading != main and is_listed(reading)]
 
@@ -283,7 +302,9 @@ class Marks(NamedTuple):
 
 
 def marks_in(cases: Iterable[CaseResult]) -> Marks:
-    shown = [reading for case in cases for reading in (main_reading(case), *_other_readings(case)) if reading]
+    shown: list[Reading] = []
+    for case in cases:
+        shown += filter(None, (main_reading(case), _latency_reading(case), *_other_readings(case)))
     return Marks(
         derived=any(reading.derived and reading.before for reading in shown),
         interval=any(reading.low != reading.high for reading in shown),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from pytest_ortperf.domain.documents import to_json
@@ -58,7 +59,7 @@ def _case_data(case: CaseResult, locator: Locator) -> dict[str, object]:
         "figures_text": f"{row.label} {row.figures}".strip(),
         "change_text": row.change,
         "limit_text": row.limit,
-        "others_text": figures.other_figures(case),
+        "others_text": figures.join_present("; ", figures.latency_beside(case), figures.other_figures(case)),
         "all_figures": figures.all_figures(case),
         "proved": _proof_data(case, locator),
     }
@@ -95,10 +96,24 @@ def render_history(series: list[object]) -> str:
     return _page(series, "history.js")
 
 
-def render_tuning(model: str, objective: str, entries: list[object], conclusion: list[str], advice: str) -> str:
-    """`advice` is a sentence, and then after an empty line what is to be pasted."""
-    data = {"model": model, "objective": objective, "entries": entries, "conclusion": conclusion}
-    return _page(data | {"advice": advice.split("\n\n", 1)}, "tuning.js")
+def render_tuning(
+    model: str,
+    objective: str,
+    entries: list[object],
+    measures: Sequence[Mapping[str, object]],
+    conclusion: list[str],
+    advice: str,
+) -> str:
+    """`measures` is empty unless files are compared. `advice` is a sentence, an empty line, and what to paste."""
+    data = {
+        "model": model,
+        "objective": objective,
+        "entries": entries,
+        "measures": measures,
+        "conclusion": conclusion,
+        "advice": advice.split("\n\n", 1),
+    }
+    return _page(data, "tuning.js")
 
 
 def _page(data: object, *scripts: str) -> str:

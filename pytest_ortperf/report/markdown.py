@@ -157,6 +157,9 @@ def _row(case: CaseResult) -> str:
         lines.append(_code(measured, in_table=True))
     elif measured:
         lines.append(measured)
+    latency = figures.latency_beside(case)
+    if latency:
+        lines.append(latency)
     others = figures.other_figures(case)
     if others:
         lines.append(_code(others, in_table=True))

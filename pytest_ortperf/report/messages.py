@@ -4,7 +4,6 @@ A message opens with a headline, which says what happened and why. Labelled rows
 went, and the commands to run the case again or to accept it. A reading is the old and the new figure behind one check.
 """
 
-import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +26,7 @@ from pytest_ortperf.domain.notes import unless_updating
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
 from pytest_ortperf.domain.text import shell_command
-from pytest_ortperf.domain.units import format_change, format_fraction, format_rate, rounded
+from pytest_ortperf.domain.units import format_change, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of, why_not_made
@@ -197,19 +196,11 @@ def _broken_limit(answer: Answer, conclusion: Conclusion) -> str:
     match answer.found:
         case OutputDifference() as difference:
             whose = "the CPU's" if check.against is Against.CPU else "the old version's"
-            return describe_outputs(difference, whose, check.limit)
+            return difference.describe(check.metric, whose, check.limit)
         case MovedNodes() as nodes:
             return f"{describe_cause(nodes)}."
         case _:
             return _over_budget(answer, conclusion)
-
-
-def describe_outputs(difference: OutputDifference, whose: str, limit: float) -> str:
-    name, amount = difference
-    if math.isinf(amount):
-        return f"The output {name!r} is missing, or differs from {whose} in shape or in being finite."
-    by = format_fraction(rounded(amount))
-    return f"The output {name!r} differs from {whose} by {by} (limit {format_fraction(limit)})."
 
 
 def _over_budget(answer: Answer, conclusion: Conclusion) -> str:

@@ -1,10 +1,10 @@
 """A proved cause, in words."""
 
-from pytest_ortperf.domain.metrics import MEMORIES, Metric
+from pytest_ortperf.domain.metrics import MEMORIES, OF_OUTPUTS, Metric
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import format_change, format_fraction, rounded
-from pytest_ortperf.report.figures import label_of
+from pytest_ortperf.report.figures import label_of, verb_of
 
 
 def describe_proof(proof: Proof) -> str:
@@ -34,6 +34,6 @@ def what_is_left(proof: Proof) -> str:
     """Of the regression, once those lines are undone. It is against the old version."""
     if proof.metric == Metric.PLACEMENT:
         return counted(round(proof.ratio - 1), "session") + " moved to the CPU"
-    if proof.metric == Metric.OUTPUTS:
-        return f"outputs differ by {format_fraction(rounded(proof.ratio - 1))}"
+    if proof.metric in OF_OUTPUTS:
+        return f"{proof.metric} {verb_of(Metric(proof.metric))} by {format_fraction(rounded(proof.ratio - 1))}"
     return f"{proof.tracked or label_of(proof.metric)} is {format_change(proof.ratio, proof.low, proof.high)}"

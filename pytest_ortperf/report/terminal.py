@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pytest_ortperf.domain.metrics import Metric
@@ -17,7 +18,6 @@ Line = tuple[str, str | None]
 
 _MOST_QUIET_ROWS = 40
 _MOST_NOTES = 20
-_MOST_MODELS = 8
 
 
 def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()) -> list[Line]:
@@ -40,7 +40,7 @@ def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()
     left_out = figures.left_out_text(report.cases)
     if left_out:
         footer.append(left_out)
-    footer += [*_key(shown), *_notes(report, verbose), *_fastest(cases)]
+    footer += [*_key(shown), *_notes(report, verbose), *_way_to_rank(cases)]
     lines += [(text, None) for text in footer]
     return [(inert_line(text), colour) for text, colour in lines]
 
@@ -60,7 +60,8 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
     for case, row, (name, measured, change) in zip(cases, rows, cells, strict=True):
         padded = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
         columns = [column for column in padded if column]
-        yield "  ".join([*columns, _outcome(case, row)]), _colour(case)
+        outcome = figures.join_present("; ", _outcome(case, row), figures.latency_beside(case))
+        yield "  ".join([*columns, outcome]), _colour(case)
 
         others = figures.other_figures(case)
         if others:
@@ -118,23 +119,19 @@ def _notes(report: Report, verbose: bool) -> list[str]:
     return [f"note: {note}" for note in notes]
 
 
-def _fastest(cases: Sequence[CaseResult]) -> list[str]:
-    """For each model that did the same work in several configurations."""
-    by_work: dict[tuple[str, str], list[tuple[float, str]]] = {}
-    for case in cases:
-        if case.latency_ms and case.model:
-            work = (case.model, case.record.workload.digest if case.record else "")
-            by_work.setdefault(work, []).append((case.latency_ms.median, figures.title(case)))
-    best = [(model, min(timed)[1]) for (model, _), timed in by_work.items() if len(timed) > 1]
-    lines = [f"fastest: {title}" for _, title in best[:_MOST_MODELS]]
-
-    models = {model for model, _ in best}
-    if len(models) == 1:
-        model = models.pop()
-        # A model's name is a path from the project's root, which may not be the folder that the reader is in.
-        if "://" in model or os.path.exists(model):
-            lines[-1] += f". To search further: {shell_command(['ortperf', 'tune', model])}"
-    return lines
+def _way_to_rank(cases: Sequence[CaseResult]) -> list[str]:
+    """For one model that did the same work in several configurations. Those didn't take turns, so none is named."""
+    counts = Counter(
+        (case.model, case.record.workload.digest if case.record else "") for case in cases if case.latency_ms
+    )
+    models = {model for (model, _), count in counts.items() if model and count > 1}
+    if len(models) != 1:
+        return []
+    [model] = models
+    # A model's name is a path from the project's root, which may not be the folder that the reader is in.
+    if "://" not in model and not os.path.exists(model):
+        return []
+    return [f"To find the fastest configuration: {shell_command(['ortperf', 'tune', model])}"]
 
 
 def table_text(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> str:

@@ -5,17 +5,17 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 from pytest_ortperf.domain.errors import DeviceFull, OrtperfError, WorkerError
 from pytest_ortperf.domain.evidence import BothLoaded, Rate, Traffic, figure_of, usually_taken
 from pytest_ortperf.domain.metrics import CALLS_TO_GATE, CALLS_TO_REPORT, Metric
 from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
-from pytest_ortperf.domain.units import format_fraction, format_rate
+from pytest_ortperf.domain.units import format_rate
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.providers import gpu_for
-from pytest_ortperf.measure import outputs, traffic
+from pytest_ortperf.measure import traffic
 from pytest_ortperf.measure.alone import Needs
+from pytest_ortperf.measure.outputs import Outputs, largest_difference
 from pytest_ortperf.measure.pairs import Pairs
 from pytest_ortperf.measure.scores import (
     Sample,
@@ -26,17 +26,18 @@ from pytest_ortperf.measure.scores import (
     with_bias,
     without_drift,
 )
-from pytest_ortperf.measure.sides import OutputFile, Side, new_seed, try_once
+from pytest_ortperf.measure.sides import Side, new_seed
 from pytest_ortperf.measure.subjects import LONG_TURNS, Pace, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.measure.turns import take_turns
 from pytest_ortperf.system import host
 from pytest_ortperf.system.workers import START_TIMEOUT_S
-from pytest_ortperf.tune.search import Effort, Observation
-from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.tune.quality import Entrant, Quality, QualityCheck, fresh_output_file, outputs_of, saved_outputs
+from pytest_ortperf.tune.ranking import Observation
+from pytest_ortperf.tune.search import Effort
+from pytest_ortperf.tune.space import REFERENCE, Candidate
 from pytest_ortperf.worker.messages import ProbeCores, Served
 
-S = TypeVar("S", bound=Subject)
 # With more processes in a heat, a round of turns would outlast the machine's changes of speed.
 _MOST_AT_ONCE = 6
 _MEMORY_PER_MODEL_BYTE = 8  # a session takes two or three times its file, and the machine has other work
@@ -49,6 +50,8 @@ _GLANCE_UNDER_LOAD_S = 0.3
 _UNDER_LOAD_S = 1.0
 # A probe of the cores takes 40 ms.
 _PROBE_EVERY_S = 1.0
+# Outputs that differ by less have only had their float32 sums added up in another order.
+_SAME_OUTPUTS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -57,39 +60,46 @@ class Goal:
     calls: int | None = None
     """Fixes how much of each candidate is measured. So does `duration_s`."""
     duration_s: float | None = None
-    outputs_limit: float = 0.01
-    """How far a candidate's outputs may be from the defaults'."""
 
 
-class WorkerMeasurer(Generic[S]):
+class WorkerMeasurer:
     """Measures the candidates of a heat, each in a fresh process.
 
-    1. Start a side for each candidate, and pause it. The first time that a candidate starts, hold its outputs against
-       the defaults'.
+    1. Start a side for each candidate, and pause it. The first time that a candidate starts, keep its outputs.
     2. Time the sides as the goal asks: by throughput, at a rate, for a fixed time or number of calls, or else in turns.
     3. Probe the cores, to learn whether other work was using them.
+    4. Judge the quality of the new candidates. A score may take long, and most settings leave the outputs as they are.
+       So one whose outputs are those of an earlier candidate of its file takes that one's quality.
 
     If a side fails, its candidate is out and the heat starts again without it. If the sides can't be alive together,
     or the device can't hold them all, each runs in a heat of its own.
 
     Attributes:
         most_at_once: how many candidates a heat may have.
-        checks_outputs: false for outputs that are random, or can't be compared.
+        qualities: that of each candidate that has run.
         fell_behind: those that couldn't keep up with the rate when they were last measured.
         schedule: when calls arrive, if they do so at a rate.
         one_at_a_time: two of the subject's processes can't be alive together.
-        _base: the subject with the defaults. What a candidate doesn't set is as there.
-        _expected: its outputs.
-        _checked: the candidates that have started once.
+        _entrants: by the name that candidates have as their `model`. What a candidate doesn't set is as there.
+        _base: the reference, as it is timed.
+        _judged: for each entrant, the timed outputs of those that were judged in full, with their qualities.
+        _unjudged: the timed outputs of the candidates that are new in this heat.
+        _taken_over: the candidates that have another's quality.
         _heats: how many heats have begun.
         _taken: the share of the cores that other work took, in each probe.
     """
 
-    def __init__(self, machine: Machine, base: S, model_bytes: int, goal: Goal) -> None:
+    def __init__(self, machine: Machine, reference: Entrant, check: QualityCheck, model_bytes: int, goal: Goal) -> None:
+        base = reference.timed
         self._machine = machine
         self._base = base
+        self._check = check
         self._goal = goal
-        self._checked: set[Candidate] = set()
+        self._entrants = {REFERENCE: reference}
+        self._judged: dict[str, list[tuple[Outputs, Quality]]] = {}
+        self._unjudged: dict[Candidate, Outputs] = {}
+        self._taken_over: set[Candidate] = set()
+        self.qualities: dict[Candidate, Quality] = {}
         self._heats = 0
         self._taken: list[float] = []
         self._probed_at = -math.inf
@@ -97,12 +107,6 @@ class WorkerMeasurer(Generic[S]):
 
         fit_in_memory = host.total_memory() // (_MEMORY_PER_MODEL_BYTE * model_bytes)
         self.most_at_once = max(2, min(_MOST_AT_ONCE, fit_in_memory))
-
-        self._expected = self._outputs_of(base)
-        again = self._outputs_of(base.reseeded())
-        self.checks_outputs = False
-        if self._expected:
-            self.checks_outputs = outputs.largest_difference(self._expected, again).amount <= goal.outputs_limit
 
         self.schedule = self._schedule(base.rate) if base.rate else None
         self.one_at_a_time = base.timing.ends_before_it_counts and self._clashes()
@@ -124,22 +128,18 @@ class WorkerMeasurer(Generic[S]):
     def now(self) -> float:
         return self._machine.now()
 
-    def subject(self, candidate: Candidate) -> S:
+    def add(self, model: str, entrant: Entrant) -> None:
+        self._entrants[model] = entrant
+
+    def subject(self, candidate: Candidate) -> Subject:
+        return self._configured(self._entrants[candidate.model].timed, candidate)
+
+    def _configured(self, base: Subject, candidate: Candidate) -> Subject:
         runtime = self._machine.builds.get(candidate.runtime)
         provider = candidate.provider
-        subject = self._base.tuned(runtime, provider, candidate.threads, candidate.settings("option"))
+        subject = base.tuned(runtime, provider, candidate.threads, candidate.settings("option"))
         env = {**subject.env, **candidate.settings("env")}
         return replace(subject, env=env, gpu=gpu_for(self._machine.gpus, provider, subject.options, env))
-
-    def _outputs_of(self, subject: S) -> outputs.Outputs:
-        file = self._output_file()
-        try_once(self._machine, subject, file)
-        return outputs.read_outputs(file.path) if file.path.exists() else []
-
-    def _output_file(self) -> OutputFile:
-        path = self._machine.scratch / "outputs"
-        path.unlink(missing_ok=True)
-        return OutputFile(path)
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
         if self.one_at_a_time and len(candidates) > 1:
@@ -152,7 +152,7 @@ class WorkerMeasurer(Generic[S]):
 
         results: dict[Candidate, Observation | OrtperfError] = {}
         for candidate, subject in subjects.items():
-            if subject.provider != self._base.provider and candidate not in self._checked:
+            if subject.provider != self._base.provider and candidate not in self.qualities:
                 try:
                     subject.inspect(self._machine)
                 except OrtperfError as error:
@@ -160,7 +160,7 @@ class WorkerMeasurer(Generic[S]):
 
         while running := {candidate: subject for candidate, subject in subjects.items() if candidate not in results}:
             try:
-                self._run(running, effort, results)
+                results |= self._run(running, effort)
             except WorkerError as error:
                 if isinstance(error, DeviceFull) and len(running) > 1:
                     for candidate in running:
@@ -168,34 +168,30 @@ class WorkerMeasurer(Generic[S]):
                 else:
                     failed = next(candidate for candidate, subject in running.items() if subject is error.subject)
                     results[failed] = error
+
+        for candidate in subjects:
+            outputs = self._unjudged.pop(candidate, None)
+            if outputs is not None and isinstance(results[candidate], Observation):
+                results[candidate] = self._first_fault(candidate, outputs) or results[candidate]
         return results
 
-    def _run(
-        self,
-        subjects: Mapping[Candidate, S],
-        effort: Effort,
-        results: dict[Candidate, Observation | OrtperfError],
-    ) -> None:
-        """Adds to `results` as it goes, so that a disqualification is kept if a later side fails."""
+    def _run(self, subjects: Mapping[Candidate, Subject], effort: Effort) -> dict[Candidate, Observation]:
         callers = max(candidate.callers for candidate in subjects)
         with lease(self._machine.leases, *subjects.values(), callers=callers) as cores, contextlib.ExitStack() as stack:
             seed = new_seed()
-            opened = {
+            sides = {
                 candidate: stack.enter_context(Side(self._machine.launcher, subject, cores, seed))
                 for candidate, subject in subjects.items()
             }
-            sides: dict[Candidate, Side] = {}
-            for candidate, side in opened.items():
-                fault = self._start(candidate, side)
-                if fault:
-                    results[candidate] = fault
-                    side.worker.close()
-                else:
-                    side.pause()
-                    sides[candidate] = side
-            if sides:
-                results |= self._observe(sides, effort)
-                self._probe(cores)
+            for candidate, side in sides.items():
+                file = None if candidate in self.qualities else fresh_output_file(self._machine)
+                side.start(file)
+                side.pause()
+                if file:
+                    self._unjudged[candidate] = saved_outputs(file)
+            observed = self._observe(sides, effort)
+            self._probe(cores)
+            return observed
 
     def _probe(self, cores: list[int]) -> None:
         """Between the heats, while every side is paused."""
@@ -209,19 +205,43 @@ class WorkerMeasurer(Generic[S]):
         """The share of the cores that other work usually took. None on a quiet machine."""
         return usually_taken(self._taken)
 
-    def _start(self, candidate: Candidate, side: Side) -> OrtperfError | None:
-        """Returns why it is disqualified, if it is."""
-        file = self._output_file() if candidate not in self._checked else None
-        side.start(file)
-        self._checked.add(candidate)
-        if file and self.checks_outputs:
-            name, amount = outputs.largest_difference(self._expected, outputs.read_outputs(file.path))
-            if amount > self._goal.outputs_limit:
-                limit = format_fraction(self._goal.outputs_limit)
-                return OrtperfError(
-                    f"Disqualified: the output {name!r} differs from the defaults' by {amount:.1%} (limit {limit})."
-                )
-        return None
+    # Quality
+
+    def _first_fault(self, candidate: Candidate, outputs: Outputs) -> OrtperfError | None:
+        """Why it is disqualified, if it is. `outputs` are those on the timed feeds."""
+        entrant = self._entrants[candidate.model]
+        if entrant.quality.fault:  # its file is only timed, for the table
+            self.qualities[candidate] = entrant.quality
+            return None
+        if entrant.judged is entrant.timed and not self._check.limits.scorer:
+            return self._judge(candidate, outputs)
+
+        if candidate.model not in self._judged:
+            self._judged[candidate.model] = [(outputs_of(self._machine, entrant.timed), entrant.quality)]
+        for earlier_outputs, quality in self._judged[candidate.model]:
+            if largest_difference(earlier_outputs, outputs).amount < _SAME_OUTPUTS:
+                self.qualities[candidate] = quality
+                self._taken_over.add(candidate)
+                return _disqualification(quality)
+
+        fault = self._judge(candidate)
+        if candidate in self.qualities:
+            self._judged[candidate.model].append((outputs, self.qualities[candidate]))
+        return fault
+
+    def last_fault(self, candidate: Candidate) -> OrtperfError | None:
+        return self._judge(candidate) if candidate in self._taken_over else None
+
+    def _judge(self, candidate: Candidate, outputs: Outputs | None = None) -> OrtperfError | None:
+        self._taken_over.discard(candidate)
+        subject = self._configured(self._entrants[candidate.model].judged, candidate)
+        try:
+            self.qualities[candidate] = self._check.judge(subject, outputs)
+        except OrtperfError as error:
+            return error
+        return _disqualification(self.qualities[candidate])
+
+    # Times
 
     def _observe(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:
         if self._goal.objective == "throughput":
@@ -235,8 +255,7 @@ class WorkerMeasurer(Generic[S]):
     def _in_turns(self, sides: Mapping[Candidate, Side], effort: Effort) -> dict[Candidate, Observation]:
         samples = self._warm_samples(list(sides.values()), effort)
         steadiness = least_steady(sides.values())
-        average = statistics.fmean if self._base.feed_count > 1 else middle_mean
-        typical_ns = without_drift([[average(turn) for turn in sample.turns] for sample in samples])
+        typical_ns = without_drift([[self._typical(turn) for turn in sample.turns] for sample in samples])
 
         observed = {}
         for index, (candidate, sample) in enumerate(zip(sides, samples, strict=True)):
@@ -245,6 +264,10 @@ class WorkerMeasurer(Generic[S]):
             times_ns = [time for turn in sample.turns for time in turn]
             observed[candidate] = self._observation(times_ns, typical_ns[index], with_bias(score, steadiness).deviation)
         return observed
+
+    def _typical(self, times_ns: Sequence[int]) -> float:
+        """As the gate takes the median: of several feeds, each counts."""
+        return statistics.fmean(times_ns) if self._base.feed_count > 1 else middle_mean(times_ns)
 
     def _warm_samples(self, sides: Sequence[Side], effort: Effort) -> list[Sample]:
         """Each side's turns, less the first calls, which meet cold caches."""
@@ -269,7 +292,7 @@ class WorkerMeasurer(Generic[S]):
                 times_ns = side.run(self._goal.calls).times_ns
             else:
                 times_ns = side.run(2**62, stop_ns=int((self._goal.duration_s or 1) * 1e9)).times_ns
-            observed[candidate] = self._observation(times_ns, statistics.fmean(times_ns), deviation)
+            observed[candidate] = self._observation(times_ns, self._typical(times_ns), deviation)
         return observed
 
     def _observation(self, times_ns: Sequence[float], typical_ns: float, deviation: float) -> Observation:
@@ -320,6 +343,10 @@ class WorkerMeasurer(Generic[S]):
             deviation = deviation_of(Metric.THROUGHPUT, error)
             observed[candidate] = Observation(1000 / rate, _thinned(ordered), quantile(ordered, 0.99), deviation)
         return observed
+
+
+def _disqualification(quality: Quality) -> OrtperfError | None:
+    return OrtperfError(f"Disqualified. {quality.fault}") if quality.fault else None
 
 
 def _calls_needed(metric: Metric, effort: Effort) -> int:

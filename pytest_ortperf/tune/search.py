@@ -1,28 +1,15 @@
-"""The search, given a way to measure: explore, race the contenders, then confirm the pick afresh.
-
-Candidates are measured in heats. In a heat a few of them take turns, each in a fresh process, so that all meet the
-same machine. `Ranking` holds what the heats so far say, and `Search` chooses the next heat from it.
-"""
+"""The search, given a way to measure: explore, race the contenders, then confirm the pick afresh."""
 
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from pytest_ortperf.domain.checks import State
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.statistics import Interval, Score, middle_mean
-from pytest_ortperf.judge import rule
-from pytest_ortperf.tune.space import Candidate, Footprint, Space
-
-# Rounds of the alternating fit in `Ranking.add`.
-_SWEEPS = 8
-
-# Costs within one percent count as equal.
-_TIE = math.log(1.01)
-# A pick that takes fewer cores may be slower by this much. Two processes of one model differ by about as much.
-_FOR_FEWER_CORES = math.log(1.03)
+from pytest_ortperf.domain.statistics import Interval
+from pytest_ortperf.tune.final import LEAST_HEATS, MOST_HEATS, Final
+from pytest_ortperf.tune.ranking import TIE, Observation, Ranking
+from pytest_ortperf.tune.space import REFERENCE, Candidate, Footprint, Space
 
 # The next five are ratios of a candidate's cost to the leader's.
 # An executor's best candidate has its settings varied if it is within this.
@@ -37,15 +24,20 @@ _MAY_TIE_WITHIN = 1.03
 _RIVAL_WITHIN = 1.35
 _HEATS_TO_DISMISS_A_RIVAL = 6
 
+# A file has its settings varied if its best candidate is within this. Others only borrow the leader's.
+_FILE_CONTENDING_WITHIN = 1.5
+
 _MOST_EXPANSIONS = 12
+# Heats of each file's best candidate, which give the table of files its intervals.
+_HEATS_OF_THE_FILES = 3
+# Heats of a configuration that is only measured again.
+_HEATS_TO_MEASURE = 5
 # The race has the least number of heats, and up to the most while it has time. That is a share of the time that
-# exploring took, or what a time budget leaves.
+# exploring took but at least some seconds, or what a time budget leaves.
 _LEAST_RACES = 2
 _MOST_RACES = 40
 _RACE_SHARE = 0.4
-# Heats of the pick against the defaults. The least number run even past a time budget.
-_LEAST_CONFIRMATIONS = 3
-_MOST_CONFIRMATIONS = 9
+_LEAST_RACE_S = 5.0
 # The shares of a time budget at which exploring and racing stop.
 _EXPLORE_UNTIL = 0.55
 _RACE_UNTIL = 0.8
@@ -54,137 +46,15 @@ Effort = Literal["glance", "thorough", "fixed"]
 """A short heat, a full one, or the number of calls or seconds that the user has fixed."""
 
 
-@dataclass(frozen=True)
-class Observation:
-    cost_ms: float
-    """The objective, as a time: less is better."""
-    times_ms: list[float] = field(default_factory=list)
-    tail_ms: float = 0.0
-    """What is held against the latency limit."""
-    deviation: float = 0.02
-    """What is expected of the log of its cost over another's in the same heat."""
-
-
-Heat = Mapping[Candidate, Observation]
-
-
-class Ranking:
-    """What the heats so far say about each candidate.
-
-    The machine's speed drifts from heat to heat, so only differences within a heat count. The log of each measured
-    cost is taken as the sum of the candidate's level and the heat's offset. Candidates that ran in several heats tie
-    those heats together.
-
-    Attributes:
-        heats: every heat so far, in order, without the candidates that failed in it.
-        failures: why each candidate is out.
-        _levels: the log of each candidate's cost, in a heat of the usual speed.
-    """
-
-    def __init__(self, latency_limit_ms: float | None = None) -> None:
-        self.heats: list[Heat] = []
-        self.failures: dict[Candidate, OrtperfError] = {}
-        self._limit_ms = latency_limit_ms
-        self._levels: dict[Candidate, float] = {}
-
-    def add(self, heat: Heat) -> None:
-        """Fit the levels again, with this heat."""
-        self.heats.append(heat)
-        log_costs = [_log_costs(past_heat) for past_heat in self.heats]
-
-        # A newcomer's first level is set by the known candidates that it ran beside.
-        latest = log_costs[-1]
-        offsets = [latest[candidate] - self._levels[candidate] for candidate in heat if candidate in self._levels]
-        offset = statistics.fmean(offsets) if offsets else 0.0
-        levels = {candidate: log_cost - offset for candidate, log_cost in latest.items()} | self._levels
-
-        if len(heat) > 1:  # a heat of one is a fixed measurement, with nothing to be compared to
-            for _ in range(_SWEEPS):
-                levels = _refitted(levels, log_costs)
-        self._levels = levels
-
-    def ranked(self) -> list[Candidate]:
-        """Best first. Keeping within the latency limit counts before the cost."""
-        alive = [candidate for candidate in self._levels if candidate not in self.failures]
-        return sorted(alive, key=lambda candidate: (self.overshoot(candidate), self._levels[candidate]))
-
-    def seen(self, candidate: Candidate) -> list[Observation]:
-        return [heat[candidate] for heat in self.heats if candidate in heat]
-
-    def cost_ms(self, candidate: Candidate) -> float:
-        return math.exp(self._levels[candidate])
-
-    def is_within(self, ratio: float, candidate: Candidate, leader: Candidate) -> bool:
-        return self.cost_ms(candidate) < self.cost_ms(leader) * ratio
-
-    def gap(self, candidate: Candidate, leader: Candidate) -> float:
-        """The log of its cost over the leader's."""
-        return math.log(self.cost_ms(candidate) / self.cost_ms(leader))
-
-    def margin(self, candidate: Candidate) -> float:
-        """Half the 95% interval of the log of its cost, beside the others'. The machine's own drift isn't in it."""
-        scores = []
-        for heat in self.heats:
-            if candidate not in heat:
-                continue
-            offsets = {runner: log_cost - self._levels[runner] for runner, log_cost in _log_costs(heat).items()}
-            own_offset = offsets.pop(candidate)
-            offset_of_the_rest = statistics.fmean(offsets.values()) if offsets else 0.0
-            scores.append(Score(own_offset - offset_of_the_rest, heat[candidate].deviation))
-        interval = rule.interval(scores)
-        return interval.high - interval.estimate
-
-    def overshoot(self, candidate: Candidate) -> float:
-        """How many times the latency limit its tail is; 1 when it is within."""
-        if self._limit_ms is None:
-            return 1.0
-        return max(1.0, statistics.median_low(seen.tail_ms for seen in self.seen(candidate)) / self._limit_ms)
-
-    def keeps_the_limit_as_well(self, candidate: Candidate, leader: Candidate) -> bool:
-        return self.overshoot(candidate) <= self.overshoot(leader)
-
-    def scores(self, candidate: Candidate, opponent: Candidate, since: int = 0) -> list[Score]:
-        """The log of its cost over the opponent's, in each heat that held both. `since` is an index of `heats`."""
-        scores = []
-        for heat in self.heats[since:]:
-            if candidate in heat and opponent in heat:
-                log_ratio = math.log(heat[candidate].cost_ms / heat[opponent].cost_ms)
-                scores.append(Score(log_ratio, max(heat[candidate].deviation, heat[opponent].deviation)))
-        return scores
-
-    def versus(
-        self, candidate: Candidate, opponent: Candidate, since: int = 0, confidence: float = 0.95
-    ) -> Interval | None:
-        """The interval of those scores. None with fewer than two."""
-        scores = self.scores(candidate, opponent, since)
-        return rule.interval(scores, (1 - confidence) / 2) if len(scores) > 1 else None
-
-
-def _log_costs(heat: Heat) -> dict[Candidate, float]:
-    return {candidate: math.log(seen.cost_ms) for candidate, seen in heat.items()}
-
-
-def _refitted(
-    levels: Mapping[Candidate, float], log_costs: Sequence[Mapping[Candidate, float]]
-) -> dict[Candidate, float]:
-    """One round of the fit: each heat's offset from the levels, and then each level from the offsets."""
-    offsets = [
-        statistics.fmean(log_cost - levels[candidate] for candidate, log_cost in heat.items()) for heat in log_costs
-    ]
-    usual_offset = statistics.median(offsets)
-    corrected: dict[Candidate, list[float]] = {}
-    for heat, offset in zip(log_costs, offsets, strict=True):
-        for candidate, log_cost in heat.items():
-            corrected.setdefault(candidate, []).append(log_cost - offset + usual_offset)
-    return {candidate: middle_mean(values) for candidate, values in corrected.items()}
-
-
 class Measurer(Protocol):
     most_at_once: int
     """How many candidates can be alive at once."""
 
     def heat(self, candidates: Sequence[Candidate], effort: Effort) -> Mapping[Candidate, Observation | OrtperfError]:
         """Each in a fresh process, taking turns. An error says why a candidate is out."""
+
+    def last_fault(self, candidate: Candidate) -> OrtperfError | None:
+        """Judge its own quality, if it has only had that of a like candidate so far."""
 
     def now(self) -> float: ...
 
@@ -205,6 +75,10 @@ class Tuning:
     current: Candidate | None = None
     """The best of what the project's settings run today."""
     gain_over_current: Interval | None = None
+    best_of_files: dict[str, Candidate] = field(default_factory=dict)
+    """For each file that ran, whatever its quality."""
+    gain_over_reference: Interval | None = None
+    """Over the reference's best, if the pick is of another file."""
     unconfirmed: Candidate | None = None
     """It led the search, and fresh heats didn't show that it is worth a change."""
     out_of_time: bool = False
@@ -220,17 +94,19 @@ class Search:
 
     1. Explore. Glance at the defaults, the project's settings and a ladder of thread counts. Then, until nothing new
        turns up, take the best of each provider and executor as a centre, and glance at its neighbours. With `fixed`,
-       every candidate is measured alone instead.
+       every candidate is measured alone instead. With several files, `more_models` may add some after the first
+       glance, and each file's best then runs against the others'.
     2. Race. The leader and those that may still beat it run in thorough heats, until they are told apart or the time
        is up. Of those that then equal the leader, the one with the smallest footprint is the pick.
-    3. Confirm. The pick runs against the defaults and the project's settings in fresh heats. It stays the pick only
-       if the gate's rule shows that it is worth the change.
+    3. Confirm. The pick runs in fresh heats against plainer candidates, the defaults, the project's settings and the
+       reference's best. `Final` says which of them is recommended.
 
     Exploring and racing each stop at their share of a time budget. Ctrl-C ends the search with the best so far.
 
     Attributes:
         _defaults: the candidate that sets nothing.
         _current: the candidates that the project's settings run today.
+        _more_models: given the ranking, makes further files. It returns them as `Space.models` has them.
         _progress: takes the share of the search that is done, and a few words.
         _ranking: what the heats so far say.
         _tuning: the result, as far as it is known.
@@ -247,6 +123,7 @@ class Search:
         fixed: bool = False,
         budget_s: float | None = None,
         latency_limit_ms: float | None = None,
+        more_models: Callable[[Ranking], Mapping[str, bool]] = lambda ranking: {},
         progress: Callable[[float, str], None] = lambda share, text: None,
     ) -> None:
         self._space = space
@@ -255,6 +132,8 @@ class Search:
         self._current = current
         self._fixed = fixed
         self._budget_s = budget_s
+        self._more_models = more_models
+        self._making_s = 0.0
         self._progress = progress
         self._ranking = Ranking(latency_limit_ms)
         self._tuning = Tuning(self._ranking, defaults)
@@ -265,7 +144,7 @@ class Search:
         tuning = self._tuning
         first_phase = self._measure_all if self._fixed else self._explore
         try:
-            for phase in (first_phase, self._race, self._confirm):
+            for phase in (first_phase, self._compare_the_files, self._race, self._confirm):
                 try:
                     phase()
                 except _OutOfTime:
@@ -276,8 +155,23 @@ class Search:
         if tuning.pick is None or tuning.pick in self._ranking.failures:
             tuning.pick = self._leader()
             tuning.gain = None
+            tuning.gain_over_reference = None
             tuning.beats_defaults = False
+        tuning.best_of_files = self._best_of_files()
+        if tuning.pick:
+            tuning.best_of_files[tuning.pick.model] = tuning.pick
         return tuning
+
+    def measure_only(self) -> Tuning:
+        """Time the candidates that a search would start from, beside the defaults. Nothing is picked."""
+        candidates = self._space.seeds()
+        self._tuning.defaults = replace(self._defaults, callers=min(self._space.callers))
+        try:
+            for _ in range(_HEATS_TO_MEASURE):
+                self._against(self._tuning.defaults, candidates, math.inf)
+        except KeyboardInterrupt:
+            self._tuning.interrupted = True
+        return self._tuning
 
     # 1. Explore
 
@@ -286,9 +180,12 @@ class Search:
         for index, candidate in enumerate(candidates):
             self._say(0.7 * index / len(candidates), "measuring")
             self._heat([candidate], "fixed", _RACE_UNTIL)
+        for candidate in self._add_models():
+            self._heat([candidate], "fixed", _RACE_UNTIL)
 
     def _explore(self) -> None:
         self._glance_at([self._defaults, *self._current, *self._space.seeds()], share_done=0.05)
+        self._glance_at(self._add_models(), share_done=0.1)
         for step in range(_MOST_EXPANSIONS):
             self._glance_at(self._second_looks(), share_done=0.6 - 0.5 / (step + 1))
 
@@ -296,17 +193,26 @@ class Search:
             for centre in self._centres():
                 untried += self._space.neighbours(centre, self._tried)
             if not untried:
-                untried = [candidate for candidate in self._with_the_leaders_knobs() if candidate not in self._tried]
+                borrowed = [*self._with_the_leaders_knobs(), *self._with_the_leaders_settings()]
+                untried = [candidate for candidate in borrowed if candidate not in self._tried]
             if not untried:
                 return
             self._glance_at(untried, share_done=0.6 - 0.5 / (step + 1.5))
+
+    def _add_models(self) -> list[Candidate]:
+        """Returns the candidates to start the new ones from."""
+        began = self._measurer.now()
+        added = self._more_models(self._ranking)
+        self._making_s = self._measurer.now() - began
+        self._space = replace(self._space, models={**self._space.models, **added})
+        return [candidate for candidate in self._space.seeds() if candidate.model in added]
 
     def _glance_at(self, candidates: Sequence[Candidate], share_done: float, until: float = _EXPLORE_UNTIL) -> None:
         """The best so far runs in every heat, which ties the heats together."""
         waiting = _distinct(candidates)
         while waiting:
             self._say(share_done, "exploring")
-            anchor = self._ranking.ranked()[:1]
+            anchor = self._good_enough()[:1]
             room = self._measurer.most_at_once - len(anchor)
             self._heat([*anchor, *waiting[:room]], "glance", until)
             waiting = waiting[room:]
@@ -314,7 +220,7 @@ class Search:
     def _second_looks(self) -> list[Candidate]:
         """Those near the best that ran only once. One look can be unlucky, and a wrong centre wastes an expansion."""
         ranking = self._ranking
-        ranked = ranking.ranked()
+        ranked = self._good_enough()
         near = [
             candidate
             for candidate in ranked[1:]
@@ -326,8 +232,15 @@ class Search:
     def _centres(self) -> list[Candidate]:
         """Each provider's best, since one option can double its speed; and each executor's, if it is close."""
         ranked = [candidate for candidate in self._eligible() if candidate != self._defaults]
+        contending_files = {
+            candidate.model
+            for candidate in ranked
+            if self._ranking.is_within(_FILE_CONTENDING_WITHIN, candidate, ranked[0])
+        }
         centres: list[Candidate] = []
         for candidate in ranked:
+            if candidate.model not in contending_files:
+                continue
             if self._ranking.is_within(_EXPANDED_WITHIN, candidate, ranked[0]):
                 has_a_centre = any(centre.family == candidate.family for centre in centres)
             else:
@@ -362,13 +275,53 @@ class Search:
         ]
         return list(filter(self._space.applies, with_knobs))
 
+    def _with_the_leaders_settings(self) -> list[Candidate]:
+        """Every file, set as the leader is."""
+        ranked = self._eligible()
+        if not ranked or len(self._space.models) == 1:
+            return []
+        leader = self._plainest_equal(ranked[0], ranked)
+        return [replace(leader, model=model) for model in self._space.models]
+
+    def _compare_the_files(self) -> None:
+        leader = self._leader()
+        if leader and len(self._space.models) > 1:
+            self._say(0.65, "comparing the files")
+            best = [self._best_of(model, least_heats=1) for model in self._space.models if model != leader.model]
+            for _ in range(_HEATS_OF_THE_FILES):
+                self._against(leader, list(filter(None, best)), _RACE_UNTIL)
+
+    def _against(self, anchor: Candidate, candidates: Sequence[Candidate], until: float) -> None:
+        """Each runs beside the anchor once, in as few thorough heats as there is room for."""
+        heats = math.ceil(len(candidates) / (self._measurer.most_at_once - 1))
+        for index in range(heats):
+            self._heat([anchor, *candidates[index::heats]], "thorough", until)
+
+    def _best_of_files(self) -> dict[str, Candidate]:
+        """One that ran only once may have been lucky, so it counts only if its file has no other."""
+        best = {model: self._best_of(model, 2) or self._best_of(model, 1) for model in self._space.models}
+        return {model: candidate for model, candidate in best.items() if candidate}
+
+    def _best_of(self, model: str, least_heats: int) -> Candidate | None:
+        ranked = [
+            candidate
+            for candidate in self._ranking.ranked()
+            if candidate.model == model
+            and self._space.allows(candidate)
+            and len(self._ranking.seen(candidate)) >= least_heats
+        ]
+        return self._plainest_equal(ranked[0], ranked) if ranked else None
+
     # 2. Race
 
     def _race(self) -> None:
         try:
             began = self._measurer.now()
             explored_s = began - self._began
-            race_s = self._budget_s * _RACE_UNTIL - explored_s if self._budget_s else explored_s * _RACE_SHARE
+            if self._budget_s:
+                race_s = self._budget_s * _RACE_UNTIL - explored_s
+            else:
+                race_s = max(_LEAST_RACE_S, (explored_s - self._making_s) * _RACE_SHARE)
             for step in range(_MOST_RACES):
                 # The race is run when its heats or its time are used up, but not before the least number of heats.
                 time_used = (self._measurer.now() - began) / race_s if race_s > 0 else 1
@@ -420,7 +373,7 @@ class Search:
             return True
         if behind.low > 0:
             return False
-        may_be_faster = behind.low <= -2 * _TIE
+        may_be_faster = behind.low <= -2 * TIE
         return may_be_faster or self._footprint(candidate) < self._footprint(leader)
 
     def _rivals(self, ranked: Sequence[Candidate]) -> list[Candidate]:
@@ -459,10 +412,10 @@ class Search:
             gap = ranking.gap(candidate, leader)
             behind = ranking.versus(candidate, leader)
             may_be_as_fast = behind is not None and behind.low <= 0
-            if gap < _TIE:
+            if gap < TIE:
                 equal.append(candidate)
                 tied.append(candidate)
-            elif may_be_as_fast and gap < 5 * _TIE:
+            elif may_be_as_fast and gap < 5 * TIE:
                 tied.append(candidate)
 
         # A setting that leads by less than the noise hasn't earned its place.
@@ -476,63 +429,80 @@ class Search:
         """The pick was picked for having done well, so only fresh heats can show that it is worth a change."""
         tuning = self._tuning
         ranking = self._ranking
-        pick = tuning.pick
+        pick = self._sound_pick()
         if pick is None:
             return
 
         # Throughput is compared at the same number of callers, which is the application's choice and no setting.
         tuning.defaults = replace(self._defaults, callers=pick.callers)
-        incumbents = [tuning.defaults]
         best_current = next((candidate for candidate in ranking.ranked() if candidate in self._current), None)
         if best_current:
             tuning.current = replace(best_current, callers=pick.callers)
-            incumbents.append(tuning.current)
-        incumbents = [incumbent for incumbent in _distinct(incumbents) if incumbent != pick]
+        best_reference = self._best_of_files().get(REFERENCE) if pick.model != REFERENCE else None
+        incumbents = list(filter(None, [tuning.current, tuning.defaults, best_reference]))
 
-        since = len(ranking.heats)
-        if incumbents:
-            self._run_confirmations(pick, incumbents, since)
-
-        best = pick
-        for incumbent in incumbents:
-            will_do = incumbent in self._eligible() and ranking.keeps_the_limit_as_well(incumbent, best)
-            if will_do and self._replaces(best, incumbent, since).state is not State.PASSED:
-                best = incumbent
+        final = Final(ranking, self._space, incumbents, self._plainer_than(pick), pick)
+        self._run_the_final(final)
+        best = final.winner()
+        while best and not self._is_sound(best):
+            best = final.winner()
+        if best is None:
+            return
         if best != pick:
             tuning.pick = best
             tuning.unconfirmed = pick
             tuning.ties = []
 
         if best != tuning.defaults:
-            tuning.gain = ranking.versus(best, tuning.defaults, since)
-            decision = rule.decide_a_gain(ranking.scores(best, tuning.defaults, since), -_TIE)
-            tuning.beats_defaults = decision.state is State.PASSED
+            tuning.gain = final.gain(best, tuning.defaults)
+            tuning.beats_defaults = final.is_surely_faster(best, tuning.defaults)
         if tuning.current and tuning.current != best:
-            tuning.gain_over_current = ranking.versus(best, tuning.current, since)
+            tuning.gain_over_current = final.gain(best, tuning.current)
+        if best_reference and best.model != REFERENCE:
+            tuning.gain_over_reference = final.gain(best, best_reference)
 
-    def _run_confirmations(self, pick: Candidate, incumbents: Sequence[Candidate], since: int) -> None:
-        """Run heats until the rule has decided about each incumbent."""
-        failures = self._ranking.failures
-        for step in range(1, _MOST_CONFIRMATIONS + 1):
-            self._say(0.85 + 0.15 * step / _MOST_CONFIRMATIONS, "confirming")
-            until = math.inf if step <= _LEAST_CONFIRMATIONS else 1.0
+    def _plainer_than(self, pick: Candidate) -> list[Candidate]:
+        """What to fall back on if the pick's lead was luck: the best on fewer cores, and the pick without its knobs."""
+        without_knobs = [candidate for candidate in self._eligible() if not self._space.turned_knobs(candidate)]
+        hardware = min(self._footprint(pick).hardware, self._footprint(self._tuning.defaults).hardware)
+        lighter = [
+            candidate
+            for candidate in without_knobs
+            if (candidate.runs_on, candidate.callers) == (pick.runs_on, pick.callers)
+            and self._footprint(candidate).hardware < hardware
+            and self._ranking.is_within(_CONTENDING_WITHIN, candidate, pick)
+        ]
+        plain = pick
+        for knob in self._space.turned_knobs(pick):
+            plain = plain.with_knob(knob, None)
+        return [*lighter[:1], plain]
+
+    def _run_the_final(self, final: Final) -> None:
+        """The least number of heats run even past a time budget."""
+        runners = final.runners()
+        while len(runners) > 1:
+            self._say(0.85 + 0.15 * final.heats / MOST_HEATS, "confirming")
             try:
-                self._heat([pick, *incumbents], "thorough", until)
+                self._against(runners[-1], runners[:-1], math.inf if final.heats < LEAST_HEATS else 1.0)
             except _OutOfTime:
                 self._tuning.out_of_time = True
                 return
-            if pick in failures:
-                return
-            alive = [incumbent for incumbent in incumbents if incumbent not in failures]
-            is_open = any(self._replaces(pick, incumbent, since).pairs_to_go for incumbent in alive)
-            if step >= _LEAST_CONFIRMATIONS and not is_open:
-                return
+            final.heats += 1
+            runners = final.runners()
 
-    def _replaces(self, candidate: Candidate, incumbent: Candidate, since: int) -> rule.Decision:
-        """It must be faster; or as fast, if it leaves cores or a device free."""
-        is_lighter = self._footprint(candidate).hardware < self._footprint(incumbent).hardware
-        limit = _FOR_FEWER_CORES if is_lighter else -_TIE
-        return rule.decide_a_gain(self._ranking.scores(candidate, incumbent, since), limit)
+    def _sound_pick(self) -> Candidate | None:
+        """Choose again for as long as the pick's own quality turns out to break a limit."""
+        tuning = self._tuning
+        while tuning.pick and not self._is_sound(tuning.pick):
+            tuning.pick = None
+            self._choose()
+        return tuning.pick
+
+    def _is_sound(self, candidate: Candidate) -> bool:
+        fault = self._measurer.last_fault(candidate)
+        if fault:
+            self._ranking.failures[candidate] = fault
+        return fault is None
 
     # For every phase
 
@@ -555,7 +525,11 @@ class Search:
 
     def _eligible(self) -> list[Candidate]:
         """Those that may be recommended, best first."""
-        return [candidate for candidate in self._ranking.ranked() if self._space.allows(candidate)]
+        return [candidate for candidate in self._good_enough() if self._space.allows(candidate)]
+
+    def _good_enough(self) -> list[Candidate]:
+        """Those whose files keep the limits on quality, best first."""
+        return [candidate for candidate in self._ranking.ranked() if self._space.models[candidate.model]]
 
     def _leader(self) -> Candidate | None:
         return next(iter(self._eligible()), None)
@@ -567,7 +541,7 @@ class Search:
             for candidate in ranked
             if candidate.use_of_cores == centre.use_of_cores
             and self._ranking.keeps_the_limit_as_well(candidate, centre)
-            and self._ranking.gap(candidate, centre) < 2 * _TIE
+            and self._ranking.gap(candidate, centre) < 2 * TIE
         ]
         return min(equals, key=lambda candidate: len(candidate.knobs))
 
@@ -578,7 +552,7 @@ class Search:
         text = f"{doing}, {len(self._tried)} tried"
         leader = self._leader()
         if leader:
-            text += f", best {leader.name}"
+            text += f", best {leader.title}"
         self._progress(share_done, text)
 
 

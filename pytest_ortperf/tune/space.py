@@ -1,8 +1,10 @@
 """The configurations that the tuner may try.
 
-A `Candidate` is one configuration: a provider, a way to use the cores, and a value for some knobs. A knob is an option
-or a variable that the tuner may set. `Space` says which candidates there are, and `make_space` builds it from the
-settings and from the `Traits` of what is tuned.
+A `Candidate` is one configuration: a model file, a provider, a way to use the cores, and a value for some knobs. A knob
+is an option or a variable that the tuner may set.
+
+`Space` says which candidates there are. `make_space` builds it from the settings, and from the `Traits` of what is
+tuned.
 """
 
 import itertools
@@ -32,10 +34,23 @@ Values = tuple[str | None, ...]
 Knob = tuple[str, str]
 """`option` or `env`, and a name."""
 
+REFERENCE = ""
+"""As a candidate's `model`, the first model that was named, or a test's code."""
+
+# How idle threads wait for work, and how finely it is shared out. onnxruntime's authors have reported gains with these
+# values. A release that lacks one of the options ignores it.
+_SPIN_TIME = "session.intra_op.spin_duration_us"
+_SPIN_BACKOFF = "session.intra_op.spin_backoff_max"
+_OF_THE_POOL: dict[str, Values] = {
+    _SPIN_TIME: (None, "1000"),
+    _SPIN_BACKOFF: (None, "8"),
+    "session.dynamic_block_base": (None, "4"),
+}
 COMMON: dict[str, Values] = {
     "opt_level": (None, "extended", "basic", "disable"),
     "spinning": (None, "false"),
     "io_binding": (None, "true"),
+    **_OF_THE_POOL,
 }
 _HINTS = {f'{{"CPU":{{"PERFORMANCE_HINT":"{hint}"}}}}': hint for hint in ("LATENCY", "THROUGHPUT")}
 """Values of OpenVINO's load_config, each with the word that stands for it in a name."""
@@ -69,6 +84,7 @@ class Footprint(NamedTuple):
 
     uses_an_accelerator: bool
     cores: int
+    needs_another_file: bool
     settings: int
 
     @property
@@ -85,6 +101,7 @@ class Candidate:
     """Set for the parallel executor only."""
     callers: int = 1
     knobs: tuple[tuple[Knob, str], ...] = ()
+    model: str = REFERENCE
 
     def settings(self, kind: str) -> dict[str, str]:
         """Its options or its variables, by name."""
@@ -98,25 +115,31 @@ class Candidate:
         return replace(self, knobs=tuple(sorted((key, item) for key, item in knobs.items() if item is not None)))
 
     @property
+    def title(self) -> str:
+        """With its file, unless that is the reference."""
+        return f"{self.model} with {self.name}" if self.model else self.name
+
+    @property
     def name(self) -> str:
+        """Of its settings."""
         settings = self.settings("option") | self.settings("env")
         if self.callers > 1:
             settings["callers"] = str(self.callers)
         if self.runtime.name and not self.runtime.eps:
             settings["runtime"] = self.runtime.name
-        words = [
-            f"{key.removeprefix(self.provider.name + '.')}:{_HINTS.get(value, value)}"
-            for key, value in sorted(settings.items())
-        ]
+        words = [f"{self._short(key)}:{_HINTS.get(value, value)}" for key, value in sorted(settings.items())]
         return "-".join([self.provider.name, f"t{self.threads or 'default'}", *words])
 
+    def _short(self, key: str) -> str:
+        return key.rpartition(".")[2] if key in _OF_THE_POOL else key.removeprefix(self.provider.name + ".")
+
     @property
-    def runs_on(self) -> tuple[Provider, RuntimeSpec]:
-        return self.provider, self.runtime
+    def runs_on(self) -> tuple[str, Provider, RuntimeSpec]:
+        return self.model, self.provider, self.runtime
 
     @property
     def family(self) -> tuple[object, ...]:
-        """Equal for candidates with the same provider, runtime and executor."""
+        """Equal for candidates with the same file, provider, runtime and executor."""
         return self.runs_on, self.inter_threads is not None
 
     @property
@@ -127,7 +150,7 @@ class Candidate:
     def footprint(self, cores: int) -> Footprint:
         used_cores = (self.threads or cores) * (self.inter_threads or 1) * self.callers
         counts = [count for count in (self.threads, self.inter_threads) if count is not None]
-        return Footprint(self.provider.is_accelerator, used_cores, len(self.knobs) + len(counts))
+        return Footprint(self.provider.is_accelerator, used_cores, bool(self.model), len(self.knobs) + len(counts))
 
 
 def ladder(most: int) -> list[int]:
@@ -143,6 +166,8 @@ class Space:
     """
 
     cores: int
+    models: Mapping[str, bool] = field(default_factory=lambda: {REFERENCE: True})
+    """Each with whether it keeps the limits on quality. One that doesn't is timed, and never recommended."""
     providers: Sequence[tuple[Provider, RuntimeSpec]] = ((CPU, CURRENT),)
     threads: Sequence[int | None] | None = None
     """None: any count up to `most_threads`, or else up to the cores."""
@@ -171,6 +196,11 @@ class Space:
                 continue
             knobs[kind, name] = values
         return knobs
+
+    def turned_knobs(self, candidate: Candidate) -> list[Knob]:
+        """Those that it sets, and that the user's flags would let it leave alone."""
+        knobs = self.knobs(candidate.provider)
+        return [knob for knob, _ in candidate.knobs if None in knobs.get(knob, ())]
 
     @property
     def _thread_ladder(self) -> list[int]:
@@ -202,6 +232,10 @@ class Space:
 
         if "spinning" in keys and not has_a_pool:
             return False
+        if _OF_THE_POOL.keys() & keys and (candidate.provider != CPU or candidate.threads == 1):
+            return False
+        if {_SPIN_TIME, _SPIN_BACKOFF} & set(keys) and candidate.settings("option").get("spinning") == "false":
+            return False
         if (binds or uses_a_cuda_graph) and (not self.can_bind or candidate.callers > 1):
             return False
         if uses_a_cuda_graph and (binds or not self.fixed_shapes):
@@ -221,9 +255,9 @@ class Space:
         return candidate.threads in (None, 1, filling_the_cores)
 
     def _starts(self) -> Iterator[Candidate]:
-        """Each provider, executor, thread count and number of callers, with every knob at its first value."""
-        for provider, runtime in self.providers:
-            start = Candidate(provider, runtime)
+        """Each file, provider, executor, thread count and number of callers, with every knob at its first value."""
+        for model, (provider, runtime) in itertools.product(self.models, self.providers):
+            start = Candidate(provider, runtime, model=model)
             for knob, values in self.knobs(provider).items():
                 start = start.with_knob(knob, values[0])
             combinations = itertools.product(self._threads_for(provider), self._executors_for(provider), self.callers)
@@ -254,9 +288,10 @@ class Space:
 
         neighbours = []
         for candidate in near:
-            if not self.applies(candidate):
-                # Fewer threads can make a knob meaningless; it is then dropped, not the candidate.
-                candidate = candidate.with_knob(("option", "spinning"), None)
+            # Fewer threads can make a knob meaningless; it is then dropped, not the candidate.
+            for key in (*_OF_THE_POOL, "spinning"):
+                if not self.applies(candidate) and ("option", key) not in self.axes:
+                    candidate = candidate.with_knob(("option", key), None)
             if self.applies(candidate) and candidate not in tried and candidate not in neighbours:
                 neighbours.append(candidate)
         return neighbours
@@ -279,9 +314,10 @@ class Space:
         return [count for count in halfway if below < count < above and abs(count - threads) >= threads / 10]
 
     def everything(self) -> Iterator[Candidate]:
-        """Every combination, over the ladder of thread counts."""
+        """Every combination, over the ladder of thread counts. The pool's fine knobs would make six times as many."""
         for start in self._starts():
             knobs = self.knobs(start.provider)
+            knobs = {knob: values for knob, values in knobs.items() if knob[1] not in _OF_THE_POOL or knob in self.axes}
             for values in itertools.product(*knobs.values()):
                 chosen = sorted((knob, value) for knob, value in zip(knobs, values, strict=True) if value is not None)
                 candidate = replace(start, knobs=tuple(chosen))

@@ -13,6 +13,9 @@ For a model, the worker is a process of ours:
     bound.py      calls with IO binding, as an application makes them
     values.py     feeds and outputs on disk
     reference.py  fixed workloads that tell a busy machine from a slow model
+    tuning.py     the tuner's own requests: a user's score, and variants
+    variants.py   makes those with onnxruntime's tools, which also need onnx
+    layers.py     finds the layers that a variant should keep in float
 
 For a user's code, the worker is a pytest process that runs one test (see plugin/side.py):
 

@@ -18,7 +18,7 @@ from typing import Any, Callable
 import numpy as np
 import onnxruntime as ort
 
-from . import clocks, host, messages, reference, sessions, traffic, values
+from . import clocks, host, messages, reference, sessions, traffic, tuning, values
 from .clocks import now_ns
 from .messages import Feedback, PluginFacts, RuntimeFacts, SessionSpec
 
@@ -169,6 +169,12 @@ class Commands:
             return messages.PeakMemory(None)
         return messages.PeakMemory(peak - self._idle_memory)
 
+    def run_score(self, request: messages.RunScore) -> messages.Scored:
+        return tuning.score(self._session, request)
+
+    def find_losses(self, request: messages.FindLosses) -> messages.LayerLosses:
+        return tuning.find_losses(request, self._heartbeat)
+
     def end_profile(self, request: messages.EndProfile) -> messages.ProfileFile:
         return messages.ProfileFile(self._session.end_profiling())
 
@@ -190,6 +196,10 @@ _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Arrive: Commands.arrive,
     messages.ReadMemory: Commands.read_memory,
     messages.EndProfile: Commands.end_profile,
+    messages.RunScore: Commands.run_score,
+    messages.Prepare: lambda commands, request: tuning.prepare(request),
+    messages.Convert: lambda commands, request: tuning.convert(request),
+    messages.FindLosses: Commands.find_losses,
     messages.TimeReferences: lambda commands, request: reference.measure(request),
     messages.ProbeCores: lambda commands, request: reference.probe(request),
 }

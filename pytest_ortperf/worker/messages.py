@@ -417,6 +417,56 @@ class EndProfile(Request[ProfileFile]):
     pass
 
 
+# For the tuner: scoring a model, and making variants of it.
+
+
+@dataclass
+class Scored:
+    value: float
+
+
+@dataclass
+class RunScore(Request[Scored]):
+    """Call a user's function with the loaded session."""
+
+    file: str
+    function: str
+    working_folder: str
+
+
+@dataclass
+class Prepare(Request[Done]):
+    """This request and the next two keep their temporary files in `folder`."""
+
+    folder: str
+    source: str
+    target: str
+    preparation: str
+
+
+@dataclass
+class Convert(Request[Done]):
+    folder: str
+    source: str
+    target: str
+    method: str
+    in_float: list[str]
+    feeds: str
+
+
+@dataclass
+class LayerLosses:
+    by_name: dict[str, float]
+
+
+@dataclass
+class FindLosses(Request[LayerLosses]):
+    folder: str
+    source: str
+    method: str
+    feeds: str
+
+
 # How busy the machine is.
 
 

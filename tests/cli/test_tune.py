@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -21,6 +22,10 @@ NARROW = ["--threads=1", "--option=io_binding=false", "--option=execution_mode=s
 
 def listed(project, folder="ortperf-result"):
     return json.loads((project.root / folder / "latencies.json").read_text())
+
+
+def to_paste(text):
+    return text[text.index("[[tool.ortperf.model") :]
 
 
 def test_it_hands_over_results_code_that_runs_and_settings_that_gate(project, script, mischief):
@@ -49,7 +54,7 @@ def test_it_hands_over_results_code_that_runs_and_settings_that_gate(project, sc
     assert {load["spec"]["binder"] for load in script.loads if load["spec"]["io_binding"]} == {"run_bound"}
     assert project.ortperf(*shlex.split(entries[0]["command"])[1:], "--result=again").code == 0
     assert listed(project, "again")[0]["name"] == entries[0]["name"]
-    project.write("pyproject.toml", ran.text[ran.text.index("[tool.ortperf]") :])
+    project.write("pyproject.toml", to_paste(ran.text))
     assert project.pytest().case["latency_ms"]["median"] == pytest.approx(1.4)
 
 
@@ -68,7 +73,7 @@ def test_the_settings_gate_what_was_tuned_for(project, script):
     flags = ["--objective=throughput", "--latency-limit=20ms", "--option=opt_level=all", "--env=OMP_NUM_THREADS=1"]
     text = project.ortperf("tune", "model.onnx", *NARROW, *flags).text
     assert "OMP_NUM_THREADS does nothing" in text
-    project.write("pyproject.toml", text[text.index("[tool.ortperf]") :])
+    project.write("pyproject.toml", to_paste(text))
     project.pytest()
     project.model(1.5)
     slower = project.pytest()
@@ -176,3 +181,58 @@ def test_it_says_when_the_machine_was_busy(project, script, taken):
     project.model()
     ran = project.ortperf("tune", "model.onnx", *NARROW)
     assert ("This machine was busy: other work took 60%" in ran.text) == bool(taken), ran.text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        '[tool.ortperf]\ntolerance = "7%"\noption = { opt_level = "disable" }\n',
+        '[tool.ortperf]\nmodels = ["model.onnx"]\nthreads = [1, 2]\n\n[tool.other]\nkey = 1',
+        '[tool.ortperf]\nmodel = "model.onnx"\n',
+        '[[tool.ortperf.models]]\npath = "model.onnx"\nthreads = 2\n',
+    ],
+    ids=["none", "options", "a list", "one model", "an entry"],
+)
+def test_the_lines_can_be_added_to_any_settings(project, script, settings):
+    script.factor = lambda load, call: 4 if "DISABLE" in str(load["spec"]["attributes"]) else 1
+    project.model()
+    project.write("pyproject.toml", settings)
+    text = project.ortperf("tune", "model.onnx", *NARROW, "--option=opt_level=all", "-s", "1").text
+    project.write("pyproject.toml", f"{settings}\n{to_paste(text)}")
+    ran = project.pytest()
+    assert (ran.code, ran.case["threads"], ran.case["latency_ms"]["median"]) == (0, "1", 1.0)
+
+
+def test_measuring_again_picks_nothing_and_leaves_the_results_alone(project, script):
+    script.factor = lambda load, call: 1.67 if "DISABLE" in str(load["spec"]["attributes"]) else 1
+    project.model()
+    project.ortperf("tune", "model.onnx", *NARROW, "-s", "1")
+    folder = project.root / "ortperf-result"
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+
+    ran = project.ortperf(*shlex.split(listed(project)[-1]["command"])[1:])
+    assert ran.code == 0 and "best" not in ran.text.lower()
+    assert "cpu-t1-opt_level:disable against onnxruntime's defaults, in fresh processes: median +67.0%" in ran.text
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_the_results_run_where_they_are_moved_and_have_one_median(project, script):
+    script.factor = lambda load, call: 1 + call % 5 // 3
+    project.model(name="models/model.onnx")
+    ran = project.ortperf("tune", "models/model.onnx", *NARROW, "--option=opt_level=all", "-s", "1")
+    [median] = [entry["median"] for entry in listed(project) if entry["recommended"]]
+    assert f"median {median:.2f} ms" in ran.text and re.search(rf"cpu-t1 +{median:.4g} ", ran.text)
+    for name in ("best.py", "latencies.json", "latencies.txt", "report.html"):
+        assert str(project.root) not in (project.root / "ortperf-result" / name).read_text()
+
+    def run(best, *arguments, cwd):
+        return subprocess.run([sys.executable, best, *arguments], cwd=cwd, capture_output=True, text=True, timeout=60)
+
+    moved = shutil.copytree(project.root, project.outside / "moved")
+    artifact = shutil.copytree(moved / "ortperf-result", project.outside / "artifact")
+    shutil.rmtree(project.root / "models")
+    assert "y (1, 4)" in run(moved / "ortperf-result/best.py", cwd=project.outside).stdout
+    assert "y (1, 4)" in run(artifact / "best.py", cwd=moved).stdout
+    assert "y (1, 4)" in run("best.py", moved / "models/model.onnx", cwd=artifact).stdout
+    assert "give the model's path" in run("best.py", cwd=artifact).stderr

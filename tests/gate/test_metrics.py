@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from pytest_ortperf.measure.outputs import difference
+from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.measure.outputs import difference, largest_difference
 from pytest_ortperf.worker.messages import Serve, Served
 from tests import graphs
 
@@ -166,3 +167,48 @@ def test_a_case_that_was_not_measured_lists_its_checks_too(project):
 )
 def test_the_difference_between_outputs(expected, actual, amount):
     assert difference(expected, actual) == pytest.approx(amount)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "argmax", "cosine"),
+    [
+        ([[1.0, 0.0], [0.0, 1.0]], [[5.0, 0.0], [0.0, 9.0]], 0, 0),
+        ([[1.0, 0.0], [0.0, 1.0]], [[1.0, 0.0], [1.0, 0.0]], 0.5, 0.5),
+        ([3.0, 4.0], [4.0, 3.0], 1, 0.04),
+        ([[[[3.0]], [[4.0]]]], [[[[4.0]], [[3.0]]]], 1, 0.04),  # as SqueezeNet lays its classes out
+        ([1.0, 1.0], [0.0, 1.0], 0, 1 - 0.5**0.5),
+        ([0.0, 0.0], [0.0, 0.0], 0, 0),
+        ([1.0, 2.0], [0.0, 0.0], 1, 1),
+        ([-1e9, 3.0, 4.0], [-1e9, 4.0, 3.0], 1, 0.04),
+        ([-np.inf, 3.0, 4.0], [-np.inf, 4.0, 3.0], 1, 0.04),
+        ([[0.5]], [[0.4]], 0.2, 0.2),
+        ([1, 2, 3, 4], [1, 2, 3, 5], 0.25, 0.25),
+        ([1.0, 2.0], [1.0, np.nan], math.inf, math.inf),
+        ([1.0, 2.0], [1.0, 2.0, 3.0], math.inf, math.inf),
+    ],
+)
+def test_argmax_and_cosine(expected, actual, argmax, cosine):
+    outputs = [{"y": np.array(expected)}], [{"y": np.array(actual)}]
+    assert largest_difference(*outputs, Metric.ARGMAX).amount == pytest.approx(argmax)
+    assert largest_difference(*outputs, Metric.COSINE).amount == pytest.approx(cosine)
+
+
+def test_rows_are_counted_over_all_feeds_and_not_in_states():
+    first, second = np.array([1.0, 0.0]), np.array([0.0, 1.0])
+    expected = [{"y": first, "cache": first}] * 4
+    actual = [{"y": first, "cache": second}] * 3 + [{"y": second, "cache": second}]
+    assert largest_difference(expected, actual, Metric.ARGMAX, states={"cache"}) == ("y", 0.25)
+    assert largest_difference(expected, actual, Metric.OUTPUTS, states={"cache"}).amount == 1
+
+
+@pytest.mark.parametrize(("metric", "words"), [("argmax", "the argmax of 100% of its rows"), ("cosine", "of 200%")])
+def test_argmax_and_cosine_gate_and_the_row_keeps_its_latency(repo, metric, words):
+    limit = f"--ort-tolerance={metric}=1%"
+    repo.model(scale=3.0)
+    ran = repo.gate(limit)
+    assert ran.outcome == (0, "ok", "replay") and ran.case["metrics"][f"{metric}_difference"] < 1e-9
+
+    repo.model(0.5, scale=-1.0)
+    ran = repo.gate(limit)
+    assert ran.outcome == (1, "regressed", "replay") and words in ran.case["message"]
+    assert re.search(rf"{metric} differs by .* regressed .*; latency ~?1.00 ms -> 0.500 ms, -50.0%", ran.text), ran.text

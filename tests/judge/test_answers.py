@@ -11,11 +11,10 @@ from pytest_ortperf.config.providers import CPU, CUDA
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import checks, errors
 from pytest_ortperf.domain.changes import OptionChanged
-from pytest_ortperf.domain.checks import Against, State
+from pytest_ortperf.domain.checks import Against, OutputDifference, State
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.evidence import (
     Evidence,
-    OutputDifference,
     Quantity,
     ReferenceReading,
     Replay,
@@ -23,7 +22,7 @@ from pytest_ortperf.domain.evidence import (
     Traffic,
     summarise,
 )
-from pytest_ortperf.domain.metrics import GATEABLE, TAILS, Metric
+from pytest_ortperf.domain.metrics import GATEABLE, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, ReferenceTimes, RuntimeRecord
 from pytest_ortperf.domain.results import Reading
 from pytest_ortperf.domain.statistics import Score
@@ -90,9 +89,7 @@ def run_with(metric, factor):
 def case(situation, provider, metric, kind, factor):
     """A plan with a limit of 30% on one metric, and evidence that it is worse by `factor`."""
     limit = (
-        0.3
-        if kind == "tolerance" or metric is Metric.OUTPUTS
-        else USUAL[metric] * (0.7 if metric.more_is_better else 1.3)
+        0.3 if kind == "tolerance" or metric in OF_OUTPUTS else USUAL[metric] * (0.7 if metric.more_is_better else 1.3)
     )
     stored = MachineEntry(
         MachineClass("cpu", 2, "linux"),
@@ -115,7 +112,7 @@ def case(situation, provider, metric, kind, factor):
     quantities = [Quantity(name) for name in USUAL if name is not Metric.SIZE] + [Quantity(Metric.FEED, "short")]
     scores = {one: [Score(log if one.metric is metric else 0, 0.01)] * 5 for one in quantities}
     scores[Quantity(Metric.FEED, "long")], feed_ms = [Score(0, 0.01)] * 5, {"short": [1.0], "long": [2.0]}
-    outputs = OutputDifference("y", factor - 1 if metric is Metric.OUTPUTS else 0)
+    outputs = {name: OutputDifference("y", factor - 1 if name is metric else 0) for name in OF_OUTPUTS}
     evidence = Evidence(
         runs=[run_with(metric, factor)] * 8,
         readings=[ReferenceReading(1, 1)] * 8,
@@ -124,7 +121,7 @@ def case(situation, provider, metric, kind, factor):
             against: Replay(5, scores=scores, feed_ms=feed_ms, old_placement=PLACED, outputs=outputs)
             for against in (situation.against if situation.method is Method.REPLAY else ())
         },
-        placement=PLACED if provider is CUDA else None,
+        placement=PLACED if provider is CUDA else {},
         cpu_outputs=outputs if provider is CUDA else None,
     )
     return plan, evidence
@@ -148,7 +145,7 @@ def judged():
 def test_every_limit_becomes_a_check_and_every_check_is_answered(judged):
     for _, _, metric, kind, _, plan, _, judgement in judged:
         assert {Metric.MEDIAN, Metric.MEAN, metric} <= {check.metric for check in plan.checks}
-        assert kind == "tolerance" or metric is Metric.OUTPUTS or plan.checks[-1].against is Against.BUDGET
+        assert kind == "tolerance" or metric in OF_OUTPUTS or plan.checks[-1].against is Against.BUDGET
         assert tuple(answer.check for answer in judgement.answers) == plan.checks
         for answer in judgement.answers:
             assert (answer.reason is None) == (answer.state in (State.PASSED, State.FAILED))
@@ -156,10 +153,10 @@ def test_every_limit_becomes_a_check_and_every_check_is_answered(judged):
 
 
 def expected_verdict(situation, provider, metric, kind, factor):
-    is_absolute = provider is CUDA if metric is Metric.OUTPUTS else kind == "budget"
+    is_absolute = provider is CUDA if metric in OF_OUTPUTS else kind == "budget"
     if factor > 1 and is_absolute:
         return Verdict.OVER_BUDGET
-    if situation.method is Method.STORED and metric in (Metric.OUTPUTS, Metric.FEED):
+    if situation.method is Method.STORED and metric in (*OF_OUTPUTS, Metric.FEED):
         return Verdict.INCOMPARABLE if situation.changes else Verdict.OK
     is_compared = situation.method is Method.REPLAY or (situation.method is Method.STORED and metric is not Metric.MEAN)
     return Verdict.REGRESSED if factor > 1 and is_compared else situation.verdict
@@ -176,7 +173,7 @@ def test_a_broken_limit_is_never_answered_as_passed(judged):
             answer.state
             for answer in judgement.answers
             if answer.check.metric is metric
-            and (kind == "tolerance" or metric is Metric.OUTPUTS or answer.check.against is Against.BUDGET)
+            and (kind == "tolerance" or metric in OF_OUTPUTS or answer.check.against is Against.BUDGET)
         ]
         assert own and (State.PASSED if factor > 1 else State.FAILED) not in own
 
@@ -227,7 +224,7 @@ def test_every_judgement_can_be_put_into_words(judged):
 @pytest.mark.parametrize("name", ["replay", "stored, changed"])
 def test_a_branch_is_excused_only_within_its_allowance(name, metric):
     plan, evidence = case(SITUATIONS[name], CPU, metric, "tolerance", 4)
-    needs_a_replay = name != "replay" and metric in (Metric.MEAN, Metric.OUTPUTS, Metric.FEED)
+    needs_a_replay = name != "replay" and metric in (Metric.MEAN, *OF_OUTPUTS, Metric.FEED)
     for allowance, remedy in ((0.9 if metric.more_is_better else 3.5, None), (0.5, Remedy.ACCEPT_THIS_RUN)):
         allowing = replace(plan, checks=tuple(replace(check, accepted_limit=allowance) for check in plan.checks))
         outcome = decide(allowing, judge(allowing, evidence), Policy(judged_by_base=True, branch_updated=True))
@@ -237,7 +234,7 @@ def test_a_branch_is_excused_only_within_its_allowance(name, metric):
             assert (outcome.accepted, outcome.remedy) == (remedy is None, remedy)
 
 
-@pytest.mark.parametrize("metric", [metric for metric in GATEABLE if metric not in (Metric.SIZE, Metric.OUTPUTS)])
+@pytest.mark.parametrize("metric", [metric for metric in GATEABLE if metric not in (Metric.SIZE, *OF_OUTPUTS)])
 def test_a_replay_at_the_limit_is_undecided_and_only_strict_fails_it(metric):
     plan, evidence = case(SITUATIONS["replay"], CPU, metric, "tolerance", 1 / 0.699 if metric.more_is_better else 1.302)
     judgement = judge(plan, evidence)

@@ -126,3 +126,14 @@ def test_the_history_and_the_tuners_pages(project, script, show):
     assert "def create_session" in page.inner_text("#detail") and "avg" not in text
     assert "95% range" in text and "best.py" in text and "[tool.ortperf" in text
     assert tab_leaves_the_table(page)
+
+
+def test_the_tuners_page_draws_quality_against_latency(project, script, show):
+    project.model(4.0)
+    project.model(2.0, "<i>near.onnx", scale=0.999)
+    project.model(1.0, "far.onnx", scale=0.5)
+    project.ortperf("tune", "model.onnx", "<i>near.onnx", "far.onnx", "--threads=1", "-s", "1")
+    page = show((project.root / "ortperf-result/report.html").read_text())
+    points = page.evaluate("document.getElementById('chart').data.map((trace) => [trace.x[0], trace.y[0]])")
+    assert points == [[1, 50], [2, pytest.approx(0.1, rel=0.01)], [4, 0]]
+    assert "<i>near.onnx" in page.locator("#chart").text_content() and page.locator("i").count() == 0

@@ -109,7 +109,7 @@ def test_a_tests_own_failure_keeps_its_words(project, script):
 def test_several_failures_get_one_command_that_accepts_all(project, script):
     flags = ["--ort-model=model.onnx", "--ort-threads=1", "--ort-option=opt_level=basic,all"]
     project.model(1.0)
-    assert ". To search further: ortperf tune model.onnx" in project.pytest(*flags).text
+    assert "To find the fastest configuration: ortperf tune model.onnx" in project.pytest(*flags).text
     project.model(2.0)
     command = project.pytest(*flags, report=False).text.split("To accept all: pytest ")[1].splitlines()[0]
     assert "Updated 2 baselines" in project.pytest(*(word.strip("'") for word in command.split())).text

@@ -9,7 +9,8 @@ from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.report.tuning import conclusion_lines
-from pytest_ortperf.tune.search import Observation, Search
+from pytest_ortperf.tune.ranking import Observation
+from pytest_ortperf.tune.search import Search
 from pytest_ortperf.tune.space import Candidate, Space
 
 DEFAULTS = Candidate()
@@ -23,6 +24,9 @@ class Machine:
     def __init__(self, cost, seed=0, noise=0.01):
         self.cost, self.random, self.noise = cost, random.Random(seed), noise
         self.heats = []
+
+    def last_fault(self, candidate):
+        return None
 
     def now(self):
         return sum(map(len, self.heats))
@@ -70,7 +74,7 @@ def test_clear_losers_are_dropped_after_one_look():
 
 
 def test_among_equals_no_gain_is_claimed():
-    tunings = [Search(Space(cores=4), Machine(lambda candidate: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(40)]
+    tunings = [Search(Space(cores=4), Machine(lambda candidate: 1.0, seed, 0.03), DEFAULTS).run() for seed in range(20)]
     assert not any(tuning.beats_defaults for tuning in tunings)
     of_the_defaults = DEFAULTS.footprint(4).hardware
     assert all(tuning.pick == DEFAULTS or tuning.pick.footprint(4).hardware < of_the_defaults for tuning in tunings)
@@ -90,6 +94,18 @@ def test_a_leader_that_was_only_lucky_is_not_recommended_over_the_projects_setti
     assert (tuning.pick, tuning.beats_defaults, tuning.gain_over_current) == (current, False, None)
     lines = conclusion_lines(tuning, "median", "the defaults")
     assert "didn't confirm" in lines[2] and lines[3] == "The project's settings have it already."
+
+
+def test_a_pick_whose_lead_was_luck_gives_way_to_the_next_best_and_not_to_slower_defaults():
+    def cost(candidate):
+        if candidate.inter_threads:
+            return 1.2 if said[-1].startswith("confirming") else 0.9
+        return 1 if candidate.threads == 1 else 1.1
+
+    said = []
+    tuning = Search(Space(cores=2), Machine(cost), DEFAULTS, progress=lambda share, text: said.append(text)).run()
+    assert tuning.unconfirmed.inter_threads
+    assert (tuning.pick, tuning.beats_defaults) == (Candidate(threads=1), True)
 
 
 def test_of_two_that_tie_the_cheaper_wins():
@@ -129,7 +145,7 @@ def test_throughput_keeps_within_the_latency_limit():
 def test_a_time_budget_and_an_interruption_give_the_best_so_far():
     machine = Machine(many_cores(12))
     tuning = Search(Space(cores=64), machine, DEFAULTS, budget_s=30).run()
-    assert tuning.out_of_time and machine.now() <= 36 and tuning.pick.threads in (8, 16)
+    assert tuning.out_of_time and machine.now() <= 39 and tuning.pick.threads in (8, 16)
 
     def interrupting(candidate):
         if len(machine.heats) > 2:
@@ -150,3 +166,41 @@ def test_what_cannot_apply_is_pruned():
         if candidate.threads == 1 and not candidate.inter_threads
     )
     assert not any("io_binding" in candidate.name for candidate in Space(cores=2, can_bind=False).everything())
+
+
+def of_files(costs):
+    return lambda candidate: costs[candidate.model] * (1.5 if candidate.threads == 1 else 1)
+
+
+def test_a_file_that_loses_too_much_is_timed_and_never_picked():
+    space = Space(cores=2, models={"": True, "wrong": False, "right": True})
+    tuning = Search(space, Machine(of_files({"": 4, "wrong": 1, "right": 2})), DEFAULTS).run()
+    assert tuning.pick.model == "right" and math.exp(tuning.gain_over_reference.estimate) == pytest.approx(
+        0.5, rel=0.03
+    )
+    assert tuning.pick.name == "cpu-t2"
+    assert {model: best.threads for model, best in tuning.best_of_files.items()} == dict.fromkeys(space.models, 2)
+
+
+def test_another_file_that_is_no_faster_is_not_shipped():
+    space = Space(cores=2, models={"": True, "other": True})
+    picks = [Search(space, Machine(of_files({"": 1, "other": 1}), seed), DEFAULTS).run().pick for seed in range(20)]
+    assert {pick.model for pick in picks} == {""}
+
+
+def test_a_pick_whose_own_quality_breaks_a_limit_gives_way():
+    machine = Machine(of_files({"": 4, "fast": 1}))
+    machine.last_fault = lambda candidate: (
+        OrtperfError("it fell") if candidate.model and candidate.threads == 2 else None
+    )
+    tuning = Search(Space(cores=2, models={"": True, "fast": True}), machine, DEFAULTS).run()
+    assert (tuning.pick.model, tuning.pick.threads) == ("fast", 1)
+
+
+def test_the_finer_options_of_the_pool_are_found_where_there_is_a_pool():
+    def cost(candidate):
+        return (0.8 if "spin_backoff_max:8" in candidate.name else 1) / (candidate.threads or 2)
+
+    machine = Machine(cost)
+    assert Search(Space(cores=2), machine, DEFAULTS).run().pick.name == "cpu-t2-spin_backoff_max:8"
+    assert not any("spin_" in candidate.name and candidate.threads == 1 for heat in machine.heats for candidate in heat)

@@ -11,7 +11,7 @@ import math
 import re
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -74,6 +74,11 @@ class ModelSubject(Subject):
     """With IO binding, the time then includes the binding and the copies."""
     profile_prefix: Path | None = None
     """If set, the session is profiled into a file whose name starts so."""
+
+    @property
+    def states(self) -> Collection[str]:
+        feedbacks = filter(None, [self.feedback, *(part.request.feedback for part in self.parts)])
+        return {name for links in feedbacks for name in (links["carried"] | links["from_the_prompt"]).values()}
 
     def steadiness(self, first: FirstResults, read_memory: Callable[[], int | None]) -> Steadiness:
         memory = None if self.provider.is_accelerator else read_memory()
@@ -147,7 +152,7 @@ class ModelSubject(Subject):
         return True
 
     def reseeded(self) -> Self:
-        return replace(self, seed=self.seed + 1)
+        return replace(self, seed=self.seed + 2)  # onnxruntime's generator takes 0 and 1 for the same seed
 
     @functools.cached_property
     def _engine_folders(self) -> tuple[Path, Path] | None:

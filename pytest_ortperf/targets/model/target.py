@@ -387,6 +387,25 @@ class ModelTarget:
             self.find_inputs_that_run(error)
         return self.workload.feeds
 
+    def subject_for(self, model: ModelFiles, feeds: Sequence[Feed]) -> ModelSubject:
+        """Today's model or another, on some of today's feeds. Raises DifferentWork."""
+        graph = self._graph_of(model)
+        workload = replace(self.workload, feeds=list(feeds))
+        is_todays = model.path == self.model.path
+        if not is_todays:
+            workload = workloads.for_old_model(workload, self.graph, graph)
+        path = Path(tempfile.mkdtemp(dir=self._folder), "feeds")
+        return replace(
+            self.subject,
+            model=model.path,
+            feeds=path,
+            feed_count=len(feeds),
+            feedback=ModelFeeds(graph, workload, path, has_fixed_buffers=False).feedback,
+            labels=(),
+            parts=self.subject.parts if is_todays else (),
+            digests=model.digest + workload.save(path),
+        )
+
     def check_unmodified(self) -> None:
         old = self._old_files
         if old.has_changed() and self._archive.cache.holds(old):

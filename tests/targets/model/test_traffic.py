@@ -42,7 +42,7 @@ def test_the_advice_names_an_input_whose_size_was_guessed(project, script):
     inputs = ", ".join(f"float[n] a{letter}" for letter in "abcdefgh")
     text = f"g ({inputs}, float[other] last) => (float[7, 11] y) {{ y = Reshape(last, to) }}"
     project.write("model.onnx", parsed(text, to=np.array([7, 11])))
-    assert "--ort-shape last=128" in project.gate("--ort-dim=n=3").case["message"]
+    assert "--ort-shape last=?" in project.gate("--ort-dim=n=3").case["message"]
 
 
 # Branches
