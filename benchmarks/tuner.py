@@ -2,13 +2,11 @@
 
     python benchmarks/tuner.py [minilm] [minilm-int8] [squeezenet] [branches]
 
-The truth is a long paired run of every candidate, in heats of six, and then many more heats of the best.
+The truth is a long paired run of every candidate, and then many more heats of the best: see truth.py.
 Those heats are spread between the tuner's runs, so that both meet the same changes in the machine's speed.
 """
 
 import contextlib
-import dataclasses
-import random
 import shutil
 import statistics
 import time
@@ -17,26 +15,15 @@ import commands
 import minilm
 import planted
 import script
+import truth
 
-from pytest_ortperf.cli.context import one_model, open_project
-from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import lease
-from pytest_ortperf.targets.model.target import ModelTarget
-from pytest_ortperf.tune import space
-from pytest_ortperf.tune.measuring import Goal, WorkerMeasurer
-from pytest_ortperf.tune.search import Ranking
-from pytest_ortperf.tune.space import Candidate
 
-RUNS = script.size(5, tiny=2)
+RUNS = script.size(10, tiny=2)
 NAIVE_RUNS = script.size(3, tiny=1)
 SWEEPS = script.size(2, tiny=1)  # after each of the first runs; the finals follow the others
-FINALS = script.size(12, tiny=1)
-FINALS_S = 10  # between two runs; a model whose heats are cheap gets more of them
-LEADERS = 8
-HEAT_SIZE = 6
-# The candidates here must be the tuner's.
-SPACE_FLAGS = script.size({}, tiny={"threads": ["1"], "option": list(commands.TINY_TUNER_OPTIONS)})
+FINALS_BETWEEN_RUNS = script.size(6, tiny=2)
 TUNER_FLAGS = script.size([], tiny=["--threads=1"])
 MODEL = "models/model.onnx"
 MODELS = {
@@ -45,18 +32,6 @@ MODELS = {
     "squeezenet": lambda path: shutil.copy(planted.SQUEEZENET, path),
     "branches": lambda path: planted.write(path, "branches", 40, 0),
 }
-
-
-def candidates_and_measurer(opened):
-    machine = opened.machine
-    model = one_model(MODEL, opened.settings)
-    case = space.reference_case(opened.settings, model)
-    target = ModelTarget(machine, opened.models, case, opened.models.today(model), machine.scratch)
-    target.runnable_feeds()
-    traits = space.traits_of_a_model(target.graph, 1)
-    candidates = list(space.make_space(machine, opened.settings, case, traits, "median", []).everything())
-    subject = dataclasses.replace(target.subject, binds_in_every_call=True)
-    return candidates, WorkerMeasurer(machine, subject, target.model.size, Goal())
 
 
 def lowest_mean(machine, measurer, candidates):
@@ -68,56 +43,29 @@ def lowest_mean(machine, measurer, candidates):
         with lease(machine.leases, subject) as cores, Side(machine.launcher, subject, cores) as side:
             side.load()
             side.first_calls()
-            means[candidate.name] = statistics.fmean(side.run(20).times_ns)
+            means[candidate] = statistics.fmean(side.run(20).times_ns)
     return min(means, key=means.get), time.perf_counter() - began
-
-
-def run_heats(measurer, ranking, field, generator):
-    shuffled = generator.sample(field, len(field))
-    for start in range(0, len(shuffled), HEAT_SIZE):
-        observed = {}
-        for candidate, result in measurer.heat(shuffled[start : start + HEAT_SIZE], "thorough").items():
-            if isinstance(result, OrtperfError):
-                ranking.failures[candidate] = result
-            else:
-                observed[candidate] = result
-        if observed:
-            ranking.add(observed)
-
-
-def run_finals(measurer, ranking, picked, generator):
-    began = time.perf_counter()
-    for heat in range(FINALS):
-        has_had_its_share = heat >= FINALS / (RUNS - SWEEPS)
-        if has_had_its_share and time.perf_counter() - began > FINALS_S:
-            break
-        field = list(dict.fromkeys([*ranking.ranked()[:LEADERS], *picked]))
-        run_heats(measurer, ranking, field, generator)
 
 
 def measure(name, project):
     MODELS[name](project / MODEL)
-    generator = random.Random(0)
-    ranking = Ranking()
     picks = []
     naive_picks = []
-    with contextlib.chdir(project), open_project(SPACE_FLAGS) as opened:
-        candidates, measurer = candidates_and_measurer(opened)
-        by_name = {candidate.name: candidate for candidate in (Candidate(), *candidates)}
+    with contextlib.chdir(project), truth.sweeping(MODEL) as sweep:
+        candidates = list(sweep.space.everything())
         for run in range(RUNS):
             tuned = commands.tune(project, MODEL, *TUNER_FLAGS)
-            picks.append((tuned.pick, tuned.seconds))
+            picks.append((sweep.candidate(MODEL, tuned.pick), tuned.seconds))
             if run < NAIVE_RUNS:
-                naive_picks.append(lowest_mean(opened.machine, measurer, candidates))
+                naive_picks.append(lowest_mean(sweep.machine, sweep.measurer, candidates))
             if run < SWEEPS:
-                run_heats(measurer, ranking, list(by_name.values()), generator)
+                sweep.sweep()
             else:
-                run_finals(measurer, ranking, [by_name[pick] for pick, _ in (*picks, *naive_picks)], generator)
+                sweep.finals([pick for pick, _ in (*picks, *naive_picks)], FINALS_BETWEEN_RUNS)
 
-    best = next(candidate for candidate in ranking.ranked() if len(ranking.seen(candidate)) >= FINALS / 2)
-    print(f"{name}: {len(candidates)} candidates; the best is {best.name}")
+    print(f"{name}: {len(sweep.ranking.ranked())} candidates; the best is {sweep.best().name}")
     for label, runs in (("tuner", picks), ("20 calls each", naive_picks)):
-        gaps = sorted(ranking.cost_ms(by_name[pick]) / ranking.cost_ms(best) - 1 for pick, _ in runs)
+        gaps = sorted(sweep.gap(pick) for pick, _ in runs)
         within = sum(gap <= 0.03 for gap in gaps)
         seconds = statistics.median(seconds for _, seconds in runs)
         figures = f"within 3% in {within} of {len(gaps)}, worst {gaps[-1]:+.1%}; {seconds:.1f} s"

@@ -61,6 +61,7 @@ PRINTS = {
     # The gate itself never stops after one pair.
     "record_noise": [r"idle \| loop.onnx\S+ \| its own \| 1 ", r"test_numpy_0 \| its own \| 1 ", r"\| shared \| 1 "],
     "service": [f"harmless, inline: {TALLY}", r"p99: [\d.]+ ms, LoadGen [\d.]+ ms"],
+    "shipping": [r"within 3% in \d of 1", "over the limit on quality: 0 of 1", "times as fast as models/model"],
     "simulate": [r"\| idle \| loop.onnx", r"\| idle \| \d of 5;", r"\| p99, idle \|", r"crowd: \d of 1 runs"],
     "speed": [
         f"over pytest-benchmark: {RATIO}",
