@@ -140,7 +140,7 @@ def _mean_over_rows(pairs: Iterable[tuple[Any, Any]], of_rows: Callable[[Array, 
                 return math.inf
             if wanted is None:
                 continue
-            if wanted.size < 2 or _are_labels(wanted, got):
+            if _are_single_numbers(wanted) or _are_labels(wanted, got):
                 total += error * wanted.size
                 count += wanted.size
             else:
@@ -150,8 +150,17 @@ def _mean_over_rows(pairs: Iterable[tuple[Any, Any]], of_rows: Callable[[Array, 
     return total / max(1, count)
 
 
+def _are_single_numbers(tensor: Array) -> bool:
+    """In Nx1, the only long axis is the batch."""
+    return tensor.size < 2 or (tensor.ndim > 1 and tensor.size == len(tensor))
+
+
 def _rows(tensor: Array) -> Array:
-    """Along the last axis that is longer than one. Some classifiers give 1x1000x1x1."""
+    """Along a picture's channels, or else the last axis that is longer than one. Some classifiers give 1x1000x1x1."""
+    if tensor.ndim == 4:
+        _, channels, height, width = tensor.shape
+        if channels > 1 and (height == width or (channels < width and channels != height)):
+            tensor = np.moveaxis(tensor, 1, -1)
     return tensor.astype(np.float64).reshape(-1, np.squeeze(tensor).shape[-1])
 
 
@@ -168,7 +177,7 @@ def _cosine_distances(expected: Array, actual: Array) -> Array:
     wanted = np.nan_to_num(expected, nan=0, posinf=0, neginf=0)
     got = np.nan_to_num(actual, nan=0, posinf=0, neginf=0)
     scale = _scale(np.abs(wanted))
-    is_masked = (np.abs(wanted) > scale) & (np.abs(got) > scale)
+    is_masked = (wanted < -scale) & (got <= -_LEAST_MASK)
     wanted[is_masked] = 0
     got[is_masked] = 0
 

@@ -15,6 +15,7 @@ from pytest_ortperf.domain.text import counted
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.measure.sides import try_once
 from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.graph import Graph
 from pytest_ortperf.targets.model.inputs import conventions, workloads
 from pytest_ortperf.targets.model.inputs.real_inputs import Feed
 from pytest_ortperf.targets.model.subject import ModelSubject
@@ -72,7 +73,7 @@ class Field:
     """All the files of one search, each with its quality.
 
     The reference's feeds have three uses. If variants are made, every other feed is kept to calibrate them. The rest
-    judge quality. A few of those, from small to large, are timed.
+    judge quality. A few of all the feeds, from small to large, are timed.
 
     Attributes:
         by_model: each file, by the name that candidates have as their `model`.
@@ -88,8 +89,10 @@ class Field:
         self._reference = target.case.model
 
         feeds = target.runnable_feeds()
+        self._feeds = feeds
         self.calibration = spread(feeds[1::2], _MOST_CALIBRATION_FEEDS) if makes_variants else []
-        self.judged = feeds[::2] if self.calibration else feeds
+        kept_apart = set(map(id, self.calibration))
+        self.judged = [feed for feed in feeds if id(feed) not in kept_apart] if kept_apart else feeds
         self._judged = self._subject_for(target.model, self.judged)
         self.timed = self._feeds_to_time()
         self._timed = self._judged if self.timed is self.judged else self._subject_for(target.model, self.timed)
@@ -106,13 +109,13 @@ class Field:
         return replace(self._target.subject_for(model, feeds), binds_in_every_call=True)
 
     def _feeds_to_time(self) -> list[Feed]:
-        if len(self.judged) == 1:
-            return self.judged
-        by_size = sorted(self.judged, key=_size_of)
+        if len(self._feeds) == 1:
+            return self._feeds
+        by_size = sorted(self._feeds, key=_size_of)
         call_ns = statistics.fmean(try_once(self._machine, self._judged).times_ns[1:])
         least = 1 if _size_of(by_size[0]) == _size_of(by_size[-1]) else _LEAST_TIMED_SHAPES
         count = max(least, int(_TIMED_FEEDS_NS / call_ns))
-        return self.judged if count >= len(self.judged) else spread(by_size, count)
+        return self._feeds if count >= len(self._feeds) else spread(by_size, count)
 
     @property
     def has_real_inputs(self) -> bool:
@@ -132,6 +135,12 @@ class Field:
                 "The model's outputs are random, so they can't show whether another file is still right. "
                 "Judge by --score FILE:FUNCTION alone."
             )
+        blank = self.check.blank_outputs
+        if self.check.limits.on_outputs and blank:
+            raise UsageError(
+                f"The model's output {blank[0]!r} is empty or not finite in every feed, so it can't show whether "
+                "another file is still right. Give --inputs on which it finds something, or judge by --score alone."
+            )
 
     def add_named(self, model: ModelRef, files: ModelFiles) -> None:
         label = name_from(self._project.settings.root, model)
@@ -150,6 +159,13 @@ class Field:
             return replace(file, entrant=Entrant(timed, judged, self.check.judge(judged)))
         except OrtperfError as error:
             return replace(file, error=str(error))
+
+    def takes_the_same_inputs(self, file: RacedFile) -> bool:
+        """As the reference. The tools that make variants keep them."""
+        if file.variant or not file.files or file.files is self._target.model:
+            return True
+        graph = self._project.models.reader.graph(file.files.path)
+        return graph is not None and _signature(graph) == _signature(self._target.graph)
 
     # Variants
 
@@ -234,11 +250,15 @@ class Field:
         """None if all feeds have every use."""
         uses = []
         if self.calibration:
-            uses.append(f"{len(self.calibration):,} calibrate, and {len(self.judged):,} others judge the outputs")
-        if len(self.timed) < len(self.judged):
-            spread_by_size = ", evenly spread by size" if len(set(map(_size_of, self.judged))) > 1 else ""
+            uses.append(f"{len(self.calibration):,} are kept to make variants, and {len(self.judged):,} others judge")
+        if len(self.timed) < len(self._feeds):
+            spread_by_size = ", evenly spread by size" if len(set(map(_size_of, self._feeds))) > 1 else ""
             uses.append(f"latency is that of {counted(len(self.timed), 'feed')}{spread_by_size}")
         return f"feeds: {'; '.join(uses)}" if uses else None
+
+
+def _signature(graph: Graph) -> set[object]:
+    return {(item.name, item.element, item.shape) for item in graph.inputs}
 
 
 def _size_of(feed: Feed) -> int:

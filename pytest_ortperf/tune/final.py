@@ -21,10 +21,14 @@ _BETWEEN_CHANGES = 0.8
 
 
 class Final:
-    """The finalists stand in the order of how little they change, and the first that no later one replaces wins.
+    """Chooses among the finalists, which stand in the order of how little they change.
 
     An incumbent is what the user has without the search: the project's settings, the defaults, or the reference file.
-    Only the gate's own rule can replace one. The other finalists are all changes, and there a likely gain is enough.
+    The other finalists are changes.
+
+    1. A change stands only if it replaces every incumbent, by the gate's own rule. If none does, the incumbents stand.
+    2. Of those that stand, the first that no later one replaces wins. Between changes, a likely gain is enough.
+
     So a pick whose lead was luck gives way to the next best change, and not at once to the defaults.
 
     Attributes:
@@ -56,11 +60,18 @@ class Final:
         winner = self.winner()
         if winner is None or self.heats >= MOST_HEATS:
             return []
-        return [winner, *(later for later in self._after(winner) if self._may_yet_replace(later, winner))]
+        runners = {winner}
+        for finalist in self._choices():
+            if finalist != winner and self._may_yet_win(finalist, winner):
+                runners |= {finalist, *self._in_the_way_of(finalist)}
+        return [finalist for finalist in self._finalists if finalist in runners]
 
     def winner(self) -> Candidate | None:
-        for finalist in self._choices():
-            if not any(self._replaces(later, finalist) for later in self._after(finalist)):
+        choices = self._choices()
+        changes = [choice for choice in choices if choice not in self._incumbents and not self._in_the_way_of(choice)]
+        standing = changes or [choice for choice in choices if choice in self._incumbents]
+        for index, finalist in enumerate(standing):
+            if not any(self._replaces(later, finalist) for later in standing[index + 1 :]):
                 return finalist
         return None
 
@@ -82,9 +93,19 @@ class Final:
             and ranking.keeps_the_limit_as_well(finalist, self._pick)
         ]
 
-    def _after(self, finalist: Candidate) -> list[Candidate]:
-        choices = self._choices()
-        return choices[choices.index(finalist) + 1 :]
+    def _in_the_way_of(self, finalist: Candidate) -> list[Candidate]:
+        """The incumbents that a change hasn't replaced."""
+        if finalist in self._incumbents:
+            return []
+        incumbents = [choice for choice in self._choices() if choice in self._incumbents]
+        return [incumbent for incumbent in incumbents if not self._replaces(finalist, incumbent)]
+
+    def _may_yet_win(self, finalist: Candidate, winner: Candidate) -> bool:
+        if not all(self._may_yet_replace(finalist, incumbent) for incumbent in self._in_the_way_of(finalist)):
+            return False
+        if self._finalists.index(finalist) > self._finalists.index(winner):
+            return self._may_yet_replace(finalist, winner)
+        return finalist not in self._incumbents and not self._replaces(winner, finalist)
 
     def _limit(self, later: Candidate, earlier: Candidate) -> float:
         """It must be faster. With the same file, as fast will do if it leaves cores or a device free."""

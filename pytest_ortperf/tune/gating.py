@@ -49,6 +49,12 @@ def model_entry(
     }
 
 
+def entry_of_shapes(feed: Mapping[str, Any]) -> dict[str, Any]:
+    """For a file that the reference's inputs, dims and shapes don't fit. `feed` is one that it was timed on."""
+    shapes = {name: "x".join(map(str, value.shape)) for name, value in feed.items() if getattr(value, "ndim", 0)}
+    return {"inputs": None, "dim": None, "shape": shapes}
+
+
 def limits_entry(objective: str, latency_limit_ms: float | None, on_outputs: Mapping[Metric, float]) -> dict[str, Any]:
     """The settings that gate what was tuned for."""
     tolerance = {metric.value: format_fraction(limit, digits=6) for metric, limit in on_outputs.items()}

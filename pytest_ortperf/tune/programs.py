@@ -190,11 +190,15 @@ def calibration_feeds():
 
 
 if __name__ == "__main__":
+    import logging
     import shutil
     import sys
 
+    logging.disable(logging.WARNING)  # the tools log a line for every node
     source = sys.argv[1] if len(sys.argv) > 1 else SOURCE
     target = sys.argv[2] if len(sys.argv) > 2 else TARGET
+    if not os.path.exists(source):
+        sys.exit(f"{{source}} isn't here. Run this at the project's root, or give the model's path after it.")
     if os.path.exists(target) and os.path.samefile(source, target):
         sys.exit("The target is the source itself. Give it another name.")
     with tempfile.TemporaryDirectory() as folder:

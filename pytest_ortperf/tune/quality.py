@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from pytest_ortperf.domain.checks import OutputDifferences
 from pytest_ortperf.domain.errors import OrtperfError, UsageError, WorkerError
 from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric, TrackLimit, show_figures
@@ -110,6 +112,10 @@ class QualityCheck:
             second = self._score(reference, scorer)
         except ScoreFailed as error:
             raise UsageError(f"{error}\nIt gets an InferenceSession, and returns a number. Correct it.") from None
+        if first == 0:
+            raise UsageError(
+                f"{scorer.name} gave the reference 0, and no loss can be a share of that. Check its data, or add 1."
+            )
         if _fall(max(first, second), min(first, second)) > scorer.limit + _ROUNDING:
             both = " and then ".join(show_figures(first, second))
             raise UsageError(
@@ -117,6 +123,12 @@ class QualityCheck:
                 "Seed its random numbers."
             )
         return first
+
+    @property
+    def blank_outputs(self) -> list[str]:
+        """Those of the reference that are empty or NaN in every feed. Any file may be like it in that."""
+        names = [name for name in self._expected[0] if name not in self._states] if self._expected else []
+        return [name for name in names if all(_is_blank(feed[name]) for feed in self._expected)]
 
     def judge(self, subject: Subject, outputs: Outputs | None = None) -> Quality:
         """`outputs` are its own, if they are at hand. Raises OrtperfError if it doesn't run."""
@@ -165,6 +177,12 @@ class QualityCheck:
                 raise ScoreFailed(f"{scorer.name} {refusal}") from None
             except WorkerError as error:
                 raise ScoreFailed(f"{scorer.name} didn't end. {error}") from None
+
+
+def _is_blank(value: object) -> bool:
+    if not isinstance(value, np.ndarray):
+        return value == []
+    return value.size == 0 or (value.dtype.kind == "f" and not np.isfinite(value).any())
 
 
 def _fall(old: float, new: float) -> float:

@@ -152,19 +152,22 @@ class Search:
         except KeyboardInterrupt:
             tuning.interrupted = True
 
-        if tuning.pick is None or tuning.pick in self._ranking.failures:
+        # A search that ended early hasn't checked its pick.
+        while self._leader() and not (tuning.pick in self._eligible() and tuning.pick and self._is_sound(tuning.pick)):
             tuning.pick = self._leader()
             tuning.gain = None
             tuning.gain_over_reference = None
             tuning.beats_defaults = False
+        if tuning.pick in self._ranking.failures:
+            tuning.pick = None
         tuning.best_of_files = self._best_of_files()
         if tuning.pick:
             tuning.best_of_files[tuning.pick.model] = tuning.pick
         return tuning
 
     def measure_only(self) -> Tuning:
-        """Time the candidates that a search would start from, beside the defaults. Nothing is picked."""
-        candidates = self._space.seeds()
+        """Time the candidates that the flags name, beside the defaults. Nothing is picked."""
+        candidates = self._space.named()
         self._tuning.defaults = replace(self._defaults, callers=min(self._space.callers))
         try:
             for _ in range(_HEATS_TO_MEASURE):
@@ -184,8 +187,8 @@ class Search:
             self._heat([candidate], "fixed", _RACE_UNTIL)
 
     def _explore(self) -> None:
-        self._glance_at([self._defaults, *self._current, *self._space.seeds()], share_done=0.05)
-        self._glance_at(self._add_models(), share_done=0.1)
+        self._glance_at_seeds([self._defaults, *self._current], self._space.seeds(), share_done=0.05)
+        self._glance_at_seeds([], self._add_models(), share_done=0.1)
         for step in range(_MOST_EXPANSIONS):
             self._glance_at(self._second_looks(), share_done=0.6 - 0.5 / (step + 1))
 
@@ -198,6 +201,13 @@ class Search:
             if not untried:
                 return
             self._glance_at(untried, share_done=0.6 - 0.5 / (step + 1.5))
+
+    def _glance_at_seeds(self, first: Sequence[Candidate], seeds: Sequence[Candidate], share_done: float) -> None:
+        """Of several files, each is timed once on each provider, however short a time budget is."""
+        if len(self._space.models) > 1:
+            with_most_threads = {seed.runs_on: seed for seed in seeds if not seed.inter_threads}
+            self._glance_at([*first, *with_most_threads.values()], share_done, until=math.inf)
+        self._glance_at([candidate for candidate in (*first, *seeds) if candidate not in self._tried], share_done)
 
     def _add_models(self) -> list[Candidate]:
         """Returns the candidates to start the new ones from."""
@@ -439,9 +449,13 @@ class Search:
         if best_current:
             tuning.current = replace(best_current, callers=pick.callers)
         best_reference = self._best_of_files().get(REFERENCE) if pick.model != REFERENCE else None
-        incumbents = list(filter(None, [tuning.current, tuning.defaults, best_reference]))
+        if best_reference:
+            best_reference = replace(best_reference, callers=pick.callers)
+        incumbents = _distinct(list(filter(None, [tuning.current, tuning.defaults, best_reference])))
 
-        final = Final(ranking, self._space, incumbents, self._plainer_than(pick), pick)
+        # A plainer one is of use only if it can run beside all the others.
+        room = max(0, self._measurer.most_at_once - len(incumbents) - 1)
+        final = Final(ranking, self._space, incumbents, self._plainer_than(pick)[:room], pick)
         self._run_the_final(final)
         best = final.winner()
         while best and not self._is_sound(best):

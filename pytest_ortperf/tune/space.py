@@ -246,6 +246,14 @@ class Space:
         """A ladder of thread counts. The parallel executor starts where its threads just fill the cores."""
         return [candidate for candidate in self._starts() if self.applies(candidate) and self._is_a_seed(candidate)]
 
+    def named(self) -> list[Candidate]:
+        """The seeds, at every value of the knobs that the user has given values for."""
+        return [
+            candidate
+            for candidate in self.everything()
+            if self._is_a_seed(candidate) and all(knob in self.axes for knob, _ in candidate.knobs)
+        ]
+
     def _is_a_seed(self, candidate: Candidate) -> bool:
         calls_at_once = (candidate.inter_threads or 1) * candidate.callers
         if self.threads or calls_at_once == 1:

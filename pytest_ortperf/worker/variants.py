@@ -128,17 +128,20 @@ def _with_float_inputs(model: Any, in_float: Sequence[str], in_int8: Sequence[st
 
 
 def _cheap_nodes_after(layers: Sequence[str], model: Any, in_float: Sequence[str]) -> list[str]:
-    """None that follows a layer in float, whose output would otherwise be rounded all the same."""
+    """None beside a layer in float, whose input or output would otherwise be rounded all the same."""
+    float_inputs = {name for node in model.graph.node if node.name in in_float for name in node.input}
     cheap = []
     int8_values: set[str] = set()
     float_values: set[str] = set()
     for node in model.graph.node:
         follows_int8 = int8_values.intersection(node.input) and not float_values.intersection(node.input)
+        # Relu and Clip become part of the layer before them, so they round nothing more.
+        feeds_a_float_layer = node.output[0] in float_inputs and node.op_type not in ("Relu", "Clip")
         if node.name in in_float:
             float_values.update(node.output)
         elif node.name in layers:
             int8_values.update(node.output)
-        elif node.op_type in _CHEAP_IN_INT8 and follows_int8:
+        elif node.op_type in _CHEAP_IN_INT8 and follows_int8 and not feeds_a_float_layer:
             int8_values.update(node.output)
             cheap.append(node.name)
     return cheap
@@ -168,8 +171,10 @@ METHODS = {"dynamic-int8": dynamic_int8, "static-int8": static_int8, "int4": int
 
 def convert(source: str, target: str, method: str, in_float: Sequence[str], feeds: Feeds) -> None:
     """`source` has been prepared. The layers named in `in_float` are left as they are."""
-    if not layers_of(onnx.load(source), method):
-        raise NothingToDo(f"it has no {' or '.join(LAYERS[method])} with float32 weights")
+    model = onnx.load(source)
+    if not layers_of(model, method):
+        where = " outside If, Loop and Scan, which aren't looked into" if _count(model, ("If", "Loop", "Scan")) else ""
+        raise NothingToDo(f"it has no {' or '.join(LAYERS[method])} with float32 weights{where}")
     METHODS[method](source, target, in_float, feeds)
 
 

@@ -44,7 +44,8 @@ def files(project, script):
 def test_the_fastest_file_that_keeps_the_score_is_shipped(files):
     files.write("others/unfit.onnx", graphs.costing(0.1, shape="1, 7"))
     files.write("others/broken.onnx", graphs.parsed("g (float[1, 4] x) => (float[1, 4] y) { y = NoSuchOperator(x) }"))
-    ran = files.ortperf("tune", "model.onnx", "others", *QUICK, "--score=quality.py:gain", "--tolerance=score=2%")
+    flags = ["--score=quality.py:gain", "--tolerance=score=2%", "--shape=x=1x4"]
+    ran = files.ortperf("tune", "model.onnx", "others", *QUICK, *flags)
     assert ran.code == 0 and "Ship others/near.onnx, with cpu-t1: median 2.00 ms" in ran.text, ran.text
     assert "Against model.onnx at its best settings, in fresh processes: median -50.0%" in ran.text
     assert re.search(r"others/far.onnx +cpu-t1 +1.00 .* 0.50 +loses too much", ran.text)
@@ -91,6 +92,7 @@ def test_settings_that_only_the_score_shows_to_be_wrong_are_not_shipped(project,
     ("body", "words"),
     [
         ("return 1 / 0", "quality.py:gain raised ZeroDivisionError at line 2"),
+        ("return 0", "gave the reference 0"),
         ("return 'good'", "returned 'good', and must return one finite number"),
         ("return float('nan')", "must return one finite number"),
         ("import sys; sys.exit(3)", "raised SystemExit"),
@@ -111,6 +113,20 @@ def test_bad_arguments_are_refused(files):
     assert files.ortperf("tune", "model.onnx", "missing.onnx").refused("doesn't exist")
     files.write("model.onnx", graphs.parsed("g (float[1, 4] x) => (float[1, 4] y) { y = RandomUniformLike(x) }"))
     assert files.ortperf("tune", "model.onnx", "others").refused("outputs are random")
+
+
+@pytest.mark.parametrize("body", ["z = Sub(x, x)\n y = Div(z, z)", "z = Sub(x, x)\n y = NonZero(z)"])
+def test_outputs_that_hold_nothing_judge_no_file(files, body):
+    element = "int64[2, N]" if "NonZero" in body else "float[1, 4]"
+    files.write("model.onnx", graphs.parsed(f"g (float[1, 4] x) => ({element} y) {{ {body} }}"))
+    assert files.ortperf("tune", "model.onnx", "others").refused("'y' is empty or not finite in every feed")
+
+
+def test_measuring_again_times_each_value_and_leaves_a_searchs_results_alone(files):
+    assert files.ortperf("tune", "model.onnx", *QUICK).code == 0
+    again = ["tune", "model.onnx", *NARROW, "--measure-only", "--option=opt_level=all,basic"]
+    assert files.ortperf(*again, "--result=ortperf-result").refused("would replace the search's results")
+    assert "cpu-t1-opt_level:basic against" in files.ortperf(*again).text
 
 
 # Variants
@@ -169,14 +185,15 @@ def test_the_layer_that_loses_most_is_kept_in_float_and_the_winner_can_be_made_a
     assert {"model.dynamic-int8.onnx", "model.int4.onnx"} < best_of_files(project).keys()
     assert "model.fused.onnx: Not made: the tool found no transformer" in ran.text
     assert "model.fp16.onnx: Not made: only a GPU gains" in ran.text
-    assert "4 calibrate, and 4 others judge" in ran.text and "on 4 real feeds" in ran.text
+    assert "4 are kept to make variants, and 4 others judge" in ran.text and "on 4 real feeds" in ran.text
 
-    with np.load("ortperf-result/calibration.npz") as saved:
+    with np.load("ortperf-result/variants/calibration.npz") as saved:
         calibration = {array.tobytes() for array in saved.values()}
-    judged = {feed["x"].tobytes() for feed in script.loads[-1]["inputs"]}
+    halves = [load["inputs"] for load in script.loads if len(load["inputs"]) == 4]
+    judged = {feed["x"].tobytes() for feeds in halves for feed in feeds}
     assert len(calibration) == len(judged) == 4 and not calibration & judged
 
-    command = [sys.executable, "ortperf-result/make_best.py", model, project.outside / "again.onnx"]
+    command = [sys.executable, "ortperf-result/variants/make_best.py", model, project.outside / "again.onnx"]
     subprocess.run(command, check=True, timeout=120)
     assert onnx.load(project.outside / "again.onnx").graph == onnx.load(winner["model"]).graph
 
@@ -192,9 +209,11 @@ def test_nothing_is_calibrated_on_generated_inputs_and_no_file_of_the_users_is_r
     assert project.ortperf(*VARIANTS).refused("which is raced or gated")
     project.write("pyproject.toml", "")
     assert project.ortperf("tune", "models/model.onnx", *QUICK).code == 0
-    assert winner.exists() and not Path("ortperf-result/make_best.py").exists()
-    winner.write_bytes(b"the user's own")
-    assert project.ortperf(*VARIANTS).refused("not from an earlier search")
+    for path in (winner, winner.with_name("make_best.py"), winner.with_name("SHA256SUMS")):
+        made = path.read_bytes()
+        path.write_bytes(b"the user's own")
+        assert project.ortperf(*VARIANTS).refused("not from an earlier search")
+        path.write_bytes(made)
 
 
 @pytest.mark.extended

@@ -204,3 +204,22 @@ def test_the_finer_options_of_the_pool_are_found_where_there_is_a_pool():
     machine = Machine(cost)
     assert Search(Space(cores=2), machine, DEFAULTS).run().pick.name == "cpu-t2-spin_backoff_max:8"
     assert not any("spin_" in candidate.name and candidate.threads == 1 for heat in machine.heats for candidate in heat)
+
+
+def test_a_short_budget_still_times_every_file():
+    costs = {"": 6, "a": 5, "b": 4, "c": 3, "d": 3, "e": 3, "last": 1}
+    space = Space(cores=8, models=dict.fromkeys(costs, True))
+    tuning = Search(space, Machine(of_files(costs)), DEFAULTS, budget_s=5).run()
+    assert tuning.out_of_time and tuning.pick.model == "last" and tuning.best_of_files.keys() == costs.keys()
+
+
+@pytest.mark.parametrize("most_at_once", [2, 6])
+def test_another_file_is_shipped_only_with_its_own_confirmed_gain(most_at_once):
+    def cost(candidate):
+        return of_files({"": 1, "other": 0.98})(candidate) * (0.93 if "dynamic_block" in candidate.name else 1)
+
+    for seed in range(4):
+        machine = Machine(cost, seed, noise=0.005)
+        machine.most_at_once = most_at_once
+        tuning = Search(Space(cores=2, models={"": True, "other": True}), machine, DEFAULTS).run()
+        assert tuning.pick.model == "" or tuning.gain_over_reference.high < 0

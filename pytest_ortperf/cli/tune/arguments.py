@@ -99,7 +99,8 @@ def read_arguments(arguments: argparse.Namespace) -> TuneArguments:
         arguments.models.append(arguments.parallel)
         arguments.parallel = "true"
     of_2019 = _arguments_of_2019(arguments)
-    model, *other_models = arguments.models or [of_2019.get("model", "")]
+    typed = [arguments.model, *arguments.models] if arguments.model else arguments.models
+    model, *other_models = typed or [of_2019.get("model", "")]
     if not model:
         raise UsageError("Name the model to tune, or a test: ortperf tune model.onnx.")
 

@@ -98,6 +98,8 @@ def _check(folder: ResultFolder, arguments: TuneArguments, settings: Settings, m
     if arguments.scorer:
         read.append(arguments.scorer.file)
     folder.check(read)
+    if arguments.measure_only:
+        folder.check_holds_no_search()
     if models and arguments.variants:
         in_use = list(models)
         for typed in settings.file_axes.models.values if settings.file_axes.models else ():

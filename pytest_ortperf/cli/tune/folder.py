@@ -21,18 +21,18 @@ from pytest_ortperf.targets.model.inputs.real_inputs import Feed
 from pytest_ortperf.tune import results, variants
 from pytest_ortperf.tune.files import variant_path
 
-_FILES = (
-    *("inputs.npz", "best.py", "calibration.npz", "make_best.py"),
-    *("latencies.json", "latencies.txt", "report.html"),
-)
-# It lists the variants that a search has made, in the format of sha256sum.
+_FILES = ("inputs.npz", "best.py", "latencies.json", "latencies.txt", "report.html")
+_BESIDE_THE_VARIANTS = ("make_best.py", "calibration.npz")
+# It lists what a search has put among the variants, in the format of sha256sum.
 _DIGESTS = "SHA256SUMS"
+_HEADING = "# Made by ortperf tune --variants."
 
 
 class ResultFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.variants = absolute(path, Path.cwd()) / "variants"
+        self._listed: list[str] = []
 
     def check(self, read: Iterable[Path]) -> None:
         """`read` are the files and folders that the search reads."""
@@ -40,6 +40,12 @@ class ResultFolder:
         check_not_read([("--result", path) for path in paths], read)
         if not (self.path / "latencies.json").exists():
             _refuse_any_of(paths)
+
+    def check_holds_no_search(self) -> None:
+        if (self.path / "best.py").exists():
+            raise UsageError(
+                f"--measure-only would replace the search's results in {self.path}. Give another --result."
+            )
 
     def check_variants(self, reference: ModelRef, in_use: Iterable[Path]) -> None:
         """`in_use` are the models that this search races, or that the project gates."""
@@ -52,9 +58,11 @@ class ResultFolder:
                 )
         names = [name for variant in variants.USUAL for name in (variant.name, variant.mixed(["any"]).name)]
         paths = [variant_path(self.variants, reference, name) for name in names]
+        paths += [self.variants / name for name in _BESIDE_THE_VARIANTS]
         _refuse_any_of(path for path in paths if path not in earlier)
-        if (self.variants / _DIGESTS).exists() and not (self.path / "latencies.json").exists():
-            _refuse_any_of([self.variants / _DIGESTS])
+        listing = self.variants / _DIGESTS
+        if listing.is_file() and not listing.read_bytes().startswith(_HEADING.encode()):
+            _refuse_any_of([listing])
 
     def _earlier_variants(self) -> list[Path]:
         """Those that are still as a search made them."""
@@ -62,7 +70,7 @@ class ResultFolder:
         if not listing.is_file():
             return []
         lines = set(listing.read_text(encoding="utf-8", errors="replace").splitlines())
-        return [path for path in self.variants.glob("*.onnx") if path.is_file() and _line_for(path) in lines]
+        return [path for path in self.variants.iterdir() if path.is_file() and _line_for(path) in lines]
 
     def make(self) -> None:
         try:
@@ -75,12 +83,9 @@ class ResultFolder:
         try:
             earlier_entries = json.loads((self.path / "latencies.json").read_bytes())
             stems = [results.file_stem(entry["name"]) for entry in earlier_entries]
-            has_made_the_best = any(entry.get("recommended") and "variant" in entry for entry in earlier_entries)
         except (OSError, ValueError, KeyError, TypeError):
             return
         names = ["best.py", *(f"profile_{stem}.{kind}" for stem in stems for kind in ("json", "tsv"))]
-        if has_made_the_best:
-            names += ["make_best.py", "calibration.npz"]
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
@@ -89,11 +94,23 @@ class ResultFolder:
         for path in self._earlier_variants():
             path.unlink()
         self.variants.mkdir(exist_ok=True)
-        lines = []
         for path, source in made.items():
             shutil.copyfile(source, path)
-            lines.append(_line_for(path) + "\n")
-            write_text(self.variants / _DIGESTS, "".join(lines))
+            self._list(path)
+
+    def keep_the_maker(self, source: str) -> None:
+        write_text(self.variants / "make_best.py", source)
+        self._list(self.variants / "make_best.py")
+
+    def keep_calibration(self, feeds: Sequence[Feed]) -> list[str] | None:
+        names = self.save_feeds("variants/calibration.npz", feeds)
+        if names is not None:
+            self._list(self.variants / "calibration.npz")
+        return names
+
+    def _list(self, path: Path) -> None:
+        self._listed.append(_line_for(path))
+        write_text(self.variants / _DIGESTS, "\n".join([_HEADING, *self._listed, ""]))
 
     def save_feeds(self, name: str, feeds: Sequence[Feed]) -> list[str] | None:
         """All their arrays in order, in one .npz file. Returns the inputs' names, or None if numpy can't hold them."""
@@ -123,5 +140,6 @@ def _refuse_any_of(paths: Iterable[Path]) -> None:
     for path in paths:
         if os.path.lexists(path):
             raise UsageError(
-                f"--result would overwrite {path}, which is not from an earlier search. Give another folder."
+                f"--result would overwrite {path}, which is not from an earlier search, or has changed since. "
+                "Move it away, or give another folder."
             )

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -82,6 +83,10 @@ class Outcome:
 
         for name in ("dim", "shape", "inputs", "runtime", "tolerance"):
             command += [f"--{name}={value}" for value in arguments.flags.get(name, [])]
+        if "seed" in arguments.flags:
+            command.append(f"--seed={arguments.flags['seed']}")
+        if arguments.latency_limit_ms:
+            command.append(f"--latency-limit={arguments.latency_limit_ms:f}ms")
         if arguments.scorer:
             limit = units.format_fraction(arguments.scorer.limit, digits=6)
             command += [f"--score={arguments.scorer.name}", f"--tolerance=score={limit}"]
@@ -112,8 +117,10 @@ class Outcome:
 
     def _all_entries(self) -> list[Entry]:
         entries = list(self._entries.values())
-        for file in self._files.values():
-            if file.error:
+        tried = {candidate.model for candidate in self._entries}
+        for model, file in self._files.items():
+            if model not in tried:
+                file = replace(file, error=file.error or "The search ended before it was timed.")
                 entries.append(results.entry_of_a_failed(file))
                 results.add_file(entries[-1], file, self._root)
         return entries
@@ -161,12 +168,12 @@ class Outcome:
         field = self._tuned.field
         variant = self._files[pick.model].variant if field else None
         if field and variant:
-            names = folder.save_feeds("calibration.npz", field.calibration) if variant.is_calibrated else None
+            names = folder.keep_calibration(field.calibration) if variant.is_calibrated else None
             reference = self._tuned.model_file(Candidate())
             runtime = self._machine.builds.get(CURRENT).label
             name = self._tuned.model_file(pick).name
-            source = programs.variant_source(variant, reference, name, home, runtime, names or [])
-            write_text(folder.path / "make_best.py", source)
+            home = programs.Home(self._root, folder.variants)
+            folder.keep_the_maker(programs.variant_source(variant, reference, name, home, runtime, names or []))
 
     def _look_closer(self, best: Sequence[Candidate], folder: ResultFolder) -> None:
         self._machine.progress("reading memory, and taking profiles")

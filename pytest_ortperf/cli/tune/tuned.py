@@ -20,11 +20,13 @@ from pytest_ortperf.targets.code.collecting import find_test
 from pytest_ortperf.targets.code.group import CodeCase, target_alone
 from pytest_ortperf.targets.code.usage import SeenSession
 from pytest_ortperf.targets.code.why import models
+from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.tune import gating, space, variants
 from pytest_ortperf.tune.files import Field, RacedFile, name_from
 from pytest_ortperf.tune.quality import Entrant, Limits, QualityCheck, Scorer
 from pytest_ortperf.tune.space import Candidate
+from pytest_ortperf.worker import values
 
 
 class TunedModel:
@@ -96,7 +98,11 @@ class TunedModel:
 
         uses = f"{folder / 'best.py'} builds its session."
         if file.variant:
-            uses += f" {folder / 'make_best.py'} makes the file again."
+            uses += f" {folder / 'variants/make_best.py'} makes the file again; the next search replaces both."
+        assert self.field is not None and isinstance(subject, ModelSubject)
+        if not self.field.takes_the_same_inputs(file):
+            entry |= gating.entry_of_shapes(values.load(str(subject.feeds))[0])
+            uses += " Its inputs differ from the reference's, so the lines below give only their shapes."
         lines = gating.lines_to_add(entry, settings.root)
         if lines:
             return f"{uses} To gate it from now on, add this at the end of pyproject.toml:\n\n{lines}"

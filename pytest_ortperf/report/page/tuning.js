@@ -58,14 +58,15 @@ function tableOfFiles() {
   const megabytes = (name, field) => figureColumn(`${name}, MB`, (entry) => entry[field], (bytes) => figure(Number((bytes / 1e6).toPrecision(3))));
   const files = sortableTable([
     textColumn("file", (entry) => entry.label),
-    standingColumn,
     timeColumn(key),
+    standingColumn,
     rangeColumn,
     ...data.measures.map((measure) => figureColumn(measureHeading(measure), (entry) => qualityOf(measure, entry), showQuality(measure))),
     megabytes("size", "size_bytes"),
     megabytes("memory", "memory_bytes"),
     textColumn("settings", (entry) => entry.configuration),
   ], showDetail);
+  files.node.classList.add("files");
   files.show(bestOfFiles);
   const absent = data.entries.filter((entry) => entry.error && !entry.configuration);
   const causes = absent.map((entry) => element("li", {}, `${entry.label}: ${entry.error.split("\n")[0]}`));
@@ -109,7 +110,7 @@ const comparesFiles = data.measures.length > 0;
 
 startPage(`ortperf tune: ${data.model}`, `${ran.length} configurations measured`);
 document.body.append(
-  card(null, element("ul", {}, ...data.conclusion.map((line) => element("li", {}, line))), element("div", { className: "scroll" }, chart)),
+  card(null, element("ul", {}, ...data.conclusion.map((line) => element("li", {}, line))), comparesFiles ? chart : element("div", { className: "scroll" }, chart)),
   comparesFiles ? tableOfFiles() : "",
   advice ? card("Use it: best.py lies beside this page", element("p", {}, advice), settings ? copyable("To paste", settings) : null) : "",
   card(comparesFiles ? "Every configuration" : null, table.node),

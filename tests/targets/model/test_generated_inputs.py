@@ -292,7 +292,7 @@ def test_the_shape_of_a_state_leaves_the_picture_alone(project, script):
     project.write("model.onnx", video_model())
     ran = project.gate("--ort-shape=r1i=1x1x1x1")
     assert shapes_of(script.loads[-1]["inputs"][0]) == {"src": (1, 3, 224, 224), "r1i": (1,) * 4, "r2i": (1,) * 4}
-    assert "the shape of r1i made r2i 1x1x1x1" in ran.text
+    assert "the shape of r1i also set a size of r2i, giving 1x1x1x1" in ran.text
 
 
 def test_the_least_states_are_tried_and_then_kept(project, script):
@@ -305,7 +305,10 @@ def test_the_least_states_are_tried_and_then_kept(project, script):
 def test_an_input_that_follows_a_given_shape_is_shown(graph):
     model = graph(taking("int64[b, s] input_ids, int64[b, s] attention_mask, float[n] other"))
     workload = workloads.build(model, workloads.InputRequest(Wishes(shapes={"input_ids": (1, 9)})))
-    assert list(workload.decisions()) == ["chose n=1", "the shape of input_ids made attention_mask 1x9"]
+    assert list(workload.decisions()) == [
+        "chose n=1",
+        "the shape of input_ids also set a size of attention_mask, giving 1x9",
+    ]
 
 
 def test_a_guessed_value_is_shown_if_it_sets_the_amount_of_work(graph):

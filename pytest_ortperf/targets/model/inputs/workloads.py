@@ -138,7 +138,7 @@ class Workload:
             names_by_change.setdefault((leader, shape), []).append(name)
         for (leader, shape), names in names_by_change.items():
             named = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
-            yield f"the shape of {leader} made {named} {shape}"
+            yield f"the shape of {leader} also set a size of {named}, giving {shape}"
 
 
 def _values_text(array: Any) -> str:
