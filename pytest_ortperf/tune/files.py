@@ -30,7 +30,7 @@ from pytest_ortperf.tune.variants import Variant, Workshop, spread
 _TIMED_FEEDS_NS = 40e6
 # Of feeds whose shapes differ, at least a short, a middling and a long one are timed.
 _LEAST_TIMED_SHAPES = 3
-# onnxruntime's own examples calibrate on about so many. More only widen the ranges.
+# Calibration keeps only the least and greatest of each value, so more feeds would cost time and add little.
 _MOST_CALIBRATION_FEEDS = 100
 # So many of the variants that are fast and lose too much are tried with layers in float.
 _MOST_REPAIRED = 2

@@ -23,8 +23,8 @@ from pytest_ortperf.worker.messages import Convert, FindLosses, Prepare, Request
 R = TypeVar("R")
 # The tools hold a model as one protobuf message, which can't pass 2 GiB.
 _LARGEST_MODEL = 2e9
-# Converting MiniLM's 90 MB peaked at about this many times its size.
-_MEMORY_PER_MODEL_BYTE = 12
+# Fusing MiniLM's 90 MB peaked at about this many times its size.
+_MEMORY_PER_MODEL_BYTE = 10
 # Each layer is tried on so many feeds.
 _FEEDS_FOR_LOSSES = 4
 # Each try keeps in float the fewest layers that cause such a share of the loss.

@@ -1,7 +1,7 @@
 """Making faster variants of a model, with onnxruntime's own tools.
 
 A model is first prepared, by `simplify` or `fuse`. One of `METHODS` then lowers the precision of the prepared file.
-The tools write temporary files beside the file that they read, so they only ever get a prepared one.
+Given a path, the tools write temporary files beside it, under fixed names. So they only ever get a loaded model.
 
 This file needs only onnx, onnx-ir, sympy and onnxruntime. The tuner copies it into its results.
 """
@@ -64,11 +64,11 @@ def fuse(source: str, target: str) -> None:
     onnx.save(_with_named_nodes(model), target)
 
 
-def dynamic_int8(source: str, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
+def dynamic_int8(model: Any, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
     quantize_dynamic(
-        source,
+        model,
         target,
         op_types_to_quantize=list(LAYERS["dynamic-int8"]),
         per_channel=True,
@@ -77,7 +77,7 @@ def dynamic_int8(source: str, target: str, in_float: Sequence[str], feeds: Feeds
     )
 
 
-def static_int8(source: str, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
+def static_int8(model: Any, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
     """`feeds` show the range of each value."""
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
@@ -87,7 +87,6 @@ def static_int8(source: str, target: str, in_float: Sequence[str], feeds: Feeds)
         def get_next(self) -> dict[str, Any] | None:
             return next(remaining, None)
 
-    model = onnx.load(source)
     nodes = [node.name for node in layers_of(model, "static-int8") if node.name not in in_float]
     # A transformer adds masks, and has a few huge values between its layers. Eight bits can't hold those.
     if not _is_a_transformer(model):
@@ -147,22 +146,22 @@ def _cheap_nodes_after(layers: Sequence[str], model: Any, in_float: Sequence[str
     return cheap
 
 
-def int4(source: str, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
+def int4(model: Any, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    # At accuracy level 4, the products are worked out in int8. At the others they are slower than in float.
-    quantizer = MatMulNBitsQuantizer(source, block_size=32, accuracy_level=4, nodes_to_exclude=list(in_float))
+    # At accuracy level 4, the products are worked out in int8.
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, accuracy_level=4, nodes_to_exclude=list(in_float))
     quantizer.process()
     quantizer.model.save_model_to_file(target)
 
 
-def fp16(source: str, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
+def fp16(model: Any, target: str, in_float: Sequence[str], feeds: Feeds) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    model = OnnxModel(convert_float_to_float16(onnx.load(source), keep_io_types=True, node_block_list=list(in_float)))
-    model.topological_sort()  # the casts were put at the end
-    onnx.save(model.model, target)
+    halved = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=list(in_float)))
+    halved.topological_sort()  # the casts were put at the end
+    onnx.save(halved.model, target)
 
 
 PREPARATIONS = {"simplify": simplify, "fuse": fuse}
@@ -175,7 +174,7 @@ def convert(source: str, target: str, method: str, in_float: Sequence[str], feed
     if not layers_of(model, method):
         where = " outside If, Loop and Scan, which aren't looked into" if _count(model, ("If", "Loop", "Scan")) else ""
         raise NothingToDo(f"it has no {' or '.join(LAYERS[method])} with float32 weights{where}")
-    METHODS[method](source, target, in_float, feeds)
+    METHODS[method](model, target, in_float, feeds)
 
 
 def layers_of(model: Any, method: str) -> list[Any]:
