@@ -9,15 +9,21 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pytest_ortperf.domain.errors import OrtperfError
-from pytest_ortperf.domain.statistics import Interval, Score, middle_mean
+from pytest_ortperf.domain.statistics import Interval, Score
 from pytest_ortperf.judge import rule
 from pytest_ortperf.tune.space import Candidate
 
 TIE = math.log(1.01)
 """Costs within one percent count as equal."""
-# Rounds of the alternating fit in `Ranking.add`.
-_SWEEPS = 8
+# Two processes of one model differ by about this much. A measurement that is further off counts for less (Huber).
+_USUAL_ERROR = 0.03
+# Enough for three heats to overrule one that was off by a factor of two.
+_REWEIGHINGS = 8
+# Only differences between offsets can be known. This picks one solution, and is too small to change those.
+_PULL_TO_ZERO = 1e-6
 
 
 @dataclass(frozen=True)
@@ -56,18 +62,12 @@ class Ranking:
     def add(self, heat: Heat) -> None:
         """Fit the levels again, with this heat."""
         self.heats.append(heat)
-        log_costs = [_log_costs(past_heat) for past_heat in self.heats]
-
-        # A newcomer's first level is set by the known candidates that it ran beside.
-        latest = log_costs[-1]
-        offsets = [latest[candidate] - self._levels[candidate] for candidate in heat if candidate in self._levels]
-        offset = statistics.fmean(offsets) if offsets else 0.0
-        levels = {candidate: log_cost - offset for candidate, log_cost in latest.items()} | self._levels
-
-        if len(heat) > 1:  # a heat of one is a fixed measurement, with nothing to be compared to
-            for _ in range(_SWEEPS):
-                levels = _refitted(levels, log_costs)
-        self._levels = levels
+        # A heat of one is a fixed measurement, with nothing to be compared to.
+        alone = [past_heat for past_heat in self.heats if len(past_heat) == 1]
+        together = [past_heat for past_heat in self.heats if len(past_heat) > 1]
+        self._levels = {candidate: level for past_heat in alone for candidate, level in _log_costs(past_heat).items()}
+        if together:
+            self._levels |= _fitted(together)
 
     def ranked(self) -> list[Candidate]:
         """Best first. Keeping within the latency limit counts before the cost."""
@@ -130,16 +130,30 @@ def _log_costs(heat: Heat) -> dict[Candidate, float]:
     return {candidate: math.log(seen.cost_ms) for candidate, seen in heat.items()}
 
 
-def _refitted(
-    levels: Mapping[Candidate, float], log_costs: Sequence[Mapping[Candidate, float]]
-) -> dict[Candidate, float]:
-    """One round of the fit: each heat's offset from the levels, and then each level from the offsets."""
-    offsets = [
-        statistics.fmean(log_cost - levels[candidate] for candidate, log_cost in heat.items()) for heat in log_costs
+def _fitted(heats: Sequence[Heat]) -> dict[Candidate, float]:
+    """Each candidate's level, by least squares in which a measurement that disagrees with the rest counts for less.
+
+    One heat may be all that ties the early candidates to the later ones. If a process in it was unlucky, the early
+    ones must all move together once other heats show that. So the offsets are solved for at once, and not by steps.
+    """
+    rows: dict[Candidate, int] = {}
+    cells = [
+        (rows.setdefault(candidate, len(rows)), column, log_cost)
+        for column, heat in enumerate(heats)
+        for candidate, log_cost in _log_costs(heat).items()
     ]
-    usual_offset = statistics.median(offsets)
-    corrected: dict[Candidate, list[float]] = {}
-    for heat, offset in zip(log_costs, offsets, strict=True):
-        for candidate, log_cost in heat.items():
-            corrected.setdefault(candidate, []).append(log_cost - offset + usual_offset)
-    return {candidate: middle_mean(values) for candidate, values in corrected.items()}
+    row_of, column_of, log_costs = map(np.array, zip(*cells, strict=True))
+
+    weights = np.ones(len(cells))
+    table = np.zeros((len(rows), len(heats)))
+    for _ in range(_REWEIGHINGS):
+        table[row_of, column_of] = weights
+        totals = table.sum(axis=1)
+        means = np.bincount(row_of, weights * log_costs) / totals
+        ties = np.diag(table.sum(axis=0) + _PULL_TO_ZERO) - table.T @ (table / totals[:, None])
+        offsets = np.linalg.solve(ties, np.bincount(column_of, weights * (log_costs - means[row_of])))
+        offsets -= np.median(offsets)
+        corrected = log_costs - offsets[column_of]
+        levels = np.bincount(row_of, weights * corrected) / totals
+        weights = _USUAL_ERROR / np.maximum(_USUAL_ERROR, abs(corrected - levels[row_of]))
+    return dict(zip(rows, levels.tolist(), strict=True))

@@ -24,7 +24,7 @@ _MAY_TIE_WITHIN = 1.03
 _RIVAL_WITHIN = 1.35
 _HEATS_TO_DISMISS_A_RIVAL = 6
 
-# A file has its settings varied if its best candidate is within this. Others only borrow the leader's.
+# A file that doesn't lead has each setting varied once, if its best candidate is within this. All borrow the leader's.
 _FILE_CONTENDING_WITHIN = 1.5
 
 _MOST_EXPANSIONS = 12
@@ -247,11 +247,14 @@ class Search:
             for candidate in ranked
             if self._ranking.is_within(_FILE_CONTENDING_WITHIN, candidate, ranked[0])
         }
+        # Most settings do the same for every file. Following each up took five times as long where the files tied.
+        varied = {candidate.runs_on for candidate in self._tried if self._space.turned_knobs(candidate)}
         centres: list[Candidate] = []
         for candidate in ranked:
-            if candidate.model not in contending_files:
+            is_of_the_leading_file = candidate.model == ranked[0].model
+            if not is_of_the_leading_file and (candidate.model not in contending_files or candidate.runs_on in varied):
                 continue
-            if self._ranking.is_within(_EXPANDED_WITHIN, candidate, ranked[0]):
+            if is_of_the_leading_file and self._ranking.is_within(_EXPANDED_WITHIN, candidate, ranked[0]):
                 has_a_centre = any(centre.family == candidate.family for centre in centres)
             else:
                 has_a_centre = any(centre.runs_on == candidate.runs_on for centre in centres)

@@ -9,7 +9,7 @@ from pytest_ortperf.config.axes import CURRENT
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.report.tuning import conclusion_lines
-from pytest_ortperf.tune.ranking import Observation
+from pytest_ortperf.tune.ranking import Observation, Ranking
 from pytest_ortperf.tune.search import Search
 from pytest_ortperf.tune.space import Candidate, Space
 
@@ -186,6 +186,38 @@ def test_another_file_that_is_no_faster_is_not_shipped():
     space = Space(cores=2, models={"": True, "other": True})
     picks = [Search(space, Machine(of_files({"": 1, "other": 1}), seed), DEFAULTS).run().pick for seed in range(20)]
     assert {pick.model for pick in picks} == {""}
+
+
+def test_files_that_tie_are_not_each_searched_in_full():
+    def tried(models):
+        machine = Machine(of_files(dict.fromkeys(models, 1)), noise=0.02)
+        Search(Space(cores=2, models=dict.fromkeys(models, True)), machine, DEFAULTS).run()
+        return len({candidate for heat in machine.heats for candidate in heat})
+
+    assert tried(["", "a", "b", "c", "d"]) < 4 * tried([""])
+
+
+def test_a_file_that_leads_only_with_a_setting_of_its_own_is_found():
+    def cost(candidate):
+        gain = 0.7 if candidate.model == "other" and "opt_level:basic" in candidate.name else 1
+        return of_files({"": 1, "other": 1.2})(candidate) * gain
+
+    pick = Search(Space(cores=2, models={"": True, "other": True}), Machine(cost), DEFAULTS).run().pick
+    assert (pick.model, pick.name) == ("other", "cpu-t2-opt_level:basic")
+
+
+def test_one_unlucky_process_that_tied_two_runs_of_heats_together_is_overruled():
+    early, late = Candidate(model="early"), Candidate(model="late")
+    ranking = Ranking()
+    for threads in range(1, 11):
+        ranking.add({early: Observation(10), Candidate(threads=threads, model="early"): Observation(12)})
+    ranking.add({early: Observation(20), late: Observation(10)})
+    for threads in range(1, 31):
+        ranking.add({late: Observation(10), Candidate(threads=threads, model="late"): Observation(12)})
+    for _ in range(3):
+        ranking.add({early: Observation(10), late: Observation(10)})
+    assert ranking.cost_ms(early) == pytest.approx(10, rel=0.03)
+    assert ranking.cost_ms(Candidate(threads=1, model="early")) == pytest.approx(12, rel=0.03)
 
 
 def test_a_pick_whose_own_quality_breaks_a_limit_gives_way():
