@@ -45,6 +45,7 @@ def _imported():
         "ml_dtypes",
         "filelock",
         "fsspec",
+        "fsspec.implementations.http",
         "numpy.ma",
         "packaging.requirements",
         "packaging.version",

@@ -16,7 +16,7 @@ from pytest_ortperf.domain.text import counted, json_text, read_bytes
 from pytest_ortperf.domain.units import format_ms
 from pytest_ortperf.domain.verdicts import Method, Verdict
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.report import document
+from pytest_ortperf.report import accepting, document
 from pytest_ortperf.report.history import diff_lines
 from pytest_ortperf.store import baseline_file, baselines
 from pytest_ortperf.store.baseline_file import BaselineFile, Resolution, has_conflict, same_subject
@@ -68,7 +68,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         "propose", _propose, "in CI, open a pull request with the improvements and the missing times in JSON reports"
     )
     for action in (accept, propose):
-        action.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+        action.add_argument("reports", nargs="+", metavar="REPORT.json", help="or the results that a comment gives")
         add_flags(action, "store")
 
     merge = add_action("merge", _merge, "resolve git conflicts in baseline files")
@@ -129,8 +129,11 @@ def _accept(
     first_records: dict[str, Record] = {}
     has_unwanted_cases = False
     has_refused_a_case = False
-    for path in arguments.reports:
-        for case in document.read(path).cases:
+    for word in arguments.reports:
+        is_packed = word.startswith(accepting.PREFIX)
+        source = "The command" if is_packed else word
+        report = accepting.unpacked(word) if is_packed else document.read(Path(word))
+        for case in report.cases:
             if not is_wanted(case) or case.is_left_out:
                 has_unwanted_cases = True
                 continue
@@ -143,7 +146,7 @@ def _accept(
 
             name = case.baseline or ""
             if not case.id.startswith(baselines.owner_of(name, case.id)):
-                raise UsageError(f"{path} is damaged at {case.id}: it names the wrong file. Download it again.")
+                raise UsageError(f"{source} is damaged at {case.id}: it names the wrong file. Download it again.")
             first_record = first_records.setdefault(case.id, case.record)
             if not same_subject(first_record, case.record):
                 raise UsageError(f"The reports disagree on what {case.id} measured. Give the reports of one commit.")

@@ -9,7 +9,10 @@ from pytest_ortperf.report import document, markdown
 from pytest_ortperf.system.forges import ForgeError, this_jobs_forge
 
 # The comment of an earlier commit must not stay as if it were this one's.
-_NO_REPORT = "### ortperf: no result\n\nThe gate stopped before it wrote a report. The job's log says why.\n"
+_NO_REPORT = """### ortperf: no result (incomplete)
+
+The gate stopped before it wrote a report. The job's log says why.
+"""
 
 
 def define(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 # name: (metavar, or None for a switch; repeatable; help)
 FLAGS: dict[str, tuple[str | None, bool, str]] = {
-    "model": ("PATH", True, "gate this file, folder, glob or hf://org/repo/file; needs no test file"),
+    "model": ("PATH", True, "gate this file, folder, glob, https:// address or hf://org/repo/file; needs no test file"),
     "code": (None, False, "gate every test that uses pytest-benchmark's `benchmark` fixture"),
     "case": ("ID", True, "run only the case with exactly this id"),
     "eps": ("A,B", True, "execution providers (default: every one that works here)"),

@@ -5,14 +5,16 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ortperf.config.project import absolute, relative_name
 from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.text import without_secrets
 from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
 HUB_PREFIX = "hf://"
+WEB_PREFIXES = ("https://", "http://")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,17 @@ class ModelRef:
     name: str
     path: Path | None = None
     hub: HubAddress | None = None
+    url: str | None = field(default=None, repr=False)
+    """As it was typed, so it may hold a secret. The name doesn't."""
+
+
+def web_ref(url: str) -> ModelRef:
+    """After a `#`, the address may name a file inside an archive."""
+    match = re.fullmatch(r"(https?://)(?:[^/]*@)?([^/?#@\s]+/[^?#]*[^/?#])(?:\?[^#]*)?(#.+)?", url)
+    name = "".join(filter(None, match.groups())) if match else ""
+    if not name or {"..", "."} & set(re.split(r"[/#\\]", name)):
+        raise UsageError(f"{without_secrets(url)} doesn't name a file. Write https://host/folder/model.onnx.")
+    return ModelRef(name, url=url)
 
 
 def parse_hub(text: str) -> HubAddress:
@@ -50,15 +63,19 @@ def file_ref(path: Path, root: Path) -> ModelRef:
 
 def names_many(text: str, base: Path) -> bool:
     """Whether it is a folder or a glob."""
+    if text.startswith(WEB_PREFIXES):
+        return False
     path = absolute(text, base)
     return os.path.isdir(path) or (not os.path.lexists(path) and any(char in text for char in "*?["))
 
 
 def expand(text: str, base: Path, root: Path) -> list[ModelRef]:
-    """The models that a file, folder, glob or hub address stands for. A missing file is left for later."""
+    """The models that a file, folder, glob or address stands for. A missing file is left for later."""
     if text.startswith(HUB_PREFIX):
         hub = parse_hub(text)
         return [ModelRef(f"{HUB_PREFIX}{hub.repo}/{hub.file}", hub=hub)]
+    if text.startswith(WEB_PREFIXES):
+        return [web_ref(text)]
     if not text.strip():
         raise UsageError("The model's path is empty. Give a file, a folder, a glob or hf://org/repo/file.")
     path = absolute(text, base)
@@ -116,6 +133,8 @@ def distinct(refs: list[ModelRef]) -> list[ModelRef]:
     by_name: dict[str, ModelRef] = {}
     for ref in refs:
         first = by_name.setdefault(ref.name, ref)
+        if first != ref and ref.url:
+            raise UsageError(f"Two addresses would have the same id, {ref.name}, which leaves out the query. Keep one.")
         if first != ref:
             raise UsageError(
                 f"Two models would have the same id, {ref.name}: {first.path or first.hub} and "

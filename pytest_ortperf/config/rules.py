@@ -23,6 +23,8 @@ DEFAULT_TOLERANCE_AT_A_RATE = 0.2
 # The mean may get this much slower than the median may. A single hiccup of the machine or of the garbage collector
 # moved it by up to 11%, and one call in ten being six times slower moves it by 50%.
 _MARGIN_FOR_STALLS = 0.15
+# Holding the event loop is a fault of its own kind, which multiplies the figure. Less than a doubling is noise.
+_DEFAULT_FOR_BLOCKING = 1.0
 _METHODS = ("auto", "replay", "stored")
 
 
@@ -94,9 +96,12 @@ class Rules:
             limits.append("mean")
         return limits
 
-    def tolerance_like_latency(self, metric: Metric) -> float:
-        """A rate can't fall by 100%. So beyond the default, its tolerance is what allows as much more time."""
+    def default_for(self, metric: Metric) -> float:
+        """The tolerance of a metric that is gated without being named. It follows the median's."""
         median = self.tolerances[Metric.MEDIAN]
+        if metric is Metric.BLOCKING:
+            return max(_DEFAULT_FOR_BLOCKING, median)
+        # A rate can't fall by 100%. So beyond the default, its tolerance is what allows as much more time.
         if metric.more_is_better and median > DEFAULT_TOLERANCE:
             return max(DEFAULT_TOLERANCE, units.rounded(median / (1 + median)))
         return median

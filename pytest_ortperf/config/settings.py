@@ -25,6 +25,7 @@ from pytest_ortperf.config.providers import Provider
 from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain import units
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
+from pytest_ortperf.domain.replacements import replacements
 from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.domain.verdicts import Method
 
@@ -92,7 +93,7 @@ class Settings:
     store: str | None = None
     base: str | None = None
     against: str | None = None
-    """`git:REF`, a hub address or an absolute path."""
+    """`git:REF`, an address or an absolute path."""
     build: str | None = None
     """The shell command that builds what git ignores."""
     cache_limit: float = 10e9
@@ -125,6 +126,16 @@ class Settings:
                 for model in model_refs.expand(entry.path, self.root, self.root):
                     entries.setdefault(model, []).append(entry)
         return entries
+
+    def former_address(self, name: str, earlier: Iterable[str]) -> str | None:
+        """Of the names of models that were gated earlier, the address that this one has replaced in `models`.
+
+        Flags name only some of a project's models, so they can't show that another is gone.
+        """
+        listed = self.file_axes.models.values if self.file_axes.models else ()
+        now = {model_refs.web_ref(text).name for text in listed if text.startswith(model_refs.WEB_PREFIXES)}
+        before = {old for old in earlier if old.startswith(model_refs.WEB_PREFIXES)}
+        return next((old for old, new in replacements(before - now, now - before).items() if new == name), None)
 
     def for_model(self, model: ModelRef | None) -> "Settings":
         """A model's own entries win over the rest of the file, and the flags over both."""

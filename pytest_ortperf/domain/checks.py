@@ -40,7 +40,7 @@ class Check(Struct, frozen=True):
     is_default: bool = False
     """The user didn't set this limit."""
     is_for_stalls: bool = False
-    """It is the mean's, with a wide limit. It need only show no stall, and not be proved within that limit."""
+    """It has a wide default limit, as the mean has. It need only show no stall, and not be proved within that."""
     name: str | None = None
     track: TrackLimit | None = None
     accepted_value: float | None = None

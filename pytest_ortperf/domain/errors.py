@@ -75,6 +75,12 @@ class ModelUnreachable(ModelNotFound):
     """A place that may hold it couldn't be searched. The text says why, and what to do."""
 
 
+class ModelReplaced(ModelNotFound):
+    """Its address now gives another file, and no copy of the old one was kept."""
+
+    is_lasting = True
+
+
 class CodeNotFound(Unobtainable):
     pass
 
@@ -117,12 +123,22 @@ class PackageNotAllowed(PackageNotFound):
     is_lasting = True
 
 
+class PackageGone(PackageNotFound):
+    """The package index answered, and has no form of it that installs here."""
+
+    is_lasting = True
+
+
 class RuntimeNotFound(Unobtainable):
     pass
 
 
 class NoSuchRelease(RuntimeNotFound):
     """The package index answered, and has nothing that fits the requirement."""
+
+
+class DoesNotBuild(RuntimeNotFound):
+    """Its source was fetched, and building that failed."""
 
 
 class NoWheelForThisPython(NoSuchRelease):

@@ -23,6 +23,8 @@ class Metric(StrEnum):
     FIRST_TOKEN = "first_token"
     TOKENS = "tokens"
     MEMORY_GROWTH = "memory_growth"
+    BLOCKING = "blocking"
+    """The longest time for which a call holds the event loop."""
     FEED = "feed"
     """The latency of each shape and each branch by itself. The worst counts."""
     OUTPUTS = "outputs"
@@ -54,6 +56,13 @@ class Metric(StrEnum):
     def is_timed(self) -> bool:
         """Whether it comes from a clock, so that a slow or busy machine makes it worse."""
         return _UNITS[self] in (_TIME, _RATE)
+
+    @property
+    def least(self) -> float:
+        """In a ratio, a smaller figure counts as this much."""
+        if self is Metric.BLOCKING:
+            return LEAST_BLOCKING_MS
+        return LEAST_MEMORY if self in MEMORIES else 0
 
     def parse(self, value: object, what: str) -> float:
         return _UNITS[self].parse(value, what)
@@ -95,6 +104,7 @@ OF_OUTPUTS = (Metric.OUTPUTS, Metric.ARGMAX, Metric.COSINE)
 """The ways to say how far one version's outputs are from another's."""
 _UNITS = {
     **dict.fromkeys((*LATENCIES, Metric.LOAD, Metric.FIRST_RUN, Metric.BUILD, Metric.FIRST_TOKEN, Metric.FEED), _TIME),
+    Metric.BLOCKING: _TIME,
     **dict.fromkeys((Metric.MEMORY, Metric.MEMORY_GROWTH, Metric.DEVICE_MEMORY, Metric.SIZE), _BYTES),
     **dict.fromkeys((Metric.CPU, Metric.GPU), _PERCENT),
     **dict.fromkeys((Metric.PLACEMENT, Metric.TRACKED, Metric.CALLS, Metric.PAIRS), _COUNT),
@@ -108,13 +118,13 @@ GATEABLE = (
     *(Metric.MEDIAN, Metric.MEAN, Metric.P90, Metric.P95, Metric.P99, Metric.LOAD, Metric.FIRST_RUN),
     *(Metric.MEMORY, Metric.SIZE, Metric.THROUGHPUT, Metric.OUTPUTS),
     *(Metric.FIRST_TOKEN, Metric.TOKENS, Metric.MEMORY_GROWTH, Metric.FEED),
-    *(Metric.ARGMAX, Metric.COSINE),
+    *(Metric.ARGMAX, Metric.COSINE, Metric.BLOCKING),
 )
 """The metrics that take a tolerance or a budget."""
 DECODING = (Metric.FIRST_TOKEN, Metric.TOKENS)
-OF_PARTS = (*DECODING, Metric.FEED)
-"""A replay gates these by default, for the models that have them."""
-WITHOUT_WAITS = LATENCIES
+GATED_WHERE_FOUND = (*DECODING, Metric.FEED, Metric.BLOCKING)
+"""A replay gates these by default, for the models and tests that have them."""
+WITHOUT_WAITS = (*LATENCIES, Metric.BLOCKING)
 """With one thread, the waits for a core are taken out of these. So a busy machine is no excuse for them."""
 MEMORIES = (Metric.MEMORY, Metric.MEMORY_GROWTH)
 OF_A_PROCESS = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES, Metric.SIZE)
@@ -122,6 +132,8 @@ OF_A_PROCESS = (Metric.LOAD, Metric.FIRST_RUN, *MEMORIES, Metric.SIZE)
 
 LEAST_MEMORY = 4e6
 """In a ratio, fewer bytes count as this many: below it, differences are the allocator's."""
+LEAST_BLOCKING_MS = 3.0
+"""The same for `blocking`. An idle loop's timer is already up to 2 ms late."""
 
 TAILS = {Metric.P90: 0.90, Metric.P95: 0.95, Metric.P99: 0.99}
 # A percentile is reported once at least one call lies beyond it.

@@ -45,6 +45,13 @@ class ModelRecord(Document, frozen=True):
     """The digest of the graph's own file, for a model with external data."""
     path: str | None = None
     hub: HubFile | None = None
+    url: str | None = None
+    """Without its credentials and query."""
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Where it came from. For a model outside the project, nothing is known."""
+        return self.path, self.hub, self.url
 
 
 class PluginRecord(Document, frozen=True):

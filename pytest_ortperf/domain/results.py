@@ -202,6 +202,10 @@ class Weakening(_Reported, frozen=True, kw_only=True):
 
 class Report(_Reported, frozen=True, kw_only=True):
     format: int
+    incomplete: bool = False
+    """The run didn't get to its end, so its cases aren't all here."""
+    unfinished: list[str] = []
+    """The ids of those that are known to be missing."""
     created: str = ""
     commit: str | None = None
     base: Base | None = None

@@ -98,6 +98,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     """False under --ort-against."""
     judged_by_base: bool = False
     """The record comes from the base of a branch, so the branch can't replace it."""
+    is_for_a_pull_request: bool = False
+    """It updates the baselines of another branch than main, so a base will judge them later."""
     branch_updated: bool = False
     """The branch has a record of its own that describes what is under test today."""
 

@@ -18,13 +18,19 @@ import sys
 import sysconfig
 import tempfile
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlparse
 
 from pytest_ortperf.config.settings import read_pyproject
-from pytest_ortperf.domain.errors import NoSuchRelease, NoWheelForThisPython, PythonNotFound, RuntimeNotFound
+from pytest_ortperf.domain.errors import (
+    DoesNotBuild,
+    NoSuchRelease,
+    NoWheelForThisPython,
+    PythonNotFound,
+    RuntimeNotFound,
+)
 from pytest_ortperf.domain.text import decode, last_lines, read_bytes
 from pytest_ortperf.system import files, host
 
@@ -67,30 +73,44 @@ class Environments:
     2. Otherwise it is installed into a hidden draft, under a lock, since other runs share the cache.
     3. The draft is checked against the requirements, gets a manifest, and is renamed into place.
 
-    `_failures` keeps why a folder couldn't be made, so that a run tries each only once.
+    `_failures` keeps why a folder couldn't be made with some flags of uv, so that a run tries each only once.
     """
 
     def __init__(self, root: Path, offline: bool, announce: Callable[[str], None]) -> None:
         self._root = root
         self._offline = offline
         self._announce = announce
-        self._failures: dict[Path, RuntimeNotFound] = {}
+        self._failures: dict[tuple[Path, tuple[str, ...]], RuntimeNotFound] = {}
 
-    def provide(self, install: Sequence[str], exact: bool = False, python: Interpreter | None = None) -> Path:
-        """The environment's folder. With `exact`, just these wheels go in, and nothing that they ask for."""
+    def provide(
+        self,
+        install: Sequence[str],
+        exact: bool = False,
+        python: Interpreter | None = None,
+        may_be_built: Collection[str] = (),
+    ) -> Path:
+        """The environment's folder.
+
+        With `exact`, just these packages go in, and nothing that they ask for. Each must then have a wheel, unless
+        its name is in `may_be_built`.
+        """
         python = python or Interpreter.todays()
         folder = _folder_for(install, exact, python)
-        if not _is_ready(folder, install) and folder not in self._failures:
+        if _is_ready(folder, install):
+            return folder
+        flags = ("--no-deps", *_only_wheels(install, may_be_built)) if exact else ()
+        if (folder, flags) not in self._failures:
             try:
-                self._build(folder, install, exact, python)
+                self._build(folder, install, flags, python)
+                return folder
             except (RuntimeNotFound, OSError) as error:
                 kind = type(error) if isinstance(error, RuntimeNotFound) else RuntimeNotFound
                 others = " with the rest of its environment" if len(install) > 1 else ""
-                self._failures[folder] = kind(f"{os.path.basename(install[0])}{others} can't be installed: {error}")
-        if folder in self._failures:
-            files.check_space(str(self._failures[folder]))
-            raise self._failures[folder]
-        return folder
+                what = os.path.basename(install[0]) + others
+                self._failures[folder, flags] = kind(f"{what} can't be installed: {error}")
+        failure = self._failures[folder, flags]
+        files.check_space(str(failure))
+        raise failure
 
     def interpreter(self, version: str) -> Interpreter:
         """One that this machine has, or else that uv downloads. Raises PythonNotFound."""
@@ -147,7 +167,7 @@ class Environments:
                 versions.insert(0, re.findall(r"(?m)^[\w-]+==(\S+)", resolved.read_text())[0])
         return versions
 
-    def _build(self, folder: Path, install: Sequence[str], exact: bool, python: Interpreter) -> None:
+    def _build(self, folder: Path, install: Sequence[str], flags: Sequence[str], python: Interpreter) -> None:
         if self._offline:
             raise RuntimeNotFound("it isn't in the cache, and the run is offline")
         with files.locked(folder, _INSTALL_TIMEOUT_S):
@@ -160,24 +180,18 @@ class Environments:
             folder.parent.mkdir(parents=True, exist_ok=True)
 
             try:
-                self._install(draft, install, exact, python)
+                self._install(draft, install, flags, python)
                 (draft / _MANIFEST).write_text(json.dumps({"install": list(install)}))
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def _install(self, draft: Path, install: Sequence[str], exact: bool, python: Interpreter) -> None:
+    def _install(self, draft: Path, install: Sequence[str], flags: Sequence[str], python: Interpreter) -> None:
         self._uv(["venv", "--no-project", "--python", python.path, str(draft)])
         command = ["pip", "install", "--python", str(host.interpreter_of(draft))]
-        if exact:
-            # What is asked for by its address may have to be built. Only a commit's own files can ask for that.
-            from_source = [text.partition(" @ ")[0] for text in install if " @ " in text and ".whl" not in text]
-            may_be_built = [f"--no-binary={name}" for name in (*TENSORRT_LIBRARIES, *from_source)]
-            self._uv([*command, "--no-deps", "--only-binary", ":all:", *may_be_built], install)
-        else:
-            self._uv(command, install)
-            if _needs_numpy_1(draft):
-                self._uv(command, ["numpy<2"])
+        self._uv([*command, *flags], install)
+        if "--no-deps" not in flags and _needs_numpy_1(draft):
+            self._uv(command, ["numpy<2"])
 
         unmet = _unmet(draft, install)
         if unmet:
@@ -237,10 +251,22 @@ class Environments:
         return done.stdout
 
 
+def _only_wheels(install: Sequence[str], may_be_built: Collection[str]) -> Iterator[str]:
+    """uv's flags that keep the other packages from being built, which would run their code."""
+    for text in install:
+        name = re.split(r"[^\w.-]", text)[0]
+        if name and name not in (*may_be_built, *TENSORRT_LIBRARIES) and not os.path.isfile(text):
+            yield f"--only-binary={name}"
+
+
 def _kind_of_failure(uv_output: str) -> type[RuntimeNotFound]:
     """uv exits with the same status whatever went wrong, so only its output tells."""
     if re.search(r"no wheels with a matching Python (ABI|version|implementation) tag", uv_output):
         return NoWheelForThisPython
+    if re.search("Failed to fetch|could not be queried|network was disabled", uv_output):
+        return RuntimeNotFound
+    if "build backend returned an error" in uv_output:
+        return DoesNotBuild
     return NoSuchRelease if "No solution found" in uv_output else RuntimeNotFound
 
 

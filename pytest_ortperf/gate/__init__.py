@@ -4,6 +4,8 @@
     opening.py, suite.py        giving a case its target: a model's, or a test's together with others
     compared_with.py            which commit or baseline is the old version
     other_commit.py             that commit's files and settings; when_to_collect.py says when they take a pytest run
+    built_models.py             an old model that git doesn't hold, made by the setting `build`
+    successors.py               following a listed model that has been replaced by another file
     migration.py                a record of an earlier release, in today's terms
     unchanged.py                leaving a case out, for --ort-changed
     plan.py                     the method, and a check for every limit

@@ -136,19 +136,16 @@ def _has_a_regression_to_explain(judged: Judged) -> bool:
 
 
 def _is_slower_than_accepted(project: Project, opened: Opened, judged: Judged, folder: Path) -> bool:
-    """Whether code has got slower again since the branch's update.
+    """Whether code, or a model that is built, has got slower again since the branch's update.
 
     That update may have been compared with an old baseline, and so have accepted all that main had lost since. That
-    is far more than the branch's own slowdown. So today's code is held against the accepted version.
+    is far more than the branch's own slowdown. So today's version is held against the accepted version.
     """
     job = opened.job
     branchs_record = opened.baseline.own
     is_excused = any(answer.state is State.FAILED and answer.is_accepted for answer in judged.judgement.answers)
-    if not (job.case.is_code and branchs_record and is_excused) or is_recorded(project, opened):
+    if not (opened.is_kept_by_git and branchs_record and is_excused) or is_recorded(project, opened):
         return False
-    from pytest_ortperf.targets.code.target import CodeTarget
-
-    assert isinstance(opened.target, CodeTarget)
     since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, branchs_record))
     rules = replace(rules_of(project, opened), budget={})
     circumstances = Circumstances(cases_in_run=job.cases_in_run)
@@ -168,8 +165,14 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
         in_ci=project.in_ci,
         uses_baselines=not settings.against,
         judged_by_base=opened.baseline.is_from_base,
+        is_for_a_pull_request=settings.update and not is_bounded and _is_on_a_branch(project),
         branch_updated=run.branch_updated and (is_bounded or is_recorded(project, opened)),
     )
+
+
+def _is_on_a_branch(project: Project) -> bool:
+    main = project.repository.main_branch()
+    return main is not None and project.repository.text("branch", "--show-current") != main
 
 
 def _explain(project: Project, opened: Opened, judged: Judged, conclusion: Conclusion) -> None:

@@ -78,4 +78,6 @@ class ComparedWith:
         if baseline.record is None:
             return None
         case_id = baseline.former_id or self._job.id
-        return self._project.recorded(case_id.partition("::")[0], case_id, baseline.record)
+        is_of_a_test = self._job.id.startswith(f"{self._job.owner}::")
+        owner = case_id.partition("::")[0] if is_of_a_test else case_id.removesuffix(f"[{self._job.case.label}]")
+        return self._project.recorded(owner, case_id, baseline.record)

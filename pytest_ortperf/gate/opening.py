@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 import tempfile
@@ -22,6 +23,7 @@ from pytest_ortperf.domain.errors import (
     Unobtainable,
     UsageError,
 )
+from pytest_ortperf.gate import built_models
 from pytest_ortperf.gate.compared_with import ComparedWith
 from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.project import Project
@@ -71,6 +73,13 @@ class Opened:
     """Whether the old version is a commit's. If not, it is the baseline's."""
     then: Case | None = None
     """As that commit configures it. None for a case that is new there."""
+    is_built: bool = False
+    """It is a model that the setting `build` makes."""
+
+    @property
+    def is_kept_by_git(self) -> bool:
+        """Whether every version of it can be had from its commit, with no record."""
+        return self.job.case.is_code or self.is_built
 
     @classmethod
     def at_the_commit(cls, job: Job, target: Target, compared_with: ComparedWith) -> "Opened":
@@ -100,13 +109,13 @@ def open_model(project: Project, job: Job, folder: Path) -> "tuple[ModelTarget, 
         named = OtherModel(archive.today(project.other_model))
         target = ModelTarget(project.machine, archive, case, model, folder, named, job.inputs)
         return target, Opened(job, target, compared_with.baseline)
+    is_built = archive.may_be_built(model)
+    rebuild = functools.partial(built_models.built_as_recorded, project, model) if is_built else None
     at_the_commit = _model_at_the_commit(project, job, compared_with, model, folder)
-    if at_the_commit:
-        target = ModelTarget(project.machine, archive, case, model, folder, at_the_commit, job.inputs)
-        return target, Opened.at_the_commit(job, target, compared_with)
-    record = compared_with.baseline_without_the_commit.record
-    target = ModelTarget(project.machine, archive, case, model, folder, record, job.inputs)
-    return target, Opened.by_its_baseline(job, target, compared_with)
+    old = at_the_commit or compared_with.recorded
+    target = ModelTarget(project.machine, archive, case, model, folder, old, job.inputs, rebuild)
+    opening = Opened.at_the_commit if at_the_commit else Opened.by_its_baseline
+    return target, dataclasses.replace(opening(job, target, compared_with), is_built=is_built)
 
 
 def _model_at_the_commit(
@@ -123,17 +132,16 @@ def _model_at_the_commit(
     if reference.obstacle:
         return OtherModel(reference.obstacle)
     assert case.model is not None
+    is_built = project.models.may_be_built(model)
     if project.settings.against:
-        return OtherModel(_files_at(project, commit, case.model, compared_with.case_then, model))
+        as_built = _as_built(project, commit, reference, model) if is_built else None
+        return OtherModel(as_built or _files_at(project, commit, case.model, compared_with.case_then, model))
 
-    if case.model.hub:
-        needs_baseline = reference.record is not None
+    if is_built:
+        files = _as_built(project, commit, reference, model)
     else:
-        needs_baseline = not _is_in_git(project, model)
-    if needs_baseline:
-        return None
-    files = _files_at(project, commit, case.model, reference.case, model)
-    if type(files) is ModelNotFound:
+        files = _as_kept(project, commit, reference, case.model, model)
+    if files is None:
         return None
     runtime = project.machine.builds.get(case.runtime).record(case.provider)
     if case.runtime == CURRENT:
@@ -145,6 +153,40 @@ def _model_at_the_commit(
     return _with_its_inputs(project, job, commit, reference, other, model, folder)
 
 
+def _as_built(
+    project: Project, commit: "OtherCommit", reference: AtCommit, model: ModelFiles
+) -> ModelFiles | Unobtainable | None:
+    """None where a baseline says as much, or must."""
+    record = reference.record
+    if record and record.recipe.digest == model.digest:
+        return None
+    try:
+        if project.in_ci and not commit.diff.in_substance:  # the job has just built it, from the same files
+            return model
+        return built_models.built_at(project, commit, model)
+    except Unobtainable as obstacle:
+        # A commit that has no `build` of its own may be from before there was anything to build.
+        return obstacle if record is None and commit.settings.build else None
+
+
+def _as_kept(
+    project: Project, commit: "OtherCommit", reference: AtCommit, today: ModelRef, model: ModelFiles
+) -> ModelFiles | Unobtainable | None:
+    """In git, or at the address that the commit names. None where only a baseline can say which model it had."""
+    has_a_record = reference.record is not None
+    if today.hub:
+        needs_baseline = has_a_record
+    elif today.url:
+        needs_baseline = has_a_record and reference.case.model == today
+    else:
+        needs_baseline = not _is_in_git(project, model)
+    if needs_baseline:
+        return None
+    files = _files_at(project, commit, today, reference.case, model)
+    has_left_its_address = today.url and isinstance(files, Unobtainable)
+    return None if type(files) is ModelNotFound or (has_left_its_address and has_a_record) else files
+
+
 def _files_at(
     project: Project, commit: "OtherCommit", today: ModelRef, then: Case | None, model: ModelFiles
 ) -> ModelFiles | Unobtainable:
@@ -152,6 +194,8 @@ def _files_at(
     try:
         if ref.hub and ref.hub.is_pinned:
             return project.models.today(ref)
+        if ref.url:
+            return project.models.at_an_old_address(ref.url)
         if ref == today and _is_in_git(project, model) and not any(map(commit.differs_in, model.paths)):
             return model
         return project.models.at(commit.version, ref)

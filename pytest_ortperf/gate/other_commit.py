@@ -11,6 +11,7 @@ from pytest_ortperf.config.settings import Settings, our_table, read_toml, setti
 from pytest_ortperf.domain.errors import OldSideFailed, OrtperfError, Unobtainable
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.gate.jobs import Job, Lineup
+from pytest_ortperf.gate.successors import with_successors
 from pytest_ortperf.gate.when_to_collect import WhenToCollect
 from pytest_ortperf.targets.code import changes
 from pytest_ortperf.targets.code.codebase import Codebase
@@ -99,14 +100,22 @@ class OtherCommit:
         new = our_table(read_toml(root / "pyproject.toml"), root)
         if old == new:
             return None
-        return settings_from(old, self._settings.flags, root, self._settings.working_folder)
+        settings = settings_from(old, self._settings.flags, root, self._settings.working_folder)
+        return with_successors(settings, self.version.commit)
+
+    @property
+    def settings(self) -> Settings:
+        """Raises UsageError."""
+        return self._own_settings or self._settings
 
     def _without_a_test(self, case: Case, model: ModelRef) -> Case | None:
         if self._own_settings is None:
             return case
         matrix = self._matrix_of(self._own_settings)
-        if model.hub and matrix.default_models:  # it may have been pinned to another revision
-            model = next((listed for listed in matrix.default_models.values if listed.name == model.name), model)
+        if not model.path and matrix.default_models:  # it may have had another revision, or another address
+            listed = {ref.name: ref for ref in matrix.default_models.values}
+            former_name = self._settings.former_address(model.name, listed)
+            model = listed.get(model.name) or listed.get(former_name or "", model)
         return next((then for then in matrix.for_model(model) if then.label == case.label), None)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from pytest_ortperf.domain.changes import Recipe
 from pytest_ortperf.domain.checks import Against, Check, Reason
 from pytest_ortperf.domain.errors import DifferentWork, Unobtainable, UnusableVariable
 from pytest_ortperf.domain.evidence import UNDER_A_RATE, UNDER_CALLERS
-from pytest_ortperf.domain.metrics import OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import GATED_WHERE_FOUND, Metric
 from pytest_ortperf.domain.records import MachineClass, MachineEntry, Record
 from pytest_ortperf.domain.verdicts import DEFAULT_MAX_TIME_S, Method, Plan
 from pytest_ortperf.gate.opening import Opened
@@ -40,8 +40,8 @@ class Circumstances(NamedTuple):
     def of(cls, project: Project, opened: Opened) -> "Circumstances":
         baseline = opened.baseline
         has_its_own_record = baseline.is_from_base and baseline.own is not None and baseline.own != baseline.record
-        # A model's record must be of today's model, or nothing would keep that. Git keeps every version of code.
-        branch_updated = has_its_own_record and (opened.job.case.is_code or is_recorded(project, opened))
+        # A model's record must be of today's model, or nothing would keep that.
+        branch_updated = has_its_own_record and (opened.is_kept_by_git or is_recorded(project, opened))
         return cls(
             baseline=baseline,
             in_ci=project.in_ci,
@@ -123,7 +123,7 @@ def make_plan(
         why_not = _why_not_compared(bool(old), obstacle, needs_times, inputs_differ=has_times)
 
     subject = target.subject
-    planned = list_checks(rules, subject.provider, comparisons, today.code is not None, subject.metrics_of_parts)
+    planned = list_checks(rules, subject.provider, comparisons, today.code is not None, subject.metrics_found)
     if method is Method.NONE and stored and stored.placement and not is_not_its_doing:
         planned = [_with_placement_as_recorded(check) for check in planned]
     if run.baseline.own and run.branch_updated:
@@ -189,13 +189,13 @@ def list_checks(
     provider: Provider,
     comparisons: Sequence[Against] = (Against.OLD_SIDE,),
     chooses_providers: bool = False,
-    metrics_of_parts: Collection[Metric] = (),
+    metrics_found: Collection[Metric] = (),
 ) -> list[Check]:
     """A check for every limit of the case, and for every default. Relative ones are made for each comparison."""
     tolerances = dict(rules.tolerances)
-    for metric in OF_PARTS:
-        if metric in metrics_of_parts:
-            tolerances.setdefault(metric, rules.tolerance_like_latency(metric))
+    for metric in GATED_WHERE_FOUND:
+        if metric in metrics_found:
+            tolerances.setdefault(metric, rules.default_for(metric))
     on_outputs = rules.limits_on_outputs
     tolerances |= on_outputs
     if (provider.is_accelerator or chooses_providers) and rules.placement:
@@ -210,7 +210,7 @@ def list_checks(
         else:
             limit = in_effect(tolerance)
         is_asked_for = metric in rules.tolerance or metric in on_outputs
-        is_for_stalls = isinstance(tolerance, OfTheMedian)
+        is_for_stalls = isinstance(tolerance, OfTheMedian) or (metric is Metric.BLOCKING and not is_asked_for)
         planned.append(Check(metric, against, float(limit), is_default=not is_asked_for, is_for_stalls=is_for_stalls))
     if not rules.only:
         for against, (name, track) in itertools.product(comparisons, rules.track.items()):

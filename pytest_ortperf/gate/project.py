@@ -1,6 +1,7 @@
 """What all the cases of a run share: the settings, the machine, the baselines, the models and the code."""
 
 import functools
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.axes import RuntimeSpec
 from pytest_ortperf.config.matrix import FreeNames, Matrix
 from pytest_ortperf.config.model_refs import ModelRef
-from pytest_ortperf.config.project import relative_name
+from pytest_ortperf.config.project import absolute, relative_name
 from pytest_ortperf.config.settings import Settings
 from pytest_ortperf.domain.documents import Document
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
@@ -17,6 +18,7 @@ from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import RecipeRecord, Record
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.jobs import Lineup
+from pytest_ortperf.gate.successors import missing_models
 from pytest_ortperf.store import baselines
 from pytest_ortperf.store.lookup import BaselineLookup, SentBaselines
 from pytest_ortperf.system import ci
@@ -146,6 +148,11 @@ class Project:
         return Recorded(record, functools.cache(lambda: self.baselines.commit_that_brought(owner, case_id, record)))
 
     def check_model(self, ref: ModelRef, inputs: Sequence[Path]) -> None:
+        if ref.path and not os.path.lexists(ref.path) and self._is_listed_and_gone(ref):
+            raise UsageError(
+                f"The model {ref.path} doesn't exist, though pyproject.toml lists it. Restore it, or run "
+                "`ortperf init`, which brings that list up to date."
+            )
         if not self.settings.changed:
             self.models.reader.check(self.models.path_of(ref))
         elif not (ref.hub and ref.hub.is_pinned):  # a model that isn't whole has changed, and fails in its own case
@@ -154,6 +161,11 @@ class Project:
             if not path.exists():
                 near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
                 raise UsageError(f"The inputs {path} don't exist.{near} Check the path.")
+
+    def _is_listed_and_gone(self, ref: ModelRef) -> bool:
+        """Git has had it, so it is no misspelling, and no file that has yet to be built."""
+        paths = [absolute(text, self.settings.root) for text in missing_models(self.settings)]
+        return ref.path in paths and self.repository.has_had(ref.name)
 
     def check(self, runtimes: Iterable[RuntimeSpec], cases: Iterable[tuple[str, str]]) -> None:
         """Refuse, before anything is measured, what would fail every case. `cases` are owners and ids."""

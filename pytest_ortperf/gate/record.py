@@ -112,7 +112,7 @@ class Recording:
         was = own.recipe.model
         now = self._today.model
         if was and now:
-            has_moved = bool(now.path or now.hub) and (was.path, was.hub) != (now.path, now.hub)
+            has_moved = any(now.place) and was.place != now.place
             if was.digest != now.digest or has_moved:
                 return False
         has_other_times = self._plan.method is Method.STORED and self._judgement.verdict is not Verdict.OK

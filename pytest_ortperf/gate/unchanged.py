@@ -69,7 +69,7 @@ def is_left_out_unopened(project: Project, job: Job) -> bool:
     has_real_inputs = job.inputs is not None or bool(case.rules.inputs)
     if not project.settings.changed or model is None or job.test or has_real_inputs:
         return False
-    if model.hub and not model.hub.is_pinned:
+    if model.url or (model.hub and not model.hub.is_pinned):
         return False
     if not model.hub and (job.invocation or project.settings.against):
         return False

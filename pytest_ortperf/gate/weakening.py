@@ -19,7 +19,7 @@ from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.rules import OfTheMedian, Rules, in_effect
 from pytest_ortperf.config.settings import Settings, our_table, read_pyproject, settings_from
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
-from pytest_ortperf.domain.metrics import OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import GATED_WHERE_FOUND, Metric
 from pytest_ortperf.domain.results import Weakening
 from pytest_ortperf.domain.text import decode, without_secrets
 from pytest_ortperf.domain.units import format_fraction
@@ -251,7 +251,7 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
 
 def _tolerances(rules: Rules, other: Rules) -> dict[Metric, float]:
     """With the default of a metric that only the other rules name, where it has one."""
-    defaults = {metric: rules.tolerance_like_latency(metric) for metric in OF_PARTS if metric in other.tolerance}
+    defaults = {metric: rules.default_for(metric) for metric in GATED_WHERE_FOUND if metric in other.tolerance}
     return defaults | {metric: in_effect(tolerance) for metric, tolerance in rules.tolerances.items()}
 
 

@@ -6,7 +6,7 @@ from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.causes import describe_moved_nodes, moved_to_cpu
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, OF_OUTPUTS, OF_PARTS, Metric
+from pytest_ortperf.domain.metrics import DECODING, GATED_WHERE_FOUND, OF_OUTPUTS, Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import DERIVED, format_change, format_rate
@@ -94,7 +94,7 @@ def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
         case _, checks.NeedsReplay() if check.metric is Metric.MEAN:
             return None
         # These are gated where they can be. A note says when they couldn't.
-        case _, checks.NeedsReplay() | checks.NotMeasurable() if check.is_default and check.metric in OF_PARTS:
+        case _, checks.NeedsReplay() | checks.NotMeasurable() if check.is_default and check.metric in GATED_WHERE_FOUND:
             return None
         case _, checks.NeedsReplay() | checks.NotStored() | checks.NotMeasurable() if not check.against.is_absolute:
             return Verdict.INCOMPARABLE if plan.changes or plan.method is Method.REPLAY else None
@@ -196,6 +196,8 @@ def why_not_made(check: Check, reason: checks.Reason) -> Note:
             why = "one of the two versions has no first item, or no steps, to compare"
         case _ if check.metric in DECODING:
             why = "it needs a decoder with a cache, or a function that returns a generator. Set it for those only"
+        case _ if check.metric is Metric.BLOCKING:
+            why = "it needs a function that is async in both versions, and is called more than once"
         case _ if check.metric is Metric.FEED:
             why = "the two versions have no shapes or branches in common that could be timed apart"
         case _:

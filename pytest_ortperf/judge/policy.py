@@ -40,7 +40,7 @@ def _when_blocking(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
         verdict = Verdict.NEW  # an undecided budget doesn't make up for the missing baseline
     normally, with_update = _TABLE[verdict]
     if policy.update:
-        return with_update
+        return _as_the_base_would(plan, judgement, policy) if with_update.accepted else with_update
     outcome = normally
     if (verdict is Verdict.NEW and policy.in_ci) or (verdict is Verdict.INCONCLUSIVE and policy.strict):
         outcome = _FAIL_UNTIL_UPDATED
@@ -49,16 +49,29 @@ def _when_blocking(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
     return outcome if policy.uses_baselines else Outcome(failed=outcome.failed)
 
 
+def _as_the_base_would(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
+    """An update says `accepted` only of what its pull request would then pass."""
+    if _can_be_accepted(plan, judgement):
+        return _ACCEPT
+    if policy.judged_by_base:
+        return Outcome(failed=True, write=True, remedy=Remedy.DROP_THE_BASE)
+    return _WRITE if policy.is_for_a_pull_request else _ACCEPT
+
+
 def _on_a_branch(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
     """The base is the judge. The branch's update is accepted only if it covers every check that didn't pass."""
-    verdicts = [(answer, verdict_of(answer, plan)) for answer in judgement.answers]
-    if not all(_can_be_excused(answer) for answer, verdict in verdicts if verdict is Verdict.INCOMPARABLE):
+    if not _can_be_accepted(plan, judgement):
         return Outcome(failed=True, remedy=Remedy.DROP_THE_BASE)
     if not policy.branch_updated:
         return _FAIL_UNTIL_UPDATED
     if any(answer.state is State.FAILED and not answer.is_accepted for answer in judgement.answers):
         return Outcome(failed=True, remedy=Remedy.ACCEPT_THIS_RUN)
     return Outcome(accepted=True)
+
+
+def _can_be_accepted(plan: Plan, judgement: Judgement) -> bool:
+    not_compared = [answer for answer in judgement.answers if verdict_of(answer, plan) is Verdict.INCOMPARABLE]
+    return all(map(_can_be_excused, not_compared))
 
 
 def _can_be_excused(answer: Answer) -> bool:

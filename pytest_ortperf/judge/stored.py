@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, TimesCompared, not_made
 from pytest_ortperf.domain.evidence import Evidence, best_of
-from pytest_ortperf.domain.metrics import DECODING, LEAST_MEMORY, OF_OUTPUTS, TAILS, Metric
+from pytest_ortperf.domain.metrics import GATED_WHERE_FOUND, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Plan
@@ -37,7 +37,7 @@ _ALLOCATOR_BYTES = 2e6
 def _needs_a_replay(check: Check) -> bool:
     """No reference can tell what a stall did to a mean. A decoder's metrics would cost every run seconds."""
     is_never_stored = check.metric in (Metric.MEAN, *OF_OUTPUTS, Metric.FEED)
-    return is_never_stored or (check.is_default and check.metric in DECODING)
+    return is_never_stored or (check.is_default and check.metric in GATED_WHERE_FOUND)
 
 
 def stored_figure(metric: Metric, entry: MachineEntry) -> float | None:
@@ -47,12 +47,17 @@ def stored_figure(metric: Metric, entry: MachineEntry) -> float | None:
     return entry.figure(metric)
 
 
+def least_against_stored(metric: Metric) -> float:
+    """`memory` has an allowance in bytes instead."""
+    return 0 if metric is Metric.MEMORY else metric.least
+
+
 def ratio_to_stored(metric: Metric, evidence: Evidence, entry: MachineEntry) -> float | None:
     """None if the metric is missing on either side. For the median, the fastest calls are compared."""
     compared = Metric.MIN if metric is Metric.MEDIAN else metric
     now = best_of(evidence.runs, compared)
     then = stored_figure(compared, entry)
-    floor = LEAST_MEMORY if metric is Metric.MEMORY_GROWTH else 0
+    floor = least_against_stored(metric)
     return max(now, floor) / max(then, floor) if now and then else None
 
 

@@ -20,7 +20,7 @@ from pytest_ortperf.measure.subjects import Part, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.system import host
 from pytest_ortperf.worker.host import WAITS_ARE_KNOWN
-from pytest_ortperf.worker.messages import TimeCalls
+from pytest_ortperf.worker.messages import TimeCalls, WatchTheLoop
 
 # How long a case's first process is timed, and each further one.
 _FIRST_RUN_NS = 100_000_000
@@ -43,6 +43,9 @@ _LONGEST_NS = 5e9
 _MOST_GAINED = 512 << 20
 _WINDOWS = 9
 _READINGS_IN_A_WINDOW = 4
+# The event loop is watched for so many calls at most. Of three, the middle one is free of a single hiccup.
+_WATCHED_CALLS = 9
+_WATCHING_NS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ def finish_alone(
         loaded = _at_its_rate(side, needs) or loaded
     side.resume()
     figures |= scores.stream_figures(loaded.blocks if loaded and loaded.per_s else [turn])
-    figures |= figures_on_request(side, needs)
+    figures |= figures_on_request(side, {*needs.metrics, Metric.BLOCKING})  # which needn't be named to be gated
 
     parts_ms = {}
     failed_parts = {}
@@ -298,9 +301,24 @@ def gain_per_call(readings: Sequence[tuple[int, int]]) -> float:
     return middle_mean(gains)
 
 
-ON_REQUEST: Mapping[Metric, Callable[[Side], float]] = {Metric.MEMORY_GROWTH: memory_growth}
-"""The metrics that take calls of their own, and so are measured only where they are gated. Each gets a warm side."""
+def blocking(side: Side) -> float | None:
+    """In milliseconds, for the typical call."""
+    if not side.first.can_block:
+        return None
+    calls = 1 if side.is_very_slow else max(3, min(_WATCHED_CALLS, round(_WATCHING_NS / side.call_ns)))
+    return max(1, statistics.median(side.ask(WatchTheLoop(calls)).longest_ns)) / 1e6
 
 
-def figures_on_request(side: Side, needs: Needs) -> dict[Metric, float]:
-    return {metric: measure(side) for metric, measure in ON_REQUEST.items() if metric in needs.metrics}
+ON_REQUEST: Mapping[Metric, Callable[[Side], float | None]] = {
+    Metric.MEMORY_GROWTH: memory_growth,
+    Metric.BLOCKING: blocking,
+}
+"""The metrics that take calls of their own, and so are measured only where they are gated.
+
+Each function gets a warm side, and gives None if that has no such figure.
+"""
+
+
+def figures_on_request(side: Side, metrics: Collection[Metric]) -> dict[Metric, float]:
+    figures = {metric: measure(side) for metric, measure in ON_REQUEST.items() if metric in metrics}
+    return {metric: figure for metric, figure in figures.items() if figure is not None}

@@ -171,12 +171,8 @@ class Pairs:
         if Metric.MEMORY in pair.old.figures and Metric.MEMORY in pair.new.figures:
             replay.memory_bytes = pair.old.figures[Metric.MEMORY], pair.new.figures[Metric.MEMORY]
 
-        if pair.loaded and pair.loaded.new.per_s:
-            replay.old_times_ns += _thinned(sorted(pair.loaded.old.times_ns))
-            replay.new_times_ns += _thinned(sorted(pair.loaded.new.times_ns))
-        else:
-            replay.old_times_ns += _thinned(pair.old.warm_times_ns())
-            replay.new_times_ns += _thinned(pair.new.warm_times_ns())
+        replay.old_times_ns += _thinned(pair.old.warm_times_ns())
+        replay.new_times_ns += _thinned(pair.new.warm_times_ns())
 
         was = numbers_in(self._old.reported)
         now = numbers_in(self._new.reported)
@@ -318,7 +314,7 @@ class Pairs:
             peak = side.peak_memory() if wants_memory and self._needs.process_figures else None
             if peak is not None:
                 figures[Metric.MEMORY] = peak
-            figures |= alone.figures_on_request(side, self._needs)
+            figures |= alone.figures_on_request(side, needed)
         return figures
 
     def _under_load(self, sides: Mapping[Subject, Side], figures: dict[Side, dict[Metric, float]]) -> _UnderLoad:

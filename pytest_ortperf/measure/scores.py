@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_ortperf.domain.evidence import Quantity, fastest_ns
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LEAST_MEMORY, MEMORIES, TAILS, Figures, Metric
+from pytest_ortperf.domain.metrics import CALLS_TO_GATE, MEMORIES, TAILS, Figures, Metric
 from pytest_ortperf.domain.statistics import Score, middle_mean, quantile
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.measure.subjects import Steadiness
@@ -32,6 +32,7 @@ _FURTHER_DEVIATIONS = {
     Metric.P95: 0.05,
     Metric.P99: 0.10,
     Metric.THROUGHPUT: 0.05,
+    Metric.BLOCKING: 0.15,
     Metric.LOAD: 0.15,
     Metric.FIRST_RUN: 0.20,
 }
@@ -233,8 +234,8 @@ def scores_of(
             figures[metric] = quantile(old.warm_times_ns(), share), quantile(new.warm_times_ns(), share)
     scores = {Quantity(Metric.MEDIAN): typical}
     for metric, (before, after) in figures.items():
+        before, after = max(before, metric.least), max(after, metric.least)
         if metric in MEMORIES:
-            before, after = max(before, LEAST_MEMORY), max(after, LEAST_MEMORY)
             deviation = max(_LEAST_MEMORY_DEVIATION, _MEMORY_DEVIATION_BYTES / max(before, after))
         else:
             # A mean's own stalls must not count here. Weighing pairs by them would hide the very stalls that it gates.

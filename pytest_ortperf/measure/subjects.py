@@ -158,7 +158,8 @@ class Subject(ABC):
         return ()
 
     @property
-    def metrics_of_parts(self) -> set[Metric]:
+    def metrics_found(self) -> set[Metric]:
+        """Those of `GATED_WHERE_FOUND` that it has."""
         return {part.metric for part in self.parts} | ({Metric.FEED} if self.labels else set())
 
     @abstractmethod

@@ -95,6 +95,7 @@ class Execution:
 
     def __init__(self, state: PluginState) -> None:
         self._state = state
+        self._has_sent_the_ids = False
         state.jobs = functools.cache(self._jobs)
 
     def _jobs(self) -> list["Job"]:
@@ -276,6 +277,10 @@ class Execution:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
+        if not self._has_sent_the_ids:  # a controller of pytest-xdist collects nothing itself
+            gated = filter(is_gated, self._state.items)
+            report.ortperf_ids = {gated_item.nodeid: gated_item.stash[IDENTITY].id for gated_item in gated}
+            self._has_sent_the_ids = True
         if not is_gated(item):
             return report
 

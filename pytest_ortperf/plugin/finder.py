@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import sys
 from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
@@ -12,9 +11,8 @@ import pytest
 
 from pytest_ortperf.plugin.arguments import FINDER_PLUGIN
 from pytest_ortperf.plugin.side_options import SideOptions
-from pytest_ortperf.targets.code.collecting import LISTING_FILE, FoundTest, Listing, Scope
+from pytest_ortperf.targets.code.collecting import LISTING_FILE, FoundTest, Listing, Scope, may_have_gated_tests
 
-_MAY_BE_GATED = re.compile(rb"\b(benchmark|ortperf)\b")
 _FOLDERS_NOT_SEARCHED = ("doc", "docs", "example", "examples", "samples", "third_party", "vendor")
 
 
@@ -45,6 +43,7 @@ class _Finder:
         self.tests: list[FoundTest] = []
         self.reached: dict[str, object] = {}
         """By node id, the inputs of each test that was tried and got as far as being measured."""
+        self.broken: list[Path] = []
         self.skips_benchmarks = False
         self.testpaths: list[str] = []
 
@@ -70,8 +69,19 @@ class _Finder:
         if self._scope is not Scope.EVERYWHERE:
             return None
         if collection_path.suffix == ".py" and collection_path.is_file():
-            return None if _MAY_BE_GATED.search(collection_path.read_bytes()) else True
+            return None if may_have_gated_tests(collection_path) else True
         return True if collection_path.name in _FOLDERS_NOT_SEARCHED else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        try:
+            report = yield
+        except Exception:  # a folder's conftest.py is imported before there is a report to fail
+            self.broken.append(collector.path)
+            raise
+        if report.failed:
+            self.broken.append(collector.path)
+        return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         from pytest_ortperf.plugin.code_items import test_of
@@ -131,6 +141,7 @@ def find(arguments: Sequence[str], folder: Path, scope: Scope, tries: Collection
     listing = Listing(
         tests=finder.tests,
         is_whole=status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED),
+        broken=finder.broken,
         reached=[test.id for test in reached],
         inputs={test.id: finder.reached[test.node_id] for test in reached if not test.case.is_code},
         skips_benchmarks=finder.skips_benchmarks,

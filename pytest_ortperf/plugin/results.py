@@ -54,6 +54,11 @@ class Results:
         self._report: Report | None = None
         """Made when the session ends, unless the run has nothing to do with us."""
         self._has_remote_workers = False
+        self._expected: dict[str, str] | None = None
+        """By node id, the id of each case that the run means to judge. None until the first test has started."""
+        self._finished: set[str] = set()
+        """The node ids of the tests that have run to their end."""
+        self._has_collected_all = True
 
     @property
     def _received(self) -> list[SentResult]:
@@ -85,7 +90,14 @@ class Results:
         if reporter:
             _start_line_of_a_hub_model(reporter, nodeid)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._has_collected_all = False
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._expected = report.__dict__.pop("ortperf_ids", self._expected)
+        if report.when == "teardown":
+            self._finished.add(report.nodeid)
         # Taken off the report, which pytest keeps until the end.
         raw = report.__dict__.pop("ortperf", None)
         if raw is None:
@@ -112,7 +124,7 @@ class Results:
         elif is_run and self._has_something_to_report():
             self._check_required_providers()
             self._write_baselines()
-            self._report = self._make_report()
+            self._report = self._with_what_is_missing(self._make_report(), session)
             self._write_reports(self._report)
         if self._faults and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -187,6 +199,19 @@ class Results:
             cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base, self._weakened
         )
 
+    def _with_what_is_missing(self, report: Report, session: pytest.Session) -> Report:
+        """A run may end early by a signal, by -x, or by a worker's crash."""
+        expected = self._expected or {}
+        unfinished = [case_id for nodeid, case_id in expected.items() if nodeid not in self._finished]
+        has_stopped = session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        has_not_started = has_stopped and self._expected is None
+        return replace(
+            report,
+            incomplete=bool(unfinished) or has_not_started or not self._has_collected_all,
+            unfinished=unfinished,
+            not_run=sorted(set(report.not_run).difference(unfinished)),
+        )
+
     def _review_baselines(self, can_use_git: bool) -> set[str]:
         """Adds notices on damaged files and unused records. Returns every id that has a record."""
         baselines = self._state.project.baselines
@@ -225,6 +250,7 @@ class Results:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         _shorten_failures(terminalreporter, self._failed_tests)
+        _hide_the_table_unless_asked_for(self._state.config)
         yield  # after pytest-benchmark's table
         if self._refusals:
             terminalreporter.write_line(inert(f"ERROR: {self._refusals[0]}"), red=True)
@@ -232,7 +258,7 @@ class Results:
             self._print_summary(terminalreporter, self._report)
 
     def _print_summary(self, terminalreporter: Any, report: Report) -> None:
-        terminalreporter.section("ortperf")
+        terminalreporter.section("ortperf: incomplete" if report.incomplete else "ortperf")
         is_verbose = self._state.config.get_verbosity() > 0
         for text, colour in terminal.summary(report, is_verbose, self._messages_in_sight(terminalreporter)):
             markup = {colour: True} if colour else {}
@@ -254,7 +280,7 @@ class Results:
 
     def _closing_line(self, report: Report) -> str:
         settings = self._state.settings
-        line = figures.tally(report.cases) + (f", against {report.base.ref}." if report.base else ".")
+        line = figures.heading(report) + (f", against {report.base.ref}." if report.base else ".")
         if self._written:
             folder = os.path.relpath(settings.baselines, settings.working_folder)
             line += f" Updated {counted(len(self._written), 'baseline')} in {folder}{os.sep}."
@@ -325,6 +351,12 @@ def _shorten_failures(reporter: Any, verdicts: Mapping[str, str]) -> None:
 # It has no public way to take samples from outside, so its private session is used, here and nowhere else.
 
 
+_ABOUT_THE_TABLE = tuple(
+    f"--benchmark-{name}"
+    for name in ("columns", "sort", "group-by", "name", "time-unit", "compare", "histogram", "verbose", "cprofile")
+)
+
+
 def _add_benchmark(config: pytest.Config, nodeid: str, sent: SentResult) -> str | None:
     """Returns a notice if pytest-benchmark's internals aren't as we know them."""
     session = getattr(config, "_benchmarksession", None)
@@ -367,7 +399,18 @@ def _as_a_benchmark_fixture(nodeid: str, sent: SentResult) -> SimpleNamespace:
         extra_info=ours | sent.extra_info,
         cprofile_stats=None,
         has_error=False,
+        is_gated=True,
     )
+
+
+def _hide_the_table_unless_asked_for(config: pytest.Config) -> None:
+    """It is wide, and says less than our summary. It stays if it has a benchmark that isn't gated."""
+    session = getattr(config, "_benchmarksession", None)
+    if session is None or any(not hasattr(entry.fixture, "is_gated") for entry in session.benchmarks):
+        return
+    words = [*config.invocation_params.args, *config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    if not any(str(word).startswith(_ABOUT_THE_TABLE) for word in words):
+        session.groups = []
 
 
 def _remove_benchmark(config: pytest.Config, nodeid: str) -> None:

@@ -218,6 +218,9 @@ class Turns:
                 self._move_to_the_core()
                 with self._dropping_output(), self._watching.tracing():
                     return await calls.trace(request)
+            case messages.WatchTheLoop():
+                with self._dropping_output():
+                    return await calls.watch_the_loop(request)
             case messages.SampleStacks(is_on, by_line):
                 self._watching.sample_stacks(is_on, by_line)
                 return messages.Done()

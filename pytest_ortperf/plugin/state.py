@@ -17,6 +17,7 @@ from pytest_ortperf.domain.documents import from_json
 from pytest_ortperf.domain.errors import OrtperfError
 from pytest_ortperf.domain.text import inert
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.gate.successors import with_successors
 from pytest_ortperf.plugin import arguments
 from pytest_ortperf.report.terminal import Progress
 from pytest_ortperf.system.workers import Launcher
@@ -44,7 +45,7 @@ class PluginState:
         self.config = config
         self.is_xdist_worker = hasattr(config, "workerinput")
         with as_usage_error():
-            self.settings = load_settings(config.invocation_params.dir, arguments.given_flags(config))
+            self.settings = with_successors(load_settings(config.invocation_params.dir, arguments.given_flags(config)))
             if not arguments.is_a_side(config):
                 settings.check_reports(self.outputs)
                 settings.check_not_read(self.outputs, self.settings.input_paths)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pytest_ortperf.domain.changes import describe_change
 from pytest_ortperf.domain.checks import Against, Answer, NothingChanged, NotMeasured, Ratio, Reason, State, not_made
 from pytest_ortperf.domain.errors import Absent, OrtperfError
-from pytest_ortperf.domain.evidence import Evidence, Replay
+from pytest_ortperf.domain.evidence import Evidence, Replay, Traffic
 from pytest_ortperf.domain.metrics import LATENCIES, Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, CheckResult, Comparison, FeedResult, Latencies
 from pytest_ortperf.domain.statistics import quantile
@@ -18,7 +18,7 @@ from pytest_ortperf.gate.jobs import Job
 from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.measure.outputs import largest_of
 from pytest_ortperf.report.causes import explanation_result
-from pytest_ortperf.report.figures import rounded_ratio, traffic_result
+from pytest_ortperf.report.figures import latency_under, rounded_ratio, traffic_result
 from pytest_ortperf.report.messages import SuggestedCommands, message, reading_of, readings_of
 from pytest_ortperf.store import baselines
 
@@ -42,14 +42,7 @@ def result_of(job: Job, commands: SuggestedCommands, conclusion: Conclusion, bas
         ratio=latency.ratio if latency else None,
         ratio_low=latency.low if latency else None,
         ratio_high=latency.high if latency else None,
-        latency_ms=Latencies(
-            median=conclusion.figures[Metric.MEDIAN],
-            mean=conclusion.figures[Metric.MEAN],
-            p90=conclusion.figures.get(Metric.P90),
-            p95=conclusion.figures.get(Metric.P95),
-            p99=conclusion.figures.get(Metric.P99),
-            min=conclusion.figures[Metric.MIN],
-        ),
+        latency_ms=_latencies(conclusion, [pair.new for pair in replay.loads]),
         message=message(conclusion, commands, base_ref),
         notes=list(dict.fromkeys(note.shown(conclusion.is_updating) for note in conclusion.notes)),
         changes=[describe_change(change) for change in conclusion.plan.changes],
@@ -70,6 +63,22 @@ def result_of(job: Job, commands: SuggestedCommands, conclusion: Conclusion, bas
         commits=list(conclusion.commits),
         sessions=None if conclusion.sessions is None else list(conclusion.sessions),
         record=conclusion.record,
+    )
+
+
+def _latencies(conclusion: Conclusion, loads: Sequence[Traffic]) -> Latencies:
+    """Of the run alone. But what a replay measured under load is given as its readings and charts have it."""
+    figures = dict(conclusion.figures)
+    for metric in LATENCIES:
+        if loads and metric in figures and metric in conclusion.plan.under_load:
+            figures[metric] = rounded(latency_under(loads, metric))
+    return Latencies(
+        median=figures[Metric.MEDIAN],
+        mean=figures[Metric.MEAN],
+        p90=figures.get(Metric.P90),
+        p95=figures.get(Metric.P95),
+        p99=figures.get(Metric.P99),
+        min=figures[Metric.MIN],
     )
 
 
@@ -124,6 +133,10 @@ def _other_metrics(conclusion: Conclusion) -> dict[str, float]:
 
 def _distributions(evidence: Evidence, judgement: Judgement) -> dict[str, list[float]]:
     replay = evidence.replays.get(judgement.reported) if judgement.reported else None
+    if replay and replay.loads and replay.loads[0].new.per_s:
+        old = [time for pair in replay.loads for time in pair.old.times_ns]
+        new = [time for pair in replay.loads for time in pair.new.times_ns]
+        return {"old": _quantiles(old), "new": _quantiles(new)}
     if replay:
         return {"old": _quantiles(replay.old_times_ns), "new": _quantiles(replay.new_times_ns)}
     return {"new": _quantiles([time for run in evidence.runs for time in run.times_for(Metric.MEDIAN)])}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from pytest_ortperf.domain.proof import ChangedLines
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert_line
 from pytest_ortperf.report import figures
@@ -13,11 +14,21 @@ from pytest_ortperf.report.places import Locator, annotations_of
 def render(report: Report) -> str:
     locator = Locator(report.commit)
     folders = LocalFolders()
-    findings = []
+    findings = [_incomplete(report, locator)] if report.incomplete else []
     for case in figures.worst_first(report.cases):
         if figures.is_flagged(case):
             findings += _findings(case, locator, folders)
     return json.dumps(findings, indent=1) + "\n"
+
+
+def _incomplete(report: Report, locator: Locator) -> dict[str, object]:
+    return {
+        "description": inert_line(f"ortperf: incomplete. {figures.why_incomplete(report)}"),
+        "check_name": "ortperf/incomplete",
+        "fingerprint": hashlib.sha256(b"incomplete").hexdigest(),
+        "severity": "major",
+        "location": {"path": locator.path(ChangedLines("pyproject.toml", 1, 1)), "lines": {"begin": 1, "end": 1}},
+    }
 
 
 def _findings(case: CaseResult, locator: Locator, folders: LocalFolders) -> list[dict[str, object]]:

@@ -71,6 +71,8 @@ def joined(reports: Sequence[Report]) -> Report:
 
     return replace(
         reports[-1],
+        incomplete=any(report.incomplete for report in reports),
+        unfinished=[case_id for report in reports for case_id in report.unfinished],
         weakened=list(weakened.values()),
         format=max(report.format for report in reports),
         cases=cases,

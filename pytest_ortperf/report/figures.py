@@ -18,12 +18,12 @@ from pytest_ortperf.domain.evidence import (
     BothLoaded,
     Evidence,
     Traffic,
+    figure_of,
     served_when_behind,
 )
 from pytest_ortperf.domain.metrics import DECODING, LATENCIES, MEMORIES, OF_OUTPUTS, TAILS, Metric, show_figures
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, CaseResult, LoadPoint, LoadResult, Reading, Report
-from pytest_ortperf.domain.statistics import quantile
-from pytest_ortperf.domain.text import counted
+from pytest_ortperf.domain.text import counted, listed
 from pytest_ortperf.domain.units import DERIVED, format_change, format_fraction, format_ms, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Verdict
 
@@ -42,6 +42,7 @@ _TITLES = {
     Metric.MIN: "Fastest call",
     Metric.LOAD: "Load time",
     Metric.BUILD: "Engine build",
+    Metric.BLOCKING: "Holds the event loop",
     Metric.SIZE: "Model size",
     Metric.CPU: "CPU use",
     Metric.GPU: "GPU use",
@@ -154,7 +155,7 @@ def _from_comparisons(case: CaseResult) -> Iterator[Reading]:
     deciding = Metric.MEDIAN if Metric.MEDIAN in with_the_verdict else next(iter(with_the_verdict), None)
 
     for name, comparison in gated.items():
-        after = comparison.times.new_ms if comparison.times else figure_of(case, _BY_NAME[name])
+        after = comparison.times.new_ms if comparison.times else reported_figure(case, _BY_NAME[name])
         yield Reading(
             metric=name,
             against=Against.STORED_TIMES if case.method is Method.STORED else Against.OLD_SIDE,
@@ -169,7 +170,7 @@ def _from_comparisons(case: CaseResult) -> Iterator[Reading]:
         )
 
 
-def figure_of(case: CaseResult, metric: Metric) -> float | None:
+def reported_figure(case: CaseResult, metric: Metric) -> float | None:
     return getattr(case.latency_ms, metric.value, None) if metric in LATENCIES else case.metrics.get(metric.field)
 
 
@@ -261,7 +262,7 @@ def other_figures(case: CaseResult) -> str:
 
     has_a_reading = {reading.metric for reading in _readings(case)}
     for metric in (*DECODING, Metric.MEMORY_GROWTH):
-        figure = figure_of(case, metric)
+        figure = reported_figure(case, metric)
         if metric not in has_a_reading and figure is not None:
             texts.append(f"{metric} {_shown(metric, figure)}")
     texts += [f"{name} {show_figures(value)[0]}" for name, value in case.tracked.items() if name not in has_a_reading]
@@ -281,7 +282,7 @@ def all_figures(case: CaseResult) -> list[tuple[str, str]]:
     other_metrics = [metric for metric in Metric if metric not in LATENCIES]
     titled = []
     for metric in (*LATENCIES, *other_metrics):
-        figure = figure_of(case, metric)
+        figure = reported_figure(case, metric)
         if figure is not None:
             name = _TITLES.get(metric, metric.replace("_", " ").capitalize())
             titled.append((name + _load_in_a_title(case, metric), _shown(metric, figure)))
@@ -328,7 +329,14 @@ def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
 
 
 def is_flagged(case: CaseResult) -> bool:
-    return case.failed or case.accepted or case.report_only or case.verdict is Verdict.INCONCLUSIVE
+    is_open = case.verdict is Verdict.INCONCLUSIVE or _is_only_recorded(case)
+    return case.failed or case.accepted or case.report_only or is_open
+
+
+def _is_only_recorded(case: CaseResult) -> bool:
+    """An update has written its baseline, and that won't make its pull request pass."""
+    is_bad = case.verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+    return is_bad and not (case.failed or case.accepted or case.report_only)
 
 
 def needs_attention(case: CaseResult) -> bool:
@@ -354,6 +362,8 @@ def _qualifier(case: CaseResult) -> str:
         return "accepted"
     if case.report_only:
         return "report only"
+    if _is_only_recorded(case):
+        return "recorded"
     return ""
 
 
@@ -378,6 +388,21 @@ def tally(cases: Sequence[CaseResult]) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) or "no cases"
 
 
+def heading(report: Report) -> str:
+    """What every format opens with."""
+    return f"incomplete, with {tally(report.cases)} so far" if report.incomplete else tally(report.cases)
+
+
+def why_incomplete(report: Report) -> str:
+    """Empty for a run that got to its end."""
+    if not report.incomplete:
+        return ""
+    if not report.unfinished:
+        return "The run stopped early, or couldn't collect every test. A slowdown may be missing."
+    missing = f"{counted(len(report.unfinished), 'case')} had a verdict: {listed(report.unfinished)}"
+    return f"The run stopped before {missing}. A slowdown may be missing."
+
+
 def coverage(cases: Sequence[CaseResult]) -> str:
     """A run that passes has shown something only for the cases that it compared."""
     compared = sum(case.method is not Method.NONE for case in cases)
@@ -394,9 +419,9 @@ def run_notes(report: Report) -> list[str]:
     notes += [f"{_name_for(cases)}: {note}" for note, cases in holders.items()]
 
     if report.not_run:
-        listed = ", ".join(report.not_run[:_MISSING_CASES_LISTED])
+        first = ", ".join(report.not_run[:_MISSING_CASES_LISTED])
         more = ", ..." if len(report.not_run) > _MISSING_CASES_LISTED else ""
-        notes.append(f"{counted(len(report.not_run), 'case')} with a baseline didn't run: {listed}{more}")
+        notes.append(f"{counted(len(report.not_run), 'case')} with a baseline didn't run: {first}{more}")
     if report.cases and not any(case.latency_ms or case.is_left_out for case in report.cases):
         notes.append("Nothing was measured.")
     return notes
@@ -441,6 +466,11 @@ def falling_behind(loads: Sequence[Traffic]) -> str | None:
     return f"it can't keep up {_describe_loads(loads)}, and served {format_rate(served)}"
 
 
+def latency_under(loads: Sequence[Traffic], metric: Metric) -> float:
+    """In milliseconds, over all their calls. Every figure and chart of one load comes from here, so that they agree."""
+    return figure_of(metric, [time for load in loads for time in load.times_ns]) / 1e6
+
+
 def loads_alone(evidence: Evidence) -> list[Traffic]:
     """What the new version showed under load when it ran by itself."""
     return [run.traffic for run in evidence.runs if run.traffic]
@@ -469,10 +499,9 @@ def _curve(at_its_rate: Sequence[Traffic], at_other_rates: Sequence[Traffic]) ->
 
 
 def _point(loads: Sequence[Traffic]) -> LoadPoint:
-    times = sorted(time / 1e6 for load in loads for time in load.times_ns)
     return LoadPoint(
         per_s=rounded(_typical_rate(loads)),
-        median_ms=rounded(quantile(times, 0.5)),
-        p90_ms=rounded(quantile(times, 0.9)),
+        median_ms=rounded(latency_under(loads, Metric.MEDIAN)),
+        p90_ms=rounded(latency_under(loads, Metric.P90)),
         kept_up=served_when_behind(loads) is None,
     )

@@ -35,18 +35,31 @@ def render(report: Report) -> str:
         key.append(f"[ ] {figures.INTERVAL_KEY}. In its bar, the dotted line is the limit.")
 
     locator = Locator(report.commit)
+    let_through = weakening.ids_let_through(report)
     data = {
-        "tally": figures.tally(report.cases),
+        "heading": figures.heading(report),
+        "incomplete": figures.why_incomplete(report),
         "facts": [fact for fact in facts if fact],
-        "weakened": {"heading": weakening.heading(report), "lines": weakening.lines(report, every=True)},
+        "weakened": {"heading": weakening.heading(report), "items": _weakenings(report)},
         "notes": figures.run_notes(report),
         "key": key,
-        "cases": [_case_data(case, locator) for case in figures.worst_first(report.cases)],
+        "cases": [_case_data(case, locator, let_through) for case in weakening.worst_first(report)],
     }
     return _page(data, "code.js", "run.js")
 
 
-def _case_data(case: CaseResult, locator: Locator) -> dict[str, object]:
+def _weakenings(report: Report) -> list[object]:
+    items: list[object] = []
+    for weakened in weakening.in_order(report):
+        cases = [
+            {"title": figures.title(found.case), "figures": str(figures.row_of(found.reading))}
+            for found in weakening.let_through(weakened, report)
+        ]
+        items.append({"text": weakening.describe(weakened), "cases": cases})
+    return items
+
+
+def _case_data(case: CaseResult, locator: Locator, let_through: set[str]) -> dict[str, object]:
     row = figures.main_row(case)
     lines = figures.shared_message(case).splitlines()
     fields = {key: value for key, value in to_json(case).items() if key not in _NOT_DRAWN}
@@ -54,7 +67,8 @@ def _case_data(case: CaseResult, locator: Locator) -> dict[str, object]:
         "title": figures.title(case),
         "message": "\n".join(line for line in lines if not _COMMAND_ROW.match(line)),
         "commands": _commands(case, lines),
-        "verdict_text": figures.verdict_text(case),
+        "verdict_text": weakening.verdict_text(case, let_through),
+        "is_flagged": figures.is_flagged(case) or case.id in let_through,
         "reading": to_json(figures.main_reading(case)),
         "figures_text": f"{row.label} {row.figures}".strip(),
         "change_text": row.change,

@@ -14,10 +14,11 @@ from pytest_ortperf.config.project import find_root
 from pytest_ortperf.domain.proof import ChangedLines, Proof
 from pytest_ortperf.domain.results import CaseResult, Report
 from pytest_ortperf.domain.text import inert, one_line
-from pytest_ortperf.domain.units import DERIVED
+from pytest_ortperf.domain.units import DERIVED, format_change
 from pytest_ortperf.domain.verdicts import Method
-from pytest_ortperf.report import figures, places, weakening
+from pytest_ortperf.report import accepting, figures, places, weakening
 from pytest_ortperf.report.places import Locator
+from pytest_ortperf.system import ci
 
 MOST_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -33,41 +34,47 @@ _ABSOLUTE = re.compile(_START + r"""(?:[A-Za-z]:\\|/)[^\s'"`,;:()\[\]]+""")
 
 
 def render(report: Report) -> str:
-    all_cases = figures.worst_first(report.cases)
+    all_cases = weakening.worst_first(report)
     cases = [case for case in all_cases if not case.is_left_out]
     folders = LocalFolders()
     locator = Locator(report.commit)
     head = _head(report, all_cases)
     notes = _notes(report, folders)
     key = _key(cases)
+    to_accept = accepting.accepting(report)
+    how_to_accept = _how_to_accept(to_accept)
+    let_through = weakening.ids_let_through(report)
 
     # The messages get up to half of the room that is left, and the table gets the rest.
-    room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *notes, *key]).encode())
-    details = [_details(case, folders, locator) for case in cases if figures.needs_attention(case)]
+    room = MOST_BYTES - _ROOM_FOR_THE_END - len("\n".join([*head, *how_to_accept, *notes, *key]).encode())
+    has_a_command = to_accept.command is not None
+    details = [_details(case, folders, locator, has_a_command) for case in cases if figures.needs_attention(case)]
     shown_details = _within(details, room // 2)
-    rows = _within([_row(case) for case in cases], room - len("\n\n".join(shown_details).encode()))
+    rows = _within([_row(case, let_through) for case in cases], room - len("\n\n".join(shown_details).encode()))
 
     paragraphs = list(head)
     if rows:
-        paragraphs.append("\n".join(["| verdict | case, and old -> new |", "|---|---|", *rows]))
+        paragraphs.append("\n".join(["| verdict and change | case, and old -> new |", "|---|---|", *rows]))
     if len(rows) < len(cases) or len(shown_details) < len(details):
         paragraphs.append(
             f"Left out for size: {len(cases) - len(rows)} rows and {len(details) - len(shown_details)} messages. "
             "The JSON and HTML reports have them all."
         )
-    paragraphs += shown_details
+    paragraphs += [*shown_details, *how_to_accept]
     if notes:
         paragraphs += ["#### Notes", "\n".join(notes)]
     if key:
-        paragraphs += ["#### How to read this", "\n".join(key)]
+        paragraphs += ["<details><summary>How to read this</summary>", "\n".join(key), "</details>"]
     return "\n\n".join(paragraphs) + "\n"
 
 
 def _head(report: Report, cases: Sequence[CaseResult]) -> list[str]:
     """The paragraphs above the table."""
-    head = [f"### ortperf: {figures.tally(cases)}"]
+    head = [f"### ortperf: {figures.heading(report)}"]
+    if report.incomplete:
+        head.append(_code(figures.why_incomplete(report)))
     if report.weakened:
-        listed = [f"- {_code(text)}" for text in weakening.lines(report)]
+        listed = [f"{'  ' * text.startswith(' ')}- {_code(text.strip())}" for text in weakening.lines(report)]
         shown = _within(listed, MOST_BYTES // 4)
         if len(shown) < len(listed):
             shown.append(f"- {len(listed) - len(shown):,} more in the JSON report")
@@ -79,6 +86,18 @@ def _head(report: Report, cases: Sequence[CaseResult]) -> list[str]:
     if left_out:
         head.append(f"{left_out}.")
     return head
+
+
+def _how_to_accept(to_accept: accepting.Accepting) -> list[str]:
+    if not to_accept.cases:
+        return []
+    which = "this" if len(to_accept.cases) == 1 else f"these {len(to_accept.cases):,} cases"
+    if to_accept.command:
+        advice = f"**To accept {which}**, run this in the project on your branch, and commit the baselines:"
+        return [advice, f"```sh\n{to_accept.command}\n```"]
+    page = ci.page_of_the_job()
+    job = f"[this job]({page})" if page else "this job"
+    return [f"**To accept {which}**, download the JSON report of {job}, and give it to `ortperf baselines accept`."]
 
 
 def _notes(report: Report, folders: "LocalFolders") -> list[str]:
@@ -117,9 +136,12 @@ def _key(cases: Sequence[CaseResult]) -> list[str]:
     return [f"- {line}" for line in lines]
 
 
-def _details(case: CaseResult, folders: "LocalFolders", locator: Locator) -> str:
+def _details(case: CaseResult, folders: "LocalFolders", locator: Locator, is_accepted_below: bool) -> str:
     """The first line wraps, so that the cause can be read on a phone. The commands below it must not."""
-    first, _, rest = folders.removed_from(figures.shared_message(case)).partition("\n")
+    message = figures.shared_message(case)
+    if is_accepted_below:
+        message = accepting.without_the_report(message)
+    first, _, rest = folders.removed_from(message).partition("\n")
     paragraphs = [f"**{_code(figures.title(case))}**", _code(first)]
     proof = places.proof_of(case)
     if proof:
@@ -144,15 +166,17 @@ def _place(place: ChangedLines, locator: Locator) -> str:
     return f"[{_code(str(place))}]({link})" if link else _code(str(place))
 
 
-def _row(case: CaseResult) -> str:
-    """Two columns, since a phone has room for no more beside an id."""
-    verdict = figures.verdict_text(case)
-    if figures.is_flagged(case):
+def _row(case: CaseResult, let_through: set[str]) -> str:
+    """Two columns, since a phone has room for no more beside an id. A long id pushes the second out of sight."""
+    verdict = weakening.verdict_text(case, let_through)
+    if figures.is_flagged(case) or case.id in let_through:
         verdict = f"**{verdict}**"
+    reading = figures.main_reading(case)
+    if reading and reading.ratio:
+        verdict += f"<br>{format_change(reading.ratio)}"
 
     lines = [_code(figures.title(case), in_table=True)]
     measured = str(figures.main_row(case))
-    reading = figures.main_reading(case)
     if reading and reading.feed:  # a feed's label is the user's text
         lines.append(_code(measured, in_table=True))
     elif measured:
@@ -235,6 +259,10 @@ _MOST_ANNOTATIONS = 10  # of each level, which is all that GitHub shows for a st
 def annotations(report: Report) -> list[str]:
     locator = Locator(report.commit)
     lines: dict[str, list[str]] = {"warning": [], "error": []}
+    if report.incomplete:
+        lines["error"].append(
+            f"::error title={_property('ortperf: incomplete')}::{_data(figures.why_incomplete(report))}"
+        )
     if report.weakened:
         listed = _data("\n".join(weakening.lines(report)))
         lines["warning"].append(f"::warning title={_property(weakening.heading(report))}::{listed}")

@@ -4,7 +4,6 @@ A message opens with a headline, which says what happened and why. Labelled rows
 went, and the commands to run the case again or to accept it. A reading is the old and the new figure behind one check.
 """
 
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,8 +19,16 @@ from pytest_ortperf.domain.changes import (
     describe_changes,
 )
 from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDifference, Ratio, State
-from pytest_ortperf.domain.evidence import Traffic, best_of, figure_of
-from pytest_ortperf.domain.metrics import CALLS_TO_GATE, LATENCIES, LEAST_MEMORY, MEMORIES, Metric, TrackedChange
+from pytest_ortperf.domain.evidence import Traffic, best_of
+from pytest_ortperf.domain.metrics import (
+    CALLS_TO_GATE,
+    LATENCIES,
+    LEAST_BLOCKING_MS,
+    LEAST_MEMORY,
+    MEMORIES,
+    Metric,
+    TrackedChange,
+)
 from pytest_ortperf.domain.notes import unless_updating
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
@@ -31,7 +38,7 @@ from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
 from pytest_ortperf.judge.answers import verdict_of, why_not_made
 from pytest_ortperf.judge.exact import old_size
-from pytest_ortperf.judge.stored import WATCH_S, stored_figure
+from pytest_ortperf.judge.stored import WATCH_S, least_against_stored, stored_figure
 from pytest_ortperf.report import figures
 from pytest_ortperf.report.causes import describe_cause, describe_why, explanation_rows
 from pytest_ortperf.report.proof import describe_proof
@@ -39,7 +46,7 @@ from pytest_ortperf.report.proof import describe_proof
 _NOTHING_COMPARED = "Nothing was compared"
 _NO_BASELINE = "There is no baseline for this case, and CI records none."
 _GET_A_REPORT = "have this job write a report with --ort-json, and give that to `ortperf baselines accept`"
-# A derived figure lies within this share of the least memory that counts.
+# A derived figure lies within this share of the least that counts.
 _NEAR = 0.1
 # Below this ratio, a percentage reads better than "1.2 times slower".
 _SAID_IN_TIMES = 1.5
@@ -175,13 +182,15 @@ def _figure(answer: Answer, conclusion: Conclusion) -> str:
     remarks = [row.limit]
     if answer.check.against is Against.STORED_TIMES and answer.check.metric is not Metric.SIZE:
         remarks.append(figures.stored_times_text(answer.times) if answer.times else "against stored times")
-    if answer.check.metric in MEMORIES and _shows_the_least_memory(reading):
+    if answer.check.metric in MEMORIES and _shows(LEAST_MEMORY, reading):
         remarks.append(f"less than {LEAST_MEMORY / 1e6:g} MB counts as that much")
+    if answer.check.metric is Metric.BLOCKING and _shows(LEAST_BLOCKING_MS, reading):
+        remarks.append(f"less than {LEAST_BLOCKING_MS:g} ms counts as that much")
     return str(row._replace(limit=", ".join(remarks)))
 
 
-def _shows_the_least_memory(reading: Reading) -> bool:
-    return any(abs(figure / LEAST_MEMORY - 1) < _NEAR for figure in (reading.before, reading.after) if figure)
+def _shows(least: float, reading: Reading) -> bool:
+    return any(abs(figure / least - 1) < _NEAR for figure in (reading.before, reading.after) if figure)
 
 
 def _figures(answers: Sequence[Answer], conclusion: Conclusion) -> str:
@@ -316,8 +325,8 @@ def _not_compared(conclusion: Conclusion, answer: Answer) -> str:
 
 def _remedy(conclusion: Conclusion, obstacle: errors.Unobtainable) -> str:
     """What to do about an old version that can't be run. Empty if nothing need be done."""
-    is_accepted = conclusion.is_updating or conclusion.outcome.accepted
-    if isinstance(obstacle, errors.OldSideStopped) and not conclusion.is_updating:
+    is_accepted = conclusion.outcome.accepted
+    if isinstance(obstacle, errors.OldSideStopped) and not is_accepted:
         return "Run it again. If it needs more time, raise --ort-timeout."
     if isinstance(obstacle, errors.NotRebuilt) and not is_accepted:
         return _how_to_rebuild(obstacle)
@@ -327,13 +336,13 @@ def _remedy(conclusion: Conclusion, obstacle: errors.Unobtainable) -> str:
 
     if not conclusion.policy.uses_baselines:
         return "Compare with a version that runs here and does the same work."
-    if conclusion.is_updating:
+    if conclusion.is_updating and is_accepted:
         return "The baseline starts again from the new version."
     if obstacle.is_lasting:
         return "" if conclusion.outcome.accepted else "If that is intended, start a new baseline with --ort-update."
 
     missing, remedy = _how_to_obtain(obstacle)
-    if conclusion.outcome.remedy is Remedy.DROP_THE_BASE:
+    if conclusion.is_updating or conclusion.outcome.remedy is Remedy.DROP_THE_BASE:
         return f"{remedy}. If the old {missing} can't be found, the check fails even after an update."
     plan = conclusion.plan
     if plan.stored and plan.stored.reference and plan.is_on_the_same_work(Against.OLD_SIDE):
@@ -358,11 +367,11 @@ def _how_to_obtain(obstacle: errors.Unobtainable) -> tuple[str, str]:
         case errors.ModelNotInTheStore():
             return "model", "Record each model with this store set, so that it is uploaded"
         case errors.ModelNotFound():
-            return "model", "Keep old models in git or in an --ort-store"
+            return "model", "Keep old models in git or in an --ort-store, or set `build` to what exports them"
         case errors.CodeNotFound():
             return "code", "Commit the code together with its baseline"
         case errors.PackageNotFound():
-            return "package", "Make the old version's wheel available on your package index"
+            return "package", "Make your package index reachable, and run again"
         case _:
             return "runtime", "Make the old runtime available (`ortperf runtimes sync` with a network)"
 
@@ -523,8 +532,9 @@ def _compared(reading: Reading, answer: Answer, ratio: Ratio, conclusion: Conclu
     else:
         after = _new_figure_of_a_replay(answer, conclusion)
 
-    if _is_judged_with_least_memory(metric, against):
-        before, after = (max(figure, LEAST_MEMORY) if figure else figure for figure in (before, after))
+    # The ratio counted a smaller figure as this much. The figures that are shown must agree with it.
+    least = least_against_stored(metric) if against is Against.STORED_TIMES else metric.least
+    before, after = (max(figure, least) if figure else figure for figure in (before, after))
 
     shown = figures.rounded_ratio(ratio)
     reading = replace(reading, ratio=shown.value, low=shown.low, high=shown.high)
@@ -540,16 +550,9 @@ def _new_figure_of_a_replay(answer: Answer, conclusion: Conclusion) -> float | N
     if metric in conclusion.plan.under_load and metric in LATENCIES:
         loads = loads_behind(answer, conclusion)
         if loads:  # the old figure is derived, so the new one must be of the same processes
-            return statistics.median(figure_of(metric, load.times_ns) for load in loads) / 1e6
+            return figures.latency_under(loads, metric)
 
     # On a GPU that reports it, the memory that is judged is the device's.
     if metric is Metric.MEMORY and conclusion.figures.get(Metric.DEVICE_MEMORY):
         return conclusion.figures[Metric.DEVICE_MEMORY]
     return conclusion.figures.get(metric)
-
-
-def _is_judged_with_least_memory(metric: Metric, against: Against) -> bool:
-    """Whether the ratio counted a smaller figure as LEAST_MEMORY. The figures that are shown must agree with it."""
-    if against is Against.STORED_TIMES:
-        return metric is Metric.MEMORY_GROWTH
-    return metric in MEMORIES

@@ -1,4 +1,4 @@
-"""CSV, one row a case."""
+"""CSV, one row a case. A run that stopped early says so in a first row with no id."""
 
 import csv
 import io
@@ -31,7 +31,12 @@ def render(report: Report) -> str:
     writer = csv.writer(text)
     latencies = [f"{name}_ms" for name in _LATENCIES]
     later_names = [*_LATER_METRICS, "report_only", "weakened", *_DECIDING, *_NEWER_METRICS]
-    writer.writerow([*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names])
+    columns = [*_FIELDS, *_RATIOS, *latencies, *_METRICS, "message", *later_names]
+    writer.writerow(columns)
+
+    if report.incomplete:
+        first = {"verdict": "incomplete", "failed": "true", "message": as_text(figures.why_incomplete(report))}
+        writer.writerow([first.get(column) for column in columns])
 
     weakened = "; ".join(weakening.lines(report))
     for index, case in enumerate(figures.worst_first(report.cases)):

@@ -22,17 +22,19 @@ _MOST_NOTES = 20
 
 def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()) -> list[Line]:
     """`printed` are the ids of the cases whose messages the reader has seen already."""
-    cases = figures.worst_first(case for case in report.cases if verbose or not case.is_left_out)
+    cases = [case for case in weakening.worst_first(report) if verbose or not case.is_left_out]
     quiet = [case for case in cases if not figures.needs_attention(case)]
     hidden = [] if verbose else quiet[_MOST_QUIET_ROWS:]
     hidden_ids = set(map(id, hidden))
     shown = [case for case in cases if id(case) not in hidden_ids]
 
     lines: list[Line] = []
+    if report.incomplete:
+        lines.append((figures.why_incomplete(report), "red"))
     if report.weakened:
         lines.append((f"{weakening.heading(report)}:", "yellow"))
         lines += [(f"  {text}", "yellow") for text in weakening.lines(report, verbose)]
-    lines += _rows(shown, printed)
+    lines += _rows(shown, printed, weakening.ids_let_through(report))
 
     footer = []
     if hidden:
@@ -45,7 +47,7 @@ def summary(report: Report, verbose: bool = False, printed: Collection[str] = ()
     return [(inert_line(text), colour) for text, colour in lines]
 
 
-def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Line]:
+def _rows(cases: Sequence[CaseResult], printed: Collection[str], let_through: set[str]) -> Iterator[Line]:
     medians = [case.latency_ms.median for case in cases if case.latency_ms]
     # One unit for the table, unless no one unit can show it.
     like = min(medians) if medians and max(medians) < 1000 * min(medians) else None
@@ -60,8 +62,8 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
     for case, row, (name, measured, change) in zip(cases, rows, cells, strict=True):
         padded = [name.ljust(widths[0]), measured.rjust(widths[1]), change.rjust(widths[2])]
         columns = [column for column in padded if column]
-        outcome = figures.join_present("; ", _outcome(case, row), figures.latency_beside(case))
-        yield "  ".join([*columns, outcome]), _colour(case)
+        outcome = figures.join_present("; ", _outcome(case, row, let_through), figures.latency_beside(case))
+        yield "  ".join([*columns, outcome]), "yellow" if case.id in let_through else _colour(case)
 
         others = figures.other_figures(case)
         if others:
@@ -78,8 +80,8 @@ def _rows(cases: Sequence[CaseResult], printed: Collection[str]) -> Iterator[Lin
                 yield f"  {line}", None
 
 
-def _outcome(case: CaseResult, row: figures.Row) -> str:
-    text = figures.verdict_text(case)
+def _outcome(case: CaseResult, row: figures.Row, let_through: set[str]) -> str:
+    text = weakening.verdict_text(case, let_through)
     if row.limit:
         text += f" ({row.limit})"
     if case.verdict is Verdict.SKIPPED:
@@ -91,7 +93,7 @@ def _outcome(case: CaseResult, row: figures.Row) -> str:
 def _colour(case: CaseResult) -> str | None:
     if case.failed:
         return "red"
-    if case.accepted or case.report_only or case.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED):
+    if figures.is_flagged(case) or case.verdict is Verdict.SKIPPED:
         return "yellow"
     return "green" if case.verdict in (Verdict.OK, Verdict.IMPROVED) else None
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from pytest_ortperf.config.model_refs import HUB_PREFIX
+from pytest_ortperf.config.model_refs import HUB_PREFIX, WEB_PREFIXES
 from pytest_ortperf.domain.errors import UsageError, did_you_mean
 from pytest_ortperf.domain.records import Record
 from pytest_ortperf.domain.results import Base
@@ -22,6 +22,7 @@ from pytest_ortperf.system.files import stays_inside
 from pytest_ortperf.system.git import Commit, GitError, Repository, TooShallow
 
 _SUFFIX = ".json"
+_COLON = "%3A"  # before a port. Windows allows none in a file's name.
 # A long history of large files would not fit in memory.
 _FILES_READ_AT_ONCE = 100
 _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
@@ -29,13 +30,20 @@ _OWNER_SUFFIX = re.compile(r"\.(py|onnx|ort)\.json$", re.IGNORECASE)
 
 def file_name(owner: str) -> str:
     """The baseline of a model or a test module, relative to the baselines' folder."""
-    return owner.replace(HUB_PREFIX, "hf/", 1) + _SUFFIX
+    scheme, is_an_address, rest = owner.partition("://")
+    if is_an_address:
+        return f"{scheme}/{rest.replace(':', _COLON)}{_SUFFIX}"
+    return owner + _SUFFIX
 
 
-def owner_of(name: str, case_id: str) -> str:
-    """The model or module that a file is for, as that case's id names it."""
+def owner_of(name: str, case_id: str | None = None) -> str:
+    """The model or module that a file is for. A project may have a folder named `hf`, which a case's id shows."""
     owner = name.removesuffix(_SUFFIX)
-    return HUB_PREFIX + owner.removeprefix("hf/") if case_id.startswith(HUB_PREFIX) else owner
+    folder, _, rest = owner.partition("/")
+    scheme = f"{folder}://"
+    if scheme in (HUB_PREFIX, *WEB_PREFIXES) and (case_id is None or case_id.startswith(scheme)):
+        return scheme + rest.replace(_COLON, ":")
+    return owner
 
 
 class Baselines:

@@ -130,7 +130,7 @@ class BaselineLookup:
 
     @functools.cached_property
     def _renames(self) -> "Renames":
-        return Renames(self._settings.root, self.judging, self._repository, self.base.commit if self.base else None)
+        return Renames(self._settings, self.judging, self._repository, self.base.commit if self.base else None)
 
     def find(self, owner: str, case_id: str, case: Case, digest: str) -> Baseline:
         """`digest` is that of the new version's model or test function. It recognises one that has moved."""
@@ -266,22 +266,28 @@ class Former(NamedTuple):
 class Renames:
     """Finds the record that a case had under another id. It looks, in this order, for one that is:
 
-    1. of a file that has moved, whether or not its baseline file moved along;
+    1. of a file that has moved or been replaced, whether or not its baseline file moved along;
     2. of the same test of a model, whose id named the model otherwise;
     3. of a test in the same module that has been renamed.
     """
 
-    def __init__(self, root: Path, judged_by: Baselines, repository: Repository, base_commit: str | None) -> None:
-        self._root = root
+    def __init__(
+        self, settings: Settings, judged_by: Baselines, repository: Repository, base_commit: str | None
+    ) -> None:
+        self._settings = settings
+        self._root = settings.root
         self._judged_by = judged_by
         self._repository = repository
         self._base_commit = base_commit
         self._former_names: dict[str, list[str]] = {}
         """By path, what git says that the file was called."""
+        self._successor = functools.cache(functools.partial(repository.successor, base=base_commit))
 
     def former(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
         if owner.startswith(HUB_PREFIX):
             return None
+        if "://" in owner:
+            return self._at_another_address(owner, case_id)
         former = self._in_another_file(owner, case_id, case, digest)
         if former:
             return former
@@ -291,6 +297,14 @@ class Renames:
             former = self._with_another_model_part(owner, case_id, case, digest)
             return former or self._under_another_test(owner, case_id, case.model.name, digest)
         return None
+
+    def _at_another_address(self, owner: str, case_id: str) -> Former | None:
+        former = self._settings.former_address(owner, map(baselines.owner_of, self._judged_by.names()))
+        if former is None:
+            return None
+        former_id = former + case_id.removeprefix(owner)
+        record = self._judged_by.read(baselines.file_name(former)).get(former_id)
+        return Former(former_id, record) if record else None
 
     def _in_another_file(self, owner: str, case_id: str, case: Case, digest: str) -> Former | None:
         rest = case_id.removeprefix(owner)
@@ -350,7 +364,7 @@ class Renames:
         """The one file among `gone` that has become `path`. An equal file name alone shows nothing."""
 
         def is_renamed_in_git(old: str) -> bool:
-            return not path.startswith(HUB_PREFIX) and old in self._names_in_git(path)
+            return "://" not in path and (old in self._names_in_git(path) or self._successor(old) == path)
 
         def is_the_same_model(old: str) -> bool:
             return not old.endswith(".py") and gone[old].record.recipe.digest == digest
@@ -375,12 +389,12 @@ class Renames:
         return None
 
     def _is_gone(self, name: str) -> bool:
-        return not name.startswith(HUB_PREFIX) and not os.path.lexists(self._root / name)
+        return "://" not in name and not os.path.lexists(self._root / name)
 
     @functools.cached_property
     def _orphans(self) -> list[str]:
         """The models and test modules that are gone, and still have a baseline file that reads."""
-        owners = [name.removesuffix(".json") for name in self._judged_by.names() if not name.startswith("hf/")]
+        owners = map(baselines.owner_of, self._judged_by.names())
         missing = {baselines.file_name(owner) for owner in owners if self._is_gone(owner)}
         if not missing:
             return []
@@ -416,7 +430,7 @@ def _model_name(record: Record) -> str | None:
     model = record.recipe.model
     if model is None:
         return None
-    return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.path
+    return f"{HUB_PREFIX}{model.hub.repo}/{model.hub.file}" if model.hub else model.url or model.path
 
 
 # Records whose model or test is gone. When in doubt, a record is in use.
@@ -474,12 +488,9 @@ def _judging_a_successor(missing: list[str], files: Mapping[str, BaselineFile], 
         return set()
     paths = (repository.text("ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split("\0")
     unrecorded = {posixpath.basename(path) for path in paths if baselines.file_name(path) not in files}
-    renames = functools.cache(repository.renames)
 
     def has_successor(gone: str) -> bool:
-        removal = repository.text("log", "-1", "--diff-filter=D", "--format=%H", "--", literal(gone))
-        new_names = renames(f"{removal}^", removal) if removal else renames("HEAD")
-        successor = new_names.get(gone)
+        successor = repository.successor(gone)
         return successor is not None and baselines.file_name(successor) not in files
 
     return {gone for gone in missing if posixpath.basename(gone) in unrecorded or has_successor(gone)}

@@ -94,6 +94,15 @@ def how_to_get_history() -> str:
     return "fetch-depth: 0 on GitHub, GIT_DEPTH: 0 on GitLab"
 
 
+def page_of_the_job() -> str | None:
+    """Where its artifacts are listed, on GitHub or GitLab."""
+    known = variables()
+    if known.get("GITHUB_RUN_ID"):
+        server = known.get("GITHUB_SERVER_URL", "https://github.com")
+        return f"{server}/{known.get('GITHUB_REPOSITORY')}/actions/runs/{known['GITHUB_RUN_ID']}"
+    return known.get("CI_JOB_URL")
+
+
 def pull_request() -> PullRequest | None:
     known = variables()
     return _on_github(known) or _on_gitlab(known) or _on_teamcity(known) or _on_another_service(known)

@@ -11,8 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
+from pytest_ortperf.domain.replacements import replacements
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.system import ci, files, host
+from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
 _TIMEOUT_S = 600
 SUBMODULE_MODE = "160000"
@@ -218,6 +220,10 @@ class Repository:
             return self.tracks(inner.folder) and inner.repository.tracks(inner.path)
         return self.text("ls-files", "--error-unmatch", "--", literal(path)) is not None
 
+    def has_had(self, path: str) -> bool:
+        """Whether a commit has held it, and git doesn't ignore it now."""
+        return bool(self.text("log", "-1", "--format=%H", "--", literal(path))) and not self.ignores(path)
+
     def keeps_in_lfs(self, path: str) -> bool:
         return (self.text("check-attr", "filter", "--", f"./{path}") or "").endswith(": lfs")
 
@@ -318,11 +324,33 @@ class Repository:
                 commit = Commit(*field.split(" ", 2))
         return versions
 
-    def renames(self, *commits: str) -> dict[str, str]:
-        """Each renamed file's name at the first commit, and at the second or now, by git's own detection."""
-        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=R", *commits, "--")
-        words = (changes or "").split("\0")  # three for each file: a status, the old name and the new
-        return dict(zip(words[1::3], words[2::3], strict=False))
+    def renames(self, commit: str) -> dict[str, str]:
+        """Each renamed file's name at that commit, and now. A model that another has replaced counts as renamed."""
+        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=ADR", commit, "--")
+        renamed = {}
+        models: dict[str, list[str]] = {"A": [], "D": []}
+        words = iter((changes or "").split("\0"))
+        for status, name in zip(words, words, strict=False):
+            if status.startswith("R"):
+                renamed[name] = next(words)
+            elif name.lower().endswith(MODEL_SUFFIXES):
+                models[status].append(name)
+        if models["D"]:
+            patterns = [f":(icase)*{suffix}" for suffix in MODEL_SUFFIXES]
+            untracked = self.text("ls-files", "-z", "--others", "--exclude-standard", "--", *patterns) or ""
+            renamed |= replacements(models["D"], [*models["A"], *filter(None, untracked.split("\0"))])
+        return renamed
+
+    def successor(self, gone: str, base: str | None = None) -> str | None:
+        """What a file that is gone has become. A shallow clone may know of it only from `base`."""
+        removal = self.text("log", "-1", "--diff-filter=D", "--no-renames", "--format=%H", "--", literal(gone))
+        last_edit = self.text("log", "-1", "--diff-filter=AM", "--no-renames", "--format=%H", "--", literal(gone))
+        # The new file may have been added some commits before the old one was removed.
+        for commit in filter(None, (f"{removal}^" if removal else "HEAD", base, last_edit)):
+            successor = self.renames(commit).get(gone)
+            if successor:
+                return successor
+        return None
 
     def renamed_from(self, commit: str, path: str) -> str | None:
         return next((old for old, new in self.renames(commit).items() if new == path), None)

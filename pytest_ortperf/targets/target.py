@@ -150,6 +150,9 @@ class Target(Comparable, Protocol):
     def is_as(self, recorded: Recorded) -> bool:
         """Whether another record of this case describes today's side."""
 
+    def compared_with(self, recorded: Recorded, /) -> Comparable:
+        """Today's side, against another record of this case."""
+
     @property
     def files_that_matter(self) -> Sequence[str]:
         """A commit that changes none of these has no part in the changes. Empty if that can't be said."""

@@ -61,8 +61,7 @@ def name_from(root: Path, model: ModelRef) -> str:
     """Its path from the project's root. One that lies elsewhere keeps its whole path, or its address."""
     if model.path:
         return relative_name(model.path, root) or str(model.path)
-    assert model.hub is not None
-    return f"{model.name}@{model.hub.revision}" if model.hub.revision else model.name
+    return f"{model.name}@{model.hub.revision}" if model.hub and model.hub.revision else model.name
 
 
 def variant_path(folder: Path, reference: ModelRef, name: str) -> Path:

@@ -67,6 +67,8 @@ class VersionToBuild(NamedTuple):
     """It tells this version from others, in the cache."""
     moves: Mapping[str, str] = {}
     """The installed copies of the project, each with the version's own."""
+    packages: Path | None = None
+    """A folder with the packages that it has otherwise than today."""
 
 
 class Builder:
@@ -143,6 +145,9 @@ class Builder:
             checkout.fill(is_a_fresh_clone=True)
             trees = Trees(checkout.trees.today, checkout.trees.tree, checkout.trees.not_project, source.moves)
             variables = self._variables(checkout, trees, environment=Path(short, "environment"))
+            if source.packages:
+                paths = [str(source.packages), variables.get("PYTHONPATH")]
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
             caches = self._caches_of_tools()
             if is_watched:
                 variables |= self._watching(checkout, trees, Path(short), caches, variables.get("PYTHONPATH"))

@@ -16,7 +16,15 @@ from packaging import version as versioning
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from pytest_ortperf.domain.errors import PackageNotAllowed, PackageNotFound, PythonNotFound, RuntimeNotFound
+from pytest_ortperf.domain.errors import (
+    DoesNotBuild,
+    NoSuchRelease,
+    PackageGone,
+    PackageNotAllowed,
+    PackageNotFound,
+    PythonNotFound,
+    RuntimeNotFound,
+)
 from pytest_ortperf.environments.virtualenvs import Environments, Interpreter, packages_folder
 from pytest_ortperf.system import host
 
@@ -89,9 +97,11 @@ def install(
     may_add: Callable[[str], bool],
     python: Interpreter,
     in_use: Iterable[str] = (),
+    may_build: Callable[[str], bool] = lambda name: False,
 ) -> Environment:
-    """Those wheels, with what they require and today's environment doesn't have. Raises Unobtainable.
+    """Those packages, with what they require and today's environment doesn't have. Raises Unobtainable.
 
+    One that has no wheel is built from its source, if `may_build` allows that for its name.
     `in_use` are the packages that a test's process loads. Another interpreter needs its own wheels of some.
     """
     wanted = {name: _requirement(name, version) for name, version in versions.items()}
@@ -108,11 +118,12 @@ def install(
     # Each round adds what the packages of the one before require.
     for _ in range(_DEEPEST_REQUIREMENT):
         try:
-            environment = environments.provide(list(wanted.values()), exact=True, python=python)
+            may_be_built = list(filter(may_build, wanted))
+            environment = environments.provide(list(wanted.values()), True, python, may_be_built)
         except RuntimeNotFound as error:
             if is_another_python and error.is_lasting:
                 raise PythonNotFound(str(error)) from None
-            raise PackageNotFound(str(error)) from None
+            raise obstacle_from(error, str(error)) from None
         provided = list(metadata.distributions(path=[str(packages_folder(environment))]))
         more = {}
         for distribution in provided:
@@ -130,6 +141,18 @@ def install(
         name: version for name, version in got.items() if versions.get(name, version) != installed_version(name)
     }
     return Environment(python, differing, packages_folder(environment))
+
+
+def install_as_required(
+    versions: Mapping[str, str], environments: Environments, python: Interpreter, in_use: Iterable[str] = ()
+) -> Environment:
+    """Like `install`, for what a commit itself requires. Its code is run anyway, so it is trusted with any package."""
+    return install(versions, environments, lambda name: True, python, in_use, may_build=lambda name: True)
+
+
+def obstacle_from(error: RuntimeNotFound, text: str) -> PackageNotFound:
+    """It is lasting only if the package index has answered."""
+    return PackageGone(text) if isinstance(error, NoSuchRelease | DoesNotBuild) else PackageNotFound(text)
 
 
 def _requirement(name: str, version: str) -> str:

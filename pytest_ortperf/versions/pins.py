@@ -288,9 +288,14 @@ def _may_run_tests(file: "_Text") -> bool:
     return _RUNS_TESTS.search(file.text) is not None
 
 
-def declares(file_name: str, text: Callable[[], str], package: str) -> bool:
-    """Whether this is a file of requirements that asks for the package."""
-    return _is_declaring(file_name) and package in _Text(file_name, text()).declared
+def declares(file_name: str, text: Callable[[], str], package: str, release: str | None = None) -> bool:
+    """Whether this is a file of requirements that asks for the package, and allows that release of it."""
+    if not _is_declaring(file_name):
+        return False
+    ranges = _Text(file_name, text()).declared.get(package)
+    if ranges is None:
+        return False
+    return release is None or any(map(Installed(package, release).fits, ranges))
 
 
 def _is_declaring(file_name: str) -> bool:

@@ -21,6 +21,7 @@ For a user's code, the worker is a pytest process that runs one test (see plugin
 
     calls.py      times the function that the test gave to `benchmark`
     promises.py   finishes the work of a call that returned a coroutine, a future or a generator
+    blocking.py   finds how long a call holds the event loop
     watch/        logs what the test uses, and keeps the old version to its own files
     startup/      starts that watching as Python starts
 

@@ -115,7 +115,12 @@ class Calls:
             items=[span.items] if span.items else [],
             stream_length=stream_length,
             gpu=self._devices[0].number if self._devices else None,
+            can_block=self._has_awaited and not self.is_called_once,
         )
+
+    @property
+    def _has_awaited(self) -> bool:
+        return self._finished is not None and self._finished.has_awaited
 
     async def once(self) -> int:
         """Make one call, and return its time."""
@@ -166,7 +171,7 @@ class Calls:
     async def serve(self, request: messages.Serve | messages.Arrive) -> messages.Served | messages.Arrived:
         """Make many calls at once: as tasks if the function needs an event loop, and on threads otherwise."""
         __tracebackhide__ = True
-        as_tasks = self._finished is not None and self._finished.has_awaited
+        as_tasks = self._has_awaited
         if not self._has_no_hooks or self.is_called_once:
             raise ValueError(
                 "Throughput, callers and rate make many calls at once, so they can't be used with pedantic's setup or "
@@ -209,6 +214,19 @@ class Calls:
         if isinstance(request, messages.Serve):
             return traffic.serve_callers(calls, request, self._heartbeat)
         return self._threads.serve(calls, request, self._heartbeat)
+
+    async def watch_the_loop(self, request: messages.WatchTheLoop) -> messages.LoopHeld:
+        """These calls aren't timed, since watching them takes time."""
+        __tracebackhide__ = True
+        from . import blocking
+
+        longest_ns = []
+        for _ in range(request.calls):
+            await self._prepare()
+            longest_ns.append(await blocking.longest_hold_ns(lambda: self._timed(range(1), keeps=False)))
+            await self._tear_down()
+            self._heartbeat()
+        return messages.LoopHeld(longest_ns)
 
     async def trace(self, request: messages.TraceCalls) -> messages.CallSpans:
         __tracebackhide__ = True

@@ -222,6 +222,17 @@ class Quit(Request[Done]):
     """Tear down all that is left, and exit. There is no reply."""
 
 
+@dataclass
+class LoopHeld:
+    longest_ns: list[int]
+    """For each call, the longest time in which the event loop could serve nobody else."""
+
+
+@dataclass
+class WatchTheLoop(Request[LoopHeld]):
+    calls: int
+
+
 # Explaining a slowdown of a user's code.
 
 
@@ -290,6 +301,8 @@ class FirstResults:
     """The lengths of those items together."""
     gpu: int | None = None
     """The CUDA device on which a test has queued work through torch or CuPy."""
+    can_block: bool = False
+    """The call ran on an event loop, and may be repeated. So `WatchTheLoop` can be asked."""
 
 
 @dataclass

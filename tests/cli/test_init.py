@@ -65,6 +65,80 @@ def test_the_projects_own_pytest_settings_are_followed(project, monkeypatch, whe
     assert f"{where}/bench_it.py::test_speed" in text and f"with: pytest -m ortperf{arguments}\n" in text
 
 
+QUICKLY = "--ort-threads=1 --ort-max-time=0.01 -p no:cacheprovider"
+RUNNING_A_MODEL = """
+import onnxruntime as ort
+
+def test_pipeline(benchmark):
+    ort.InferenceSession("models/loaded.onnx")
+    session = ort.InferenceSession("models/part.onnx")
+    benchmark(session.run, None, {"x": np.ones((1, 4), np.float32)})
+"""
+
+
+def listed_models(project):
+    return tomllib.loads((project.root / "pyproject.toml").read_text("utf-8-sig"))["tool"]["ortperf"]["models"]
+
+
+def test_a_model_that_a_gated_test_runs_is_left_out(project):
+    for name in ("part", "loaded", "marked"):
+        project.model(name=f"models/{name}.onnx", note=name)
+    project.tests(RUNNING_A_MODEL + "@pytest.mark.ort_model('models/marked.onnx')\ndef test_it(ortperf): ortperf()")
+    project.setenv(PYTEST_ADDOPTS=QUICKLY)
+    ran = project.ortperf("init", "--yes")
+    assert ran.code == 0 and "a gated test runs it already: models/part.onnx" in ran.text, ran.text
+    assert listed_models(project) == ["models/loaded.onnx"]
+    assert sorted(path.name for path in project.root.rglob("*.json")) == ["loaded.onnx.json", "test_it.py.json"]
+
+
+def test_running_it_again_brings_the_list_up_to_date(project):
+    for name in ("vad_v5", "dropped", "unwanted"):
+        project.model(name=f"{name}.onnx", note=name * 200)
+    table = '[tool.ortperf]\r\nmodels = [\r\n  {path = "vad_v5.onnx", seed = 3},  # ours\r\n  "dropped.onnx",\r\n]\r\n'
+    project.write("pyproject.toml", table.encode("utf-8-sig"))
+    project.commit()
+    project.git("rm", "vad_v5.onnx", "dropped.onnx")
+    project.model(name="vad_v6.onnx")
+    project.model(name="ranker.onnx")
+    project.setenv(PYTEST_ADDOPTS=QUICKLY)
+    ran = project.ortperf("init", "--yes")
+    assert ran.code == 0 and "vad_v5.onnx -> vad_v6.onnx" in ran.text, ran.text
+    expected = table.replace("v5", "v6").replace("dropped", "ranker")
+    assert (project.root / "pyproject.toml").read_bytes() == expected.encode("utf-8-sig")
+
+
+def test_an_unrelated_test_that_cannot_be_imported_is_ignored(project, monkeypatch):
+    project.tests("def test_speed(benchmark): pass", "tests/test_speed.py")
+    project.tests("import torch_that_is_missing", "tests/test_training.py")
+    project.write("gpu/conftest.py", "import cupy_that_is_missing")
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert "pytest -m ortperf --ignore=gpu --ignore=tests/test_training.py\n" in project.ortperf("init").text
+    project.tests("import missing\ndef test_other(benchmark): pass", "tests/test_other.py")
+    project.ortperf("init").refused("can't collect", "missing")
+
+
+@pytest.mark.parametrize("service", ["github", "gitlab"])
+def test_it_takes_test_paths_and_keeps_to_them_when_it_runs_again(project, monkeypatch, service):
+    project.tests("def test_speed(benchmark): pass", "my perf/test_speed.py")
+    project.tests("def test_slow(benchmark): pass", "nightly/test_slow.py")
+    project.ortperf("init", "missing").refused("missing is no file or folder")
+    monkeypatch.setattr("pytest_ortperf.cli.init.command._record", lambda *arguments: None)
+    for paths in (["my perf"], []):
+        ran = project.ortperf("init", "--yes", f"--ci={service}", *paths)
+        assert "Found 1 benchmark test: my perf/test_speed.py::test_speed" in ran.text, ran.text
+
+
+def test_the_job_sets_conda_up_and_runs_the_build(project, monkeypatch):
+    project.write("environment.yml", "dependencies: [onnxruntime]")
+    project.settings('build = "python export.py"\nmodels = ["model.onnx"]')
+    monkeypatch.setattr("pytest_ortperf.cli.init.command._record", lambda *arguments: None)
+    assert project.ortperf("init", "--yes", "--ci=github").code == 0
+    for job in yaml.safe_load((project.root / ".github/workflows/ortperf.yml").read_text())["jobs"].values():
+        setting_up, installing = job["steps"][-3:-1]
+        assert setting_up["uses"].startswith("conda-incubator/setup-miniconda")
+        assert installing["run"].startswith("conda env create") and "\npython export.py\n" in installing["run"]
+
+
 @pytest.mark.extended
 def test_coverage_is_turned_off_where_the_project_turns_it_on(project, monkeypatch):
     project.load_plugins("pytest_cov")

@@ -59,7 +59,9 @@ def run_on_github(project, job, variables):
     status = 0
     for step in (step for step in action["runs"]["steps"] if "run" in step):
         condition = step.get("if", "")
-        if ("cancelled" in condition or not status) and ("propose" not in condition or job == "drift"):
+        if ("cancelled" in condition or "always" in condition or not status) and (
+            "propose" not in condition or job == "drift"
+        ):
             own = {
                 name: re.sub(r"\$\{\{ (\S+) \}\}", lambda found: values[found[1]], text)
                 for name, text in step["env"].items()
@@ -82,7 +84,8 @@ def run_on_gitlab(project, job, variables):
 
     declared = shared["artifacts"]["reports"]["codequality"].replace("$ORTPERF_FOLDER", places["ORTPERF_FOLDER"])
     findings = json.loads((project.root / declared).read_text())
-    assert [finding["location"]["path"] for finding in findings] == (["app.py"] if status else [])
+    failures = [finding["location"]["path"] for finding in findings if finding["severity"] == "major"]
+    assert failures == (["app.py"] if status else [])
     return status
 
 
@@ -97,6 +100,9 @@ def test_from_init_to_a_caught_pull_request_and_new_baselines(project, forge, se
     assert (
         run(project, "gate", request) == 1 and len(forge.comments) == 1 and "1 regressed" in forge.comments[0]["body"]
     )
+    (accepting,) = re.findall(r"(?m)^ortperf baselines accept .*", forge.comments[0]["body"])
+    assert shell(project, accepting, {}) == 0 and run(project, "gate", request) == 0
+    assert "1 regressed (accepted)" in forge.comments[0]["body"]
     project.git("switch", "--discard-changes", "main")
     project.write("model.onnx", graphs.layers(1, rows=64))
     project.git("commit", "-am", "a smaller model")

@@ -69,6 +69,57 @@ def test_on_a_phone_a_tap_shows_its_case_and_a_swipe_scrolls(show):
     assert page.evaluate("[...document.querySelectorAll('.js-plotly-plot')].every((one) => !one.layout.dragmode)")
 
 
+def test_the_address_names_the_case_that_is_shown(show):
+    page = show(html.render(document(12)))
+    page.locator("tbody tr").nth(5).press("Enter")
+    assert page.evaluate("document.activeElement.id") == "detail"
+    page.fill("#search", "model0.onnx[cpu-t1]")
+    assert page.url.endswith("#case=model0.onnx%5Bcpu-t1%5D")
+    page.goto(page.url.replace("model0", "gone"))
+    page.reload()
+    assert page.inner_text("#detail").startswith("This report has no case gone.onnx[cpu-t1]")
+
+
+def test_a_click_in_the_matrix_shows_the_cases_title(show):
+    page = show(html.render(document(40)))
+    page.set_viewport_size({"width": 1000, "height": 500})
+    page.locator("#heat-map .nsewdrag").click(position={"x": 30, "y": 10})
+    page.wait_for_url("**#case=*")
+    assert 0 <= page.locator("#detail h2").first.bounding_box()["y"] < 100
+
+
+def test_on_a_phone_each_figure_of_the_matrix_fits_its_cell(show):
+    report = document(8, "a/long/folder/model")
+    page = show(html.render(replace(report, cases=[replace(one, ratio=5.709) for one in report.cases])))
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.reload()
+    labels = page.locator("#heat-map .heatmap-label text")
+    cell_width = page.locator("#heat-map .nsewdrag").bounding_box()["width"] / 4
+    assert labels.first.text_content() == "+470.9%" and labels.first.bounding_box()["width"] < cell_width
+
+
+def test_a_looser_limit_links_to_the_case_that_it_lets_through(project, repo, show):
+    project.settings('tolerance = "500%"')
+    project.model(2.0)
+    project.gate("--ort-base=HEAD", f"--ort-html={project.outside / 'page.html'}")
+    page = show((project.outside / "page.html").read_text())
+    page.get_by_role("link", name="model.onnx[cpu-t1]").click()
+    assert page.inner_text("#detail h2") == "model.onnx[cpu-t1]: ok, by a looser limit"
+
+
+def test_the_history_does_not_take_a_change_that_was_not_compared_for_none(project, repo, show):
+    project.baseline_path().unlink()
+    project.model(5.7)
+    project.gate()
+    project.commit("a new start")
+    project.ortperf("history", f"--html={project.outside / 'page.html'}")
+    page = show((project.outside / "page.html").read_text())
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert "not compared" in page.inner_text("tbody") and "0.0%" not in page.inner_text("tbody")
+    assert "from 1.00 ms to 5.70 ms" in page.inner_text("#steps")
+    assert page.evaluate("[...document.querySelectorAll('.rows')].every((one) => one.scrollWidth <= one.clientWidth)")
+
+
 def test_a_thousand_cases_sort_and_filter(show):
     page = show(html.render(document(1000)))
     first = page.locator("tbody tr td").first

@@ -15,8 +15,8 @@ from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import turns
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.system import host
-from pytest_ortperf.targets.model.archive import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
+from pytest_ortperf.targets.model.places.cache import ModelCache
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.versions.version import Cache
 from pytest_ortperf.worker import messages, values

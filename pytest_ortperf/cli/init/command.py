@@ -1,64 +1,49 @@
 """`ortperf init`: setting a project up.
 
-It surveys what could be gated, makes a plan and shows it. If the user agrees, it adds to pyproject.toml, records the
+It surveys what could be gated, makes a plan and shows it. If the user agrees, it edits pyproject.toml, records the
 baselines and writes the CI files. It changes no other file of the user's.
 """
 
 import argparse
 import difflib
 import os
-import posixpath
 import subprocess
 import sys
-import tomllib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import tomlkit
 
 from pytest_ortperf.cli.context import open_project, say
-from pytest_ortperf.cli.init import workflows
+from pytest_ortperf.cli.init import table, workflows
 from pytest_ortperf.cli.init.installing import installation
+from pytest_ortperf.cli.init.survey import Survey, paths_of_tests, survey_of
 from pytest_ortperf.cli.init.workflows import Service
-from pytest_ortperf.config.model_refs import files_under
 from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.config.providers import CPU
-from pytest_ortperf.config.settings import Settings, read_pyproject, toml_lines
+from pytest_ortperf.config.settings import read_pyproject
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.text import counted, listed, read_bytes, shell_command
 from pytest_ortperf.gate.project import Project
+from pytest_ortperf.report import document
 from pytest_ortperf.system.files import write_atomically
-from pytest_ortperf.targets.code.collecting import FoundTest, Listing, Scope, collect
-from pytest_ortperf.worker.watch.events import MODEL_SUFFIXES
 
-_OUR_TESTS = ("-m", "ortperf")
 _REPORT_ONLY = "--ort-report-only"
-
-
-class Survey(NamedTuple):
-    """What a project has that could be gated. Paths are from its root."""
-
-    models: list[str]
-    ignored_models: list[str]
-    """git ignores them, so CI wouldn't have them."""
-    benchmarks: list[str]
-    """The ids of the tests that use pytest-benchmark's fixture."""
-    model_tests: list[str]
-    """The ids of the tests that use ours."""
-    marks_code: bool
-    """Whether any test has the marker ort_code."""
-    arguments: list[str]
-    """pytest's, here and in CI."""
 
 
 @dataclass
 class _Plan:
     arguments: list[str]
     """pytest's, here and in CI."""
-    table: str = ""
-    """To be added to pyproject.toml."""
+    adds_the_table: bool = False
+    gates_code: bool = False
+    new_models: list[str] = field(default_factory=list)
+    gone_models: dict[str, str | None] = field(default_factory=dict)
+    """Each with its successor, if it has one."""
+    unlisted: list[str] = field(default_factory=list)
+    """The models that a table with no list could gate."""
+    asks_the_tests: bool = False
+    """Whether those that a gated test runs are left out of `new_models` and `unlisted`."""
     new_files: dict[Path, str] = field(default_factory=dict)
     former_texts: dict[Path, str] = field(default_factory=dict)
     """Of those among the new files that replace an earlier version of ours."""
@@ -68,6 +53,7 @@ class _Plan:
 
 
 def define(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="gate only the tests in these files and folders")
     parser.add_argument("--yes", "-y", action="store_true", help="don't ask before writing")
     parser.add_argument(
         "--report-only", action="store_true", help="the workflow reports slowdowns, and blocks no merge"
@@ -80,121 +66,88 @@ def _run(arguments: argparse.Namespace) -> int:
     with open_project({}) as project:
         project.repository.check_readable("ortperf init")
         root = project.settings.root
-        survey = _survey(project)
+        top = Path(project.repository.text("rev-parse", "--show-toplevel") or root)
+        service = Service(arguments.ci) if arguments.ci else workflows.service_of(project.repository, top)
+        # What an earlier run was asked for still holds when its files are updated.
+        workflow = "" if service is Service.NONE else _text_of(top / workflows.MAIN_FILES[service])
+        paths = paths_of_tests(project, arguments.paths) or workflows.paths_of_tests_in(workflow, root, top)
+
+        survey = survey_of(project, paths)
         plan = _plan_settings(project, survey)
-        service = Service(arguments.ci) if arguments.ci else None
-        _plan_workflow(project, plan, service, arguments.report_only)
+        _plan_workflow(project, plan, top, service, arguments.report_only or _REPORT_ONLY in workflow)
         _show(project, survey, plan)
         if not (arguments.yes or _is_confirmed()):
             say("Nothing was changed. To go ahead without being asked, pass --yes.")
             return 1
 
-        if plan.table:
-            _add_table(root / "pyproject.toml", plan.table)
-        _record(project, plan.arguments)
+        _set_up(project, survey, plan)
         for path, text in plan.new_files.items():
             write_atomically(path, text.encode())
 
-        paths = [root / "pyproject.toml", project.settings.baselines, *plan.new_files]
-        adding = shell_command(["git", "add", *(os.path.relpath(path) for path in paths if path.exists())])
+        changed = [root / "pyproject.toml", project.settings.baselines, *plan.new_files]
+        adding = shell_command(["git", "add", *(os.path.relpath(path) for path in changed if path.exists())])
         say("\nThe gate is set up. What is left:")
         say("\n".join(f"- {step}" for step in [*plan.to_do, f"Commit it, with the models: {adding}"]))
     return 0
 
 
-def _survey(project: Project) -> Survey:
-    tests, arguments = _find_tests(project)
-    root = project.settings.root
-    names = sorted(path.relative_to(root).as_posix() for path in files_under(root))
-    models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
-    ignored_models = project.repository.ignored_among(models)
-    return Survey(
-        models=[name for name in models if name not in ignored_models],
-        ignored_models=[name for name in models if name in ignored_models],
-        benchmarks=_ids_without_parameters(test for test in tests if test.test),
-        model_tests=_ids_without_parameters(test for test in tests if not test.test),
-        marks_code=any("ort_code" in test.markers for test in tests),
-        arguments=arguments,
-    )
-
-
-def _find_tests(project: Project) -> tuple[list[FoundTest], list[str]]:
-    """The tests that could be gated, and the arguments with which pytest reaches them."""
-    root = project.settings.root
-    scratch = project.machine.scratch
-
-    def tests_in(listing: Listing) -> list[FoundTest]:
-        tests = [test for test in listing.tests if test.body]
-        ignored = project.repository.ignored_among(list({test.owner for test in tests}))
-        return [test for test in tests if test.owner not in ignored]
-
-    listing = collect(_OUR_TESTS, scratch, cwd=root)
-    if not listing.is_whole:
-        raise UsageError(f"pytest can't collect this project's tests. Fix that first. It says:\n{listing.output}")
-    tests = tests_in(listing)
-
-    arguments = list(_OUR_TESTS)
-    # Projects often keep their benchmarks out of a plain run, with `testpaths` or with a flag in `addopts`.
-    if listing.testpaths and not tests:
-        tests = tests_in(collect(_OUR_TESTS, scratch, Scope.EVERYWHERE, root))
-        if tests:
-            places = sorted({posixpath.dirname(test.owner) or test.owner for test in tests})
-            arguments += ["-o", f"testpaths={shell_command([*listing.testpaths, *places])}"]
-    if listing.skips_benchmarks:
-        arguments += ["--benchmark-only", "--benchmark-enable"]
-    if listing.has_coverage:  # the gate's tests alone wouldn't reach the project's least coverage
-        arguments.append("--no-cov")
-    return tests, arguments
-
-
-def _ids_without_parameters(tests: Iterable[FoundTest]) -> list[str]:
-    return list(dict.fromkeys(test.id.partition("[")[0] for test in tests))
-
-
 def _plan_settings(project: Project, survey: Survey) -> _Plan:
     root = project.settings.root
     plan = _Plan(survey.arguments)
-    if "ortperf" in read_pyproject(root).get("tool", {}):
-        plan.kept_files.append(root / "pyproject.toml")
-        plan.to_do += _not_in_the_table(project.settings, survey)
-        return plan
+    # A test that names no model takes those of the list, so the list must have them all.
+    needs_every_model = any(not (test.test or test.case.model) for test in survey.tests)
+    named_by_tests = {test.case.model.name for test in survey.tests if test.case.model}
+    models = [name for name in survey.models if needs_every_model or name not in named_by_tests]
 
-    if not (survey.models or survey.benchmarks or survey.model_tests):
+    if "ortperf" in read_pyproject(root).get("tool", {}):
+        _plan_for_an_existing_table(project, survey, models, plan)
+    elif survey.models or survey.tests:
+        plan.adds_the_table = True
+        plan.gates_code = bool(survey.benchmarks)
+        plan.new_models = models
+    else:
         ignored = ""
         if survey.ignored_models:
-            ignored = f" git ignores {listed(survey.ignored_models)}, so CI wouldn't have it."
+            ignored = (
+                f" git ignores {listed(survey.ignored_models)}, so CI wouldn't have it, unless you set `build` to the "
+                "command that makes it."
+            )
         raise UsageError(
             f"{root} has no .onnx or .ort model, and no test that uses `benchmark`.{ignored} "
             'Add one, or name a model yourself: put models = ["PATH"] under [tool.ortperf] in pyproject.toml.'
         )
-    models = tomlkit.item(list(survey.models)).multiline(True)
-    plan.table = toml_lines("[tool.ortperf]", {"models": models, "code": bool(survey.benchmarks)})
+    plan.asks_the_tests = plan.gates_code and bool(plan.new_models or plan.unlisted) and not needs_every_model
     return plan
 
 
-def _not_in_the_table(settings: Settings, survey: Survey) -> list[str]:
-    """What to add to a table that the project already has."""
-    gates_models = settings.file_axes.models or survey.model_tests
-    gates_code = survey.benchmarks and (settings.code or survey.marks_code)
-    steps = []
-    if survey.models and not gates_models:
-        models = tomlkit.item(list(survey.models)).as_string()
-        steps.append(f"To gate its models, add models = {models} to [tool.ortperf].")
-    if survey.benchmarks and not gates_code:
-        steps.append("To gate its benchmark tests, add code = true to [tool.ortperf].")
-    if steps and not (gates_models or gates_code):
+def _plan_for_an_existing_table(project: Project, survey: Survey, models: list[str], plan: _Plan) -> None:
+    """Only its list of models is edited. Whatever else it lacks is left to the user."""
+    settings = project.settings
+    plan.gates_code = bool(survey.benchmarks) and (settings.code or survey.marks_code)
+    plan.gone_models = table.gone_models(project)
+    plan.new_models = [name for name in table.new_models(project, models) if name not in plan.gone_models.values()]
+    if not (plan.gone_models or plan.new_models):
+        plan.kept_files.append(settings.root / "pyproject.toml")
+
+    gates_models = settings.file_axes.models or survey.model_tests or plan.new_models
+    if not gates_models:
+        plan.unlisted = models
+    if survey.benchmarks and not plan.gates_code:
+        plan.to_do.append("To gate its benchmark tests, add code = true to [tool.ortperf].")
+    steps = [*_how_to_list(plan.unlisted), *plan.to_do]
+    if steps and not (gates_models or plan.gates_code):
         raise UsageError(" ".join(["This project's settings gate nothing, and init doesn't edit them.", *steps]))
-    return steps
 
 
-def _plan_workflow(project: Project, plan: _Plan, service: Service | None, report_only: bool) -> None:
+def _how_to_list(models: list[str]) -> list[str]:
+    if not models:
+        return []
+    return [f"To gate its models, add models = {tomlkit.item(models).as_string()} to [tool.ortperf]."]
+
+
+def _plan_workflow(project: Project, plan: _Plan, top: Path, service: Service, report_only: bool) -> None:
     repository = project.repository
     root = project.settings.root
-    top = Path(repository.text("rev-parse", "--show-toplevel") or root)
-    service = service or workflows.service_of(repository, top)
-    if not report_only and service is not Service.NONE:
-        # A gate that only reports doesn't start to block merges because its files are updated.
-        report_only = _REPORT_ONLY in _text_of(top / workflows.MAIN_FILES[service])
     arguments = [*plan.arguments, _REPORT_ONLY] if report_only else plan.arguments
 
     if service is Service.NONE:
@@ -207,6 +160,8 @@ def _plan_workflow(project: Project, plan: _Plan, service: Service | None, repor
     root = root.resolve()
     top = top.resolve()
     install = installation(root, top, project.machine.builds.get().record(CPU))
+    build = (project.settings.build or "").splitlines()
+    install = install._replace(commands=[*install.commands, *build])
     folder = relative_name(root, top) or "."
     job = workflows.CiJob(folder, install, shell_command(arguments), workflows.main_branch(repository))
     fit = workflows.fit(top) if service is Service.GITLAB else None
@@ -258,12 +213,21 @@ def _show(project: Project, survey: Survey, plan: _Plan) -> None:
         lines.append(f"The project is {root}. To set up only this folder, give it a pyproject.toml.")
     kinds = {"model": survey.models, "benchmark test": survey.benchmarks, "model test": survey.model_tests}
     lines += [f"Found {counted(len(names), kind)}: {listed(names)}" for kind, names in kinds.items() if names]
-    if survey.ignored_models and plan.table:
+    if survey.ignored_models and plan.adds_the_table:
         lines.append(f"Left out, since git ignores it and CI wouldn't have it: {listed(survey.ignored_models)}")
+    if survey.broken:
+        lines.append(f"Ignored, since it has no benchmark and can't be imported: {listed(survey.broken)}")
 
     lines.append("\nThis will:")
-    if plan.table:
-        lines += ["- add to pyproject.toml:", *(f"    {line}" for line in plan.table.splitlines())]
+    if plan.adds_the_table:
+        text = table.text_of(plan.new_models, plan.gates_code)
+        lines += ["- add to pyproject.toml:", *(f"    {line}" for line in text.splitlines())]
+    elif plan.gone_models or plan.new_models:
+        lines.append("- bring the list of models in pyproject.toml up to date:")
+        lines += [f"    {old} -> {new}" if new else f"    - {old}" for old, new in plan.gone_models.items()]
+        lines += [f"    + {name}" for name in plan.new_models]
+    if plan.asks_the_tests and plan.new_models:
+        lines.append("  but for any model that a benchmark test turns out to run")
     folder = os.path.relpath(project.settings.baselines)
     lines.append(f"- record the baselines that {folder}/ lacks, with: {shell_command(['pytest', *plan.arguments])}")
     for path, text in plan.new_files.items():
@@ -287,31 +251,50 @@ def _is_confirmed() -> bool:
         return False
 
 
-def _add_table(path: Path, table: str) -> None:
-    old = read_bytes(path) if path.exists() else b""
-    newline = b"\r\n" if b"\r\n" in old else b"\n"
-    if not old.strip():
-        gap = b""
-    elif old.endswith(b"\n"):
-        gap = newline
-    else:
-        gap = newline * 2
-    new = old + gap + table.encode().replace(b"\n", newline)
+def _set_up(project: Project, survey: Survey, plan: _Plan) -> None:
+    """Write the settings and record the baselines. The tests go first, since they show which models they run."""
+    if project.settings.update:
+        raise UsageError("With update = true, a run would replace the baselines. Take it out of [tool.ortperf].")
+    path = project.settings.root / "pyproject.toml"
+    if plan.gone_models:
+        table.update(path, plan.gone_models, new=())
+
+    run_by_tests: list[str] = []
     try:
-        tomllib.loads(new.decode("utf-8-sig"))
-    except tomllib.TOMLDecodeError as error:  # as when `tool` is an inline table
-        raise UsageError(f"The table can't be added to the end of {path} ({error}). Add it by hand.") from None
-    write_atomically(path, new)
+        if plan.asks_the_tests:
+            run_by_tests = _record_the_tests(project, plan)
+    finally:  # after a failure, the user is told to edit the table
+        new_models = [name for name in plan.new_models if name not in run_by_tests]
+        if plan.adds_the_table:
+            table.add(path, table.text_of(new_models, plan.gates_code))
+        elif new_models:
+            table.update(path, {}, new_models)
+    if new_models or not plan.asks_the_tests:
+        _record(project, [*plan.arguments, "--ort-changed"])
+
+    if run_by_tests:
+        say(f"\nLeft out of `models`, since a gated test runs it already: {listed(run_by_tests)}")
+    plan.to_do[:0] = _how_to_list([name for name in plan.unlisted if name not in run_by_tests])
+
+
+def _record_the_tests(project: Project, plan: _Plan) -> list[str]:
+    """Returns the models that their timed calls run. By itself, such a model may be too small a part to matter."""
+    report = project.machine.scratch / "report.json"
+    _record(project, [*plan.arguments, *(["--ort-code"] if plan.adds_the_table else []), f"--ort-json={report}"])
+    names = {session.model for case in document.read(report).cases for session in case.sessions or () if session.runs}
+    # An installed copy of a model is named from its package on.
+    return [model for model in (*plan.new_models, *plan.unlisted) if any(_ends_in(model, name) for name in names)]
+
+
+def _ends_in(path: str, name: str) -> bool:
+    return path == name or ("/" in name and path.endswith(f"/{name}"))
 
 
 def _record(project: Project, arguments: list[str]) -> None:
     """Without --ort-update, a run writes only the baselines that are missing."""
-    settings = project.settings
-    if settings.update:
-        raise UsageError("With update = true, a run would replace the baselines. Take it out of [tool.ortperf].")
-    command = [sys.executable, "-m", "pytest", "-q", *arguments, "--ort-changed", _REPORT_ONLY, "--ort-base=none"]
+    command = [sys.executable, "-m", "pytest", "-q", *arguments, _REPORT_ONLY, "--ort-base=none"]
     # The gate limits the time of every load and call.
-    status = subprocess.run(command, cwd=settings.root, env={**os.environ, "CI": "false"}).returncode
+    status = subprocess.run(command, cwd=project.settings.root, env={**os.environ, "CI": "false"}).returncode
     if status or not project.baselines.folder.names():
         cause = "pytest failed" if status else "no case was measured"
         raise OrtperfError(

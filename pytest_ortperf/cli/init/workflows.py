@@ -4,9 +4,11 @@
 jobs into the project's own pipelines.
 """
 
+import glob
 import hashlib
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -18,6 +20,7 @@ import yaml
 
 from pytest_ortperf.cli.init.installing import Installation, Tool
 from pytest_ortperf.config.axes import as_list
+from pytest_ortperf.config.project import relative_name
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import one_line, read_bytes
 from pytest_ortperf.system.git import Repository
@@ -133,6 +136,13 @@ def _asks_for_a_merge_request_pipeline(job: object) -> bool:
 _STAMP = "# `ortperf init` wrote this file, and can update it until you edit it. ({})\n"
 # The digests of the files that releases wrote without that line.
 _UNSTAMPED = ("b3a930073273",)
+# GitHub's newer images have no conda. This step only puts it on the PATH.
+_SETTING_CONDA_UP = (
+    "- uses: conda-incubator/setup-miniconda@v3",
+    "  with:",
+    "    miniforge-version: latest",
+    '    activate-environment: ""',
+)
 
 
 class Service(StrEnum):
@@ -189,7 +199,11 @@ def _files_for_github(job: CiJob, python: str) -> dict[str, str]:
         "ARGUMENTS": escaped(job.arguments),
         "BRANCH": re.sub(r"[+!]", r"\\\g<0>", job.branch),  # it is read as a pattern
     }
-    workflow = _filled("github-workflow.yml", values, {"INSTALL": list(map(escaped, job.install.commands))})
+    lines = {
+        "INSTALL": list(map(escaped, job.install.commands)),
+        "CONDA": _SETTING_CONDA_UP if job.install.tool is Tool.CONDA else (),
+    }
+    workflow = _filled("github-workflow.yml", values, lines)
     return {MAIN_FILES[Service.GITHUB]: workflow, ".github/actions/ortperf/action.yml": _filled("action.yml")}
 
 
@@ -213,6 +227,17 @@ def is_unedited(text: str) -> bool:
 def folders_in(text: str) -> set[str]:
     """Those of the projects that a workflow runs, as it spells them."""
     return set(re.findall(r'(?:working-directory|ORTPERF_FOLDER): "(.*)"', text))
+
+
+def paths_of_tests_in(text: str, root: Path, top: Path) -> list[str]:
+    """Those that a workflow of ours gives the project at `root`, as far as they still exist."""
+    arguments = re.search(r'(?:arguments: "|- "pytest )(.*?) (?:\$\{base|--ort-changed)', text)
+    folder = relative_name(root.resolve(), top.resolve()) or "."
+    if not (arguments and is_unedited(text) and folder in folders_in(text)):
+        return []
+    words = shlex.split(json.loads(f'"{arguments[1]}"'))
+    lists = [word.removeprefix("testpaths=") for word in words if word.startswith("testpaths=")]
+    return [path for paths in lists for path in shlex.split(paths) if glob.glob(path, root_dir=root)]
 
 
 def _digest(text: str) -> str:

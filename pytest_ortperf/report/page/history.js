@@ -1,6 +1,15 @@
 // Each case's latency along its history.
 
 const last = (series) => series.points.at(-1);
+const notCompared = (series) => series.points.slice(1).filter((point) => point.ratio === null).length;
+// A change that wasn't compared may have been of any size, so it is never counted as none.
+function sinceTheFirst(series) {
+  const [missing, changes] = [notCompared(series), series.points.length - 1];
+  if (changes === 0) return "one version";
+  if (missing === 0) return percent(last(series).relative);
+  const warning = missing === changes ? "not compared" : `${percent(last(series).relative)}, and ${missing} not compared`;
+  return element("span", { className: "warn" }, warning);
+}
 const chart = element("div", { id: "chart" });
 const chartTitle = element("h2");
 
@@ -25,8 +34,13 @@ function showSeries({ id, points }, isChosen) {
   const largestFirst = points.filter((point) => point.step).sort((a, b) => Math.abs(Math.log(b.ratio)) - Math.abs(Math.log(a.ratio)));
   steps.replaceChildren(...largestFirst.map((point) => element("li", {},
     element("span", { className: point.ratio > 1 ? "bad" : "good" }, percent(point.ratio)), ` at ${point.source}: ${[...point.changes, point.subject].filter(Boolean).join("; ")}`)));
+  points.forEach((point, index) => {
+    if (index === 0 || point.ratio !== null) return;
+    const stored = `stored times went from ${milliseconds(points[index - 1].measured_ms)} to ${milliseconds(point.measured_ms)}, in separate runs`;
+    steps.append(element("li", {}, element("span", { className: "warn" }, "not compared"), ` at ${point.source}: ${[...point.changes, point.subject, stored].filter(Boolean).join("; ")}`));
+  });
   showTracked(points, xaxis);
-  if (isChosen) chartTitle.scrollIntoView({ block: "nearest" });
+  if (isChosen) reveal(chartTitle);
   const hover = (point) => [point.when.slice(0, 10), point.subject, ...point.changes, `measured ${figure(point.measured_ms)} ms on ${point.machine}`];
   draw(chart, () => [[
     {
@@ -49,15 +63,20 @@ function showSeries({ id, points }, isChosen) {
   }]);
 }
 
+function stepCount(series) {
+  const count = series.points.filter((point) => point.step).length;
+  return count || !notCompared(series) ? count : "unknown";
+}
+
 const table = sortableTable([
   { name: "case", cell: (series) => series.id, key: (series) => series.id },
   { name: "now, ms", figure: true, cell: (series) => figure(last(series).latency_ms), key: (series) => last(series).latency_ms },
-  { name: "since the first baseline", figure: true, cell: (series) => percent(last(series).relative), key: (series) => last(series).relative },
-  { name: "steps", figure: true, cell: (series) => series.points.filter((point) => point.step).length, key: (series) => series.points.filter((point) => point.step).length },
+  { name: "since the first baseline", figure: true, cell: sinceTheFirst, key: (series) => last(series).relative },
+  { name: "steps", figure: true, cell: stepCount, key: (series) => series.points.filter((point) => point.step).length },
 ], showSeries);
 
 startPage("ortperf history", "Only a measured change from one version to the next moves the line. A change of machine doesn't.");
 document.body.append(card(null, chartTitle, chart, steps, trackedCharts), card(null, table.node));
-data.sort((a, b) => last(b).relative - last(a).relative);
+data.sort((a, b) => (notCompared(b) > 0) - (notCompared(a) > 0) || last(b).relative - last(a).relative);
 table.show(data);
 if (data.length) table.select(data[0]);

@@ -38,9 +38,12 @@ function card(title, ...children) {
   return element("section", {}, title ? element("h2", {}, title) : null, ...children);
 }
 
-// On a phone, what a row opens lies below the screen.
+// What a row opens may begin below the screen, or above it. The keyboard goes on from there too.
 function reveal(node) {
-  if (node.getBoundingClientRect().top > innerHeight * 0.75) node.scrollIntoView({ block: "start" });
+  const { top } = node.getBoundingClientRect();
+  if (top < 0 || top > innerHeight * 0.75) node.scrollIntoView({ block: "start" });
+  node.tabIndex = -1;
+  node.focus({ preventScroll: true });
 }
 
 // Text to paste elsewhere, with a button that copies it.
@@ -112,6 +115,7 @@ function sortableTable(columns, onSelect) {
   function fill() {
     body.replaceChildren(...(sorted ? [...rows].sort(order) : rows).map((row) => {
       const cells = columns.map((column) => element("td", { className: column.figure ? "figure" : "" }, column.cell(row)));
+      cells.forEach((cell, index) => (cell.dataset.heading = columns[index].name));
       const line = element("tr", { row, tabIndex: 0 }, ...cells);
       line.setAttribute("aria-selected", row === selected);
       activate(line, () => select(row, true));
@@ -126,5 +130,5 @@ function sortableTable(columns, onSelect) {
     fill();
   }));
   const table = element("table", {}, element("thead", {}, element("tr", {}, ...headings)), body);
-  return { node: element("div", { className: "scroll" }, table), select, selected: () => selected, show(wanted) { rows = wanted; fill(); } };
+  return { node: element("div", { className: "scroll rows" }, table), select, selected: () => selected, show(wanted) { rows = wanted; fill(); } };
 }

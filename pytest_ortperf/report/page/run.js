@@ -1,7 +1,7 @@
 // The report of a run.
 
 const cases = data.cases;
-const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.accepted || one.report_only || one.verdict === "inconclusive" ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
+const tone = (one) => (one.failed || one.verdict === "regressed" ? "bad" : one.is_flagged ? "warn" : ["ok", "improved"].includes(one.verdict) ? "good" : "faint");
 const median = (one) => one.latency_ms?.median;
 const isRate = (reading) => (reading.track ? reading.track.startsWith("-") : ["throughput", "tokens"].includes(reading.metric));
 const latencyText = (one) => milliseconds(median(one));
@@ -40,9 +40,9 @@ const table = sortableTable([
   { name: "limit and method", cell: (one) => one.limit_text, key: (one) => one.limit_text },
 ], (one, isChosen) => {
   showCase(one);
-  if (!isChosen) return;
-  history.replaceState(null, "", linkTo(one));
-  reveal(detail);
+  // An address that names a case always names the one that is shown.
+  if (isChosen || location.hash) history.replaceState(null, "", one ? linkTo(one) : location.href.split("#")[0]);
+  if (isChosen) reveal(detail);
 });
 table.node.classList.add("cases");
 const search = element("input", { id: "search", type: "search", placeholder: "Filter cases", oninput: refresh });
@@ -73,12 +73,17 @@ function drawHeatMap(shown) {
   const byChange = shade.value === "change";
   const each = (value, empty = "") => grid.map((row) => row.map((one) => (one ? value(one) : empty)));
   const ticks = (names, most) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => label(shorten(name, most))), showgrid: false, zeroline: false, fixedrange: true });
+  // A figure that is wider than its cell would be cut into another number. So a narrow screen scrolls sideways instead.
+  const longestName = isNarrow() ? 16 : 60;
+  const namesWidth = 20 + 7 * Math.min(longestName, Math.max(0, ...rows.map((name) => name.length)));
+  const hasFigures = columns.length <= 16;
+  heatMap.style.minWidth = hasFigures ? `${namesWidth + 20 + 76 * columns.length}px` : "";
   draw(heatMap, () => [[{
     type: "heatmap",
     z: each((one) => (byChange ? Math.log(one.ratio ?? 1) / Math.max(0.01, one.comparisons.median?.tolerance ?? 0.05) : Math.log(median(one))), null),
     text: each((one) => (!byChange ? latencyText(one) : one.ratio === null ? label(one.verdict) : percent(one.ratio))),
     hovertext: each((one) => `${label(one.title)}<br>${label(one.figures_text)} ${one.change_text} ${label(one.verdict_text)}`),
-    hoverinfo: "text", hoverongaps: false, texttemplate: columns.length <= 16 ? "%{text}" : "", textfont: { size: 12 },
+    hoverinfo: "text", hoverongaps: false, texttemplate: hasFigures ? "%{text}" : "", textfont: { size: 12 },
     xgap: 2, ygap: 2, showscale: false,
     ...(byChange
       ? { zmin: -4, zmax: 4, colorscale: [[0, colour("new")], [0.5, colour("even")], [1, colour("bad")]] }
@@ -86,13 +91,12 @@ function drawHeatMap(shown) {
   }], {
     height: (columns.length > 6 ? 150 : 50) + 28 * rows.length,
     xaxis: { ...ticks(columns, 32), side: "top" },
-    yaxis: { ...ticks(rows, isNarrow() ? 16 : 60), autorange: "reversed" },
+    yaxis: { ...ticks(rows, longestName), autorange: "reversed" },
   }]).then(() => {
     heatMap.removeAllListeners("plotly_click");
     heatMap.on("plotly_click", ({ points: [point] }) => {
       if (!grid[point.y][point.x]) return;
       table.select(grid[point.y][point.x], true);
-      detail.scrollIntoView({ block: "nearest" });
     });
   });
 }
@@ -176,17 +180,27 @@ function showCase(one) {
   for (const { node, describe } of charts) draw(node, describe);
 }
 
-function openLinkedCase() {
-  const linked = cases.find((one) => new URL(linkTo(one), location.href).hash === location.hash);
-  if (!linked) return;
+function openLinkedCase(hash) {
+  if (!hash.startsWith("#case=")) return;
+  const linked = cases.find((one) => new URL(linkTo(one), location.href).hash === hash);
   [search.value, verdict.selectedIndex] = ["", 0];
   refresh();
-  table.select(linked, true);
+  table.select(linked, Boolean(linked));
+  if (linked) return;
+  const title = new URLSearchParams(hash.slice(1)).get("case");
+  detail.replaceChildren(element("span", { className: "warn" }, `This report has no case ${title}. Choose one from the table.`));
+  reveal(detail);
 }
 
-startPage(`ortperf: ${data.tally}`, data.facts.join(" · "));
-if (data.weakened.lines.length) {
-  const list = element("ul", { className: "scroll" }, ...data.weakened.lines.map((line) => element("li", {}, line)));
+function weakening({ text, cases }) {
+  const link = (one) => element("li", {}, element("a", { href: linkTo(one), onclick: () => openLinkedCase(new URL(linkTo(one), location.href).hash) }, one.title), ` passes only because of this: ${one.figures}`);
+  return element("li", {}, text, cases.length ? element("ul", {}, ...cases.map(link)) : null);
+}
+
+startPage(`ortperf: ${data.heading}`, data.facts.join(" · "));
+if (data.incomplete) document.body.append(card(null, element("span", { className: "bad" }, data.incomplete)));
+if (data.weakened.items.length) {
+  const list = element("ul", { className: "scroll" }, ...data.weakened.items.map(weakening));
   document.body.append(card(null, element("h2", { className: "warn" }, data.weakened.heading), list));
 }
 if (!cases.some((one) => one.ratio !== null)) shade.value = "latency";
@@ -196,8 +210,9 @@ if (cases.length) {
     detail,
     card(null, element("div", { className: "controls" }, element("h2", {}, "Matrix"), shade), element("div", { className: "scroll" }, heatMap)),
   );
+  const { hash } = location;
   refresh();
-  openLinkedCase();
-  addEventListener("hashchange", openLinkedCase);
+  openLinkedCase(hash);
+  addEventListener("hashchange", () => openLinkedCase(location.hash));
 }
 if (data.notes.length) document.body.append(card("Notes", element("ul", { className: "scroll" }, ...data.notes.map((note) => element("li", {}, note)))));

@@ -30,13 +30,13 @@ from pytest_ortperf.domain.errors import DataNotRebuilt, NotRebuilt, NoWayToBuil
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.targets.code.changed_files import Accounting
-from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, is_source_code, model_name, module_name
+from pytest_ortperf.targets.code.codebase import Codebase, is_a_test_file, model_name, module_name
 from pytest_ortperf.targets.code.data_files import repository_in_a_hub_cache
 from pytest_ortperf.targets.code.usage import Usage
 from pytest_ortperf.targets.code.watched_run import WatchedRun
 from pytest_ortperf.versions import building
-from pytest_ortperf.versions.building import Built, VersionToBuild, module_in
-from pytest_ortperf.versions.diff import Diff, configures_ci, is_a_document, text_of
+from pytest_ortperf.versions.building import Built, module_in
+from pytest_ortperf.versions.diff import configures_ci, is_a_document, text_of
 from pytest_ortperf.versions.version import Version
 from pytest_ortperf.versions.work_tree import folders_above, is_a_secret
 from pytest_ortperf.worker.watch.paths import STANDARD_LIBRARY, is_inside, name_among_packages
@@ -445,20 +445,8 @@ class Building:
         self._diff = accounting.diff
         self._copies = accounting.copies
         self._python = python
-        self._source = self._source_of(version, accounting.diff)._replace(moves=moves)
+        self._source = codebase.to_build(version, accounting.diff)._replace(moves=moves)
         self.own = OwnBuilds()
-
-    def _source_of(self, version: Version, diff: Diff) -> VersionToBuild:
-        """It is known by a commit, and by the files that it has otherwise."""
-        codebase = self._codebase
-        work_tree = self._work_tree
-        commit = version.commit or codebase.head.commit
-        names = set(version.recorded)
-        if not version.commit:
-            names |= set(codebase.diff(codebase.head).in_substance)
-        untracked = {name: work_tree.top / name for name in codebase.status().untracked if is_source_code(name)}
-        digests = [(name, work_tree.digest_in(diff.files, name)) for name in sorted(names)]
-        return VersionToBuild(commit, {**untracked, **diff.files}, [commit, digests])
 
     def make(self, doubts: Sequence[Doubt], used_outside_git: Collection[str]) -> None:
         """`used_outside_git` are the files that `build` may make, if it is to run. Raises NotRebuilt."""
@@ -511,7 +499,7 @@ class Building:
         builder = self._codebase.builder
         may_be_in_a_wheel = part.kind is PartKind.BINARY or bool(name_among_packages(part.path))
         folder = self._project_of(part) if may_be_in_a_wheel else None
-        todays_source = self._source_of(Version(), self._codebase.diff(Version()))
+        todays_source = self._codebase.to_build(Version(), self._codebase.diff(Version()))
         if folder is None:
             raise self._no_way_to_build(doubt)
 

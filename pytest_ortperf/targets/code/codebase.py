@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pytest_ortperf.config.project import relative_name
-from pytest_ortperf.domain.errors import PackageNotFound, RuntimeNotFound, UsageError
+from pytest_ortperf.domain.errors import RuntimeNotFound, UsageError
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.records import CodeRecord
 from pytest_ortperf.environments.machine import Machine
@@ -17,10 +17,11 @@ from pytest_ortperf.environments.virtualenvs import Interpreter
 from pytest_ortperf.system import ci, files
 from pytest_ortperf.targets.code.changed_packages import Distributions
 from pytest_ortperf.targets.code.pytest_runs import Invocation
-from pytest_ortperf.targets.model.archive import Archive, note_on_a_failed_cache
+from pytest_ortperf.targets.model.archive import Archive
 from pytest_ortperf.targets.model.files import ModelFiles
+from pytest_ortperf.targets.model.places.cache import note_on_a_failed_cache
 from pytest_ortperf.targets.target import AtCommit, Recorded, Reference
-from pytest_ortperf.versions import building
+from pytest_ortperf.versions import building, packages
 from pytest_ortperf.versions.checkout import Checkout
 from pytest_ortperf.versions.diff import Diff, text_of
 from pytest_ortperf.versions.pins import Pins, declares
@@ -141,17 +142,29 @@ class Codebase:
             try:
                 return self.machine.builds.environments.newest(requirement, Interpreter.todays())
             except RuntimeNotFound as error:
-                raise PackageNotFound(f"the old version asks for {requirement}, and uv finds none: {error}") from None
+                text = f"the old version asks for {requirement}, and uv finds none: {error}"
+                raise packages.obstacle_from(error, text) from None
 
         return Pins(diff, newest)
 
-    def declares(self, version: Files, package: str) -> bool:
-        """Whether one of the version's files of requirements asks for the package."""
+    def declares(self, version: Files, package: str, release: str | None = None) -> bool:
+        """Whether one of the version's files of requirements asks for the package, and allows that release of it."""
         for name in {*self.work_tree.tracked, *version}:
             path = version.get(name, self.work_tree.top / name)
-            if declares(name, functools.partial(text_of, path), package):
+            if declares(name, functools.partial(text_of, path), package, release):
                 return True
         return False
+
+    def to_build(self, version: Version, diff: Diff) -> building.VersionToBuild:
+        """It is known by a commit, and by the files that it has otherwise."""
+        work_tree = self.work_tree
+        commit = version.commit or self.head.commit
+        names = set(version.recorded)
+        if not version.commit:
+            names |= set(self.diff(self.head).in_substance)
+        untracked = {name: work_tree.top / name for name in self.status().untracked if is_source_code(name)}
+        digests = [(name, work_tree.digest_in(diff.files, name)) for name in sorted(names)]
+        return building.VersionToBuild(commit, {**untracked, **diff.files}, [commit, digests])
 
     def checkout(
         self, commit: str | None, own_files: Files, is_the_newer: bool = False, own_parts: Files | None = None

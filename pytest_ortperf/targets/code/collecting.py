@@ -4,6 +4,7 @@ pytest collects in a process of its own, where plugin/finder.py writes a `Listin
 """
 
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from pytest_ortperf.system.workers import inherited_variables
 from pytest_ortperf.targets.code.pytest_runs import CodeTest
 
 LISTING_FILE = "listing"
+_OUR_FIXTURES = re.compile(rb"\b(benchmark|ortperf)\b")
 _FINDER_MODULE = "pytest_ortperf.plugin.finder"
 _COLLECTING_S = 600
 
@@ -49,6 +51,8 @@ class Listing(NamedTuple):
     tests: Sequence[FoundTest] = ()
     is_whole: bool = False
     """If not, pytest met an error, and there may be more."""
+    broken: Sequence[Path] = ()
+    """The modules and folders that it couldn't collect."""
     reached: Sequence[str] = ()
     """Of the ids that were tried, those whose tests got as far as being measured."""
     inputs: Mapping[str, object] = {}
@@ -89,6 +93,11 @@ def collect(arguments: Sequence[str], scratch: Path, scope: Scope = Scope.AS_TYP
     except subprocess.TimeoutExpired:
         raise UsageError(f"pytest took over {_COLLECTING_S} s to collect the tests. Check their imports.") from None
     return read_listing(folder)._replace(output=last_lines(done.stderr.strip() or done.stdout, count=12))
+
+
+def may_have_gated_tests(module: Path) -> bool:
+    """Going by its text alone."""
+    return _OUR_FIXTURES.search(module.read_bytes()) is not None
 
 
 def is_a_test_id(text: str) -> bool:

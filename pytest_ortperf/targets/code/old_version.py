@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -123,41 +123,60 @@ class OtherVersion:
         environments = self._codebase.machine.builds.environments
         python = environments.interpreter(wanted.python)
         is_another_python = python != Interpreter.todays()
-        is_declared = functools.partial(self._codebase.declares, self._files)
+        in_use = self._codebase.distributions.names_of(self._run.all_modules) if is_another_python else ()
 
-        # A baseline isn't trusted to name any package that it likes.
-        versions, left_out = packages.allowed_by_a_baseline(
-            dict(wanted.from_a_baseline), wanted.direct_packages, is_declared
-        )
-        versions.update(set(wanted.packages) - set(wanted.from_a_baseline))
+        of_the_commit = dict(set(wanted.packages) - set(wanted.from_a_baseline))
         if wanted.runtime:
             if wanted.runtime.build or not packages.is_a_runtime(wanted.runtime.distribution):
                 raise PythonNotFound(f"{wanted.runtime} can't be installed for Python {python.version}")
-            versions[wanted.runtime.distribution] = wanted.runtime.version
-
-        def may_add(name: str) -> bool:
-            if not wanted.from_a_baseline or is_another_python:  # an older Python may need backports
-                return True
-            if name in left_out:
-                return False
-            return bool(packages.installed_version(name)) or is_declared(name)
+            of_the_commit[wanted.runtime.distribution] = wanted.runtime.version
+        if wanted.from_a_baseline:
+            return self._install_as_recorded(of_the_commit, python, in_use)
 
         def is_surely_needed(name: str) -> bool:
             return bool(packages.installed_version(name)) or name in wanted.direct_packages
 
-        in_use = self._codebase.distributions.names_of(self._run.all_modules) if is_another_python else ()
-        install = functools.partial(
-            packages.install, environments=environments, may_add=may_add, python=python, in_use=in_use
-        )
         try:
-            return replace(install(versions), left_out=left_out)
+            return packages.install_as_required(of_the_commit, environments, python, in_use)
         except PackageNotFound:
-            # What a lock file no longer has may have been for another platform, or a tool with no wheel.
-            unsure = [name for name in versions if not is_surely_needed(name)]
-            if wanted.from_a_baseline or not unsure:
+            # What a lock file no longer has may have been for another platform.
+            unsure = [name for name in of_the_commit if not is_surely_needed(name)]
+            if not unsure:
                 raise
-            needed = {name: versions[name] for name in versions.keys() - unsure}
-            return replace(install(needed), left_out=tuple(unsure))
+            needed = {name: of_the_commit[name] for name in of_the_commit.keys() - unsure}
+            return replace(packages.install_as_required(needed, environments, python, in_use), left_out=tuple(unsure))
+
+    def _install_as_recorded(
+        self, of_the_commit: dict[str, str], python: Interpreter, in_use: Collection[str]
+    ) -> packages.Environment:
+        """A baseline isn't trusted to name any package that it likes, or to have one built.
+
+        So the packages that the old commit asks for are installed first. That shows what else they require.
+        """
+        environments = self._codebase.machine.builds.environments
+        is_declared = functools.partial(self._codebase.declares, self._files)
+        recorded = dict(self.wanted.from_a_baseline)
+        versions, _ = packages.allowed_by_a_baseline(recorded, (), is_declared)
+        declared = {name: version for name, version in versions.items() if is_declared(name, version)}
+        required = packages.install_as_required(of_the_commit | declared, environments, python, in_use)
+        if recorded.items() <= required.versions.items():
+            return required
+
+        def is_required(name: str) -> bool:
+            return name in required.versions or is_declared(name)
+
+        versions, left_out = packages.allowed_by_a_baseline(recorded, self.wanted.direct_packages, is_required)
+
+        def may_add(name: str) -> bool:
+            if python != Interpreter.todays():  # an older Python may need backports
+                return True
+            return name not in left_out and (bool(packages.installed_version(name)) or is_required(name))
+
+        def may_build(name: str) -> bool:
+            return name in required.versions and recorded.get(name) in (None, required.versions[name])
+
+        environment = packages.install(versions | of_the_commit, environments, may_add, python, in_use, may_build)
+        return replace(environment, left_out=left_out)
 
     def _restore_model(self, loaded: LoadedModel) -> None:
         """An old model goes where the old code will look. One outside the project is swapped as it loads."""

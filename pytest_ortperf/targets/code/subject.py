@@ -189,6 +189,7 @@ class CodeSubject(Subject):
     is_single_threaded: bool = False
     """It takes only one core, and leaves the rest to other workers."""
     returns_a_stream: bool = False
+    uses_an_event_loop: bool = False
     """A call gives items one by one, as a generator does."""
     is_called_once: bool = False
     """The test allows only one call in each process."""
@@ -218,8 +219,11 @@ class CodeSubject(Subject):
         return 1 if self.is_single_threaded else host.usable_cores()
 
     @property
-    def metrics_of_parts(self) -> set[Metric]:
-        return set(DECODING) if self.returns_a_stream else set()
+    def metrics_found(self) -> set[Metric]:
+        found = set(DECODING) if self.returns_a_stream else set()
+        if self.uses_an_event_loop:
+            found.add(Metric.BLOCKING)
+        return found
 
     def steadiness(self, first: FirstResults, read_memory: Callable[[], int | None]) -> Steadiness:
         return Steadiness.ONE_CALL if first.is_the_only else Steadiness.CODE

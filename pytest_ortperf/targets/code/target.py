@@ -125,6 +125,7 @@ class CodeTarget:
             loads_beside_another=not (self._run.surroundings.changed or reaches_out),
             is_called_once=passed.first_call.is_the_only,
             returns_a_stream=bool(passed.first_call.items),
+            uses_an_event_loop=passed.first_call.can_block,
             least_calls=max(1, _TIMES_MET * latest_call),
         )
         subject = self._on_the_device_it_chose(subject, passed)

@@ -3,7 +3,7 @@
 `target.ModelTarget` takes a model from its file to a subject that can be timed:
 
     step                                            module     result
-    1. get the model, from a path or from the hub   archive    a path
+    1. get the model, from a path or an address     archive    a path, from one of places/
     2. check and hash it, with its external data    files      ModelFiles
     3. read its inputs and nodes, not its weights   graph      Graph
     4. find the old model, by digest or by commit   archive    ModelFiles and a Graph, as for today's

@@ -34,6 +34,8 @@ class ModelFiles:
     size: int
     stamp: Stamp
     hub: HubAddress | None = None
+    url: str | None = None
+    """The name of the address that it was downloaded from."""
 
     @property
     def paths(self) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.errors import (
     CacheRemoved,
     DifferentWork,
+    ModelNotFound,
     OldSideFailed,
     OrtperfError,
     RunError,
@@ -25,7 +26,7 @@ from pytest_ortperf.domain.errors import (
 from pytest_ortperf.domain.evidence import Evidence, Run
 from pytest_ortperf.domain.metrics import DECODING, Metric
 from pytest_ortperf.domain.notes import Note
-from pytest_ortperf.domain.records import Record, RuntimeRecord, WorkloadRecord
+from pytest_ortperf.domain.records import ModelRecord, Record, RuntimeRecord, WorkloadRecord
 from pytest_ortperf.domain.verdicts import Method
 from pytest_ortperf.environments import builds, providers
 from pytest_ortperf.environments.builds import Runtime
@@ -86,7 +87,8 @@ class ModelTarget:
     State:
         workload, subject, recipe: today's side. `_use` sets them together.
         _feeds: how today's model is run on the workload.
-        _record, _other: what it is compared with, which is a baseline or another model. At most one is set.
+        _recorded, _other: what it is compared with, which is a baseline or another model. At most one is set.
+        _record: that baseline's.
         _old_model: the old model, or why it can't be had. None if it is today's file, or if none is needed.
         _old_graph: the old model's graph, if there is an old model.
         _inputs_note: what was decided about the inputs. `_notes` has the other notes.
@@ -103,10 +105,14 @@ class ModelTarget:
         case: Case,
         model: ModelFiles,
         folder: Path,
-        compared_with: Record | OtherModel | None = None,
+        compared_with: Recorded | OtherModel | None = None,
         inputs: Any = None,
+        rebuild: Callable[[Recorded], ModelFiles | None] | None = None,
     ) -> None:
-        """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`."""
+        """`folder` is for its temporary files. `inputs` is what the test passed to `ortperf`.
+
+        `rebuild` makes a recorded model that nothing has kept.
+        """
         self._machine = machine
         self._archive = archive
         self._folder = folder
@@ -114,14 +120,17 @@ class ModelTarget:
         self._inputs = inputs
         self.case = case
         self.model = model
-        self._record = compared_with if isinstance(compared_with, Record) else None
+        self._rebuild = rebuild
+        self._recorded = compared_with if isinstance(compared_with, Recorded) else None
+        self._record = self._recorded.record if self._recorded else None
         self._other = compared_with if isinstance(compared_with, OtherModel) else None
         self._runtime = machine.builds.get(case.runtime)
         self._gpu = gpu_for(machine.gpus, case.provider, case.options, case.env)
         self.machine_class = builds.machine_class(self._gpu.name if self._gpu else None)
 
         self.graph = self._graph_of(model)
-        recorded_workload = compared_with.workload if compared_with else None
+        old = self._record or self._other
+        recorded_workload = old.workload if old else None
         request, self._notes = workloads.request_for(case, self.graph, model, inputs, recorded_workload, self._root)
         self._notes += providers.ineffective_settings(case, self._runtime)
         if not decoder_in(self.graph):
@@ -144,7 +153,7 @@ class ModelTarget:
             if self._other:
                 files = self._other.files
             elif recorded and recorded.digest != self.model.digest:
-                files = self._archive.find(recorded, self.model.hub.repo if self.model.hub else None)
+                files = self._as_recorded(recorded)
             else:
                 return None
             if isinstance(files, Unobtainable):
@@ -154,6 +163,17 @@ class ModelTarget:
             return obstacle
         except UsageError as error:
             return OldSideFailed(str(error))
+
+    def _as_recorded(self, recorded: ModelRecord) -> ModelFiles:
+        assert self._recorded is not None
+        try:
+            return self._archive.find(recorded, self.model)
+        except ModelNotFound:
+            rebuilt = self._rebuild(self._recorded) if self._rebuild else None
+            if rebuilt is None:
+                raise
+        self._notes.append(Note("The old model was built again, by the commit that brought its baseline."))
+        return rebuilt
 
     @property
     def _old_files(self) -> ModelFiles:
@@ -258,6 +278,12 @@ class ModelTarget:
 
     def is_as(self, recorded: Recorded) -> bool:
         return not changes_between(self._recipe_in(recorded.record), self.recipe)
+
+    def compared_with(self, recorded: Recorded) -> "ModelTarget":
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        return ModelTarget(
+            self._machine, self._archive, self.case, self.model, folder, recorded, self._inputs, self._rebuild
+        )
 
     @property
     def files_that_matter(self) -> Sequence[str]:

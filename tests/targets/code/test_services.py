@@ -172,3 +172,45 @@ def test_under_a_rate_the_median_has_a_wider_default(project):
     project.gate("--ort-option=rate=100/s", "--ort-max-time=0.01")
     ran = project.gate("--ort-option=rate=100/s", "--ort-method=replay", "--ort-max-time=0.01")
     assert {one["limit"] for one in ran.case["checks"] if one["metric"] in ("median", "mean")} == {0.2, 0.35}
+
+
+HANDLER = """
+import time
+from fastapi import FastAPI
+app = FastAPI()
+
+@app.get("/predict")
+{}def predict():
+    time.sleep(0.08)
+    return 42
+"""
+THROUGH_ASGI = """
+import httpx
+@pytest.mark.asyncio
+async def test_predict(benchmark):
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app.app), base_url="http://service") as client:
+        assert (await benchmark(client.get, "/predict")).json() == 42
+"""
+
+
+def test_a_handler_that_comes_to_hold_the_loop_fails_by_default(project):
+    ran = changed(project, HANDLER.format(""), HANDLER.format("async "), THROUGH_ASGI)
+    assert ran.outcome == REGRESSED and ran.case["metrics"]["blocking_ms"] > 70, ran.text
+    assert [check["metric"] for check in ran.case["checks"] if check["answer"] == "failed"] == ["blocking"]
+    assert "the event loop is blocked by the function predict" in first_line(ran)
+
+
+@pytest.mark.parametrize("backend", ['"trio"', '("asyncio", {"use_uvloop": True})'])
+def test_blocking_is_seen_on_other_loops_and_takes_a_budget(project, backend):
+    work = "import anyio, time\nasync def work():\n    await anyio.sleep(0.06)\n    time.sleep(0.02)\n"
+    code.start_on_the_real_clock(project, code=work)
+    project.tests(f"""
+        import app
+        @pytest.mark.anyio
+        @pytest.mark.ort_code
+        @pytest.mark.parametrize("anyio_backend", [{backend}])
+        async def test_work(benchmark, anyio_backend):
+            await benchmark(app.work)
+    """)
+    ran = project.pytest("--ort-budget=blocking=10ms")
+    assert ran.case["verdict"] == "over_budget" and 15 < ran.case["metrics"]["blocking_ms"] < 55, ran.text

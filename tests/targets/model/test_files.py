@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 from pytest_ortperf.domain.errors import UsageError
-from pytest_ortperf.targets.model.archive import ModelCache
 from pytest_ortperf.targets.model.files import ModelReader
+from pytest_ortperf.targets.model.places.cache import ModelCache
 from pytest_ortperf.versions.version import Cache
 from pytest_ortperf.worker.reference import _field, _varint
 from tests import graphs

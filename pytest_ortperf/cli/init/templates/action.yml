@@ -40,7 +40,7 @@ runs:
         # The next step shows the report, as a comment or else as the job summary.
         GITHUB_STEP_SUMMARY='' pytest "$@" --ort-json=ortperf-report.json --ort-html=ortperf-report.html
     - name: Show the report
-      if: ${{ !cancelled() }}
+      if: ${{ always() }} # even when cancelled, or an earlier commit's comment would stay
       shell: bash
       working-directory: ${{ inputs.working-directory }}
       env:

@@ -26,6 +26,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "@PYTHON@"
+      @CONDA@
       - name: Install
         working-directory: "@FOLDER@"
         run: |
@@ -52,6 +53,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "@PYTHON@"
+      @CONDA@
       - name: Install
         working-directory: "@FOLDER@"
         run: |

@@ -147,6 +147,8 @@ class _Inquiry:
             return self._of_the_memory()
         if question.metric is Metric.LOAD:
             return self._of_the_load()
+        if question.metric is Metric.BLOCKING:
+            return self._of_the_blocking()
         if question.is_under_load:
             return self._with_a_blocked_loop(self._under_load())
         return self._with_a_blocked_loop(self._of_slow_calls() or self._of_a_call(question.ratio))
@@ -378,6 +380,14 @@ class _Inquiry:
             if old and new and old.runs and new.runs and is_more_work(old.runs, new.runs)
         ]
         return causes.Findings(fed, adds_up=True) if fed else None
+
+    def _of_the_blocking(self) -> causes.CodeCause | None:
+        """The call itself may well have got faster, so nothing else is looked for."""
+        blocked = self._profiles(self._calls).blocked_loop(middle_mean(self._new.calls))
+        if blocked is None:
+            return None
+        came_with = self._came_with(modules_of(blocked.function, blocked.inner))
+        return causes.Findings([causes.Finding(blocked, None, came_with)], adds_up=True)
 
     def _with_a_blocked_loop(self, cause: causes.CodeCause) -> causes.CodeCause:
         if self._is_of_the_start:
