@@ -36,6 +36,34 @@ class _Builder:
     def dense(self, value, width):
         return self.node("Tanh", self.node("MatMul", value, self.weight(width, width, fan_in=width)))
 
+    def residual(self, value, channels):
+        """A block of a ResNet."""
+
+        def convolved(value):
+            weight = self.weight(channels, channels, 3, 3, fan_in=36 * channels)
+            return self.node("Conv", value, weight, pads=[1] * 4)
+
+        return self.node("Relu", self.node("Add", value, convolved(self.node("Relu", convolved(value)))))
+
+    def encoder(self, value, width):
+        """A block of a transformer, with heads of 64."""
+
+        def product(value, rows=width, columns=width):
+            return self.node("MatMul", value, self.weight(rows, columns, fan_in=rows))
+
+        def heads(order):
+            split = self.node("Reshape", product(value), self.constant(np.int64([0, 0, -1, 64])))
+            return self.node("Transpose", split, perm=order)
+
+        def added(first, second):
+            return self.node("LayerNormalization", self.node("Add", first, second), self.weight(width, fan_in=1))
+
+        scores = self.node("Softmax", self.node("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1])))
+        mixed = self.node("Transpose", self.node("MatMul", scores, heads([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        attended = added(value, product(self.node("Reshape", mixed, self.constant(np.int64([0, 0, -1])))))
+        hidden = self.node("Relu", product(attended, columns=4 * width))
+        return added(attended, product(hidden, rows=4 * width))
+
     def loop(self, value, shape, trips):
         outer = self.nodes
         self.nodes = []
@@ -62,7 +90,7 @@ def _flag(name):
 def build(family, layers, seed):
     """`stalling` is `loop` with one call in ten, at random, six times as long. `tiny` takes about 10 µs.
 
-    `wide` has enough work for a GPU.
+    `wide`, `resnet` and `transformer` have enough work for a GPU.
     """
     builder = _Builder(seed)
     value = "x"
@@ -78,6 +106,14 @@ def build(family, layers, seed):
             rare = builder.node("Less", builder.node("RandomUniform", shape=[1]), builder.constant(np.float32(0.1)))
             trips = builder.node("Where", rare, builder.constant(np.int64(6 * layers)), trips)
         value = builder.loop(value, shape, trips)
+    elif family == "resnet":
+        shape = [8, 64, 56, 56]
+        for _ in range(layers):
+            value = builder.residual(value, shape[1])
+    elif family == "transformer":
+        shape = [8, 128, 384]
+        for _ in range(layers):
+            value = builder.encoder(value, shape[-1])
     elif family == "branches":
         # Each product is too small to be worth splitting between threads, but the branches can run at once.
         shape = [24, 64]

@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         # Python's own handling would skip the `finally` blocks that end the busy neighbours.
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        if not IS_TINY:
+        if "--tiny" not in sys.argv[1:]:  # as also when a tiny run starts a script itself
             sys.exit(main(self.parse_args()))
 
         if sys.argv[1:] != ["--tiny"]:

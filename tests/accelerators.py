@@ -1,5 +1,8 @@
 """Fixtures that stand in for an accelerator."""
 
+import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +11,9 @@ from pytest_ortperf.config.providers import TENSORRT
 from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Inspection
+from pytest_ortperf.system import host
 from pytest_ortperf.targets.model.subject import ModelSubject
+from tests import DATA
 
 
 @pytest.fixture
@@ -39,3 +44,16 @@ def placed(accelerator, monkeypatch):
     accelerator.placement = lambda subject: {TENSORRT.full_name: {"Compiled": 1}}
     monkeypatch.setattr(ModelSubject, "inspect", look)
     return accelerator
+
+
+@pytest.fixture
+def driver(project, monkeypatch):
+    """NVIDIA's, with one GPU and no NVML."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    source = DATA / "libcuda.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", project.outside / "libcuda.so.1", source], check=True, timeout=120)
+    project.setenv(LD_LIBRARY_PATH=project.outside, STAND_IN_GPU="Stand-in A", STAND_IN_MODE=0)
+    monkeypatch.setattr(host, "has_device_file", lambda vendor: True)
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    monkeypatch.setitem(sys.modules, "GPUtil", None)

@@ -18,6 +18,7 @@ from pytest_ortperf.domain.units import format_bytes, format_change
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan, Verdict
 from pytest_ortperf.environments import builds
 from pytest_ortperf.environments.builds import Runtime
+from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.gate.gather import Gathering
 from pytest_ortperf.gate.plan import list_checks
@@ -68,21 +69,30 @@ def _describe_machine(project: Project) -> None:
     if quota:
         limits += f", a quota of {quota:g}"
 
-    gpus = project.machine.gpus
-    listed = []
-    for gpu in gpus.installed:
-        hidden = "" if gpu in gpus.visible(os.environ) else " (hidden)"
-        listed.append(f"{gpu.name} (driver {gpu.driver}){hidden}")
     say_table(
         [
             ("cpu", f"{facts.cpu}, {facts.platform}"),
             ("cores", f"{facts.cores} usable ({limits})"),
             ("memory", format_bytes(host.total_memory())),
-            ("NVIDIA GPUs", ", ".join(listed) or "none found"),
+            ("NVIDIA GPUs", ", ".join(_gpu_names(project.machine.gpus)) or "none found"),
             ("project", project.settings.root),
             ("cache", files.cache_folder()),
         ]
     )
+
+
+def _gpu_names(gpus: Gpus) -> Iterator[str]:
+    """Those that CUDA will use, in its order, and then the others."""
+    visible = gpus.visible(os.environ)
+    for gpu in visible:
+        yield f"{gpu.name} (driver {gpu.driver})"
+    for gpu in gpus.installed:
+        # A MIG slice has a UUID of its own, and a name that begins with its GPU's.
+        is_used = any(
+            seen.uuid == gpu.uuid or (seen.index is None and seen.name.startswith(gpu.name)) for seen in visible
+        )
+        if not is_used:
+            yield f"{gpu.name} (driver {gpu.driver}) (hidden)"
 
 
 def _describe_runtime(project: Project, runtime: Runtime) -> bool:

@@ -126,7 +126,7 @@ def changes_between(old: Recipe, new: Recipe) -> tuple[Change, ...]:
         changes += changes_outside_git(old.code, new.code)
     if old.python and new.python and old.python != new.python:
         changes.append(PythonChanged(old.python, new.python))
-    if old.runtime.identity != new.runtime.identity:
+    if not old.runtime.is_same_as(new.runtime):
         changes.append(RuntimeChanged(old.runtime, new.runtime))
     changes += [OptionChanged(*difference) for difference in differences(old.options, new.options)]
     changes += [VariableChanged(*difference) for difference in differences(old.variables, new.variables)]

@@ -108,6 +108,10 @@ class NotMeasurable(Reason, frozen=True):
     """This system doesn't give the metric."""
 
 
+class NoCpuKernel(Reason, frozen=True):
+    """Only an accelerator can run the model, so there are no outputs of the CPU's to compare with."""
+
+
 class OutOfTime(Reason, frozen=True):
     pass
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -115,6 +115,8 @@ class Run:
     traffic: Traffic | None = None
     first: FirstResults = field(default_factory=lambda: FirstResults([], []))
     uses_several_cores: bool = False
+    is_on_a_device: bool = False
+    """Its work ran on a GPU."""
 
     @property
     def has_stalls(self) -> bool:
@@ -212,7 +214,8 @@ class Evidence:
     replays: dict[Against, Replay] = field(default_factory=dict)
     placement: Placement | None = None
     build_ms: float | None = None
-    cpu_outputs: OutputDifferences = field(default_factory=dict)
+    cpu_outputs: OutputDifferences | None = field(default_factory=dict)
+    """How far its outputs are from the CPU's. None if the CPU can't run the model."""
     tracked: dict[str, float] = field(default_factory=dict)
     """As today's test reported them."""
     notes: list[Note] = field(default_factory=list)
@@ -265,10 +268,16 @@ def can_gate(metric: Metric, run: Run) -> bool:
     return len(run.times_for(metric)) >= CALLS_TO_GATE.get(metric, 0) or bool(run.traffic and not run.traffic.kept_up)
 
 
+def figure_behind(metric: Metric, runs: Iterable[Run]) -> Metric:
+    """On a GPU, `memory` means the device's. Where that can't be read, the host's doesn't take its place."""
+    if metric is Metric.MEMORY and any(run.is_on_a_device for run in runs):
+        return Metric.DEVICE_MEMORY
+    return metric
+
+
 def best_of(runs: Sequence[Run], metric: Metric) -> float | None:
-    """The best that any one process showed. On a GPU that reports it, `memory` means the device's."""
-    if metric is Metric.MEMORY and any(Metric.DEVICE_MEMORY in run.figures for run in runs):
-        metric = Metric.DEVICE_MEMORY
+    """The best that any one process showed."""
+    metric = figure_behind(metric, runs)
     runs = [run for run in runs if can_gate(metric, run)]
     summaries = [summarise([run]) for run in runs]
     values = [figures[metric] for figures in summaries if metric in figures]

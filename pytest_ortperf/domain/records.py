@@ -67,6 +67,8 @@ class RuntimeRecord(Document, frozen=True):
     """Tells apart builds that share a version. None for a release from a package index."""
     plugin: PluginRecord | None = None
     libraries: dict[str, str] | None = None
+    cuda: int | None = None
+    """For NVIDIA's providers, the major version that it was built for. Its wheels for two versions have one name."""
 
     @property
     def wheel(self) -> tuple[str, str]:
@@ -75,14 +77,20 @@ class RuntimeRecord(Document, frozen=True):
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """Two records are the same runtime when this is equal, whatever their platforms."""
+        """The wheels' names, versions and build."""
         plugin = (self.plugin.distribution, self.plugin.version) if self.plugin else ()
         return (self.distribution, self.version, self.build, *plugin)
 
+    def is_same_as(self, other: "RuntimeRecord") -> bool:
+        """Whatever their platforms. A record of an earlier release doesn't say which CUDA it had."""
+        is_for_the_same_cuda = self.cuda == other.cuda or None in (self.cuda, other.cuda)
+        return self.identity == other.identity and is_for_the_same_cuda
+
     def __str__(self) -> str:
+        cuda = f" for CUDA {self.cuda}" if self.cuda else ""
         build = f" (build {self.build})" if self.build else ""
         plugin = f" with {self.plugin.distribution} {self.plugin.version}" if self.plugin else ""
-        return f"{self.distribution} {self.version}{build}{plugin}"
+        return f"{self.distribution} {self.version}{cuda}{build}{plugin}"
 
 
 class LoadedModel(Document, frozen=True):

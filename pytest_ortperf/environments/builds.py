@@ -63,11 +63,22 @@ class Runtime:
             build=facts.build,
             plugin=PluginRecord(plugin["distribution"], plugin["version"]) if plugin else None,
             libraries=libraries or None,
+            cuda=facts.cuda if provider.vendor == "nvidia" else None,
         )
 
+    def cuda_for(self, provider: Provider) -> int | None:
+        """The major version that this provider was built for. A plugin says it in its name."""
+        plugin = self.facts.plugins.get(provider.full_name)
+        if plugin is None or provider.full_name in self.facts.providers:
+            return self.facts.cuda
+        named = re.search(r"-cu(?:da)?(\d+)$", plugin["distribution"])
+        return int(named[1]) if named else None
+
     def is_as_recorded(self, record: RuntimeRecord) -> bool:
+        if record.cuda not in (None, self.facts.cuda):
+            return False
         providers = [CPU, *(Provider(name, name) for name in self.facts.plugins)]
-        return any(self.record(provider).identity == record.identity for provider in providers)
+        return any(self.record(provider).is_same_as(record) for provider in providers)
 
 
 class Builds:
@@ -154,6 +165,8 @@ class Builds:
             raise
         except WorkerError as error:
             raise RuntimeNotFound(f"{record} doesn't start here: {error}") from None
+        if record.cuda not in (None, runtime.facts.cuda):
+            raise RuntimeNotFound(f"the package index has no {record}, only one for CUDA {runtime.facts.cuda}")
         if not runtime.is_as_recorded(record):
             raise RuntimeNotFound(f"installing {record} gave {runtime.label}")
         return runtime

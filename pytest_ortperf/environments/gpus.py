@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -26,12 +26,14 @@ _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "h
 @dataclass(frozen=True)
 class Gpu:
     index: int | None
-    """NVML's number for it. None if NVML doesn't list it, as for a MIG slice."""
+    """NVML's number for it. None if NVML doesn't list it, as for a MIG slice, which it finds by its UUID."""
     uuid: str
     name: str
     driver: str
     is_exclusive: bool = False
     """Only one process at a time may use it."""
+    newest_cuda: int | None = None
+    """The latest major version of CUDA that its driver can run."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,23 @@ class GpuReading:
     throttles: tuple[str, ...] = ()
     computing: int = 0
     """How many processes compute on it. Those that only draw, such as a desktop, don't count."""
+    total_bytes: float | None = None
+
+    def bytes_held_by(self, pids: Collection[int], idle: "GpuReading | None") -> float | None:
+        """None if that can't be told. `idle` is a reading from before those processes started."""
+        listed = self.process_bytes or {}
+        own = sum(listed.get(pid) or 0 for pid in pids)
+        if own or idle is None:
+            return own or None
+
+        # In a container, NVML's process ids aren't ours. So ours are those that have come since.
+        of_newcomers = sum(held or 0 for pid, held in listed.items() if pid not in (idle.process_bytes or {}))
+        if of_newcomers:
+            return of_newcomers
+        # What another process frees meanwhile would be taken off the total.
+        if idle.computing or idle.used_bytes is None or self.used_bytes is None:
+            return None
+        return max(0, self.used_bytes - idle.used_bytes) or None
 
 
 class Gpus:
@@ -72,13 +91,14 @@ class Gpus:
 
     def _as_cuda_has_them(self, answer: CudaDevices) -> list[Gpu]:
         by_uuid = {gpu.uuid: gpu for gpu in self.installed}
-        driver = self.installed[0].driver if self.installed else answer.driver
+        major, minor = answer.newest_cuda
+        driver = self.installed[0].driver if self.installed else f"for CUDA {major}.{minor}"
         visible = []
         for device in answer.devices:
             prefix = "MIG" if "MIG" in device["name"] else "GPU"
             uuid = f"{prefix}-{device['uuid']}"
             gpu = by_uuid.get(uuid) or Gpu(None, uuid, device["name"], driver)
-            visible.append(replace(gpu, is_exclusive=device["is_exclusive"]))
+            visible.append(replace(gpu, is_exclusive=device["is_exclusive"], newest_cuda=major))
         return visible
 
     def _by_the_variable(self, listed: str | None) -> list[Gpu]:
@@ -98,8 +118,6 @@ class Gpus:
         return self._guarded(_nvml_list) or self._guarded(_gputil_list) or []
 
     def read(self, gpu: Gpu) -> GpuReading:
-        if gpu.index is None:
-            return GpuReading()
         return self._guarded(lambda: _nvml_read(gpu)) or self._guarded(lambda: _gputil_read(gpu)) or GpuReading()
 
     def _guarded(self, query: Callable[[], T]) -> T | None:
@@ -139,7 +157,10 @@ def _nvml_list() -> list[Gpu]:
 
 def _nvml_read(gpu: Gpu) -> GpuReading:
     nvml = _nvml()
-    handle = nvml.nvmlDeviceGetHandleByIndex(gpu.index)
+    if gpu.index is None:
+        handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+    else:
+        handle = nvml.nvmlDeviceGetHandleByIndex(gpu.index)
 
     def ask(function: str) -> Any:
         try:
@@ -155,9 +176,11 @@ def _nvml_read(gpu: Gpu) -> GpuReading:
         process_bytes = {process.pid: process.usedGpuMemory for process in (*computing, *drawing)}
 
     reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
+    memory = ask("nvmlDeviceGetMemoryInfo")
     return GpuReading(
         load_percent=getattr(ask("nvmlDeviceGetUtilizationRates"), "gpu", None),
-        used_bytes=getattr(ask("nvmlDeviceGetMemoryInfo"), "used", None),
+        used_bytes=getattr(memory, "used", None),
+        total_bytes=getattr(memory, "total", None),
         process_bytes=process_bytes,
         throttles=tuple(sorted({name for bit, name in _THROTTLES.items() if reasons & bit})),
         computing=len(computing or ()),
@@ -181,4 +204,5 @@ def _gputil_read(gpu: Gpu) -> GpuReading:
     return GpuReading(
         load_percent=None if math.isnan(reading.load) else reading.load * 100,
         used_bytes=None if math.isnan(reading.memoryUsed) else reading.memoryUsed * 2**20,
+        total_bytes=None if math.isnan(reading.memoryTotal) else reading.memoryTotal * 2**20,
     )

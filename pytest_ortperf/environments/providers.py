@@ -301,6 +301,8 @@ _MISSING_LIBRARY = re.compile(
     r'([\w.+-]+\.so[.\d]*): cannot open shared object file|depends on "([^"]+\.dll)" which is missing', re.IGNORECASE
 )
 _DRIVERS = ("libcuda.", "nvcuda.")
+# For each major version of CUDA, from its release notes.
+_LEAST_DRIVERS = {12: 525, 13: 580}
 
 
 class ProviderStatus(NamedTuple):
@@ -350,10 +352,13 @@ class Availability:
         spec = session_spec(runtime, provider, device_options, None)
         key = repr((runtime.python, spec, sorted(environment.items())))
         if key not in self._probed:
-            device = lock_name(provider, options, gpu_for(self._gpus, provider, options, variables))
+            gpu = gpu_for(self._gpus, provider, options, variables)
             # A probe would disturb another run's timing, and fail on a GPU that the other has to itself.
-            with self._leases.hold(1, device):
-                self._probed[key] = self._probe(runtime, provider, spec, environment)
+            with self._leases.hold(1, lock_name(provider, options, gpu)):
+                status = self._probe(runtime, provider, spec, environment)
+            if status.state != "works":
+                status = _with_too_old_a_driver(runtime, provider, gpu) or status
+            self._probed[key] = status
         return self._probed[key]
 
     def _probe(
@@ -378,6 +383,21 @@ class Availability:
         if provider.vendor == "amd" and not host.has_device_file("amd"):
             return "this machine has no AMD GPU"
         return None
+
+
+def _with_too_old_a_driver(runtime: Runtime, provider: Provider, gpu: Gpu | None) -> ProviderStatus | None:
+    """None if the driver is new enough. One that isn't may also look like a missing device or library."""
+    if provider.vendor != "nvidia" or gpu is None or gpu.newest_cuda is None:
+        return None
+    needed = runtime.cuda_for(provider)
+    if needed is None or needed <= gpu.newest_cuda:
+        return None
+    least = f" to {_LEAST_DRIVERS[needed]} or later" if needed in _LEAST_DRIVERS else ""
+    return ProviderStatus(
+        "broken",
+        f"{provider.full_name} is built for CUDA {needed}, and NVIDIA's driver here runs only CUDA {gpu.newest_cuda} "
+        f"(upgrade the driver{least}, or install onnxruntime's build for CUDA {gpu.newest_cuda})",
+    )
 
 
 def _classify(provider: Provider, error: WorkerError) -> ProviderStatus:

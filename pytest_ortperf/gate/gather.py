@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain import metrics
 from pytest_ortperf.domain.checks import Against, OutputDifferences, State
-from pytest_ortperf.domain.errors import WorkerError, old_side_fault
+from pytest_ortperf.domain.errors import NoKernel, WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.notes import Note
@@ -147,11 +147,15 @@ class Gathering:
             self.evidence.replays[against] = copy.deepcopy(earlier.replays[against])
             self._began -= earlier.replays[against].seconds
 
-    def _differences_from_the_cpu(self) -> OutputDifferences:
+    def _differences_from_the_cpu(self) -> OutputDifferences | None:
+        """None if the CPU can't run the model."""
         if self.outputs.not_finite is None:  # no side has saved them yet
             try_once(self._machine, self._subject, self.outputs)
         on_cpu = OutputFile(self._folder / "cpu-outputs")
-        try_once(self._machine, self._subject.on_cpu(), on_cpu)
+        try:
+            try_once(self._machine, self._subject.on_cpu(), on_cpu)
+        except NoKernel:
+            return None
         return self._differences(on_cpu, self.outputs)
 
     def _differences(self, expected: OutputFile, actual: OutputFile) -> OutputDifferences:

@@ -216,7 +216,8 @@ def list_checks(
         for against, (name, track) in itertools.product(comparisons, rules.track.items()):
             planned.append(Check(Metric.TRACKED, against, track.share, name=name, track=track))
     if provider.is_accelerator:
-        planned += [Check(metric, Against.CPU, limit) for metric, limit in on_outputs.items()]
+        for metric, limit in on_outputs.items():
+            planned.append(Check(metric, Against.CPU, limit, is_default=metric not in rules.budget))
     for metric, budget in rules.budget.items():
         if metric not in on_outputs:
             planned.append(Check(metric, Against.BUDGET, budget))

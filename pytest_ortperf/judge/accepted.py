@@ -13,7 +13,6 @@ from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.records import ON_THE_SAME_WORK, Lineage, MachineEntry, Record, SeenRatio, bounded
 from pytest_ortperf.domain.units import rounded
 from pytest_ortperf.domain.verdicts import Judgement, Plan
-from pytest_ortperf.judge.stored import stored_figure
 
 # Ratios are stored with five digits. An exact metric at a tolerance of 0% must not fail on the sixth.
 _ROUNDING = 2e-4
@@ -56,8 +55,10 @@ def _between_stored_times(metric: Metric, base: MachineEntry, own: MachineEntry 
     if metric is Metric.PLACEMENT:
         return math.inf if own.placement != base.placement else None
     compared = Metric.MIN if metric is Metric.MEDIAN else metric
-    before = stored_figure(compared, base)
-    after = stored_figure(compared, own)
+    if metric is Metric.MEMORY and any(entry.figure(Metric.DEVICE_MEMORY) for entry in (base, own)):
+        compared = Metric.DEVICE_MEMORY
+    before = base.figure(compared)
+    after = own.figure(compared)
     return after / before if before and after else None
 
 
@@ -82,8 +83,8 @@ def next_lineage(today: Recipe, earlier: Record | None, plan: Plan, judgement: J
     after = before.accepting(_seen_in(judgement), work_has_changed=Against.SAME_WORK in judgement.ratios)
 
     is_only_the_runtime = all(isinstance(change, RuntimeChanged) for change in plan.changes)
-    recorded_runtimes = [runtime.identity for runtime in earlier.recipe.runtimes] if earlier else []
-    if is_only_the_runtime and today.runtime.identity in recorded_runtimes:
+    recorded_runtimes = earlier.recipe.runtimes if earlier else []
+    if is_only_the_runtime and any(map(today.runtime.is_same_as, recorded_runtimes)):
         # Another platform has recorded this upgrade, so it is in the level already.
         return after
     ratio = ratios[Metric.MEDIAN]

@@ -53,6 +53,8 @@ def _answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if check.against is Against.BUDGET:
         return exact.budget(check, plan, evidence)
     if check.against is Against.CPU:
+        if evidence.cpu_outputs is None:
+            return not_made(check, checks.NoCpuKernel())
         return exact.outputs(check, evidence.cpu_outputs)
     if check.against is not Against.STORED_TIMES and plan.why_not_compared:
         return not_made(check, plan.why_not_compared)
@@ -89,6 +91,9 @@ def verdict_of(answer: Answer, plan: Plan) -> Verdict | None:
         case _, checks.NoBaseline():
             return Verdict.NEW
         case _, checks.NothingChanged() | checks.OnlyInputsChanged() | checks.NotTrackedBefore():
+            return None
+        # A tolerance on outputs asks for the old version's. The CPU's are a further check, where there are any.
+        case _, checks.NoCpuKernel() if check.is_default:
             return None
         # The mean is always gated, and stored times can never show it. If that counted, no stored case could pass.
         case _, checks.NeedsReplay() if check.metric is Metric.MEAN:
@@ -192,6 +197,12 @@ def why_not_made(check: Check, reason: checks.Reason) -> Note:
             why = "the old version doesn't report it"
         case checks.OnlyInputsChanged():
             why = "the two versions were fed different inputs"
+        case checks.NoCpuKernel() if check.is_default:
+            return Note(f"The CPU can't run this model, so its {check.metric} is compared only between versions.")
+        case checks.NoCpuKernel():
+            why = "a budget on it compares with the CPU, which can't run this model. Make it a tolerance"
+        case _ if check.metric is Metric.MEMORY:
+            why = "it can't be read here. A GPU's can be read only for NVIDIA's, and needs the package nvidia-ml-py"
         case _ if check.metric in DECODING and check.is_default:
             why = "one of the two versions has no first item, or no steps, to compare"
         case _ if check.metric in DECODING:
@@ -257,7 +268,7 @@ def _large_changes(
 def _large_against_stored(entry: MachineEntry, evidence: Evidence) -> Iterator[tuple[Metric, Ratio]]:
     for metric, large in _LARGE_AGAINST_STORED.items():
         ratio = stored.ratio_to_stored(metric, evidence, entry)
-        then = stored.stored_figure(metric, entry)
+        then = stored.stored_figure(metric, evidence, entry)
         if ratio and then and _factor(ratio) >= large and max(then, then * ratio) > _SMALL.get(metric, 0):
             yield metric, Ratio(ratio)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, TimesCompared, not_made
-from pytest_ortperf.domain.evidence import Evidence, best_of
+from pytest_ortperf.domain.evidence import Evidence, best_of, figure_behind
 from pytest_ortperf.domain.metrics import GATED_WHERE_FOUND, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import rounded
@@ -40,11 +40,9 @@ def _needs_a_replay(check: Check) -> bool:
     return is_never_stored or (check.is_default and check.metric in GATED_WHERE_FOUND)
 
 
-def stored_figure(metric: Metric, entry: MachineEntry) -> float | None:
-    """On a GPU that reports it, `memory` means the device's."""
-    if metric is Metric.MEMORY and entry.figure(Metric.DEVICE_MEMORY):
-        return entry.figure(Metric.DEVICE_MEMORY)
-    return entry.figure(metric)
+def stored_figure(metric: Metric, evidence: Evidence, entry: MachineEntry) -> float | None:
+    """Of the same kind as today's."""
+    return entry.figure(figure_behind(metric, evidence.runs))
 
 
 def least_against_stored(metric: Metric) -> float:
@@ -56,7 +54,7 @@ def ratio_to_stored(metric: Metric, evidence: Evidence, entry: MachineEntry) -> 
     """None if the metric is missing on either side. For the median, the fastest calls are compared."""
     compared = Metric.MIN if metric is Metric.MEDIAN else metric
     now = best_of(evidence.runs, compared)
-    then = stored_figure(compared, entry)
+    then = stored_figure(compared, evidence, entry)
     floor = least_against_stored(metric)
     return max(now, floor) / max(then, floor) if now and then else None
 
@@ -93,7 +91,7 @@ def answer(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     times = TimesCompared("fastest call", was_ms, rounded(was_ms * ratio)) if is_latency else None
     passed = Answer(check, State.PASSED, found=Ratio(ratio), times=times)
 
-    if metric is Metric.MEMORY and (ratio - 1) * (stored_figure(metric, entry) or 0) < _ALLOCATOR_BYTES:
+    if metric is Metric.MEMORY and (ratio - 1) * (stored_figure(metric, evidence, entry) or 0) < _ALLOCATOR_BYTES:
         return passed
     if metric.worsening(middle) <= check.limit:
         if times and ratio > 1 + check.limit:  # it passes only because the machine is slower, and the report shows that

@@ -112,6 +112,7 @@ def finish_alone(
 ) -> Run:
     """Measure a side that is warm.
 
+    `idle_gpu` is a reading from before it started. No other side may have started since and still be alive.
     The last two are calls that it made beside another side. They count where running alone would show the same.
     """
     subject = side.subject
@@ -141,7 +142,11 @@ def finish_alone(
     if subject.gpu:
         # Read once the calls are over, so that reading doesn't disturb them.
         reading = gpus.read(subject.gpu)
-        figures |= _gpu_figures(reading, idle_gpu, side.worker.working_pid)
+        if reading.load_percent is not None:
+            figures[Metric.GPU] = reading.load_percent
+        held = reading.bytes_held_by([side.worker.working_pid, *side.worker.others], idle_gpu)
+        if held and side.is_on_a_device and needs.process_figures:
+            figures[Metric.DEVICE_MEMORY] = held
         if reading.throttles:
             notes.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
         if reading.computing > 1:
@@ -190,6 +195,7 @@ def finish_alone(
         traffic=loaded,
         first=side.first,
         uses_several_cores=uses_several_cores,
+        is_on_a_device=side.is_on_a_device,
     )
 
 
@@ -256,17 +262,6 @@ def _call_count(side: Side, needs: Needs) -> int:
                 calls = max(calls, CALLS_TO_REPORT[metric])
     feeds = side.subject.feed_count
     return feeds * math.ceil(min(calls, _MOST_CALLS) / feeds)
-
-
-def _gpu_figures(reading: GpuReading, idle: GpuReading | None, pid: int) -> dict[Metric, float]:
-    figures = {} if reading.load_percent is None else {Metric.GPU: reading.load_percent}
-    own = reading.process_bytes.get(pid) if reading.process_bytes else None
-    if own:
-        figures[Metric.DEVICE_MEMORY] = own
-    elif idle and idle.used_bytes is not None and (reading.used_bytes or 0) > idle.used_bytes:
-        # In a container, NVML's process ids aren't ours.
-        figures[Metric.DEVICE_MEMORY] = (reading.used_bytes or 0) - idle.used_bytes
-    return figures
 
 
 def memory_growth(side: Side) -> float:

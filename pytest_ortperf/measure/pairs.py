@@ -11,10 +11,20 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pytest_ortperf.domain.errors import DeviceFull, WorkerError
-from pytest_ortperf.domain.evidence import UNDER_CALLERS, BothLoaded, Focus, Quantity, Replay, Run, Traffic
+from pytest_ortperf.domain.evidence import (
+    UNDER_CALLERS,
+    BothLoaded,
+    Focus,
+    Quantity,
+    Replay,
+    Run,
+    Traffic,
+    figure_behind,
+)
 from pytest_ortperf.domain.metrics import DECODING, TAILS, Metric, TrackedChange, numbers_in
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.domain.statistics import Score, quantile
+from pytest_ortperf.environments.gpus import GpuReading
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure import alone, traffic
 from pytest_ortperf.measure.alone import Needs
@@ -29,7 +39,7 @@ from pytest_ortperf.measure.scores import (
     typical_call,
     with_bias,
 )
-from pytest_ortperf.measure.sides import OutputFile, Side, load_or_wait, new_seed
+from pytest_ortperf.measure.sides import OutputFile, Side, check_that_they_fit, load_or_wait, new_seed
 from pytest_ortperf.measure.subjects import LONG_TURNS, SHORT_TURNS, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Capacity, Schedule
 from pytest_ortperf.measure.turns import take_turns
@@ -137,6 +147,7 @@ class Pairs:
         self._very_slow: dict[Subject, Side] = {}
         # The calls of the turns so far, where they were like calls of a run alone.
         self._new_calls_ns: list[int] = []
+        self._idle_gpu: GpuReading | None = None
         self.one_at_a_time = must_run_one_at_a_time(new, needs)
         self.clash: WorkerError | None = None
         self.schedule: Schedule | None = None
@@ -234,6 +245,7 @@ class Pairs:
         machine = self._machine
         cores = stack.enter_context(lease(machine.leases, *order, callers=self._needs.caller_count(self._new)))
         began = machine.now()
+        self._idle_gpu = machine.gpus.read(self._new.gpu) if self._new.gpu else None
         sides = {subject: stack.enter_context(Side(machine.launcher, subject, cores, seed)) for subject in order}
         for side in sides.values():
             side.worker.longest_wait_s = self._new.clash_after_s
@@ -243,6 +255,7 @@ class Pairs:
             side.worker.resume()
             self._warm_up(side)
             side.pause()
+        check_that_they_fit(machine.gpus, list(sides.values()))
         claimed = {core for side in sides.values() for core in side.first.claimed_cores}
         unclaimed_first = sorted(cores, key=lambda core: core in claimed)
         for side in sides.values():  # each core drifts by itself, so both call from the same one
@@ -311,7 +324,8 @@ class Pairs:
         with side.awake():
             # It is compared even if it isn't gated, so that a large change gets a note. A device's isn't seen here.
             wants_memory = Metric.MEMORY in needed or not side.subject.provider.is_accelerator
-            peak = side.peak_memory() if wants_memory and self._needs.process_figures else None
+            can_see_it = self._needs.process_figures and not side.is_on_a_device
+            peak = side.peak_memory() if wants_memory and can_see_it else None
             if peak is not None:
                 figures[Metric.MEMORY] = peak
             figures |= alone.figures_on_request(side, needed)
@@ -355,14 +369,16 @@ class Pairs:
         side = sides[self._new]
         if side.worker.closed:
             return self.run_alone or alone.run_alone(self._machine, self._new, needs)
+        idle_gpu = None
         if not self._old.timing.ends_before_it_counts:  # otherwise it stays suspended, and runs to its end later
             sides[self._old].worker.close()
+            idle_gpu = self._idle_gpu
         side.resume()
         if self._new.parts:
             side.switch_back()
         at_a_rate = loaded.new if loaded and self.schedule else None
         return alone.finish_alone(
-            self._machine.gpus, side, needs, in_turns_ns=self._new_calls_ns, in_turns_at_a_rate=at_a_rate
+            self._machine.gpus, side, needs, idle_gpu, in_turns_ns=self._new_calls_ns, in_turns_at_a_rate=at_a_rate
         )
 
     def _one_after_the_other(self, order: list[Subject], seed: int) -> Pair:
@@ -386,8 +402,8 @@ class Pairs:
                 return new
             return alone.run_alone(self._machine, self._new, replace(needs, schedule=self.schedule))
 
-        on_a_device = Metric.DEVICE_MEMORY in old.figures and Metric.DEVICE_MEMORY in new.figures
-        samples = {subject: _sample_of(run, subject, on_a_device) for subject, run in runs.items()}
+        memory = figure_behind(Metric.MEMORY, runs.values())
+        samples = {subject: _sample_of(run, subject, memory) for subject, run in runs.items()}
         steadiness = self._new.timing.one_call if len(new.times_ns) == 1 else Steadiness.WITHOUT_TURNS
         loaded = BothLoaded(old.traffic, new.traffic) if old.traffic and new.traffic else None
         parts = self.parts.from_runs(runs, self._focus.settled)
@@ -438,13 +454,14 @@ class Pairs:
             yield TimedPart("", metric, replace(old, turns=was), replace(new, turns=now))
 
 
-def _sample_of(run: Run, subject: Subject, on_a_device: bool) -> Sample:
-    compared = [Metric.LOAD, Metric.FIRST_RUN, Metric.MEMORY, Metric.THROUGHPUT, *alone.ON_REQUEST]
+def _sample_of(run: Run, subject: Subject, memory: Metric) -> Sample:
+    """`memory` is the figure that counts as that."""
+    compared = [Metric.LOAD, Metric.FIRST_RUN, Metric.THROUGHPUT, *alone.ON_REQUEST]
     if not subject.parts:  # which would give these
         compared += DECODING
     figures = {metric: run.figures[metric] for metric in compared if metric in run.figures}
-    if on_a_device:
-        figures[Metric.MEMORY] = run.figures[Metric.DEVICE_MEMORY]
+    if memory in run.figures:
+        figures[Metric.MEMORY] = run.figures[memory]
     return Sample([run.times_ns], figures, run.feed_count)
 
 

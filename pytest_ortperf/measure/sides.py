@@ -5,6 +5,7 @@ import copy
 import random
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TypeVar
 from pytest_ortperf.config.options import idle_ns
 from pytest_ortperf.domain.errors import DeviceFull, RunError, WorkerError
 from pytest_ortperf.domain.metrics import Metric
+from pytest_ortperf.environments.gpus import Gpus
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.subjects import Part, Steadiness, Subject, lease
 from pytest_ortperf.system import host
@@ -37,6 +39,8 @@ _DEVICE_IS_FULL = re.compile(
     r"|Not enough memory resources|busy or unavailable",
     re.IGNORECASE,
 )
+# Windows grants programs about this share of a GPU's memory, and moves the rest to the host.
+_FULL_SHARE = 0.9
 # An idle GPU runs at a fraction of its clock, and takes some tenths of a second of work to raise it.
 _RAISING_CLOCKS_NS = 300_000_000
 _MOST_CALLS_TO_RAISE_CLOCKS = 5000
@@ -204,9 +208,14 @@ class Side:
         """Load, try the inputs and warm up. The outputs are saved only by the first side that is given that file."""
         self.load(memory)
         self.first_calls(outputs if outputs and outputs.not_finite is None else None)
-        if (self.subject.provider.runs_on_a_device or self.first.gpu is not None) and not self.first.is_the_only:
+        if self.is_on_a_device and not self.first.is_the_only:
             self._raise_clocks()
         self.warm_up()
+
+    @property
+    def is_on_a_device(self) -> bool:
+        """Whether its calls run on a GPU. For code, that is known only after the first."""
+        return self.subject.provider.runs_on_a_device or self.first.uses_a_device
 
     def _raise_clocks(self) -> None:
         """Calls at a low clock are steady too, so the usual warm-up would end among them."""
@@ -343,6 +352,19 @@ def load_or_wait(sides: Sequence[Side], memory: bool = False, one_by_one: bool =
         for side in sides:
             side.load(memory)
             side.worker.suspend()
+
+
+def check_that_they_fit(gpus: Gpus, sides: Sequence[Side]) -> None:
+    """Raises DeviceFull if several warm sides leave their GPU next to no room.
+
+    On Windows and in WSL, what doesn't fit goes into the host's memory with no error, and runs far slower.
+    """
+    for gpu, count in Counter(side.subject.gpu for side in sides).items():
+        if gpu is None or count < 2:
+            continue
+        reading = gpus.read(gpu)
+        if reading.used_bytes and reading.total_bytes and reading.used_bytes > _FULL_SHARE * reading.total_bytes:
+            raise DeviceFull(f"{count} processes fill the memory of the {gpu.name}")
 
 
 def try_once(machine: Machine, subject: Subject, outputs: OutputFile | None = None) -> FirstResults:

@@ -19,7 +19,7 @@ from pytest_ortperf.domain.changes import (
     describe_changes,
 )
 from pytest_ortperf.domain.checks import Against, Answer, MovedNodes, OutputDifference, Ratio, State
-from pytest_ortperf.domain.evidence import Traffic, best_of
+from pytest_ortperf.domain.evidence import Traffic, best_of, figure_behind
 from pytest_ortperf.domain.metrics import (
     CALLS_TO_GATE,
     LATENCIES,
@@ -153,7 +153,7 @@ def headline(conclusion: Conclusion) -> str:
         by_verdict.setdefault(verdict_of(answer, plan), []).append(answer)
 
     sentences = [
-        *(why_not_made(answer.check, checks.NotMeasurable()).text for answer in by_verdict.get(Verdict.ERROR, [])),
+        *(_not_compared(conclusion, answer) for answer in by_verdict.get(Verdict.ERROR, [])),
         *(_broken_limit(answer, conclusion) for answer in by_verdict.get(Verdict.OVER_BUDGET, [])),
         *_regressions(conclusion, by_verdict.get(Verdict.REGRESSED, [])),
         *(_not_compared(conclusion, answer) for answer in by_verdict.get(Verdict.INCOMPARABLE, [])),
@@ -526,7 +526,7 @@ def _compared(reading: Reading, answer: Answer, ratio: Ratio, conclusion: Conclu
             before = answer.times.old_ms
         after = answer.times.new_ms
     elif against is Against.STORED_TIMES and plan.stored:
-        before = stored_figure(metric, plan.stored)
+        before = stored_figure(metric, conclusion.evidence, plan.stored)
         after = best_of(conclusion.evidence.runs, metric)
         reading = replace(reading, runs=len(conclusion.evidence.runs))
     else:
@@ -551,8 +551,4 @@ def _new_figure_of_a_replay(answer: Answer, conclusion: Conclusion) -> float | N
         loads = loads_behind(answer, conclusion)
         if loads:  # the old figure is derived, so the new one must be of the same processes
             return figures.latency_under(loads, metric)
-
-    # On a GPU that reports it, the memory that is judged is the device's.
-    if metric is Metric.MEMORY and conclusion.figures.get(Metric.DEVICE_MEMORY):
-        return conclusion.figures[Metric.DEVICE_MEMORY]
-    return conclusion.figures.get(metric)
+    return conclusion.figures.get(figure_behind(metric, conclusion.evidence.runs))

@@ -188,7 +188,7 @@ def merged(stored: Record | None, incoming: Record) -> Record:
     is_the_same = same_subject(stored, incoming)
 
     def still_holds(entry: MachineEntry) -> bool:
-        is_current_runtime = runtimes.get(entry.runtime.wheel, entry.runtime).identity == entry.runtime.identity
+        is_current_runtime = runtimes.get(entry.runtime.wheel, entry.runtime).is_same_as(entry.runtime)
         return is_the_same and _variables_agree(entry, incoming) and is_current_runtime
 
     earlier = {_class_key(entry): entry for entry in stored.machines}

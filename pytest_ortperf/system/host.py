@@ -78,8 +78,12 @@ def private_bytes(pid: int, at_the_peak: bool = False) -> int:
     import psutil
 
     try:
-        held = psutil.Process(pid).memory_full_info()
-    except psutil.Error:
+        process = psutil.Process(pid)
+        try:
+            held = process.memory_full_info()
+        except psutil.AccessDenied:  # as macOS does to all but root. All that is resident then counts.
+            return int(process.memory_info().rss)
+    except psutil.NoSuchProcess:
         return 0
     peak = peak_resident_bytes(pid) if at_the_peak else None
     freed_since = max(0, peak - held.rss) if peak else 0

@@ -299,7 +299,7 @@ def old_side_variables(case: Case, old: Recipe, today: Recipe, root: Path) -> Ma
 
 def recorded_runtime(builds: Builds, record: Record | None, old: RuntimeRecord, today: Runtime) -> Runtime:
     """Installed now, if it isn't at hand. Raises Unobtainable."""
-    entries = [entry for entry in record.machines if entry.runtime.identity == old.identity] if record else []
+    entries = [entry for entry in record.machines if entry.runtime.is_same_as(old)] if record else []
     return builds.recorded(old, today, entries[0].context.get("python") if entries else None)
 
 

@@ -26,7 +26,7 @@ from pytest_ortperf.measure.scores import (
     with_bias,
     without_drift,
 )
-from pytest_ortperf.measure.sides import Side, new_seed
+from pytest_ortperf.measure.sides import Side, check_that_they_fit, new_seed
 from pytest_ortperf.measure.subjects import LONG_TURNS, Pace, Steadiness, Subject, lease
 from pytest_ortperf.measure.traffic import Schedule
 from pytest_ortperf.measure.turns import take_turns
@@ -189,6 +189,7 @@ class WorkerMeasurer:
                 side.pause()
                 if file:
                     self._unjudged[candidate] = saved_outputs(file)
+            check_that_they_fit(self._machine.gpus, list(sides.values()))
             observed = self._observe(sides, effort)
             self._probe(cores)
             return observed

@@ -365,6 +365,8 @@ def traits_of_a_model(graph: Graph, feed_count: int) -> Traits:
         and ELEMENTS[item.element].family != "string"
         for item in graph.inputs
     )
+    # The program that is handed over copies its outputs into numpy's arrays.
+    can_bind &= all(ELEMENTS[item.element].native for item in graph.outputs if item.element in ELEMENTS)
     return Traits(has_branches=has_branches(graph), takes_binding=True, can_bind=can_bind, fixed_shapes=feed_count == 1)
 
 
@@ -441,7 +443,9 @@ def make_space(
         raise UsageError("io_binding can't be forced on code, which makes its own calls. Drop it.")
     threads = _flagged_threads(flags, cores)
 
-    working = _working_providers(machine, settings, case, notes)
+    working = working_providers(machine, settings, case, notes)
+    if traits.takes_binding and case.provider.is_accelerator:  # a model, which the CPU can't run
+        working = [(provider, runtime) for provider, runtime in working if provider.is_accelerator]
     for key in flags.options:
         owner = provider_of(key)
         if owner and all(provider.name != owner for provider, _ in working):
@@ -478,7 +482,7 @@ def _flagged_threads(flags: Axes, cores: int) -> list[int | None] | None:
     return threads
 
 
-def _working_providers(
+def working_providers(
     machine: Machine, settings: Settings, case: Case, notes: list[str]
 ) -> list[tuple[Provider, RuntimeSpec]]:
     axes = settings.flag_axes.over(settings.file_axes)

@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import itertools
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -258,17 +259,26 @@ class Checkout:
             files.clone(Path(target), path)
 
     def link(self, real: str, target: str | None = None) -> None:
-        """Link today's folder, even if it was made since pytest started. With a `target`, link that in its place."""
+        """Link today's folder, even if it was made since pytest started. With a `target`, link that in its place.
+
+        A checkout without links gets a copy of the target. On Windows, ordinary users may make no link.
+        """
         assert self._links is not None
         path = self.place_of(real)
         self._links.own_folder(str(path.parent))
         if target and self._placed.get(path) != target:
             self._placed[path] = target
             files.remove(path)
-        if (target or self.has_links) and not os.path.lexists(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            destination = target or real
-            path.symlink_to(destination, os.path.isdir(destination))
+        if os.path.lexists(path) or not (target or self.has_links):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        destination = Path(target or real)
+        if self.has_links:
+            path.symlink_to(destination, destination.is_dir())
+        elif destination.is_dir():
+            shutil.copytree(destination, path)
+        elif destination.exists():
+            files.clone(destination, path)
 
     def put_copy(self, real: str, is_always_todays: bool = False) -> None:
         """Copy a file of today's, unless this version has one of its own, or is to have none."""

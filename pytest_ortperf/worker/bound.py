@@ -30,8 +30,10 @@ def run_in_place(session: Any, feed: dict[str, Any], device: str, device_id: int
             raise ValueError(f"TensorRT has captured its only CUDA graph for {next(iter(bound))}, and got {shapes}.")
         binding, buffers, options = session.io_binding(), {}, ort.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(len(bound) + 1))  # onnxruntime reserves 0
+        # A plugin provider's device can be reached only through its session. Older releases have no such method.
+        allocate = getattr(session, "create_ortvalue_from_shape_and_type", ort.OrtValue.ortvalue_from_shape_and_type)
         for name, array in feed.items():
-            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array.copy(), device, device_id)
+            buffers[name] = allocate(array.shape, array.dtype.type, device, device_id)
             binding.bind_ortvalue_input(name, buffers[name])
         for output in session.get_outputs():
             binding.bind_output(output.name, device, device_id)

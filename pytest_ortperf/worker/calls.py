@@ -1,7 +1,7 @@
 """Making and timing the calls of a user's `benchmark(...)`, as the gate asks for them.
 
 A call ends when its work has ended. If it returned a promise, such as a coroutine or a generator, that is finished
-first, and work that it queued on a GPU is waited for. promises.py does both.
+first, and work that it queued on a GPU is waited for. promises.py and queued_work.py do those.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, Callable, NamedTuple
 from . import clocks, host, messages, promises, traffic
 from .clocks import now_ns
 from .promises import Finishing, Runner, is_under_trio
+from .queued_work import QueuedWork
 
 # Reading the clock takes about 50 ns. Calls shorter than this are timed in batches of this length, to hide that.
 _LEAST_TIMED_NS = 10_000
@@ -67,7 +68,8 @@ class Calls:
         _arguments: the `args` and `kwargs` of the next call, which `setup` may replace.
         _usual_ns: the median time of the last turn. It decides the size of a batch.
         _idle_ns: the pause before each call.
-        _devices: the GPUs to wait for. None until the first call has returned.
+        _queued: waits for the GPUs.
+        _has_made_a_call: the first one has ended.
         _returned: what the last call returned.
         _finished: the `Finishing` of the last call that returned a promise. None if no call has.
     """
@@ -86,7 +88,8 @@ class Calls:
         self._usual_ns = _LEAST_TIMED_NS
         self._idle_ns = 0
         self._has_served = False
-        self._devices: list[promises.Device] | None = None
+        self._queued = QueuedWork()
+        self._has_made_a_call = False
         self._returned: Any = None
         self._finished: Finishing | None = None
 
@@ -96,7 +99,9 @@ class Calls:
         outputs = request.outputs if request.most_bytes is None else None
 
         began = now_ns()
-        span = await self._span(keeps=self.is_called_once or bool(outputs))
+        with self._queued.watching_the_first_call():
+            span = await self._span(keeps=self.is_called_once or bool(outputs))
+        self._has_made_a_call = True
         call_ns = span.end - span.start
         stream_length = self._finished.length if self._finished else 0
         preparation_ns = 0 if self._has_no_hooks else now_ns() - began - call_ns
@@ -114,7 +119,8 @@ class Calls:
             first_items_ns=[span.first_item_at - span.start] if span.items else [],
             items=[span.items] if span.items else [],
             stream_length=stream_length,
-            gpu=self._devices[0].number if self._devices else None,
+            gpu=self._queued.gpu,
+            uses_a_device=bool(self._queued.used),
             can_block=self._has_awaited and not self.is_called_once,
         )
 
@@ -156,7 +162,7 @@ class Calls:
             cpu_ns,
             began,
             ended,
-            used_one_thread=never_slept and other_threads_idled and not self._devices,
+            used_one_thread=never_slept and other_threads_idled and not self._queued.used,
             waits_ns=[wait // batch for wait in waits.waits_ns],
             first_items_ns=[span.first_item_at - span.start for span in streams],
             items=[span.items for span in streams],
@@ -164,7 +170,7 @@ class Calls:
 
     def _batch_size(self, request: messages.TimeCalls) -> int:
         """How many calls are timed as one. Only calls with nothing to be done between them can be."""
-        if not self._has_no_hooks or request.idle_ns or self._finished or self._devices:
+        if not self._has_no_hooks or request.idle_ns or self._finished or self._queued.used:
             return 1
         return max(1, min(request.calls, _LEAST_TIMED_NS // self._usual_ns))
 
@@ -185,7 +191,6 @@ class Calls:
             self._has_served = True
 
         call = self._call()
-        device_waits = [device.wait for device in self._devices or ()]
 
         async def call_and_finish(runner: Runner) -> Finishing:
             __tracebackhide__ = True
@@ -193,8 +198,7 @@ class Calls:
             returned = call()
             if promises.is_a_promise(returned):
                 await finishing.finish(returned)
-            for wait in device_waits:
-                wait()
+            self._queued.wait()
             return finishing
 
         def in_a_task() -> Awaitable[Finishing]:
@@ -210,7 +214,7 @@ class Calls:
                 return await traffic.serve_callers_as_tasks(in_a_task, request, self._heartbeat)
             return await traffic.serve_arrivals_as_tasks(in_a_task, request, self._heartbeat)
 
-        calls = [in_a_thread if self._finished or device_waits else call]
+        calls = [in_a_thread if self._finished or self._queued.has_devices else call]
         if isinstance(request, messages.Serve):
             return traffic.serve_callers(calls, request, self._heartbeat)
         return self._threads.serve(calls, request, self._heartbeat)
@@ -288,8 +292,7 @@ class Calls:
                 if benchmarked.args or benchmarked.kwargs:
                     raise TypeError("benchmark.pedantic got arguments from `setup`, and `args` or `kwargs` as well.")
                 self._arguments = arguments
-        for device in self._devices or ():
-            device.wait()
+        self._queued.wait()
 
     async def _pause(self, seconds: float) -> None:
         """An async service's own tasks go on meanwhile."""
@@ -319,12 +322,7 @@ class Calls:
             first_item_at = self._finished.first_item_at
             items = self._finished.items
 
-        if self._devices is None:
-            self._devices = promises.devices_in_use()
-        for device in self._devices:
-            device.wait()
-            end = now_ns()
-        return _Span(start, end, first_item_at, items)
+        return _Span(start, self._queued.after_a_call(end), first_item_at, items)
 
     async def _tear_down(self) -> None:
         __tracebackhide__ = True
@@ -336,8 +334,7 @@ class Calls:
         return functools.partial(self._benchmarked.target, *self._arguments[0], **self._arguments[1])
 
     def _finishing(self, keeps: bool) -> Finishing:
-        is_the_first_call = self._devices is None
-        return Finishing(self._runner, self._longest_stream_s, keeps, notes_length=is_the_first_call)
+        return Finishing(self._runner, self._longest_stream_s, keeps, notes_length=not self._has_made_a_call)
 
     async def _awaited(self, value: Any) -> Any:
         __tracebackhide__ = True

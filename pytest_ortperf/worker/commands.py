@@ -13,12 +13,13 @@ import importlib.metadata
 import os
 import platform
 import re
+from abc import ABC, abstractmethod
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import clocks, host, messages, reference, sessions, traffic, tuning, values
+from . import clocks, cuda_driver, host, messages, reference, sessions, traffic, tuning, values
 from .clocks import now_ns
 from .messages import Feedback, PluginFacts, RuntimeFacts, SessionSpec
 
@@ -158,10 +159,10 @@ class Commands:
         return messages.Turn(times, cpu_ns, began, end, waits_ns=waits.waits_ns)
 
     def serve(self, request: messages.Serve) -> messages.Served:
-        return traffic.serve_callers([call.run for call in self._calls], request, self._heartbeat)
+        return traffic.serve_callers([call.run_beside_others for call in self._calls], request, self._heartbeat)
 
     def arrive(self, request: messages.Arrive) -> messages.Arrived:
-        return self._threads.serve([call.run for call in self._calls], request, self._heartbeat)
+        return self._threads.serve([call.run_beside_others for call in self._calls], request, self._heartbeat)
 
     def read_memory(self, request: messages.ReadMemory) -> messages.PeakMemory:
         peak = self._peak_before_a_switch or host.peak_memory()
@@ -182,7 +183,7 @@ class Commands:
 _METHODS: dict[type, Callable[[Commands, Any], object]] = {
     messages.Ready: lambda commands, request: messages.Done(),
     messages.Describe: lambda commands, request: describe(),
-    messages.ListCudaDevices: lambda commands, request: sessions.cuda_devices(),
+    messages.ListCudaDevices: lambda commands, request: cuda_driver.visible_devices(),
     messages.Unload: Commands.unload,
     messages.Probe: Commands.probe,
     messages.ReadSignature: Commands.read_signature,
@@ -210,7 +211,7 @@ def _read_feeds(path: str) -> list[dict[str, Any]]:
 
 
 def calls_for(session: Any, feeds: list[dict[str, Any]], spec: SessionSpec, feedback: Feedback | None) -> list[Any]:
-    """The calls to take in turn. Each has the `run` and `named` of a `sessions.Call`."""
+    """The calls to take in turn. Each has the `run`, `run_beside_others` and `named` of a `sessions.Call`."""
     if not feedback:
         return [sessions.Call(session, feed, spec) for feed in feeds]
     if feedback["start"] == "stream":
@@ -222,10 +223,21 @@ def calls_for(session: Any, feeds: list[dict[str, Any]], spec: SessionSpec, feed
 # Calls whose outputs become the next call's inputs, as a stream's state and a decoder's cache do.
 
 
-class _FedBack:
+class _FedBack(ABC):
     def __init__(self, session: Any, spec: SessionSpec) -> None:
         self._run = sessions.runner(session, spec)
+        self._run_beside_others = sessions.runner(session, spec, is_alone=False)
         self._names = [output.name for output in session.get_outputs()]
+
+    def run(self) -> Any:
+        return self._call(self._run)
+
+    def run_beside_others(self) -> Any:
+        return self._call(self._run_beside_others)
+
+    @abstractmethod
+    def _call(self, run: sessions.RunAFeed) -> Any:
+        """Run the next feed, and keep what the one after it needs."""
 
     def _places(self, links: dict[str, str]) -> list[tuple[str, int]]:
         """Each input, with the place of its output among a call's results."""
@@ -248,8 +260,8 @@ class Chunk(_FedBack):
         self._shapes = {name: _shape(value) for name, value in first_states.items()}
         self._states = states.setdefault(tuple(self._shapes.values()), first_states)
 
-    def run(self) -> Any:
-        result = self._run({**self._feed, **self._states})
+    def _call(self, run: sessions.RunAFeed) -> Any:
+        result = run({**self._feed, **self._states})
         for name, place in self._links:
             # A state that grew with every call would make a call's time depend on how many came before.
             if _shape(result[place]) == self._shapes[name]:
@@ -274,10 +286,10 @@ class Steps(_FedBack):
         self._feed: dict[str, Any] = {}
         self._next = 0
 
-    def run(self) -> Any:
+    def _call(self, run: sessions.RunAFeed) -> Any:
         feed = self._feed
         feed.update(self._steps[self._next])
-        result = self._run(feed)
+        result = run(feed)
         for name, place in self._links:
             feed[name] = result[place]
         self._next = (self._next + 1) % len(self._steps)
@@ -310,6 +322,7 @@ def describe() -> RuntimeFacts:
     imported = installed.get(name)
     if imported and not imported.version.startswith(ort.__version__):  # shadowed, by PYTHONPATH or another wheel
         imported = None
+    cuda = getattr(ort, "cuda_version", None)
 
     return RuntimeFacts(
         distribution=name,
@@ -322,6 +335,7 @@ def describe() -> RuntimeFacts:
         python=platform.python_version(),
         numpy=np.__version__,
         folder=os.path.dirname(ort.__file__),
+        cuda=int(cuda.partition(".")[0]) if cuda else None,
     )
 
 

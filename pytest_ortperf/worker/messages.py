@@ -89,7 +89,8 @@ class CudaDevice(TypedDict):
 @dataclass
 class CudaDevices:
     devices: list[CudaDevice]
-    driver: str
+    newest_cuda: tuple[int, int]
+    """The latest version that the driver can run."""
 
 
 @dataclass
@@ -118,6 +119,8 @@ class RuntimeFacts:
     python: str
     numpy: str
     folder: str
+    cuda: int | None = None
+    """The major version of CUDA that it was built for."""
 
 
 @dataclass
@@ -301,6 +304,8 @@ class FirstResults:
     """The lengths of those items together."""
     gpu: int | None = None
     """The CUDA device on which a test has queued work through torch or CuPy."""
+    uses_a_device: bool = False
+    """It has queued work on that, or on Apple's GPU."""
     can_block: bool = False
     """The call ran on an event loop, and may be repeated. So `WatchTheLoop` can be asked."""
 

@@ -2,7 +2,7 @@
 
 A promise is a result whose work is still to be done: a coroutine, a future, a generator (here called a stream), or a
 list of those. `is_a_promise` recognises one, and `Finishing` awaits, resolves or exhausts it. `Runner` supplies an
-event loop where that takes one. Work that is queued on a GPU shows in no result, so `devices_in_use` looks for it.
+event loop where that takes one. Work that is queued on a GPU shows in no result: queued_work.py looks for that.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import warnings
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator, Iterator, Sequence
 from enum import Enum, auto
 from types import CoroutineType
-from typing import Any, Callable, NamedTuple
+from typing import Any
 
 from .clocks import now_ns
 
@@ -362,35 +362,3 @@ def _run_nested(loop: Any, coroutine: Coroutine[Any, Any, Any]) -> Any:
         for _ in range(pending_callbacks):
             loop.call_soon(lambda: None)
     return task.result()
-
-
-# Work that is queued on a GPU.
-
-
-class Device(NamedTuple):
-    number: int
-    """As CUDA counts them."""
-    wait: Callable[[], object]
-
-
-def devices_in_use() -> list[Device]:
-    """The GPUs on which a user's code queues work through torch or CuPy. Such a call returns before that is done."""
-    devices = []
-    # Either library may be installed on a machine with no driver, and then raises errors of its own.
-    with contextlib.suppress(Exception):
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            cuda = torch.cuda
-            current = cuda.current_device()
-            devices.append(Device(current, cuda.synchronize))
-            for number in range(cuda.device_count()):
-                if number != current and cuda.memory_reserved(number):
-                    devices.insert(0, Device(number, functools.partial(cuda.synchronize, number)))
-
-    with contextlib.suppress(Exception):
-        cupy = sys.modules.get("cupy")
-        if cupy:
-            device = cupy.cuda.Device()
-            device.synchronize()
-            devices.append(Device(device.id, device.synchronize))
-    return devices

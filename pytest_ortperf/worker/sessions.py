@@ -1,7 +1,7 @@
-"""Everything that a worker asks of onnxruntime, and of NVIDIA's driver.
+"""Everything that a worker asks of onnxruntime.
 
 `create` builds an InferenceSession that runs on the provider asked for, or not at all. `Call` makes a feed ready, so
-that running it does nothing but the model's work. `devices` lists the GPUs that CUDA will use.
+that running it does nothing but the model's work.
 """
 
 from __future__ import annotations
@@ -12,15 +12,13 @@ import functools
 import importlib
 import io
 import itertools
-import sys
-import uuid
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from . import bound
-from .messages import CudaDevice, CudaDevices, SessionSpec
+from . import bound, cuda_driver
+from .messages import SessionSpec
 from .values import Packed
 
 CPU = "CPUExecutionProvider"
@@ -46,7 +44,7 @@ def start_provider(spec: SessionSpec) -> None:
     """What a process does once, whatever its model. It is no part of the model's load."""
     _load_libraries(spec)
     if spec["preload"]:
-        start_cuda_context(spec["device_id"])
+        cuda_driver.start_context(spec["device_id"])
     if spec["plugin"]:
         _plugin_devices(spec["plugin"], spec["device_id"])
 
@@ -89,10 +87,10 @@ def choose_providers(spec: SessionSpec, options: Any) -> list[Any] | None:
     _load_libraries(spec)
     if not spec["plugin"]:
         return [tuple(provider) for provider in spec["providers"]]
-    cuda_devices = _plugin_devices(spec["plugin"], spec["device_id"])
+    devices = _plugin_devices(spec["plugin"], spec["device_id"])
     if not options.has_providers():  # a user's code may give one options object to several sessions
         _, provider_options = spec["providers"][0]
-        options.add_provider_for_devices(cuda_devices, provider_options)
+        options.add_provider_for_devices(devices, provider_options)
     return None
 
 
@@ -111,11 +109,11 @@ def _plugin_devices(module_name: str, device_id: int) -> list[Any]:
     if module_name not in _registered:
         ort.register_execution_provider_library(module_name, module.get_library_path())
         _registered.add(module_name)
-    cuda_devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
-    if len(cuda_devices) <= device_id:
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == module.get_ep_name()]
+    if len(devices) <= device_id:
         which = f" {device_id}" if device_id else ""
         raise RuntimeError(f"{module_name} {NO_DEVICE}{which}")
-    return [cuda_devices[device_id]]
+    return [devices[device_id]]
 
 
 # Converting values. A tensor of a type that numpy lacks goes in and comes out as an OrtValue.
@@ -155,56 +153,65 @@ def from_ort_value(value: Any) -> Any:
         return value
     if not _is_packed(value.data_type()):
         return value.numpy()
+    if value.device_name() != "cpu":
+        on_the_device = value
+        value = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+        value.update_inplace(on_the_device)
     data = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8)
     return Packed(value.element_type(), tuple(value.shape()), data)
 
 
 # Running a feed.
 
+RunAFeed = Callable[[dict[str, Any]], Any]
+
 
 class Call:
-    """One feed, ready to run. `run` is all that is timed.
+    """One feed, ready to run. `run` is all that is timed, or `run_beside_others` where several threads call at once.
 
-    It is a partial of the function that does the work, so that as little of ours as can be lies within the time.
+    Each is a partial of the function that does the work, so that as little of ours as can be lies within the time.
     """
 
     def __init__(self, session: Any, feed: dict[str, Any], spec: SessionSpec) -> None:
         self._names = [output.name for output in session.get_outputs()]
+        self._has_packed_outputs = _has_packed_outputs(session)
         self._binding = None
         self.run: Callable[[], Any]
         if spec.get("binder"):
             self.run = functools.partial(runner(session, spec), feed)
         elif spec["io_binding"]:
-            self._binding = self._bind(session, feed, spec)
+            self._binding = _bind_once(session, feed, spec)
             options = _with_a_new_graph() if spec["graph_per_feed"] else None
-            run = _run_to_the_end if spec["device"] != "cpu" else type(session).run_with_iobinding
-            self.run = functools.partial(run, session, self._binding, options)
-        elif _has_packed_outputs(session):
+            self.run = functools.partial(_bound_run(spec, is_alone=True), session, self._binding, options)
+        elif self._has_packed_outputs:
             self.run = functools.partial(session.run_with_ort_values, None, _as_ort_values(feed))
         else:
             self.run = functools.partial(session.run, None, feed)
-
-    def _bind(self, session: Any, feed: dict[str, Any], spec: SessionSpec) -> Any:
-        binding = session.io_binding()
-        device = spec["device"]
-        self._bound_inputs = []  # they must live as long as the binding
-        for name, value in feed.items():
-            if isinstance(value, (list, dict)) or getattr(value, "dtype", None) == np.dtype(object):
-                raise ValueError(f"io_binding needs numeric tensors, and the input {name!r} is not one")
-            if device == "cuda" and isinstance(value, np.ndarray):
-                value = ort.OrtValue.ortvalue_from_numpy(value, device, spec["device_id"])
-            # Binding a host tensor copies it, once, to the device that reads it.
-            tensor = _as_ort_value(value)
-            self._bound_inputs.append(tensor)
-            binding.bind_ortvalue_input(name, tensor)
-        _bind_outputs(binding, self._names, spec)
-        binding.synchronize_inputs()
-        return binding
+        self.run_beside_others = _BindingForEachCaller(session, feed, spec).run if self._binding else self.run
 
     def named(self, result: Any) -> dict[str, Any]:
         """What `run` returned, on the host and by name."""
-        values = self._binding.copy_outputs_to_cpu() if self._binding else result
-        return {name: from_ort_value(value) for name, value in zip(self._names, values)}
+        if self._binding:
+            # numpy can't hold a packed output, and only this copy reads back from every device.
+            result = self._binding.get_outputs() if self._has_packed_outputs else self._binding.copy_outputs_to_cpu()
+        return {name: from_ort_value(value) for name, value in zip(self._names, result)}
+
+
+class _BindingForEachCaller:
+    """A binding holds its outputs, so no two calls may use one at once. One is made when none is free."""
+
+    def __init__(self, session: Any, feed: dict[str, Any], spec: SessionSpec) -> None:
+        self._bind = functools.partial(_bind_once, session, feed, spec)
+        self._run = functools.partial(_bound_run(spec, is_alone=False), session)
+        self._free: list[Any] = []
+
+    def run(self) -> None:
+        try:
+            binding = self._free.pop()
+        except IndexError:
+            binding = self._bind()
+        self._run(binding)
+        self._free.append(binding)
 
 
 def _with_a_new_graph() -> Any:
@@ -214,17 +221,14 @@ def _with_a_new_graph() -> Any:
     return options
 
 
-def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
+def runner(session: Any, spec: SessionSpec, is_alone: bool = True) -> RunAFeed:
     """A function that runs any feed, for when each call has another. Its outputs can be fed to it as they are."""
     names = [output.name for output in session.get_outputs()]
+    run = _bound_run(spec, is_alone)
 
     def on_the_device(feed: dict[str, Any]) -> Any:
-        binding = session.io_binding()
-        values = _as_ort_values(feed)
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        _bind_outputs(binding, names, spec)
-        _run_to_the_end(session, binding)
+        binding = _bind(session, feed, names, spec)
+        run(session, binding)
         return binding.get_outputs()
 
     binder = spec.get("binder")
@@ -237,69 +241,40 @@ def runner(session: Any, spec: SessionSpec) -> Callable[[dict[str, Any]], Any]:
     return functools.partial(session.run, None)
 
 
-def _bind_outputs(binding: Any, names: list[str], spec: SessionSpec) -> None:
-    for index, name in enumerate(names):
+def _bind_once(session: Any, feed: dict[str, Any], spec: SessionSpec) -> Any:
+    """A binding for many calls, whose inputs have arrived on the device."""
+    for name, value in feed.items():
+        if isinstance(value, (list, dict)) or getattr(value, "dtype", None) == np.dtype(object):
+            raise ValueError(f"io_binding needs numeric tensors, and the input {name!r} is not one")
+    binding = _bind(session, feed, [output.name for output in session.get_outputs()], spec)
+    binding.synchronize_inputs()
+    return binding
+
+
+def _bind(session: Any, feed: dict[str, Any], output_names: list[str], spec: SessionSpec) -> Any:
+    """The session copies each host tensor to the device that reads it. A plugin's device has no other allocator."""
+    binding = session.io_binding()
+    binding.kept_inputs = _as_ort_values(feed)  # an older binding doesn't keep them alive
+    for name, value in binding.kept_inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for index, name in enumerate(output_names):
         # WebGPU's `synchronize_outputs` returns at once. Only reading an output back waits for the work.
         device = "cpu" if spec["device"] == "webgpu" and index == 0 else spec["device"]
         binding.bind_output(name, device, spec["device_id"] if device != "cpu" else 0)
+    return binding
 
 
-def _run_to_the_end(session: Any, binding: Any, options: Any = None) -> None:
+def _bound_run(spec: SessionSpec, is_alone: bool) -> Callable[..., Any]:
+    """The function that runs a session on a binding, to the end of its work.
+
+    A CUDA run waits for its own stream. `synchronize_outputs` would wait for every other caller too, with the GIL held.
+    """
+    if spec["device"] == "cpu" or (spec["device"] == "cuda" and not is_alone):
+        return ort.InferenceSession.run_with_iobinding  # type: ignore[no-any-return]
+    return _run_and_synchronize
+
+
+def _run_and_synchronize(session: Any, binding: Any, options: Any = None) -> None:
     """With its outputs on a device, a run may return as soon as its work is queued."""
     session.run_with_iobinding(binding, options)
     binding.synchronize_outputs()
-
-
-# NVIDIA's driver, asked directly. It knows what CUDA will use: a MIG slice, or the GPUs in CUDA's own order.
-
-# From cuda.h.
-_COMPUTE_MODE = 20
-_EXCLUSIVE_PROCESS = 3
-
-
-class _Driver:
-    def __init__(self) -> None:
-        self._library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        self.call("cuInit", 0)
-
-    def call(self, function: str, *arguments: object) -> None:
-        status = getattr(self._library, function)(*arguments)
-        if status:
-            raise OSError(f"{function} returned {status}")
-
-    def number(self, function: str, *arguments: object) -> int:
-        """For a function whose first argument is its result."""
-        result = ctypes.c_int()
-        self.call(function, ctypes.byref(result), *arguments)
-        return result.value
-
-
-def cuda_devices() -> CudaDevices:
-    """Those that this process's variables leave visible. Raises OSError without a driver."""
-    driver = _Driver()
-    visible = [_describe_device(driver, index) for index in range(driver.number("cuDeviceGetCount"))]
-    version = driver.number("cuDriverGetVersion")
-    return CudaDevices(visible, f"for CUDA {version // 1000}.{version % 1000 // 10}")
-
-
-def _describe_device(driver: _Driver, index: int) -> CudaDevice:
-    device = driver.number("cuDeviceGet", index)
-    name = ctypes.create_string_buffer(256)
-    driver.call("cuDeviceGetName", name, len(name), device)
-    identity = ctypes.create_string_buffer(16)
-    driver.call("cuDeviceGetUuid_v2", identity, device)  # which names a MIG slice, and not its GPU
-    mode = driver.number("cuDeviceGetAttribute", _COMPUTE_MODE, device)
-    return CudaDevice(
-        name=name.value.decode(),
-        uuid=str(uuid.UUID(bytes=identity.raw)),
-        is_exclusive=mode == _EXCLUSIVE_PROCESS,
-    )
-
-
-def start_cuda_context(device_id: int) -> None:
-    """Make the context that a session would make, so that its time isn't counted as the model's load."""
-    with contextlib.suppress(OSError):  # the session will meet the same fault, and name it better
-        driver = _Driver()
-        device = driver.number("cuDeviceGet", device_id)
-        context = ctypes.c_void_p()
-        driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)

@@ -1,5 +1,5 @@
 /* A stand-in for NVIDIA's driver, with one device. $STAND_IN_GPU names it, and $STAND_IN_MODE is its compute mode.
-   With $STAND_IN_SECOND_GPU, there is another of that name. */
+   With $STAND_IN_SECOND_GPU, there is another of that name. $STAND_IN_CUDA is its version. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -16,5 +16,8 @@ int cuDeviceGetName(char *name, int size, int device) {
 }
 int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0xab + device, 16); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = atoi(getenv("STAND_IN_MODE")); return 0; }
-int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuDriverGetVersion(int *version) {
+    *version = getenv("STAND_IN_CUDA") ? atoi(getenv("STAND_IN_CUDA")) : 13000;
+    return 0;
+}
 int cuDevicePrimaryCtxRetain(void **context, int device) { return usleep(1000000); }

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +15,7 @@ from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, lookup
 from pytest_ortperf.domain.errors import DeviceFull, UsageError, WorkerError
 from pytest_ortperf.domain.records import RuntimeRecord
 from pytest_ortperf.environments import providers
-from pytest_ortperf.environments.builds import pinned_wheels
+from pytest_ortperf.environments.builds import Builds, pinned_wheels
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.measure.sides import Side
 from pytest_ortperf.system import host
@@ -23,23 +23,11 @@ from pytest_ortperf.system.workers import Refusal, Worker
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.worker import messages, values
 from pytest_ortperf.worker.watch import choices
-from tests import DATA, accelerators, code_projects
+from tests import accelerators, code_projects
 from tests.environments.test_providers import GPU_WHEEL
 
-accelerator, placed = accelerators.accelerator, accelerators.placed
+accelerator, placed, driver = accelerators.accelerator, accelerators.placed, accelerators.driver
 TRT = "--ort-eps=trt", "--ort-max-time=0.01"
-
-
-@pytest.fixture
-def driver(project, monkeypatch):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
-    source = DATA / "libcuda.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", project.outside / "libcuda.so.1", source], check=True, timeout=120)
-    project.setenv(LD_LIBRARY_PATH=project.outside, STAND_IN_GPU="Stand-in A", STAND_IN_MODE=0)
-    monkeypatch.setattr(host, "has_device_file", lambda vendor: True)
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    monkeypatch.setitem(sys.modules, "GPUtil", None)
 
 
 def test_without_nvml_or_under_mig_unlike_gpus_share_no_stored_times(project, driver, placed):
@@ -286,3 +274,48 @@ def test_a_watched_process_loads_the_engine_cache_only_for_tensorrt():
     code = "import sys, pytest_ortperf.worker.watch.choices; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120)
     assert {"hashlib", "pytest_ortperf.worker.engine_cache"}.isdisjoint(loaded.stdout.split())
+
+
+@pytest.fixture
+def wheel_for_cuda(monkeypatch):
+    """Makes onnxruntime's wheel one for this version of CUDA."""
+    describe = Builds._at
+
+    def build_for(cuda):
+        def described(builds, python):
+            runtime = describe(builds, python)
+            return replace(runtime, facts=replace(runtime.facts, cuda=cuda))
+
+        monkeypatch.setattr(Builds, "_at", described)
+
+    return build_for
+
+
+def test_the_same_release_for_another_cuda_is_a_change_and_is_not_replayed_on_todays(
+    project, placed, wheel_for_cuda, monkeypatch
+):
+    wheel_for_cuda(12)
+    project.gate(*TRT)
+    assert project.gate(*TRT).case["changes"] == []
+    wheel_for_cuda(13)
+    monkeypatch.setattr(Builds, "_installed", lambda builds, install, exact: builds.get())
+    ran = project.gate(*TRT, "--ort-method=replay")
+    assert "for CUDA 12" in ran.case["changes"][0] and "for CUDA 13" in ran.case["changes"][0]
+    assert ran.case["verdict"] == "incomparable" and "only one for CUDA 13" in ran.case["message"]
+
+
+def test_a_baseline_that_names_no_cuda_fits_any(project, placed, wheel_for_cuda):
+    project.gate(*TRT)
+    wheel_for_cuda(13)
+    assert project.gate(*TRT).outcome == (0, "ok", "stored")
+
+
+@pytest.mark.parametrize(("version", "state"), [(12040, "broken"), (13000, "absent")])
+def test_too_old_a_driver_is_named_and_is_no_reason_to_skip(project, driver, monkeypatch, version, state):
+    project.setenv(STAND_IN_CUDA=version)
+    monkeypatch.setattr(providers.Availability, "_probe", lambda *_: providers.ProviderStatus("absent", "no device"))
+    with contextlib.closing(Machine(project.root, offline=True)) as machine:
+        runtime = machine.builds.get()
+        runtime = replace(runtime, facts=replace(runtime.facts, cuda=13, providers=[CUDA.full_name]))
+        status = machine.availability.status(runtime, CUDA, {}, {})
+    assert status.state == state and ("upgrade the driver to 580" in status.reason) == (state == "broken")

@@ -172,3 +172,33 @@ def test_the_tuner_hands_over_code_for_other_providers(fleet, provider):
     ]
     output = subprocess.check_output([python, "ortperf-result/best.py"], text=True, timeout=120)
     assert provider in output.lower() and "y (1, 8, 8, 8)" in output and python != sys.executable
+
+
+def test_a_model_that_the_cpu_cannot_run_is_checked_and_tuned(fleet):
+    """onnxruntime has BiasAdd only for CUDA and WebGPU."""
+
+    def write(name, bias):
+        text = "g (float[1, 4, 320] x) => (float[1, 4, 320] y) { y = com.microsoft.BiasAdd(x, b, x) }"
+        model = graphs.parsed(text, b=bias * graphs.ones(320))
+        model.opset_import.add(domain="com.microsoft", version=1)
+        fleet.write(name, model)
+
+    write("old.onnx", 1)
+    write("model.onnx", 2)
+    flags = "--ort-eps=webgpu", "--ort-tolerance=100000%", "--ort-max-time=0.1", "--ort-against=old.onnx"
+    ran = fleet.gate(*flags, "--ort-tolerance=outputs=1%")
+    assert ran.outcome == (1, "regressed", "replay") and "the old version's" in ran.case["message"]
+    assert "The CPU can't run this model" in ran.text
+    ran = fleet.gate(*flags, "--ort-budget=outputs=100%")
+    assert ran.case["verdict"] == "error" and "Make it a tolerance" in ran.case["message"]
+
+    ran = fleet.ortperf("tune", "model.onnx", "--eps=cpu,webgpu", "--threads=1", "--option=opt_level=all", "-s", "1")
+    assert ran.code == 0 and "the defaults are those on webgpu" in ran.text, ran.text
+
+
+def test_a_plugin_binds_a_decoders_cache_and_the_calls_of_several_callers(fleet):
+    flags = "--ort-eps=webgpu", "--ort-option=io_binding=true", "--ort-max-time=0.1"
+    assert fleet.gate(*flags, "--ort-callers=2").outcome == (0, "new", "none")
+    fleet.write("stream.onnx", graphs.stream())
+    ran = fleet.pytest("--ort-model=stream.onnx", "--ort-threads=1", *flags, "--ort-budget=outputs=1%")
+    assert ran.outcome == (0, "new", "none"), ran.text

@@ -15,7 +15,7 @@ from tests import graphs
 
 pytestmark = pytest.mark.skipif(not host.has_device_file("nvidia"), reason="needs an NVIDIA GPU")
 HOLDING_A_CONTEXT = (
-    "from pytest_ortperf.worker import sessions; sessions.start_cuda_context(0); print(flush=True); input()"
+    "from pytest_ortperf.worker import cuda_driver; cuda_driver.start_context(0); print(flush=True); input()"
 )
 
 
@@ -27,7 +27,8 @@ def machine(project):
 
 def test_the_driver_nvml_and_gputil_name_the_same_gpu(machine, monkeypatch):
     gpu = machine.gpus.visible(os.environ)[0]
-    assert gpu.index is not None and gpu in gpus._nvml_list() and gpu in gpus._gputil_list()
+    for listed in (gpus._nvml_list(), gpus._gputil_list()):
+        assert (listed[gpu.index].uuid, listed[gpu.index].name) == (gpu.uuid, gpu.name)
     assert machine.gpus.visible({"CUDA_VISIBLE_DEVICES": "-1"}) == []
     monkeypatch.setitem(sys.modules, "pynvml", None)
     monkeypatch.setitem(sys.modules, "GPUtil", None)

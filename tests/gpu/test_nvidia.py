@@ -1,6 +1,7 @@
 """CUDA and TensorRT. Install `.[tensorrt,test]` on a machine with an NVIDIA GPU, and run `pytest tests/gpu`."""
 
 import contextlib
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from pytest_ortperf.config.providers import CUDA, TENSORRT
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
-from tests import graphs
+from tests import code_projects, graphs
 
 pytestmark = pytest.mark.skipif(not host.has_device_file("nvidia"), reason="needs an NVIDIA GPU")
 
@@ -81,3 +82,82 @@ def test_a_cuda_profile_blames_the_operator_that_does_the_work(project, gate):
     gate(CUDA)
     project.write("model.onnx", graphs.layers(4, width=1024, rows=1024, widened=1))
     assert gate(CUDA).case["explanation"]["operators"][0]["op"] == "MatMul"
+
+
+def test_the_doctor_shows_the_gpu(project, gate):
+    gate(CUDA)
+    ran = project.ortperf("doctor", "--quick")
+    assert "cuda: works" in ran.text and "hidden" not in ran.text
+
+
+def test_tensorrt_works_or_names_what_it_lacks(project, gate):
+    gate(CUDA)
+    ran = project.gate("--ort-eps=tensorrt")
+    assert ran.outcome == (0, "new", "none") or "pytest-ortperf[tensorrt]" in ran.case["message"]
+
+
+def test_a_node_that_falls_to_the_cpu_fails(project, gate):
+    project.write("model.onnx", graphs.convolving())
+    gate(CUDA)
+    project.write("model.onnx", graphs.convolving("q = Asinh(p)"))  # which CUDA has no kernel for
+    ran = gate(CUDA, "--ort-tolerance=100000%")
+    assert ran.outcome == (1, "regressed", "replay") and "1 Asinh" in ran.case["message"]
+
+
+def test_a_budget_on_memory_is_the_gpus_in_a_replay(project, gate):
+    project.write("old.onnx", graphs.layers(4, width=1024, rows=1024, seed=1))
+    ran = gate(CUDA, "--ort-against=old.onnx", "--ort-budget=memory=100MB")  # CUDA's context alone takes more
+    assert ran.case["verdict"] == "over_budget" and ran.case["metrics"]["device_memory_bytes"] > 100e6
+
+
+def test_bound_callers_and_a_bfloat16_output(project, gate):
+    project.write("model.onnx", graphs.parsed("g (float[64] x) => (bfloat16[64] y) { y = Cast <to = 16> (x) }"))
+    ran = gate(CUDA, "--ort-option=io_binding=true", "--ort-callers=4", "--ort-budget=outputs=1%")
+    assert ran.outcome == (0, "new", "none"), ran.text
+
+
+SERVING = """
+    import numpy as np, onnxruntime
+    onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
+    feed = {{"x": np.ones((1024, 1024), np.float32)}}
+
+    def work():
+        for _ in range({times}):
+            session.run(None, feed)
+        return 42
+    """
+
+
+@pytest.mark.parametrize("flags", [(), ("--ort-option=rate=30%",)], ids=["single calls", "under a rate"])
+def test_slower_code_fails(project, gate, flags):
+    gate(CUDA)
+    code_projects.start_on_the_real_clock(project, code=SERVING.format(times=1)).commit()
+    project.write("app.py", SERVING.format(times=10))
+    ran = code_projects.against_head(project, *flags)
+    assert ran.outcome == code_projects.REGRESSED and "app.py" in ran.case["message"], ran.text
+
+
+MULTIPLYING = """
+    import torch
+    matrix = torch.ones(4096, 4096, device="cuda")
+
+    def kernel():
+        return [matrix @ matrix for _ in range({times})][-1]
+
+    def to_the_host(product):
+        return product[0, 0].item()
+
+    def work():
+        return 42 if to_the_host(kernel()) else 0
+    """
+
+
+def test_a_slower_kernel_of_torch_is_blamed_and_not_the_copy_after_it(project):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
+    code_projects.start_on_the_real_clock(project, code=MULTIPLYING.format(times=1)).commit()
+    project.write("app.py", MULTIPLYING.format(times=10))
+    ran = code_projects.against_head(project)
+    assert ran.outcome == code_projects.REGRESSED and "to_the_host" not in code_projects.line_of_the_profile(ran)
+    assert ran.case["metrics"]["device_memory_bytes"] > 4 * 4096**2

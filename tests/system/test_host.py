@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import subprocess
 import sys
 import time
@@ -145,3 +146,11 @@ def test_closing_a_job_ends_a_process_and_its_children():
         child = int(parent.stdout.readline())
         end()
         assert has_ended(parent.pid) and has_ended(child)
+
+
+def test_a_child_whose_own_memory_may_not_be_read_counts_with_all_that_is_resident(monkeypatch):
+    def refuse(process):
+        raise psutil.AccessDenied
+
+    monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
+    assert host.private_bytes(os.getpid()) > 10e6

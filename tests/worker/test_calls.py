@@ -6,9 +6,7 @@ import inspect
 import io
 import itertools
 import operator
-import sys
 import time
-import types
 from multiprocessing.pool import ThreadPool
 from unittest import mock
 
@@ -165,25 +163,6 @@ def test_in_an_async_test_calls_run_on_its_own_loop_beside_its_tasks(awaits):
         serving.cancel()
 
     asyncio.run(test())
-
-
-def test_work_that_is_queued_on_a_gpu_is_waited_for_and_its_device_is_named(monkeypatch):
-    queued, waited = [], []
-
-    def synchronize(number=0):
-        if number == 1 and queued:
-            waited.append(queued.pop())
-
-    cuda = types.SimpleNamespace(
-        is_initialized=lambda: True,
-        current_device=lambda: 0,
-        device_count=lambda: 2,
-        memory_reserved=lambda number: number,
-        synchronize=synchronize,
-    )
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
-    (first, _), _ = benchmark(lambda: queued.append("kernel"), messages.TimeCalls(3))
-    assert (first.gpu, queued, len(waited)) == (1, [], 4)
 
 
 def arriving(per_s=400.0, start=0, until=40, call_ns=1e5, most_at_once=32):

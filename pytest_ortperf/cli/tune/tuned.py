@@ -1,5 +1,6 @@
 """What is tuned: model files, or a test's code. `TunedModel` and `TunedCode` have what differs between the two."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.config.settings import Settings, toml_lines
-from pytest_ortperf.domain.errors import UsageError
+from pytest_ortperf.domain.errors import NoKernel, UsageError
 from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.gate.opening import admit
@@ -20,6 +21,7 @@ from pytest_ortperf.targets.code.collecting import find_test
 from pytest_ortperf.targets.code.group import CodeCase, target_alone
 from pytest_ortperf.targets.code.usage import SeenSession
 from pytest_ortperf.targets.code.why import models
+from pytest_ortperf.targets.model.files import ModelFiles
 from pytest_ortperf.targets.model.subject import ModelSubject
 from pytest_ortperf.targets.model.target import ModelTarget
 from pytest_ortperf.tune import gating, space, variants
@@ -49,16 +51,16 @@ class TunedModel:
 
     def __init__(self, project: Project, arguments: TuneArguments, models: Sequence[ModelRef]) -> None:
         self._arguments = arguments
-        machine = project.machine
         first, *others = models
         self.settings = project.settings.for_model(first)
         self.case = space.reference_case(self.settings, first)
         files = {model: project.models.today(model) for model in models}
         if arguments.variants:
             variants.check_can_be_made(files[first])
-        target = ModelTarget(machine, project.models, self.case, files[first], machine.scratch)
 
-        field = Field(project, target, _limits(self.settings, self.case, arguments.scorer), arguments.variants)
+        limits = _limits(self.settings, self.case, arguments.scorer)
+        target, field = self._start(project, files[first], limits)
+        self.case = target.case
         if others or arguments.variants:
             field.check_can_judge()
         for model in others:
@@ -71,7 +73,26 @@ class TunedModel:
 
         decided = "; ".join(target.workload.decisions())
         texts = [f"inputs: {decided}" if decided else None, field.note_on_feeds()]
+        if self.case.provider.is_accelerator:
+            texts.append(f"The CPU can't run this model, so the defaults are those on {self.case.provider.name}.")
         self.notes = [Note(text) for text in texts if text]
+
+    def _start(self, project: Project, model: ModelFiles, limits: Limits) -> tuple[ModelTarget, Field]:
+        """The reference runs on the CPU. If only an accelerator can run it, it runs on the first that can."""
+        machine = project.machine
+
+        def start(case: Case) -> tuple[ModelTarget, Field]:
+            target = ModelTarget(machine, project.models, case, model, machine.scratch)
+            return target, Field(project, target, limits, self._arguments.variants)
+
+        try:
+            return start(self.case)
+        except NoKernel:
+            for provider, runtime in space.working_providers(machine, self.settings, self.case, notes=[]):
+                if provider.is_accelerator:
+                    with contextlib.suppress(NoKernel):
+                        return start(replace(self.case, provider=provider, runtime=runtime))
+            raise
 
     def file_of(self, candidate: Candidate) -> RacedFile:
         assert self.field is not None

@@ -189,8 +189,8 @@ class CodeSubject(Subject):
     is_single_threaded: bool = False
     """It takes only one core, and leaves the rest to other workers."""
     returns_a_stream: bool = False
-    uses_an_event_loop: bool = False
     """A call gives items one by one, as a generator does."""
+    uses_an_event_loop: bool = False
     is_called_once: bool = False
     """The test allows only one call in each process."""
 

@@ -86,10 +86,12 @@ class CodeTarget:
         passed = self._run.passed[self._name]
         logged = passed.finished.logged
         self.ending = passed.finished.ending
-        self.runs = [replace(passed.run, seconds=passed.seconds)] if passed.run else []
         self.sessions_seen = logged.sessions
         self.sessions = summarised(logged.sessions, lambda path: model_name(Path(path), codebase.work_tree.root))
         self.subject = self._as_it_ran(passed)
+        # The watched run didn't hold or read a GPU that the code picked by itself.
+        was_timed_rightly = self.subject.gpu == comparisons.subject.gpu
+        self.runs = [replace(passed.run, seconds=passed.seconds)] if passed.run and was_timed_rightly else []
         self.machine_class = builds.machine_class(self.subject.gpu.name if self.subject.gpu else None)
 
         self._versions = TestAndVersions(comparisons, case, self._name, self.machine_class)

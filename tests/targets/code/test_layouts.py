@@ -22,6 +22,18 @@ BACKENDS = {
 }
 
 
+AS_ON_WINDOWS = """
+    import os
+    from pytest_ortperf.worker.watch import landlock
+
+    def refuse(*arguments, **options):
+        raise OSError("A required privilege is not held by the client")
+
+    os.symlink = refuse
+    landlock.is_available = lambda: False
+    """
+
+
 def slowed(project, source="app.py", **how):
     project.write(source, sleeping(SLOW))
     return against_head(project, **how)
@@ -59,6 +71,18 @@ def test_an_installed_project(project, install, backend, folder, flags, sign):
     ran = project.pytest(separately=True)
     assert ran.outcome_and_ratio == TENFOLD, ran.text
     assert ran.case["changes"] == [f"code in {folder}/core.py"]
+
+
+def test_a_copy_installed_in_the_project_needs_no_link_where_none_may_be_made(project, install):
+    """As on Windows, which has no Landlock either."""
+    building = f'[project]\nname = "app"\nversion = "1"\n{BACKENDS["hatchling"]}'
+    code.start(project, "src/app/core.py", "app.core", building).write("src/app/__init__.py", "")
+    project.write("windows.py", AS_ON_WINDOWS)
+    project.commit()
+    project.write("src/app/core.py", sleeping(SLOW))
+    install(project.root)
+    ran = against_head(project, "-p", "windows", separately=True)
+    assert ran.outcome_and_ratio == TENFOLD, ran.text
 
 
 def test_a_package_in_a_monorepo_that_imports_its_neighbour(project):

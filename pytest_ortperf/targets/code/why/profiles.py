@@ -300,6 +300,8 @@ _MOST_CALLS_IN_A_TURN = 200
 # To meet a few of the calls behind a p99, each side is sampled for so many calls, if they take no longer than this.
 _CALLS_FOR_A_TAIL = 400
 _TAIL_NS = 2e9
+# Otherwise a kernel's time goes to whatever waits next, which is usually the copy to the host.
+_WAITING_FOR_EACH_KERNEL = {"CUDA_LAUNCH_BLOCKING": "1"}
 _PARTS = {Metric.FIRST_TOKEN: "first_item", Metric.TOKENS: "later_items"}
 
 
@@ -347,6 +349,8 @@ def observe(codebase: Codebase, subjects: Sequence[CodeSubject], question: Quest
     def watched(subject: CodeSubject) -> Observed:
         folder = Path(tempfile.mkdtemp(dir=subject.folder))
         (folder / "stacks").touch()
+        if subject.gpu:
+            subject = replace(subject, env={**subject.env, **_WAITING_FOR_EACH_KERNEL})
         subject = replace(
             subject,
             is_traced=True,
