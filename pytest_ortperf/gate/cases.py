@@ -158,6 +158,7 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
     """An update accepts a slowdown only as far as it saw one. What it couldn't compare must be as recorded."""
     settings = project.settings
     is_bounded = all(not isinstance(answer.reason, NoOldSide) for answer in judgement.answers)
+    lacks_an_old_side = not is_bounded or Against.STORED_TIMES in judgement.ratios
     return Policy(
         update=settings.update,
         strict=opened.job.case.rules.strict,
@@ -165,7 +166,7 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
         in_ci=project.in_ci,
         uses_baselines=not settings.against,
         judged_by_base=opened.baseline.is_from_base,
-        is_for_a_pull_request=settings.update and not is_bounded and _is_on_a_branch(project),
+        is_for_a_pull_request=settings.update and lacks_an_old_side and _is_on_a_branch(project),
         branch_updated=run.branch_updated and (is_bounded or is_recorded(project, opened)),
     )
 

@@ -51,11 +51,13 @@ def _when_blocking(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
 
 def _as_the_base_would(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:
     """An update says `accepted` only of what its pull request would then pass."""
-    if _can_be_accepted(plan, judgement):
-        return _ACCEPT
+    can_be_accepted = _can_be_accepted(plan, judgement)
     if policy.judged_by_base:
-        return Outcome(failed=True, write=True, remedy=Remedy.DROP_THE_BASE)
-    return _WRITE if policy.is_for_a_pull_request else _ACCEPT
+        return _ACCEPT if can_be_accepted else Outcome(failed=True, write=True, remedy=Remedy.DROP_THE_BASE)
+    # Stored times took the place of an old side that wasn't found, and the pull request's runner may have none.
+    rests_on_this_machine = plan.obstacle is not None and not plan.obstacle.is_lasting
+    may_fail_there = rests_on_this_machine or not can_be_accepted
+    return _WRITE if may_fail_there and policy.is_for_a_pull_request else _ACCEPT
 
 
 def _on_a_branch(plan: Plan, judgement: Judgement, policy: Policy) -> Outcome:

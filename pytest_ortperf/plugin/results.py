@@ -95,7 +95,11 @@ class Results:
             self._has_collected_all = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._expected = report.__dict__.pop("ortperf_ids", self._expected)
+        expected = report.__dict__.pop("ortperf_ids", None)
+        if expected and self._expected is None:
+            self._report_even_if_terminated()
+        if expected is not None:
+            self._expected = expected
         if report.when == "teardown":
             self._finished.add(report.nodeid)
         # Taken off the report, which pytest keeps until the end.
@@ -199,6 +203,14 @@ class Results:
             cases, [*notices, *self._faults], sorted(stored - ran), commit, project.baselines.base, self._weakened
         )
 
+    def _report_even_if_terminated(self) -> None:
+        """As a cancelled job is. The signal would otherwise end pytest before any report is written."""
+        from pytest_ortperf.system import host
+
+        restoring = contextlib.ExitStack()
+        restoring.enter_context(host.interrupted_by_termination())
+        self._state.config.add_cleanup(restoring.close)
+
     def _with_what_is_missing(self, report: Report, session: pytest.Session) -> Report:
         """A run may end early by a signal, by -x, or by a worker's crash."""
         expected = self._expected or {}
@@ -258,6 +270,7 @@ class Results:
             self._print_summary(terminalreporter, self._report)
 
     def _print_summary(self, terminalreporter: Any, report: Report) -> None:
+        terminalreporter.ensure_newline()
         terminalreporter.section("ortperf: incomplete" if report.incomplete else "ortperf")
         is_verbose = self._state.config.get_verbosity() > 0
         for text, colour in terminal.summary(report, is_verbose, self._messages_in_sight(terminalreporter)):

@@ -125,7 +125,7 @@ def _other_metrics(conclusion: Conclusion) -> dict[str, float]:
     figures = {metric: value for metric, value in conclusion.figures.items() if metric not in LATENCIES}
     if replays:
         figures[Metric.PAIRS] = sum(replay.pairs for replay in replays)
-    differences = largest_of([conclusion.evidence.cpu_outputs, *(replay.outputs for replay in replays)])
+    differences = largest_of([conclusion.evidence.cpu_outputs or {}, *(replay.outputs for replay in replays)])
     for metric, difference in differences.items():
         figures[metric] = rounded(min(difference.amount, LARGEST_DIFFERENCE))
     return dict(sorted((metric.field, value) for metric, value in figures.items()))

@@ -38,7 +38,7 @@ def render(report: Report) -> str:
         first = {"verdict": "incomplete", "failed": "true", "message": as_text(figures.why_incomplete(report))}
         writer.writerow([first.get(column) for column in columns])
 
-    weakened = "; ".join(weakening.lines(report))
+    weakened = "; ".join(map(str.strip, weakening.lines(report)))
     for index, case in enumerate(figures.worst_first(report.cases)):
         # It is said of the whole run, so only the first row has it.
         writer.writerow(_row(case, weakened if index == 0 else ""))

@@ -324,9 +324,9 @@ class Repository:
                 commit = Commit(*field.split(" ", 2))
         return versions
 
-    def renames(self, commit: str) -> dict[str, str]:
-        """Each renamed file's name at that commit, and now. A model that another has replaced counts as renamed."""
-        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=ADR", commit, "--")
+    def renames(self, *commits: str) -> dict[str, str]:
+        """Each renamed or replaced file's name at the first commit, and at the second or now."""
+        changes = self.text("diff", "-M", "-z", "--relative", "--name-status", "--diff-filter=ADR", *commits, "--")
         renamed = {}
         models: dict[str, list[str]] = {"A": [], "D": []}
         words = iter((changes or "").split("\0"))
@@ -345,9 +345,11 @@ class Repository:
         """What a file that is gone has become. A shallow clone may know of it only from `base`."""
         removal = self.text("log", "-1", "--diff-filter=D", "--no-renames", "--format=%H", "--", literal(gone))
         last_edit = self.text("log", "-1", "--diff-filter=AM", "--no-renames", "--format=%H", "--", literal(gone))
-        # The new file may have been added some commits before the old one was removed.
-        for commit in filter(None, (f"{removal}^" if removal else "HEAD", base, last_edit)):
-            successor = self.renames(commit).get(gone)
+        # The new file may have been rewritten since, or added some commits before the old one was removed.
+        spans = [(f"{removal}^", removal), (f"{removal}^",)] if removal else [("HEAD",)]
+        spans += [(commit,) for commit in (base, last_edit) if commit]
+        for span in spans:
+            successor = self.renames(*span).get(gone)
             if successor:
                 return successor
         return None

@@ -48,6 +48,7 @@ async def longest_hold_ns(call: Callable[[], Awaitable[object]]) -> int:
 async def _ticking_under_asyncio(call: Callable[[], Awaitable[object]], gaps: _Gaps) -> None:
     __tracebackhide__ = True
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick() -> None:
         nonlocal timer

@@ -224,11 +224,10 @@ def _with_a_new_graph() -> Any:
 def runner(session: Any, spec: SessionSpec, is_alone: bool = True) -> RunAFeed:
     """A function that runs any feed, for when each call has another. Its outputs can be fed to it as they are."""
     names = [output.name for output in session.get_outputs()]
-    run = _bound_run(spec, is_alone)
 
     def on_the_device(feed: dict[str, Any]) -> Any:
         binding = _bind(session, feed, names, spec)
-        run(session, binding)
+        _bound_run(spec, is_alone)(session, binding)
         return binding.get_outputs()
 
     binder = spec.get("binder")

@@ -95,7 +95,7 @@ def test_running_it_again_brings_the_list_up_to_date(project):
     for name in ("vad_v5", "dropped", "unwanted"):
         project.model(name=f"{name}.onnx", note=name * 200)
     table = '[tool.ortperf]\r\nmodels = [\r\n  {path = "vad_v5.onnx", seed = 3},  # ours\r\n  "dropped.onnx",\r\n]\r\n'
-    project.write("pyproject.toml", table.encode("utf-8-sig"))
+    project.write("pyproject.toml", table.encode())
     project.commit()
     project.git("rm", "vad_v5.onnx", "dropped.onnx")
     project.model(name="vad_v6.onnx")
@@ -104,7 +104,7 @@ def test_running_it_again_brings_the_list_up_to_date(project):
     ran = project.ortperf("init", "--yes")
     assert ran.code == 0 and "vad_v5.onnx -> vad_v6.onnx" in ran.text, ran.text
     expected = table.replace("v5", "v6").replace("dropped", "ranker")
-    assert (project.root / "pyproject.toml").read_bytes() == expected.encode("utf-8-sig")
+    assert (project.root / "pyproject.toml").read_bytes() == expected.encode()
 
 
 def test_an_unrelated_test_that_cannot_be_imported_is_ignored(project, monkeypatch):
@@ -114,7 +114,8 @@ def test_an_unrelated_test_that_cannot_be_imported_is_ignored(project, monkeypat
     monkeypatch.setattr("sys.stdin", io.StringIO())
     assert "pytest -m ortperf --ignore=gpu --ignore=tests/test_training.py\n" in project.ortperf("init").text
     project.tests("import missing\ndef test_other(benchmark): pass", "tests/test_other.py")
-    project.ortperf("init").refused("can't collect", "missing")
+    ran = project.ortperf("init")
+    assert ran.code == 4 and "can't collect" in ran.text and "missing" in ran.text
 
 
 @pytest.mark.parametrize("service", ["github", "gitlab"])

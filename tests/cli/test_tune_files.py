@@ -136,6 +136,10 @@ def with_one_fragile_layer():
     """One input of `fragile` is huge, and has no weight. Eight bits then have no room for the others."""
     random = np.random.default_rng(0)
     weights = {name: random.standard_normal((32, 32), np.float32) / 6 for name in "abcd"}
+    for weight in weights.values():
+        # Without VNNI, a processor adds two neighbouring products in 16 bits, which may overflow.
+        weight[1::2] = 0
+        weight *= 1.4
     weights["c"][0] = 0
     text = """g (float[2, 32] x) => (float[2, 32] y) {
         [first] h1 = MatMul(x, a)

@@ -89,7 +89,7 @@ def test_a_base_whose_build_fails_is_never_a_pass(job):
     job.commit("broken")
     export(job, 1.0)
     ran = job.pytest("--ort-base=HEAD")
-    assert ran.outcome == (1, "incomparable", "none") and "no checkpoint" in ran.case["message"]
+    assert ran.outcome == (1, "incomparable", "none") and "no checkpoint" in ran.case["message"], ran.text
 
 
 @pytest.mark.extended

@@ -17,6 +17,8 @@ from pytest_ortperf.store.baseline_file import BaselineFile
 from pytest_ortperf.store.lookup import Baseline
 from tests import FORMAT_1, FORMAT_2, FORMAT_3
 
+WHOLE = {"incomplete": False, "unfinished": []}
+
 OWNERS = ("hub", "model.onnx", "test_it.py", "timed.onnx")
 
 
@@ -35,6 +37,7 @@ def test_files_written_by_format_1_open_whole(project):
             for case in stored["cases"]
         ],
         "weakened": [],
+        **WHOLE,
     }
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"parts": [], "sessions": {}, "functions": [], "proof": None, "option": None}
@@ -127,7 +130,7 @@ def test_files_written_by_format_2_open_whole(project):
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"proof": None, "option": None}
     later = {"commits": [], "load": None, "tracked": {}}
-    with_later_fields = stored | {"cases": [case | later for case in stored["cases"]]}
+    with_later_fields = stored | WHOLE | {"cases": [case | later for case in stored["cases"]]}
     assert to_json(document.read(FORMAT_2 / "report.json")) == with_later_fields
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0
@@ -178,7 +181,7 @@ def test_files_written_by_format_3_open_whole(project):
     stored = json.loads((FORMAT_3 / "report.json").read_text())
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"proof": None, "option": None}
-    assert to_json(document.read(FORMAT_3 / "report.json")) == stored
+    assert to_json(document.read(FORMAT_3 / "report.json")) == stored | WHOLE
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0
     text = (project.root / "out.markdown").read_text()

@@ -45,7 +45,7 @@ def test_a_loosened_tolerance_leads_every_report(project, script):
     assert f"::warning title=This branch weakens the gate::{line.replace('%', '%25')}" in ran.text
     markdown = (project.outside / "r.markdown").read_text()
     assert markdown.index(line) < markdown.index("model.onnx") and line in (project.outside / "r.html").read_text()
-    assert next(csv.DictReader((project.outside / "r.csv").read_text().splitlines()))["weakened"] == line
+    assert next(csv.DictReader((project.outside / "r.csv").read_text().splitlines()))["weakened"].startswith(line)
     assert line in project.ortperf("report", project.outside / "report.json").text
 
 

@@ -38,7 +38,7 @@ from pytest_ortperf.worker.messages import Turn
 
 CHANGED = (OptionChanged("opt_level", None, "basic"),)
 FIGURES = {Metric.LOAD: 100.0, Metric.FIRST_RUN: 20.0, Metric.MEMORY: 1e8, Metric.THROUGHPUT: 100.0}
-FIGURES |= {Metric.FIRST_TOKEN: 50.0, Metric.TOKENS: 30.0, Metric.MEMORY_GROWTH: 1e7}
+FIGURES |= {Metric.FIRST_TOKEN: 50.0, Metric.TOKENS: 30.0, Metric.MEMORY_GROWTH: 1e7, Metric.BLOCKING: 20.0}
 USUAL = FIGURES | dict.fromkeys((Metric.MEDIAN, Metric.MEAN, *TAILS), 1.0) | {Metric.SIZE: 1000}
 PLACED = {CUDA.full_name: {"Conv": 1}}
 
@@ -122,7 +122,7 @@ def case(situation, provider, metric, kind, factor):
             for against in (situation.against if situation.method is Method.REPLAY else ())
         },
         placement=PLACED if provider is CUDA else {},
-        cpu_outputs=outputs if provider is CUDA else None,
+        cpu_outputs=outputs if provider is CUDA else {},
     )
     return plan, evidence
 
@@ -183,6 +183,10 @@ def test_every_policy_gives_what_the_reference_says(judged):
         verdict, outcome = judgement.verdict, decide(plan, judgement, policy)
         excused_by_the_branch = policy.branch_updated and situation is SITUATIONS["other work"]
         acceptable = verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+        lacks_a_comparison = verdict is Verdict.INCOMPARABLE and situation is not SITUATIONS["other work"]
+        if lacks_a_comparison and policy.update and (policy.judged_by_base or policy.is_for_a_pull_request):
+            assert (outcome.accepted, outcome.write, outcome.would_fail) == (False, True, policy.judged_by_base)
+            continue
         assert outcome.accepted == (acceptable and (policy.update or excused_by_the_branch))
         assert outcome.failed == (outcome.would_fail and not policy.report_only)
         assert outcome.would_fail == (

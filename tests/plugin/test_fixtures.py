@@ -102,7 +102,9 @@ def test_a_test_cannot_measure_another_model_than_its_id_names(project, script):
 
 def test_junit_and_pytest_benchmark_get_every_case(project, run):
     flags = ["--ort-model=model.onnx", "--ort-threads=1", "--junitxml=junit.xml", "--benchmark-json=b.json"]
-    ran = run("def test_it(ortperf): ortperf()", *flags, "--benchmark-save=saved", "--benchmark-only")
+    ran = run(
+        "def test_it(ortperf): ortperf()", *flags, "--benchmark-save=saved", "--benchmark-only", "--benchmark-sort=name"
+    )
     assert "benchmark: 2 tests" in ran.text
     (saved_run,) = project.root.glob(".benchmarks/*/*saved.json")
     for path in (project.root / "b.json", saved_run):

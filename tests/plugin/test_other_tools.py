@@ -61,7 +61,7 @@ def test_a_test_that_passes_when_run_again_is_recorded_once(project, script):
             runs.append(ortperf())
             assert len(runs) > 1
     """)
-    ran = project.pytest("--reruns=1")
+    ran = project.pytest("--reruns=1", "--benchmark-sort=name")
     assert (ran.outcome, len(ran.report["cases"])) == ((0, "new", "none"), 1) and project.record("test_it.py")
     assert "benchmark: 1 tests" in ran.text
 

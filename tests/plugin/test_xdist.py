@@ -29,7 +29,8 @@ def test_local_workers_measure_and_the_controller_writes(project):
         @pytest.mark.ort_env(A=["1", "2", "3"])
         def test_it(ortperf): ortperf()
     """)
-    ran = project.pytest("-n2", SAFE[0], "--benchmark-json=b.json", separately=True, report=False)
+    flags = "--benchmark-json=b.json", "--benchmark-sort=name"
+    ran = project.pytest("-n2", SAFE[0], *flags, separately=True, report=False)
     assert ran.code == 0 and "3 new. Updated 3 baselines" in ran.text and "benchmark: 3 tests" in ran.text
     project.write("model.onnx", graphs.layers(30))
     ran = project.pytest("-n2", SAFE[0], separately=True)

@@ -14,7 +14,7 @@ from tests.reports import HOSTILE, document
 def test_names_stay_text_in_markdown():
     rendered = MarkdownIt("commonmark").enable("table").render(markdown.render(document(name=HOSTILE)))
     assert "<img" not in rendered and "<a " not in rendered
-    assert rendered.count("<td") == 2 and "<strong>regressed</strong></td>" in rendered
+    assert rendered.count("<td") == 2 and "<strong>regressed</strong><br>" in rendered
 
 
 def test_markdown_is_worst_first_and_fits_a_comment():

@@ -61,7 +61,7 @@ def test_a_row_shows_the_metric_that_decided_it(project, script):
     script.load_ms = lambda load: 50.0 if load["cost"] > 1 else 20.0
     ran, text = with_markdown(project, AGAINST, "--ort-tolerance=load=30%")
     assert re.search(r"load ~20\.00 ms -> 50\.00 ms  \+150\.0% .* regressed \(limit 30%, replayed\)", row(ran))
-    assert "| **regressed** |" in text and "<br>load ~20.00 ms -> 50.00 ms" in text
+    assert "| **regressed**<br>+150.0%" in text and "<br>load ~20.00 ms -> 50.00 ms" in text
 
 
 @pytest.mark.parametrize(("budget", "verdict"), [("1e9/s", "over_budget"), ("1/s", "new")])
@@ -166,7 +166,7 @@ def test_markdown_has_no_path_on_the_runner_and_explains_itself(project, script)
     text = path.read_text()
     assert str(project.cache) in ran.text and str(project.outside / "report.json") in ran.text
     assert str(project.root.parents[1]) not in text and "traces:" not in text
-    assert "pytest --ort-model=model.onnx " in text and "ortperf baselines accept .../report.json\n" in text
+    assert "pytest --ort-model=model.onnx " in text and "ortperf baselines accept ortperf:" in text
     assert "`cpu-t2` is the CPU provider with 2 threads" in text and "with 95% confidence" in text
 
 

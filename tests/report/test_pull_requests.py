@@ -119,6 +119,10 @@ def test_an_update_does_not_call_accepted_what_its_pull_request_would_fail(proje
     project.model(2.0)
     project.forget_cache()
     ran = project.gate("--ort-update")
+    assert ran.code == 0 and not ran.case["accepted"] and "regressed, recorded" in ran.text  # by stored times
+    project.git("checkout", "baselines")
+    script.become("a runner")
+    ran = project.gate("--ort-update")
     assert ran.code == 0 and not ran.case["accepted"] and "incomparable, recorded" in ran.text
     assert "fails even after an update" in ran.text
     ran = project.gate("--ort-update", "--ort-base=main")

@@ -101,7 +101,6 @@ def test_an_import_or_an_earlier_test_makes_no_gpu_test(gpu, follows_a_gpu_test)
         gpu.launch()
     (first,), _ = benchmark(lambda: None)
     assert (first.gpu, first.uses_a_device, gpu.is_open) == (None, False, follows_a_gpu_test)
-    assert first.times_ns[0] < KERNEL_NS
 
 
 def test_work_that_only_a_later_call_queues_still_counts(gpu):

@@ -227,7 +227,7 @@ def _show(project: Project, survey: Survey, plan: _Plan) -> None:
         lines += [f"    {old} -> {new}" if new else f"    - {old}" for old, new in plan.gone_models.items()]
         lines += [f"    + {name}" for name in plan.new_models]
     if plan.asks_the_tests and plan.new_models:
-        lines.append("  but for any model that a benchmark test turns out to run")
+        lines.append("  but for any model that a benchmark test is seen to run")
     folder = os.path.relpath(project.settings.baselines)
     lines.append(f"- record the baselines that {folder}/ lacks, with: {shell_command(['pytest', *plan.arguments])}")
     for path, text in plan.new_files.items():

@@ -96,7 +96,6 @@ class ModelTarget:
 
     runs: Sequence[Run] = ()
     sessions = None
-    obstacle = None
 
     def __init__(
         self,
@@ -265,6 +264,11 @@ class ModelTarget:
     def changes(self) -> tuple[Change, ...]:
         old = self.old_recipe
         return changes_between(old, self.recipe) if old else ()
+
+    @property
+    def obstacle(self) -> Unobtainable | None:
+        """A baseline has the old model's digest, and so shows a change without it. A commit doesn't."""
+        return self._old_model if self._other and isinstance(self._old_model, Unobtainable) else None
 
     @property
     def is_surely_the_same(self) -> bool:

@@ -10,8 +10,7 @@ import asyncio, time
 async def work():
     for _ in range({steps}):
         time.sleep({ms} / 1000)
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.002)  # in real time, by which the loop's timers go
     return 42
 """
 

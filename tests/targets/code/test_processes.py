@@ -182,7 +182,7 @@ def test_xdist_and_accepting_its_report(project):
             assert benchmark(app.work, times) == 42
         """
     )
-    flags = ("--ort-code", "-n2", "--max-worker-restart=0")
+    flags = ("--ort-code", "-n2", "--max-worker-restart=0", "--benchmark-sort=name")
     code.record(project, *flags, separately=True)
     project.write("app.py", sleeping(SLOW))
     ran = project.pytest(*flags, separately=True)
