@@ -33,6 +33,7 @@ from tests import graphs
 ROWS = script.size({"same cost": 40, "+10%": 44}, tiny={"same cost": 40})
 WIDE = script.size("wide", tiny="tiny")
 ONE_THREAD_TIMES = script.size(4, tiny=1)
+GRACE_S = 5
 BLOCKS = script.size(6, tiny=1)
 BARE_LOOP_S = script.size(1, tiny=0)
 
@@ -100,17 +101,21 @@ def readings(project, trials):
 
 
 def cores(project, trials):
-    """Error rates on more and more threads, then under pytest-xdist, and how long the tuner takes."""
-    usable = script.size(host.usable_cores(), tiny=1)
-    one_thread = "matrix", ONE_THREAD_TIMES * trials, "--ort-eps=cpu", "--ort-threads=1"
-    alone_s = rates(project, "1 thread", *one_thread)
+    """Error rates on more and more threads."""
+    usable = script.size(host.usable_cores(), tiny=2)
     for threads in sorted({usable // 4, usable} - {0, 1}):
         rates(project, f"{threads} threads", WIDE, trials, "--ort-eps=cpu", f"--ort-threads={threads}")
 
-    workers = script.size(max(2, usable // 2), tiny=1)
+
+def xdist(project, trials):
+    one_thread = "matrix", ONE_THREAD_TIMES * trials, "--ort-eps=cpu", "--ort-threads=1"
+    alone_s = rates(project, "1 thread", *one_thread)
+    workers = script.size(max(2, host.usable_cores() // 2), tiny=1)
     together_s = rates(project, f"1 thread, -n {workers}", *one_thread, f"-n{workers}", "--max-worker-restart=0")
     print(f"-n {workers}: {alone_s / together_s:.1f} times as fast")
 
+
+def tuner(project, trials):
     planted.write(project / "model.onnx", script.size("convolution", tiny="tiny"), planted.BASE, 0)
     tuned = commands.tune(project, "model.onnx", "--eps=cpu")
     said = [line for line in tuned.output.splitlines() if line.startswith(("Best", "Against"))]
@@ -176,17 +181,20 @@ def explanations(project, trials):
 def tests(project, trials):
     only_listed = script.size((), tiny=("--collect-only", "-qq"))
     command = sys.executable, "-m", "pytest", "-v", "--tb=short", "--no-header", "tests/gpu", *only_listed
+    signal.signal(signal.SIGINT, lambda number, frame: None)  # or pytest would be killed before it has printed
     sys.exit(subprocess.run(command, cwd=script.ROOT).returncode)
 
 
 # Each part with its share of the time. What one leaves goes to the later ones.
 PARTS = {
     "readings": (readings, 1),
+    "tests": (tests, 10),
     "models": (models, 3),
     "explanations": (explanations, 2),
-    "providers": (providers, 5),
-    "cores": (cores, 4),
-    "tests": (tests, 8),
+    "providers": (providers, 4),
+    "tuner": (tuner, 1),
+    "xdist": (xdist, 3),
+    "cores": (cores, 2),
 }
 
 
@@ -197,6 +205,9 @@ def run_in_time(name, trials, seconds, results):
         try:
             return process.wait(seconds) == 0
         except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGINT)  # on which pytest prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_S)
             print(f"\nStopped after {seconds:.0f} s. Run this part by itself for the rest.", file=results, flush=True)
             return False
         finally:

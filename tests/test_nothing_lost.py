@@ -42,6 +42,7 @@ def test_the_commands_overwrite_no_input(repo):
     [
         ("--store=sftp://me:p@ss/w0rd@host/models", "--store=sftp://***@host/models"),
         ("https://t0ken@host:8443/x?sig=abc&b=1", "https://***@host:8443/x?***"),
+        ("https://host/m.tgz?t0ken#onnx/m.onnx", "https://host/m.tgz?***#onnx/m.onnx"),
         ("hf://org/repo/model.onnx@main", None),
         ("git+ssh://git@host/repo@v1", None),
         ("http://host:8080/x@v1", None),

@@ -40,7 +40,9 @@ class ModelRef:
 
 def web_ref(url: str) -> ModelRef:
     """After a `#`, the address may name a file inside an archive."""
-    match = re.fullmatch(r"(https?://)(?:[^/]*@)?([^/?#@\s]+/[^?#]*[^/?#])(?:\?[^#]*)?(#.+)?", url)
+    # A password with a slash in it would otherwise be taken for a port and a path.
+    host = r"(?:[^/?#@\s:]+|\[[\da-fA-F:]+\])(?::\d+)?"
+    match = re.fullmatch(rf"(https?://)(?:[^/]*@)?({host}/[^?#]*[^/?#])(?:\?[^#]*)?(#.+)?", url)
     name = "".join(filter(None, match.groups())) if match else ""
     if not name or {"..", "."} & set(re.split(r"[/#\\]", name)):
         raise UsageError(f"{without_secrets(url)} doesn't name a file. Write https://host/folder/model.onnx.")

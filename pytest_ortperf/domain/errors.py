@@ -24,10 +24,6 @@ class RunError(WorkerError):
     """The model loaded, but would not run on its inputs."""
 
 
-class NoKernel(WorkerError):
-    """The model has a node that this provider can't run, although another may."""
-
-
 class DeviceFull(WorkerError):
     """The accelerator ran out of memory."""
 

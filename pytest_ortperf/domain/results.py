@@ -198,6 +198,9 @@ class Weakening(_Reported, frozen=True, kw_only=True):
     """The file, model or test that it is set for."""
     before: str | None = None
     after: str | None = None
+    old_limit: float | None = None
+    new_limit: float | None = None
+    """Those two as numbers, for a tolerance or a budget that both have."""
 
 
 class Report(_Reported, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ _PLAIN_ON_WINDOWS = re.compile(r"[\w=./\\:+-]+", re.ASCII)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # A URL's user and password, or a token in their place. A password may hold any character, even a slash or an @.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|(?!git@)[^\s/:@]+)@")
-_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]*=[^\s'\"]*")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"#]+")
 # How a line gives a command to GitHub Actions, and how any text gives one to GitHub, Azure Pipelines or TeamCity.
 _GITHUB_COMMAND = re.compile(r"(?m)^(\s*):(?=:)")
 _SERVICE_COMMAND = re.compile(r"##(?=(vso|teamcity)?\[)", re.IGNORECASE)

@@ -4,12 +4,13 @@ Two exports seldom have the same bytes, so a digest can't say whether such a mod
 its own instead, in a fresh clone, with its own command, script and packages.
 """
 
+import functools
 import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_ortperf.domain.errors import NotRebuilt, UsageError
+from pytest_ortperf.domain.errors import NotRebuilt, PackageNotFound, UsageError
 from pytest_ortperf.domain.replacements import replacements
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.system.git import GitError
@@ -62,7 +63,18 @@ def _build(project: Project, version: Version, command: str) -> "Built":
     installed = sorted(Installed.of(found) for found in metadata.distributions() if found.name)
     old_forms = {package.name: pins.old_address(package) or pins.old_release(package, None) for package in installed}
     differing = {name: form for name, form in old_forms.items() if form}
-    environment = packages.install_as_required(differing, project.machine.builds.environments, Interpreter.todays())
+    dropped = {
+        name: pins.newest_of(name, ranges)
+        for name, ranges in pins.no_longer_required().items()
+        if not (packages.installed_version(name) or packages.is_a_runtime(name))
+    }
+    install = functools.partial(
+        packages.install_as_required, environments=project.machine.builds.environments, python=Interpreter.todays()
+    )
+    try:
+        environment = install(differing | {name: release for name, release in dropped.items() if release})
+    except PackageNotFound:  # what a lock file no longer has may have been for another platform
+        environment = install(differing)
 
     finder = CopyFinder(codebase.work_tree, codebase.distributions, codebase.status())
     copies = Copies(codebase.work_tree, diff, finder.among((), has_children=True), outside_git=())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ortperf.domain import metrics
 from pytest_ortperf.domain.checks import Against, OutputDifferences, State
-from pytest_ortperf.domain.errors import NoKernel, WorkerError, old_side_fault
+from pytest_ortperf.domain.errors import WorkerError, old_side_fault
 from pytest_ortperf.domain.evidence import Evidence, Focus, ReferenceReading, Replay, Run, Screened, summarise
 from pytest_ortperf.domain.metrics import OF_A_PROCESS, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.notes import Note
@@ -154,7 +154,10 @@ class Gathering:
         on_cpu = OutputFile(self._folder / "cpu-outputs")
         try:
             try_once(self._machine, self._subject.on_cpu(), on_cpu)
-        except NoKernel:
+        except WorkerError as error:
+            if error.was_stopped:
+                raise
+            self.evidence.notes.append(Note(f"On the CPU: {str(error).splitlines()[0]}"))
             return None
         return self._differences(on_cpu, self.outputs)
 
@@ -272,6 +275,8 @@ class Gathering:
         """For a run alone in a process that has taken turns. None if no such run is wanted."""
         # A limit on a time, or on a figure of a process, is held against a process that has done nothing else.
         needs_a_fresh_process = self.needs.has_budgets or not set(OF_A_PROCESS).isdisjoint(self.needs.metrics)
+        if self._subject.gpu:  # whose readings would include the old side, which is still alive then
+            return None
         return None if self.evidence.runs or needs_a_fresh_process else self._needs_now()
 
     def _needs_now(self) -> Needs:

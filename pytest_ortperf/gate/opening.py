@@ -161,8 +161,6 @@ def _as_built(
     if record and record.recipe.digest == model.digest:
         return None
     try:
-        if project.in_ci and not commit.diff.in_substance:  # the job has just built it, from the same files
-            return model
         return built_models.built_at(project, commit, model)
     except Unobtainable as obstacle:
         # A commit that has no `build` of its own may be from before there was anything to build.
@@ -183,8 +181,11 @@ def _as_kept(
     if needs_baseline:
         return None
     files = _files_at(project, commit, today, reference.case, model)
-    has_left_its_address = today.url and isinstance(files, Unobtainable)
-    return None if type(files) is ModelNotFound or (has_left_its_address and has_a_record) else files
+    if today.url and reference.record:
+        # Its address may give another file by now, or none.
+        is_as_recorded = isinstance(files, ModelFiles) and files.digest == reference.record.recipe.digest
+        return files if is_as_recorded else None
+    return None if type(files) is ModelNotFound else files
 
 
 def _files_at(

@@ -130,7 +130,7 @@ class _Round:
         # Here the memory is only for a note, which the first round gives.
         needs = replace(needs, process_figures=self._number == 0)
         alone_needs = None
-        if screening.wants_a_run and not screening.run:
+        if screening.wants_a_run and not screening.run and not screening.new.gpu:
             alone_needs = replace(screening.needs, process_figures=False, is_brief=True)
         pairs = Pairs(
             self._machine,

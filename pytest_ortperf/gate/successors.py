@@ -17,6 +17,15 @@ def missing_models(settings: Settings) -> list[str]:
     return [text for text in files if not os.path.lexists(absolute(text, settings.root))]
 
 
+def listed_models(settings: Settings) -> set[str]:
+    """The names of those that `models` leads to now."""
+    names: set[str] = set()
+    for text in settings.file_axes.models.values if settings.file_axes.models else ():
+        with contextlib.suppress(UsageError):  # it leads to none
+            names |= {model.name for model in model_refs.expand(text, settings.root, settings.root)}
+    return names
+
+
 def successors_in(settings: Settings, base: str | None = None) -> dict[str, str]:
     """Each of those, with the path of the file that has taken its place."""
     missing = missing_models(settings)
@@ -30,11 +39,12 @@ def successors_in(settings: Settings, base: str | None = None) -> dict[str, str]
         with contextlib.suppress(UsageError):  # which the run reports when it needs the base
             found = find_base(repository, settings.base)
             base = found.commit if found else None
+    listed = listed_models(settings)
     successors = {}
     for text in missing:
         name = relative_name(absolute(text, settings.root), settings.root)
         successor = repository.successor(name, base) if name else None
-        if successor:
+        if successor and successor not in listed:  # one that is gated already keeps its own limits
             successors[text] = successor
     return successors
 

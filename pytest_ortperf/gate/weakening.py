@@ -11,8 +11,10 @@ import posixpath
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import msgspec
 
 from pytest_ortperf.config.flags import FLAGS
 from pytest_ortperf.config.project import relative_name
@@ -215,6 +217,12 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
     def limit(what: str, before: str, after: str | None) -> Weakening:
         return Weakening(kind="limit", what=what, where=where, before=before, after=after)
 
+    def loosened(what: str, before: float, after: float | None, show: Callable[[float], str]) -> Weakening:
+        if after is None:
+            return limit(what, show(before), None)
+        shown = limit(what, show(before), show(after))
+        return msgspec.structs.replace(shown, old_limit=float(before), new_limit=float(after))
+
     was = _tolerances(old, new)
     now = _tolerances(new, old)
     looser = [metric for metric in was if now.get(metric, math.inf) > was[metric]]
@@ -225,11 +233,11 @@ def in_rules(old: Rules, new: Rules, where: str) -> Iterator[Weakening]:
         looser.remove(Metric.MEAN)
     for metric in looser:
         what = "tolerance" if is_one_change and metric is Metric.MEDIAN else f"{metric} tolerance"
-        yield limit(what, format_fraction(was[metric]), format_fraction(now[metric]) if metric in now else None)
+        yield loosened(what, was[metric], now.get(metric), format_fraction)
     for metric, before in old.budget.items():
         after = new.budget.get(metric)
         if after is None or (after < before if metric.more_is_better else after > before):
-            yield limit(f"{metric} budget", metric.show(before), None if after is None else metric.show(after))
+            yield loosened(f"{metric} budget", before, after, metric.show)
     for name, was_tracked in old.track.items():
         tracked = new.track.get(name)
         if tracked is None or tracked.share > was_tracked.share or tracked.less_is_worse != was_tracked.less_is_worse:

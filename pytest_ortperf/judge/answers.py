@@ -202,7 +202,10 @@ def why_not_made(check: Check, reason: checks.Reason) -> Note:
         case checks.NoCpuKernel():
             why = "a budget on it compares with the CPU, which can't run this model. Make it a tolerance"
         case _ if check.metric is Metric.MEMORY:
-            why = "it can't be read here. A GPU's can be read only for NVIDIA's, and needs the package nvidia-ml-py"
+            why = (
+                "it can't be read here. On a GPU, that takes one of NVIDIA's, the package nvidia-ml-py, and a call "
+                "that is seen to use it. On Windows, no other program may be using it"
+            )
         case _ if check.metric in DECODING and check.is_default:
             why = "one of the two versions has no first item, or no steps, to compare"
         case _ if check.metric in DECODING:

@@ -145,7 +145,7 @@ def finish_alone(
         if reading.load_percent is not None:
             figures[Metric.GPU] = reading.load_percent
         held = reading.bytes_held_by([side.worker.working_pid, *side.worker.others], idle_gpu)
-        if held and side.is_on_a_device and needs.process_figures:
+        if held and needs.process_figures and side.has_memory_on_a_device:
             figures[Metric.DEVICE_MEMORY] = held
         if reading.throttles:
             notes.append(Note(f"The GPU was throttled by {' and '.join(reading.throttles)}."))
@@ -195,7 +195,7 @@ def finish_alone(
         traffic=loaded,
         first=side.first,
         uses_several_cores=uses_several_cores,
-        is_on_a_device=side.is_on_a_device,
+        is_on_a_device=side.has_memory_on_a_device if needs.process_figures else side.is_on_a_device,
     )
 
 

@@ -324,7 +324,7 @@ class Pairs:
         with side.awake():
             # It is compared even if it isn't gated, so that a large change gets a note. A device's isn't seen here.
             wants_memory = Metric.MEMORY in needed or not side.subject.provider.is_accelerator
-            can_see_it = self._needs.process_figures and not side.is_on_a_device
+            can_see_it = self._needs.process_figures and not side.has_memory_on_a_device
             peak = side.peak_memory() if wants_memory and can_see_it else None
             if peak is not None:
                 figures[Metric.MEMORY] = peak

@@ -215,7 +215,12 @@ class Side:
     @property
     def is_on_a_device(self) -> bool:
         """Whether its calls run on a GPU. For code, that is known only after the first."""
-        return self.subject.provider.runs_on_a_device or self.first.uses_a_device
+        return self.subject.runs_on_a_device or self.first.uses_a_device
+
+    @property
+    def has_memory_on_a_device(self) -> bool:
+        """For a side with a process of its own. A call that works in place and then waits shows no sign of a GPU."""
+        return self.is_on_a_device or self.first.has_an_open_device
 
     def _raise_clocks(self) -> None:
         """Calls at a low clock are steady too, so the usual warm-up would end among them."""
@@ -359,6 +364,8 @@ def check_that_they_fit(gpus: Gpus, sides: Sequence[Side]) -> None:
 
     On Windows and in WSL, what doesn't fit goes into the host's memory with no error, and runs far slower.
     """
+    if not host.gpus_spill():
+        return
     for gpu, count in Counter(side.subject.gpu for side in sides).items():
         if gpu is None or count < 2:
             continue

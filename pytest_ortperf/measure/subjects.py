@@ -149,6 +149,12 @@ class Subject(ABC):
         return self.threads
 
     @property
+    def runs_on_a_device(self) -> bool:
+        """OpenVINO runs on whatever it is told to."""
+        is_told_to = self.provider.name == "openvino" and self.options.get("openvino.device_type", "CPU") != "CPU"
+        return self.provider.runs_on_a_device or is_told_to
+
+    @property
     def rate(self) -> Rate | None:
         return rate_of(self.options)
 

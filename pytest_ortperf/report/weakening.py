@@ -1,9 +1,9 @@
 """How a branch has weakened the gate, in words, and which cases pass only because of that."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_ortperf.domain import units
 from pytest_ortperf.domain.checks import Against
 from pytest_ortperf.domain.metrics import GATEABLE, Metric
 from pytest_ortperf.domain.results import CaseResult, Reading, Report, Weakening
@@ -12,6 +12,8 @@ from pytest_ortperf.report import figures
 
 _MOST_REMOVED_CASES = 10
 _MOST_CASES_LET_THROUGH = 5
+# A report keeps four digits of a figure.
+_ROUNDING = 1e-3
 
 
 class LetThrough(NamedTuple):
@@ -65,38 +67,37 @@ def let_through(weakening: Weakening, report: Report) -> list[LetThrough]:
     """For a looser tolerance or budget. The other weakenings leave no figure to go by."""
     name, _, kind = weakening.what.rpartition(" ")
     name = name or Metric.MEDIAN
-    if weakening.kind != "limit" or kind not in ("tolerance", "budget") or name not in GATEABLE:
+    if weakening.old_limit is None or weakening.new_limit is None or name not in GATEABLE:
         return []
+    before = weakening.old_limit
     metric = Metric(name)
     of_its_owner = [case for case in report.cases if case.id.partition("[")[0] == weakening.where]
     readings_over = _over_a_budget if kind == "budget" else _over_a_tolerance
     found = []
     for case in of_its_owner or report.cases:
-        reading = next(readings_over(weakening, metric, case), None)
+        with_the_new_limit = [
+            reading
+            for reading in case.readings
+            if reading.metric == metric and math.isclose(reading.limit or 0, weakening.new_limit, rel_tol=_ROUNDING)
+        ]
+        reading = next(readings_over(before, metric, case, with_the_new_limit), None)
         if reading and not (case.failed or case.accepted or case.report_only):
             found.append(LetThrough(case, reading))
     return found
 
 
-def _over_a_tolerance(weakening: Weakening, metric: Metric, case: CaseResult) -> Iterator[Reading]:
+def _over_a_tolerance(limit: float, metric: Metric, case: CaseResult, readings: list[Reading]) -> Iterator[Reading]:
     """As in a verdict, the whole of its interval must be over."""
-    before = units.parse_fraction(weakening.before, weakening.what)
-    for reading in case.readings:
-        if reading.metric != metric or reading.limit is None or case.method is not Method.REPLAY:
-            continue
+    for reading in readings:
         best = (reading.high if metric.more_is_better else reading.low) or reading.ratio
         worsening = metric.worsening(best) if best else reading.after or 0  # a difference of outputs has no ratio
-        has_this_limit = reading.against != Against.BUDGET and units.format_fraction(reading.limit) == weakening.after
-        if has_this_limit and worsening > before:
+        if case.method is Method.REPLAY and reading.against != Against.BUDGET and worsening > limit:
             yield reading
 
 
-def _over_a_budget(weakening: Weakening, metric: Metric, case: CaseResult) -> Iterator[Reading]:
-    before = metric.parse(weakening.before, weakening.what)
-    for reading in case.readings:
-        if reading.metric != metric or reading.against != Against.BUDGET or not (reading.limit and reading.after):
-            continue
-        if metric.show(reading.limit) == weakening.after and metric.worsening(reading.after / before) > 0:
+def _over_a_budget(limit: float, metric: Metric, case: CaseResult, readings: list[Reading]) -> Iterator[Reading]:
+    for reading in readings:
+        if reading.against == Against.BUDGET and reading.after and metric.worsening(reading.after / limit) > 0:
             yield reading
 
 

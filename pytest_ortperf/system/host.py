@@ -67,6 +67,11 @@ def usable_cores() -> int:
     return allowed if quota is None else max(1, min(allowed, int(quota)))
 
 
+def gpus_spill() -> bool:
+    """Whether Windows drives them, as it does for WSL too."""
+    return sys.platform == "win32" or os.path.exists("/dev/dxg")
+
+
 def resident_bytes(pid: int) -> int:
     import psutil
 
@@ -83,7 +88,7 @@ def private_bytes(pid: int, at_the_peak: bool = False) -> int:
             held = process.memory_full_info()
         except psutil.AccessDenied:  # as macOS does to all but root. All that is resident then counts.
             return int(process.memory_info().rss)
-    except psutil.NoSuchProcess:
+    except psutil.Error:
         return 0
     peak = peak_resident_bytes(pid) if at_the_peak else None
     freed_since = max(0, peak - held.rss) if peak else 0

@@ -67,7 +67,11 @@ class Ranking:
         together = [past_heat for past_heat in self.heats if len(past_heat) > 1]
         self._levels = {candidate: level for past_heat in alone for candidate, level in _log_costs(past_heat).items()}
         if together:
-            self._levels |= _fitted(together)
+            fitted = _fitted(together)
+            # The machine may have changed speed since. Those that were measured both ways show by how much.
+            gaps = [self._levels[candidate] - level for candidate, level in fitted.items() if candidate in self._levels]
+            shift = statistics.median(gaps) if gaps else 0.0
+            self._levels |= {candidate: level + shift for candidate, level in fitted.items()}
 
     def ranked(self) -> list[Candidate]:
         """Best first. Keeping within the latency limit counts before the cost."""

@@ -111,6 +111,7 @@ class Search:
         _ranking: what the heats so far say.
         _tuning: the result, as far as it is known.
         _tried: every candidate that has been put in a heat, including those that failed.
+        _expanded: the centres whose neighbours have been tried.
     """
 
     def __init__(
@@ -138,6 +139,7 @@ class Search:
         self._ranking = Ranking(latency_limit_ms)
         self._tuning = Tuning(self._ranking, defaults)
         self._tried: list[Candidate] = []
+        self._expanded: set[Candidate] = set()
         self._began = measurer.now()
 
     def run(self) -> Tuning:
@@ -194,6 +196,7 @@ class Search:
 
             untried = []
             for centre in self._centres():
+                self._expanded.add(centre)
                 untried += self._space.neighbours(centre, self._tried)
             if not untried:
                 borrowed = [*self._with_the_leaders_knobs(), *self._with_the_leaders_settings()]
@@ -248,7 +251,7 @@ class Search:
             if self._ranking.is_within(_FILE_CONTENDING_WITHIN, candidate, ranked[0])
         }
         # Most settings do the same for every file. Following each up took five times as long where the files tied.
-        varied = {candidate.runs_on for candidate in self._tried if self._space.turned_knobs(candidate)}
+        varied = {centre.runs_on for centre in self._expanded}
         centres: list[Candidate] = []
         for candidate in ranked:
             is_of_the_leading_file = candidate.model == ranked[0].model

@@ -121,6 +121,7 @@ class Calls:
             stream_length=stream_length,
             gpu=self._queued.gpu,
             uses_a_device=bool(self._queued.used),
+            has_an_open_device=self._queued.has_devices,
             can_block=self._has_awaited and not self.is_called_once,
         )
 

@@ -306,6 +306,8 @@ class FirstResults:
     """The CUDA device on which a test has queued work through torch or CuPy."""
     uses_a_device: bool = False
     """It has queued work on that, or on Apple's GPU."""
+    has_an_open_device: bool = False
+    """Its process has opened one, whether or not this test was seen to use it."""
     can_block: bool = False
     """The call ran on an event loop, and may be repeated. So `WatchTheLoop` can be asked."""
 

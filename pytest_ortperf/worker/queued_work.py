@@ -53,7 +53,7 @@ class QueuedWork:
     @contextlib.contextmanager
     def watching_the_first_call(self) -> Iterator[None]:
         __tracebackhide__ = True
-        self._open = _open_devices()
+        self._open = _open_devices(self.used)
         open_before = {device.number for device in self._open}
         allocations_before = _allocations_of_torch()
         self._is_in_the_first_call = True
@@ -72,7 +72,7 @@ class QueuedWork:
         """Wait for its work, and return when the call has ended."""
         if self._is_in_the_first_call:
             self._is_in_the_first_call = False
-            self._open = _open_devices()
+            self._open = _open_devices(self.used)
             self.used |= {device.number for device in self._open if device.is_busy()}
         if not self._open:
             return returned_ns
@@ -81,10 +81,13 @@ class QueuedWork:
         return ended_ns if self.used or ended_ns - returned_ns > _IDLE_WAIT_NS else returned_ns
 
 
-def _open_devices() -> list[_Device]:
+def _open_devices(allocated_on: set[int | None]) -> list[_Device]:
     """Looking opens none."""
     devices: list[_Device] = []
-    for module_name, find in (("torch", _cuda_of_torch), ("torch", _mps_of_torch), ("cupy", _cuda_of_cupy)):
+    cuda_of_cupy = functools.partial(_cuda_of_cupy, allocated_on=allocated_on)
+    finders: list[tuple[str, Callable[[Any], Iterator[_Device]]]]
+    finders = [("torch", _cuda_of_torch), ("torch", _mps_of_torch), ("cupy", cuda_of_cupy)]
+    for module_name, find in finders:
         if module_name in sys.modules:
             # Either library may be installed on a machine with no driver, and then raises errors of its own.
             with contextlib.suppress(Exception):
@@ -103,7 +106,7 @@ def _cuda_of_torch(torch: Any) -> Iterator[_Device]:
 
 
 def _numbers_of_torch(cuda: Any) -> list[int]:
-    if not cuda.is_initialized():
+    if cuda.is_initialized() is not True:  # a test may have put a mock in its place
         return []
     holding_memory = [number for number in range(cuda.device_count()) if cuda.memory_reserved(number)]
     return holding_memory or [cuda.current_device()]
@@ -111,31 +114,37 @@ def _numbers_of_torch(cuda: Any) -> list[int]:
 
 def _allocations_of_torch() -> dict[int, int]:
     """How many it has ever made on each device."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None:
-        return {}
-    return {number: cuda.memory_stats(number).get("allocation.all.allocated", 0) for number in _numbers_of_torch(cuda)}
+    counts = {}
+    with contextlib.suppress(Exception):  # it isn't imported, or has no driver
+        cuda = sys.modules["torch"].cuda
+        for number in _numbers_of_torch(cuda):
+            counts[number] = cuda.memory_stats(number).get("allocation.all.allocated", 0)
+    return counts
 
 
 def _mps_of_torch(torch: Any) -> Iterator[_Device]:
     """torch can't tell whether Apple's GPU is busy, so one that holds a tensor is taken to be."""
-    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+    if torch.backends.mps.is_available() is True and torch.mps.current_allocated_memory():
         yield _Device(None, torch.mps.synchronize, lambda: True)
 
 
-def _cuda_of_cupy(cupy: Any) -> Iterator[_Device]:
-    if cupy.cuda.driver.ctxGetCurrent():
+def _cuda_of_cupy(cupy: Any, allocated_on: set[int | None]) -> Iterator[_Device]:
+    """A call may have made another device the current one for a while."""
+    for number in allocated_on - {None}:
+        yield _Device(number, cupy.cuda.Device(number).synchronize, lambda: True)
+    if cupy.cuda.driver.ctxGetCurrent() > 0:
         device = cupy.cuda.Device()
-        yield _Device(device.id, device.synchronize, lambda: not cupy.cuda.get_current_stream().done)
+        if device.id not in allocated_on:
+            yield _Device(device.id, device.synchronize, lambda: not cupy.cuda.get_current_stream().done)
 
 
 def _noting_allocations_of_cupy(note: Callable[[int], object]) -> contextlib.AbstractContextManager[object]:
     """`note` gets the number of the device. CuPy keeps no count."""
-    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
-    if cuda is None:
+    base = getattr(getattr(sys.modules.get("cupy"), "cuda", None), "MemoryHook", None)
+    if not isinstance(base, type):
         return contextlib.nullcontext()
 
-    class Hook(cuda.MemoryHook):  # type: ignore[misc, name-defined]
+    class Hook(base):  # type: ignore[misc, valid-type]
         name = "ortperf"
 
         def malloc_preprocess(self, **details: int) -> None:

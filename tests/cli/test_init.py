@@ -137,7 +137,7 @@ def test_the_job_sets_conda_up_and_runs_the_build(project, monkeypatch):
     for job in yaml.safe_load((project.root / ".github/workflows/ortperf.yml").read_text())["jobs"].values():
         setting_up, installing = job["steps"][-3:-1]
         assert setting_up["uses"].startswith("conda-incubator/setup-miniconda")
-        assert installing["run"].startswith("conda env create") and "\npython export.py\n" in installing["run"]
+        assert installing["run"].startswith("conda env create") and "\nsh -c 'python export.py'\n" in installing["run"]
 
 
 @pytest.mark.extended

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ortperf.environments.gpus import GpuReading
 from pytest_ortperf.measure.sides import Side
+from pytest_ortperf.system import host
 from tests import accelerators, code_projects
 
 accelerator, placed, driver = accelerators.accelerator, accelerators.placed, accelerators.driver
@@ -56,7 +57,8 @@ def test_without_a_reading_the_hosts_memory_takes_no_place_of_it(project, placed
         assert ran.outcome == (1, verdict, "replay") and "nvidia-ml-py" in ran.case["message"]
 
 
-def test_two_sides_that_fill_the_gpu_run_one_after_the_other(project, placed, nvml):
+def test_two_sides_that_fill_the_gpu_run_one_after_the_other(project, placed, nvml, monkeypatch):
+    monkeypatch.setattr(host, "gpus_spill", lambda: True)
     project.model(note="old", name="old.onnx")
     assert "one after the other" not in project.gate(*TRT, "--ort-against=old.onnx").text
     nvml.total = 7 * GB
@@ -93,6 +95,14 @@ def test_code_that_picks_its_own_gpu_has_its_memory_read_and_its_kernels_waited_
     project.write("app.py", code_projects.sleeping(code_projects.SLOW, using_torch))
     assert code_projects.against_head(project).outcome == code_projects.REGRESSED
     assert set(seen.read_text().split()) == {"None", "1"}
+
+
+@pytest.mark.extended
+def test_a_call_that_shows_no_sign_of_its_gpu_does_not_pass_on_the_hosts_memory(project, nvml):
+    code_projects.start(project, code=code_projects.sleeping(1, "import torch"))
+    project.write("torch.py", TORCH.replace("query=lambda: False", "query=lambda: True"))
+    project.commit()
+    assert project.pytest(code_projects.QUICKLY, "--ort-budget=memory=1GB").case["verdict"] == "error"
 
 
 @pytest.mark.parametrize(

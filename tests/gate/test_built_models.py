@@ -41,7 +41,14 @@ def job(project, script):
 def test_a_pull_request_that_only_changes_a_document_passes(job):
     job.write("README.md", "Hello")
     export(job)
-    assert job.pytest(*PULL_REQUEST).outcome == (0, "unchanged", "none")
+    assert job.pytest(*PULL_REQUEST).outcome == (0, "ok", "replay")
+
+
+def test_a_model_that_the_build_does_not_make_is_held_to_its_baseline(job):
+    job.settings('models = ["*.onnx"]\nthreads = 1\nbuild = "python -c pass"')
+    job.commit()
+    job.model(5.0)
+    assert job.pytest("--ort-base=HEAD", "--ort-changed").code == 1
 
 
 @pytest.mark.parametrize(("cost", "outcome"), [(1.0, (0, "ok", "replay")), (2.0, (1, "regressed", "replay"))])
@@ -100,4 +107,14 @@ def test_the_base_exports_with_the_packages_that_it_pins(job):
     job.commit()
     job.write("requirements.txt", f"idna=={metadata.version('idna')}")
     export(job)
+    assert job.pytest("--ort-base=HEAD").outcome_and_ratio == (1, "regressed", "replay", 2.0)
+
+
+@pytest.mark.extended
+def test_the_base_exports_with_a_package_that_the_branch_has_dropped(job):
+    job.write("export.py", "import cowsay" + EXPORT.format(cost=1.0, name="model.onnx"))
+    job.write("requirements.txt", "cowsay==6.1")
+    job.commit()
+    job.write("requirements.txt", "")
+    export(job, 2.0)
     assert job.pytest("--ort-base=HEAD").outcome_and_ratio == (1, "regressed", "replay", 2.0)

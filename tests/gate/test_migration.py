@@ -129,6 +129,8 @@ def test_files_written_by_format_2_open_whole(project):
         reading |= {"load": None, "track": None}
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"proof": None, "option": None}
+    for weakening in stored["weakened"]:
+        weakening |= {"old_limit": None, "new_limit": None}
     later = {"commits": [], "load": None, "tracked": {}}
     with_later_fields = stored | WHOLE | {"cases": [case | later for case in stored["cases"]]}
     assert to_json(document.read(FORMAT_2 / "report.json")) == with_later_fields
@@ -181,6 +183,8 @@ def test_files_written_by_format_3_open_whole(project):
     stored = json.loads((FORMAT_3 / "report.json").read_text())
     for explanation in filter(None, (case["explanation"] for case in stored["cases"])):
         explanation |= {"proof": None, "option": None}
+    for weakening in stored["weakened"]:
+        weakening |= {"old_limit": None, "new_limit": None}
     assert to_json(document.read(FORMAT_3 / "report.json")) == stored | WHOLE
     outputs = [f"--{kind}=out.{kind}" for kind in ("markdown", "html", "csv")]
     assert project.ortperf("report", "report.json", *outputs).code == 0

@@ -66,7 +66,7 @@ def test_each_precision_has_its_own_cached_engine(project, gate, axis):
 
 def test_the_tuners_code_runs_on_the_gpu(project, gate):
     gate(CUDA)
-    assert project.ortperf("tune", "model.onnx", "--eps=cuda", "--max-time=60", "-s", "1").code == 0
+    assert project.ortperf("tune", "model.onnx", "--eps=cuda", "--max-time=10", "-s", "1").code == 0
     assert CUDA.full_name in subprocess.check_output([sys.executable, "ortperf-result/best.py"], text=True, timeout=300)
 
 

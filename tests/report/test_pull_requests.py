@@ -88,7 +88,7 @@ def test_a_command_that_would_be_too_long_gives_way_to_a_link(three_models, monk
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [('tolerance = "5%"', 'tolerance = "500%"'), ('budget = "median=1.5ms"', 'budget = "median=9ms"')],
+    [('tolerance = "5%"', 'tolerance = "500%"'), ('budget = "median=1.5ms"', 'budget = "median=2s"')],
 )
 def test_a_case_that_passes_only_by_a_looser_limit_stands_beside_it(three_models, before, after):
     project = three_models

@@ -15,6 +15,8 @@ NEW_OCR = ["ch_PP-OCRv5_det_mobile.onnx", "ch_PP-OCRv5_rec_mobile.onnx"]
         (["v1.9/model.onnx"], ["v2/model.onnx"], {"v1.9/model.onnx": "v2/model.onnx"}),
         (["model_fp32.onnx"], ["model_int8.onnx"], {"model_fp32.onnx": "model_int8.onnx"}),
         (OCR, NEW_OCR, dict(zip(OCR, NEW_OCR, strict=True))),
+        (["encoder.onnx"], ["decoder.onnx"], {}),
+        (OCR[:1], ["ch_PP-OCRv4_cls_infer.onnx"], {}),
         (["detector.onnx"], ["ranker.onnx"], {}),
         (["encoder/model.onnx"], ["decoder/model.onnx"], {}),
         (["silero_encoder_v5.onnx", "silero_decoder_v5.onnx"], ["silero_vad_v6.onnx"], {}),
@@ -59,3 +61,13 @@ def test_a_slower_successor_fails_in_a_shallow_clone_and_on_main(replaced):
 def test_a_listed_model_with_no_successor_says_how_to_go_on(replaced):
     (replaced.root / "vad_v6.onnx").unlink()
     replaced.pytest().refused("vad_v5.onnx doesn't exist", "run `ortperf init`")
+
+
+def test_a_model_that_is_gated_already_inherits_no_limits(project, script):
+    project.model(1.0, "model_fp32.onnx")
+    project.commit()
+    project.model(1.0, "model_int8.onnx", note="x" * 500)
+    project.settings('threads = 1\nmodels = [{path = "model_fp32.onnx", tolerance = "500%"}, "model_int8.onnx"]')
+    project.commit()
+    project.git("rm", "model_fp32.onnx")
+    assert project.pytest().refused("model_fp32.onnx doesn't exist")

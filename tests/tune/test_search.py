@@ -255,3 +255,30 @@ def test_another_file_is_shipped_only_with_its_own_confirmed_gain(most_at_once):
         machine.most_at_once = most_at_once
         tuning = Search(Space(cores=2, models={"": True, "other": True}), machine, DEFAULTS).run()
         assert tuning.pick.model == "" or tuning.gain_over_reference.high < 0
+
+
+def test_fixed_measurements_keep_their_order_when_the_machine_then_slows():
+    class Slowing(Machine):
+        def heat(self, candidates, effort):
+            slowdown = 1 if effort == "fixed" else 1.3
+            return {candidate: self._seen(candidate, self.cost(candidate) * slowdown) for candidate in candidates}
+
+        def now(self):
+            self.heats.append([None])
+            return super().now()
+
+    def cost(candidate):
+        return {1: 1.2, 2: 1.0, None: 1.25}[candidate.threads] * (1.1 if "opt_level" in candidate.name else 1)
+
+    space = Space(cores=2, modes=("sequential",), can_bind=False)
+    assert cost(Search(space, Slowing(cost), DEFAULTS, fixed=True).run().pick) == 1.0
+
+
+def test_a_file_is_searched_although_the_project_has_a_setting_of_its_own_for_it():
+    def cost(candidate):
+        gain = 0.6 if candidate.model == "" and "opt_level:basic" in candidate.name else 1
+        return of_files({"": 1.2, "other": 1})(candidate) * gain
+
+    current = Candidate(threads=2).with_knob(("option", "spinning"), "false")
+    search = Search(Space(cores=2, models={"": True, "other": True}), Machine(cost), DEFAULTS, current=[current])
+    assert "opt_level:basic" in search.run().pick.name

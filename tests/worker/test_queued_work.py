@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -66,7 +67,7 @@ def cupy_on(gpu):
 
     cuda = SimpleNamespace(
         driver=SimpleNamespace(ctxGetCurrent=lambda: int(gpu.is_open)),
-        Device=lambda: SimpleNamespace(id=1, synchronize=gpu.synchronize),
+        Device=lambda number=1: SimpleNamespace(id=1, synchronize=gpu.synchronize),
         get_current_stream=lambda: SimpleNamespace(done=not gpu.queued),
         MemoryHook=MemoryHook,
     )
@@ -121,3 +122,10 @@ def test_apples_gpu_is_waited_for(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", torch)
     (first,), _ = benchmark(gpu.launch)
     assert (first.gpu, first.uses_a_device, first.times_ns[0] // KERNEL_NS) == (None, True, 1)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_mock_of_a_library_has_no_gpu(monkeypatch, library):
+    monkeypatch.setitem(sys.modules, library, mock.MagicMock())
+    (first,), _ = benchmark(lambda: None)
+    assert not (first.uses_a_device or first.has_an_open_device)

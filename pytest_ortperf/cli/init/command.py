@@ -7,6 +7,7 @@ baselines and writes the CI files. It changes no other file of the user's.
 import argparse
 import difflib
 import os
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -160,7 +161,8 @@ def _plan_workflow(project: Project, plan: _Plan, top: Path, service: Service, r
     root = root.resolve()
     top = top.resolve()
     install = installation(root, top, project.machine.builds.get().record(CPU))
-    build = (project.settings.build or "").splitlines()
+    # In a shell of its own, as the old version runs it. On GitLab, a `cd` would otherwise move the gate too.
+    build = f"sh -c {shlex.quote(project.settings.build)}".splitlines() if project.settings.build else []
     install = install._replace(commands=[*install.commands, *build])
     folder = relative_name(root, top) or "."
     job = workflows.CiJob(folder, install, shell_command(arguments), workflows.main_branch(repository))

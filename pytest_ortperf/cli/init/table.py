@@ -1,7 +1,6 @@
 """Writing `[tool.ortperf]` into pyproject.toml, and bringing its list of models up to date. All else stays as it is."""
 
 import codecs
-import contextlib
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import tomlkit
 
-from pytest_ortperf.config import model_refs
 from pytest_ortperf.config.settings import toml_lines
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.gate.successors import missing_models, successors_in
+from pytest_ortperf.gate.successors import listed_models, missing_models, successors_in
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.system.git import literal
 
@@ -56,10 +54,7 @@ def new_models(project: Project, models: Sequence[str]) -> list[str]:
     path = settings.root / "pyproject.toml"
     if _plain_list(_document(path)) is None:
         return []
-    listed = set()
-    for text in settings.file_axes.models.values if settings.file_axes.models else ():
-        with contextlib.suppress(UsageError):  # a folder that has no model now
-            listed |= {model.name for model in model_refs.expand(text, settings.root, settings.root)}
+    listed = listed_models(settings)
     lacking = [name for name in models if name not in listed]
 
     is_committed = repository.text("status", "--porcelain", "--", path.name) == ""

@@ -11,7 +11,7 @@ from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.model_refs import ModelRef
 from pytest_ortperf.config.project import absolute
 from pytest_ortperf.config.settings import Settings, toml_lines
-from pytest_ortperf.domain.errors import NoKernel, UsageError
+from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.gate.opening import admit
@@ -87,10 +87,10 @@ class TunedModel:
 
         try:
             return start(self.case)
-        except NoKernel:
+        except OrtperfError:
             for provider, runtime in space.working_providers(machine, self.settings, self.case, notes=[]):
                 if provider.is_accelerator:
-                    with contextlib.suppress(NoKernel):
+                    with contextlib.suppress(OrtperfError):  # if none runs it, the CPU's error is the plainest
                         return start(replace(self.case, provider=provider, runtime=runtime))
             raise
 

@@ -149,7 +149,7 @@ class OtherVersion:
     def _install_as_recorded(
         self, of_the_commit: dict[str, str], python: Interpreter, in_use: Collection[str]
     ) -> packages.Environment:
-        """A baseline isn't trusted to name any package that it likes, or to have one built.
+        """A baseline isn't trusted to name or build a package that the old commit doesn't ask for.
 
         So the packages that the old commit asks for are installed first. That shows what else they require.
         """

@@ -90,7 +90,8 @@ class CodeTarget:
         self.sessions = summarised(logged.sessions, lambda path: model_name(Path(path), codebase.work_tree.root))
         self.subject = self._as_it_ran(passed)
         # The watched run didn't hold or read a GPU that the code picked by itself.
-        was_timed_rightly = self.subject.gpu == comparisons.subject.gpu
+        watched = comparisons.subject
+        was_timed_rightly = (self.subject.gpu, self.subject.runs_on_a_device) == (watched.gpu, watched.runs_on_a_device)
         self.runs = [replace(passed.run, seconds=passed.seconds)] if passed.run and was_timed_rightly else []
         self.machine_class = builds.machine_class(self.subject.gpu.name if self.subject.gpu else None)
 

@@ -20,7 +20,7 @@ import msgspec
 
 from pytest_ortperf.config.providers import CPU
 from pytest_ortperf.domain.causes import Tensors
-from pytest_ortperf.domain.errors import NoKernel, WorkerError
+from pytest_ortperf.domain.errors import WorkerError
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.environments import providers
 from pytest_ortperf.environments.machine import Machine
@@ -104,9 +104,7 @@ class ModelSubject(Subject):
         try:
             return worker.ask(request, self.timeout_s, "loading the model").load_ns
         except Refusal as refusal:
-            # onnxruntime's status for a valid model with a node that none of the session's providers takes.
-            kind = NoKernel if "NOT_IMPLEMENTED" in str(refusal) else WorkerError
-            raise kind(
+            raise WorkerError(
                 f"{self.runtime.label} can't load the model on {self.provider.name}: {loader_cause(refusal)}"
             ) from None
 

@@ -154,3 +154,29 @@ def test_what_is_no_model_or_does_not_answer_is_refused(project, server):
     gate(project, address)
     server.status = 503
     gate(project, address).refused("Can't download", "503")
+
+
+def test_new_weights_beside_the_same_graph_are_seen(project, server):
+    for seed_of_weights in (1.0, 2.0):
+        path = project.outside / str(seed_of_weights) / "m.onnx"
+        path.parent.mkdir()
+        graphs.save_external(graphs.costing(1.0, scale=seed_of_weights), path)
+        for file in path.parent.iterdir():
+            server.put(f"/{file.name}", file.read_bytes())
+        ran = gate(project, server.put("/m.onnx", path.read_bytes()))
+    assert ran.case["method"] == "replay", ran.text
+
+
+def test_another_query_does_not_hide_another_file(project, server):
+    address = server.put("/m.onnx", graphs.costing(1.0))
+    project.settings(f'threads = 1\nmodels = ["{address}?sig=1"]')
+    project.pytest()
+    project.commit()
+    project.settings(f'threads = 1\nmodels = ["{address}?sig=2"]')
+    server.put("/m.onnx", graphs.costing(5.0))
+    assert project.pytest("--ort-base=HEAD").outcome_and_ratio == (1, "regressed", "replay", 5.0)
+
+
+def test_a_password_with_a_slash_is_refused_and_not_shown(project):
+    ran = gate(project, "http://me:pa/SECRET@127.0.0.1/m.onnx")
+    assert ran.refused("doesn't name a file") and "SECRET" not in ran.text

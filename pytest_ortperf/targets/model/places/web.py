@@ -24,6 +24,8 @@ _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 # A download may take as long as it needs, while it makes progress.
 _SILENCE_S = 60
 
+Tags = dict[str, str | None]
+"""The ETag of each file, by its location beside the model. The model's own is empty, and comes first."""
 Copy = Callable[[str, Path], None]
 """Writes the file of that name at that path."""
 
@@ -33,13 +35,13 @@ class NothingThere(UsageError):
 
 
 def download(url: str, cache: ModelCache, offline: bool) -> ModelFiles:
-    """The model, in the cache. It is downloaded again unless the server's ETag shows that it is the same."""
+    """The model, in the cache. It is downloaded again unless the server's ETags show that its files are the same."""
     name = web_ref(url).name
     remembered = files.cache_folder() / "addresses" / hashlib.sha256(url.encode()).hexdigest()
-    known_tag = None
+    known_tags: Tags = {}
     known = None
     with contextlib.suppress(OSError, ValueError):
-        known_tag, digest = json.loads(remembered.read_bytes())
+        known_tags, digest = json.loads(remembered.read_bytes())
         known = cache.get(digest)
     if offline:
         if known is None:
@@ -48,14 +50,14 @@ def download(url: str, cache: ModelCache, offline: bool) -> ModelFiles:
 
     address, _, member = url.partition("#")
     address = urllib.parse.quote(address, safe="%/:=&?~+!$,;'@()*[]")
-    with _failing(name):
-        tag = _web().info(address).get("ETag")
-    if known and tag and tag == known_tag:
+    # In order, since a new graph may no longer have the old one's files of weights.
+    if known and known_tags and all(tag and tag == _tag_of(name, address, place) for place, tag in known_tags.items()):
         return known
-    model = cache.fetch(functools.partial(_fill, name, address, member), None)
+    tags: Tags = {}
+    model = cache.fetch(functools.partial(_fill, name, address, member, tags), None)
     assert model is not None
     with contextlib.suppress(OSError, OrtperfError):  # it only spares a download
-        files.write_atomically(remembered, json.dumps([tag, model.digest]).encode())
+        files.write_atomically(remembered, json.dumps([tags, model.digest]).encode())
     return model
 
 
@@ -68,10 +70,23 @@ def _web() -> Any:
     return fsspec.filesystem("https", encoded=True, client_kwargs={"timeout": timeout, "trust_env": True})
 
 
-def _fill(name: str, address: str, member: str, target: Path) -> None:
+def _beside(address: str, location: str) -> str:
+    return urllib.parse.urljoin(address, urllib.parse.quote(location))
+
+
+def _tag_of(name: str, address: str, location: str) -> str | None:
+    with _failing(name):
+        tag: str | None = _web().info(_beside(address, location)).get("ETag")
+    return tag
+
+
+def _fill(name: str, address: str, member: str, tags: Tags, target: Path) -> None:
+    """It adds to `tags` each file that it downloads."""
+
     def from_the_web(location: str, path: Path) -> None:
+        tags[location] = _tag_of(name, address, location)
         with _failing(name):
-            _web().get_file(urllib.parse.urljoin(address, urllib.parse.quote(location)), str(path))
+            _web().get_file(_beside(address, location), str(path))
 
     file_name = posixpath.basename(urllib.parse.urlsplit(address).path)
     if not (member or file_name.lower().endswith(_ARCHIVE_SUFFIXES)):
