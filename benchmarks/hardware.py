@@ -179,7 +179,7 @@ def explanations(project, trials):
 
 
 def tests(project, trials):
-    only_listed = script.size((), tiny=("--collect-only", "-qq"))
+    only_listed = script.size((), tiny=("--collect-only",))
     command = sys.executable, "-m", "pytest", "-v", "--tb=short", "--no-header", "tests/gpu", *only_listed
     signal.signal(signal.SIGINT, lambda number, frame: None)  # or pytest would be killed before it has printed
     sys.exit(subprocess.run(command, cwd=script.ROOT).returncode)

@@ -199,7 +199,7 @@ def set_up(clone, first, upstream, project, runner):
     runner.clone(project)
     runner.install("pip install -e . pytest-ortperf")
     began = time.perf_counter()
-    succeeded(runner.shell(runner.checkout, "pytest bench -p no:ortperf"))
+    succeeded(runner.shell(runner.checkout, "python -m pytest bench -p no:ortperf", PYTEST_ADDOPTS=""))
     print(f"a plain run: {time.perf_counter() - began:.0f} s")
     began = time.perf_counter()
     printed = succeeded(runner.shell(runner.checkout, "ortperf init --yes --ci=github bench")).stdout

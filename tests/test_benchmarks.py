@@ -55,7 +55,7 @@ PRINTS = {
         f"io_binding=false, same cost: {TALLY}",
         "times as fast",
         "tuner tried",
-        r"tests/gpu/test_nvidia.py: \d",
+        r"\d+ tests collected",
     ],
     "itself": [r"layers, median: [\d.]+ \("],
     "kills": [r"'stray processes': \d+, '(old|new)': 1"],

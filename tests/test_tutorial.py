@@ -43,8 +43,7 @@ def test_the_tutorial(project):
     for said in (
         "embedder.py:4 costs the time: nothing else that the test uses has changed",
         "There, model.onnx is fed 1x256, and used to get 1x8",
-        "2 cases unchanged, and not measured",
     ):
         assert said in page and said in text
-    assert "1 regressed (accepted), 2 unchanged, against main." in text
+    assert "1 regressed (accepted), against main." in text and "a gated test runs it already" in text
     assert (project.outside / "embedder/.github/workflows/ortperf.yml").exists()

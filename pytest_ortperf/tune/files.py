@@ -111,7 +111,8 @@ class Field:
         if len(self._feeds) == 1:
             return self._feeds
         by_size = sorted(self._feeds, key=_size_of)
-        call_ns = statistics.fmean(try_once(self._machine, self._judged).times_ns[1:])
+        cold_ns, *later_ns = try_once(self._machine, self._judged).times_ns
+        call_ns = statistics.fmean(later_ns) if later_ns else cold_ns
         least = 1 if _size_of(by_size[0]) == _size_of(by_size[-1]) else _LEAST_TIMED_SHAPES
         count = max(least, int(_TIMED_FEEDS_NS / call_ns))
         return self._feeds if count >= len(self._feeds) else spread(by_size, count)

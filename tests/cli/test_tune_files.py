@@ -202,6 +202,11 @@ def test_the_layer_that_loses_most_is_kept_in_float_and_the_winner_can_be_made_a
     assert onnx.load(project.outside / "again.onnx").graph == onnx.load(winner["model"]).graph
 
 
+def test_two_feeds_are_enough_for_variants(quantisable):
+    ran = quantisable.ortperf(*VARIANTS, "--inputs=samples/0.npy", "--inputs=samples/1.npy", "--max-time=0.1")
+    assert ran.code == 0 and "model.static-int8.onnx" in best_of_files(quantisable), ran.text
+
+
 def test_nothing_is_calibrated_on_generated_inputs_and_no_file_of_the_users_is_replaced(quantisable):
     project = quantisable
     ran = project.ortperf(*VARIANTS)

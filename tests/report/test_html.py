@@ -18,7 +18,7 @@ def tab_leaves_the_table(page):
 def test_only_enter_is_taken_from_the_keyboard(show):
     page = show(html.render(document(40)))
     assert tab_leaves_the_table(page)
-    page.locator("tbody tr").first.click()
+    page.locator("tbody tr").first.focus()
     page.evaluate("addEventListener('keydown', (event) => { window.cancelled ||= event.defaultPrevented; })")
     for key in ("Control+c", "PageDown", "Tab", "Enter"):
         page.keyboard.press(key)

@@ -1,12 +1,16 @@
 """Models that people ship, with no flag but the model."""
 
+import functools
 import json
 import re
 import shutil
 import subprocess
 import sys
+import time
+import timeit
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
@@ -46,12 +50,27 @@ def test_hub_models_by_address(project):
     assert project.pytest(f"--ort-model={MINILM}missing.onnx", "--ort-offline").refused("isn't in the hub's cache")
 
 
-def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
+@pytest.fixture
+def int8_and_float(project):
+    """MiniLM's two files. On some older processors they are equally fast, and leave the gate nothing to find."""
     environments = Environments(project.root, False, print)
-    int8, full = (
-        archive.download(parse_hub(MINILM + name), environments, False)[0]
-        for name in ("model_quantized.onnx", "model.onnx")
-    )
+    names = ("model_quantized.onnx", "model.onnx")
+    paths = [archive.download(parse_hub(MINILM + name), environments, False)[0] for name in names]
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    least_s = []
+    for path in paths:
+        session = ort.InferenceSession(path, options)
+        feed = {item.name: np.ones((1, 128), np.int64) for item in session.get_inputs()}
+        call = functools.partial(session.run, None, feed)
+        least_s.append(min(timeit.repeat(call, timer=time.process_time, number=1, repeat=10)))
+    if least_s[1] < 1.4 * least_s[0]:
+        pytest.skip("this processor gains too little from int8")
+    return paths
+
+
+def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project, int8_and_float):
+    int8, full = int8_and_float
     project.write("model.onnx", int8.read_bytes())
     project.gate()
     project.commit()
@@ -65,7 +84,7 @@ def test_minilm_from_int8_to_float_in_a_fresh_clone_and_back(project):
     assert project.gate().outcome == (0, "improved", "replay")
 
 
-def test_the_first_command_of_the_readme_compares_and_explains(project):
+def test_the_first_command_of_the_readme_compares_and_explains(project, int8_and_float):
     readme = (ROOT / "README.md").read_text()
     arguments = re.search(r"&& pytest (--ort-model.*)", readme)[1].split()
     ran = project.pytest(*arguments, separately=True)
