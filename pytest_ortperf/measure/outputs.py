@@ -184,7 +184,8 @@ def _cosine_distances(expected: Array, actual: Array) -> Array:
     lengths = np.linalg.norm(wanted, axis=1) * np.linalg.norm(got, axis=1)
     similarities = np.sum(wanted * got, axis=1) / np.where(lengths > 0, lengths, 1)
     are_equal = np.all(wanted == got, axis=1)  # which rounding could make look different, and which may be all zeros
-    return np.where(are_equal, 0, np.maximum(0, 1 - similarities))
+    distances: Array = np.where(are_equal, 0, np.maximum(0, 1 - similarities))
+    return distances
 
 
 _OF_ROWS = {Metric.ARGMAX: _have_moved, Metric.COSINE: _cosine_distances}
