@@ -127,12 +127,25 @@ class Settings:
                     entries.setdefault(model, []).append(entry)
         return entries
 
+    @property
+    def entries_of_models(self) -> Sequence[str]:
+        """As `models` in pyproject.toml has them: files, folders, globs and addresses."""
+        return self.file_axes.models.values if self.file_axes.models else ()
+
+    def listed_models(self) -> list[ModelRef]:
+        """Those that the entries lead to now."""
+        models = []
+        for text in self.entries_of_models:
+            with contextlib.suppress(UsageError):  # it leads to none
+                models += model_refs.expand(text, self.root, self.root)
+        return models
+
     def former_address(self, name: str, earlier: Iterable[str]) -> str | None:
         """Of the names of models that were gated earlier, the address that this one has replaced in `models`.
 
         Flags name only some of a project's models, so they can't show that another is gone.
         """
-        listed = self.file_axes.models.values if self.file_axes.models else ()
+        listed = self.entries_of_models
         now = {model_refs.web_ref(text).name for text in listed if text.startswith(model_refs.WEB_PREFIXES)}
         before = {old for old in earlier if old.startswith(model_refs.WEB_PREFIXES)}
         return next((old for old, new in replacements(before - now, now - before).items() if new == name), None)

@@ -63,16 +63,11 @@ def _build(project: Project, version: Version, command: str) -> "Built":
     installed = sorted(Installed.of(found) for found in metadata.distributions() if found.name)
     old_forms = {package.name: pins.old_address(package) or pins.old_release(package, None) for package in installed}
     differing = {name: form for name, form in old_forms.items() if form}
-    dropped = {
-        name: pins.newest_of(name, ranges)
-        for name, ranges in pins.no_longer_required().items()
-        if not (packages.installed_version(name) or packages.is_a_runtime(name))
-    }
     install = functools.partial(
         packages.install_as_required, environments=project.machine.builds.environments, python=Interpreter.todays()
     )
     try:
-        environment = install(differing | {name: release for name, release in dropped.items() if release})
+        environment = install(differing | packages.dropped_since(pins))
     except PackageNotFound:  # what a lock file no longer has may have been for another platform
         environment = install(differing)
 

@@ -12,22 +12,13 @@ from pytest_ortperf.domain.errors import UsageError
 
 def missing_models(settings: Settings) -> list[str]:
     """The entries of `models` that name one file, which doesn't exist."""
-    listed = settings.file_axes.models.values if settings.file_axes.models else ()
+    listed = settings.entries_of_models
     files = [text for text in listed if "://" not in text and not model_refs.names_many(text, settings.root)]
     return [text for text in files if not os.path.lexists(absolute(text, settings.root))]
 
 
-def listed_models(settings: Settings) -> set[str]:
-    """The names of those that `models` leads to now."""
-    names: set[str] = set()
-    for text in settings.file_axes.models.values if settings.file_axes.models else ():
-        with contextlib.suppress(UsageError):  # it leads to none
-            names |= {model.name for model in model_refs.expand(text, settings.root, settings.root)}
-    return names
-
-
 def successors_in(settings: Settings, base: str | None = None) -> dict[str, str]:
-    """Each of those, with the path of the file that has taken its place."""
+    """Each missing model, with the path of the file that has taken its place."""
     missing = missing_models(settings)
     if not missing:
         return {}
@@ -39,7 +30,7 @@ def successors_in(settings: Settings, base: str | None = None) -> dict[str, str]
         with contextlib.suppress(UsageError):  # which the run reports when it needs the base
             found = find_base(repository, settings.base)
             base = found.commit if found else None
-    listed = listed_models(settings)
+    listed = {model.name for model in settings.listed_models()}
     successors = {}
     for text in missing:
         name = relative_name(absolute(text, settings.root), settings.root)

@@ -308,7 +308,7 @@ ON_REQUEST: Mapping[Metric, Callable[[Side], float | None]] = {
     Metric.MEMORY_GROWTH: memory_growth,
     Metric.BLOCKING: blocking,
 }
-"""The metrics that take calls of their own, and so are measured only where they are gated.
+"""The metrics that take calls of their own, and so are measured only where they are gated, if only by default.
 
 Each function gets a warm side, and gives None if that has no such figure.
 """

@@ -27,6 +27,7 @@ from pytest_ortperf.domain.errors import (
 )
 from pytest_ortperf.environments.virtualenvs import Environments, Interpreter, packages_folder
 from pytest_ortperf.system import host
+from pytest_ortperf.versions.pins import Pins
 
 _RUNTIME = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|silicon))?")
 _DEEPEST_REQUIREMENT = 4
@@ -148,6 +149,18 @@ def install_as_required(
 ) -> Environment:
     """Like `install`, for what a commit itself requires. Its code is run anyway, so it is trusted with any package."""
     return install(versions, environments, lambda name: True, python, in_use, may_build=lambda name: True)
+
+
+def dropped_since(pins: Pins) -> dict[str, str]:
+    """The packages that the old commit requires and that are gone today, each with its newest release that fits."""
+    versions = {}
+    for name, ranges in pins.no_longer_required().items():
+        if installed_version(name) or is_a_runtime(name):
+            continue
+        newest = pins.newest_of(name, ranges)
+        if newest:
+            versions[name] = newest
+    return versions
 
 
 def obstacle_from(error: RuntimeNotFound, text: str) -> PackageNotFound:

@@ -12,7 +12,7 @@ from pytest_ortperf.config.settings import toml_lines
 from pytest_ortperf.domain.errors import UsageError
 from pytest_ortperf.domain.text import decode, read_bytes
 from pytest_ortperf.gate.project import Project
-from pytest_ortperf.gate.successors import listed_models, missing_models, successors_in
+from pytest_ortperf.gate.successors import missing_models, successors_in
 from pytest_ortperf.system.files import write_atomically
 from pytest_ortperf.system.git import literal
 
@@ -54,7 +54,7 @@ def new_models(project: Project, models: Sequence[str]) -> list[str]:
     path = settings.root / "pyproject.toml"
     if _plain_list(_document(path)) is None:
         return []
-    listed = listed_models(settings)
+    listed = {model.name for model in settings.listed_models()}
     lacking = [name for name in models if name not in listed]
 
     is_committed = repository.text("status", "--porcelain", "--", path.name) == ""

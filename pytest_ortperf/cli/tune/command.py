@@ -1,7 +1,6 @@
 """Setting up a search, and running it."""
 
 import argparse
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -101,10 +100,7 @@ def _check(folder: ResultFolder, arguments: TuneArguments, settings: Settings, m
     if arguments.measure_only:
         folder.check_holds_no_search()
     if models and arguments.variants:
-        in_use = list(models)
-        for typed in settings.file_axes.models.values if settings.file_axes.models else ():
-            with contextlib.suppress(UsageError):  # it matches no file, so none of its files can be lost
-                in_use += model_refs.expand(typed, settings.root, settings.root)
+        in_use = [*models, *settings.listed_models()]
         folder.check_variants(models[0], [model.path for model in in_use if model.path])
 
 

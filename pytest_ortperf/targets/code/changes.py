@@ -496,13 +496,7 @@ def _packages_at(pins: Pins, used: Mapping[str, Installed], recorded: CodeRecord
             versions[name] = package.version
 
     # Code may have tried to import what is no longer required, and gone another way without it.
-    for name, ranges in pins.no_longer_required().items():
-        if packages.installed_version(name) or packages.is_a_runtime(name):
-            continue
-        newest = pins.newest_of(name, ranges)
-        if newest:
-            versions[name] = newest
-    return versions
+    return versions | packages.dropped_since(pins)
 
 
 def runtime_at(today: RuntimeRecord, pins: Pins, record: Record | None = None) -> RuntimeRecord:
