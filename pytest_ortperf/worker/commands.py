@@ -226,14 +226,12 @@ def calls_for(session: Any, feeds: list[dict[str, Any]], spec: SessionSpec, feed
 class _FedBack(ABC):
     def __init__(self, session: Any, spec: SessionSpec) -> None:
         self._run = sessions.runner(session, spec)
-        self._run_beside_others = sessions.runner(session, spec, is_alone=False)
+        beside_others = sessions.runner(session, spec, is_alone=False)
+        self.run_beside_others = sessions.safe_for_threads(lambda: self._call(beside_others), spec)
         self._names = [output.name for output in session.get_outputs()]
 
     def run(self) -> Any:
         return self._call(self._run)
-
-    def run_beside_others(self) -> Any:
-        return self._call(self._run_beside_others)
 
     @abstractmethod
     def _call(self, run: sessions.RunAFeed) -> Any:

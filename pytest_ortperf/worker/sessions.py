@@ -12,6 +12,7 @@ import functools
 import importlib
 import io
 import itertools
+import threading
 from typing import Any, Callable
 
 import numpy as np
@@ -26,6 +27,7 @@ TENSORRT = "TensorrtExecutionProvider"
 NO_DEVICE = "found no device"
 _PACKED = ("bfloat16", "float8", "float4", "int4", "int2")
 _registered: set[str] = set()
+_device_lock = threading.Lock()
 _graph_ids = itertools.count(1)  # onnxruntime reserves 0
 
 
@@ -187,7 +189,8 @@ class Call:
             self.run = functools.partial(session.run_with_ort_values, None, _as_ort_values(feed))
         else:
             self.run = functools.partial(session.run, None, feed)
-        self.run_beside_others = _BindingForEachCaller(session, feed, spec).run if self._binding else self.run
+        run_beside_others = _BindingForEachCaller(session, feed, spec).run if self._binding else self.run
+        self.run_beside_others = safe_for_threads(run_beside_others, spec)
 
     def named(self, result: Any) -> dict[str, Any]:
         """What `run` returned, on the host and by name."""
@@ -195,6 +198,22 @@ class Call:
             # numpy can't hold a packed output, and only this copy reads back from every device.
             result = self._binding.get_outputs() if self._has_packed_outputs else self._binding.copy_outputs_to_cpu()
         return {name: from_ort_value(value) for name, value in zip(self._names, result)}
+
+
+def safe_for_threads(run: Callable[[], Any], spec: SessionSpec) -> Callable[[], Any]:
+    """WebGPU and DirectML take one run at a time, which the session sees to with a lock.
+
+    That lock doesn't cover a binding's copies, and one that is made during another thread's run breaks that run.
+    """
+    binds = spec["io_binding"] or spec.get("binder")
+    if not binds or spec["device"] in ("cpu", "cuda"):
+        return run
+
+    def run_with_the_device_to_itself() -> Any:
+        with _device_lock:
+            return run()
+
+    return run_with_the_device_to_itself
 
 
 class _BindingForEachCaller:

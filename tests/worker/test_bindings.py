@@ -61,3 +61,27 @@ def test_callers_share_no_binding_and_do_not_wait_for_each_other(session, monkey
     assert (len(bindings), len(set(bindings)), waits) == (4, 2, [])
     call.run()
     assert waits == bindings[-1:]
+
+
+@pytest.mark.parametrize("device", ["webgpu", "dml"])
+def test_a_device_that_takes_one_run_at_a_time_is_not_bound_during_a_run(session, monkeypatch, device):
+    steps = []
+
+    def bind(*arguments):
+        steps.append("bind")
+
+    def run(session, binding, options=None):
+        if not steps.count("run"):
+            steps.append("run")
+            second.start()
+            second.join(timeout=0.2)
+        steps.append("ran")
+
+    monkeypatch.setattr(ort.IOBinding, "bind_output", bind)
+    monkeypatch.setattr(ort.InferenceSession, "run_with_iobinding", run)
+    call = sessions.Call(session, FEED, SPEC | {"device": device})
+    second = threading.Thread(target=call.run_beside_others)
+    steps.clear()
+    call.run_beside_others()
+    second.join()
+    assert steps == ["bind", "bind", "run", "ran", "ran"]
