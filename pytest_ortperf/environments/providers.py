@@ -18,7 +18,7 @@ from pytest_ortperf.config import providers
 from pytest_ortperf.config.matrix import Case
 from pytest_ortperf.config.options import CUSTOM_OPS, provider_of, session_settings
 from pytest_ortperf.config.providers import CPU, CUDA, TENSORRT, Provider
-from pytest_ortperf.domain.errors import UsageError, WorkerError, did_you_mean
+from pytest_ortperf.domain.errors import OrtperfError, UsageError, WorkerError, did_you_mean
 from pytest_ortperf.domain.notes import Note
 from pytest_ortperf.environments.builds import Runtime
 from pytest_ortperf.environments.gpus import Gpu, Gpus
@@ -419,6 +419,11 @@ def _classify(provider: Provider, error: WorkerError) -> ProviderStatus:
     else:
         remedy = "put it on the library path"
     return ProviderStatus("absent", f"{name} needs {library}, which wasn't found ({remedy})", lacks_a_library=True)
+
+
+def lacks_an_operator(error: OrtperfError) -> bool:
+    """Whether onnxruntime refused a model because the provider has no kernel for one of its operators."""
+    return " NOT_IMPLEMENTED " in str(error) or "is not a registered function/op" in str(error)
 
 
 def loader_cause(error: WorkerError) -> str:

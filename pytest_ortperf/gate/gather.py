@@ -15,6 +15,7 @@ from pytest_ortperf.domain.records import ReferenceTimes
 from pytest_ortperf.domain.units import format_change, rounded
 from pytest_ortperf.domain.verdicts import Judgement, Method, Plan
 from pytest_ortperf.environments.machine import Machine
+from pytest_ortperf.environments.providers import lacks_an_operator
 from pytest_ortperf.judge.answers import needs_another_run
 from pytest_ortperf.judge.replay import LEAST_PAIRS, answer_replayed, next_pair, ratios
 from pytest_ortperf.measure.alone import Needs, run_alone
@@ -148,7 +149,7 @@ class Gathering:
             self._began -= earlier.replays[against].seconds
 
     def _differences_from_the_cpu(self) -> OutputDifferences | None:
-        """None if the CPU can't run the model."""
+        """None if the CPU lacks one of the model's operators. Any other failure there is an error."""
         if self.outputs.not_finite is None:  # no side has saved them yet
             try_once(self._machine, self._subject, self.outputs)
         on_cpu = OutputFile(self._folder / "cpu-outputs")
@@ -157,6 +158,8 @@ class Gathering:
         except WorkerError as error:
             if error.was_stopped:
                 raise
+            if not lacks_an_operator(error):
+                raise WorkerError(f"Its outputs are to be compared with the CPU's, where it fails. {error}") from None
             self.evidence.notes.append(Note(f"On the CPU: {str(error).splitlines()[0]}"))
             return None
         return self._differences(on_cpu, self.outputs)

@@ -196,6 +196,16 @@ def test_a_model_that_the_cpu_cannot_run_is_checked_and_tuned(fleet):
     assert ran.code == 0 and "the defaults are those on webgpu" in ran.text, ran.text
 
 
+def test_another_failure_on_the_cpu_does_not_pass_for_a_missing_operator(fleet):
+    """WebGPU reads an index that is out of range without a word, and the CPU refuses it."""
+    text = "g (float[4, 8] x) => (float[1, 8] y) { i = Constant <value = int64[1] {9}> () y = Gather(x, i) }"
+    fleet.write("model.onnx", graphs.parsed(text))
+    ran = fleet.gate("--ort-eps=webgpu", "--ort-max-time=0.1", "--ort-tolerance=outputs=1%")
+    assert ran.outcome[:2] == (1, "error") and "compared with the CPU's, where it fails" in ran.case["message"]
+    ran = fleet.ortperf("tune", "model.onnx", "--eps=cpu,webgpu", "--threads=1", "--option=opt_level=all", "-s", "1")
+    assert ran.code and "out of data bounds" in ran.text, ran.text
+
+
 def test_a_plugin_binds_a_decoders_cache_and_the_calls_of_several_callers(fleet):
     flags = "--ort-eps=webgpu", "--ort-option=io_binding=true", "--ort-max-time=0.1"
     assert fleet.gate(*flags, "--ort-callers=2").outcome == (0, "new", "none")

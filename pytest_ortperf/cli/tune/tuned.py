@@ -14,6 +14,7 @@ from pytest_ortperf.config.settings import Settings, toml_lines
 from pytest_ortperf.domain.errors import OrtperfError, UsageError
 from pytest_ortperf.domain.metrics import OF_OUTPUTS, Metric
 from pytest_ortperf.domain.notes import Note
+from pytest_ortperf.environments.providers import lacks_an_operator
 from pytest_ortperf.gate.opening import admit
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.measure.subjects import Subject
@@ -87,7 +88,9 @@ class TunedModel:
 
         try:
             return start(self.case)
-        except OrtperfError:
+        except OrtperfError as error:
+            if not lacks_an_operator(error):
+                raise
             for provider, runtime in space.working_providers(machine, self.settings, self.case, notes=[]):
                 if provider.is_accelerator:
                     with contextlib.suppress(OrtperfError):  # if none runs it, the CPU's error is the plainest
