@@ -13,6 +13,7 @@ A tiny run makes a stand-in for the clone, with two commits, and leaves out the 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,8 @@ REQUIREMENTS = ("requirements*.txt", "setup.py", "pyproject.toml", "*.lock")
 class Upstream(NamedTuple):
     last_commit: str
     tests: str
+    also_needs: tuple = ()
+    """Requirements that it doesn't state, and that its old commits need with today's releases of the others."""
 
 
 PROJECTS = {
@@ -60,6 +63,7 @@ def test_features(benchmark, audio):
 def test_voice_detection(benchmark, audio):
     assert benchmark(get_speech_timestamps, audio)
 """,
+        also_needs=("requests", "av==15.1.0"),
     ),
     "fastembed": Upstream(
         "c48247f",
@@ -194,10 +198,12 @@ def set_up(clone, first, upstream, project, runner):
     commands.git(project, "remote", "remove", "origin")
     (project / "bench").mkdir()
     (project / TEST_FILE).write_text(upstream.tests)
+    if upstream.also_needs:
+        (project / "requirements-dev.txt").write_text("\n".join(upstream.also_needs))
     commit(project, "Add benchmarks")
 
     runner.clone(project)
-    runner.install("pip install -e . pytest-ortperf")
+    runner.install(shlex.join(["pip", "install", "-e", ".", "pytest-ortperf", *upstream.also_needs]))
     began = time.perf_counter()
     succeeded(runner.shell(runner.checkout, "python -m pytest bench -p no:ortperf", PYTEST_ADDOPTS=""))
     print(f"a plain run: {time.perf_counter() - began:.0f} s")
