@@ -89,6 +89,14 @@ class NotRebuilt(Unobtainable):
     """What the old version built can't be built again."""
 
 
+class BuildFailed(NotRebuilt):
+    """The project has set `build`, and that command fails in the old version's clone."""
+
+    def __init__(self, cause: str, was_stopped: bool = False) -> None:
+        super().__init__(cause)
+        self.is_lasting = not was_stopped
+
+
 class NoWayToBuild(NotRebuilt):
     """The test uses code or a model that git doesn't hold, and nothing says what the old version's was."""
 

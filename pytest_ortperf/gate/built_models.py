@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_ortperf.domain.errors import NotRebuilt, PackageNotFound, UsageError
+from pytest_ortperf.domain.errors import BuildFailed, ModelUnreachable, PackageNotFound, UsageError
 from pytest_ortperf.domain.replacements import replacements
 from pytest_ortperf.gate.project import Project
 from pytest_ortperf.system.git import GitError
@@ -29,7 +29,7 @@ def built_as_recorded(project: Project, model: ModelFiles, recorded: Recorded) -
     try:
         commit = recorded.brought_by()
     except GitError as error:
-        raise NotRebuilt(f"the commit of the baseline couldn't be found: {error}") from None
+        raise ModelUnreachable(f"the commit of the baseline couldn't be found: {error}") from None
     return built_at(project, project.commit_of(Version("the baseline", commit)), model) if commit else None
 
 
@@ -47,7 +47,7 @@ def built_at(project: Project, commit: "OtherCommit", model: ModelFiles) -> Mode
     try:
         return project.models.reader.files(built[old_name])
     except UsageError as error:
-        raise NotRebuilt(f"`{command}` made no whole {old_name} in the old checkout ({error})") from None
+        raise BuildFailed(f"`{command}` made no whole {old_name} in the old checkout ({error})") from None
 
 
 def _build(project: Project, version: Version, command: str) -> "Built":

@@ -106,7 +106,7 @@ def _run_once(project: Project, job: Job, suite: "Callable[[], Suite]") -> Concl
         earlier = screened._replace(runs=[*target.runs, *screened.runs])
         judged = compare(project.machine, target, rules, folder, circumstances, earlier, job.keep_outputs)
 
-        if _is_slower_than_accepted(project, opened, judged, folder):
+        if circumstances.branch_updated and not _is_covered_by_the_update(project, opened, judged, folder):
             circumstances = circumstances._replace(branch_updated=False)
         policy = _policy(project, opened, judged.judgement, circumstances)
         conclusion = _conclude(project, opened, judged, policy)
@@ -135,30 +135,39 @@ def _has_a_regression_to_explain(judged: Judged) -> bool:
     return judged.judgement.verdict is Verdict.REGRESSED and bool(judged.old_sides)
 
 
-def _is_slower_than_accepted(project: Project, opened: Opened, judged: Judged, folder: Path) -> bool:
-    """Whether code, or a model that is built, has got slower again since the branch's update.
+def _is_covered_by_the_update(project: Project, opened: Opened, judged: Judged, folder: Path) -> bool:
+    """Whether the branch's update still excuses what failed, or what couldn't be compared.
 
-    That update may have been compared with an old baseline, and so have accepted all that main had lost since. That
-    is far more than the branch's own slowdown. So today's version is held against the accepted version.
+    It does for the very version that it recorded. A later version is replayed against that one, since the update may
+    have accepted all that main had lost since an old baseline, which is far more than the branch's own slowdown.
+
+    Code that couldn't be compared must be as recorded. A model that is built can't be, since no two exports are alike.
     """
     job = opened.job
     branchs_record = opened.baseline.own
+    assert branchs_record is not None
     is_excused = any(answer.state is State.FAILED and answer.is_accepted for answer in judged.judgement.answers)
-    if not (opened.is_kept_by_git and branchs_record and is_excused) or is_recorded(project, opened):
+    lacks_an_old_side = _lacks_an_old_side(judged.judgement)
+    if not (is_excused or lacks_an_old_side) or is_recorded(project, opened):
+        return True
+    if lacks_an_old_side and not opened.is_built:
         return False
+
     since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, branchs_record))
     rules = replace(rules_of(project, opened), budget={})
     circumstances = Circumstances(cases_in_run=job.cases_in_run)
     earlier = Screened(runs=judged.gathering.evidence.runs[:1])
     again = compare(project.machine, since_the_update, rules, folder, circumstances, earlier)
-    return again.judgement.verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+    return again.judgement.verdict not in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+
+
+def _lacks_an_old_side(judgement: Judgement) -> bool:
+    return any(isinstance(answer.reason, NoOldSide) for answer in judgement.answers)
 
 
 def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circumstances) -> Policy:
-    """An update accepts a slowdown only as far as it saw one. What it couldn't compare must be as recorded."""
     settings = project.settings
-    is_bounded = all(not isinstance(answer.reason, NoOldSide) for answer in judgement.answers)
-    lacks_an_old_side = not is_bounded or Against.STORED_TIMES in judgement.ratios
+    lacks_an_old_side = _lacks_an_old_side(judgement) or Against.STORED_TIMES in judgement.ratios
     return Policy(
         update=settings.update,
         strict=opened.job.case.rules.strict,
@@ -167,7 +176,7 @@ def _policy(project: Project, opened: Opened, judgement: Judgement, run: Circums
         uses_baselines=not settings.against,
         judged_by_base=opened.baseline.is_from_base,
         is_for_a_pull_request=settings.update and lacks_an_old_side and _is_on_a_branch(project),
-        branch_updated=run.branch_updated and (is_bounded or is_recorded(project, opened)),
+        branch_updated=run.branch_updated,
     )
 
 

@@ -351,6 +351,13 @@ def _remedy(conclusion: Conclusion, obstacle: errors.Unobtainable) -> str:
 
 
 def _how_to_rebuild(obstacle: errors.NotRebuilt) -> str:
+    if isinstance(obstacle, errors.BuildFailed):
+        if not obstacle.is_lasting:
+            return "Run it again, with more memory or time."
+        return (
+            "That command must work in a fresh clone, so it must fetch whatever git lacks. "
+            "Once it does on this branch, accept the change with --ort-update."
+        )
     remedy = 'Set `build` in [tool.ortperf] to a command that builds it in a fresh clone, as in build = "make".'
     if isinstance(obstacle, errors.DataNotRebuilt):
         remedy += " If this change leaves the file as it was, accept it with --ort-update."

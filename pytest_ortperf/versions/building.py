@@ -16,7 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ortperf.domain.errors import NotRebuilt, RuntimeNotFound
+from pytest_ortperf.domain.errors import BuildFailed, NotRebuilt, RuntimeNotFound
 from pytest_ortperf.domain.text import last_lines
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.environments.virtualenvs import Confinement, Interpreter
@@ -206,12 +206,15 @@ class Builder:
             try:
                 output = process.communicate(timeout=_TIMEOUT_S)[0].decode(errors="replace")
             except subprocess.TimeoutExpired:
-                raise NotRebuilt(f"`{command}` took over an hour in the old checkout") from None
+                raise BuildFailed(f"`{command}` took over an hour in the old checkout", was_stopped=True) from None
             finally:
                 host.kill_group(process.pid)
         if process.returncode:
             ending = " ".join(last_lines(output, 4, 300).splitlines())
-            raise NotRebuilt(f"`{command}` {host.describe_exit(process.returncode)} in the old checkout ({ending})")
+            raise BuildFailed(
+                f"`{command}` {host.describe_exit(process.returncode)} in the old checkout ({ending})",
+                was_stopped=host.was_killed(process.returncode),
+            )
 
     def _cached(self, identity: list[object], python: Interpreter, build: Callable[[Path], None]) -> Built:
         """It is built where it stays, since a binary may hold the path of a library that it links to."""

@@ -99,6 +99,26 @@ def test_a_base_whose_build_fails_is_never_a_pass(job):
     assert ran.outcome == (1, "incomparable", "none") and "no checkpoint" in ran.case["message"], ran.text
 
 
+def test_a_branch_that_repairs_the_build_passes_once_it_is_accepted(job):
+    job.write("export.py", "raise SystemExit('no checkpoint')")
+    job.git("rm", "-r", "baselines")
+    job.commit("broken")
+    job.git("branch", "broken")
+    export(job, 1.0)
+    job.commit("repaired")
+    ran = job.pytest("--ort-base=broken")
+    assert ran.code == 1 and "accept the change with --ort-update" in ran.text and "Set `build`" not in ran.text
+
+    assert job.pytest("--ort-base=broken", "--ort-update").case["accepted"]
+    job.commit("accepted")
+    job.forget_cache()
+    export(job)
+    ran = job.pytest("--ort-base=broken")
+    assert (ran.code, ran.case["verdict"], ran.case["accepted"]) == (0, "incomparable", True), ran.text
+    export(job, 2.0)
+    assert job.pytest("--ort-base=broken").code == 1
+
+
 @pytest.mark.extended
 def test_the_base_exports_with_the_packages_that_it_pins(job):
     script = EXPORT.format(cost=1.0, name="model.onnx").replace('b"cost=1.0;" + uuid', "COST + uuid")

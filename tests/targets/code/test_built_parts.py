@@ -93,18 +93,18 @@ def test_the_setting_also_builds_data(project):
 
 
 @pytest.mark.parametrize(
-    ("setting", "cause"),
+    ("setting", "cause", "remedy"),
     [
-        ("", "needs its own build of fast.so"),
-        ('build = "true"', "neither `true` nor"),
-        ('build = "exit 3"', "status 3"),
+        ("", "needs its own build of fast.so", "Set `build` in [tool.ortperf]"),
+        ('build = "true"', "neither `true` nor", "Set `build` in [tool.ortperf]"),
+        ('build = "exit 3"', "status 3", "must work in a fresh clone"),
     ],
 )
-def test_a_library_that_cannot_be_rebuilt_is_incomparable(project, setting, cause):
+def test_a_library_that_cannot_be_rebuilt_is_incomparable(project, setting, cause, remedy):
     with_a_library(project, 1, setting).commit()
     ran = against_head(with_a_library(project, SLOW, setting), separately=True)
     assert ran.outcome == INCOMPARABLE
-    assert cause in ran.case["message"] and "Set `build` in [tool.ortperf]" in ran.case["message"]
+    assert cause in ran.case["message"] and remedy in ran.case["message"]
 
 
 def test_a_library_whose_sources_are_the_same_is_copied(project):
