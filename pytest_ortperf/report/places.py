@@ -38,7 +38,7 @@ def causes_in(proof: Proof) -> list[ProvedCause]:
 def heading_of(proof: Proof) -> str:
     """What stands above the list of its causes."""
     if not proof.is_measured:
-        return "Nothing else that the test uses has changed"
+        return "Of all that the test uses, only these lines have changed"
     return f"With these lines undone, {what_is_left(proof)} against the old version"
 
 

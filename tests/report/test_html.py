@@ -1,5 +1,7 @@
 """The HTML pages, in Chromium."""
 
+import itertools
+
 import pytest
 from msgspec.structs import replace
 
@@ -88,14 +90,18 @@ def test_a_click_in_the_matrix_shows_the_cases_title(show):
     assert 0 <= page.locator("#detail h2").first.bounding_box()["y"] < 100
 
 
-def test_on_a_phone_each_figure_of_the_matrix_fits_its_cell(show):
+@pytest.mark.parametrize("width", [360, 800, 1160])
+def test_no_figure_is_cut_off_at_any_width(show, width):
     report = document(8, "a/long/folder/model")
     page = show(html.render(replace(report, cases=[replace(one, ratio=5.709) for one in report.cases])))
-    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_viewport_size({"width": width, "height": 700})
     page.reload()
-    labels = page.locator("#heat-map .heatmap-label text")
-    cell_width = page.locator("#heat-map .nsewdrag").bounding_box()["width"] / 4
-    assert labels.first.text_content() == "+470.9%" and labels.first.bounding_box()["width"] < cell_width
+    labels = page.locator(".heatmap-label text").filter(has_text="+470.9%").all()
+    boxes = [label.bounding_box() for label in labels]
+    assert len(boxes) == 8 and all(box["x"] + box["width"] < width - 20 for box in boxes)
+    for left, right in itertools.pairwise(boxes):
+        assert left["y"] != right["y"] or left["x"] + left["width"] < right["x"]
+    assert page.evaluate("[...document.querySelectorAll('.scroll')].every((one) => one.scrollWidth <= one.clientWidth)")
 
 
 def test_a_looser_limit_links_to_the_case_that_it_lets_through(project, repo, show):

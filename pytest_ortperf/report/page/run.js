@@ -51,7 +51,7 @@ const verdict = element("select", { id: "verdict", onchange: refresh }, ...verdi
 const count = element("span", { id: "count", className: "faint" });
 const shade = element("select", { id: "shade", onchange: refresh }, element("option", { value: "change" }, "change in latency"), element("option", {}, "latency"));
 const detail = element("section", { id: "detail" });
-const heatMap = element("div", { id: "heat-map" });
+const matrix = element("div", { className: "scroll" }, element("div", { id: "heat-map" }));
 
 function refresh() {
   const words = search.value.toLowerCase().split(/\s+/);
@@ -59,25 +59,44 @@ function refresh() {
   table.show(shown);
   if (!shown.includes(table.selected())) table.select(shown[0]);
   count.textContent = `${shown.length} of ${cases.length}`;
-  drawHeatMap(shown.filter(median));
+  drawMatrix(shown.filter(median));
 }
 
-function drawHeatMap(shown) {
-  const distinct = (name) => [...new Set(shown.map(name))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+// The widest figure, "+470.9%", with its gaps; a letter of a name; and the margins of a chart. All are in pixels.
+const CELL_WIDTH = 76, LETTER_WIDTH = 7, MARGINS = 40;
+const MOST_COLUMNS_WITH_FIGURES = 16;
+const longestName = () => (isNarrow() ? 16 : 60);
+const distinct = (some, name) => [...new Set(some.map(name))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+
+// A figure that is cut off reads as another number. So the columns that don't fit go into a further heat map, below.
+function drawMatrix(shown) {
   let [rowOf, columnOf] = [subject, configuration];
-  if (distinct(columnOf).length > Math.max(8, distinct(rowOf).length)) [rowOf, columnOf] = [columnOf, rowOf];
-  const [rows, columns] = [distinct(rowOf), distinct(columnOf)];
+  if (distinct(shown, columnOf).length > Math.max(8, distinct(shown, rowOf).length)) [rowOf, columnOf] = [columnOf, rowOf];
+  const columns = distinct(shown, columnOf);
+  const hasFigures = columns.length <= MOST_COLUMNS_WITH_FIGURES;
+  const letters = Math.min(longestName(), Math.max(0, ...distinct(shown, rowOf).map((name) => name.length)));
+  const room = matrix.clientWidth - MARGINS - LETTER_WIDTH * letters;
+  const across = hasFigures ? Math.max(1, Math.floor(room / CELL_WIDTH)) : columns.length;
+  const times = shown.map((one) => Math.log(median(one)));
+  const layout = { rowOf, columnOf, hasFigures, fastest: Math.min(...times), slowest: Math.max(...times) };
+
+  const mapCount = Math.max(1, Math.ceil(columns.length / across));
+  while (matrix.children.length > mapCount) matrix.lastChild.remove();
+  while (matrix.children.length < mapCount) matrix.append(element("div"));
+  [...matrix.children].forEach((heatMap, index) => {
+    const itsColumns = columns.slice(index * across, (index + 1) * across);
+    drawHeatMap(heatMap, shown.filter((one) => itsColumns.includes(columnOf(one))), layout);
+  });
+}
+
+function drawHeatMap(heatMap, shown, { rowOf, columnOf, hasFigures, fastest, slowest }) {
+  const [rows, columns] = [distinct(shown, rowOf), distinct(shown, columnOf)];
   const grid = rows.map(() => columns.map(() => null));
   for (const one of shown) grid[rows.indexOf(rowOf(one))][columns.indexOf(columnOf(one))] = one;
   // A change is shaded by its own limit, since stored times are coarser than a replay.
   const byChange = shade.value === "change";
   const each = (value, empty = "") => grid.map((row) => row.map((one) => (one ? value(one) : empty)));
   const ticks = (names, most) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => label(shorten(name, most))), showgrid: false, zeroline: false, fixedrange: true });
-  // A figure that is wider than its cell would be cut into another number. So a narrow screen scrolls sideways instead.
-  const longestName = isNarrow() ? 16 : 60;
-  const namesWidth = 20 + 7 * Math.min(longestName, Math.max(0, ...rows.map((name) => name.length)));
-  const hasFigures = columns.length <= 16;
-  heatMap.style.minWidth = hasFigures ? `${namesWidth + 20 + 76 * columns.length}px` : "";
   draw(heatMap, () => [[{
     type: "heatmap",
     z: each((one) => (byChange ? Math.log(one.ratio ?? 1) / Math.max(0.01, one.comparisons.median?.tolerance ?? 0.05) : Math.log(median(one))), null),
@@ -87,11 +106,11 @@ function drawHeatMap(shown) {
     xgap: 2, ygap: 2, showscale: false,
     ...(byChange
       ? { zmin: -4, zmax: 4, colorscale: [[0, colour("new")], [0.5, colour("even")], [1, colour("bad")]] }
-      : { colorscale: [[0, colour("even")], [1, colour("warn")]] }),
+      : { zmin: fastest, zmax: slowest, colorscale: [[0, colour("even")], [1, colour("warn")]] }),
   }], {
     height: (columns.length > 6 ? 150 : 50) + 28 * rows.length,
     xaxis: { ...ticks(columns, 32), side: "top" },
-    yaxis: { ...ticks(rows, longestName), autorange: "reversed" },
+    yaxis: { ...ticks(rows, longestName()), autorange: "reversed" },
   }]).then(() => {
     heatMap.removeAllListeners("plotly_click");
     heatMap.on("plotly_click", ({ points: [point] }) => {
@@ -208,11 +227,16 @@ if (cases.length) {
   document.body.append(
     card(null, element("div", { className: "controls" }, search, verdict, count), table.node, element("div", { className: "faint key" }, data.key.join(" "))),
     detail,
-    card(null, element("div", { className: "controls" }, element("h2", {}, "Matrix"), shade), element("div", { className: "scroll" }, heatMap)),
+    card(null, element("div", { className: "controls" }, element("h2", {}, "Matrix"), shade), matrix),
   );
   const { hash } = location;
   refresh();
   openLinkedCase(hash);
+  let width = innerWidth;
+  addEventListener("resize", () => {
+    if (innerWidth !== width) refresh();
+    width = innerWidth;
+  });
   addEventListener("hashchange", () => openLinkedCase(location.hash));
 }
 if (data.notes.length) document.body.append(card("Notes", element("ul", { className: "scroll" }, ...data.notes.map((note) => element("li", {}, note)))));
