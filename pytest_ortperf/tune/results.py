@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from pytest_ortperf.domain.errors import OrtperfError
+from pytest_ortperf.domain.evidence import figure_behind
 from pytest_ortperf.domain.metrics import Metric
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE
 from pytest_ortperf.domain.statistics import quantile
@@ -163,15 +164,17 @@ def code_snippet(subject: Subject, source: str) -> CodeSnippet:
 def add_usage(machine: Machine, subject: Subject, entry: Entry) -> None:
     """What it takes of the machine, when it runs by itself."""
     try:
-        figures = run_alone(machine, subject, Needs(is_brief=True)).figures
+        run = run_alone(machine, subject, Needs(is_brief=True))
     except OrtperfError as error:
         entry.profile_error = str(error)
         return
+    figures = run.figures
     entry.cpu_usage = rounded(min(1, figures.get(Metric.CPU, 100) / 100 / host.usable_cores()))
     entry.gpu_usage = rounded(figures.get(Metric.GPU, 0) / 100)
     entry.memory_util = rounded(figures.get(Metric.MEMORY, 0) / host.total_memory())
-    if Metric.MEMORY in figures:
-        entry.memory_bytes = int(figures[Metric.MEMORY])
+    memory = figure_behind(Metric.MEMORY, [run])
+    if memory in figures:
+        entry.memory_bytes = int(figures[memory])
 
 
 def profile(machine: Machine, subject: Subject, entry: Entry, profile_path: Path) -> list[list[object]]:

@@ -1,5 +1,6 @@
 """`memory` on a GPU is the device's, or it isn't checked. NVML is a stand-in, which counts our real workers."""
 
+import json
 import sys
 from types import SimpleNamespace
 
@@ -55,6 +56,16 @@ def test_without_a_reading_the_hosts_memory_takes_no_place_of_it(project, placed
     for flag, verdict in (("--ort-budget=memory=1GB", "error"), ("--ort-tolerance=memory=20%", "incomparable")):
         ran = project.gate(*TRT, "--ort-against=old.onnx", flag)
         assert ran.outcome == (1, verdict, "replay") and "nvidia-ml-py" in ran.case["message"]
+
+
+def test_the_tuner_gives_the_devices_memory(project, placed, nvml):
+    project.model()
+    flags = "--eps=trt", "--threads=1", "--option=opt_level=all", "--option=io_binding=false", "-s", "2"
+    ran = project.ortperf("tune", "model.onnx", *flags)
+    assert ran.code == 0, ran.text
+    entries = json.loads((project.root / "ortperf-result/latencies.json").read_text())
+    on_the_gpu = [entry for entry in entries if "trt" in entry["name"] or "tensorrt" in entry["name"]]
+    assert {entry["memory_bytes"] for entry in on_the_gpu if "memory_bytes" in entry} == {3 * GB}
 
 
 def test_two_sides_that_fill_the_gpu_run_one_after_the_other(project, placed, nvml, monkeypatch):
