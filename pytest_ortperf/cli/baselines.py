@@ -164,7 +164,7 @@ def _accept(
     changed: list[str] = []
     for name, records in by_file.items():
         changed += folder.accept(name, records)
-    for note in project.baselines.kept_from_git(by_file):
+    for note in project.baselines.make_sure_git_takes(by_file):
         say(f"note: {note.text}")
     say(f"Updated {counted(len(changed), 'baseline')}.{advice}" if changed else "No baseline needed a change.")
     return 1 if has_refused_a_case else 0

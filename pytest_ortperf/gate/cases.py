@@ -12,6 +12,7 @@ Once it is opened, a case goes through five steps:
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from pytest_ortperf.config.rules import Rules
 from pytest_ortperf.domain.causes import Explanation, SessionTrace
 from pytest_ortperf.domain.changes import describe_changes, describe_difference, differences
 from pytest_ortperf.domain.checks import Against, NoOldSide, State
-from pytest_ortperf.domain.errors import CacheRemoved, OrtperfError, RunError, Unobtainable, WorkerError
+from pytest_ortperf.domain.errors import BuildFailed, CacheRemoved, OrtperfError, RunError, Unobtainable, WorkerError
 from pytest_ortperf.domain.evidence import Evidence, Screened
 from pytest_ortperf.domain.metrics import Figures, Metric
 from pytest_ortperf.domain.notes import Note, NoteKind
@@ -51,6 +52,9 @@ from pytest_ortperf.targets.target import Comparable
 if TYPE_CHECKING:
     from pytest_ortperf.gate.suite import Suite
 
+# Exporters write the paths of their sources into a model, so its size depends a little on the machine. This is a guess.
+_EXPORTS_DIFFER_BY = 0.1
+
 
 @dataclass(kw_only=True)
 class Conclusion:
@@ -74,6 +78,8 @@ class Conclusion:
     context_changes: Sequence[str] = ()
     """What differs, in words, among the things around stored times that are never replayed."""
     former_id: str | None = None
+    build: str | None = None
+    """The command that makes the case's model, if git doesn't hold that."""
     outputs: dict[str, Any] | None = None
 
     @property
@@ -150,7 +156,7 @@ def _is_covered_by_the_update(project: Project, opened: Opened, judged: Judged, 
     lacks_an_old_side = _lacks_an_old_side(judged.judgement)
     if not (is_excused or lacks_an_old_side) or is_recorded(project, opened):
         return True
-    if lacks_an_old_side and not opened.is_built:
+    if lacks_an_old_side and not (opened.is_built and _has_the_size_of(opened, branchs_record)):
         return False
 
     since_the_update = opened.target.compared_with(project.recorded(job.owner, job.id, branchs_record))
@@ -158,7 +164,18 @@ def _is_covered_by_the_update(project: Project, opened: Opened, judged: Judged, 
     circumstances = Circumstances(cases_in_run=job.cases_in_run)
     earlier = Screened(runs=judged.gathering.evidence.runs[:1])
     again = compare(project.machine, since_the_update, rules, folder, circumstances, earlier)
+    obstacle = again.plan.obstacle
+    if lacks_an_old_side and isinstance(obstacle, BuildFailed) and obstacle.is_lasting:
+        return True  # no version of this model can be built again, and the update has accepted that
     return again.judgement.verdict not in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+
+
+def _has_the_size_of(opened: Opened, record: Record) -> bool:
+    """An amended commit builds today's model as the accepted one, so a replay alone wouldn't see the difference."""
+    today = opened.target.recipe.model
+    accepted = record.recipe.model
+    assert today and accepted
+    return math.isclose(today.size, accepted.size, rel_tol=_EXPORTS_DIFFER_BY)
 
 
 def _lacks_an_old_side(judgement: Judgement) -> bool:
@@ -273,6 +290,7 @@ def _conclude(project: Project, opened: Opened, judged: Judged, policy: Policy) 
         write=write,
         context_changes=_context_changes(project, opened, judged.plan, evidence),
         former_id=opened.baseline.former_id,
+        build=project.settings.build if opened.is_built else None,
     )
     conclusion.notes += [*target.notes, *target.remarks(evidence), *evidence.notes]
     conclusion.notes += [note for run in evidence.runs for note in run.notes]

@@ -164,7 +164,7 @@ def _as_built(
         return built_models.built_at(project, commit, model)
     except Unobtainable as obstacle:
         # A commit that has no `build` of its own may be from before there was anything to build.
-        return obstacle if record is None and commit.settings.build else None
+        return obstacle if commit.settings.build else None
 
 
 def _as_kept(

@@ -184,7 +184,7 @@ class Results:
                 self._written += project.baselines.folder.accept(name, results)
             except (OrtperfError, OSError) as error:
                 self._faults.append(f"Not recorded. {error}")
-        self._state.notices += [note.text for note in project.baselines.kept_from_git(by_file)]
+        self._state.notices += [note.text for note in project.baselines.make_sure_git_takes(by_file)]
 
     def _make_report(self) -> Report:
         project = self._state.project

@@ -32,7 +32,7 @@ from pytest_ortperf.domain.metrics import (
 from pytest_ortperf.domain.notes import unless_updating
 from pytest_ortperf.domain.proof import Proof
 from pytest_ortperf.domain.results import LARGEST_DIFFERENCE, Reading
-from pytest_ortperf.domain.text import shell_command
+from pytest_ortperf.domain.text import one_line, shell_command
 from pytest_ortperf.domain.units import format_change, format_rate, rounded
 from pytest_ortperf.domain.verdicts import Method, Remedy, Verdict
 from pytest_ortperf.gate.cases import Conclusion
@@ -69,6 +69,9 @@ def message(conclusion: Conclusion, commands: SuggestedCommands, base_ref: str |
     if explanation:
         rows += explanation_rows(explanation)
     if outcome.would_fail or outcome.accepted or explanation:
+        # The reader's own export may be of another version.
+        if conclusion.build and conclusion.policy.in_ci and outcome.would_fail:
+            rows.append(("first", f"make the model on your machine, with `{one_line(conclusion.build)}`"))
         rows.append(("rerun", commands.rerun))
     if outcome.accepted and not conclusion.policy.update:
         rows.append(("accepted", f"this branch updated its baseline; the comparison is with {base_ref}"))
@@ -96,7 +99,7 @@ def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
 def _what_changed(conclusion: Conclusion) -> str:
     plan = conclusion.plan
     is_slower_than_stored = conclusion.judgement.verdict is Verdict.REGRESSED and plan.method is Method.STORED
-    if plan.changes or not is_slower_than_stored:
+    if plan.changes or plan.obstacle or not is_slower_than_stored:
         return describe_changes(plan.changes)
     around_it = "; ".join(conclusion.context_changes)
     return around_it or "nothing that is recorded; look at the driver, the system or its libraries"

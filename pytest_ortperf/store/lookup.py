@@ -4,12 +4,12 @@
 that was moved, so that moving it doesn't escape the gate. `unused_records` finds those that judge no case any more.
 """
 
+import contextlib
 import functools
-import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from pytest_ortperf.system.git import GitError, Repository, literal
 _MOST_RENAMES = 10
 # git is asked about each, and one pattern usually matches them all.
 _FILES_CHECKED_IN_GIT = 20
+_TAKING_BACK = "# Baselines belong in git, even where their models don't.\n!*/\n!*.json\n"
 
 
 class Baseline(Struct, frozen=True):
@@ -227,25 +228,43 @@ class BaselineLookup:
                 f"{model.name}. To compare the two, add --ort-against={model.name}. To gate it by itself, rename it."
             )
 
-    def kept_from_git(self, names: Iterable[str]) -> Iterator[Note]:
-        """A pattern like `*.onnx*`, meant for models, matches their baselines too."""
+    def make_sure_git_takes(self, names: Iterable[str]) -> list[Note]:
+        """A baseline's path holds its model's. So a pattern for models, like `*.onnx*` or `out/`, matches it too."""
+        notes = []
         repository = self._repository
         folder = self._folder_in_the_project()
         if folder is None or not repository.exists() or repository.ignores(""):
-            return
-        paths = [f"{folder}/{name}" for name in itertools.islice(names, _FILES_CHECKED_IN_GIT)]
+            return []
+        paths = [f"{folder}/{name}" for name in names]
         ignored = sorted(repository.ignored_among(paths))
         if ignored:
-            yield Note(
-                f"git ignores {listed(ignored)}, so CI would have no baseline. "
-                "Narrow the pattern in .gitignore that matches it; `git check-ignore -v` shows which."
-            )
-        in_lfs = [path for path in paths if repository.keeps_in_lfs(path)]
+            notes.append(self._take_back(folder, ignored))
+        in_lfs = [path for path in paths[:_FILES_CHECKED_IN_GIT] if repository.keeps_in_lfs(path)]
         if in_lfs:
-            yield Note(
-                f"{listed(in_lfs)} would go into Git LFS, where a pull request's base can't be read. "
-                "Narrow the pattern in .gitattributes that matches it, as in *.onnx."
+            notes.append(
+                Note(
+                    f"{listed(in_lfs)} would go into Git LFS, where a pull request's base can't be read. "
+                    "Narrow the pattern in .gitattributes that matches it, as in *.onnx."
+                )
             )
+        return notes
+
+    def _take_back(self, folder: str, ignored: list[str]) -> Note:
+        """By a .gitignore in the folder of baselines, unless the project ignores all of that folder."""
+        path = self._settings.root / folder / ".gitignore"
+        is_meant = self._repository.ignores(f"{folder}/any.json")
+        if not is_meant and not os.path.lexists(path):
+            with contextlib.suppress(OSError):  # the note then says that they are still ignored
+                path.write_text(_TAKING_BACK, encoding="utf-8")
+            if not self._repository.ignored_among(ignored):
+                return Note(
+                    f"git ignores {listed(ignored)} by a pattern for models, so {folder}/.gitignore was written to "
+                    "take it back. Commit that too."
+                )
+        return Note(
+            f"git ignores {listed(ignored)}, so CI would have no baseline. "
+            "Narrow the pattern in .gitignore that matches it; `git check-ignore -v` shows which."
+        )
 
     def providers_with_records(self, owner: str, start_of_id: str) -> set[str]:
         files = [source.read(baselines.file_name(owner)) for source in (self.own, self.judging)]

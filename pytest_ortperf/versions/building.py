@@ -210,7 +210,9 @@ class Builder:
             finally:
                 host.kill_group(process.pid)
         if process.returncode:
-            ending = " ".join(last_lines(output, 4, 300).splitlines())
+            # A traceback's frames and a compiler's excerpts are indented, and what went wrong is not.
+            statements = "\n".join(line for line in output.splitlines() if not line.startswith("  "))
+            ending = " ".join(last_lines(statements or output, 4, 300).splitlines())
             raise BuildFailed(
                 f"`{command}` {host.describe_exit(process.returncode)} in the old checkout ({ending})",
                 was_stopped=host.was_killed(process.returncode),

@@ -99,24 +99,56 @@ def test_a_base_whose_build_fails_is_never_a_pass(job):
     assert ran.outcome == (1, "incomparable", "none") and "no checkpoint" in ran.case["message"], ran.text
 
 
-def test_a_branch_that_repairs_the_build_passes_once_it_is_accepted(job):
-    job.write("export.py", "raise SystemExit('no checkpoint')")
-    job.git("rm", "-r", "baselines")
+def break_the_base(job):
+    """Returns the flag that compares with it."""
+    job.write("export.py", "open('checkpoint')")
     job.commit("broken")
     job.git("branch", "broken")
-    export(job, 1.0)
-    job.commit("repaired")
-    ran = job.pytest("--ort-base=broken")
-    assert ran.code == 1 and "accept the change with --ort-update" in ran.text and "Set `build`" not in ran.text
+    return "--ort-base=broken"
 
-    assert job.pytest("--ort-base=broken", "--ort-update").case["accepted"]
+
+def accept_and_commit(job, base):
+    assert job.pytest(base, "--ort-update").case["accepted"]
     job.commit("accepted")
     job.forget_cache()
     export(job)
-    ran = job.pytest("--ort-base=broken")
+
+
+def test_a_branch_that_repairs_the_build_passes_once_it_is_accepted(job):
+    base = break_the_base(job)
+    export(job, 0.5)
+    job.commit("repaired")
+    ran = job.pytest(base)
+    assert ran.outcome == (1, "incomparable", "none"), "the baseline's commit is no stand-in for the base"
+    assert "(Traceback (most recent call last): FileNotFoundError" in ran.case["message"]
+    assert "first:   make the model on your machine, with `python export.py`" in ran.case["message"]
+
+    accept_and_commit(job, base)
+    ran = job.pytest(base)
     assert (ran.code, ran.case["verdict"], ran.case["accepted"]) == (0, "incomparable", True), ran.text
     export(job, 2.0)
-    assert job.pytest("--ort-base=broken").code == 1
+    assert job.pytest(base).code == 1
+
+
+def test_an_accepted_branch_passes_though_its_own_build_needs_a_file_that_git_lacks(job):
+    base = break_the_base(job)
+    job.write(".gitignore", "*.onnx\ncheckpoint\n")
+    job.write("checkpoint", "")
+    job.write("export.py", "open('checkpoint')" + EXPORT.format(cost=2.0, name="model.onnx"))
+    export(job)
+    accept_and_commit(job, base)
+    ran = job.pytest(base)
+    assert (ran.code, ran.case["verdict"], ran.case["accepted"]) == (0, "incomparable", True), ran.text
+
+
+def test_amending_the_accepting_commit_does_not_excuse_a_model_of_another_size(job):
+    base = break_the_base(job)
+    export(job, 1.0)
+    accept_and_commit(job, base)
+    job.write("template.bin", graphs.costing(1.0, note="." * 1000))
+    export(job, 5.0)
+    job.git("commit", "--all", "--amend", "--no-edit")
+    assert job.pytest(base).outcome == (1, "incomparable", "none")
 
 
 @pytest.mark.extended

@@ -306,15 +306,29 @@ def test_a_file_size_limit_is_named(repo):
 @pytest.mark.parametrize(
     ("file", "line", "said"),
     [
-        (".gitignore", "*.onnx*", "git ignores baselines/model.onnx.json"),
+        (".gitignore", "baselines/", "git ignores baselines/model.onnx.json, so CI would have no baseline"),
         (".gitattributes", "*.onnx* filter=lfs", "LFS"),
     ],
 )
-def test_a_pattern_for_models_that_matches_their_baselines_is_pointed_out(project, script, file, line, said):
+def test_a_pattern_that_keeps_baselines_from_ci_is_pointed_out(project, script, file, line, said):
     project.git("init")
     project.write(file, line)
     project.model()
     assert any(said in notice for notice in project.gate().report["notices"])
+
+
+@pytest.mark.parametrize("pattern", ["*.onnx*", "out/"])
+def test_a_pattern_for_models_does_not_keep_their_baselines_out_of_git(project, script, pattern):
+    project.write(".gitignore", pattern)
+    project.model(name="out/model.onnx")
+    project.commit()
+    assert "baselines/.gitignore was written" in project.pytest("--ort-model=out/model.onnx", "--ort-threads=1").text
+    project.commit()
+    committed = project.git("ls-files", "baselines", "out").split()
+    assert committed == [
+        "baselines/.gitignore",
+        "baselines/out/model.onnx.json",
+    ]
 
 
 def test_a_store_that_is_not_there_is_not_taken_for_an_empty_one(project, script):

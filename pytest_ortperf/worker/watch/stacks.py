@@ -102,7 +102,7 @@ class Sampler:
         if self._thread.is_collecting:
             self._take(frame.f_back, GARBAGE_COLLECTION)
         elif event in ("c_return", "c_exception"):
-            self._take(frame, getattr(argument, "__qualname__", "a native function"))
+            self._take(frame, _native_name(argument))
         elif event == "call":  # the time until now was the caller's
             self._take(frame.f_back)
         else:
@@ -204,3 +204,9 @@ def _suspended_tasks(frames: list[FrameType]) -> Iterator[list[FrameType]]:
             chain.append(frame)
             awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
         yield chain
+
+
+def _native_name(function: object) -> str:
+    """pybind11 qualifies every function with a long name of its own, which says nothing."""
+    name: str = getattr(function, "__qualname__", "a native function")
+    return name.rpartition(".")[2] if name.startswith("pybind11_") else name
