@@ -92,13 +92,17 @@ def probe(request: ProbeCores) -> Taken:
     def share_taken(together: threading.Barrier) -> float:
         matrix = _aligned(2 * _COMPUTE_WIDTH, 2 * _COMPUTE_WIDTH)
         together.wait()
+        cpu_began_ns = clocks.thread_ns()
         moments = [clocks.now_ns()]
         while moments[-1] - moments[0] < _PROBE_NS:
             np.matmul(matrix, matrix)
             moments.append(clocks.now_ns())
 
         calls_ns = np.diff(moments)
-        delays_ns = calls_ns - calls_ns.min()
+        # On a slow and crowded core, even the fastest call is interrupted. The processor's time is then the measure.
+        cpu_ns = clocks.thread_ns() - cpu_began_ns
+        undisturbed_ns = min(calls_ns.min(), cpu_ns / len(calls_ns))
+        delays_ns = calls_ns - undisturbed_ns
         return float(delays_ns[delays_ns > _INTERRUPTED_NS].sum() / calls_ns.sum())
 
     return Taken(_most_on(request.cores, share_taken))

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_ortperf.environments.machine import Machine
 from pytest_ortperf.system import host
+from pytest_ortperf.worker import clocks, reference
 from pytest_ortperf.worker.host import CallWaits
 from pytest_ortperf.worker.messages import ProbeCores
 
@@ -130,6 +131,14 @@ def test_the_system_shows_how_long_a_call_waited_for_its_core():
             rival.kill()
             rival.wait()
     assert 45e6 < elapsed - waits.waits_ns[0] < elapsed / 2
+
+
+@linux
+def test_a_probe_whose_every_call_is_interrupted_does_not_read_as_idle(monkeypatch):
+    """Three calls that each compute for 3 ms, and take 15 ms."""
+    monkeypatch.setattr(clocks, "now_ns", iter([0, 15_000_000, 30_000_000, 45_000_000]).__next__)
+    monkeypatch.setattr(clocks, "thread_ns", iter([0, 9_000_000]).__next__)
+    assert reference.probe(ProbeCores([min(os.sched_getaffinity(0))])).share == pytest.approx(0.8)
 
 
 @linux
