@@ -101,7 +101,7 @@ def probe(request: ProbeCores) -> Taken:
         calls_ns = np.diff(moments)
         # On a slow and crowded core, even the fastest call is interrupted. The processor's time is then the measure.
         cpu_ns = clocks.thread_ns() - cpu_began_ns
-        undisturbed_ns = min(calls_ns.min(), cpu_ns / len(calls_ns))
+        undisturbed_ns = min(float(calls_ns.min()), cpu_ns / len(calls_ns))
         delays_ns = calls_ns - undisturbed_ns
         return float(delays_ns[delays_ns > _INTERRUPTED_NS].sum() / calls_ns.sum())
 
