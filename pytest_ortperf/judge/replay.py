@@ -26,7 +26,7 @@ from pytest_ortperf.domain.checks import (
     State,
     not_made,
 )
-from pytest_ortperf.domain.evidence import Evidence, Focus, Quantity, Replay, as_a_rule, served_when_behind
+from pytest_ortperf.domain.evidence import BothLoaded, Evidence, Focus, Quantity, Replay, as_a_rule, served_when_behind
 from pytest_ortperf.domain.metrics import TAILS, Metric, TrackedChange
 from pytest_ortperf.domain.statistics import Interval, Score
 from pytest_ortperf.domain.units import rounded
@@ -38,6 +38,8 @@ LEAST_PAIRS = 2
 _LEAST_IMPROVEMENT = 0.02
 # Keeps a ratio within what a report is read with.
 _LARGEST_LOG = 20.0
+# Noise slows a shared machine up to twofold, so it doesn't leave a version this many times short of its rate.
+_BEYOND_A_LATE_GENERATOR = 3.0
 # A check that is near its limit goes on if so much more time would probably pass it, until it has had the second time.
 # On recorded noise, stopping every such check left a quarter of harmless tests undecided.
 _SECONDS_WORTH_A_PASS = 4.0
@@ -159,13 +161,19 @@ def answer_replayed(check: Check, plan: Plan, replay: Replay) -> Answer:
 
 def _why_the_load_shows_nothing(replay: Replay) -> GeneratorBehind | NeitherKeepsUp | None:
     rates = [load.new.per_s for load in replay.loads if load.new.per_s]
-    if not rates:
+    if not rates or all(map(_only_the_new_is_far_behind, replay.loads)):
         return None
     if as_a_rule([not (old.was_offered_in_time and new.was_offered_in_time) for old, new in replay.loads]):
         return GeneratorBehind(statistics.median(rates))
     old_served = served_when_behind([load.old for load in replay.loads])
     new_served = served_when_behind([load.new for load in replay.loads])
     return NeitherKeepsUp(statistics.median(rates), new_served) if old_served and new_served else None
+
+
+def _only_the_new_is_far_behind(load: BothLoaded) -> bool:
+    """Calls that are offered a little late can't explain that, since the old version was offered them the same way."""
+    old, new = load
+    return old.kept_up and not new.kept_up and new.served_per_s * _BEYOND_A_LATE_GENERATOR < (new.per_s or 0)
 
 
 def feed_ratios(check: Check, plan: Plan, replay: Replay) -> list[FeedRatio]:

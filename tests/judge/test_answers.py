@@ -14,6 +14,7 @@ from pytest_ortperf.domain.changes import OptionChanged
 from pytest_ortperf.domain.checks import Against, OutputDifference, State
 from pytest_ortperf.domain.documents import from_json, to_json
 from pytest_ortperf.domain.evidence import (
+    BothLoaded,
     Evidence,
     Quantity,
     ReferenceReading,
@@ -32,6 +33,7 @@ from pytest_ortperf.gate.plan import list_checks
 from pytest_ortperf.judge import exact
 from pytest_ortperf.judge.answers import judge
 from pytest_ortperf.judge.policy import decide
+from pytest_ortperf.judge.replay import _why_the_load_shows_nothing
 from pytest_ortperf.report.figures import row_of
 from pytest_ortperf.report.messages import SuggestedCommands, message, readings_of
 from pytest_ortperf.worker.messages import Turn
@@ -265,3 +267,16 @@ def test_a_queue_that_grows_never_passes_a_budget(served, taken, state):
     plan = Plan(method=Method.NONE, checks=(budget,), under_load=load.metrics)
     evidence = Evidence(runs=[Run([10**6] * 50, traffic=load)] * 2, taken=[taken] * 2)
     assert exact.budget(budget, plan, evidence).state is state
+
+
+@pytest.mark.parametrize(
+    ("old_served", "new_served", "is_judged"),
+    [(450, (99, 99), True), (450, (99, 450), False), (450, (300, 300), False), (120, (99, 99), False)],
+    ids=["far behind", "in one pair", "a little behind", "the old one too"],
+)
+def test_a_late_generator_does_not_excuse_a_version_that_alone_is_far_behind(old_served, new_served, is_judged):
+    def late(served):
+        return Traffic([], served, per_s=450, kept_up=served == 450, was_offered_in_time=False)
+
+    replay = Replay(loads=[BothLoaded(late(old_served), late(served)) for served in new_served])
+    assert _why_the_load_shows_nothing(replay) == (None if is_judged else checks.GeneratorBehind(450))
