@@ -155,6 +155,10 @@ class BaselineFolder(Baselines):
         return sorted(changed)
 
 
+def holds_only_baselines(folder: Path) -> bool:
+    return all(_OWNER_SUFFIX.search(path.name) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
 def _write(path: Path, text: str) -> None:
     data = text.encode(errors="backslashreplace")
     if len(data) > MOST_BYTES:

@@ -250,10 +250,13 @@ class BaselineLookup:
         return notes
 
     def _take_back(self, folder: str, ignored: list[str]) -> Note:
-        """By a .gitignore in the folder of baselines, unless the project ignores all of that folder."""
+        """By a .gitignore in the folder of baselines, unless the project ignores all of that folder.
+
+        A folder that holds other files gets none, since git would then take those too.
+        """
         path = self._settings.root / folder / ".gitignore"
         is_meant = self._repository.ignores(f"{folder}/any.json")
-        if not is_meant and not os.path.lexists(path):
+        if not is_meant and baselines.holds_only_baselines(path.parent):
             with contextlib.suppress(OSError):  # the note then says that they are still ignored
                 path.write_text(_TAKING_BACK, encoding="utf-8")
             if not self._repository.ignored_among(ignored):

@@ -331,6 +331,16 @@ def test_a_pattern_for_models_does_not_keep_their_baselines_out_of_git(project, 
     ]
 
 
+@pytest.mark.parametrize("name", ["out/secret.json", ".gitignore"])
+def test_a_folder_of_baselines_that_holds_other_files_is_left_alone(project, script, name):
+    project.write(".gitignore", "out/")
+    project.write(f"baselines/{name}", "mine")
+    project.model(name="out/model.onnx")
+    project.commit()
+    assert "CI would have no baseline" in project.pytest("--ort-model=out/model.onnx", "--ort-threads=1").text
+    assert not project.git("status", "--porcelain").strip()
+
+
 def test_a_store_that_is_not_there_is_not_taken_for_an_empty_one(project, script):
     project.model()
     project.gate("--ort-store=kept")
