@@ -27,6 +27,8 @@ from pytest_ortperf.worker.messages import FirstResults, Turn
 
 
 UNDER_CALLERS = frozenset(TAILS)
+# Noise slows a shared machine up to twofold. A figure that is off by this many times has another cause.
+BEYOND_NOISE = 3.0
 UNDER_A_RATE = frozenset({Metric.MEDIAN, Metric.MEAN, *TAILS, *DECODING})
 """These are the metrics that each kind of load gives."""
 
@@ -57,6 +59,11 @@ class Traffic:
     @property
     def metrics(self) -> frozenset[Metric]:
         return UNDER_A_RATE if self.per_s else UNDER_CALLERS
+
+    @property
+    def is_far_behind(self) -> bool:
+        """Whether it served so little of its rate that no noise explains it."""
+        return (self.per_s or 0) > BEYOND_NOISE * self.served_per_s
 
     @property
     def times_ns(self) -> list[int]:

@@ -17,14 +17,12 @@ from pytest_ortperf.domain.checks import (
     State,
     not_made,
 )
-from pytest_ortperf.domain.evidence import Evidence, Traffic, best_of, can_gate
+from pytest_ortperf.domain.evidence import BEYOND_NOISE, Evidence, Traffic, best_of, can_gate
 from pytest_ortperf.domain.metrics import TAILS, Metric
 from pytest_ortperf.domain.records import Placement
 from pytest_ortperf.domain.verdicts import Plan
 
 _MOST_RUNS = 5
-# Noise slows a shared machine up to twofold. Two processes that are this many times over a budget settle it.
-_BEYOND_NOISE = 3.0
 
 
 def _answer(check: Check, found: Ratio | OutputDifference | MovedNodes, worsening: float) -> Answer:
@@ -104,7 +102,7 @@ def budget(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if loads and not any(load.was_offered_in_time for load in loads):
         return Answer(check, State.UNDECIDED, GeneratorBehind(loads[0].per_s or 0), figure)
     if loads and not any(load.kept_up for load in loads):  # so its queue would grow past any budget
-        is_far_behind = all((load.per_s or 0) > _BEYOND_NOISE * load.served_per_s for load in loads)
+        is_far_behind = all(load.is_far_behind for load in loads)
         if taken and not is_far_behind:
             return Answer(check, State.UNDECIDED, MachineBusy(taken), figure)
         return Answer(check, State.FAILED, found=figure)
@@ -113,7 +111,7 @@ def budget(check: Check, plan: Plan, evidence: Evidence) -> Answer:
     if times_over <= 1:
         return Answer(check, State.PASSED, found=figure)
     is_a_tail_of_one_process = check.metric in TAILS and sum(can_gate(check.metric, run) for run in evidence.runs) == 1
-    if is_a_tail_of_one_process and times_over <= _BEYOND_NOISE:
+    if is_a_tail_of_one_process and times_over <= BEYOND_NOISE:
         return _out_of_time(check, figure)
     if taken:
         return Answer(check, State.UNDECIDED, MachineBusy(taken), figure)
@@ -137,6 +135,6 @@ def budgets_are_settled(plan: Plan, evidence: Evidence) -> bool:
     if Metric.SIZE in times_over or not any(can_gate(metric, evidence.runs[-1]) for metric in times_over):
         return True
     is_far_over = any(
-        times > _BEYOND_NOISE and not evidence.taken_by_others(metric) for metric, times in times_over.items()
+        times > BEYOND_NOISE and not evidence.taken_by_others(metric) for metric, times in times_over.items()
     )
     return len(evidence.runs) >= (2 if is_far_over else _MOST_RUNS)

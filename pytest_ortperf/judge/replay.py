@@ -38,8 +38,6 @@ LEAST_PAIRS = 2
 _LEAST_IMPROVEMENT = 0.02
 # Keeps a ratio within what a report is read with.
 _LARGEST_LOG = 20.0
-# Noise slows a shared machine up to twofold, so it doesn't leave a version this many times short of its rate.
-_BEYOND_A_LATE_GENERATOR = 3.0
 # A check that is near its limit goes on if so much more time would probably pass it, until it has had the second time.
 # On recorded noise, stopping every such check left a quarter of harmless tests undecided.
 _SECONDS_WORTH_A_PASS = 4.0
@@ -173,7 +171,7 @@ def _why_the_load_shows_nothing(replay: Replay) -> GeneratorBehind | NeitherKeep
 def _only_the_new_is_far_behind(load: BothLoaded) -> bool:
     """Calls that are offered a little late can't explain that, since the old version was offered them the same way."""
     old, new = load
-    return old.kept_up and not new.kept_up and new.served_per_s * _BEYOND_A_LATE_GENERATOR < (new.per_s or 0)
+    return old.kept_up and not new.kept_up and new.is_far_behind
 
 
 def feed_ratios(check: Check, plan: Plan, replay: Replay) -> list[FeedRatio]:

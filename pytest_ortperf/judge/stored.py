@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_ortperf.domain import checks
 from pytest_ortperf.domain.checks import Against, Answer, Check, Ratio, State, TimesCompared, not_made
-from pytest_ortperf.domain.evidence import Evidence, best_of, figure_behind
+from pytest_ortperf.domain.evidence import BEYOND_NOISE, Evidence, best_of, figure_behind
 from pytest_ortperf.domain.metrics import GATED_WHERE_FOUND, OF_OUTPUTS, TAILS, Metric
 from pytest_ortperf.domain.records import MachineEntry
 from pytest_ortperf.domain.units import rounded
@@ -21,8 +21,6 @@ from pytest_ortperf.judge.rule import LARGE
 WATCH_S = 12.0
 """A shared machine is often slow for seconds at a time, so a case that looks slow is watched for this long."""
 _LEAST_RUNS = 3
-# Noise slowed a shared machine up to twofold. So a case that is this many times over its limit needs no long watch.
-_BEYOND_NOISE = 3.0
 # For a minute at a time, models on two threads ran 30% to 47% slower, while one thread and both references stayed the
 # same. The likely cause is a host that moves a virtual machine's cores apart, so that they take longer to share data.
 # So several threads fail only when they are this many times over their limit, which is +75% by default.
@@ -117,7 +115,7 @@ def _why_not_failed(
         return checks.MachineBusy(taken)
     if metric.worsening(best) <= check.limit:
         return checks.MachineSlower(slowdowns[-1])
-    is_watched = evidence.watched_s >= WATCH_S or not metric.is_timed or _times_over(check, best) > _BEYOND_NOISE
+    is_watched = evidence.watched_s >= WATCH_S or not metric.is_timed or _times_over(check, best) > BEYOND_NOISE
     if not is_watched or len(evidence.runs) < _LEAST_RUNS:
         return checks.OutOfTime()
     return checks.CoresMayDiffer() if _times_over(check, best) <= _leeway(metric, evidence) else None
